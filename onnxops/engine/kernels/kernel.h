@@ -1,0 +1,53 @@
+/* What every kernel is built on: types, vectors, and the way to share work among threads. No system header. */
+#pragma once
+
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define INLINE static inline __attribute__((always_inline, unused))
+#define UNROLL _Pragma("clang loop unroll(full)")
+#define VECTORIZE _Pragma("clang loop vectorize(assume_safety)")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define INF __builtin_inff()
+#define memcpy __builtin_memcpy
+#define memset __builtin_memset
+
+/* The target defines LANES, the floats in a vector (16, 8 or 4), and REGISTERS, how many vectors it has. */
+typedef float vec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+typedef i32 ivec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+
+INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE vec load(const float *p) { return *(const vec *)p; }
+INLINE void store(float *p, vec v) { *(vec *)p = v; }
+INLINE vec choose(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
+
+/* A task does one share of a kernel's work. `scratch` is SCRATCH_BYTES, 64-byte aligned, the running thread's own.
+   A result must not depend on which thread runs a task, or on how many tasks there are. */
+#define SCRATCH_BYTES (4 << 20)
+typedef void Task(const void *job, i64 index, void *scratch);
+
+typedef struct Team {
+  /* Runs tasks 0 to count - 1 and returns when all are done, for about a microsecond. Each thread starts on a
+     contiguous range of its own, then takes what others have left. A task may not call it. */
+  void (*parallel)(struct Team *, Task *, const void *job, i64 count);
+  i64 threads;
+  void *scratch;  /* the calling thread's */
+  volatile i64 fault;  /* a kernel sets it to refuse its inputs; the run stops after that kernel */
+} Team;
+
+enum { FAULT_INDEX = 1, FAULT_DIVISION = 2, FAULT_VALUE = 3 };
+
+/* A kernel's arguments are a struct of 8-byte fields: pointers, i64 and double. Any size may be 0. */
+#define KERNEL(name, Args) __attribute__((visibility("default"))) void name(const Args *a, Team *team)
+
+/* Generated element-wise code that a kernel applies, in place, to a finished block of its output while that is
+   still in cache. The output is seen as a matrix, and the block is given in its rows and columns. */
+typedef void Epilogue(const void *args, float *block, i64 stride, i64 row, i64 rows, i64 column, i64 columns);
