@@ -1,0 +1,270 @@
+"""Ops that rearrange elements, or make tensors from shapes.
+
+Those marked `view` serve Tensors, numpy arrays and the compiled path's symbolic arrays with one body. So they
+use only `shape`, `reshape`, slicing and the two helpers below, and compare dims as little as they can.
+"""
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from tinygrad import Tensor
+
+from .. import limits
+from ..consts import Const
+from ..graph import Value
+from ..registry import Context, host_op, op
+from .common import axes_of, axis_of
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+VIEWS: set[Callable[..., Any]] = set()
+
+
+def view(name: str, since: int = 1) -> Callable[[_F], _F]:
+    def register(function: _F) -> _F:
+        VIEWS.add(function)
+        return op(name, since=since)(host_op(name, since=since)(function))
+    return register
+
+
+def _permute(x: Value, order: Sequence[int]) -> Value:
+    return x.transpose(order) if isinstance(x, np.ndarray) else x.permute(tuple(order))
+
+
+def _broadcast(x: Value, shape: Sequence[int]) -> Value:
+    if all(isinstance(size, int) for size in shape):
+        limits.check_allocation(math.prod(shape) * x.dtype.itemsize)
+    return np.broadcast_to(x, shape) if isinstance(x, np.ndarray) else x.expand(tuple(shape))
+
+
+def _is(size: Any, value: int) -> bool:
+    """Whether `size` always is `value`; a symbolic dim that only happens to be is not."""
+    return isinstance(size, int) and size == value
+
+
+def _along(x: Value, axis: int, piece: slice) -> Value:
+    return x[(slice(None),) * axis + (piece,)]
+
+
+@op("Identity", structural=True)
+@host_op("Identity")
+def identity(x: Value) -> Value:
+    return x
+
+
+@op("Shape", structural=True)
+def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> np.ndarray:
+    return np.array(x.shape[start:end], np.int64)
+
+
+@op("Size", structural=True)
+def size_of(x: Value) -> np.ndarray:
+    return np.array(math.prod(x.shape), np.int64)
+
+
+@view("Reshape")
+def reshape(x: Value, shape: Const[list[int]], *, allowzero: int = 0, consumed_inputs: Any = None) -> Value:
+    sizes = list(shape)
+    for axis, size in enumerate(sizes):
+        if not allowzero and axis < x.ndim and size is not x.shape[axis] and size != x.shape[axis] and size == 0:
+            sizes[axis] = x.shape[axis]
+    count, free = math.prod(x.shape), [axis for axis, size in enumerate(sizes) if size < 0]
+    if free:
+        known = math.prod(size for axis, size in enumerate(sizes) if axis != free[0])
+        if len(free) > 1 or sizes[free[0]] != -1 or known == 0 and allowzero:
+            raise ValueError(f"{shape} is not a valid shape")
+        if known == 0:  # an empty batch: infer the size from the dims that are not 0
+            sizes[free[0]] = math.prod(s for s in x.shape if s != 0) // math.prod(s for s in sizes if s > 0)
+        else:
+            sizes[free[0]] = count // known
+    if math.prod(sizes) != count:
+        raise ValueError(f"cannot reshape {list(x.shape)} to {shape}")
+    return x.reshape(tuple(sizes))
+
+
+@view("Flatten")
+def flatten(x: Value, *, axis: int = 1) -> Value:
+    axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
+    return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@view("Squeeze")
+def squeeze(x: Value, axes: Const[list[int] | None] = None) -> Value:
+    dropped = [a for a in range(x.ndim) if x.shape[a] == 1] if axes is None else {axis_of(a, x.ndim) for a in axes}
+    if any(x.shape[axis] != 1 for axis in dropped):
+        raise ValueError(f"axes {axes} are not all of size 1")
+    return x.reshape(tuple(size for axis, size in enumerate(x.shape) if axis not in dropped))
+
+
+@view("Unsqueeze")
+def unsqueeze(x: Value, axes: Const[list[int]]) -> Value:
+    sizes = list(x.shape)
+    for axis in sorted(axes_of(axes, x.ndim + len(axes))):
+        sizes.insert(axis, 1)
+    return x.reshape(tuple(sizes))
+
+
+@view("Transpose")
+def transpose(x: Value, *, perm: list[int] | None = None) -> Value:
+    order = list(reversed(range(x.ndim))) if perm is None else axes_of(perm, x.ndim)
+    if len(order) != x.ndim:
+        raise ValueError(f"perm {perm} does not fit rank {x.ndim}")
+    return _permute(x, order)
+
+
+def broadcast_shapes(*shapes: Sequence[Any]) -> tuple[Any, ...]:
+    result: list[Any] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if _is(size, 1):
+                continue
+            if _is(result[axis], 1):
+                result[axis] = size
+            elif size == result[axis]:
+                result[axis] = size if isinstance(size, int) else result[axis]
+            elif result[axis] == 1:
+                result[axis] = size
+            elif size != 1:
+                raise ValueError(f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast")
+    return tuple(result)
+
+
+@view("Expand", since=8)
+def expand(x: Value, shape: Const[list[int]]) -> Value:
+    if any(size < 0 for size in shape):
+        raise ValueError(f"{shape} is not a valid shape")
+    sizes = broadcast_shapes(x.shape, shape)
+    return _broadcast(x.reshape((1,) * (len(sizes) - x.ndim) + tuple(x.shape)), sizes)
+
+
+@view("Tile", since=6)
+def tile(x: Value, repeats: Const[list[int]]) -> Value:
+    if len(repeats) != x.ndim or any(count < 0 for count in repeats):
+        raise ValueError(f"repeats {repeats} do not fit rank {x.ndim}")
+    spread = x.reshape(tuple(n for size in x.shape for n in (1, size)))
+    spread = _broadcast(spread, [n for pair in zip(repeats, x.shape) for n in pair])
+    return spread.reshape(tuple(count * size for count, size in zip(repeats, x.shape)))
+
+
+@view("Tile")
+def tile_one_axis(x: Value, tiles: Const[int], axis: Const[int]) -> Value:
+    return tile(x, [int(tiles) if a == axis_of(int(axis), x.ndim) else 1 for a in range(x.ndim)])
+
+
+@view("Slice")
+def slice_(x: Value, starts: Const[list[int]], ends: Const[list[int]], axes: Const[list[int] | None] = None,
+           steps: Const[list[int] | None] = None) -> Value:
+    axes = axes_of(range(len(starts)) if axes is None else axes, x.ndim)
+    for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(starts), strict=True):
+        size = x.shape[axis]
+        if step == 0:
+            raise ValueError("a step is 0")
+        start, end = (bound + size if bound < 0 else bound for bound in (start, end))
+        if step > 0:
+            start = min(max(start, 0), size)
+            x = _along(x, axis, slice(start, max(min(end, size), start), step))
+        else:  # unlike numpy, a start before the first element is clamped to it
+            start, end = min(max(start, 0), size - 1), min(max(end, -1), size - 1)
+            x = _along(x, axis, slice(start, end if end >= 0 else None, step) if start > end else slice(0, 0))
+    return x
+
+
+@view("Split")
+def split(x: Value, split: Const[list[int] | None] = None, *, axis: int = 0, num_outputs: int | None = None,
+          ctx: Context) -> tuple[Value, ...]:
+    axis, count = axis_of(axis, x.ndim), len(ctx.node.outputs)
+    size = x.shape[axis]
+    if not split:
+        if num_outputs not in (None, count) or num_outputs is None and size % count != 0:
+            raise ValueError(f"cannot split {size} into {num_outputs or count} parts for {count} outputs")
+        chunk = (size + count - 1) // count
+        split = [chunk] * (count - 1) + [size - chunk * (count - 1)]
+    sizes = [int(part) if isinstance(part, float) else part for part in split]
+    if len(sizes) != count or sum(sizes) != size or any(part < 0 for part in sizes):
+        raise ValueError(f"cannot split {size} into {sizes} for {count} outputs")
+    starts = [sum(sizes[:index]) for index in range(count)]
+    return tuple(_along(x, axis, slice(start, start + part)) for start, part in zip(starts, sizes))
+
+
+@view("DepthToSpace")
+def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    n, c, h, w = x.shape
+    depth = c // blocksize**2
+    if depth * blocksize**2 != c or mode not in ("DCR", "CRD"):
+        raise ValueError(f"cannot spread {c} channels over blocks of {blocksize} in mode {mode}")
+    if mode == "DCR":
+        x = _permute(x.reshape((n, blocksize, blocksize, depth, h, w)), (0, 3, 4, 1, 5, 2))
+    else:
+        x = _permute(x.reshape((n, depth, blocksize, blocksize, h, w)), (0, 1, 4, 2, 5, 3))
+    return x.reshape((n, depth, h * blocksize, w * blocksize))
+
+
+@view("SpaceToDepth")
+def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    n, c, h, w = x.shape
+    if h % blocksize != 0 or w % blocksize != 0 or mode not in ("DCR", "CRD"):
+        raise ValueError(f"cannot cut {h} x {w} into blocks of {blocksize} in mode {mode}")
+    x = x.reshape((n, c, h // blocksize, blocksize, w // blocksize, blocksize))
+    x = _permute(x, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return x.reshape((n, c * blocksize**2, h // blocksize, w // blocksize))
+
+
+def concat_axis(xs: Sequence[Value], axis: int) -> int:
+    """`axis` from the front, once the shapes are seen to agree on all the others."""
+    axis = axis_of(axis, xs[0].ndim)
+    for x in xs[1:]:
+        if x.ndim != xs[0].ndim or any(a != axis and x.shape[a] != xs[0].shape[a] for a in range(x.ndim)):
+            raise ValueError(f"the shapes differ off axis {axis}")
+        if x.dtype != xs[0].dtype:
+            raise TypeError("the inputs differ in type")
+    return axis
+
+
+@op("Concat")
+def concat(*xs: Tensor, axis: int = 1) -> Tensor:
+    axis = concat_axis(xs, axis)
+    parts = [x for x in xs if x.shape[axis]] or [xs[0]]
+    while len(parts) > 1:  # in small groups: one kernel reads all of a group's inputs for every element
+        groups = [parts[start:start + 8] for start in range(0, len(parts), 8)]
+        parts = [Tensor.cat(*group, dim=axis).contiguous() for group in groups]
+    return parts[0]
+
+
+@host_op("Concat")
+def concat_arrays(*xs: np.ndarray, axis: int = 1) -> np.ndarray:
+    return np.concatenate(xs, concat_axis(xs, axis))
+
+
+@host_op("Constant")
+def constant(*, value: Any = None, sparse_value: Any = None, value_float: Any = None, value_floats: Any = None,
+             value_int: Any = None, value_ints: Any = None, value_string: Any = None,
+             value_strings: Any = None) -> np.ndarray:
+    given = [np.asarray(content, dtype) for content, dtype in [
+        (value, None), (sparse_value, None), (value_float, np.float32), (value_floats, np.float32),
+        (value_int, np.int64), (value_ints, np.int64), (value_string, object), (value_strings, object)]
+        if content is not None]
+    if len(given) != 1:
+        raise ValueError(f"it needs one value, and has {len(given)}")
+    return given[0]
+
+
+@host_op("ConstantOfShape", since=9)
+def constant_of_shape(shape: Const[list[int]], *, value: np.ndarray | None = None) -> np.ndarray:
+    return expand(np.zeros((), np.float32) if value is None else value.reshape(()), shape)
+
+
+@host_op("Range", since=11)
+def range_(start: Const[np.ndarray], limit: Const[np.ndarray], delta: Const[np.ndarray], *,
+           stash_type: int = 1) -> np.ndarray:
+    count = range_count(start.item(), limit.item(), delta.item())
+    limits.check_allocation(count * 8)
+    wide = np.int64 if start.dtype.kind == "i" else np.float64
+    return (start.astype(wide).item() + np.arange(count, dtype=wide) * delta.astype(wide).item()).astype(start.dtype)
+
+
+def range_count(start: Any, limit: Any, delta: Any) -> Any:
+    if delta == 0:
+        raise ValueError("delta is 0")
+    return max(math.ceil((limit - start) / delta) if isinstance(delta, float) else -((start - limit) // delta), 0)
