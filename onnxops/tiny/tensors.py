@@ -1,0 +1,130 @@
+"""Moves values between numpy and tinygrad."""
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from tinygrad import Device, Tensor, UOp
+from tinygrad import dtypes as tiny_dtypes
+from tinygrad.device import BufferSpec
+from tinygrad.dtype import DType, strong_dtype
+from tinygrad.runtime.ops_cpu import CPUAllocator
+from tinygrad.runtime.support.hcq import HCQBuffer, MMIOInterface
+
+from .. import dtypes
+from . import kernels as kernels  # importing it lends the compiler
+from .locking import can_read, in_session, is_tracing, session
+
+_TINY: dict[np.dtype, DType] = {dtype: getattr(tiny_dtypes, dtype.name) for dtype in dtypes.NATIVE}
+_NUMPY = {tiny: dtype for dtype, tiny in _TINY.items()} | {
+    getattr(tiny_dtypes, name.replace("float8_", "fp8").removesuffix("fn")): dtypes.BY_NAME[name]
+    for name in ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")}
+_ALIGNMENT = 16  # bytes; what kernels from the host's own compile workers assume
+
+
+class Unreadable(RuntimeError):
+    """A Tensor's data was asked for while its computation was only being recorded."""
+
+
+def tiny_dtype(dtype: Any) -> DType:
+    if np.dtype(dtype) not in _TINY:
+        raise TypeError(f"a Tensor cannot hold {np.dtype(dtype).name}")
+    return _TINY[np.dtype(dtype)]
+
+
+def numpy_dtype(dtype: DType) -> np.dtype:
+    return _NUMPY[strong_dtype(dtype)]
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor)
+
+
+def to_tensor(value: Any, device: Any) -> Any:
+    """A Tensor on `device`, with its own copy of an array. What no Tensor can hold is returned as it is."""
+    if isinstance(value, Tensor):
+        return value if device is None else value.to(device)
+    if isinstance(value, list):
+        return [to_tensor(item, device) for item in value]
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    dtype = value.dtype if value.dtype.isnative else value.dtype.newbyteorder("=")
+    return adopt(np.array(value, dtype, order="C"), device) if dtype in _TINY else value
+
+
+def adopt(array: Any, device: Any) -> Any:
+    """As `to_tensor`, for a fresh array that nothing else will use: on the CPU, the Tensor takes over its memory."""
+    if isinstance(array, list):
+        return [adopt(item, device) for item in array]
+    if not isinstance(array, np.ndarray) or array.dtype not in _TINY:
+        return to_tensor(array, device)
+    if not (array.flags.c_contiguous and array.flags.writeable) or array.ctypes.data % _ALIGNMENT:
+        source, array = array, _empty(array.nbytes).view(array.dtype).reshape(array.shape)
+        array[...] = source
+    with session():
+        storage = UOp.new_buffer(Device.canonicalize(device), array.size, _TINY[array.dtype])
+        if array.size and storage.device == "CPU":
+            storage.buffer.allocate(_wrap(array, Device["CPU"]))
+        elif array.size:
+            buffer = storage.buffer.allocate()
+            buffer.allocator._copyin(buffer._buf, array.reshape(-1).view(np.uint8).data)
+        return Tensor(storage.reshape(array.shape))
+
+
+def to_numpy(value: Any) -> Any:
+    """A fresh array with a Tensor's elements. Other values are returned as they are."""
+    if isinstance(value, list):
+        return [to_numpy(item) for item in value]
+    if not isinstance(value, Tensor):
+        return value
+    with session():
+        array = np.empty(value.shape, numpy_dtype(value.dtype))  # type: ignore[arg-type]
+        if not array.size:
+            return array
+        if not can_read():
+            raise Unreadable("it needs a Tensor's values, and under TinyJit they cannot be read")
+        buffer = value.cast(strong_dtype(value.dtype))._buffer()
+        buffer.allocator._copyout(array.reshape(-1).view(np.uint8).data, buffer._buf)
+        return array
+
+
+def realize(values: Iterable[Any]) -> None:
+    """Computes the Tensors among `values`, and in lists among them."""
+    with session():
+        if not is_tracing() and (pending := [t for t in _tensors(values) if t.dtype in _NUMPY and t.numel()]):
+            Tensor.realize(*pending)
+
+
+def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, list):
+            yield from _tensors(value)
+        elif isinstance(value, Tensor):
+            yield value
+
+
+def _empty(size: int) -> np.ndarray:
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64:][:size]
+
+
+def _wrap(array: np.ndarray, owner: Any) -> HCQBuffer:
+    address = array.ctypes.data
+    return HCQBuffer(address, array.nbytes, meta=array, view=MMIOInterface(address, array.nbytes), owner=owner)
+
+
+# tinygrad's CPU buffers stay shared with a forked child, and it keeps every freed one. Ours are numpy's memory.
+def _alloc(allocator: CPUAllocator, size: int, options: BufferSpec | None = None) -> HCQBuffer:
+    if in_session() and options is None:
+        return _wrap(_empty(size), allocator.dev)
+    return _hosts_alloc(allocator, size, options)
+
+
+def _free(allocator: CPUAllocator, memory: HCQBuffer, size: int, options: BufferSpec | None = None) -> None:
+    if not isinstance(memory.meta, np.ndarray):
+        _hosts_free(allocator, memory, size, options)
+
+
+_hosts_alloc, _hosts_free = CPUAllocator.alloc, CPUAllocator.free
+CPUAllocator.alloc, CPUAllocator.free = _alloc, _free  # type: ignore[method-assign, assignment]
