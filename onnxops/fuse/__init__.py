@@ -1,0 +1,33 @@
+"""Rewrites, Graph -> Graph, that leave the engine fewer and larger ops. Every output keeps its name and value."""
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..graph import Graph
+from ..registry import Operators
+from . import convolution, gelu, normalize
+from .clean import drop_dead, simplify
+from .facts import Facts
+from .pattern import rewrite
+
+RULES = (*normalize.RULES, *gelu.RULES, *convolution.RULES)
+
+
+@dataclass(frozen=True)
+class Fused:
+    graph: Graph
+    fusions: Counter[str]
+    baked: frozenset[str]  # the initializers whose values the rewrites relied on
+
+
+def fuse(graph: Graph, weights: Mapping[str, np.ndarray], operators: Operators) -> Fused:
+    """`graph` must be bound to `operators`. Its inputs are not constants, even those that `weights` holds."""
+    if any(node.op == "Gradient" for node in graph.all_nodes()):  # it names inner values in its attributes
+        return Fused(graph, Counter(), frozenset())
+    facts = Facts(graph, weights, operators)
+    graph, fusions = rewrite(drop_dead(simplify(graph, facts)), RULES, facts)
+    return Fused(drop_dead(graph) if fusions else graph, fusions, frozenset(facts.baked))
