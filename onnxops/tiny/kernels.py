@@ -1,20 +1,47 @@
-"""Compiles tinygrad's CPU kernels: with our clang in a session, and outside one if the host has none that works."""
+"""How tinygrad's kernels are compiled and kept: our clang, and caches that are bounded and apart from the host's."""
 from __future__ import annotations
 
+import contextlib
 import functools
+import hashlib
+import os
+import pickle
 import re
 import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
 
+from tinygrad import codegen, schedule
 from tinygrad.device import CompileError
 from tinygrad.engine import realize
 from tinygrad.helpers import getenv
+from tinygrad.renderer import Renderer
+from tinygrad.renderer.cstyle import ClangRenderer
+from tinygrad.runtime import ops_cpu
 from tinygrad.runtime.support.compiler_cpu import ClangCompiler
+from tinygrad.uop.ops import Ops, UOp
 
 from ..compiler import clang
-from .locking import in_session
+from .locking import IN_SESSION, in_session, state
 
-_FLAGS = ["-c", "-x", "c", "-O2", "-fPIC", "-ffreestanding", "-fno-math-errno", "-nostdlib", "-fno-ident"]
-_hosts_compile, _hosts_pool = ClangCompiler.compile_cached, realize.get_worker_pool
+_FLAGS = ("-x", "c", "-O2", "-fPIC", "-ffreestanding", "-fno-math-errno", "-nostdlib", "-fno-ident")
+_SLOT_DIGITS = 4  # a kernel's file is named by this much of its key, which bounds the folder with no need to sweep it
+
+
+class _Recent(dict[Any, Any]):
+    """A cache that forgets its oldest entries. tinygrad's own never do."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def trim(self) -> None:
+        while len(self) > self._size:
+            del self[next(iter(self))]
+
+
+_schedules, _programs, _runtimes = _Recent(256), _Recent(2048), _Recent(2048)
 
 
 def unaligned(source: str) -> str:
@@ -22,24 +49,98 @@ def unaligned(source: str) -> str:
     return re.sub(r"aligned\(\d+\),ext_vector_type", "aligned(1),ext_vector_type", source)
 
 
+def _run(command: tuple[str, ...], source: str = "") -> bytes:
+    done = subprocess.run([*command, "-", "-o", "-"], input=source.encode(), capture_output=True)
+    if done.returncode:
+        raise CompileError(f"{command[0]} failed: {done.stderr.decode(errors='replace')[:2000]}")
+    return done.stdout
+
+
+def _command(compiler: ClangCompiler) -> tuple[str, ...]:
+    return (*clang(), *_FLAGS, f"--target={compiler.arch}-none-unknown-elf", *compiler.args)
+
+
 @functools.cache
 def _host_has_clang() -> bool:
-    command = [getenv("CC", "clang"), *_FLAGS, "--target=x86_64-none-unknown-elf", "-E", "-"]
     try:
-        return subprocess.run(command, input=b"", capture_output=True).returncode == 0
-    except OSError:
+        return b"__clang__" in _run((getenv("CC", "clang"), "-x", "c", "-E", "-dM"))
+    except (OSError, CompileError):
         return False
 
 
 def _compile(compiler: ClangCompiler, source: str) -> bytes:
     if not in_session() and _host_has_clang():
         return _hosts_compile(compiler, unaligned(source))
-    command = [*clang(), *_FLAGS, f"--target={compiler.arch}-none-unknown-elf", *compiler.args, "-", "-o", "-"]
-    done = subprocess.run(command, input=unaligned(source).encode(), capture_output=True)
-    if done.returncode:
-        raise CompileError(f"{command[0]} failed: {done.stderr.decode(errors='replace')[:2000]}")
-    return done.stdout
+    return _run((*_command(compiler), "-c"), unaligned(source))
 
 
+def _worker_pool() -> Any:
+    """Compile workers would lack our compiler, and they hang a forked child."""
+    return _hosts_pool() if not in_session() and _host_has_clang() else None
+
+
+@functools.cache
+def _fingerprint(command: tuple[str, ...]) -> bytes:
+    """All that a kernel depends on, besides its own key. The compiler's macros name its version and the real CPU."""
+    ours = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("floats.py", "kernels.py"))
+    tinygrads = Path(codegen.__file__).read_bytes()
+    return hashlib.sha256(ours + tinygrads + (_run((*command, "-E", "-dM")) if command else b"")).digest()
+
+
+def _folder() -> Path | None:
+    chosen = os.environ.get("ONNXOPS_CACHE") if state.cache in (None, True) else state.cache
+    if chosen is False or chosen == "0":
+        return None
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual)
+    return Path(chosen or Path(home, "onnxops"), "tinygrad")  # type: ignore[arg-type]
+
+
+def _lower_with_cache(ast: UOp, renderer: Renderer) -> UOp:
+    """Lowering a kernel takes longer than compiling it, so the disk keeps the outcome of both."""
+    if not isinstance(renderer, ClangRenderer) or ast.op is not Ops.SINK or not (folder := _folder()):
+        return _lower(ast, renderer)
+    command = _command(renderer.compiler) if isinstance(renderer.compiler, ClangCompiler) else ()
+    key = hashlib.sha256(_fingerprint(command) + repr((codegen.to_program_key(ast, renderer), ast.tag)).encode())
+    path = folder / key.hexdigest()[:_SLOT_DIGITS]
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:32] == hashlib.sha256(key.digest() + stored[32:]).digest():
+            return pickle.loads(stored[32:])
+    program = _lower(ast, renderer)
+    sink, linear, *code = program.src
+    parameters = tuple(uop for uop in linear.src if uop.op is Ops.PARAM)  # all that running it needs of its graph
+    program = program.replace(src=(sink.replace(src=parameters), linear.replace(src=parameters), *code))
+    content = pickle.dumps(program)
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+            file.write(hashlib.sha256(key.digest() + content).digest() + content)
+        os.replace(file.name, path)
+    return program
+
+
+def _lower_all(linear: UOp) -> UOp:
+    """The caches are trimmed between schedules, since one schedule needs all its entries at once."""
+    lowered = _hosts_lower_all(linear)
+    if in_session():
+        trim_caches()
+    return lowered
+
+
+def trim_caches() -> None:
+    for cache in (_schedules, _programs, _runtimes):
+        cache.trim()
+
+
+_lower, _hosts_lower_all = codegen.do_to_program, realize.lower_and_compile
+IN_SESSION += [
+    (schedule, "schedule_cache", _schedules), (realize, "runtime_cache", _runtimes),
+    (codegen, "to_program_cache", _programs), (realize, "to_program_cache", _programs),
+    (codegen, "do_to_program", _lower_with_cache), (ops_cpu, "do_to_program", _lower_with_cache),
+    (realize, "lower_and_compile", _lower_all)]
+
+# These two outlast a session, because the caller goes on to compute with our results.
+_hosts_compile, _hosts_pool = ClangCompiler.compile_cached, realize.get_worker_pool
 ClangCompiler.compile_cached = _compile  # type: ignore[method-assign, assignment]
-realize.get_worker_pool = lambda: _hosts_pool() if not in_session() and _host_has_clang() else None
+realize.get_worker_pool = _worker_pool

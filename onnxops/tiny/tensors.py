@@ -7,24 +7,16 @@ from typing import Any
 import numpy as np
 from tinygrad import Device, Tensor, UOp
 from tinygrad import dtypes as tiny_dtypes
-from tinygrad.device import BufferSpec
 from tinygrad.dtype import DType, strong_dtype
-from tinygrad.runtime.ops_cpu import CPUAllocator
-from tinygrad.runtime.support.hcq import HCQBuffer, MMIOInterface
 
 from .. import dtypes
-from . import kernels as kernels  # importing it lends the compiler
-from .locking import can_read, in_session, is_tracing, session
+from . import memory
+from .locking import is_tracing, session
 
 _TINY: dict[np.dtype, DType] = {dtype: getattr(tiny_dtypes, dtype.name) for dtype in dtypes.NATIVE}
 _NUMPY = {tiny: dtype for dtype, tiny in _TINY.items()} | {
     getattr(tiny_dtypes, name.replace("float8_", "fp8").removesuffix("fn")): dtypes.BY_NAME[name]
     for name in ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")}
-_ALIGNMENT = 16  # bytes; what kernels from the host's own compile workers assume
-
-
-class Unreadable(RuntimeError):
-    """A Tensor's data was asked for while its computation was only being recorded."""
 
 
 def tiny_dtype(dtype: Any) -> DType:
@@ -59,17 +51,10 @@ def adopt(array: Any, device: Any) -> Any:
         return [adopt(item, device) for item in array]
     if not isinstance(array, np.ndarray) or array.dtype not in _TINY:
         return to_tensor(array, device)
-    if not (array.flags.c_contiguous and array.flags.writeable) or array.ctypes.data % _ALIGNMENT:
-        source, array = array, _empty(array.nbytes).view(array.dtype).reshape(array.shape)
-        array[...] = source
-    with session():
-        storage = UOp.new_buffer(Device.canonicalize(device), array.size, _TINY[array.dtype])
-        if array.size and storage.device == "CPU":
-            storage.buffer.allocate(_wrap(array, Device["CPU"]))
-        elif array.size:
-            buffer = storage.buffer.allocate()
-            buffer.allocator._copyin(buffer._buf, array.reshape(-1).view(np.uint8).data)
-        return Tensor(storage.reshape(array.shape))
+    storage = UOp.new_buffer(Device.canonicalize(device), array.size, _TINY[array.dtype])
+    if array.size:
+        memory.give(storage.buffer, array)
+    return Tensor(storage.reshape(array.shape))
 
 
 def to_numpy(value: Any) -> Any:
@@ -80,12 +65,8 @@ def to_numpy(value: Any) -> Any:
         return value
     with session():
         array = np.empty(value.shape, numpy_dtype(value.dtype))  # type: ignore[arg-type]
-        if not array.size:
-            return array
-        if not can_read():
-            raise Unreadable("it needs a Tensor's values, and under TinyJit they cannot be read")
-        buffer = value.cast(strong_dtype(value.dtype))._buffer()
-        buffer.allocator._copyout(array.reshape(-1).view(np.uint8).data, buffer._buf)
+        if array.size:
+            memory.read(value.cast(strong_dtype(value.dtype))._buffer(), array)
         return array
 
 
@@ -102,29 +83,3 @@ def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from _tensors(value)
         elif isinstance(value, Tensor):
             yield value
-
-
-def _empty(size: int) -> np.ndarray:
-    memory = np.empty(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64:][:size]
-
-
-def _wrap(array: np.ndarray, owner: Any) -> HCQBuffer:
-    address = array.ctypes.data
-    return HCQBuffer(address, array.nbytes, meta=array, view=MMIOInterface(address, array.nbytes), owner=owner)
-
-
-# tinygrad's CPU buffers stay shared with a forked child, and it keeps every freed one. Ours are numpy's memory.
-def _alloc(allocator: CPUAllocator, size: int, options: BufferSpec | None = None) -> HCQBuffer:
-    if in_session() and options is None:
-        return _wrap(_empty(size), allocator.dev)
-    return _hosts_alloc(allocator, size, options)
-
-
-def _free(allocator: CPUAllocator, memory: HCQBuffer, size: int, options: BufferSpec | None = None) -> None:
-    if not isinstance(memory.meta, np.ndarray):
-        _hosts_free(allocator, memory, size, options)
-
-
-_hosts_alloc, _hosts_free = CPUAllocator.alloc, CPUAllocator.free
-CPUAllocator.alloc, CPUAllocator.free = _alloc, _free  # type: ignore[method-assign, assignment]
