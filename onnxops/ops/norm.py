@@ -1,0 +1,133 @@
+"""Normalizations. Statistics are taken in float32 or wider, whatever `stash_type` allows."""
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tinygrad import Tensor, dtypes
+
+from .. import tiny
+from ..dtypes import from_code
+from ..registry import Context, op
+from .common import HALVES, axes_of, axis_of, in_float32
+from .patches import patches, shape_of
+from .pool import lp_norm
+from .window import sliding_window
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.cast(dtypes.float32) if x.dtype in HALVES else x
+
+
+def _like(y: Tensor, x: Tensor) -> Tensor:
+    return y if y.dtype == x.dtype else y.cast(x.dtype).contiguous()  # tinygrad skips a cast that is undone
+
+
+def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the variance. Two passes, as E[x^2] - E[x]^2 cancels when the mean is large."""
+    mean = x.mean(axes, keepdim=True)
+    return mean, (x - mean).square().mean(axes, keepdim=True)
+
+
+def _affine(x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
+    y = x * scale.cast(x.dtype) if bias is None else x * scale.cast(x.dtype) + bias.cast(x.dtype)
+    if y.shape != x.shape:
+        raise ValueError(f"the scale and the bias must broadcast to the input's shape, {x.shape}")
+    return y
+
+
+def _per_channel(values: Tensor, x: Tensor) -> Tensor:
+    """`values`, which line up with `x` from its second axis on, ready to broadcast."""
+    if values.ndim == 0 or values.shape != (*x.shape[1:], 1)[:values.ndim]:
+        raise ValueError(f"a parameter of shape {values.shape} does not match the channels of {x.shape}")
+    return values.cast(x.dtype).reshape(values.shape + (1,) * (x.ndim - 1 - values.ndim))
+
+
+def _trailing(axis: int, x: Tensor) -> list[int]:
+    return list(range(axis_of(axis, x.ndim), x.ndim))
+
+
+@op("BatchNormalization", since=14)
+def batch_norm(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, *, epsilon: float = 1e-5,
+               momentum: float = 0.9, training_mode: int = 0) -> tuple[Tensor, ...]:
+    wide = _wide(x)
+    given = used = _per_channel(mean, wide), _per_channel(var, wide)
+    if training_mode:
+        used = _moments(wide, [0, *range(1 + mean.ndim, x.ndim)])
+    y = _like(_affine((wide - used[0]) / (used[1] + epsilon).sqrt(), _per_channel(scale, wide),
+                      _per_channel(bias, wide)), x)
+    if not training_mode:
+        return (y,)
+    running = [old * momentum + new * (1 - momentum) for old, new in zip(given, used)]
+    return y, *(_like(statistic.reshape(mean.shape), mean) for statistic in (*running, *used))
+
+
+@op("BatchNormalization")
+def batch_norm_1(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, *, ctx: Context,
+                 epsilon: float = 1e-5, momentum: float = 0.9, is_test: int | None = None, spatial: int = 1,
+                 consumed_inputs: Sequence[int] = ()) -> tuple[Tensor, ...]:
+    """The outputs asked for tell the mode, unless `is_test` does. The parameters' shapes tell `spatial`."""
+    training = any(ctx.node.outputs[1:]) if is_test is None else not is_test
+    return batch_norm(x, scale, bias, mean, var, epsilon=epsilon, momentum=momentum, training_mode=training)
+
+
+@op("InstanceNormalization")
+def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5,
+                  consumed_inputs: Sequence[int] = ()) -> Tensor:
+    return group_norm(x, scale, bias, num_groups=max(shape_of(x)[1], 1), epsilon=epsilon)
+
+
+@op("GroupNormalization", since=21)
+@in_float32
+def group_norm(x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5,
+               stash_type: int = 1) -> Tensor:
+    if num_groups < 1 or x.shape[1] % num_groups:
+        raise ValueError(f"num_groups {num_groups} does not divide {x.shape[1]} channels")
+    groups = x.reshape(x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups)
+    mean, var = _moments(groups, [2])
+    return _affine(((groups - mean) / (var + epsilon).sqrt()).reshape(x.shape), _per_channel(scale, x),
+                   _per_channel(bias, x))
+
+
+@op("GroupNormalization", since=18)
+def group_norm_18(x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5) -> Tensor:
+    """The scale and the bias are for each group."""
+    scale, bias = (values.repeat_interleave(shape_of(x)[1] // max(shape_of(values)[0], 1)) for values in (scale, bias))
+    return group_norm(x, scale, bias, num_groups=num_groups, epsilon=epsilon)
+
+
+@op("LayerNormalization")  # onnxruntime's optimizer writes it into models of any opset
+def layer_norm(x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5,
+               stash_type: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+    mean, var = _moments(_wide(x), _trailing(axis, x))
+    inverse = (var + epsilon).rsqrt()
+    stash = tiny.tiny_dtype(from_code(stash_type))
+    return _like(_affine((_wide(x) - mean) * inverse, scale, bias), x), mean.cast(stash), inverse.cast(stash)
+
+
+@op("RMSNormalization", since=23)
+def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
+    power = _wide(x).square().mean(_trailing(axis, x), keepdim=True)
+    return _like(_affine(_wide(x) / (power + epsilon).sqrt(), scale), scale)
+
+
+@op("MeanVarianceNormalization", since=9)
+@in_float32
+def mean_variance_norm(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    mean, var = _moments(x, axes_of(axes or range(x.ndim), x.ndim))
+    return (x - mean) / (var.sqrt() + epsilon)
+
+
+@op("LpNormalization")
+@in_float32
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    norm = lp_norm(x, p, (axis_of(axis, x.ndim),), keepdim=True)
+    return x / (norm == 0).where(1, norm)
+
+
+@op("LRN")
+@in_float32
+def lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+    window = sliding_window(shape_of(x)[1:2], [size], auto_pad="SAME_UPPER")
+    power = patches(x.square().transpose(1, -1), window).sum(-1).transpose(1, -1)
+    return x / (bias + alpha / size * power) ** beta
