@@ -86,7 +86,7 @@ def can_read() -> bool:
     return not (capturing() or is_tracing())
 
 
-def _guarded_read(tensor: Tensor) -> Any:
+def guarded_read(tensor: Tensor) -> Any:
     if not can_read():
         raise Unreadable("it needs a Tensor's values, and under TinyJit they cannot be read")
     # Another thread's read waits for the session, unless it has nothing to compute and nothing would record it.
@@ -111,7 +111,7 @@ IN_SESSION: list[Override] = [
     (helpers.DEFAULT_FLOAT, "value", "float32"),
     (helpers.DEFAULT_INT, "value", "int32"),
     (helpers.NUM_CPU_THREADS, "value", 1),  # it would split each kernel, and run the parts one after another
-    (Tensor, "_buffer", _guarded_read)]
+    (Tensor, "_buffer", guarded_read)]
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_end_session_of_lost_thread)

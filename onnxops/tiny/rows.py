@@ -1,0 +1,84 @@
+"""Kernels that read and write rows by index, in time linear in the rows moved, gradients included.
+
+tinygrad's own scatter, and its gather's gradient, compare every index with every row. Here `x` has the shape
+[outer, rows, inner], `index` [count] and `updates` [outer, count, inner]; none is empty. An index outside `x`
+reads 0 and writes nothing.
+"""
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tinygrad import Tensor, UOp, dtypes
+from tinygrad.uop.ops import AxisType, KernelInfo
+
+_COMBINE: dict[str, Callable[[UOp, UOp], UOp]] = {
+    "none": lambda old, new: new,
+    "add": lambda old, new: old | new if old.dtype == dtypes.bool else old + new,
+    "mul": lambda old, new: old & new if old.dtype == dtypes.bool else old * new,
+    "max": lambda old, new: ((old < new) | new.ne(new)).where(new, old),
+    "min": lambda old, new: ((new < old) | new.ne(new)).where(new, old)}
+
+
+def take_rows(x: Tensor, index: Tensor) -> Tensor:
+    def kernel(out: UOp, x: UOp, index: UOp) -> UOp:
+        outer, at, inner = (UOp.range(size, axis) for axis, size in enumerate(out.shape))
+        row, inside = _row(index[at], x)
+        store = out[outer, at, inner].store(inside.where(x[outer, row, inner], 0))
+        return store.end(outer, at, inner).sink(arg=KernelInfo(name="take_rows", opts_to_apply=()))
+
+    def gradient(grad: UOp, call: UOp) -> tuple[UOp | None, ...]:
+        _, x, index = map(Tensor, call.src[1:])
+        return None, put_rows(x.const_like(0), index, Tensor(grad), "add").uop, None
+
+    device = x.device or index.device
+    out = Tensor.empty(x.shape[0], index.shape[0], x.shape[2], dtype=x.dtype, device=device)
+    return out.custom_kernel(_stored(x, device), _stored(index, device), fxn=kernel, grad_fxn=gradient)[0]
+
+
+def put_rows(x: Tensor, index: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    """A copy of `x`, with the updates applied in order."""
+    def kernel(out: UOp, index: UOp, updates: UOp) -> UOp:
+        outer, inner = UOp.range(out.shape[0], 0), UOp.range(out.shape[2], 1)
+        at = UOp.range(index.shape[0], 2, AxisType.REDUCE)  # never run in parallel: rows may repeat
+        row, inside = _row(index[at], out)
+        old = out.after(at)[outer, row, inner]
+        store = out[outer, row, inner].store(inside.where(_COMBINE[reduction](old, updates[outer, at, inner]), old))
+        return store.end(at, outer, inner).sink(arg=KernelInfo(name=f"put_rows_{reduction}", opts_to_apply=()))
+
+    def gradient(grad: UOp, call: UOp) -> tuple[UOp | None, ...]:
+        for_x, for_updates = _put_gradients(Tensor(grad), *map(Tensor, operands), reduction)
+        return for_x.uop, None, for_updates.uop
+
+    device, operands = x.device or updates.device or index.device, (x.uop, index.uop, updates.uop)
+    # The kernel works in place, so its gradient cannot read `x` from the call.
+    return x.clone(device).custom_kernel(_stored(index, device), _stored(updates, device), fxn=kernel,
+                                         grad_fxn=gradient)[0]
+
+
+def _put_gradients(grad: Tensor, x: Tensor, index: Tensor, updates: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
+    if reduction == "add":
+        return grad, take_rows(grad, index)
+    if reduction == "none":
+        return put_rows(grad, index, updates.const_like(0), "none"), take_rows(grad, index)
+    if reduction == "mul":  # each factor gets the product of the others, some of which may be 0
+        zeros = put_rows((x == 0).int(), index, (updates == 0).int(), "add")
+        product = grad * put_rows((x == 0).where(1, x), index, (updates == 0).where(1, updates), "mul")
+
+        def share(factor: Tensor, zeros: Tensor, product: Tensor) -> Tensor:
+            return (zeros == (factor == 0).int()).where(product / (factor == 0).where(1, factor), 0)
+        return share(x, zeros, product), share(updates, take_rows(zeros, index), take_rows(product, index))
+    best = put_rows(x, index, updates, reduction)
+    kept, won = (x == best).cast(x.dtype), (updates == take_rows(best, index)).cast(x.dtype)
+    each = grad / put_rows(kept, index, won, "add")
+    return each * kept, take_rows(each, index) * won
+
+
+def _row(index: UOp, x: UOp) -> tuple[UOp, UOp]:
+    """A row that is safe to touch, and whether it is the one asked for."""
+    row = index.maximum(0).minimum(x.shape[1] - 1)
+    return row.cast(dtypes.weakint), row.eq(index)
+
+
+def _stored(value: Tensor, device: Any) -> Tensor:
+    return value.contiguous() if value.device else value.clone(device)
