@@ -34,5 +34,5 @@ def parse(source: Any, has_op: HasOp, read_weights: bool = True) -> Definition:
         "model_version": model.model_version, "description": text(model.doc_string),
         "graph_name": text(model.graph.name), "graph_description": text(model.graph.doc_string),
         "properties": {text(entry.key): text(entry.value) for entry in model.metadata_props},
-        "external_files": files.external_paths()}
+        "external_files": files.external_paths}
     return Definition(graph, builder.weights, overridable, read_opsets(model), metadata)

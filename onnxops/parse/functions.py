@@ -1,14 +1,46 @@
 """Finds the function body that stands for a node: the model's own, or the standard's."""
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from onnx import AttributeProto, FunctionProto, defs
+from onnx import AttributeProto, FunctionProto, NodeProto, defs
 
+from .. import limits
 from ..graph import Node
+from .order import subgraphs
 from .schemas import REFUSALS, Types, as_proto
+from .values import read_domain, text
 
 HasOp = Callable[[str, str, int], bool]
+Key = tuple[str, str, str]  # domain, name and overload
+
+
+def key_of(node: NodeProto) -> Key:
+    return read_domain(node.domain), text(node.op_type), text(node.overload)
+
+
+class OwnFunctions:
+    """The model's functions, less those that the user's ops replace."""
+
+    def __init__(self, protos: Iterable[FunctionProto], has_op: HasOp) -> None:
+        keyed = {(read_domain(proto.domain), text(proto.name), text(proto.overload)): proto for proto in protos}
+        self._protos = {key: proto for key, proto in keyed.items() if not has_op(key[0], key[1], 0)}
+        self._sizes: dict[Key, int] = {}
+
+    def get(self, key: Key) -> FunctionProto | None:
+        return self._protos.get(key)
+
+    def count_nodes(self, nodes: Sequence[NodeProto], depth: int = 0) -> int:
+        """How many nodes inlining would meet. A function that calls itself, or lies too deep, is refused then."""
+        count = len(nodes)
+        for node in nodes if self._protos and depth < limits.MAX_DEPTH else ():
+            count += sum(self.count_nodes(graph.node, depth + 1) for graph in subgraphs(node))
+            if function := self.get(key := key_of(node)):
+                if key not in self._sizes:
+                    self._sizes[key] = 0
+                    self._sizes[key] = self.count_nodes(function.node, depth + 1)
+                count += self._sizes[key]
+        return count
 
 
 def standard_body(node: Node, attributes: Mapping[str, AttributeProto], schema: defs.OpSchema,

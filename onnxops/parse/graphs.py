@@ -14,10 +14,10 @@ from .. import limits
 from ..errors import ModelError, printable
 from ..graph import Graph, Node, ValueInfo
 from .files import Files
-from .functions import HasOp, standard_body
+from .functions import HasOp, Key, OwnFunctions, key_of, standard_body
 from .order import defined_names, initializer_names, running_order
 from .schemas import ATTRIBUTE_FIELDS, Types, attribute_type, check_node, find_schema
-from .tensors import read_tensor
+from .tensors import read_tensor, stored_part
 from .values import read_domain, read_opsets, read_type, text
 
 Attributes = Mapping[str, tuple[AttributeProto, "Scope"]]  # each with the scope in which it was written
@@ -31,7 +31,7 @@ class Scope:
     reserved: Mapping[str, str] = field(default_factory=dict)  # our names for values that are yet to be defined
     prefix: str = ""  # of the names defined in a function
     attributes: Attributes = field(default_factory=dict)  # of the function call
-    calls: tuple[tuple[str, str, str], ...] = ()  # the model's functions that are being inlined
+    calls: tuple[Key, ...] = ()  # the model's functions that are being inlined
     place: str = ""
     depth: int = 0
 
@@ -52,7 +52,7 @@ class Builder:
     def __init__(self, model: onnx.ModelProto, has_op: HasOp, files: Files, read_weights: bool) -> None:
         self.weights: dict[str, np.ndarray] = {}
         self._model, self._has_op, self._files, self._read_weights = model, has_op, files, read_weights
-        self._functions = {(read_domain(f.domain), text(f.name), text(f.overload)): f for f in model.functions}
+        self._functions = OwnFunctions(model.functions, has_op)
         self._types = Types()
         self._taken = Counter(map(text, defined_names(model.graph)))
         self._node_count = 0
@@ -64,9 +64,8 @@ class Builder:
         scope = Scope(opsets, reserved={name: text(name) for name in defined_names(proto)})
         stored = set(initializer_names(proto))
         overridable = tuple(read_type(text(info.name), info.type) for info in proto.input if info.name in stored)
-        graph = self._graph(proto, scope, stored)
-        self._types = Types()  # lets go of the protobuf
-        return graph, overridable
+        _check_node_count(self._functions.count_nodes(proto.node))  # refuses at once what would take long to inline
+        return self._graph(proto, scope, stored), overridable
 
     def _graph(self, proto: GraphProto, scope: Scope, stored: set[str]) -> Graph:
         """The inputs in `stored` are left to their initializers."""
@@ -76,12 +75,12 @@ class Builder:
                 inputs.append(read_type(self._define(info.name, scope), info.type))
                 self._types.known[inputs[-1].name] = info.type
         given = set(scope.names.maps[0])
-        for local, tensor in dict(zip(initializer_names(proto), [*proto.initializer, *proto.sparse_initializer])).items():
+        tensors: list[TensorProto | SparseTensorProto] = [*proto.initializer, *proto.sparse_initializer]
+        for local, tensor in dict(zip(initializer_names(proto), tensors)).items():  # of repeats, the last counts
             if local and local not in given:
                 name = self._define(local, scope)
                 self.weights[name] = self._tensor(tensor, f"initializer '{name}'", not self._read_weights)
-                code = (tensor.values if isinstance(tensor, SparseTensorProto) else tensor).data_type
-                self._types.known[name] = onnx.helper.make_tensor_type_proto(code, tensor.dims)
+                self._types.known[name] = onnx.helper.make_tensor_type_proto(stored_part(tensor).data_type, tensor.dims)
         nodes = tuple(self._nodes(proto.node, scope, [*proto.value_info, *proto.output]))
         reader = f"an output of {scope.place or 'the graph'}"
         outputs = tuple(read_type(scope.look_up(info.name, reader), info.type) for info in proto.output)
@@ -108,15 +107,14 @@ class Builder:
                declared: Iterable[onnx.ValueInfoProto]) -> Iterator[Node]:
         hints = {info.name: info.type for info in declared}
         self._node_count += len(protos)
-        if self._node_count > limits.MAX_NODES:
-            raise ModelError(f"with its functions inlined, the model is past the limit of {limits.MAX_NODES:,} nodes")
+        _check_node_count(self._node_count)
         for proto in running_order(protos):
             domain = read_domain(proto.domain)
             node = Node(text(proto.op_type), (), tuple(self._define(name, scope) for name in proto.output), {},
                         domain, scope.opsets.get(domain, 1 if domain else 0), text(proto.name), scope.place)
             if node.version < 1:
                 raise ModelError(f"the model imports no opset for {node}")
-            self._types.known.update((n, hints[local]) for local, n in zip(proto.output, node.outputs) if local in hints)
+            self._types.known.update((b, hints[a]) for a, b in zip(proto.output, node.outputs) if a in hints)
             node = replace(node, inputs=tuple(scope.look_up(name, node) for name in proto.input))
             yield from self._expand(node, proto, scope)
 
@@ -124,19 +122,18 @@ class Builder:
         """The node with its attributes, or the nodes of its function."""
         attributes = _attributes(node, proto, scope)
         protos = {key: attribute for key, (attribute, _) in attributes.items()}
-        if not self._has_op(node.domain, node.op, 0):  # a user's op may have any signature
-            key = (node.domain, node.op, text(proto.overload))
+        if function := self._functions.get(key := key_of(proto)):
             if key in scope.calls:
                 raise ModelError(printable(f"function '{node.op}' calls itself"))
-            if key in self._functions:
-                return self._inline(node, self._functions[key], attributes, replace(scope, calls=(*scope.calls, key)))
-            if schema := find_schema(node.domain, node.op, node.version):
-                check_node(node, protos, schema)
-                node = replace(node, inputs=node.inputs[:schema.max_input], outputs=node.outputs[:schema.max_output])
-                if not self._has_op(node.domain, node.op, node.version) and (
-                        body := standard_body(node, protos, schema, self._types)):
-                    return self._inline(node, body, attributes, replace(scope, calls=()))
-        attrs = {key: self._attribute(node, key, attribute, home, scope) for key, (attribute, home) in attributes.items()}
+            return self._inline(node, function, attributes, replace(scope, calls=(*scope.calls, key)))
+        # A user's op may have any signature.
+        if not self._has_op(node.domain, node.op, 0) and (schema := find_schema(node.domain, node.op, node.version)):
+            check_node(node, protos, schema)
+            node = replace(node, inputs=node.inputs[:schema.max_input], outputs=node.outputs[:schema.max_output])
+            if not self._has_op(node.domain, node.op, node.version) and (
+                    body := standard_body(node, protos, schema, self._types)):
+                return self._inline(node, body, attributes, scope)
+        attrs = {name: self._attribute(node, name, value, home, scope) for name, (value, home) in attributes.items()}
         self._types.pending.append((node, protos))
         return [replace(node, attrs=attrs)]
 
@@ -162,17 +159,19 @@ class Builder:
     def _attribute(self, node: Node, key: str, attribute: AttributeProto, home: Scope, scope: Scope) -> Any:
         def convert(value: Any) -> Any:
             if isinstance(value, GraphProto):
-                inner = replace(home, place=scope.place, depth=scope.depth).inside(f"{key} of '{_short(node.label)}'")
+                inner = replace(home, place=scope.place, depth=scope.depth)
+                inner = inner.inside(f"{key} of '{_short(node.label)}'")
                 # Before IR 4, every initializer had to be listed as an input.
                 return self._graph(value, inner, set(initializer_names(value) if self._model.ir_version < 4 else ()))
             if isinstance(value, TensorProto | SparseTensorProto):
-                return self._tensor(value, f"attribute '{key}' of {node}", not self._read_weights and _external(value))
+                skip = not self._read_weights and stored_part(value).data_location == TensorProto.EXTERNAL
+                return self._tensor(value, f"attribute '{key}' of {node}", skip)
             if isinstance(value, TypeProto):
                 return read_type("", value)
             return text(value) if isinstance(value, bytes) else value
 
         if (kind := attribute_type(attribute)) not in ATTRIBUTE_FIELDS:
-            raise ModelError(printable(f"attribute '{key}' of {node} has no type"))
+            raise ModelError(printable(f"attribute '{key}' of {node} has no type that any op takes"))
         value = getattr(attribute, ATTRIBUTE_FIELDS[kind])
         if kind in (AttributeProto.INTS, AttributeProto.FLOATS):
             return list(value)
@@ -200,8 +199,9 @@ def _attributes(node: Node, proto: NodeProto, scope: Scope) -> Attributes:
     return found
 
 
-def _external(proto: TensorProto | SparseTensorProto) -> bool:
-    return (proto.values if isinstance(proto, SparseTensorProto) else proto).data_location == TensorProto.EXTERNAL
+def _check_node_count(count: int) -> None:
+    if count > limits.MAX_NODES:
+        raise ModelError(f"with its functions inlined, the model is past the limit of {limits.MAX_NODES:,} nodes")
 
 
 def _short(label: str) -> str:

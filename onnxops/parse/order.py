@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from onnx import GraphProto, NodeProto
 
 from ..errors import ModelError, printable
+from .values import text
 
 
 def initializer_names(graph: GraphProto) -> list[str]:
@@ -16,6 +17,10 @@ def initializer_names(graph: GraphProto) -> list[str]:
 def defined_names(graph: GraphProto) -> set[str]:
     return {*(info.name for info in graph.input), *initializer_names(graph),
             *(name for node in graph.node for name in node.output)}
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
 def running_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
@@ -37,17 +42,16 @@ def running_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
                 heapq.heappush(ready, reader)
     if len(ordered) < len(nodes):
         node = nodes[_on_cycle(needs)]
-        raise ModelError(printable(f"the graph has a cycle through '{next(filter(None, node.output))}', "
-                                   f"the output of a {node.op_type}"))
+        raise ModelError(printable(f"the graph has a cycle through '{text(next(filter(None, node.output)))}', "
+                                   f"the output of a {text(node.op_type)}"))
     return ordered
 
 
 def _reads(node: NodeProto) -> Iterator[str]:
     yield from node.input
-    for attribute in node.attribute:
-        for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-            read = {name for inner in graph.node for name in _reads(inner)} | {info.name for info in graph.output}
-            yield from read - defined_names(graph)
+    for graph in subgraphs(node):
+        read = {name for inner in graph.node for name in _reads(inner)} | {info.name for info in graph.output}
+        yield from read - defined_names(graph)
 
 
 def _on_cycle(needs: list[set[int]]) -> int:

@@ -21,14 +21,20 @@ _FIELDS = {"float32": ("float_data", "f4"), "complex64": ("float_data", "f4"), "
 
 def read_tensor(proto: TensorProto | SparseTensorProto, files: Files, placeholder: bool = False) -> np.ndarray:
     """A dense, read-only array. A `placeholder` has the right shape and dtype, and takes no memory."""
-    sparse = isinstance(proto, SparseTensorProto)
-    dtype = dtypes.from_code(proto.values.data_type if sparse else proto.data_type)
+    dtype = dtypes.from_code(stored_part(proto).data_type)
     shape = _checked_shape(proto.dims)
     if placeholder:
         return np.broadcast_to(_zeros((), dtype), shape)
-    array = _densify(proto, dtype, shape, files) if sparse else _elements(proto, dtype, math.prod(shape), files)
+    if isinstance(proto, SparseTensorProto):
+        array = _densify(proto, dtype, shape, files)
+    else:
+        array = _elements(proto, dtype, math.prod(shape), files)
     array.flags.writeable = False
     return array.reshape(shape)
+
+
+def stored_part(proto: TensorProto | SparseTensorProto) -> TensorProto:
+    return proto.values if isinstance(proto, SparseTensorProto) else proto
 
 
 def _checked_shape(dims: Sequence[int]) -> tuple[int, ...]:
@@ -40,7 +46,6 @@ def _checked_shape(dims: Sequence[int]) -> tuple[int, ...]:
 
 
 def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    limits.check_allocation(math.prod(shape) * dtype.itemsize)
     return np.full(shape, "", dtype) if dtype.hasobject else np.zeros(shape, dtype)
 
 
@@ -55,18 +60,19 @@ def _elements(proto: TensorProto, dtype: np.dtype, count: int, files: Files) -> 
     bits = _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize)
     nbytes = -(-count * bits // 8)
     field, storage = _FIELDS.get(dtype.name, ("int32_data", "i4"))
-    if proto.data_location == TensorProto.EXTERNAL:
+    if raw := proto.raw_data:
+        data = np.frombuffer(raw, np.uint8)
+    elif proto.data_location == TensorProto.EXTERNAL:
         data = files.read_data(proto, nbytes)
-    elif not (typed := getattr(proto, field)):
-        data = np.frombuffer(proto.raw_data, np.uint8)
     else:
-        values = np.array(typed, storage)
-        if bits == 6:  # packed in raw data only
+        values = np.array(getattr(proto, field), storage)
+        if bits == 6:  # these are packed only in raw data
             return (fitting(values, count, "values") & 63).astype(np.uint8).view(dtype)
         data = (values if values.dtype.kind == "f" else values.astype(f"u{dtype.itemsize}")).view(np.uint8)
     fitting(data, nbytes, "bytes")
+    files.reserve(count * dtype.itemsize)
     if dtype == dtypes.BOOL:  # kernels count on 0 or 1
-        return data != 0
+        return data.view(dtype) if data.max(initial=0) <= 1 else data != 0
     return (_unpack(data, bits, count) if bits < 8 else data).view(dtype)
 
 
@@ -85,6 +91,7 @@ def _unpack(data: np.ndarray, bits: int, count: int) -> np.ndarray:
 
 
 def _densify(proto: SparseTensorProto, dtype: np.dtype, shape: tuple[int, ...], files: Files) -> np.ndarray:
+    files.reserve(math.prod(shape) * dtype.itemsize)
     dense, values = _zeros(shape, dtype), read_tensor(proto.values, files)
     if not values.size:
         return dense

@@ -1,0 +1,48 @@
+# Each target sets up what it needs in a virtual environment in this folder.
+PYTHON ?= python3
+# make test DEVICE=CL ARGS="-k parse"; make conformance ARGS="--path walk conv"; make fuzz ARGS="--count 500"
+DEVICE ?=
+ARGS ?=
+
+.PHONY: demo test test-embed lint conformance fuzz bench
+
+demo: .venv/installed
+	.venv/bin/python examples/demo.py
+
+test: .venv/installed-test
+	TEST_DEVICE=$(DEVICE) .venv/bin/python -m pytest -n auto -m "not embed" $(ARGS)
+
+test-embed: .venv-embed/installed
+	.venv-embed/bin/python -m pytest -m embed $(ARGS)
+
+lint: .venv/installed-lint
+	.venv/bin/ruff check .
+	.venv/bin/mypy
+
+conformance: .venv/installed-test
+	TEST_DEVICE=$(DEVICE) .venv/bin/python tests/conformance.py $(ARGS)
+
+fuzz: .venv/installed-test
+	.venv/bin/python tests/fuzz.py $(ARGS)
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python benchmarks/run.py $(ARGS)
+
+.venv/installed: setup.cfg
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install -q -e .
+	touch $@
+
+.venv/installed-%: .venv/installed
+	.venv/bin/python -m pip install -q -e ".[$*]"
+	touch $@
+
+.venv-embed/installed: setup.cfg
+	$(PYTHON) -m venv .venv-embed
+	.venv-embed/bin/python -m pip install -q torch==2.13.0 -e ".[test,embed]"
+	touch $@
+
+.venv-bench/installed: setup.cfg
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install -q -e ".[bench,zoo]"
+	touch $@

@@ -1,0 +1,16 @@
+"""Keeps the tests out of the user's cache folder."""
+import os
+import tempfile
+
+import pytest
+
+
+def pytest_configure(config):
+    """Workers inherit the folder, so a kernel is compiled once a run. TEST_CACHE keeps one between runs."""
+    if hasattr(config, "workerinput"):
+        return
+    folder = tempfile.TemporaryDirectory(prefix="onnxops-tests-", ignore_cleanup_errors=True)
+    patch = pytest.MonkeyPatch()
+    patch.setenv("ONNXOPS_CACHE", os.environ.get("TEST_CACHE") or folder.name)
+    config.add_cleanup(folder.cleanup)
+    config.add_cleanup(patch.undo)
