@@ -1,0 +1,96 @@
+"""Ops that pick elements by their positions."""
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from .. import dtypes, limits
+from ..consts import Const
+from ..graph import Value
+from ..registry import op
+from .common import axis_of
+from .either import as_int64, both, cast, check_range, dtype_of, filled, from_front, positions, take, take_along, where
+
+
+@both("Gather")
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = axis_of(axis, x.ndim)
+    return take(x, from_front(indices, x.shape[axis]), axis)
+
+
+def elements_axis(x: Value, indices: Value, axis: int) -> int:
+    """`axis` from the front, once `indices` is seen to lie within `x` on all the others."""
+    axis = axis_of(axis, x.ndim)
+    if indices.ndim != x.ndim or any(a != axis and indices.shape[a] > x.shape[a] for a in range(x.ndim)):
+        raise ValueError(f"the indices do not fit the data off axis {axis}")
+    return axis
+
+
+@both("GatherElements", since=11)
+def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = elements_axis(x, indices, axis)
+    x = x[tuple(slice(None if a == axis else size) for a, size in enumerate(indices.shape))]
+    return take_along(x, from_front(indices, x.shape[axis]), axis)
+
+
+def addressed_rows(x: Value, indices: Value, batch_dims: int = 0) -> tuple[Value, Value]:
+    """`x` with the axes that index tuples address merged into its first, and each tuple's row there."""
+    if not 0 <= batch_dims < indices.ndim or batch_dims + indices.shape[-1] > x.ndim:
+        raise ValueError(f"the index tuples do not fit rank {x.ndim} with {batch_dims} batch dims")
+    if any(indices.shape[a] != x.shape[a] != 1 for a in range(batch_dims)):
+        raise ValueError(f"the data and the indices differ in their first {batch_dims} dims")
+    depth, rank = batch_dims + indices.shape[-1], indices.ndim - 1
+    rows = filled(as_int64(indices), indices.shape[:-1])
+    for axis, size in enumerate(x.shape[:depth]):
+        own = positions(x, size, axis, rank) if axis < batch_dims else from_front(indices[..., axis - batch_dims], size)
+        rows = rows * size + own
+    return x.reshape((math.prod(x.shape[:depth]), *x.shape[depth:])), rows
+
+
+@both("GatherND", since=11)
+def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return take(*addressed_rows(x, indices, batch_dims))
+
+
+@both("OneHot", since=11)
+def one_hot(indices: Value, depth: Const[int], values: Value, *, axis: int = -1) -> Value:
+    wide = cast(indices, np.int64)
+    signed = dtype_of(indices).kind != "u"
+    return one_hot_from_front(where(wide < 0, wide + int(depth), wide) if signed else wide, depth, values, axis=axis)
+
+
+@both("OneHot", since=9)
+def one_hot_from_front(indices: Value, depth: Const[int], values: Value, *, axis: int = -1) -> Value:
+    if depth < 0 or math.prod(values.shape) != 2:
+        raise ValueError(f"it needs two values and a depth of 0 or more, got depth {depth}")
+    axis, values = axis_of(axis, indices.ndim + 1), values.reshape(2)
+    limits.check_allocation(max(math.prod(indices.shape) * values.dtype.itemsize, 8) * int(depth))
+    indices = cast(indices, np.int64).reshape((*indices.shape[:axis], 1, *indices.shape[axis:]))
+    return where(indices == positions(indices, int(depth), axis, indices.ndim), values[1:], values[:1])
+
+
+@op("EyeLike", since=9, structural=True)
+def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> np.ndarray:
+    if x.ndim != 2:
+        raise ValueError("the input must have rank 2")
+    return np.eye(x.shape[0], x.shape[1], k, dtype_of(x) if dtype is None else dtypes.from_code(dtype))
+
+
+@both("Trilu", since=14)
+def trilu(x: Value, k: Value = None, *, upper: int = 1) -> Value:
+    if x.ndim < 2:
+        raise ValueError("the input must have rank 2 or more")
+    diagonal = positions(x, x.shape[-1], 1, 2) - positions(x, x.shape[-2], 0, 2)
+    k = 0 if k is None else k.reshape(())
+    return where(diagonal >= k if upper else diagonal <= k, x, filled(x, ()))
+
+
+@both("ReverseSequence", since=10)
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    if {batch_axis, time_axis} != {0, 1} or x.ndim < 2 or lengths.shape != (x.shape[batch_axis],):
+        raise ValueError("it needs a batch axis and a time axis among the first two, and one length for each batch")
+    check_range(lengths, 0, x.shape[time_axis], "length")
+    lengths = as_int64(lengths).reshape(tuple(x.shape[a] if a == batch_axis else 1 for a in range(x.ndim)))
+    time = positions(x, x.shape[time_axis], time_axis, x.ndim)
+    return take_along(x, where(time < lengths, lengths - 1 - time, time), time_axis)

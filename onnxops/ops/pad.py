@@ -1,0 +1,77 @@
+"""Ops that add or remove borders."""
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from tinygrad import Tensor
+
+from .. import limits
+from ..consts import Const
+from ..graph import Value
+from .common import axes_of
+from .either import beside, both, cast, dtype_of, filled, take
+
+
+@both("Pad", since=11)
+def pad(x: Value, pads: Const[list[int]], value: Value = None, axes: Const[list[int] | None] = None, *,
+        mode: str = "constant") -> Value:
+    axes = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
+    if mode not in ("constant", "edge", "reflect", "wrap"):
+        raise ValueError(f"mode '{mode}' is unknown")
+    if len(pads) != 2 * len(axes):
+        raise ValueError(f"pads {pads} do not fit {len(axes)} axes")
+    shape, kept, borders = list(x.shape), [slice(None)] * x.ndim, [(0, 0)] * x.ndim
+    for axis, before, after in zip(axes, pads, pads[len(axes):]):
+        size = x.shape[axis]
+        shape[axis] = size + before + after
+        if shape[axis] < 0:
+            raise ValueError(f"pads {pads} remove more than all of axis {axis}")
+        start = min(max(-before, 0), size)
+        end, before = max(size + min(after, 0), start), min(max(before, 0), shape[axis])
+        kept[axis], borders[axis] = slice(start, end), (before, shape[axis] - before - (end - start))
+    limits.check_allocation(math.prod(shape) * x.dtype.itemsize)
+    x = x[tuple(kept)] if x.ndim else x
+    if x.shape == tuple(shape):
+        return x
+    if 0 in shape:
+        return filled(x, shape)
+    if mode == "constant":
+        return _pad_constant(x, shape, borders, None if value is None or 0 in value.shape else cast(value, dtype_of(x)))
+    if 0 in x.shape:
+        raise ValueError(f"mode '{mode}' has no elements to repeat")
+    for axis, border in enumerate(borders):
+        if any(border):
+            x = take(x, beside(x, np.pad(np.arange(x.shape[axis]), border, mode)), axis)  # type: ignore[call-overload]
+    return x
+
+
+def _pad_constant(x: Value, shape: list[int], borders: list[tuple[int, int]], value: Value) -> Value:
+    if 0 in x.shape:
+        return filled(x, shape, value)
+    if isinstance(x, Tensor):
+        inside = x.const_like(1).bool().pad(tuple(borders))
+        return x.pad(tuple(borders)) if value is None else inside.where(x.pad(tuple(borders)), value.reshape(()))
+    result = filled(x, shape, value).copy()
+    result[tuple(slice(before, before + size) for (before, _), size in zip(borders, x.shape))] = x
+    return result
+
+
+@both("Pad", since=2)
+def pad_by_attributes(x: Value, *, pads: list[int], mode: str = "constant", value: float = 0.0) -> Value:
+    return pad(x, pads, beside(x, value, dtype_of(x)) if value else None, mode=mode)
+
+
+@both("Pad")
+def pad_by_paddings(x: Value, *, paddings: list[int], mode: str = "constant", value: float = 0.0) -> Value:
+    return pad_by_attributes(x, pads=paddings, mode=mode, value=value)
+
+
+@both("CenterCropPad", since=18)
+def center_crop_pad(x: Value, shape: Const[list[int]], *, axes: list[int] | None = None) -> Value:
+    axes = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
+    if len(shape) != len(axes):
+        raise ValueError(f"shape {shape} does not fit {len(axes)} axes")
+    changes = [size - x.shape[axis] for axis, size in zip(axes, shape)]
+    before = [change // 2 if change > 0 else -(-change // 2) for change in changes]
+    return pad(x, before + [change - first for change, first in zip(changes, before)], None, axes)

@@ -1,0 +1,112 @@
+"""Ops that write updates into a copy of a tensor."""
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from tinygrad import Tensor
+
+from .. import dtypes
+from ..graph import Value
+from ..tiny.rows import put_rows
+from .common import axis_of
+from .either import (
+    as_int64,
+    beside,
+    both,
+    cast,
+    check_range,
+    dtype_of,
+    filled,
+    from_front,
+    offsets_along,
+    positions,
+    take,
+    take_along,
+    where,
+)
+from .index import addressed_rows, elements_axis
+
+_UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def _put(x: Value, rows: Value, updates: Value, reduction: str) -> Value:
+    """The matrix `x`, with each row of `updates` combined into the row that `rows` names."""
+    dtype = dtype_of(x)
+    if reduction not in ("none", "mean", *_UFUNCS):
+        raise ValueError(f"reduction '{reduction}' is unknown")
+    if dtype_of(updates) != dtype:
+        raise TypeError("the data and the updates differ in type")
+    if 0 in updates.shape or 0 in x.shape:
+        return x
+    if reduction == "mean":
+        return _put_mean(x, rows, updates)
+    if reduction in ("add", "mul") and dtype in dtypes.HALVES:
+        return cast(_put(cast(x, np.float32), rows, cast(updates, np.float32), reduction), dtype)
+    if isinstance(x, Tensor):
+        return put_rows(x[None], rows, updates[None], reduction)[0]
+    result = x.copy()
+    if reduction == "none":
+        result[rows] = updates
+    else:
+        _UFUNCS[reduction].at(result, rows, updates)
+    return result
+
+
+def _put_mean(x: Value, rows: Value, updates: Value) -> Value:
+    dtype = dtype_of(x)
+    if not (dtypes.is_float(dtype) or dtype.kind in "iu"):
+        raise TypeError(f"there is no mean of {dtype.name}")
+    wide = np.float64 if dtypes.is_float(dtype) else np.uint64 if dtype.kind == "u" else np.int64
+    x, updates, one = cast(x, wide), cast(updates, wide), beside(x, 1, wide)
+    counts = _put(filled(x, (x.shape[0], 1), one), rows, filled(x, (updates.shape[0], 1), one), "add")
+    if dtypes.is_float(dtype):
+        return cast(_put(x, rows, updates, "add") / counts, dtype)
+    shares = take(counts, rows)  # quotients and remainders are summed apart, so that no sum overflows
+    shares = where(shares == 0, one, shares)  # an unchecked index reads 0
+    whole = _put(x // counts, rows, updates // shares, "add")
+    return cast(whole + _put(x % counts, rows, updates % shares, "add") // counts, dtype)
+
+
+@both("Scatter", since=9)
+@both("ScatterElements", since=11)
+def scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value:
+    axis, count = elements_axis(x, indices, axis), math.prod(indices.shape)
+    if updates.shape != indices.shape:
+        raise ValueError("the indices and the updates differ in shape")
+    offsets = offsets_along(x.shape, from_front(indices, x.shape[axis]), axis, indices.shape)
+    column = x.reshape((math.prod(x.shape), 1))
+    return _put(column, offsets.reshape(count), updates.reshape((count, 1)), reduction).reshape(x.shape)
+
+
+@both("ScatterND", since=11)
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    table, rows = addressed_rows(x, indices)
+    if updates.shape != (*rows.shape, *table.shape[1:]):
+        raise ValueError(f"the updates must have the shape {[*rows.shape, *table.shape[1:]]}")
+    count, width = math.prod(rows.shape), math.prod(table.shape[1:])
+    table = table.reshape((table.shape[0], width))
+    return _put(table, rows.reshape(count), updates.reshape((count, width)), reduction).reshape(x.shape)
+
+
+@both("TensorScatter", since=24)
+def tensor_scatter(cache: Value, update: Value, starts: Value = None, *, axis: int = -2, mode: str = "linear") -> Value:
+    axis = axis_of(axis, cache.ndim)
+    if axis == 0 or mode not in ("linear", "circular"):
+        raise ValueError(f"cannot write along axis {axis} in mode '{mode}'")
+    if update.ndim != cache.ndim or any(new > old or a != axis and new != old
+                                        for a, (new, old) in enumerate(zip(update.shape, cache.shape))):
+        raise ValueError(f"the update must have the cache's shape, or be shorter along axis {axis}")
+    if 0 in update.shape:
+        return cache
+    size, length = cache.shape[axis], update.shape[axis]
+    source = positions(cache, size, axis, cache.ndim)
+    if starts is not None:
+        if starts.shape != cache.shape[:1]:
+            raise ValueError("it needs one write index for each batch")
+        if mode == "linear":
+            check_range(starts, 0, size - length, "write index")
+        source = source - as_int64(starts).reshape((-1,) + (1,) * (cache.ndim - 1))
+    source = source % size if mode == "circular" else source
+    written = (source >= 0) & (source < length)
+    return where(written, take_along(update, where(written, source, 0), axis), cache)

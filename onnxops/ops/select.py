@@ -1,0 +1,150 @@
+"""Ops that pick elements by their values. But for TopK, the values decide the result's shape, so they use numpy."""
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from tinygrad import Tensor
+
+from .. import dtypes, tiny
+from ..consts import Const
+from ..graph import Value
+from ..registry import host_op
+from ..tiny.peek import peek
+from .common import axis_of
+from .either import beside, both, positions, take_along
+
+_BLOCK = 128  # NonMaxSuppression compares this many candidates with each other at a time
+
+
+def _comparable(x: np.ndarray) -> np.ndarray:
+    """`x` in a type that numpy sorts quickly, with NaN last."""
+    return x.astype(np.float32) if dtypes.is_float(x.dtype) and x.itemsize < 4 else x
+
+
+@both("TopK")
+def top_k(x: Value, k: Const[int], *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
+    """NaN counts as the largest value, and of equal values the first wins."""
+    axis = axis_of(axis, x.ndim)
+    if not 0 <= k <= x.shape[axis]:
+        raise ValueError(f"k is {k}, and axis {axis} has {x.shape[axis]} elements")
+    if not k or 0 in x.shape:
+        indices = beside(x, np.empty((*x.shape[:axis], k, *x.shape[axis + 1:]), np.int64))
+    elif isinstance(x, Tensor) and not tiny.can_read():
+        indices = _sorting_network(x.detach().transpose(axis, -1), bool(largest))[..., :k].transpose(axis, -1)
+    else:
+        indices = beside(x, _best(_comparable(peek(x)).swapaxes(axis, -1), k, bool(largest)).swapaxes(axis, -1))
+    return take_along(x, indices, axis), indices
+
+
+def _best(x: np.ndarray, k: int, largest: bool) -> np.ndarray:
+    """The indices of the top `k` along the last axis. Only they are sorted."""
+    rows, size = x.reshape(-1, x.shape[-1]), x.shape[-1]
+    rank = size - k if largest else k - 1
+    bar = np.partition(rows, rank)[:, rank:rank + 1]
+    tied = (rows == bar) | (rows != rows) & (bar != bar)
+    better = ((rows > bar) | (rows != rows) if largest else (rows < bar) | (bar != bar)) & ~tied
+    room = k - better.sum(1, keepdims=True)
+    if (tied.sum(1, keepdims=True) > room).any():
+        tied &= tied.cumsum(1) <= room
+    chosen = (np.flatnonzero(better | tied) % size).reshape(-1, k)
+    step = -1 if largest else 1  # a stable sort, run from the end and read from the end, descends
+    chosen = chosen[:, ::step]
+    order = np.argsort(np.take_along_axis(rows, chosen, 1), kind="stable")[:, ::step]
+    return np.take_along_axis(chosen, order, 1).reshape(*x.shape[:-1], k)
+
+
+def _sorting_network(x: Tensor, largest: bool) -> Tensor:
+    """The indices that sort the last axis, by a bitonic network whose steps all share the same kernels."""
+    size, last = int(x.shape[-1]), x.ndim - 1
+    x, place = x.contiguous(), positions(x, size, last, x.ndim)
+    order = (place + beside(x, 0, np.int64)).expand(x.shape).contiguous()
+    for stage in range((size - 1).bit_length()):
+        for mask in [(2 << stage) - 1, *(1 << bit for bit in reversed(range(stage)))]:
+            partner = place ^ beside(x, mask, np.int64)
+            other = take_along(order, (partner < size).where(partner, place), last).contiguous()
+            mine, theirs = take_along(x, order, last), take_along(x, other, last)
+            low, high = (mine, theirs) if largest else (theirs, mine)
+            ahead = (low < high) | high.isnan() & ~low.isnan()
+            ahead |= ((low == high) | low.isnan() & high.isnan()) & (other < order)
+            order = (ahead == (place < partner)).where(other, order).contiguous()
+    return order
+
+
+@host_op("NonZero", since=9)
+def non_zero(x: np.ndarray) -> np.ndarray:
+    return np.argwhere(x != "" if x.dtype.hasobject else x.astype(bool, copy=False)).T.astype(np.int64, order="C")
+
+
+@host_op("Compress", since=9)
+def compress(x: np.ndarray, condition: np.ndarray, *, axis: int | None = None) -> np.ndarray:
+    x, axis = (x.reshape(-1), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    if condition.ndim != 1:
+        raise ValueError("the condition must have rank 1")
+    return x.compress(condition[:x.shape[axis]], axis)
+
+
+@host_op("Unique", since=11)
+def unique(x: np.ndarray, *, axis: int | None = None, sorted: int = 1) -> tuple[np.ndarray, ...]:
+    keys = _comparable(x).reshape(-1)
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    else:  # slices are compared by their elements' ranks, which works for strings and NaN too
+        axis = axis_of(axis, x.ndim)
+        ranks = np.moveaxis(np.unique(keys, return_inverse=True)[1].reshape(x.shape), axis, 0)
+        ranks = ranks.reshape(len(ranks), math.prod(ranks.shape[1:])).astype(">u8", order="C")
+        keys = ranks.view(f"V{ranks.shape[1] * 8}").reshape(-1) if ranks.size else np.zeros(len(ranks))
+    _, first, inverse, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    if not sorted:
+        order = np.argsort(first)
+        first, inverse, counts = first[order], np.argsort(order)[inverse], counts[order]
+    return x.take(first, axis), *(part.astype(np.int64) for part in (first, inverse, counts))
+
+
+@host_op("NonMaxSuppression", since=10)
+def non_max_suppression(boxes: np.ndarray, scores: np.ndarray, limit: np.ndarray | None = None,
+                        iou_threshold: np.ndarray | None = None, score_threshold: np.ndarray | None = None, *,
+                        center_point_box: int = 0) -> np.ndarray:
+    if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
+        raise ValueError("it needs boxes of [batches, boxes, 4] and scores of [batches, classes, boxes]")
+    most, overlap, floor = (None if x is None or not x.size else x.item() for x in (limit, iou_threshold, score_threshold))
+    if not 0 <= (overlap or 0) <= 1 or center_point_box not in (0, 1):
+        raise ValueError("iou_threshold must lie in [0, 1], and center_point_box be 0 or 1")
+    first, second = np.split(_comparable(boxes).transpose(0, 2, 1), 2, axis=1)
+    if center_point_box:
+        first, second = first - second / 2, first + second / 2
+    corners = np.concatenate([np.minimum(first, second), np.maximum(first, second)], 1)
+    scores, found = _comparable(scores), [np.empty((0, 3), np.int64)]
+    passing = scores == scores if floor is None else scores > floor
+    for batch, kind in np.argwhere(passing.any(2)) if most and most > 0 else ():
+        candidates = np.flatnonzero(passing[batch, kind])
+        candidates = candidates[np.argsort(-scores[batch, kind, candidates], kind="stable")]
+        kept = _survivors(corners[batch], candidates, most, overlap or 0.0)
+        found.append(np.stack(np.broadcast_arrays(batch, kind, kept), 1))
+    return np.concatenate(found, dtype=np.int64)
+
+
+def _survivors(corners: np.ndarray, candidates: np.ndarray, most: int, overlap: float) -> list[int]:
+    """Up to `most` of the candidates, best first, that no earlier survivor overlaps."""
+    kept: list[int] = []
+    for start in range(0, len(candidates), _BLOCK):
+        block = candidates[start:start + _BLOCK]
+        if kept:
+            block = block[~_overlapping(corners[:, kept], corners[:, block], overlap).any(0)]
+        clashes = np.packbits(_overlapping(corners[:, block], corners[:, block], overlap), axis=1, bitorder="little")
+        suppressed = 0  # a bit for each box of the block
+        for at, box in enumerate(block.tolist()):
+            if not suppressed >> at & 1:
+                kept.append(box)
+                if len(kept) == most:
+                    return kept
+                suppressed |= int.from_bytes(clashes[at].tobytes(), "little")
+    return kept
+
+
+def _overlapping(a: np.ndarray, b: np.ndarray, overlap: float) -> np.ndarray:
+    """For each pair of a box from `a` and one from `b`, whether their intersection over union is above `overlap`."""
+    a, b = a[:, :, None], b[:, None]
+    height, width = np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0)
+    shared = height * width
+    return shared / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared) > overlap

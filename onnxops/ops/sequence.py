@@ -1,0 +1,123 @@
+"""Sequences, which are lists, and optionals, which are a value or None."""
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from tinygrad import Tensor
+
+from .. import tiny
+from ..consts import Const
+from ..graph import Value
+from ..registry import Context, op
+from .common import axis_of
+from .either import dtype_of
+from .shape import concat, concat_arrays, unsqueeze
+
+
+def join(parts: Sequence[Value], axis: int, new_axis: bool = False) -> Value:
+    """Concatenates or stacks. The result is a Tensor if any part is."""
+    parts = [unsqueeze(part, [axis]) for part in parts] if new_axis else parts
+    tensors = [part for part in parts if isinstance(part, Tensor)]
+    if not tensors:
+        return concat_arrays(*parts, axis=axis)
+    return concat(*tiny.to_tensor(list(parts), tensors[0].device), axis=axis)
+
+
+def _items(sequence: Value) -> list[Value]:
+    if not isinstance(sequence, list):
+        raise TypeError("the input must be a sequence")
+    return sequence
+
+
+def _place(position: int, sequence: Value, spare: int = 0) -> int:
+    count = len(_items(sequence))
+    if not -count <= position < count + spare:
+        raise IndexError(f"position {position} is out of range for a sequence of {count}")
+    return position + count if position < 0 else position
+
+
+def _check_types(tensors: Sequence[Value]) -> None:
+    if len(set(map(dtype_of, tensors))) > 1:
+        raise TypeError("a sequence's tensors must have one type")
+
+
+@op("SequenceEmpty", since=11, structural=True)
+def sequence_empty(*, dtype: int = 1) -> list[Value]:
+    return []
+
+
+@op("SequenceConstruct", since=11, structural=True)
+def sequence_construct(*tensors: Value) -> list[Value]:
+    _check_types(tensors)
+    return list(tensors)
+
+
+@op("SequenceLength", since=11, structural=True)
+def sequence_length(sequence: Value) -> np.ndarray:
+    return np.array(len(_items(sequence)), np.int64)
+
+
+@op("SequenceAt", since=11, structural=True)
+def sequence_at(sequence: Value, position: Const[int]) -> Value:
+    return sequence[_place(position, sequence)]
+
+
+@op("SequenceInsert", since=11, structural=True)
+def sequence_insert(sequence: Value, tensor: Value, position: Const[int | None] = None) -> list[Value]:
+    result = _items(sequence).copy()
+    _check_types([*sequence[:1], tensor])
+    result.insert(len(sequence) if position is None else _place(position, sequence, spare=1), tensor)
+    return result
+
+
+@op("SequenceErase", since=11, structural=True)
+def sequence_erase(sequence: Value, position: Const[int | None] = None) -> list[Value]:
+    position = _place(-1 if position is None else position, sequence)
+    return sequence[:position] + sequence[position + 1:]
+
+
+@op("ConcatFromSequence", since=11, structural=True)
+def concat_from_sequence(sequence: Value, *, axis: int, new_axis: int = 0) -> Value:
+    if not _items(sequence):
+        raise ValueError("the sequence is empty")
+    return join(sequence, axis, bool(new_axis))
+
+
+def for_slicing(x: Value, ctx: Context) -> Value:
+    """`x`, on the host if the walk allows: tinygrad compiles a kernel for each offset that it slices at."""
+    return x if getattr(ctx, "lazy", True) else tiny.to_numpy(x)
+
+
+@op("SplitToSequence", since=11, structural=True)
+def split_to_sequence(x: Value, split: Const[np.ndarray | None] = None, *, axis: int = 0, keepdims: int = 1,
+                      ctx: Context) -> list[Value]:
+    axis, x = axis_of(axis, x.ndim), for_slicing(x, ctx)
+    size, lead = x.shape[axis], (slice(None),) * axis
+    if split is None:
+        return [x[(*lead, slice(at, at + 1) if keepdims else at, ...)] for at in range(size)]
+    parts = split.tolist()
+    if split.ndim == 0 and parts > 0:
+        parts = [min(parts, size - start) for start in range(0, size, parts)]
+    elif split.ndim != 1 or sum(parts) != size or any(part < 0 for part in parts):
+        raise ValueError(f"cannot split {size} into {parts}")
+    return [x[(*lead, slice(*ends))] for ends in itertools.pairwise(itertools.accumulate(parts, initial=0))]
+
+
+@op("Optional", since=15, structural=True)
+def optional(value: Value = None, *, type: Any = None) -> Value:
+    return value
+
+
+@op("OptionalHasElement", since=15, structural=True)
+def optional_has_element(value: Value = None) -> np.ndarray:
+    return np.array(value is not None)
+
+
+@op("OptionalGetElement", since=15, structural=True)
+def optional_get_element(value: Value) -> Value:
+    if value is None:
+        raise ValueError("the optional is empty")
+    return value
