@@ -1,0 +1,111 @@
+"""Conversions between element types."""
+from __future__ import annotations
+
+import math
+
+import ml_dtypes
+import numpy as np
+from tinygrad import Tensor
+
+from .. import dtypes, tiny
+from ..graph import Value
+from ..registry import Context
+from .either import both, dtype_of
+
+_E8M0 = dtypes.BY_NAME["float8_e8m0fnu"]
+_SPELLED = {"FLOAT": "float32", "DOUBLE": "float64", "STRING": "object"}  # opset 1 names its target in words
+
+
+def widen(x: Value) -> Value:
+    """A Tensor or array of a short float type in float32; any other as it is."""
+    dtype = dtype_of(x)
+    return convert(x, dtypes.FLOAT32) if dtypes.is_float(dtype) and dtype.itemsize < 4 else x
+
+
+def convert(x: Value, dtype: np.dtype, saturate: int = 1, round_mode: str = "up") -> Value:
+    """A Tensor or an array in another type. NotImplemented if it is a Tensor, and tinygrad lacks the type."""
+    source = dtype_of(x)
+    if source == dtype:
+        return x
+    if isinstance(x, Tensor):
+        if dtype not in dtypes.NATIVE:
+            return NotImplemented
+        result = (x.float() if dtypes.BFLOAT16 in (source, dtype) else x).cast(tiny.tiny_dtype(dtype))
+        return result if np.can_cast(source, dtype) else result.contiguous()  # tinygrad skips a cast that is undone
+    x = np.asarray(x)
+    if source.kind in "OU":
+        return convert(_parse(x, dtype), dtype, saturate, round_mode)
+    if source not in dtypes.NATIVE and source.kind != "c":  # ml_dtypes has few casts between its own types
+        x = x.astype(np.float32 if dtypes.is_float(source) else np.int8)
+    if dtype == dtypes.STRING:
+        return np.array([_format(number) for number in widen(x).ravel().tolist()], object).reshape(x.shape)
+    if dtype in dtypes.NATIVE or dtype.kind == "c":
+        return x.astype(dtype)
+    if not dtypes.is_float(dtype):
+        return x.astype(np.int64).astype(dtype)
+    x = widen(x) if dtypes.is_float(x.dtype) else x.astype(np.float64)
+    if dtype == _E8M0:
+        return _power_of_two(x, saturate, round_mode)
+    largest = float(ml_dtypes.finfo(dtype).max)
+    return np.asarray(np.clip(x, -largest, largest) if saturate else x).astype(dtype)
+
+
+def _parse(texts: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    def whole(text: str) -> int:
+        return int(text) if text.strip().lstrip("+-").isdigit() else int(float(text))
+    if dtypes.is_float(dtype) or dtype == dtypes.BOOL:
+        return np.array([float(text) for text in texts.flat], np.float64).reshape(texts.shape)
+    return np.array([whole(text) % 2**64 for text in texts.flat], np.uint64).view(np.int64).reshape(texts.shape)
+
+
+def _format(number: float) -> str:
+    if isinstance(number, int):
+        return str(int(number))
+    return "NaN" if math.isnan(number) else f"{number:.8g}".replace("inf", "INF")
+
+
+def _power_of_two(x: np.ndarray, saturate: int, round_mode: str) -> np.ndarray:
+    """Rounds to float8e8m0, which is an exponent alone."""
+    if round_mode not in ("up", "down", "nearest"):
+        raise ValueError(f"round_mode is '{round_mode}', not up, down or nearest")
+    size = np.abs(x.astype(np.float64))
+    held = np.clip(size, 2.0**-127, 2.0**127)
+    fraction, exponent = np.frexp(held)  # the fraction is in [0.5, 1)
+    up = {"up": fraction > 0.5, "down": False, "nearest": fraction >= 0.75}[round_mode]
+    valid = ~np.isnan(size) if saturate else held == size
+    return np.where(valid, exponent + 126 + up, 255).astype(np.uint8).view(_E8M0)
+
+
+def _cast(x: Value, dtype: np.dtype, saturate: int, round_mode: str, opset: int) -> Value:
+    if opset < 24 and dtype.name.endswith("fnuz") and isinstance(x, np.ndarray) and dtypes.is_float(x.dtype):
+        x = np.where(np.isinf(x), np.nan, widen(x))  # these opsets do not saturate an infinity
+    return convert(x, dtype, saturate, round_mode)
+
+
+@both("Cast")
+def cast(x: Value, *, to: int | str, saturate: int = 1, round_mode: str = "up", ctx: Context) -> Value:
+    dtype = dtypes.BY_NAME[_SPELLED.get(to, to.lower())] if isinstance(to, str) else dtypes.from_code(to)
+    return _cast(x, dtype, saturate, round_mode, ctx.node.version)
+
+
+@both("CastLike")
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up", ctx: Context) -> Value:
+    return _cast(x, dtype_of(like), saturate, round_mode, ctx.node.version)
+
+
+def _bit_width(dtype: np.dtype) -> int:
+    if dtype.kind in "bc":
+        return 8 * dtype.itemsize
+    return (ml_dtypes.finfo if dtypes.is_float(dtype) else ml_dtypes.iinfo)(dtype).bits
+
+
+@both("BitCast")
+def bit_cast(x: Value, *, to: int) -> Value:
+    source, dtype = dtype_of(x), dtypes.from_code(to)
+    if dtypes.STRING in (source, dtype) or _bit_width(source) != _bit_width(dtype):
+        raise TypeError(f"{source} and {dtype} differ in width")
+    if not isinstance(x, Tensor):
+        return x.view(dtype)
+    if dtypes.BOOL in (source, dtype):
+        return convert(x, dtype)
+    return x.bitcast(tiny.tiny_dtype(dtype)) if dtype in dtypes.NATIVE else NotImplemented

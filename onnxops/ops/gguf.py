@@ -1,0 +1,118 @@
+"""DequantizePacked: the block formats of GGUF files.
+
+A decoder takes the blocks as rows of bytes, and gives each block's values as a row of float32.
+"""
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from .. import dtypes
+from ..registry import host_op
+from .cast import convert
+
+Array = np.ndarray
+_CURVE = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8)
+_TWICE_FP4 = np.array([sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)], np.int8)
+
+
+def _number(blocks: Array, start: int, kind: str = "<f2") -> Array:
+    return blocks[:, start:start + np.dtype(kind).itemsize].copy().view(kind).astype(np.float32)
+
+
+def _fields(data: Array, bits: int, run: int) -> Array:
+    """Within each `run` of bytes: the lowest field of every byte, then the next field of every byte, and so on."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+    return (data.reshape(len(data), -1, 1, run) >> shifts & 2**bits - 1).reshape(len(data), -1).astype(np.int16)
+
+
+def _scaled(codes: Array, scales: Array, offsets: Array | None = None) -> Array:
+    """Each scale and offset serves an equal share of a block's codes."""
+    values = codes.reshape(*scales.shape, -1).astype(np.float32) * scales[..., None]
+    return values if offsets is None else values + offsets[..., None]
+
+
+def _five_bits(data: Array) -> Array:
+    return _fields(data[:, 4:], 4, 16) + 16 * _fields(data[:, :4], 1, 1)
+
+
+def _q2_k(b: Array) -> Array:
+    return _scaled(_fields(b[:, 16:80], 2, 32), _number(b, 80) * (b[:, :16] & 15), -_number(b, 82) * (b[:, :16] >> 4))
+
+
+def _q3_k(b: Array) -> Array:
+    scales = _fields(b[:, 96:104], 4, 8) + 16 * _fields(b[:, 104:108], 2, 4) - 32
+    return _scaled(_fields(b[:, 32:96], 2, 32) + 4 * _fields(b[:, :32], 1, 32) - 4, _number(b, 108) * scales)
+
+
+def _with_six_bit_scales(b: Array, codes: Array) -> Array:
+    """Four scales and four offsets have a byte each. The other eight borrow those bytes' two top bits."""
+    first, others = b[:, 4:12] & 63, _fields(b[:, 12:16], 4, 4) + 16 * (b[:, 4:12] >> 6)
+    scales, offsets = (np.hstack([first[:, part], others[:, part]]) for part in (slice(4), slice(4, 8)))
+    return _scaled(codes, _number(b, 0) * scales, -_number(b, 2) * offsets)
+
+
+def _q6_k(b: Array) -> Array:
+    codes = _fields(b[:, :128], 4, 64) + 16 * _fields(b[:, 128:192], 2, 32) - 32
+    return _scaled(codes, _number(b, 208) * b[:, 192:208].view(np.int8))
+
+
+def _iq4_xs(b: Array) -> Array:
+    scales = _fields(b[:, 4:8], 4, 1) + 16 * _fields(b[:, 2:4], 2, 1) - 32
+    return _scaled(_CURVE[_fields(b[:, 8:], 4, 16)], _number(b, 0) * scales)
+
+
+def _tq1_0(b: Array) -> Array:
+    """A byte is a fraction of 256, and its codes are that fraction's first digits in base 3."""
+    runs = [(b[:, :32], 5), (b[:, 32:48], 5), (b[:, 48:52], 4)]
+    fractions = np.hstack([run * np.uint8(3**place) for run, places in runs for place in range(places)])
+    return _scaled((fractions * np.int16(3) >> 8) - 1, _number(b, 52))
+
+
+def _mxfp4(b: Array) -> Array:
+    return _scaled(_TWICE_FP4[_fields(b[:, 1:], 4, 16)], np.ldexp(np.float32(1), b[:, :1].astype(np.int32) - 128))
+
+
+def _nvfp4(b: Array) -> Array:
+    scales = np.where(b[:, :4] == 255, 480, (b[:, :4] & 127).view(dtypes.BY_NAME["float8_e4m3fn"]).astype(np.float32))
+    return _scaled(_TWICE_FP4[_fields(b[:, 4:], 4, 8)], np.nan_to_num(scales) / 2)
+
+
+_FORMATS: dict[str, tuple[int, int, Callable[[Array], Array]]] = {  # a block's values, its bytes, and its decoder
+    "gguf:q1_0": (128, 18, lambda b: _scaled(2 * _fields(b[:, 2:], 1, 1) - 1, _number(b, 0))),
+    "gguf:q2_0": (64, 18, lambda b: _scaled(_fields(b[:, 2:], 2, 1) - 1, _number(b, 0))),
+    "gguf:q4_0": (32, 18, lambda b: _scaled(_fields(b[:, 2:], 4, 16) - 8, _number(b, 0))),
+    "gguf:q4_1": (32, 20, lambda b: _scaled(_fields(b[:, 4:], 4, 16), _number(b, 0), _number(b, 2))),
+    "gguf:q5_0": (32, 22, lambda b: _scaled(_five_bits(b[:, 2:]) - 16, _number(b, 0))),
+    "gguf:q5_1": (32, 24, lambda b: _scaled(_five_bits(b[:, 4:]), _number(b, 0), _number(b, 2))),
+    "gguf:q8_0": (32, 34, lambda b: _scaled(b[:, 2:].view(np.int8), _number(b, 0))),
+    "gguf:q8_1": (32, 36, lambda b: _scaled(b[:, 4:].view(np.int8), _number(b, 0))),
+    "gguf:q2_k": (256, 84, _q2_k),
+    "gguf:q3_k": (256, 110, _q3_k),
+    "gguf:q4_k": (256, 144, lambda b: _with_six_bit_scales(b, _fields(b[:, 16:], 4, 32))),
+    "gguf:q5_k": (256, 176, lambda b: _with_six_bit_scales(
+        b, _fields(b[:, 48:], 4, 32) + 16 * _fields(b[:, 16:48], 1, 32))),
+    "gguf:q6_k": (256, 210, _q6_k),
+    "gguf:q8_k": (256, 292, lambda b: _scaled(b[:, 4:260].view(np.int8), _number(b, 0, "<f4"))),
+    "gguf:iq4_nl": (32, 18, lambda b: _scaled(_CURVE[_fields(b[:, 2:], 4, 16)], _number(b, 0))),
+    "gguf:iq4_xs": (256, 136, _iq4_xs),
+    "gguf:tq1_0": (256, 54, _tq1_0),
+    "gguf:tq2_0": (256, 66, lambda b: _scaled(_fields(b[:, :64], 2, 32) - 1, _number(b, 64))),
+    "gguf:mxfp4": (32, 17, _mxfp4),
+    "gguf:nvfp4": (64, 36, _nvfp4),
+}
+
+
+@host_op("DequantizePacked")
+def dequantize_packed(x: Array, *, format: str, shape: list[int], output_dtype: int = 1) -> Array:
+    if format not in _FORMATS:
+        raise ValueError(f"format '{format}' is not one of {', '.join(_FORMATS)}")
+    count, size, decode = _FORMATS[format]
+    if not shape or min(shape) < 0 or shape[-1] % count:
+        raise ValueError(f"shape {shape} does not end with a multiple of {count}")
+    if x.dtype != np.uint8 or x.shape != (length := math.prod(shape) // count * size,):
+        raise ValueError(f"shape {shape} needs a vector of {math.prod(shape) // count * size} bytes")
+    values = decode(np.ascontiguousarray(x).reshape(-1, size)) if length else np.empty(0, np.float32)
+    return convert(values.reshape(shape), dtypes.from_code(output_dtype))

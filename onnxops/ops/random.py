@@ -1,0 +1,118 @@
+"""Random ops. They draw from the node's numpy generator, so that a seed gives one series on every path."""
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from tinygrad import Tensor
+
+from .. import dtypes, limits, tiny
+from ..consts import Const
+from ..graph import Value
+from ..registry import Context, host_op, op
+from .activation import softmax
+from .cast import convert, widen
+from .either import beside, dtype_of, filled, take_along, where
+from .reduce import cum_sum
+
+
+def _draw(ctx: Context, shape: Sequence[int], normal: bool = False) -> Value:
+    """Standard normal draws, or uniform ones in [0, 1), as a float64 array.
+
+    TinyJit would replay an array forever, so under it they are a Tensor from tinygrad's generator.
+    """
+    if any(size < 0 for size in shape):
+        raise ValueError(f"{list(shape)} is not a valid shape")
+    limits.check_allocation(8 * math.prod(shape))
+    if tiny.capturing():
+        return (Tensor.randn if normal else Tensor.rand)(*shape, device=ctx.device, dtype="float32")
+    generator = ctx.rng()
+    return (generator.standard_normal if normal else generator.random)(tuple(shape))
+
+
+def _dtype(code: int | None, like: Value) -> np.dtype:
+    return dtype_of(like) if code is None else dtypes.from_code(code)
+
+
+def _near(x: Value, draws: Value) -> Value:
+    """`draws` in the kind and type of `x`."""
+    return convert(draws, dtype_of(x)) if isinstance(draws, Tensor) else beside(x, draws, dtype_of(x))
+
+
+@op("RandomNormal", "RandomNormalLike", structural=True, random=True)
+def random_normal(like: Value = None, *, shape: list[int] | None = None, dtype: int | None = None, mean: float = 0.0,
+                  scale: float = 1.0, seed: float | None = None, ctx: Context) -> Value:
+    shape, kind = _layout(like, shape, dtype)
+    return tiny.to_tensor(convert(_draw(ctx, shape, normal=True) * scale + mean, kind), ctx.device)
+
+
+@op("RandomUniform", "RandomUniformLike", structural=True, random=True)
+def random_uniform(like: Value = None, *, shape: list[int] | None = None, dtype: int | None = None, low: float = 0.0,
+                   high: float = 1.0, seed: float | None = None, ctx: Context) -> Value:
+    shape, kind = _layout(like, shape, dtype)
+    draws = convert(_draw(ctx, shape) * (high - low) + low, kind)
+    if kind.itemsize > 2:  # rounding can reach `high`, which is outside the range
+        draws = where(draws < high, draws, low) if low < high else draws
+    return tiny.to_tensor(np.asarray(draws) if isinstance(draws, np.generic) else draws, ctx.device)
+
+
+def _layout(like: Value, shape: list[int] | None, code: int | None) -> tuple[list[int], np.dtype]:
+    if like is not None:
+        return list(like.shape), _dtype(code, like)
+    if shape is None:
+        raise ValueError("it needs a shape")
+    return shape, dtypes.from_code(code or 1)
+
+
+@op("Bernoulli", random=True)
+def bernoulli(chance: Tensor, *, dtype: int | None = None, seed: float | None = None, ctx: Context) -> Tensor:
+    wide = widen(chance)
+    draws = _near(wide, _draw(ctx, wide.shape))
+    return convert((draws < wide) | wide.eq(1), _dtype(dtype, chance))  # a draw may have been rounded up to 1
+
+
+@op("Multinomial", random=True)
+def multinomial(logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None,
+                ctx: Context) -> Tensor:
+    if logits.ndim != 2 or not logits.shape[1]:
+        raise ValueError("the input must have shape [batch, classes], with at least one class")
+    chances = softmax(widen(logits), 1)
+    bounds, classes = cum_sum(chances, 1).contiguous(), int(logits.shape[1])
+    draws = _near(bounds, _draw(ctx, (logits.shape[0], sample_size))) * (1 - 2.0**-23) * bounds[:, -1:]
+    chosen = beside(logits, np.zeros(draws.shape, np.int64))
+    for bit in reversed(range((classes - 1).bit_length())):  # a binary search for the first bound above each draw
+        trial = (chosen + (1 << bit)).minimum(classes - 1)
+        chosen = (draws < take_along(bounds, trial - 1, 1)).where(chosen, trial).contiguous()
+    return convert(chosen, dtypes.from_code(dtype))
+
+
+def _drop(x: Value, ratio: float, training: bool, ctx: Context) -> tuple[Value, ...]:
+    if not training or not ratio:
+        result, kept = x, filled(x, x.shape, beside(x, True)) if any(ctx.node.outputs[1:]) else None
+    elif not 0 <= ratio < 1:
+        raise ValueError(f"ratio {ratio} is outside [0, 1)")
+    elif isinstance(x, Tensor) and not (tiny.can_read() or tiny.capturing()):
+        return NotImplemented  # compiled code would keep one mask for good
+    else:
+        kept = _draw(ctx, x.shape) >= ratio
+        kept = kept if isinstance(kept, Tensor) else beside(x, kept)
+        result = convert(where(kept, widen(x) * (1 / (1 - ratio)), 0), dtype_of(x))
+    if kept is None:
+        return (result,)
+    return result, kept if ctx.node.version >= 10 else convert(kept, dtype_of(x))
+
+
+@op("Dropout", since=12)
+@host_op("Dropout", since=12, random=True)
+def dropout(x: Value, ratio: Const[float | None] = None, training_mode: Const[bool] = False, *,
+            seed: int | None = None, ctx: Context) -> tuple[Value, ...]:
+    return _drop(x, 0.5 if ratio is None else float(ratio), training_mode, ctx)
+
+
+@op("Dropout")
+@host_op("Dropout", random=True)
+def dropout_by_attribute(x: Value, *, ratio: float = 0.5, is_test: int = 0, consumed_inputs: Any = None,
+                         ctx: Context) -> tuple[Value, ...]:
+    return _drop(x, ratio, ctx.node.version < 7 and not is_test, ctx)
