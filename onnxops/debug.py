@@ -10,8 +10,8 @@ import numpy as np
 
 from . import dtypes, tiny
 from .consts import ConstCache
-from .graph import Definition, Graph, Node, Value, ValueInfo, describe
 from .errors import printable
+from .graph import Definition, Graph, Node, Value, ValueInfo, describe
 from .registry import Op
 
 _ITEMS, _CHARACTERS = 8, 60  # how much of an attribute is shown
@@ -47,7 +47,6 @@ class Debug:
 
     def after(self, node: Node, results: Sequence[Value], consts: ConstCache) -> None:
         measured = self._level >= 4 and tiny.can_read()
-        # Reading a copy leaves the result lazy, and so leaves its gradients whole.
         arrays = [tiny.to_numpy(result) if measured else None for result in results]
         seconds = time.perf_counter() - self._started[-1]
         if self._level >= 3 and consts.misses > self._misses:
@@ -93,4 +92,5 @@ def _statistics(array: Value) -> str:
         values = array.astype(np.float64)
         finite = values[np.isfinite(values)]
         low, high, mean = (finite.min(), finite.max(), finite.mean()) if finite.size else (np.nan,) * 3
-    return f", min {low:.6g}, max {high:.6g}, mean {mean:.6g}, NaN {np.isnan(values).sum()}, Inf {np.isinf(values).sum()}"
+    nans = np.isnan(values).sum()
+    return f", min {low:.6g}, max {high:.6g}, mean {mean:.6g}, NaN {nans}, Inf {values.size - finite.size - nans}"

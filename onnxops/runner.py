@@ -50,7 +50,8 @@ class Walk:
 
     def run(self, graph: Graph, feeds: Mapping[str, Value]) -> list[Value]:
         """The outputs of `graph`: Tensors, or arrays where they were computed on the host."""
-        return self._run(graph, {name: self._enter(name, value) for name, value in feeds.items()}, {})
+        with tiny.keeping_gradients() if self.lazy else tiny.session():
+            return self._run(graph, {name: self._enter(name, value) for name, value in feeds.items()}, {})
 
     def _enter(self, name: str, value: Value) -> Value:
         return value if self._stays_on_host(name, value) else tiny.to_tensor(value, self.device)
@@ -93,7 +94,7 @@ class Walk:
         try:
             results = NotImplemented
             if op.tensor and not (op.host and (host or _belongs_on_host(op, args))):
-                results = self._call(op.tensor, node, args, run_body, lambda v: tiny.to_tensor(v, self.device))
+                results = self._call_on_device(op.tensor, node, args, run_body)
                 where = "walk" if any(map(_holds_tensor, () if results is NotImplemented else results)) else "host"
             if results is NotImplemented:
                 if not op.host:
@@ -108,6 +109,14 @@ class Walk:
             raise node.error(args, error) from error
         self.placement[where] += 1
         return [np.asarray(result) if isinstance(result, np.generic) else result for result in results]
+
+    def _call_on_device(self, form: Form, node: Node, args: Sequence[Value],
+                        run_body: Callable[[Graph, dict[str, Value]], list[Value]]) -> Any:
+        device = tiny.device_for(args, self.device)
+        results = self._call(form, node, args, run_body, lambda value: tiny.to_tensor(value, device))
+        if results is NotImplemented or form.structural or tiny.device_for(results, device) == device:
+            return results
+        return self._call(form, node, args, run_body, lambda value: tiny.to_tensor(value, "CPU"))
 
     def _call(self, form: Form, node: Node, args: Sequence[Value],
               run_body: Callable[[Graph, dict[str, Value]], list[Value]], move: Callable[[Value], Value]) -> Any:
@@ -130,7 +139,8 @@ class Walk:
     def _recompute(self, feeds: Mapping[str, Value], outputs: Sequence[str]) -> list[Value]:
         was_lazy, self.lazy = self.lazy, True
         try:
-            return self._run(self.model.select(outputs, feeds), dict(feeds), {})
+            with tiny.keeping_gradients():
+                return self._run(self.model.select(outputs, feeds), dict(feeds), {})
         finally:
             self.lazy = was_lazy
 

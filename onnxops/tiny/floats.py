@@ -1,5 +1,5 @@
 """In a session, tinygrad does no algebra on floats: x-x, x/x and x*0 stay NaN for an infinite x, and sums keep
-their order."""
+their order. A cast to float16 always rounds, and OpenCL divides where it would multiply by a reciprocal."""
 from __future__ import annotations
 
 import functools
@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from tinygrad import dtypes
+from tinygrad.codegen.late.coalesce import pm_simplify_add_image
 from tinygrad.dtype import Invalid
+from tinygrad.renderer.cstyle import ClangRenderer, OpenCLRenderer
 from tinygrad.uop.ops import Ops, PatternMatcher, UOp, UPat
 from tinygrad.uop.symbolic import sym
 
 from .locking import IN_SESSION
 
 _ARITHMETIC = frozenset((Ops.ADD, Ops.MUL, Ops.RECIPROCAL))
+_WATCHED = _ARITHMETIC | {Ops.CAST}
 _FLOATS = frozenset(dtypes.floats)
 
 
@@ -30,22 +33,24 @@ def _is_algebra(pattern: UPat) -> bool:
         Ops.WHERE in (part.op or ()) or part.arg is Invalid for part in _parts(pattern))
 
 
-_ALGEBRA = frozenset(id(pattern) for pattern, _ in sym.patterns if _is_algebra(pattern))
+_INEXACT = {id(pattern) for pattern, _ in sym.patterns if _is_algebra(pattern)} | {
+    id(pattern) for pattern, _ in pm_simplify_add_image.patterns if pattern.op == (Ops.CAST,)}
 
 
 @functools.lru_cache(maxsize=256)
 def _without_algebra(matcher: PatternMatcher) -> PatternMatcher:
     exact = PatternMatcher([])
-    exact.pdict = {op: [rule for rule in matcher.pdict.get(op, ()) if id(rule[0]) not in _ALGEBRA]
-                   for op in _ARITHMETIC}
+    exact.pdict = {op: [rule for rule in matcher.pdict.get(op, ()) if id(rule[0]) not in _INEXACT] for op in _WATCHED}
     return exact
 
 
 def _rewrite_exactly(matcher: PatternMatcher, uop: UOp, ctx: Any = None) -> Any:
-    if uop.op in _ARITHMETIC and uop.dtype in _FLOATS:
+    if uop.op in _WATCHED and uop.dtype in _FLOATS:
         matcher = _without_algebra(matcher)
     return _rewrite(matcher, uop, ctx)
 
 
 _rewrite = PatternMatcher.rewrite
-IN_SESSION.append((PatternMatcher, "rewrite", _rewrite_exactly))
+_DIVIDING = {op: code for op, code in OpenCLRenderer.code_for_op.items() if op is not Ops.RECIPROCAL} | {
+    Ops.FDIV: ClangRenderer.code_for_op[Ops.FDIV]}
+IN_SESSION += [(PatternMatcher, "rewrite", _rewrite_exactly), (OpenCLRenderer, "code_for_op", _DIVIDING)]

@@ -2,8 +2,11 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
+from typing import Any
 
-from tinygrad import Device
+import numpy as np
+from tinygrad import Device, Tensor, dtypes
 from tinygrad.device import ALL_DEVICES
 from tinygrad.helpers import DEV
 
@@ -27,6 +30,19 @@ def check_device(name: str) -> str:
         except Exception as error:
             raise InputError(f"device {name!r} does not work here: {printable(error)}") from error
         return device.device
+
+
+def device_for(values: Iterable[Any], device: Any) -> Any:
+    """Where to compute with `values`: the CPU if `device` lacks float64. tinygrad emulates any other missing type."""
+    if device == "CPU" or not isinstance(device, str) or not any(map(_is_double, values)):
+        return device
+    return device if dtypes.float64 in Device[device].renderer.supported_dtypes() else "CPU"
+
+
+def _is_double(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.dtype == dtypes.float64
+    return isinstance(value, np.ndarray) and value.dtype == np.float64
 
 
 def devices() -> list[str]:

@@ -25,6 +25,7 @@ class _State:
     owner: int | None = None
     cache: Cache = None
     tracing: bool = False
+    checks: list[Tensor] | None = None
     undo: list[Override] = field(default_factory=list)
 
 
@@ -84,6 +85,20 @@ def capturing() -> bool:
 def can_read() -> bool:
     """Whether a Tensor's data may be read now."""
     return not (capturing() or is_tracing())
+
+
+def defer_check(wrong: Tensor) -> None:
+    """For an op that cannot read its values now: the compiled path fails any call in which `wrong` holds a True."""
+    if state.checks is not None and in_session() and wrong.numel():
+        state.checks.append(wrong.any())
+
+
+@contextlib.contextmanager
+def deferring_checks() -> Iterator[list[Tensor]]:
+    """Collects a flag for each `defer_check`."""
+    checks: list[Tensor] = []
+    with overriding((state, "checks", checks)):
+        yield checks
 
 
 def guarded_read(tensor: Tensor) -> Any:

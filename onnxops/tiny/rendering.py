@@ -14,7 +14,7 @@ from tinygrad.renderer.cstyle import ClangRenderer
 from tinygrad.uop.ops import Ops
 
 from .kernels import trim_caches, unaligned
-from .locking import Cache, Unreadable, in_session, overriding, session, state
+from .locking import Cache, Unreadable, deferring_checks, in_session, overriding, session, state
 from .tensors import numpy_dtype, tiny_dtype
 
 Spec = tuple[Sequence[int], np.dtype]
@@ -53,6 +53,7 @@ class Rendered:
     buffers: list[Buffer] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)  # an Output for each Tensor with elements, else the value itself
     kernels: list[Kernel] = field(default_factory=list)  # in running order
+    checks: list[int] = field(default_factory=list)  # buffers of one byte: not 0 where a `defer_check` failed
 
 
 class _SourceRenderer(ClangRenderer):
@@ -72,16 +73,17 @@ def render(function: Callable[..., Any], specs: Sequence[Spec], cache: Cache = N
                                     (UOp, "contiguous_view", _no_view), (tensor_module, "run_linear", _no_run)):
         inputs = [UOp.new_buffer("CPU", int(np.prod(shape)), tiny_dtype(dtype)) for shape, dtype in specs]
         try:
-            results = function(*(Tensor(uop.reshape(tuple(shape))) for uop, (shape, _) in zip(inputs, specs)))
+            with deferring_checks() as checks:
+                results = function(*(Tensor(uop.reshape(tuple(shape))) for uop, (shape, _) in zip(inputs, specs)))
         except Exception as error:
             if isinstance(error, Unreadable) or isinstance(error.__cause__, Unreadable):
                 return None
             raise
         trim_caches()
-        return None if results is NotImplemented else _schedule(inputs, results)
+        return None if results is NotImplemented else _schedule(inputs, results, checks)
 
 
-def _schedule(inputs: list[UOp], results: Sequence[Any]) -> Rendered | None:
+def _schedule(inputs: list[UOp], results: Sequence[Any], checks: list[Tensor]) -> Rendered | None:
     rendered, indices = Rendered(), dict[UOp, int]()
 
     def index(uop: UOp) -> int:
@@ -91,7 +93,7 @@ def _schedule(inputs: list[UOp], results: Sequence[Any]) -> Rendered | None:
         return indices[uop]
 
     stores = []
-    for result in results:
+    for result in (*results, *checks):
         if not isinstance(result, Tensor):
             rendered.outputs.append(result)
             continue
@@ -102,6 +104,7 @@ def _schedule(inputs: list[UOp], results: Sequence[Any]) -> Rendered | None:
         storage = UOp.new_buffer("CPU", int(result.numel()), tiny_dtype(dtype))
         stores.append(Tensor(storage.reshape(shape)).assign(result.cast(storage.dtype)))
         rendered.outputs.append(Output(index(storage), shape, dtype))
+    rendered.checks = [rendered.outputs.pop().buffer for _ in checks]
 
     renderer = _SourceRenderer()
     for call in Tensor.schedule_linear(*stores).src if stores else ():

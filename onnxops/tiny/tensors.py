@@ -1,6 +1,7 @@
 """Moves values between numpy and tinygrad."""
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from tinygrad import Device, Tensor, UOp
 from tinygrad import dtypes as tiny_dtypes
 from tinygrad.dtype import DType, strong_dtype
+from tinygrad.uop.ops import Ops, shape_to_shape_arg
 
 from .. import dtypes
 from . import memory
@@ -54,7 +56,10 @@ def adopt(array: Any, device: Any) -> Any:
     storage = UOp.new_buffer(Device.canonicalize(device), array.size, _TINY[array.dtype])
     if array.size:
         memory.give(storage.buffer, array)
-    return Tensor(storage.reshape(array.shape))
+    return Tensor(storage if array.ndim == 1 else UOp(Ops.RESHAPE, src=(storage, _shape(array.shape))))
+
+
+_shape = functools.lru_cache(maxsize=256)(shape_to_shape_arg)  # `reshape` would take most of the time of `adopt`
 
 
 def to_numpy(value: Any) -> Any:

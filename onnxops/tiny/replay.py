@@ -1,0 +1,50 @@
+"""Records a function's kernels with TinyJit, and runs them again on other buffers."""
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tinygrad import Device, Tensor, TinyJit, helpers
+
+from .locking import deferring_checks, overriding, session
+from .tensors import to_numpy
+
+
+class Replay:
+    """`function` takes no arguments: it computes a list of values from `inputs`, which are distinct, realised and
+    not empty. It is called once, and raises `Unreadable` if it needs a Tensor's values."""
+
+    def __init__(self, function: Callable[[], list[Any]], inputs: Sequence[Tensor], device: str) -> None:
+        def record(*_: Tensor) -> list[Tensor]:
+            with deferring_checks() as checks:
+                self._outputs = store(function())
+            # There is always one flag, since TinyJit refuses a function with no kernel.
+            self._failed = Tensor.stack(Tensor(False), *(check.to(device) for check in checks)).any().clone(device)
+            return [self._failed, *stored]
+
+        def store(value: Any) -> Any:
+            if isinstance(value, list):
+                return [store(item) for item in value]
+            if isinstance(value, Tensor) and value.numel():
+                value = value.clone(value.device or device)  # an input, or a view of one, would go stale
+                stored.append(value)
+            return value
+
+        stored: list[Tensor] = []
+        jit = TinyJit(record)
+        jit.cnt = 1  # skips the call that it would only run
+        with session(), overriding((helpers.JIT, "value", helpers.JIT.value or 1), (helpers.CAPTURING, "value", 1)):
+            jit(*inputs)
+            if hasattr(allocator := Device[device].allocator, "free_cache"):
+                allocator.free_cache()  # it keeps freed buffers by size, so each new shape would add to them
+        assert jit.captured
+        self._kernels = jit.captured
+
+    def run(self, inputs: Sequence[Tensor]) -> None:
+        """Nothing is checked: `inputs` must have the shapes and dtypes that were recorded."""
+        with session():
+            self._kernels([tensor.uop.base for tensor in inputs], {})
+
+    def results(self) -> list[Any] | None:
+        """The last run's values as arrays, or None if a deferred check failed."""
+        return None if to_numpy(self._failed) else to_numpy(self._outputs)
