@@ -3,12 +3,15 @@ from __future__ import annotations
 
 import math
 
-from tinygrad import Tensor, dtypes
+import numpy as np
+from tinygrad import Tensor
 
 from ..consts import Const
 from ..registry import op
 from .common import in_float32
-from .patches import filled, overlap_add, shape_of
+from .either import dtype_of, filled
+from .patches import overlap_add, shape_of
+from .quantize import centered, saturated
 from .window import Ints, conv_transpose_window, conv_window, sliding_window
 
 
@@ -31,7 +34,7 @@ def conv(x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int = 1, ke
          strides: Ints = None, dilations: Ints = None, pads: Ints = None, auto_pad: str = "NOTSET") -> Tensor:
     window = conv_window(shape_of(x), shape_of(w), group=group, kernel_shape=kernel_shape, strides=strides,
                          dilations=dilations, pads=pads, auto_pad=auto_pad)
-    shape = (x.shape[0], w.shape[0], *(axis.output for axis in window))
+    shape = (shape_of(x)[0], shape_of(w)[0], *(axis.output for axis in window))
     if 0 in shape or 0 in x.shape:
         return add_bias(filled(x, shape), bias)
     y = x.conv2d(w, groups=group, stride=[axis.stride for axis in window], dilation=[axis.dilation for axis in window],
@@ -59,9 +62,8 @@ def conv_transpose(x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: i
 def conv_integer(x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, *, group: int = 1,
                  kernel_shape: Ints = None, strides: Ints = None, dilations: Ints = None, pads: Ints = None,
                  auto_pad: str = "NOTSET") -> Tensor:
-    x, w = x.cast(dtypes.int32), w.cast(dtypes.int32)
-    x = x if x_zero is None else x - x_zero.cast(dtypes.int32).reshape(1)
-    w = w if w_zero is None else w - _along(w_zero.cast(dtypes.int32), 0, w.ndim)
+    x = centered(x, None if x_zero is None else x_zero.reshape(1), np.dtype(np.int32))
+    w = centered(w, None if w_zero is None else _along(w_zero, 0, w.ndim), np.dtype(np.int32))
     return conv(x, w, group=group, kernel_shape=kernel_shape, strides=strides, dilations=dilations, pads=pads,
                 auto_pad=auto_pad)
 
@@ -74,8 +76,7 @@ def qlinear_conv(x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale:
     sums = conv_integer(x, w, x_zero, w_zero, group=group, kernel_shape=kernel_shape, strides=strides,
                         dilations=dilations, pads=pads, auto_pad=auto_pad)
     factor = (x_scale.reshape(1) * _along(w_scale, 1, x.ndim) / y_scale.reshape(1)).contiguous()
-    y = (add_bias(sums, bias).float() * factor).round() + y_zero.float().reshape(1)
-    return y.clip(y_zero.dtype.min, y_zero.dtype.max).cast(y_zero.dtype)
+    return saturated(add_bias(sums, bias).float() * factor, y_zero.reshape(1), dtype_of(y_zero))
 
 
 @op("CausalConvWithState", since=27)

@@ -4,19 +4,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tinygrad import Tensor, dtypes
+from tinygrad import Tensor
 
 from .. import tiny
 from ..dtypes import from_code
 from ..registry import Context, op
-from .common import HALVES, axes_of, axis_of, in_float32
+from . import reduce
+from .cast import widen
+from .common import axes_of, axis_of, in_float32
 from .patches import patches, shape_of
 from .pool import lp_norm
 from .window import sliding_window
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.cast(dtypes.float32) if x.dtype in HALVES else x
 
 
 def _like(y: Tensor, x: Tensor) -> Tensor:
@@ -25,8 +23,8 @@ def _like(y: Tensor, x: Tensor) -> Tensor:
 
 def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The mean and the variance. Two passes, as E[x^2] - E[x]^2 cancels when the mean is large."""
-    mean = x.mean(axes, keepdim=True)
-    return mean, (x - mean).square().mean(axes, keepdim=True)
+    mean = reduce.mean(x, tuple(axes))
+    return mean, reduce.mean((x - mean).square(), tuple(axes))
 
 
 def _affine(x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -43,14 +41,14 @@ def _per_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.cast(x.dtype).reshape(values.shape + (1,) * (x.ndim - 1 - values.ndim))
 
 
-def _trailing(axis: int, x: Tensor) -> list[int]:
-    return list(range(axis_of(axis, x.ndim), x.ndim))
+def _trailing(axis: int, x: Tensor) -> tuple[int, ...]:
+    return tuple(range(axis_of(axis, x.ndim), x.ndim))
 
 
 @op("BatchNormalization", since=14)
 def batch_norm(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, *, epsilon: float = 1e-5,
                momentum: float = 0.9, training_mode: int = 0) -> tuple[Tensor, ...]:
-    wide = _wide(x)
+    wide = widen(x)
     given = used = _per_channel(mean, wide), _per_channel(var, wide)
     if training_mode:
         used = _moments(wide, [0, *range(1 + mean.ndim, x.ndim)])
@@ -99,16 +97,16 @@ def group_norm_18(x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, ep
 @op("LayerNormalization")  # onnxruntime's optimizer writes it into models of any opset
 def layer_norm(x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5,
                stash_type: int = 1) -> tuple[Tensor, Tensor, Tensor]:
-    mean, var = _moments(_wide(x), _trailing(axis, x))
+    mean, var = _moments(widen(x), _trailing(axis, x))
     inverse = (var + epsilon).rsqrt()
     stash = tiny.tiny_dtype(from_code(stash_type))
-    return _like(_affine((_wide(x) - mean) * inverse, scale, bias), x), mean.cast(stash), inverse.cast(stash)
+    return _like(_affine((widen(x) - mean) * inverse, scale, bias), x), mean.cast(stash), inverse.cast(stash)
 
 
 @op("RMSNormalization", since=23)
 def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
-    power = _wide(x).square().mean(_trailing(axis, x), keepdim=True)
-    return _like(_affine(_wide(x) / (power + epsilon).sqrt(), scale), scale)
+    power = reduce.mean(widen(x).square(), _trailing(axis, x))
+    return _like(_affine(widen(x) / (power + epsilon).sqrt(), scale), scale)
 
 
 @op("MeanVarianceNormalization", since=9)
@@ -121,7 +119,7 @@ def mean_variance_norm(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: f
 @op("LpNormalization")
 @in_float32
 def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
-    norm = lp_norm(x, p, (axis_of(axis, x.ndim),), keepdim=True)
+    norm = lp_norm(x, p, (axis_of(axis, x.ndim),))
     return x / (norm == 0).where(1, norm)
 
 

@@ -3,6 +3,7 @@ from __future__ import annotations
 
 from tinygrad import Tensor
 
+from .either import beside, dtype_of, filled
 from .window import Window
 
 
@@ -19,7 +20,8 @@ def patches(x: Tensor, window: Window, fill: float = 0) -> Tensor:
     """A view of [..., *sizes] as [..., *outputs, *kernel]."""
     lead = x.ndim - len(window)
     if x.numel() == 0 or any(axis.output == 0 for axis in window):
-        return filled(x, (*x.shape[:lead], *(a.output for a in window), *(a.kernel for a in window)), fill)
+        shape = (*shape_of(x)[:lead], *(axis.output for axis in window), *(axis.kernel for axis in window))
+        return filled(x, shape, beside(x, fill, dtype_of(x)))
     x = _pad_for(x, window, fill)
     for i, axis in enumerate(window):
         x = x.unfold(lead + i, axis.span, axis.stride)[..., ::axis.dilation]
@@ -30,14 +32,10 @@ def shape_of(x: Tensor) -> tuple[int, ...]:
     return tuple(map(int, x.shape))
 
 
-def filled(like: Tensor, shape: tuple, value: float = 0) -> Tensor:
-    return Tensor.full(shape, value, dtype=like.dtype, device=like.device)
-
-
 def overlap_add(x: Tensor, window: Window) -> Tensor:
     """Sums patches [N, C, *kernel, *positions] into the image [N, C, *outputs] of a transposed window."""
     if x.numel() == 0 or any(axis.output == 0 for axis in window):
-        return filled(x, (*x.shape[:2], *(axis.output for axis in window)))
+        return filled(x, (*shape_of(x)[:2], *(axis.output for axis in window)))
     for done, axis in enumerate(window):  # each pass takes a kernel axis and a position axis, and appends their sum
         pair = (2, 2 + len(window) - done)
         x = x.permute([i for i in range(x.ndim) if i not in pair] + list(pair))

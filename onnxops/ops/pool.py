@@ -5,34 +5,32 @@ import functools
 import math
 
 import numpy as np
-from tinygrad import Tensor, dtypes
+from tinygrad import Tensor
 
-from .. import tiny
 from ..consts import Const
-from ..registry import Context, host_op, op
+from ..registry import Context, op
 from .common import in_float32
+from .either import beside, check_range, dtype_of, filled, positions
 from .patches import patches, shape_of
+from .reduce import largest, mean, total
+from .scatter import scatter_elements
 from .window import Axis, Ints, Window, sliding_window, transposed_window
 
 
 def _taps(window: Window) -> tuple[int, ...]:
-    return tuple(range(-len(window), 0))
+    """The kernel's axes in a Tensor of patches."""
+    return tuple(range(2 + len(window), 2 + 2 * len(window)))
 
 
 def _spatial(x: Tensor) -> tuple[int, ...]:
     return tuple(range(2, x.ndim))
 
 
-def _max(x: Tensor, axes: tuple[int, ...], keepdim: bool = False) -> Tensor:
-    """NaN if any element is: tinygrad's own answer depends on where the NaN stands."""
-    largest = x.max(axes, keepdim)
-    return x.isnan().any(axes, keepdim).where(math.nan, largest) if x.is_floating_point() else largest
-
-
-def lp_norm(x: Tensor, p: float, axes: tuple[int, ...], keepdim: bool = False) -> Tensor:
+def lp_norm(x: Tensor, p: float, axes: tuple[int, ...]) -> Tensor:
+    """It keeps the reduced dims."""
     if p <= 0:
         raise ValueError(f"p must be positive, got {p}")
-    return (x.abs() ** p).sum(axes, keepdim) ** (1 / p)
+    return total(x.abs() ** p, axes) ** (1 / p)
 
 
 @op("MaxPool")
@@ -43,17 +41,30 @@ def max_pool(x: Tensor, *, ctx: Context, kernel_shape: Ints, strides: Ints = Non
     window = sliding_window(sizes, kernel_shape, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad,
                             ceil_mode=ceil_mode)
     seen = patches(x, window, x.dtype.min)
-    y = _max(seen, _taps(window))
+    peaks = largest(seen, _taps(window))
+    y = peaks.flatten(1 + len(window))
     if not any(ctx.node.outputs[1:]):
         return y
-    area, ones = math.prod(sizes), (1,) * len(sizes)
-    places = patches(tiny.to_tensor(np.arange(area, dtype=np.int64).reshape(sizes), x.device), window, area)
-    first = ((seen == y.reshape(y.shape + ones)) | seen.isnan()).where(places, area).min(_taps(window))
+    area = math.prod(sizes)
+    places = patches(positions(x, area).reshape(sizes), window, area)
+    first = ((seen == peaks) | seen.isnan()).where(places, area).min(_taps(window))
     if storage_order:
         first = functools.reduce(Tensor.add, (first // math.prod(sizes[i + 1:]) % size * math.prod(sizes[:i])
                                               for i, size in enumerate(sizes)))
-    planes = np.arange(batch * channels, dtype=np.int64).reshape(batch, channels, *ones) * area
-    return y, first + tiny.to_tensor(planes, x.device)
+    return y, first + positions(x, batch * channels).reshape(batch, channels, *[1] * len(sizes)) * area
+
+
+@op("MaxUnpool", since=9)
+def max_unpool(x: Tensor, indices: Tensor, output_shape: Const[list[int] | None] = None, *, kernel_shape: Ints,
+               strides: Ints = None, pads: Ints = None) -> Tensor:
+    if not output_shape:
+        window = transposed_window(shape_of(x)[2:], kernel_shape, strides=strides, pads=pads)
+        output_shape = [*shape_of(x)[:2], *(axis.output for axis in window)]
+    if len(output_shape) != x.ndim or min(output_shape) < 0 or indices.shape != x.shape:
+        raise ValueError(f"the indices or the output's shape, {output_shape}, do not fit the input")
+    size = math.prod(output_shape)
+    check_range(indices, 0, size - 1, "index")
+    return scatter_elements(filled(x, [size]), indices.flatten(), x.flatten()).reshape(output_shape)
 
 
 @op("AveragePool")
@@ -64,8 +75,7 @@ def average_pool(x: Tensor, *, kernel_shape: Ints, strides: Ints = None, dilatio
     window = sliding_window(sizes, kernel_shape, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad,
                             ceil_mode=ceil_mode)
     counts = functools.reduce(np.multiply.outer, [_count(*pair, count_include_pad) for pair in zip(window, sizes)])
-    divisor = tiny.to_tensor(np.maximum(counts, 1).astype(tiny.numpy_dtype(x.dtype)), x.device)
-    return patches(x, window).sum(_taps(window)) / divisor
+    return patches(x, window).sum(_taps(window)) / beside(x, np.maximum(counts, 1), dtype_of(x))
 
 
 def _count(axis: Axis, size: int, include_pad: int) -> np.ndarray:
@@ -81,21 +91,21 @@ def lp_pool(x: Tensor, *, kernel_shape: Ints, strides: Ints = None, dilations: I
             auto_pad: str = "NOTSET", ceil_mode: int = 0, p: float = 2) -> Tensor:
     window = sliding_window(shape_of(x)[2:], kernel_shape, strides=strides, dilations=dilations, pads=pads,
                             auto_pad=auto_pad, ceil_mode=ceil_mode)
-    return lp_norm(patches(x, window), p, _taps(window))
+    return lp_norm(patches(x, window), p, _taps(window)).flatten(1 + len(window))
 
 
 @op("GlobalMaxPool")
 def global_max_pool(x: Tensor) -> Tensor:
-    return _max(x, _spatial(x), keepdim=True)
+    return largest(x, _spatial(x))
 
 
 @op("GlobalAveragePool")
 @in_float32
 def global_average_pool(x: Tensor) -> Tensor:
-    return x.mean(_spatial(x), keepdim=True)
+    return mean(x, _spatial(x))
 
 
 @op("GlobalLpPool")
 @in_float32
 def global_lp_pool(x: Tensor, *, p: float = 2) -> Tensor:
-    return lp_norm(x, p, _spatial(x), keepdim=True)
+    return lp_norm(x, p, _spatial(x))

@@ -1,0 +1,180 @@
+"""RNN, GRU and LSTM. Each gives a function for one step; the loop over time and directions is shared."""
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tinygrad import Tensor
+
+from .. import tiny
+from ..registry import Context, op
+from . import activation, special
+from .common import in_float32
+from .either import beside, check_range, filled, take
+from .patches import shape_of
+
+Activation = Callable[[Tensor], Tensor]
+# Takes the direction, its activations, its input times W plus the biases, and the states. Gives the next states.
+Step = Callable[..., list[Tensor]]
+Names, Floats = Sequence[str] | None, Sequence[float]
+
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
+    "relu": (activation.relu, {}),
+    "tanh": (special.tanh, {}),
+    "sigmoid": (special.sigmoid, {}),
+    "softplus": (special.softplus, {}),
+    "softsign": (Tensor.softsign, {}),
+    "affine": (lambda x, alpha, beta: alpha * x + beta, {"alpha": 1.0, "beta": 0.0}),
+    "scaledtanh": (lambda x, alpha, beta: alpha * special.tanh(beta * x), {"alpha": 1.0, "beta": 1.0}),
+    "hardsigmoid": (activation.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
+    "leakyrelu": (activation.leaky_relu, {"alpha": 0.01}),
+    "thresholdedrelu": (lambda x, alpha: (x < alpha).where(0, x), {"alpha": 1.0}),
+    "elu": (activation.elu, {"alpha": 1.0}),
+}
+_FAN_IN = 8
+
+
+class _Pile:
+    """Joins Tensors a few at a time: one wide cat costs the square of its width, and so do many live Tensors."""
+
+    def __init__(self) -> None:
+        self.levels: list[list[Tensor]] = []
+
+    def add(self, value: Tensor, level: int = 0) -> Tensor:
+        """Gives the Tensor that now holds `value`."""
+        if level == len(self.levels):
+            self.levels.append([])
+        self.levels[level].append(value)
+        if len(self.levels[level]) < _FAN_IN:
+            return value
+        full, self.levels[level] = self.levels[level], []
+        return self.add(Tensor.cat(*full).contiguous(), level + 1)
+
+    def joined(self) -> Tensor:
+        return Tensor.cat(*(value for level in reversed(self.levels) for value in level))
+
+
+def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Activation]:
+    """Only the functions that have an alpha or a beta use one up."""
+    given, functions = {"alpha": iter(alphas), "beta": iter(betas)}, list[Activation]()
+    for name in names:
+        if name.lower() not in _ACTIVATIONS:
+            raise ValueError(f"activation {name!r} is unknown")
+        function, defaults = _ACTIVATIONS[name.lower()]
+        functions.append(functools.partial(function, **{key: next(given[key], defaults[key]) for key in defaults}))
+    return functions
+
+
+def _clipped(x: Tensor, clip: float | None) -> Tensor:
+    return x if clip is None else x.clip(-clip, clip)
+
+
+def _scan(step: Callable[..., list[Tensor]], inputs: Tensor, states: list[Tensor], lengths: Tensor | None,
+          backward: bool, lazy: bool) -> list[Tensor]:
+    """All hidden states, then the last of each state. Time is data, so that every step runs the same kernels."""
+    count, pile = shape_of(inputs)[0], _Pile()
+    for time in reversed(range(count)) if backward else range(count):
+        now = beside(inputs, [time], np.int32)
+        new = step(take(inputs, now)[0], *states)
+        if lengths is None:
+            states = [state.contiguous() for state in new]
+        else:
+            states = [(now < lengths).unsqueeze(1).where(*pair).contiguous() for pair in zip(new, states)]
+        held = pile.add(states[0].unsqueeze(0))
+        if not lazy:
+            tiny.realize([held, *states])
+    y = pile.joined().flip(0) if backward else pile.joined()
+    if lengths is None:
+        return [y, *states]
+    within = beside(inputs, np.arange(count).reshape(count, 1), np.int32) < lengths
+    return [within.unsqueeze(2).where(y, 0), *((lengths > 0).unsqueeze(1).where(state, 0) for state in states)]
+
+
+def _run(step: Step, gates: int, defaults: list[str], x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None,
+         lengths: Tensor | None, initial: list[Tensor | None], ctx: Context, hidden_size: int | None, direction: str,
+         layout: int, activations: Names, alphas: Floats, betas: Floats) -> tuple[Tensor, ...]:
+    if direction not in ("forward", "reverse", "bidirectional"):
+        raise ValueError(f"direction {direction!r} is unknown")
+    ways, hidden = 1 + (direction == "bidirectional"), hidden_size or shape_of(r)[-1]
+    if layout:
+        x, initial = x.transpose(0, 1), [None if state is None else state.transpose(0, 1) for state in initial]
+    count, batch, width = shape_of(x)
+    for name, given, shape in [("W", w, (ways, gates * hidden, width)), ("R", r, (ways, gates * hidden, hidden)),
+                               ("B", bias, (ways, 2 * gates * hidden)), ("sequence_lens", lengths, (batch,)),
+                               *(("an initial state", state, (ways, batch, hidden)) for state in initial)]:
+        if given is not None and given.shape != shape:
+            raise ValueError(f"{name} has shape {given.shape}, not {shape}")
+    if lengths is not None:
+        check_range(lengths, 0, count, "sequence length")
+    functions, each = _activations(activations or defaults * ways, alphas, betas), len(defaults)
+    if len(functions) not in (each * ways, each * 2):
+        raise ValueError(f"it needs {each * ways} activations, got {len(functions)}")
+    runs = []
+    for way in range(ways):
+        states = [filled(x, (batch, hidden)) if state is None else state[way] for state in initial]
+        if 0 in (count, batch, hidden):
+            runs.append([filled(x, (count, batch, hidden)), *states])
+            continue
+        inputs = x @ w[way].T if bias is None else x @ w[way].T + bias[way].reshape(2, gates * hidden).sum(0)
+        runs.append(_scan(functools.partial(step, way, functions[way * each:][:each]), inputs.contiguous(),
+                          [state.contiguous() for state in states], lengths, way == 1 or direction == "reverse",
+                          getattr(ctx, "lazy", True)))
+    y, *last = (Tensor.stack(*values) for values in zip(*runs))
+    return (y.permute(2, 1, 0, 3), *(state.transpose(0, 1) for state in last)) if layout else (y.transpose(0, 1), *last)
+
+
+@op("RNN")
+@in_float32
+def rnn(x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
+        initial_h: Tensor | None = None, *, ctx: Context, hidden_size: int | None = None, direction: str = "forward",
+        layout: int = 0, activations: Names = None, activation_alpha: Floats = (), activation_beta: Floats = (),
+        clip: float | None = None, output_sequence: int = 0) -> tuple[Tensor, ...]:
+    def step(way: int, functions: list[Activation], given: Tensor, h: Tensor) -> list[Tensor]:
+        return [functions[0](_clipped(given + h @ r[way].T, clip))]
+    return _run(step, 1, ["Tanh"], x, w, r, bias, lengths, [initial_h], ctx, hidden_size, direction, layout,
+                activations, activation_alpha, activation_beta)
+
+
+@op("GRU")
+@in_float32
+def gru(x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
+        initial_h: Tensor | None = None, *, ctx: Context, hidden_size: int | None = None, direction: str = "forward",
+        layout: int = 0, activations: Names = None, activation_alpha: Floats = (), activation_beta: Floats = (),
+        clip: float | None = None, linear_before_reset: int = 0, output_sequence: int = 0) -> tuple[Tensor, ...]:
+    def step(way: int, functions: list[Activation], given: Tensor, h: Tensor) -> list[Tensor]:
+        (f, g), size = functions, h.shape[1]
+        update, reset = f(_clipped(given[:, :2 * size] + h @ r[way, :2 * size].T, clip)).contiguous().chunk(2, 1)
+        if linear_before_reset:  # the reset gate also scales this bias, which `given` holds once already
+            own: Any = 0 if bias is None else bias[way, 5 * size:]
+            recalled = reset * (h @ r[way, 2 * size:].T + own) - own
+        else:
+            recalled = (reset * h) @ r[way, 2 * size:].T
+        return [(1 - update) * g(_clipped(given[:, 2 * size:] + recalled, clip)) + update * h]
+    return _run(step, 3, ["Sigmoid", "Tanh"], x, w, r, bias, lengths, [initial_h], ctx, hidden_size, direction, layout,
+                activations, activation_alpha, activation_beta)
+
+
+@op("LSTM")
+@in_float32
+def lstm(x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
+         initial_h: Tensor | None = None, initial_c: Tensor | None = None, peepholes: Tensor | None = None, *,
+         ctx: Context, hidden_size: int | None = None, direction: str = "forward", layout: int = 0,
+         activations: Names = None, activation_alpha: Floats = (), activation_beta: Floats = (),
+         clip: float | None = None, input_forget: int = 0, output_sequence: int = 0) -> tuple[Tensor, ...]:
+    if peepholes is not None and peepholes.shape != (r.shape[0], 3 * r.shape[-1]):
+        raise ValueError(f"P has shape {peepholes.shape}, not {(r.shape[0], 3 * r.shape[-1])}")
+
+    def step(way: int, functions: list[Activation], given: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+        sums = (given + h @ r[way].T).contiguous().chunk(4, 1)  # the gates' order: input, output, forget, cell
+
+        def gate(index: int, cell: Tensor) -> Tensor:
+            total = sums[index] if peepholes is None else sums[index] + peepholes[way].chunk(3)[index] * cell
+            return functions[0](_clipped(total, clip))
+        admit = gate(0, c)
+        keep = 1 - admit if input_forget else gate(2, c)
+        c = (keep * c + admit * functions[1](_clipped(sums[3], clip))).contiguous()
+        return [gate(1, c) * functions[2](c), c]
+    return _run(step, 4, ["Sigmoid", "Tanh", "Tanh"], x, w, r, bias, lengths, [initial_h, initial_c], ctx, hidden_size,
+                direction, layout, activations, activation_alpha, activation_beta)
