@@ -11,8 +11,8 @@ from tinygrad import Tensor
 from .. import dtypes, tiny
 from ..consts import Const
 from ..graph import Graph, Value, ValueInfo
-from ..registry import Context, op
-from ..tiny.peek import peek
+from ..registry import op
+from ..tiny.peek import must_stay_lazy, peek
 from .common import axis_of
 from .either import check_range
 from .pad import pad
@@ -25,14 +25,14 @@ class Body(Protocol):
     def __call__(self, *args: Value) -> list[Value]: ...
 
 
-def _trip(body: Body, args: Sequence[Value], carried: int, ctx: Context) -> list[Value]:
+def _trip(body: Body, args: Sequence[Value], carried: int) -> list[Value]:
     """Runs `body` once. Of its outputs, all but the first `carried` are to be piled up.
 
     Unless the walk must stay lazy, they are computed now and piles are kept on the host: tinygrad's cost for each
     step grows with the length of a lazy chain, and with the number of live Tensors.
     """
     results = body(*args)
-    if getattr(ctx, "lazy", True) or not any(isinstance(value, Tensor | list) for value in results):
+    if must_stay_lazy():
         return results
     # What a trip adds to a sequence is last, as a rule; reading all of it each time would cost quadratic time.
     fresh = [value[-1] if isinstance(value, list) and value else value for value in results]
@@ -65,8 +65,7 @@ def if_(condition: Const[bool], *, then_branch: Body, else_branch: Body) -> tupl
 
 
 @op("Loop", structural=True)
-def loop(trips: Const[int | None] = None, condition: Const[bool | None] = None, *state: Value, body: Body,
-         ctx: Context) -> tuple[Value, ...]:
+def loop(trips: Const[int | None] = None, condition: Const[bool | None] = None, *state: Value, body: Body) -> tuple[Value, ...]:
     carried = 1 + len(state)
     infos = _piled_outputs(body, carried)
     piles: list[list[Value]] = [[] for _ in infos]
@@ -76,7 +75,7 @@ def loop(trips: Const[int | None] = None, condition: Const[bool | None] = None, 
     for step in itertools.count() if trips is None else range(trips):
         if not counted and not (going := peek(going)).item():
             break
-        results = _trip(body, [np.full(step_shape, step, np.int64), going, *state], carried, ctx)
+        results = _trip(body, [np.full(step_shape, step, np.int64), going, *state], carried)
         going, state = results[0], tuple(results[1:carried])
         for pile, value in zip(piles, results[carried:]):
             pile.append(value)
@@ -92,11 +91,11 @@ def _one_each(values: list[int] | None, count: int, name: str) -> list[int]:
 @op("Scan", since=9, structural=True)
 def scan(*values: Value, body: Body, num_scan_inputs: int, scan_input_axes: list[int] | None = None,
          scan_input_directions: list[int] | None = None, scan_output_axes: list[int] | None = None,
-         scan_output_directions: list[int] | None = None, ctx: Context) -> tuple[Value, ...]:
+         scan_output_directions: list[int] | None = None) -> tuple[Value, ...]:
     if not 0 < num_scan_inputs <= len(values):
         raise ValueError(f"cannot scan {num_scan_inputs} of {len(values)} inputs")
     carried = len(values) - num_scan_inputs
-    state, xs = values[:carried], [for_slicing(x, ctx) for x in values[carried:]]
+    state, xs = values[:carried], [for_slicing(x) for x in values[carried:]]
     infos = _piled_outputs(body, carried)
     axes = [axis_of(axis, x.ndim) for x, axis in zip(xs, _one_each(scan_input_axes, len(xs), "scan_input_axes"))]
     backward = _one_each(scan_input_directions, len(xs), "scan_input_directions")
@@ -105,8 +104,9 @@ def scan(*values: Value, body: Body, num_scan_inputs: int, scan_input_axes: list
         raise ValueError(f"the scan inputs differ in length: {sorted(lengths)}")
     piles: list[list[Value]] = [[] for _ in infos]
     for step in range(lengths.pop()):
-        items = [x[(*[slice(None)] * axis, -1 - step if back else step, ...)] for x, axis, back in zip(xs, axes, backward)]
-        results = _trip(body, [*state, *items], carried, ctx)
+        items = [x[(slice(None),) * axis + (-1 - step if back else step, ...)]
+                 for x, axis, back in zip(xs, axes, backward)]
+        results = _trip(body, [*state, *items], carried)
         state = tuple(results[:carried])
         for pile, value in zip(piles, results[carried:]):
             pile.append(value)
@@ -117,15 +117,15 @@ def scan(*values: Value, body: Body, num_scan_inputs: int, scan_input_axes: list
 
 @op("Scan", since=8, structural=True)
 def scan_batches(lengths: Const[np.ndarray | None], *values: Value, body: Body, num_scan_inputs: int,
-                 directions: list[int] | None = None, ctx: Context) -> tuple[Value, ...]:
+                 directions: list[int] | None = None) -> tuple[Value, ...]:
     carried, (batches, longest) = len(values) - num_scan_inputs, values[-1].shape[:2]
     lengths = np.full(batches, longest) if lengths is None else lengths
     if lengths.shape != (batches,) or any(value.shape[:1] != (batches,) for value in values):
         raise ValueError("the inputs differ in batch size")
     check_range(lengths, 0, longest, "length")
-    values = tuple(for_slicing(value, ctx) for value in values)
+    values = tuple(for_slicing(value) for value in values)
     rows = [scan(*(x[batch, ...] if at < carried else x[batch, :length] for at, x in enumerate(values)), body=body,
-                 num_scan_inputs=num_scan_inputs, scan_input_directions=directions, ctx=ctx)
+                 num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
             for batch, length in enumerate(lengths.tolist())]
     results = []
     for at, info in enumerate(body.graph.outputs):
@@ -137,9 +137,9 @@ def scan_batches(lengths: Const[np.ndarray | None], *values: Value, body: Body, 
 
 
 @op("SequenceMap", since=17, structural=True)
-def sequence_map(sequence: Value, *others: Value, body: Body, ctx: Context) -> tuple[Value, ...]:
+def sequence_map(sequence: Value, *others: Value, body: Body) -> tuple[Value, ...]:
     if not isinstance(sequence, list) or any(isinstance(x, list) and len(x) != len(sequence) for x in others):
         raise ValueError("the first input must be a sequence, and all sequences must have one length")
-    rows = [_trip(body, [x[at] if isinstance(x, list) else x for x in (sequence, *others)], 0, ctx)
+    rows = [_trip(body, [x[at] if isinstance(x, list) else x for x in (sequence, *others)], 0)
             for at in range(len(sequence))]
     return tuple([row[at] for row in rows] for at in range(len(body.graph.outputs)))

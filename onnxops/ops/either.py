@@ -15,8 +15,6 @@ from ..tiny.peek import peek
 from ..tiny.rows import take_rows
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-# Up to this many rows, tinygrad's indexing serves: it fuses with its neighbours, but its gradient reads every row.
-_FEW_ROWS = 256
 
 
 def both(*names: str, since: int = 1, domain: str = "") -> Callable[[_F], _F]:
@@ -67,12 +65,16 @@ def as_int64(indices: Value) -> Value:
 
 
 def check_range(indices: Value, low: int, high: int, what: str) -> None:
-    """Raises unless `low <= indices <= high`, or they cannot be read now."""
-    if 0 not in indices.shape and (not isinstance(indices, Tensor) or tiny.can_read()):
-        values = peek(indices)
-        for extreme in (int(values.min()), int(values.max())):
-            if not low <= extreme <= high:
-                raise IndexError(f"{what} {extreme} is out of range [{low}, {high}]")
+    """Raises unless `low <= indices <= high`. If they cannot be read now, the check is left to the compiled code."""
+    if 0 in indices.shape:
+        return
+    if isinstance(indices, Tensor) and not tiny.can_read():
+        tiny.defer_check((as_int64(indices) < low) | (as_int64(indices) > high))
+        return
+    values = peek(indices)
+    for extreme in (int(values.min()), int(values.max())):
+        if not low <= extreme <= high:
+            raise IndexError(f"{what} {extreme} is out of range [{low}, {high}]")
 
 
 def from_front(indices: Value, size: int) -> Value:
@@ -91,8 +93,7 @@ def take(x: Value, indices: Value, axis: int = 0) -> Value:
         return filled(x, shape)
     if not isinstance(x, Tensor):  # a flat index, so that an element of an object array stays in an array
         return x[(slice(None),) * axis + (np.reshape(indices, -1),)].reshape(shape)
-    x, indices = x.reshape(math.prod(before), rows, math.prod(after)), indices.reshape(-1)
-    return (x[:, indices] if rows <= _FEW_ROWS else take_rows(x, indices)).reshape(shape)
+    return take_rows(x.reshape(math.prod(before), rows, math.prod(after)), indices.reshape(-1)).reshape(shape)
 
 
 def offsets_along(shape: Sequence[int], indices: Value, axis: int, extents: Sequence[int]) -> Value:

@@ -11,7 +11,7 @@ from ..registry import Context, host_op
 from ..tiny.peek import peek
 from .either import beside, both, cast, filled
 from .memo import once
-from .scores import ML, as_rows, class_labels, labelled, transformed, with_complement
+from .scores import ML, as_rows, class_labels, for_two_classes, labelled, transformed
 
 Floats = list[float] | None
 
@@ -49,11 +49,9 @@ def linear_classifier(x: Value, *, coefficients: list[float], intercepts: Floats
     if not scores.shape[0]:
         return labels[:0], filled(scores, (0, len(labels)))
     winners = scores[:, 0] > 0 if count == 1 else scores.argmax(1)
-    scores = transformed(scores, post_transform)
+    scores = for_two_classes(scores, post_transform, 1) if count < len(labels) else transformed(scores, post_transform)
     if len(labels) == 1:
         labels = np.array(["0", "1"] if classlabels_strings else [0, 1], labels.dtype)
-    elif count == 1:
-        scores = with_complement(scores, 1)
     return labelled(labels, peek(winners) if isinstance(x, Tensor) and classlabels_strings else winners), scores
 
 
@@ -112,7 +110,7 @@ def svm_classifier(x: np.ndarray, *, coefficients: list[float], rho: list[float]
     if prob_a and prob_b:
         scores = transformed(_couple(1 / (1 + np.exp(scores * prob_a + prob_b)), len(labels)), post_transform)
     elif len(labels) == 2:
-        scores = with_complement(transformed(scores, post_transform), 0 if post_transform == "NONE" else 1)
+        scores = for_two_classes(scores, post_transform, 0 if post_transform == "NONE" else 1)
     else:
         scores = transformed(scores, post_transform)
     return labels[winners], scores.astype(np.float32)

@@ -148,10 +148,8 @@ def _check_map(value: Value) -> None:
 @host_op("DictVectorizer", domain=ML)
 def dict_vectorizer(x: dict[Any, Any], *, int64_vocabulary: Ints = None, string_vocabulary: Strings = None) -> np.ndarray:
     _check_map(x)
-    kind = np.asarray(next(iter(x.values()), 0.0))
-    # A plain Python float says nothing of its width; converters declare float32.
-    plain = not x or type(next(iter(x.values()))) is float
-    blank, dtype = ("", object) if kind.dtype.kind in "UO" else (0, np.float32 if plain else kind.dtype)
+    sample = next(iter(x.values()), np.float32(0))  # an empty map does not tell its type
+    blank, dtype = ("", object) if isinstance(sample, str) else (0, np.asarray(sample).dtype)
     return np.array([[x.get(key, blank) for key in string_vocabulary or int64_vocabulary or ()]], dtype)
 
 

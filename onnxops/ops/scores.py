@@ -56,9 +56,13 @@ def _probit(p: Value) -> Value:
     return where(x < 0, -size, size)
 
 
-def with_complement(score: Value, total: int) -> Value:
-    """Two columns from a binary classifier's one: `total - score`, then `score`."""
-    return where(beside(score, [True, False]), total - score, score)
+def for_two_classes(score: Value, transform: str, total: int) -> Value:
+    """Two columns from a binary classifier's one. Unless LOGISTIC makes them probabilities, they sum to `total`."""
+    first = beside(score, [True, False])
+    if transform == "LOGISTIC":
+        return transformed(where(first, -score, score), transform)
+    score = transformed(score, transform)
+    return where(first, total - score, score)
 
 
 def class_labels(ints: list[int] | None, strings: list[str] | None) -> np.ndarray:

@@ -62,7 +62,7 @@ def _sorting_network(x: Tensor, largest: bool) -> Tensor:
     for stage in range((size - 1).bit_length()):
         for mask in [(2 << stage) - 1, *(1 << bit for bit in reversed(range(stage)))]:
             partner = place ^ beside(x, mask, np.int64)
-            other = take_along(order, (partner < size).where(partner, place), last).contiguous()
+            other = take_along(order, (partner < size).where(partner, place), last)
             mine, theirs = take_along(x, order, last), take_along(x, other, last)
             low, high = (mine, theirs) if largest else (theirs, mine)
             ahead = (low < high) | high.isnan() & ~low.isnan()

@@ -11,7 +11,8 @@ from tinygrad import Tensor
 from .. import tiny
 from ..consts import Const
 from ..graph import Value
-from ..registry import Context, op
+from ..registry import op
+from ..tiny.peek import must_stay_lazy
 from .common import axis_of
 from .either import dtype_of
 from .shape import concat, concat_arrays, unsqueeze
@@ -86,15 +87,15 @@ def concat_from_sequence(sequence: Value, *, axis: int, new_axis: int = 0) -> Va
     return join(sequence, axis, bool(new_axis))
 
 
-def for_slicing(x: Value, ctx: Context) -> Value:
+def for_slicing(x: Value) -> Value:
     """`x`, on the host if the walk allows: tinygrad compiles a kernel for each offset that it slices at."""
-    return x if getattr(ctx, "lazy", True) else tiny.to_numpy(x)
+    return x if must_stay_lazy() else tiny.to_numpy(x)
 
 
 @op("SplitToSequence", since=11, structural=True)
-def split_to_sequence(x: Value, split: Const[np.ndarray | None] = None, *, axis: int = 0, keepdims: int = 1,
-                      ctx: Context) -> list[Value]:
-    axis, x = axis_of(axis, x.ndim), for_slicing(x, ctx)
+def split_to_sequence(x: Value, split: Const[np.ndarray | None] = None, *, axis: int = 0,
+                      keepdims: int = 1) -> list[Value]:
+    axis, x = axis_of(axis, x.ndim), for_slicing(x)
     size, lead = x.shape[axis], (slice(None),) * axis
     if split is None:
         return [x[(*lead, slice(at, at + 1) if keepdims else at, ...)] for at in range(size)]

@@ -100,5 +100,5 @@ def _pool(pool: Sequence[Any], starts: list[int], indexes: list[int],
         raise ValueError(f"ngram_indexes and weights do not fit {len(grams)} grams")
     limits.check_allocation(max(indexes) * 4)
     scales = np.ones(max(indexes) + 1, np.float32)
-    scales[:len(weights)] = weights[:len(scales)]
+    scales[indexes] = weights or 1
     return dict(zip(grams, indexes)), scales

@@ -10,7 +10,7 @@ import numpy as np
 from ..graph import Node, Value
 from ..registry import Context, host_op
 from .forest import column, forest_of
-from .scores import ML, TRANSFORMS, as_rows, class_labels, transformed, with_complement
+from .scores import ML, TRANSFORMS, as_rows, class_labels, for_two_classes, transformed
 
 Finish = Callable[[Node, np.ndarray, np.dtype], Value]
 # For each op, the step from `Forest.evaluate`'s scores and the input's type to its outputs.
@@ -36,11 +36,11 @@ def _ensemble(name: str, attributes: str, since: int = 1) -> Callable[[Finish], 
     return register
 
 
-def _base(node: Node, *counts: int) -> np.ndarray:
-    base = column(node.attrs, "base_values", np.float64)
-    if len(base) not in (0, *counts):
-        raise ValueError(f"base_values has {len(base)} entries, and needs {counts[0]}")
-    return base if len(base) else np.zeros(1)
+def _with_base(node: Node, scores: np.ndarray) -> np.ndarray:
+    base, count = column(node.attrs, "base_values", np.float64), scores.shape[1]
+    if len(base) not in (0, 1, count):
+        raise ValueError(f"base_values has {len(base)} entries, and needs {count}")
+    return scores + np.append(base, np.zeros(count - len(base)))
 
 
 @_ensemble("TreeEnsemble", "aggregate_function n_targets tree_roots nodes_splits nodes_trueleafs nodes_falseleafs "
@@ -52,24 +52,19 @@ def finish_ensemble(node: Node, scores: np.ndarray, dtype: np.dtype) -> np.ndarr
 
 @_ensemble("TreeEnsembleRegressor", _BY_IDS.format("target") + "aggregate_function n_targets")
 def finish_regressor(node: Node, scores: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    scores = scores + _base(node, scores.shape[1])
-    return transformed(scores, node.attrs.get("post_transform", "NONE")).astype(np.float32)
+    return transformed(_with_base(node, scores), node.attrs.get("post_transform", "NONE")).astype(np.float32)
 
 
 @_ensemble("TreeEnsembleClassifier", _BY_IDS.format("class") + "classlabels_int64s classlabels_strings")
 def finish_classifier(node: Node, scores: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     labels = class_labels(node.attrs.get("classlabels_int64s"), node.attrs.get("classlabels_strings"))
     transform, forest = node.attrs.get("post_transform", "NONE"), forest_of(node)
-    base = _base(node, len(labels), 1)
+    scores = _with_base(node, scores).astype(np.float32)
     if len(labels) != 2 or len(forest.voted) != 1:
-        scores = (scores + base).astype(np.float32)
         return labels[scores.argmax(1)], transformed(scores, transform)
-    # With two classes and votes for only one, whichever it is, they are the score of the second.
-    score = (scores[:, forest.voted] + base[-1]).astype(np.float32)
-    probability = forest.never_negative and transform != "LOGISTIC"
-    winners = score[:, 0] > (0.5 if probability else 0)
-    if transform == "LOGISTIC":
-        scores = transformed(with_complement(score, 0), transform)
-    else:
-        scores = with_complement(transformed(score, transform), int(probability))
-    return labels[winners.astype(np.int64)], scores
+    # With two classes and votes for only one, they speak for the second. If none is negative, they are a probability.
+    score = scores[:, forest.voted]
+    winners = labels[(score[:, 0] > (0.5 if forest.never_negative else 0)).astype(np.int64)]
+    if forest.voted[0] == 1:
+        return winners, transformed(scores, transform)
+    return winners, for_two_classes(score, transform, int(forest.never_negative))

@@ -1,8 +1,8 @@
 """Kernels that read and write rows by index, in time linear in the rows moved, gradients included.
 
-tinygrad's own scatter, and its gather's gradient, compare every index with every row. Here `x` has the shape
-[outer, rows, inner], `index` [count] and `updates` [outer, count, inner]; none is empty. An index outside `x`
-reads 0 and writes nothing.
+tinygrad's own compare every index with every row. It optimises that away only for some gathers, and fails to
+compile others. Here `x` has the shape [outer, rows, inner], `index` [count] and `updates` [outer, count, inner];
+none is empty. An index outside `x` reads 0 and writes nothing.
 """
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def take_rows(x: Tensor, index: Tensor) -> Tensor:
 
 def put_rows(x: Tensor, index: Tensor, updates: Tensor, reduction: str) -> Tensor:
     """A copy of `x`, with the updates applied in order."""
-    def kernel(out: UOp, index: UOp, updates: UOp) -> UOp:
+    def kernel(out: UOp, _: UOp, index: UOp, updates: UOp) -> UOp:
         outer, inner = UOp.range(out.shape[0], 0), UOp.range(out.shape[2], 1)
         at = UOp.range(index.shape[0], 2, AxisType.REDUCE)  # never run in parallel: rows may repeat
         row, inside = _row(index[at], out)
@@ -47,16 +47,17 @@ def put_rows(x: Tensor, index: Tensor, updates: Tensor, reduction: str) -> Tenso
         return store.end(at, outer, inner).sink(arg=KernelInfo(name=f"put_rows_{reduction}", opts_to_apply=()))
 
     def gradient(grad: UOp, call: UOp) -> tuple[UOp | None, ...]:
-        for_x, for_updates = _put_gradients(Tensor(grad), *map(Tensor, operands), reduction)
-        return for_x.uop, None, for_updates.uop
+        for_x, for_updates = _put_gradients(Tensor(grad), *map(Tensor, call.src[2:]), reduction=reduction)
+        return None, for_x.uop, None, for_updates.uop
 
-    device, operands = x.device or updates.device or index.device, (x.uop, index.uop, updates.uop)
-    # The kernel works in place, so its gradient cannot read `x` from the call.
-    return x.clone(device).custom_kernel(_stored(index, device), _stored(updates, device), fxn=kernel,
-                                         grad_fxn=gradient)[0]
+    device = x.device or updates.device or index.device
+    x, index, updates = (_stored(value, device) for value in (x, index, updates))
+    # tinygrad passes a gradient straight through the buffer that a kernel writes, so `x` is an operand of its own.
+    return x.detach().clone().custom_kernel(x, index, updates, fxn=kernel, grad_fxn=gradient)[0]
 
 
-def _put_gradients(grad: Tensor, x: Tensor, index: Tensor, updates: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
+def _put_gradients(grad: Tensor, *operands: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
+    x, index, updates = operands
     if reduction == "add":
         return grad, take_rows(grad, index)
     if reduction == "none":
