@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import dtypes
 from ..graph import Graph, Node
-from ..registry import SMALL
+from ..registry import SMALL, Op
 from .facts import Facts
 
 
@@ -38,7 +38,7 @@ def simplify(model: Graph, facts: Facts) -> Graph:
                 node = replace(node, inputs=tuple(same.get(name, name) for name in node.inputs))
             if _copies_input(node, facts):
                 earlier = node.inputs[:1]
-            elif node.graphs or not facts.is_ours(node) or facts.operators[node].main.random:
+            elif node.graphs or not facts.is_ours(node) or _is_random(facts.operators[node]):
                 earlier = ()
             else:
                 first = seen.setdefault(_computation(node), node)
@@ -52,6 +52,10 @@ def simplify(model: Graph, facts: Facts) -> Graph:
         outputs = tuple(replace(info, name=same.get(info.name, info.name)) for info in graph.outputs)
         return replace(graph, nodes=tuple(kept), outputs=outputs)
     return visit(model)
+
+
+def _is_random(op: Op) -> bool:
+    return any(form.random for form in (op.tensor, op.host) if form)
 
 
 def _copies_input(node: Node, facts: Facts) -> bool:

@@ -1,0 +1,164 @@
+"""Attention and rotary embedding. Shapes are [batch, heads, length, size] unless a function says otherwise."""
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes
+from ..graph import Value
+from .composite import Builder, cast, composite, like, widen
+
+
+def split_heads(b: Builder, x: Value, heads: int | None) -> Value:
+    """From [batch, length, heads * size]."""
+    if x.ndim != 3 or not heads or heads < 0 or x.shape[2] % heads != 0:
+        raise ValueError(f"cannot split {list(x.shape)} into {heads} heads")
+    return b.Transpose(b.Reshape(x, [*x.shape[:2], heads, x.shape[2] // heads], allowzero=1), perm=[0, 2, 1, 3])
+
+
+def merge_heads(b: Builder, x: Value) -> Value:
+    batch, heads, length, size = x.shape
+    return b.Reshape(b.Transpose(x, perm=[0, 2, 1, 3]), [batch, length, heads * size], allowzero=1)
+
+
+def per_batch(b: Builder, values: Value) -> Value:
+    """An integer for each batch entry, ready to broadcast against scores."""
+    return b.Reshape(cast(b, values, dtypes.INT64), [math.prod(values.shape), 1, 1, 1], allowzero=1)
+
+
+def query_positions(b: Builder, length: Any, offset: Value) -> Value:
+    """Where each query stands among the keys, as a column."""
+    return b.Add(b.Unsqueeze(b.Range(0, length, 1), [1]), offset)
+
+
+def band(b: Builder, queries: Value, keys: Value, left: int, right: int) -> list[Value]:
+    """The conditions for a key to lie at most `left` before a query and `right` after it. Negative: no bound."""
+    distance = b.Sub(keys, queries) if max(left, right) >= 0 else None
+    return ([b.GreaterOrEqual(distance, -left)] if left >= 0 else []) + (
+        [b.LessOrEqual(distance, right)] if right >= 0 else [])
+
+
+def restrict(b: Builder, bias: Value, conditions: list[Value], fill: np.ndarray) -> Value:
+    """`bias`, which may be None, with `fill` wherever one of `conditions` fails."""
+    for condition in conditions:
+        bias = b.Where(condition, np.zeros_like(fill) if bias is None else bias, fill)
+    return bias
+
+
+@dataclass(frozen=True)
+class Attended:
+    output: Value
+    scaled: Value  # the scores after each step
+    capped: Value
+    biased: Value
+    weights: Value
+
+
+def attend(b: Builder, q: Value, k: Value, v: Value, bias: Value, scale: float | None, softcap: float = 0.0,
+           softmax_dtype: np.dtype | None = None) -> Attended:
+    """Query heads that share a key head get an axis of their own, so that keys and values are never repeated."""
+    if not q.ndim == k.ndim == v.ndim == 4 or k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0:
+        raise ValueError(f"cannot match the heads of {list(q.shape)}, {list(k.shape)} and {list(v.shape)}")
+    batch, heads, length, size = q.shape
+
+    def grouped(x: Value) -> Value:
+        first, count, *rest = (1,) * (4 - x.ndim) + tuple(x.shape)
+        if count != 1 and count != heads:
+            raise ValueError(f"a mask of shape {list(x.shape)} does not fit {heads} heads")
+        return b.Reshape(x, [first, *((1, 1) if count == 1 else (k.shape[1], heads // k.shape[1])), *rest], allowzero=1)
+
+    def ungrouped(x: Value) -> Value:
+        return b.Reshape(x, [batch, heads, length, x.shape[-1]], allowzero=1)
+
+    scaled = b.MatMul(grouped(q), b.Unsqueeze(b.Transpose(k, perm=[0, 1, 3, 2]), [2]))
+    if scale != 1:
+        scaled = b.Mul(scaled, like(b, default_scale(size) if scale is None else scale, q))
+    capped = b.Mul(b.Tanh(b.Div(scaled, like(b, softcap, q))), like(b, softcap, q)) if softcap else scaled
+    biased = capped if bias is None else b.Add(capped, grouped(bias))
+    weights = cast(b, b.Softmax(cast(b, biased, softmax_dtype or b.dtype(q)), axis=-1), b.dtype(q))
+    output = b.MatMul(weights, b.Unsqueeze(cast(b, v, b.dtype(q)), [2]))
+    return Attended(*map(ungrouped, (output, scaled, capped, biased, weights)))
+
+
+def default_scale(size: Any) -> float:
+    return 1 / math.sqrt(max(int(size), 1))
+
+
+def _mask_as_bias(b: Builder, mask: Value, total: Any, dtype: np.dtype) -> Value:
+    hidden = np.array(-np.inf, dtype)
+    bias = restrict(b, None, [mask], hidden) if b.dtype(mask) == dtypes.BOOL else cast(b, mask, dtype)
+    if bias.ndim and bias.shape[-1] < total:
+        bias = b.Concat(bias, b.Expand(hidden, [*bias.shape[:-1], total - bias.shape[-1]]), axis=-1)
+    return bias
+
+
+@composite("Attention", since=23)
+def attention(b: Builder, q: Value, k: Value, v: Value, mask: Value = None, past_key: Value = None,
+              past_value: Value = None, valid_keys: Value = None, *, is_causal: int = 0, scale: float | None = None,
+              q_num_heads: int | None = None, kv_num_heads: int | None = None, softcap: float = 0.0,
+              softmax_precision: int | None = None, qk_matmul_output_mode: int = 0, left_window_size: int = -1,
+              right_window_size: int = -1) -> tuple[Value, ...]:
+    if (past_key is None) != (past_value is None) or qk_matmul_output_mode not in range(4):
+        raise ValueError("past_key and past_value go together, and qk_matmul_output_mode is from 0 to 3")
+    packed, dtype = q.ndim == 3, b.dtype(q)
+    if packed:
+        q, k, v = split_heads(b, q, q_num_heads), split_heads(b, k, kv_num_heads), split_heads(b, v, kv_num_heads)
+    offset = 0
+    if past_key is not None:
+        offset, k, v = past_key.shape[2], b.Concat(past_key, k, axis=2), b.Concat(past_value, v, axis=2)
+    elif valid_keys is not None:
+        offset = b.Sub(per_batch(b, valid_keys), q.shape[2])
+
+    keys, hidden = b.Range(0, k.shape[2], 1), np.array(-np.inf, dtype)
+    conditions = band(b, query_positions(b, q.shape[2], offset), keys, left_window_size,
+                      0 if is_causal else right_window_size)
+    if valid_keys is not None:
+        conditions.append(b.Less(keys, per_batch(b, valid_keys)))
+    bias = restrict(b, None if mask is None else _mask_as_bias(b, mask, k.shape[2], dtype), conditions, hidden)
+
+    scaled_q, scaled_k = q, k
+    if dtype in dtypes.HALVES:  # the spec scales both before their product, which could overflow
+        scale = default_scale(q.shape[3]) if scale is None else scale
+        root = math.sqrt(abs(scale))
+        scaled_q, scaled_k, scale = b.Mul(q, like(b, math.copysign(root, scale), q)), b.Mul(k, like(b, root, k)), 1
+    result = attend(b, scaled_q, scaled_k, v, bias, scale, softcap,
+                    dtypes.from_code(softmax_precision) if softmax_precision else None)
+    y, weights = result.output, result.weights
+    if mask is not None or valid_keys is not None or left_window_size >= 0:  # a query may be left with no key
+        blind = b.Equal(b.ReduceMax(bias, [-1]), hidden)
+        y, weights = (b.Where(blind, like(b, 0, x), x) for x in (y, weights))
+    scores = (result.scaled, result.capped, result.biased, weights)[qk_matmul_output_mode]
+    return merge_heads(b, y) if packed else y, k, v, scores
+
+
+def rotate(b: Builder, x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
+    """Turns pairs of the first elements of each head. `cos` and `sin` are [batch or 1, length, pairs]."""
+    pairs, size, dtype = cos.shape[-1], x.shape[3], b.dtype(x)
+    if cos.ndim != 3 or 2 * pairs > size:
+        raise ValueError(f"angles of shape {list(cos.shape)} do not fit heads of size {size}")
+    # Each element's partner comes from reversing an axis of two, which copies nothing.
+    axis, layout = (4, [pairs, 2]) if interleaved else (3, [2, pairs])
+    turning = b.Reshape(widen(b, b.Slice(x, [0], [2 * pairs], [3])), [*x.shape[:3], *layout], allowzero=1)
+    partners = b.Slice(turning, [1], [-3], [axis], [-1])
+    cos, sin = (b.Unsqueeze(cast(b, table, b.dtype(turning)), [1, axis]) for table in (cos, sin))
+    signs = like(b, [-1, 1] if interleaved else [[-1], [1]], turning)
+    turned = b.Add(b.Mul(turning, cos), b.Mul(b.Mul(partners, sin), signs))
+    turned = b.Reshape(cast(b, turned, dtype), [*x.shape[:3], 2 * pairs], allowzero=1)
+    return turned if 2 * pairs == size else b.Concat(turned, b.Slice(x, [2 * pairs], [size], [3]), axis=3)
+
+
+@composite("RotaryEmbedding", since=23)
+def rotary_embedding(b: Builder, x: Value, cos: Value, sin: Value, positions: Value = None, *, interleaved: int = 0,
+                     num_heads: int = 0, rotary_embedding_dim: int = 0) -> Value:
+    heads = x if x.ndim == 4 else split_heads(b, x, num_heads)
+    width = rotary_embedding_dim or heads.shape[3]
+    if width % 2 != 0 or cos.shape[-1] < width // 2:
+        raise ValueError(f"cannot rotate {width} elements with {cos.shape[-1]} angles")
+    if positions is not None:
+        cos, sin = b.Gather(cos, positions), b.Gather(sin, positions)
+    cos, sin = (b.Slice(table, [0], [width // 2], [-1]) for table in (cos, sin))
+    y = rotate(b, heads, cos, sin, interleaved)
+    return y if x.ndim == 4 else merge_heads(b, y)

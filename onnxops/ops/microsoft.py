@@ -1,0 +1,141 @@
+"""onnxruntime's fused norms, activations and linear layers."""
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes
+from ..graph import Value
+from .common import axis_of
+from .composite import Builder, cast, composite, like, widen
+
+DOMAIN = "com.microsoft"
+# The activations that a fused op may name, and the order of their parameters.
+_ACTIVATIONS = {
+    "Relu": (), "Sigmoid": (), "Tanh": (), "Softplus": (), "Softsign": (), "HardSwish": (), "Elu": ("alpha",),
+    "LeakyRelu": ("alpha",), "ThresholdedRelu": ("alpha",), "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma")}
+
+
+def refuse(**features: object) -> None:
+    """Fails if the node uses one of `features`, which would change its result."""
+    for name, used in features.items():
+        if used:
+            raise ValueError(f"onnxops does not support this {name}")
+
+
+def add_bias(b: Builder, x: Value, bias: Value) -> Value:
+    return x if bias is None else b.Add(x, cast(b, bias, b.dtype(x)))
+
+
+def _norm(b: Builder, x: Value, scale: Value, bias: Value, axes: list[int], epsilon: float, center: int) -> Value:
+    normalized = b.Normalize(x, domain="onnxops", axes=axes, epsilon=epsilon, center=center)
+    return add_bias(b, b.Mul(normalized, cast(b, scale, b.dtype(x))), bias)
+
+
+def _inverse_deviation(b: Builder, x: Value, axes: list[int], epsilon: float) -> Value:
+    return b.Reciprocal(b.Sqrt(b.Add(b.ReduceMean(b.Mul(x, x), axes), like(b, epsilon, x))))
+
+
+def _skip_norm(b: Builder, x: Value, skip: Value, scale: Value, shift: Value, bias: Value, epsilon: float,
+               center: int) -> tuple[Value, ...]:
+    total = add_bias(b, b.Add(widen(b, x), widen(b, skip)), bias)
+    y = _norm(b, total, scale, shift, [-1], epsilon, center)
+    mean = b.ReduceMean(total, [-1]) if center else b.Expand(like(b, 0, total), [*total.shape[:-1], 1])
+    inverse = _inverse_deviation(b, b.Sub(total, mean), [-1], epsilon)
+    return (cast(b, y, b.dtype(x)), cast(b, mean, dtypes.FLOAT32), cast(b, inverse, dtypes.FLOAT32),
+            cast(b, total, b.dtype(x)))
+
+
+@composite("SkipLayerNormalization", domain=DOMAIN)
+def skip_layer_norm(b: Builder, x: Value, skip: Value, scale: Value, shift: Value = None, bias: Value = None, *,
+                    epsilon: float = 1e-12) -> tuple[Value, ...]:
+    return _skip_norm(b, x, skip, scale, shift, bias, epsilon, center=1)
+
+
+@composite("SkipSimplifiedLayerNormalization", domain=DOMAIN)
+def skip_rms_norm(b: Builder, x: Value, skip: Value, scale: Value, bias: Value = None, *,
+                  epsilon: float = 1e-12) -> tuple[Value, ...]:
+    return _skip_norm(b, x, skip, scale, None, bias, epsilon, center=0)
+
+
+@composite("SimplifiedLayerNormalization")  # onnxruntime puts it in the default domain
+def simplified_layer_norm(b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5,
+                          stash_type: int = 1) -> tuple[Value, Value]:
+    axes, x = list(range(axis_of(axis, x.ndim), x.ndim)), widen(b, x)
+    return (cast(b, _norm(b, x, scale, None, axes, epsilon, center=0), b.dtype(scale)),
+            cast(b, _inverse_deviation(b, x, axes, epsilon), dtypes.from_code(stash_type)))
+
+
+@composite("EmbedLayerNormalization", domain=DOMAIN)
+def embed_layer_norm(b: Builder, ids: Value, segments: Value, word_table: Value, position_table: Value,
+                     segment_table: Value, scale: Value, shift: Value, mask: Value = None, positions: Value = None, *,
+                     epsilon: float = 1e-12, mask_index_type: int = 1) -> tuple[Value, ...]:
+    if positions is None and ids.shape[1] > position_table.shape[0]:
+        raise ValueError(f"{ids.shape[1]} tokens are more than the {position_table.shape[0]} positions of the model")
+    placed = b.Slice(position_table, [0], [ids.shape[1]]) if positions is None else b.Gather(position_table, positions)
+    total = b.Add(widen(b, b.Gather(word_table, ids)), widen(b, placed))
+    if segments is not None:
+        total = b.Add(total, widen(b, b.Gather(segment_table, segments)))
+    if mask is None:
+        lengths = b.Expand(np.zeros((), np.int32), [ids.shape[0]])
+    else:
+        lengths = b.ReduceSum(cast(b, b.Equal(mask, like(b, 1, mask)), np.dtype(np.int32)), [1], keepdims=0)
+    y = _norm(b, total, scale, shift, [-1], epsilon, center=1)
+    return cast(b, y, b.dtype(word_table)), lengths, cast(b, total, b.dtype(word_table))
+
+
+@composite("Gelu", "BiasGelu", domain=DOMAIN)
+def bias_gelu(b: Builder, x: Value, bias: Value = None) -> Value:
+    return b.Gelu(add_bias(b, x, bias))
+
+
+@composite("FastGelu", domain=DOMAIN)
+def fast_gelu(b: Builder, x: Value, bias: Value = None) -> Value:
+    return b.Gelu(add_bias(b, x, bias), approximate="tanh")
+
+
+@composite("QuickGelu", domain=DOMAIN)
+def quick_gelu(b: Builder, x: Value, *, alpha: float = 1.702) -> Value:
+    return b.Mul(x, b.Sigmoid(x if alpha == 1 else b.Mul(x, like(b, alpha, x))))
+
+
+@composite("FusedMatMul", domain=DOMAIN)
+def fused_matmul(b: Builder, left: Value, right: Value, *, alpha: float = 1.0, transA: int = 0, transB: int = 0,
+                 transBatchA: int = 0, transBatchB: int = 0) -> Value:
+    def arranged(x: Value, rows_first: int, transposed: int) -> Value:
+        order = list(range(x.ndim))
+        if rows_first:  # the rows' axis stands before the batch's
+            order = [*order[1:-1], 0, x.ndim - 1]
+        if transposed:
+            order[-2:] = order[-2:][::-1]
+        return x if x.ndim < 2 else b.Transpose(x, perm=order)
+
+    y = b.MatMul(arranged(left, transBatchA, transA), arranged(right, transBatchB, transB))
+    return y if alpha == 1 else b.Mul(y, like(b, alpha, y))
+
+
+def _activate(b: Builder, x: Value, name: str, attrs: dict[str, float]) -> Value:
+    refuse(activation=name and name not in _ACTIVATIONS)
+    return getattr(b, name)(x, **attrs) if name else x
+
+
+@composite("FusedGemm", domain=DOMAIN)
+def fused_gemm(b: Builder, left: Value, right: Value, addend: Value = None, *, alpha: float = 1.0, beta: float = 1.0,
+               transA: int = 0, transB: int = 0, activation: str = "", activation_alpha: float | None = None,
+               activation_beta: float | None = None, activation_gamma: float | None = None) -> Value:
+    y = b.Gemm(left, right, addend, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    return _activate(b, y, activation, {key: value for key, value in given.items()
+                                        if value is not None and key in _ACTIVATIONS.get(activation, ())})
+
+
+@composite("FusedConv", domain=DOMAIN)
+def fused_conv(b: Builder, x: Value, weight: Value, bias: Value = None, residual: Value = None, *,
+               activation: str = "", activation_params: Sequence[float] = (), **attrs: Any) -> Value:
+    y = add_bias(b, b.Conv(x, weight, bias, **attrs), residual)
+    if activation == "Clip":
+        return b.Clip(y, *(like(b, bound, y) for bound in activation_params))
+    return _activate(b, y, activation, dict(zip(_ACTIVATIONS.get(activation, ()), activation_params)))

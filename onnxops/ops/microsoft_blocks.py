@@ -1,0 +1,85 @@
+"""onnxruntime's ops on weights that are quantized in blocks. A byte may pack several elements, lowest bits first."""
+from __future__ import annotations
+
+import numpy as np
+from tinygrad import Tensor
+
+from .. import dtypes, tiny
+from ..graph import Value
+from ..registry import op
+from .common import axis_of, in_float32
+from .composite import Builder, cast, composite, like
+from .microsoft import DOMAIN, refuse
+
+
+def _shifts(bits: int) -> np.ndarray:
+    if bits not in (2, 4, 8):
+        raise ValueError(f"bits must be 2, 4 or 8, got {bits}")
+    return np.arange(0, 8, bits, dtype=np.uint8)
+
+
+def _unpack_rows(packed: Tensor, rows: int, bits: int) -> Tensor:
+    fields = packed.reshape(rows, -1, 1) >> tiny.to_tensor(_shifts(bits), packed.device)
+    return (fields & (2**bits - 1)).flatten(1).float()
+
+
+@op("MatMulNBits", domain=DOMAIN)
+@in_float32
+def matmul_n_bits(x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | None = None, groups: Tensor | None = None,
+                  bias: Tensor | None = None, *, K: int, N: int, block_size: int, bits: int = 4,
+                  accuracy_level: int = 0, weight_prepacked: int = 0) -> Tensor:
+    """`accuracy_level` only permits rounding `x`, which this form never does."""
+    refuse(weight_prepacked=weight_prepacked)
+    blocks = -(-K // max(block_size, 1))
+    if x.shape[-1] != K or weight.numel() * len(_shifts(bits)) != N * blocks * block_size or scales.numel() != N * blocks:
+        raise ValueError(f"the shapes do not fit K={K} and N={N} in blocks of {block_size} with {bits} bits")
+
+    def spread(values: Tensor) -> Tensor:
+        if groups is None:
+            return values.reshape(N, blocks).repeat_interleave(block_size, dim=1)[:, :K]
+        return values.reshape(N, blocks)[:, groups[:K]]
+
+    if zeros is not None and not zeros.is_floating_point():
+        zeros = _unpack_rows(zeros, N, bits)[:, :blocks]
+    centered = _unpack_rows(weight, N, bits)[:, :K] - (2 ** (bits - 1) if zeros is None else spread(zeros))
+    y = x @ (centered * spread(scales)).contiguous().T  # or it would be unpacked anew for each row of x
+    return y if bias is None else y + bias
+
+
+def _as_floats(b: Builder, x: Value, bits: int) -> Value:
+    if bits == 8:
+        return cast(b, x, dtypes.FLOAT32)
+    fields = (np.arange(256)[:, None] >> _shifts(bits)) & (2**bits - 1)
+    unpacked = b.Gather(fields.astype(np.float32), cast(b, x, dtypes.INT64))
+    return b.Reshape(unpacked, [*x.shape[:-1], x.shape[-1] * fields.shape[1]], allowzero=1)
+
+
+@composite("GatherBlockQuantized", domain=DOMAIN)
+def gather_block_quantized(b: Builder, table: Value, indices: Value, scales: Value, zeros: Value = None, *,
+                           bits: int = 4, block_size: int = 128, gather_axis: int = 0, quantize_axis: int = 1) -> Value:
+    """An index out of range gives zeros, as its schema says."""
+    axis, blocked = axis_of(gather_axis, table.ndim), axis_of(quantize_axis, table.ndim)
+    default_zero = 2 ** (bits - 1)
+    if b.dtype(table) != np.uint8:  # the narrow types hold one element each, and are widened to one that kernels read
+        native = dtypes.FLOAT16 if dtypes.is_float(b.dtype(table)) else np.dtype(np.int8)
+        table, zeros, bits, default_zero = cast(b, table, native), cast(b, zeros, native), 8, 0
+    elif bits != 8 and axis in (blocked, table.ndim - 1):
+        raise ValueError("cannot gather along an axis that is packed or quantized")
+    count, indices = table.shape[axis], cast(b, indices, dtypes.INT64)
+    indices = b.Where(b.Less(indices, 0), b.Add(indices, count), indices)
+    valid = b.And(b.GreaterOrEqual(indices, 0), b.Less(indices, count))
+    indices = b.Where(valid, indices, 0)
+    values = _as_floats(b, b.Gather(table, indices, axis=axis), bits)
+
+    def for_each_value(per_block: Value, packing: int) -> Value:
+        if axis == blocked:
+            return _as_floats(b, b.Gather(per_block, b.Div(indices, block_size or count), axis=axis), packing)
+        chosen = b.Gather(per_block, b.Mul(indices, int(per_block.shape[axis] != 1)), axis=axis)
+        moved = blocked if blocked < axis else blocked + indices.ndim - 1
+        size = values.shape[moved]
+        return b.Gather(_as_floats(b, chosen, packing), np.arange(size) // (block_size or size), axis=moved)
+
+    centered = b.Sub(values, like(b, default_zero, values) if zeros is None else for_each_value(zeros, bits))
+    y = b.Mul(centered, for_each_value(scales, 8))
+    valid = b.Reshape(valid, [*valid.shape, *[1] * (table.ndim - 1 - axis)], allowzero=1)
+    return cast(b, b.Where(valid, y, like(b, 0, y)), b.dtype(scales))

@@ -1,0 +1,125 @@
+"""onnxruntime's ops on 8-bit activations. Each is a standard op between a dequantization and a quantization."""
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from .. import dtypes
+from ..graph import Value
+from .common import axis_of
+from .composite import Builder, cast, composite, like, widen
+from .microsoft import DOMAIN, add_bias
+
+
+def _scalar(b: Builder, value: Value) -> Value:
+    """Exporters give a single scale or zero point the shape [1] as often as []."""
+    return b.Reshape(value, []) if value is not None and value.ndim and math.prod(value.shape) == 1 else value
+
+
+@composite("DequantizeLinear", domain=DOMAIN)
+def dequantize(b: Builder, x: Value, scale: Value, zero: Value = None, *, axis: int = 1) -> Value:
+    return b.DequantizeLinear(x, _scalar(b, scale), _scalar(b, zero), axis=axis)
+
+
+@composite("QuantizeLinear", domain=DOMAIN)
+def quantize(b: Builder, x: Value, scale: Value, zero: Value = None, *, axis: int = 1) -> Value:
+    return b.QuantizeLinear(x, _scalar(b, scale), _scalar(b, zero), axis=axis)
+
+
+def _quantize_like(b: Builder, y: Value, scale: Value, zero: Value, x: Value) -> Value:
+    return quantize(b, y, scale, like(b, 0, x) if zero is None else zero)
+
+
+@composite("MatMulIntegerToFloat", domain=DOMAIN)
+def matmul_integer_to_float(b: Builder, left: Value, right: Value, left_scale: Value, right_scale: Value,
+                            left_zero: Value = None, right_zero: Value = None, bias: Value = None) -> Value:
+    sums = cast(b, b.MatMulInteger(left, right, _scalar(b, left_zero), _scalar(b, right_zero)), dtypes.FLOAT32)
+    scale = b.Mul(_scalar(b, widen(b, left_scale)), _scalar(b, widen(b, right_scale)))
+    return cast(b, add_bias(b, b.Mul(sums, scale), bias), b.dtype(left_scale))
+
+
+@composite("DynamicQuantizeMatMul", domain=DOMAIN)
+def dynamic_quantize_matmul(b: Builder, x: Value, weight: Value, weight_scale: Value, weight_zero: Value = None,
+                            bias: Value = None) -> Value:
+    quantized, scale, zero = b.DynamicQuantizeLinear(widen(b, x), outputs=3)
+    return cast(b, matmul_integer_to_float(b, quantized, weight, scale, weight_scale, zero, weight_zero, bias),
+                b.dtype(x))
+
+
+@composite("QGemm", domain=DOMAIN)
+def quantized_gemm(b: Builder, left: Value, left_scale: Value, left_zero: Value, right: Value, right_scale: Value,
+                   right_zero: Value, addend: Value = None, y_scale: Value = None, y_zero: Value = None, *,
+                   alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Value:
+    sums = b.MatMulInteger(b.Transpose(left) if transA else left, b.Transpose(right) if transB else right,
+                           _scalar(b, left_zero), _scalar(b, right_zero))
+    scale = b.Mul(b.Mul(left_scale, like(b, alpha, left_scale)), right_scale)
+    y = b.Mul(cast(b, add_bias(b, sums, addend), dtypes.FLOAT32), scale)
+    return y if y_scale is None else _quantize_like(b, y, y_scale, y_zero, left)
+
+
+@composite("DynamicQuantizeLSTM", domain=DOMAIN)
+def dynamic_quantize_lstm(b: Builder, x: Value, weight: Value, recurrence: Value, bias: Value, lengths: Value,
+                          hidden: Value, cell: Value, peepholes: Value, weight_scale: Value, weight_zero: Value,
+                          recurrence_scale: Value, recurrence_zero: Value, **attrs: Any) -> tuple[Value, ...]:
+    """Only the weights are quantized here. onnxruntime also rounds each step's inputs to 8 bits."""
+    def restored(values: Value, scale: Value, zero: Value) -> Value:
+        values, zero = cast(b, values, dtypes.FLOAT32), cast(b, zero, dtypes.FLOAT32)
+        scale, zero = (b.Reshape(part, [values.shape[0], 1, -1]) for part in (scale, zero))
+        return b.Transpose(b.Mul(b.Sub(values, zero), scale), perm=[0, 2, 1])
+
+    return b.LSTM(x, restored(weight, weight_scale, weight_zero),
+                  restored(recurrence, recurrence_scale, recurrence_zero), bias, lengths, hidden, cell, peepholes,
+                  outputs=3, **attrs)
+
+
+def _register_binary(name: str) -> None:
+    @composite(f"QLinear{name}", domain=DOMAIN)
+    def binary(b: Builder, left: Value, left_scale: Value, left_zero: Value, right: Value, right_scale: Value,
+               right_zero: Value, y_scale: Value, y_zero: Value = None) -> Value:
+        y = getattr(b, name)(dequantize(b, left, left_scale, left_zero), dequantize(b, right, right_scale, right_zero))
+        return _quantize_like(b, y, y_scale, y_zero, left)
+
+
+def _register_unary(name: str, compute: Callable[..., Value]) -> None:
+    @composite(f"QLinear{name}", domain=DOMAIN)
+    def unary(b: Builder, x: Value, x_scale: Value, x_zero: Value, y_scale: Value, y_zero: Value = None,
+              **attrs: Any) -> Value:
+        return _quantize_like(b, compute(b, dequantize(b, x, x_scale, x_zero), **attrs), y_scale, y_zero, x)
+
+
+def _softmax(b: Builder, x: Value, *, opset: int, axis: int = -1) -> Value:
+    if opset >= 13:
+        return b.Softmax(x, axis=axis)
+    return b.Reshape(b.Softmax(b.Flatten(x, axis=axis_of(axis, x.ndim)), axis=1), list(x.shape), allowzero=1)
+
+
+def _pool(name: str) -> Callable[..., Value]:
+    def pool(b: Builder, x: Value, *, channels_last: int = 0, **attrs: Any) -> Value:
+        if not channels_last:
+            return getattr(b, name)(x, **attrs)
+        y = getattr(b, name)(b.Transpose(x, perm=[0, x.ndim - 1, *range(1, x.ndim - 1)]), **attrs)
+        return b.Transpose(y, perm=[0, *range(2, x.ndim), 1])
+    return pool
+
+
+_register_binary("Add")
+_register_binary("Mul")
+_register_unary("Sigmoid", lambda b, x: b.Sigmoid(x))
+_register_unary("LeakyRelu", lambda b, x, alpha=0.01: b.LeakyRelu(x, alpha=alpha))
+_register_unary("Softmax", _softmax)
+_register_unary("AveragePool", _pool("AveragePool"))
+_register_unary("GlobalAveragePool", _pool("GlobalAveragePool"))
+
+
+@composite("QLinearConcat", domain=DOMAIN)
+def quantized_concat(b: Builder, y_scale: Value, y_zero: Value, *triples: Value, axis: int) -> Value:
+    parts = [dequantize(b, *triples[start:start + 3]) for start in range(0, len(triples), 3)]
+    return quantize(b, b.Concat(*parts, axis=axis), y_scale, y_zero)
+
+
+@composite("QLinearWhere", domain=DOMAIN)
+def quantized_where(b: Builder, condition: Value, x: Value, x_scale: Value, x_zero: Value, y: Value, y_scale: Value,
+                    y_zero: Value, z_scale: Value, z_zero: Value) -> Value:
+    chosen = b.Where(condition, dequantize(b, x, x_scale, x_zero), dequantize(b, y, y_scale, y_zero))
+    return quantize(b, chosen, z_scale, z_zero)
