@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -15,11 +16,12 @@ MAX_NODES = 500_000  # with subgraphs, and with every function call inlined
 
 @cache
 def memory() -> int:
-    """The bytes of memory that the machine has, or its container if that is less."""
-    try:
-        sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    except (AttributeError, ValueError, OSError):
-        sizes = [sys.maxsize]
+    """The bytes of memory that the machine has, or that its container or `ulimit` allows if that is less."""
+    sizes = []
+    with suppress(ImportError, AttributeError, ValueError, OSError):  # not every system has these
+        import resource
+        sizes += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+        sizes.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     for folder in _cgroups("memory"):
         sizes += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
     return min((size for size in sizes if size > 0), default=sys.maxsize)
