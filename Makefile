@@ -44,5 +44,5 @@ bench: .venv-bench/installed
 
 .venv-bench/installed: setup.cfg
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python -m pip install -q -e ".[bench,zoo]"
+	.venv-bench/bin/python -m pip install -q torch==2.13.0 -e ".[bench,zoo]"
 	touch $@

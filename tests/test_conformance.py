@@ -52,7 +52,8 @@ def test_results_by_position_and_name():
 
 def test_run_node():
     x = normal(2, 3)
-    np.testing.assert_array_equal(backend.run_node(node("Clip", ["x", "", "top"]), [x, np.float32(0)])[0], x.clip(max=0))
+    clipped = backend.run_node(node("Clip", ["x", "", "top"]), [x, np.float32(0)])
+    np.testing.assert_array_equal(clipped[0], x.clip(max=0))
     np.testing.assert_array_equal(backend.run_node(node("Add", "x x"), [x, x])[0], x + x)
     old = backend.run_node(node("Unsqueeze", "x", axes=[0]), [x], opset_version=11)
     np.testing.assert_array_equal(old.y, x[None])

@@ -47,7 +47,8 @@ def test_every_storage_form(code, shape, tmp_path):
     if dtype.hasobject:
         want = np.resize(np.array(["a", "", "é\0x"], object), shape)
     else:
-        want = np.asarray(abs(numbers) if "u" in dtype.name else numbers).astype(dtype)
+        want = np.asarray(abs(numbers) if dtype.name.startswith("u") or "e8m0" in dtype.name else numbers)
+        want = (want.astype(int) if "int" in dtype.name else want).astype(dtype)
     model = holding(numpy_helper.from_array(want, "raw"), helper.make_tensor("typed", code, shape, want.reshape(-1)))
     weights = list(parsed(model).weights.values())
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="data", size_threshold=0)
@@ -117,8 +118,8 @@ def test_nested_functions_with_references_defaults_and_omitted_inputs():
     inner = function("Inner", "a top", "b", [
         referring(node("LeakyRelu", "a", "y"), "alpha", "slope", AttributeProto.FLOAT),
         node("Clip", ["y", "", "top"], "b")], attribute_protos=[helper.make_attribute("slope", 0.5)])
-    outer = function("Outer", "x", "y", [referring(node("Inner", "x", domain="own"), "slope", "k", AttributeProto.FLOAT)],
-                     attributes=["k"])
+    call = referring(node("Inner", "x", domain="own"), "slope", "k", AttributeProto.FLOAT)
+    outer = function("Outer", "x", "y", [call], attributes=["k"])
     model = make_model([node("Outer", "x", "a", domain="own", k=0.25), node("Outer", "x", "b", domain="own"),
                         node("Inner", "x top", domain="own")], X, ["a", "b", "y"], {"top": np.array(0.1, "f")},
                        functions=[inner, outer])

@@ -2,8 +2,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
-from onnx import AttributeProto, FunctionProto, NodeProto, defs
+from onnx import AttributeProto, FunctionProto, NodeProto
 
 from .. import limits
 from ..graph import Node
@@ -43,9 +44,9 @@ class OwnFunctions:
         return count
 
 
-def standard_body(node: Node, attributes: Mapping[str, AttributeProto], schema: defs.OpSchema,
+def standard_body(node: Node, attributes: Mapping[str, AttributeProto], schema: Any,
                   types: Types) -> FunctionProto | None:
-    """None where the op has no body, or none for these attributes and types."""
+    """None where the op has no body, or none for these attributes and types. `OpSchema`'s stubs lack these calls."""
     if attributes.keys() - schema.attributes.keys():
         return None  # a body would ignore the unknown attribute
     defaults = {key: attribute.default_value for key, attribute in schema.attributes.items()

@@ -30,7 +30,7 @@ def find_schema(domain: str, op: str, version: int) -> defs.OpSchema | None:
 def _signature(schema: defs.OpSchema) -> tuple[list[bool], dict[str, int], list[str]]:
     """Whether each input is optional, each attribute's type, and the required attributes."""
     return ([formal.option == defs.OpSchema.FormalParameterOption.Optional for formal in schema.inputs],
-            {key: int(attribute.type) for key, attribute in schema.attributes.items()},
+            {key: attribute.type.value for key, attribute in schema.attributes.items()},
             [key for key, attribute in schema.attributes.items() if attribute.required])
 
 
@@ -55,7 +55,7 @@ def check_node(node: Node, attributes: Mapping[str, AttributeProto], schema: def
             raise ModelError(f"attribute '{key}' of {node} must be of type {name(want)}, got {name(got)}")
 
 
-ATTRIBUTE_FIELDS = {
+ATTRIBUTE_FIELDS: dict[int, str] = {
     AttributeProto.FLOAT: "f", AttributeProto.INT: "i", AttributeProto.STRING: "s", AttributeProto.TENSOR: "t",
     AttributeProto.GRAPH: "g", AttributeProto.SPARSE_TENSOR: "sparse_tensor", AttributeProto.TYPE_PROTO: "tp",
     AttributeProto.FLOATS: "floats", AttributeProto.INTS: "ints", AttributeProto.STRINGS: "strings",
