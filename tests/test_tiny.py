@@ -70,12 +70,19 @@ def test_a_misaligned_slice_does_not_crash():
 
 def test_floats_follow_ieee():
     def cases(x):
-        return [x - x, x / x, x * 0, x + 1e8 - 1e8, x / (1 + x)]
+        return [x - x, x / x, x * 0, x + 1e8 - 1e8, x / (1 + x), (-x).__neg__(), 1 - -x]
 
     x = np.float32([np.inf, np.nan, 0, 1e-10, 1.0001, 70000])
     with np.errstate(all="ignore"):
         assert_same(computed(lambda x: [*cases(x), x.half().float()], x),
                     [*cases(x), x.astype(np.float16).astype(np.float32)], rtol=0, atol=0)
+
+
+def test_bfloat16_constants_keep_their_values():
+    x, fills = np.array([1.5, -3, 0], dtypes.BFLOAT16), [0, -2.5, 1e-30, 3e38, -np.inf, np.inf, np.nan]
+    got = computed(lambda x: Tensor.stack(*(x.pad((0, 1), value=fill) for fill in fills)), x)
+    assert_same(got, np.array([[*x, fill] for fill in fills], dtypes.BFLOAT16), rtol=0, atol=0)
+    assert_same(computed(lambda x: x.cast("bfloat16"), ints(3, -1)), np.array([3, -1], dtypes.BFLOAT16))
 
 
 def test_a_session_leaves_the_host_as_it_was():
@@ -180,10 +187,10 @@ def test_caches_in_memory_are_bounded(monkeypatch):
 def test_reading_keeps_gradients_and_runs_an_assignment_once():
     x, counter = tensor(1, 2), tensor(0)
     with tiny.keeping_gradients():
-        square = (x * x).contiguous()
+        square = (x * x).contiguous().clone()
         counter.assign(counter + 1)
-        assert (square + counter).tolist() == [2, 5]
-        assert square.sum().gradient(x)[0].tolist() == [2, 4] and counter.tolist() == [1]
+        assert [(square + counter).tolist() for _ in range(2)] == [[2, 5]] * 2
+    assert square.sum().gradient(x)[0].tolist() == [2, 4] and counter.tolist() == [1]
 
 
 def test_nothing_can_be_read_under_tinyjit():

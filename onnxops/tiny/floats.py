@@ -9,11 +9,11 @@ from typing import Any
 from tinygrad import dtypes
 from tinygrad.codegen.late.coalesce import pm_simplify_add_image
 from tinygrad.dtype import Invalid
-from tinygrad.renderer.cstyle import ClangRenderer, OpenCLRenderer
+from tinygrad.renderer.cstyle import ClangRenderer, CStyleLanguage, OpenCLRenderer
 from tinygrad.uop.ops import Ops, PatternMatcher, UOp, UPat
 from tinygrad.uop.symbolic import sym
 
-from .locking import IN_SESSION
+from .locking import IN_SESSION, Override
 
 _ARITHMETIC = frozenset((Ops.ADD, Ops.MUL, Ops.RECIPROCAL))
 _WATCHED = _ARITHMETIC | {Ops.CAST}
@@ -50,7 +50,18 @@ def _rewrite_exactly(matcher: PatternMatcher, uop: UOp, ctx: Any = None) -> Any:
     return _rewrite(matcher, uop, ctx)
 
 
+def _spellings(language: type[CStyleLanguage]) -> Iterator[Override]:
+    codes = dict(language.code_for_op)
+    if Ops.NEG in codes:  # with no algebra two negations can meet, and C would read them as a decrement
+        codes[Ops.NEG] = lambda x, dtype: f"(-{x})"
+    if language is OpenCLRenderer:
+        del codes[Ops.RECIPROCAL]
+        codes[Ops.FDIV] = ClangRenderer.code_for_op[Ops.FDIV]
+    yield language, "code_for_op", codes
+    for dialect in language.__subclasses__():
+        if "code_for_op" in vars(dialect) or dialect is OpenCLRenderer:
+            yield from _spellings(dialect)
+
+
 _rewrite = PatternMatcher.rewrite
-_DIVIDING = {op: code for op, code in OpenCLRenderer.code_for_op.items() if op is not Ops.RECIPROCAL} | {
-    Ops.FDIV: ClangRenderer.code_for_op[Ops.FDIV]}
-IN_SESSION += [(PatternMatcher, "rewrite", _rewrite_exactly), (OpenCLRenderer, "code_for_op", _DIVIDING)]
+IN_SESSION.extend([(PatternMatcher, "rewrite", _rewrite_exactly), *_spellings(CStyleLanguage)])

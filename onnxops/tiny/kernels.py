@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tinygrad import codegen, schedule
 from tinygrad.device import CompileError
 from tinygrad.engine import realize
@@ -23,6 +24,7 @@ from tinygrad.runtime import ops_cpu
 from tinygrad.runtime.support.compiler_cpu import ClangCompiler
 from tinygrad.uop.ops import Ops, UOp
 
+from .. import dtypes
 from ..compiler import clang
 from .locking import IN_SESSION, in_session, state
 
@@ -44,9 +46,17 @@ class _Recent(dict[Any, Any]):
 _schedules, _programs, _runtimes = _Recent(256), _Recent(2048), _Recent(2048)
 
 
-def unaligned(source: str) -> str:
-    """A slice of a buffer may start anywhere, and an aligned vector load from it would crash."""
-    return re.sub(r"aligned\(\d+\),ext_vector_type", "aligned(1),ext_vector_type", source)
+def repaired(source: str) -> str:
+    """A slice of a buffer may start anywhere, so no vector is aligned. bfloat16, which a kernel only loads and stores,
+    becomes its bits: clang would call a library for it that tinygrad does not link."""
+    source = re.sub(r"aligned\(\d+\),ext_vector_type", "aligned(1),ext_vector_type", source)
+    source = re.sub(r'\(__bf16\)\((-?)(?:([\d.]+(?:e[-+]?\d+)?)f?|__builtin_(inf|nan)f\("*\))\)', _bits, source)
+    return re.sub(r"\b__bf16\b", "unsigned short", source)
+
+
+def _bits(constant: re.Match[str]) -> str:
+    value = float("".join(constant.groups("")))
+    return f"(unsigned short){np.array(value, dtypes.BFLOAT16).view(np.uint16)}"
 
 
 def _run(command: tuple[str, ...], source: str = "") -> bytes:
@@ -70,8 +80,8 @@ def _host_has_clang() -> bool:
 
 def _compile(compiler: ClangCompiler, source: str) -> bytes:
     if not in_session() and _host_has_clang():
-        return _hosts_compile(compiler, unaligned(source))
-    return _run((*_command(compiler), "-c"), unaligned(source))
+        return _hosts_compile(compiler, repaired(source))
+    return _run((*_command(compiler), "-c"), repaired(source))
 
 
 def _worker_pool() -> Any:

@@ -9,7 +9,7 @@ from tinygrad import Tensor, UOp
 from tinygrad import tensor as tensor_module
 from tinygrad.uop.ops import Ops
 
-from .locking import IN_SESSION, guarded_read, in_session, overriding, session
+from .locking import IN_SESSION, can_read, guarded_read, in_session, overriding, session
 
 
 @contextlib.contextmanager
@@ -22,16 +22,31 @@ def keeping_gradients() -> Iterator[None]:
         yield
 
 
+def must_stay_lazy() -> bool:
+    """Whether gradients or a TinyJit may depend on values not being computed yet."""
+    return Tensor._buffer is _read_copy or not can_read()
+
+
 def _read_copy(tensor: Tensor) -> Any:
-    if tensor.uop.has_buffer_identity() or not in_session():
+    if tensor.uop.has_buffer_identity() or not in_session() or not can_read():
         return guarded_read(tensor)
-    with overriding((tensor_module, "_apply_map_to_tensors", _replace_assignments)):
-        return guarded_read(Tensor(tensor.uop.clone()))
+    # A pending assignment will run again when the caller realises, so here it writes to a copy of its buffer.
+    written = {_target(uop) for uop in tensor.uop.toposort() if uop.op is Ops.AFTER and not uop.is_bound_var}
+    copies = {uop: uop.clone() for uop in written if uop.realized is not None}
+    copy = Tensor(tensor.uop.substitute(copies, walk=True).clone())
+
+    def replace_copy(buffers: dict[UOp, UOp], name: str) -> None:
+        copy.uop = buffers[copy.uop]
+
+    with overriding((tensor_module, "_apply_map_to_tensors", replace_copy)):
+        copy.realize()
+    return guarded_read(copy)
 
 
-def _replace_assignments(buffers: dict[UOp, UOp], name: str) -> None:
-    """An assignment must not run twice, so those are still replaced."""
-    _replace({uop: buffer for uop, buffer in buffers.items() if uop.op in (Ops.AFTER, Ops.COPY)}, name)
+def _target(uop: UOp) -> UOp:
+    while uop.op in (Ops.AFTER, Ops.BITCAST):
+        uop = uop.src[0].base
+    return uop
 
 
 def _replace(buffers: dict[UOp, UOp], name: str) -> None:

@@ -13,7 +13,7 @@ from tinygrad.device import Compiler
 from tinygrad.renderer.cstyle import ClangRenderer
 from tinygrad.uop.ops import Ops
 
-from .kernels import trim_caches, unaligned
+from .kernels import repaired, trim_caches
 from .locking import Cache, Unreadable, deferring_checks, in_session, overriding, session, state
 from .tensors import numpy_dtype, tiny_dtype
 
@@ -119,7 +119,7 @@ def _schedule(inputs: list[UOp], results: Sequence[Any], checks: list[Tensor]) -
         if any(buffer.input is not None or buffer.data is not None for buffer in written):
             return None
         buffers = tuple(index(operands[slot]) for slot in program.arg.globals)
-        rendered.kernels.append(Kernel(unaligned(program.src[2].arg), program.arg.function_name, buffers))
+        rendered.kernels.append(Kernel(repaired(program.src[2].arg), program.arg.function_name, buffers))
 
     for position, output in enumerate(rendered.outputs):
         if isinstance(output, Output) and (data := rendered.buffers[output.buffer].data) is not None:
