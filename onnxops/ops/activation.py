@@ -138,7 +138,10 @@ def softmax(x: Tensor, axis: int) -> Tensor:
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
     shifted = x - special.opaque(x.max(axis, keepdim=True).detach())
-    return shifted - total(shifted.exp(), (axis % x.ndim,)).log()
+    peaks, axes = shifted.eq(0).cast(x.dtype), (axis % x.ndim,)
+    # The peak's 1 is kept out of the sum, where it would swallow the small terms that its own result is made of.
+    others = total(special.opaque(shifted.exp() - peaks), axes) + special.opaque(total(peaks, axes) - 1)
+    return shifted - special.log1p(others)
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:

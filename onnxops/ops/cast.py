@@ -30,6 +30,8 @@ def convert(x: Value, dtype: np.dtype, saturate: int = 1, round_mode: str = "up"
     if isinstance(x, Tensor):
         if dtype not in dtypes.NATIVE:
             return NotImplemented
+        if dtypes.is_float(source) and dtype.kind in "iu":
+            x = x.trunc()  # or tinygrad would push the cast into a `where`, and fail on a NaN constant there
         result = (x.float() if dtypes.BFLOAT16 in (source, dtype) else x).cast(tiny.tiny_dtype(dtype))
         return result if np.can_cast(source, dtype) else result.contiguous()  # tinygrad skips a cast that is undone
     x = np.asarray(x)
@@ -42,7 +44,7 @@ def convert(x: Value, dtype: np.dtype, saturate: int = 1, round_mode: str = "up"
     if dtype in dtypes.NATIVE or dtype.kind == "c":
         return x.astype(dtype)
     if not dtypes.is_float(dtype):
-        return x.astype(np.int64).astype(dtype)
+        return widen(x).astype(dtype)
     x = widen(x) if dtypes.is_float(x.dtype) else x.astype(np.float64)
     if dtype == _E8M0:
         return _power_of_two(x, saturate, round_mode)

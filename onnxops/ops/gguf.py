@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import dtypes
 from ..registry import host_op
+from ..tiny.codebooks import codebook
 from .cast import convert
 
 Array = np.ndarray
@@ -80,6 +81,72 @@ def _nvfp4(b: Array) -> Array:
     return _scaled(_TWICE_FP4[_fields(b[:, 4:], 4, 8)], np.nan_to_num(scales) / 2)
 
 
+def _parts(words: Array, bits: int, count: int) -> Array:
+    """The lowest `count` fields of each word, side by side."""
+    return (words[..., None] >> bits * np.arange(count) & 2**bits - 1).reshape(len(words), -1)
+
+
+def _words(data: Array, size: int) -> Array:
+    return data.copy().view(f"<u{size}").astype(np.int64)
+
+
+def _with_parity(signs: Array) -> Array:
+    """Seven sign bits imply the eighth, which makes their count even."""
+    return signs + 128 * (_parts(signs, 1, 7).reshape(*signs.shape, 7).sum(-1) & 1)
+
+
+def _signed_rows(table: Array, indices: Array, signs: Array, scales: Array) -> Array:
+    """Rows of a codebook, where each byte of `signs` negates some of eight values."""
+    return _scaled(table[indices].reshape(len(indices), -1) * (1 - 2 * _parts(signs, 1, 8)), scales)
+
+
+def _xxs(table: Array, indices: Array, words: Array, step: Array) -> Array:
+    """Each word has four groups of signs, and a scale."""
+    scales = step * (0.5 + (words >> 28)).astype(np.float32)
+    return _signed_rows(table, indices, _with_parity(_parts(words, 7, 4)), scales)
+
+
+def _iq2_xxs(b: Array) -> Array:
+    words = _words(b[:, 2:], 4)
+    return _xxs(codebook("iq2xxs", 8), _parts(words[:, ::2], 8, 4), words[:, 1::2], _number(b, 0) / 4)
+
+
+def _iq2_scales(b: Array) -> Array:
+    return _number(b, 0) / 8 * (2 * _fields(b[:, -8:], 4, 1) + 1)
+
+
+def _iq2_xs(b: Array) -> Array:
+    words = _words(b[:, 2:66], 2)
+    return _signed_rows(codebook("iq2xs", 8), words & 511, _with_parity(words >> 9), _iq2_scales(b))
+
+
+def _iq2_s(b: Array) -> Array:
+    indices = b[:, 2:34] + 256 * _fields(b[:, 66:74], 2, 1)
+    return _signed_rows(codebook("iq2s", 8), indices, b[:, 34:66], _iq2_scales(b))
+
+
+def _iq3_s(b: Array) -> Array:
+    indices, scales = b[:, 2:66] + 256 * _fields(b[:, 66:74], 1, 1), 2 * _fields(b[:, 106:], 4, 1) + 1
+    return _signed_rows(codebook("iq3s", 4), indices, b[:, 74:106], _number(b, 0) * scales)
+
+
+def _iq1(low: Array, high: Array, lowered: Array, scales: Array, step: Array) -> Array:
+    """Rows of -1, 0 and 1, each moved up or down by an eighth."""
+    rows = codebook("iq1s", 8)[low + 256 * high] + (0.125 - 0.25 * lowered)[..., None]
+    return _scaled(rows, step * (2 * scales + 1).astype(np.float32))
+
+
+def _iq1_s(b: Array) -> Array:
+    words = _words(b[:, 34:], 2)
+    return _iq1(b[:, 2:34], _parts(words, 3, 4), np.repeat(words >> 15, 4, 1), words >> 12 & 7, _number(b, 0))
+
+
+def _iq1_m(b: Array) -> Array:
+    nibbles, words = _fields(b[:, 32:48], 4, 1), _words(b[:, 48:], 2)
+    step = ((words >> 12) @ 16 ** np.arange(4)[:, None]).astype(np.uint16).view(np.float16)  # a nibble in each word
+    return _iq1(b[:, :32], nibbles & 7, nibbles >> 3, _parts(words, 3, 4), step.astype(np.float32))
+
+
 _FORMATS: dict[str, tuple[int, int, Callable[[Array], Array]]] = {  # a block's values, its bytes, and its decoder
     "gguf:q1_0": (128, 18, lambda b: _scaled(2 * _fields(b[:, 2:], 1, 1) - 1, _number(b, 0))),
     "gguf:q2_0": (64, 18, lambda b: _scaled(_fields(b[:, 2:], 2, 1) - 1, _number(b, 0))),
@@ -96,6 +163,14 @@ _FORMATS: dict[str, tuple[int, int, Callable[[Array], Array]]] = {  # a block's 
         b, _fields(b[:, 48:], 4, 32) + 16 * _fields(b[:, 16:48], 1, 32))),
     "gguf:q6_k": (256, 210, _q6_k),
     "gguf:q8_k": (256, 292, lambda b: _scaled(b[:, 4:260].view(np.int8), _number(b, 0, "<f4"))),
+    "gguf:iq1_s": (256, 50, _iq1_s),
+    "gguf:iq1_m": (256, 56, _iq1_m),
+    "gguf:iq2_xxs": (256, 66, _iq2_xxs),
+    "gguf:iq2_xs": (256, 74, _iq2_xs),
+    "gguf:iq2_s": (256, 82, _iq2_s),
+    "gguf:iq3_xxs": (256, 98, lambda b: _xxs(
+        codebook("iq3xxs", 4), b[:, 2:66], _words(b[:, 66:], 4), _number(b, 0) / 2)),
+    "gguf:iq3_s": (256, 110, _iq3_s),
     "gguf:iq4_nl": (32, 18, lambda b: _scaled(_CURVE[_fields(b[:, 2:], 4, 16)], _number(b, 0))),
     "gguf:iq4_xs": (256, 136, _iq4_xs),
     "gguf:tq1_0": (256, 54, _tq1_0),

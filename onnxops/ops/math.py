@@ -13,7 +13,7 @@ from ..graph import Value
 from ..registry import host_op, op
 from ..tiny.peek import peek
 from . import special
-from .cast import widen
+from .cast import convert, widen
 from .common import in_float32
 from .either import dtype_of
 from .elementwise import Function, binary, check_operands, in_own_type, unary, variadic
@@ -53,6 +53,8 @@ def _safe_divisor(a: Tensor, b: Tensor) -> Tensor:
     """`b`, with 1 in place of 0 and -1: the processor traps on a / 0 and on INT_MIN / -1."""
     if tiny.can_read():
         _check_divisor(a, b)
+    elif a.numel():
+        tiny.defer_check(b.eq(0))
     return (b.eq(0) if dtypes.is_unsigned(b.dtype) else b.eq(0) | b.eq(-1)).where(1, b)
 
 
@@ -77,7 +79,7 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
     if x.is_floating_point():
         return special.power(x, y.cast(x.dtype))
     if y.is_floating_point():
-        return special.power(x.double(), y.double()).cast(x.dtype)
+        return convert(special.power(x.double(), y.double()), dtype_of(x))
     outside = (y < 0) | (y > 63)  # there only the powers of 0, 1 and -1 fit, and parity decides them
     result = special.whole_power(x, outside.where((y & 1) + 2, y).cast(dtypes.int32), 6)
     return ((y < 0) & x.ne(1) & x.ne(-1)).where(0, result)

@@ -19,17 +19,25 @@ from .reduce import cum_sum
 
 
 def _draw(ctx: Context, shape: Sequence[int], normal: bool = False) -> Value:
-    """Standard normal draws, or uniform ones in [0, 1), as a float64 array.
-
-    TinyJit would replay an array forever, so under it they are a Tensor from tinygrad's generator.
-    """
+    """Standard normal draws, or uniform ones in [0, 1): a float64 array or, under TinyJit, a float32 Tensor."""
     if any(size < 0 for size in shape):
         raise ValueError(f"{list(shape)} is not a valid shape")
     limits.check_allocation(8 * math.prod(shape))
-    if tiny.capturing():
-        return (Tensor.randn if normal else Tensor.rand)(*shape, device=ctx.device, dtype="float32")
-    generator = ctx.rng()
-    return (generator.standard_normal if normal else generator.random)(tuple(shape))
+    if not tiny.capturing() or 0 in shape:
+        generator = ctx.rng()
+        return (generator.standard_normal if normal else generator.random)(tuple(shape))
+    draws = _replayable(ctx, shape)
+    if normal:  # Box and Muller's transform
+        draws = (-2 * (1 - draws).log()).sqrt() * (2 * math.pi * _replayable(ctx, shape)).sin()
+    return draws
+
+
+def _replayable(ctx: Context, shape: Sequence[int]) -> Tensor:
+    """Uniform draws whose key moves on in each replay. A `Tensor.rand` first met in a capture repeats itself."""
+    key = tiny.to_tensor(ctx.rng().integers(2**63, size=1, dtype=np.uint64), ctx.device)
+    key.assign(key + 1).realize()
+    counts = Tensor.arange(math.prod(shape), dtype="uint64")
+    return ((counts.threefry(key.expand(counts.shape)) >> 40).float() * 2.0**-24).reshape(tuple(shape))
 
 
 def _dtype(code: int | None, like: Value) -> np.dtype:

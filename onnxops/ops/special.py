@@ -22,7 +22,7 @@ _HUGE = 1e8  # from here on, x * x + 1 is x * x even in float64
 
 def opaque(x: Tensor) -> Tensor:
     """`x`, hidden from the algebra that makes (x + y) - y into x. It is on when a caller realises a lazy result."""
-    return x.isnan().where(math.nan, x)
+    return x.isnan().where(-x, x)
 
 
 def divide(a: Tensor, b: Tensor | float) -> Tensor:
