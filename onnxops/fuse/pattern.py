@@ -82,7 +82,7 @@ class Match:
         self.emitted: list[Node] = []
         self.baked: set[str] = set()
         # Constants of shape [1, 1] raise the rank of a result, so a rule must keep this one.
-        self.number_rank = max((np.ndim(self.value(name)) for name in found.numbers), default=0)
+        self.number_rank = max((np.asarray(self.value(name)).ndim for name in found.numbers), default=0)
 
     def __getitem__(self, key: str) -> str:
         return self._found.names[key]

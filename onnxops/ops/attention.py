@@ -75,7 +75,7 @@ def attend(b: Builder, q: Value, k: Value, v: Value, bias: Value, scale: float |
 
     scaled = b.MatMul(grouped(q), b.Unsqueeze(b.Transpose(k, perm=[0, 1, 3, 2]), [2]))
     if scale != 1:
-        scaled = b.Mul(scaled, like(b, default_scale(size) if scale is None else scale, q))
+        scaled = b.Mul(scaled, like(b, 1 / math.sqrt(max(int(size), 1)) if scale is None else scale, q))
     capped = b.Mul(b.Tanh(b.Div(scaled, like(b, softcap, q))), like(b, softcap, q)) if softcap else scaled
     biased = capped if bias is None else b.Add(capped, grouped(bias))
     weights = cast(b, b.Softmax(cast(b, biased, softmax_dtype or b.dtype(q)), axis=-1), b.dtype(q))
@@ -83,13 +83,8 @@ def attend(b: Builder, q: Value, k: Value, v: Value, bias: Value, scale: float |
     return Attended(*map(ungrouped, (output, scaled, capped, biased, weights)))
 
 
-def default_scale(size: Any) -> float:
-    return 1 / math.sqrt(max(int(size), 1))
-
-
-def _mask_as_bias(b: Builder, mask: Value, total: Any, dtype: np.dtype) -> Value:
-    hidden = np.array(-np.inf, dtype)
-    bias = restrict(b, None, [mask], hidden) if b.dtype(mask) == dtypes.BOOL else cast(b, mask, dtype)
+def _mask_as_bias(b: Builder, mask: Value, total: Any, hidden: np.ndarray) -> Value:
+    bias = restrict(b, None, [mask], hidden) if b.dtype(mask) == dtypes.BOOL else cast(b, mask, hidden.dtype)
     if bias.ndim and bias.shape[-1] < total:
         bias = b.Concat(bias, b.Expand(hidden, [*bias.shape[:-1], total - bias.shape[-1]]), axis=-1)
     return bias
@@ -103,7 +98,7 @@ def attention(b: Builder, q: Value, k: Value, v: Value, mask: Value = None, past
               right_window_size: int = -1) -> tuple[Value, ...]:
     if (past_key is None) != (past_value is None) or qk_matmul_output_mode not in range(4):
         raise ValueError("past_key and past_value go together, and qk_matmul_output_mode is from 0 to 3")
-    packed, dtype = q.ndim == 3, b.dtype(q)
+    packed, dtype, q = q.ndim == 3, b.dtype(q), widen(b, q)
     if packed:
         q, k, v = split_heads(b, q, q_num_heads), split_heads(b, k, kv_num_heads), split_heads(b, v, kv_num_heads)
     offset = 0
@@ -112,26 +107,22 @@ def attention(b: Builder, q: Value, k: Value, v: Value, mask: Value = None, past
     elif valid_keys is not None:
         offset = b.Sub(per_batch(b, valid_keys), q.shape[2])
 
-    keys, hidden = b.Range(0, k.shape[2], 1), np.array(-np.inf, dtype)
+    keys, hidden = b.Range(0, k.shape[2], 1), like(b, -np.inf, q)
     conditions = band(b, query_positions(b, q.shape[2], offset), keys, left_window_size,
                       0 if is_causal else right_window_size)
     if valid_keys is not None:
         conditions.append(b.Less(keys, per_batch(b, valid_keys)))
-    bias = restrict(b, None if mask is None else _mask_as_bias(b, mask, k.shape[2], dtype), conditions, hidden)
+    bias = restrict(b, None if mask is None else _mask_as_bias(b, mask, k.shape[2], hidden), conditions, hidden)
 
-    scaled_q, scaled_k = q, k
-    if dtype in dtypes.HALVES:  # the spec scales both before their product, which could overflow
-        scale = default_scale(q.shape[3]) if scale is None else scale
-        root = math.sqrt(abs(scale))
-        scaled_q, scaled_k, scale = b.Mul(q, like(b, math.copysign(root, scale), q)), b.Mul(k, like(b, root, k)), 1
-    result = attend(b, scaled_q, scaled_k, v, bias, scale, softcap,
+    result = attend(b, q, widen(b, k), v, bias, scale, softcap,
                     dtypes.from_code(softmax_precision) if softmax_precision else None)
     y, weights = result.output, result.weights
     if mask is not None or valid_keys is not None or left_window_size >= 0:  # a query may be left with no key
         blind = b.Equal(b.ReduceMax(bias, [-1]), hidden)
-        y, weights = (b.Where(blind, like(b, 0, x), x) for x in (y, weights))
+        y = b.Where(blind, like(b, 0, y), y)
+        weights = b.Where(blind, like(b, 0, y), weights) if qk_matmul_output_mode == 3 else None
     scores = (result.scaled, result.capped, result.biased, weights)[qk_matmul_output_mode]
-    return merge_heads(b, y) if packed else y, k, v, scores
+    return cast(b, merge_heads(b, y) if packed else y, dtype), k, v, cast(b, scores, dtype)
 
 
 def rotate(b: Builder, x: Value, cos: Value, sin: Value, interleaved: int) -> Value:

@@ -87,7 +87,7 @@ class _TensorBuilder:
         data = [arg for position, arg in enumerate(args) if not found.main.const(position)]
         on_host = not any(isinstance(arg, Tensor) for arg in data) or any(
             isinstance(arg, np.ndarray) and arg.dtype not in dtypes.NATIVE for arg in data)
-        results = NotImplemented
+        results: Any = NotImplemented
         if found.tensor and not (found.host and on_host):
             results = self._call(found.tensor, node, args, lambda value: tiny.to_tensor(value, self._device))
         if results is NotImplemented:

@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import dtypes
 from ..graph import Value
+from ..registry import Context
 from .common import axis_of
 from .composite import Builder, cast, composite, like, widen
 
@@ -40,33 +41,35 @@ def _inverse_deviation(b: Builder, x: Value, axes: list[int], epsilon: float) ->
 
 
 def _skip_norm(b: Builder, x: Value, skip: Value, scale: Value, shift: Value, bias: Value, epsilon: float,
-               center: int) -> tuple[Value, ...]:
-    total = add_bias(b, b.Add(widen(b, x), widen(b, skip)), bias)
-    y = _norm(b, total, scale, shift, [-1], epsilon, center)
-    mean = b.ReduceMean(total, [-1]) if center else b.Expand(like(b, 0, total), [*total.shape[:-1], 1])
-    inverse = _inverse_deviation(b, b.Sub(total, mean), [-1], epsilon)
+               ctx: Context, center: int) -> tuple[Value, ...]:
+    total = b.Add(add_bias(b, widen(b, x), bias), widen(b, skip))
+    y, mean, inverse = _norm(b, total, scale, shift, [-1], epsilon, center), None, None
+    if any(ctx.node.outputs[1:3]):
+        mean = b.ReduceMean(total, [-1]) if center else b.Expand(like(b, 0, total), [*total.shape[:-1], 1])
+        inverse = _inverse_deviation(b, b.Sub(total, mean), [-1], epsilon)
     return (cast(b, y, b.dtype(x)), cast(b, mean, dtypes.FLOAT32), cast(b, inverse, dtypes.FLOAT32),
             cast(b, total, b.dtype(x)))
 
 
 @composite("SkipLayerNormalization", domain=DOMAIN)
 def skip_layer_norm(b: Builder, x: Value, skip: Value, scale: Value, shift: Value = None, bias: Value = None, *,
-                    epsilon: float = 1e-12) -> tuple[Value, ...]:
-    return _skip_norm(b, x, skip, scale, shift, bias, epsilon, center=1)
+                    epsilon: float = 1e-12, ctx: Context) -> tuple[Value, ...]:
+    return _skip_norm(b, x, skip, scale, shift, bias, epsilon, ctx, center=1)
 
 
 @composite("SkipSimplifiedLayerNormalization", domain=DOMAIN)
 def skip_rms_norm(b: Builder, x: Value, skip: Value, scale: Value, bias: Value = None, *,
-                  epsilon: float = 1e-12) -> tuple[Value, ...]:
-    return _skip_norm(b, x, skip, scale, None, bias, epsilon, center=0)
+                  epsilon: float = 1e-12, ctx: Context) -> tuple[Value, ...]:
+    return _skip_norm(b, x, skip, scale, None, bias, epsilon, ctx, center=0)
 
 
 @composite("SimplifiedLayerNormalization")  # onnxruntime puts it in the default domain
 def simplified_layer_norm(b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5,
-                          stash_type: int = 1) -> tuple[Value, Value]:
+                          stash_type: int = 1, ctx: Context) -> tuple[Value, Value]:
     axes, x = list(range(axis_of(axis, x.ndim), x.ndim)), widen(b, x)
-    return (cast(b, _norm(b, x, scale, None, axes, epsilon, center=0), b.dtype(scale)),
-            cast(b, _inverse_deviation(b, x, axes, epsilon), dtypes.from_code(stash_type)))
+    y = _norm(b, x, scale, None, axes, epsilon, center=0)
+    inverse = _inverse_deviation(b, x, axes, epsilon) if any(ctx.node.outputs[1:]) else None
+    return cast(b, y, b.dtype(scale)), cast(b, inverse, dtypes.from_code(stash_type))
 
 
 @composite("EmbedLayerNormalization", domain=DOMAIN)

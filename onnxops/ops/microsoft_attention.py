@@ -9,7 +9,17 @@ from .. import dtypes
 from ..consts import Const
 from ..graph import Value
 from .attention import (
-    Attended, attend, band, merge_heads, per_batch, query_positions, restrict, rotary_embedding, rotate, split_heads)
+    Attended,
+    attend,
+    band,
+    merge_heads,
+    per_batch,
+    query_positions,
+    restrict,
+    rotary_embedding,
+    rotate,
+    split_heads,
+)
 from .composite import Builder, cast, composite, widen
 from .microsoft import DOMAIN, refuse
 from .microsoft_quantized import matmul_integer_to_float

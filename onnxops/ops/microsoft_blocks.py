@@ -31,7 +31,8 @@ def matmul_n_bits(x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | Non
     """`accuracy_level` only permits rounding `x`, which this form never does."""
     refuse(weight_prepacked=weight_prepacked)
     blocks = -(-K // max(block_size, 1))
-    if x.shape[-1] != K or weight.numel() * len(_shifts(bits)) != N * blocks * block_size or scales.numel() != N * blocks:
+    sizes = x.shape[-1], weight.numel() * len(_shifts(bits)), scales.numel()
+    if sizes != (K, N * blocks * block_size, N * blocks):
         raise ValueError(f"the shapes do not fit K={K} and N={N} in blocks of {block_size} with {bits} bits")
 
     def spread(values: Tensor) -> Tensor:

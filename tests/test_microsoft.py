@@ -1,0 +1,159 @@
+"""The com.microsoft ops, but for attention, against onnxruntime."""
+import ml_dtypes
+import numpy as np
+import pytest
+from support import PATHS, by_onnxruntime, check, check_op, ints, make_model, node, normal
+
+import onnxops
+
+X = normal(2, 3, 8)
+
+
+def check_ms(op, *inputs, **options):
+    return check_op(op, *inputs, domain="com.microsoft", **options)
+
+
+def integers(*shape, dtype=np.uint8, low=None, high=None, seed=0):
+    limits = np.iinfo(dtype)
+    low, high = limits.min if low is None else low, limits.max + 1 if high is None else high
+    return np.random.default_rng([seed, *shape]).integers(low, high, shape).astype(dtype)
+
+
+def scale(value):
+    return np.array(value, np.float32)
+
+
+@pytest.mark.parametrize(("op", "extra"), [("SkipLayerNormalization", 2), ("SkipSimplifiedLayerNormalization", 1)])
+def test_skip_norms(op, extra):
+    check_ms(op, X, normal(3, 8), *(normal(8, seed=i) for i in range(1 + extra)), outputs=4, epsilon=0.1)
+    check_ms(op, *(value.astype(np.float16) for value in (X[0] * 300, X[1], normal(8))))
+
+
+def test_simplified_layer_norm():
+    check_op("SimplifiedLayerNormalization", X, normal(3, 8), axis=1, outputs=2, opset=14)
+
+
+def test_embed_layer_norm():
+    ids, mask = integers(2, 3, dtype=np.int32, low=0, high=5), np.array([[1, 1, 0], [1, 0, 0]], np.int32)
+    words, places, norm = normal(5, 8), normal(6, 8), (normal(8), normal(8, seed=1))
+    check_ms("EmbedLayerNormalization", ids, ids % 2, words, places, normal(2, 8), *norm, mask, outputs=3)
+    check_ms("EmbedLayerNormalization", ids, None, words, places, None, *norm, None, ids[:1], outputs=2)
+
+
+@pytest.mark.parametrize(("op", "bias", "attrs"), [("Gelu", 0, {}), ("BiasGelu", 1, {}), ("FastGelu", 1, {}),
+                                                   ("QuickGelu", 0, {}), ("QuickGelu", 0, {"alpha": 1.0})])
+def test_gelus(op, bias, attrs):
+    check_ms(op, X, *[normal(8)] * bias, **attrs)
+
+
+def test_fused_matmul():
+    check_ms("FusedMatMul", X, normal(2, 3, 5), transA=1, alpha=0.5)
+    check_ms("FusedMatMul", normal(3, 2, 8), normal(5, 2, 8), transBatchA=1, transBatchB=1, transB=1)
+    check_ms("FusedMatMul", normal(8), normal(5, 8), transA=1, transB=1)
+
+
+def test_fused_gemm():
+    check_ms("FusedGemm", X[0], normal(5, 8), normal(5), transB=1, beta=2.0, activation="LeakyRelu",
+             activation_alpha=0.2)
+
+
+@pytest.mark.parametrize("attrs", [{"activation": "Relu"}, {"activation": "Clip", "activation_params": [-1.0, 2.0]},
+                                   {"activation": "HardSigmoid", "activation_params": [0.3, 0.4]}])
+def test_fused_conv(attrs):
+    check_ms("FusedConv", X, normal(4, 3, 3), normal(4), normal(2, 4, 8), pads=[1, 1], constant=[1, 2], **attrs)
+
+
+@pytest.mark.parametrize(("bits", "zeros", "grouped"), [(4, None, False), (4, "packed", False), (4, "float", False),
+                                                        (4, None, True), (2, "packed", False), (8, None, False),
+                                                        (8, "packed", False)])
+def test_matmul_n_bits(bits, zeros, grouped):
+    zero_points = {None: None, "packed": integers(5, -(-3 * bits // 8)), "float": normal(5, 3) + 8}[zeros]
+    depth = 48 if grouped else 40  # the last block may be short
+    groups = np.random.default_rng(0).permutation(np.arange(depth, dtype=np.int32) // 16) if grouped else None
+    check_ms("MatMulNBits", normal(2, 3, depth), integers(5, 3, 2 * bits), normal(5, 3) / 2**bits, zero_points, groups,
+             normal(5), K=depth, N=5, bits=bits, block_size=16, constant=range(1, 6))
+
+
+def test_matmul_n_bits_takes_zero_points_by_group():
+    """onnxruntime 1.32 ignores packed zero points when there is a g_idx, so the oracle is the formula."""
+    x, weight, scales, zeros = normal(2, 32), integers(5, 2, 8), normal(5, 2) / 16, integers(5, 1)
+    groups = np.arange(32, dtype=np.int32) % 2
+    steps, points = (np.stack([v & 15, v >> 4], -1).reshape(5, -1).astype(np.float32) for v in (weight, zeros))
+    check_ms("MatMulNBits", x, weight, scales, zeros, groups, K=32, N=5, block_size=16, constant=range(1, 5),
+             oracle=[x @ ((steps - points[:, groups]) * scales[:, groups]).T])
+
+
+@pytest.mark.parametrize(("bits", "zeros"), [(4, False), (4, True), (8, True), (2, True)])
+def test_gather_packed_blocks(bits, zeros):
+    zero_points = integers(6, -(-3 * bits // 8)) if zeros else None
+    check_ms("GatherBlockQuantized", integers(6, 6 * bits), ints(5, -2, 0, 1).reshape(2, 2), normal(6, 3), zero_points,
+             bits=bits, block_size=16, constant=[0, 2, 3])
+
+
+@pytest.mark.parametrize(("dtype", "gather_axis", "quantize_axis"), [
+    (ml_dtypes.int4, 0, 1), (ml_dtypes.uint4, 1, 1), (ml_dtypes.int4, 1, 0), (ml_dtypes.float8_e4m3fn, 0, -1)])
+def test_gather_narrow_blocks(dtype, gather_axis, quantize_axis):
+    blocks = (2, 20) if quantize_axis == 0 else (20, 2)
+    zeros = integers(*blocks, high=8).astype(dtype) if gather_axis else None
+    check_ms("GatherBlockQuantized", integers(20, 20, high=16).astype(dtype), ints(17, -5, 20, -21).reshape(2, 2),
+             normal(*blocks), zeros, block_size=16, gather_axis=gather_axis, quantize_axis=quantize_axis,
+             constant=[0, 2, 3])
+
+
+def test_integer_matmuls():
+    weight, scales = integers(8, 5, dtype=np.int8, low=-64, high=64), np.abs(normal(5)) / 64
+    zeros = integers(5, dtype=np.int8, low=-4, high=4)
+    check_ms("DynamicQuantizeMatMul", X, weight, scales, zeros, normal(5), constant=[1, 2, 3, 4])
+    check_ms("DynamicQuantizeMatMul", X, weight, scales[:1])
+    check_ms("MatMulIntegerToFloat", integers(2, 3, 8), weight, scale([0.02]), scales, np.uint8([120]), zeros,
+             normal(5))
+    operands = integers(8, 3), scale(0.02), np.uint8(120), weight.T, scales, zeros, integers(5, dtype=np.int32) >> 20
+    check_ms("QGemm", *operands, transA=1, transB=1, alpha=0.5)
+    check_ms("QGemm", *operands, scale(0.05), np.uint8(128), transA=1, transB=1)
+
+
+def test_dynamic_quantize_lstm():
+    """onnxruntime rounds each step's inputs to 8 bits, so the exact oracle is a float LSTM on the same weights."""
+    weight, recurrence = (integers(2, rows, 16, dtype=np.int8, low=-64, high=64) for rows in (8, 4))
+    scales, zeros, bias = np.abs(normal(2, 16)) / 128, np.zeros((2, 16), np.int8), normal(2, 32)
+    feeds = {"x": X, "w": (weight * scales[:, None]).transpose(0, 2, 1).copy(),
+             "r": (recurrence * scales[:, None]).transpose(0, 2, 1).copy(), "b": bias}
+    attrs = {"hidden_size": 4, "direction": "bidirectional"}
+    exact = by_onnxruntime(make_model([node("LSTM", "x w r b", "y h c", **attrs)], feeds, "yhc"), feeds)
+    inputs = X, weight, recurrence, bias, *[None] * 4, scales, zeros, scales, zeros
+    check_ms("DynamicQuantizeLSTM", *inputs, outputs=3, oracle=exact, **attrs)
+    check_ms("DynamicQuantizeLSTM", *inputs, outputs=3, atol=0.02, **attrs)
+
+
+def test_quantize_and_back():
+    check_ms("QuantizeLinear", X, scale([0.01, 0.02, 0.03]), np.int16([1, 2, 3]), axis=1)
+    check_ms("QuantizeLinear", X, scale(0.01))
+    check_ms("DequantizeLinear", integers(2, 3), scale([0.01]), np.uint8([7]))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_qlinear_family(dtype):
+    middle = np.iinfo(dtype).min + 128
+    x = integers(2, 4, 4, 3, dtype=dtype), scale(0.0213), dtype(middle + 3)
+    other = integers(2, 4, 4, 3, dtype=dtype, seed=1), scale(0.0171), dtype(middle - 9)
+    out, unit = (scale(0.0317), dtype(middle + 1)), (scale(1 / 256), dtype(middle - 128))
+    check_ms("QLinearAdd", *x, *other, *out)
+    check_ms("QLinearMul", *x, other[0][0, 0, 0], *other[1:], *out)
+    check_ms("QLinearSigmoid", *x, *unit)
+    check_ms("QLinearLeakyRelu", *x, *out, alpha=0.2)
+    check_ms("QLinearConcat", *out, *x, *other, axis=-1)
+    check_ms("QLinearWhere", normal(4, 3) > 0, *x, *other, *out)
+    check_ms("QLinearGlobalAveragePool", *x, *out, channels_last=1)
+    check_ms("QLinearAveragePool", *x, *out, kernel_shape=[2, 2], pads=[1, 0, 0, 1])
+    for opset in 11, 13:
+        inputs = dict(zip("abcde", map(np.asarray, (*x, *unit))))
+        softmax = node("QLinearSoftmax", "a b c d e", domain="com.microsoft", axis=2, opset=opset)
+        feeds = {"a": inputs.pop("a")}
+        check(make_model([softmax], feeds, weights=inputs), feeds)
+
+
+@pytest.mark.parametrize("jit", PATHS.values())
+def test_an_unknown_activation_is_refused(jit):
+    model = make_model([node("FusedGemm", "x x", domain="com.microsoft", activation="Shape")], {"x": normal(2, 2)})
+    with pytest.raises(onnxops.NodeError, match="activation"):
+        onnxops.load(model, jit=jit).arrays([normal(2, 2)])
