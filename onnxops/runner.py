@@ -51,7 +51,9 @@ class Walk:
     def run(self, graph: Graph, feeds: Mapping[str, Value]) -> list[Value]:
         """The outputs of `graph`: Tensors, or arrays where they were computed on the host."""
         with tiny.keeping_gradients() if self.lazy else tiny.session():
-            return self._run(graph, {name: self._enter(name, value) for name, value in feeds.items()}, {})
+            results = self._run(graph, {name: self._enter(name, value) for name, value in feeds.items()}, {})
+            tiny.hand_out(results)
+            return results
 
     def _enter(self, name: str, value: Value) -> Value:
         return value if self._stays_on_host(name, value) else tiny.to_tensor(value, self.device)

@@ -1,15 +1,39 @@
-"""Which lazy Tensors turn into buffers once tinygrad has computed something."""
+"""Lazy Tensors: where they are computed, and which of them turn into buffers then."""
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tinygrad import Tensor, UOp
 from tinygrad import tensor as tensor_module
 from tinygrad.uop.ops import Ops
 
-from .locking import IN_SESSION, can_read, guarded_read, in_session, overriding, session
+from .locking import IN_SESSION, Cache, can_read, guarded_read, in_session, overriding, session, state
+from .tensors import tensors_in
+
+_results: weakref.WeakKeyDictionary[UOp, Cache] = weakref.WeakKeyDictionary()
+
+
+def hand_out(values: Iterable[Any]) -> None:
+    """Marks lazy results, so that reading one later takes a session: it is exact, and safe on any thread."""
+    _results.update((tensor.uop, state.cache) for tensor in tensors_in(values) if not tensor.uop.has_buffer_identity())
+
+
+@functools.wraps(_hosts_realize := Tensor.realize)
+def _realize(*tensors: Tensor, **options: Any) -> Tensor:
+    ours = [_origin(tensor.uop) for tensor in tensors]
+    with session(_results[ours[0]]) if all(uop in _results for uop in ours) else contextlib.nullcontext():
+        return _hosts_realize(*tensors, **options)
+
+
+def _origin(uop: UOp) -> UOp:
+    """Looks through what `Tensor.numpy` adds."""
+    while uop not in _results and uop.op in (Ops.CONTIGUOUS, Ops.CAST):
+        uop = uop.src[0]
+    return uop
 
 
 @contextlib.contextmanager
@@ -64,3 +88,4 @@ def _replace(buffers: dict[UOp, UOp], name: str) -> None:
 
 _BUFFER, _RESHAPE, _hosts_replace = Ops.BUFFER, Ops.RESHAPE, tensor_module._apply_map_to_tensors
 IN_SESSION.append((tensor_module, "_apply_map_to_tensors", _replace))
+Tensor.realize = _realize  # type: ignore[method-assign, assignment]

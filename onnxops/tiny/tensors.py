@@ -78,13 +78,13 @@ def to_numpy(value: Any) -> Any:
 def realize(values: Iterable[Any]) -> None:
     """Computes the Tensors among `values`, and in lists among them."""
     with session():
-        if not is_tracing() and (pending := [t for t in _tensors(values) if t.dtype in _NUMPY and t.numel()]):
+        if not is_tracing() and (pending := [t for t in tensors_in(values) if t.dtype in _NUMPY and t.numel()]):
             Tensor.realize(*pending)
 
 
-def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, list):
-            yield from _tensors(value)
+            yield from tensors_in(value)
         elif isinstance(value, Tensor):
             yield value
