@@ -6,6 +6,7 @@ import os
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +21,11 @@ class Draws:
         self._counts: dict[tuple[str, ...], Iterator[int]] = defaultdict(itertools.count)
 
     def generator(self, node: Node) -> np.random.Generator:
-        own = node.attrs.get("seed")
+        own: Any = node.attrs.get("seed")
         if self.seed is None and own is None:
             return np.random.default_rng(int.from_bytes(os.urandom(16)))  # forked workers differ too
+        count = next(self._counts[node.outputs])
+        if self.seed is None and not count:  # ONNX's examples of a node's own seed come from this generator
+            return np.random.Generator(np.random.RandomState(int(own) % 2**32)._bit_generator)
         identity = zlib.crc32(repr((node.outputs, own)).encode())
-        return np.random.default_rng([(self.seed or 0) % 2**64, identity, next(self._counts[node.outputs])])
+        return np.random.default_rng([(self.seed or 0) % 2**64, identity, count])

@@ -68,7 +68,7 @@ def size_of(x: Value) -> np.ndarray:
 def reshape(x: Value, shape: Const[list[int]], *, allowzero: int = 0, consumed_inputs: Any = None) -> Value:
     sizes = list(shape)
     for axis, size in enumerate(sizes):
-        if not allowzero and axis < x.ndim and size is not x.shape[axis] and size != x.shape[axis] and size == 0:
+        if not allowzero and axis < x.ndim and size is not x.shape[axis] and size == 0:
             sizes[axis] = x.shape[axis]
     count, free = math.prod(x.shape), [axis for axis, size in enumerate(sizes) if size < 0]
     if free:

@@ -10,9 +10,10 @@ typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
+#define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLL _Pragma("clang loop unroll(full)")
-#define VECTORIZE _Pragma("clang loop vectorize(assume_safety)")
+#define VECTORIZE _Pragma("clang loop vectorize(assume_safety) interleave_count(1)")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -43,11 +44,42 @@ typedef struct Team {
   volatile i64 fault;  /* a kernel sets it to refuse its inputs; the run stops after that kernel */
 } Team;
 
-enum { FAULT_INDEX = 1, FAULT_DIVISION = 2, FAULT_VALUE = 3 };
-
 /* A kernel's arguments are a struct of 8-byte fields: pointers, i64 and double. Any size may be 0. */
-#define KERNEL(name, Args) __attribute__((visibility("default"))) void name(const Args *a, Team *team)
+#define KERNEL(name, Args) EXPORT void name(const Args *a, Team *team)
 
 /* Generated element-wise code that a kernel applies, in place, to a finished block of its output while that is
    still in cache. The output is seen as a matrix, and the block is given in its rows and columns. */
 typedef void Epilogue(const void *args, float *block, i64 stride, i64 row, i64 rows, i64 column, i64 columns);
+
+/* Where a kernel's result goes, and the work that was fused after it: add `bias` along the columns, add `residual`,
+   apply `relu`, in that order, and then call `finish`. The first three are set only for kernels that ask for them. */
+typedef struct {
+  float *data;
+  i64 stride;
+  const float *bias, *residual;
+  i64 residual_stride, relu;
+  Epilogue *epilogue;
+  const void *args;
+} Output;
+
+INLINE void finish(const Output *out, i64 row, i64 rows, i64 column, i64 columns) {
+  if (out->epilogue)
+    out->epilogue(out->args, out->data + row * out->stride + column, out->stride, row, rows, column, columns);
+}
+
+/* `v` with the lanes that are `width` apart swapped. */
+INLINE vec swapped(vec v, const int width) {
+  vec result;
+  UNROLL for (int i = 0; i < LANES; i++) result[i] = v[i ^ width];
+  return result;
+}
+
+INLINE float sum_of(vec v) {
+  UNROLL for (int width = LANES / 2; width; width /= 2) v += swapped(v, width);
+  return v[0];
+}
+
+INLINE float peak_of(vec v) {
+  UNROLL for (int width = LANES / 2; width; width /= 2) v = choose(swapped(v, width) > v, swapped(v, width), v);
+  return v[0];
+}

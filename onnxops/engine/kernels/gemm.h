@@ -1,0 +1,172 @@
+/* The heart of matrix products and convolutions: rows of A, read in place, times a packed B.
+
+   B is packed in panels of NR columns, each [depth][NR], with zeros after the last column. A row of A is a list of
+   `taps` runs of floats, so a convolution needs no copy of its windows. Each sum is taken in order from the first
+   term to the last, so how the work is cut never changes a bit. WEIGHT names how B is stored. */
+#pragma once
+#include "scalar.h"
+
+#define MR 6
+#define NV (REGISTERS / 8)
+#define NR (NV * LANES)
+
+#ifdef WEIGHT
+typedef u16 weight;
+#define PASTE(a, b) a##b
+#define WIDEN(kind, x) PASTE(from_, kind)(x)
+INLINE vec load_weights(const weight *p) {
+  vec v;
+  UNROLL for (int i = 0; i < LANES; i++) v[i] = WIDEN(WEIGHT, p[i]);
+  return v;
+}
+#else
+typedef float weight;
+#define load_weights load
+#endif
+
+typedef struct {
+  const float *const *rows;  /* [taps][MR] */
+  i64 taps, depth, offset;   /* `offset` floats are skipped in each run */
+  const weight *b;
+  const char *ahead;  /* fetched into cache meanwhile, `ahead_step` bytes for every four terms */
+  i64 ahead_step;
+  float *c;
+  i64 stride, resume;  /* `resume`: the sums go on from what c holds */
+  const float *bias, *residual;
+  i64 residual_stride, relu;
+} Tile;
+
+#define EACH UNROLL for (int i = 0; i < mr; i++) UNROLL for (int j = 0; j < nv; j++)
+
+INLINE void tile_body(const Tile *t, const int mr, const int nv) {
+  vec acc[MR][NV];
+  EACH acc[i][j] = (vec){0};
+  if (t->resume) EACH acc[i][j] = load(t->c + i * t->stride + j * LANES);
+  UNROLL for (int i = 0; i < mr; i++) UNROLL for (int j = 0; j < nv * LANES; j += 16) {
+    __builtin_prefetch(t->c + i * t->stride + j, 1);
+    if (t->residual) __builtin_prefetch(t->residual + i * t->residual_stride + j);
+  }
+  const weight *b = t->b;
+  const char *ahead = t->ahead;
+  const i64 depth = t->depth, step = t->ahead_step;
+  for (const float *const *rows = t->rows, *const *end = rows + t->taps * MR; rows < end; rows += MR) {
+    const float *a[MR];
+    UNROLL for (int i = 0; i < mr; i++) a[i] = rows[i] + t->offset + depth;
+#define TERM(k) { \
+      vec w[NV]; \
+      UNROLL for (int j = 0; j < nv; j++) w[j] = load_weights(b + j * LANES); \
+      EACH acc[i][j] += splat(a[i][k]) * w[j]; \
+      b += NR; }
+    i64 k = -depth;
+    _Pragma("nounroll") for (; k < -3; k += 4, ahead += step) {
+      __builtin_prefetch(ahead, 0, 2);
+      TERM(k) TERM(k + 1) TERM(k + 2) TERM(k + 3)
+    }
+    _Pragma("nounroll") for (; k < 0; k++) TERM(k)
+  }
+  if (t->bias) EACH acc[i][j] += load(t->bias + j * LANES);
+  if (t->residual) EACH acc[i][j] += load(t->residual + i * t->residual_stride + j * LANES);
+  if (t->relu) EACH acc[i][j] = choose(acc[i][j] < 0, (vec){0}, acc[i][j]);
+  float *c = t->c;
+  const i64 stride = t->stride;
+  EACH store(c + i * stride + j * LANES, acc[i][j]);
+}
+
+#define TILE(mr, nv) static __attribute__((noinline)) void tile_##mr##_##nv(const Tile *t) { tile_body(t, mr, nv); }
+#define TILES(nv) TILE(1, nv) TILE(2, nv) TILE(3, nv) TILE(4, nv) TILE(5, nv) TILE(6, nv)
+#define NAMES(nv) {tile_1_##nv, tile_2_##nv, tile_3_##nv, tile_4_##nv, tile_5_##nv, tile_6_##nv}
+TILES(1) TILES(2)
+#if NV == 4
+TILES(3) TILES(4)
+static void (*const tiles[NV][MR])(const Tile *) = {NAMES(1), NAMES(2), NAMES(3), NAMES(4)};
+#else
+static void (*const tiles[NV][MR])(const Tile *) = {NAMES(1), NAMES(2)};
+#endif
+
+/* A tile whose columns end inside a vector goes through a copy, so that nothing past them is touched. */
+static void ragged_tile(const Tile *t, i64 mr, i64 columns) {
+  float sums[MR][NR] = {0};
+  Tile whole = {t->rows, t->taps, t->depth, t->offset, t->b, t->ahead, t->ahead_step, sums[0], NR, t->resume};
+  for (i64 i = 0; i < mr && t->resume; i++) memcpy(sums[i], t->c + i * t->stride, columns * 4);
+  tiles[(columns - 1) / LANES][mr - 1](&whole);
+  for (i64 i = 0; i < mr; i++)
+    _Pragma("clang loop vectorize(disable) unroll(disable)") for (i64 j = 0; j < columns; j++) {
+      float sum = t->bias ? sums[i][j] + t->bias[j] : sums[i][j];
+      if (t->residual) sum += t->residual[i * t->residual_stride + j];
+      t->c[i * t->stride + j] = t->relu ? relu(sum) : sum;
+    }
+}
+
+/* How many tiles cover m rows, and where each starts. They are as even as can be: a short one runs slowly. */
+INLINE i64 tile_count(i64 m) { return CEIL_DIV(m, MR); }
+INLINE i64 tile_start(i64 m, i64 tile) {
+  i64 count = tile_count(m), spare = count * MR - m;
+  return m < 2 * MR || spare > count ? m * tile / count : tile * MR - MAX(tile - (count - spare), 0);
+}
+
+/* Fills the table for m rows that are one run each. */
+INLINE void point_at_rows(const float **table, const float *a, i64 stride, i64 m) {
+  for (i64 tile = 0; tile < tile_count(m); tile++)
+    for (i64 i = 0, first = tile_start(m, tile); i < MR; i++) *table++ = a + (first + i) * stride;
+}
+
+#define DEPTH_BLOCK (16384 / NR)  /* terms taken at a time: that much of a panel stays in cache beside A */
+
+/* out[row + i][column + j] for i < m and j < n, with the bias, residual and relu but not the epilogue. `table` is
+   [tile][tap][MR], and `b` is the panel that starts at `column`. */
+static void multiply(const float *const *table, i64 m, i64 taps, i64 depth, const weight *b, i64 n, const Output *out,
+                     i64 row, i64 column) {
+  i64 count = tile_count(m), blocks = MAX(CEIL_DIV(taps * depth, DEPTH_BLOCK), 1), panel = taps * depth * NR;
+  i64 tap_step = CEIL_DIV(taps, blocks), depth_step = taps > 1 ? depth : CEIL_DIV(depth, blocks * 4) * 4;
+  i64 starts[count + 1];
+  for (i64 tile = 0; tile <= count; tile++) starts[tile] = tile_start(m, tile);
+  Tile t = {.stride = out->stride, .residual_stride = out->residual_stride};
+  t.ahead_step = CEIL_DIV(4 * NR * (i64)sizeof(weight), count);
+  for (i64 tap = 0, k = 0, last = 0; !last; taps > 1 ? (tap += tap_step) : (k += depth_step)) {
+    t.taps = MIN(tap_step, taps - tap), t.depth = MIN(depth_step, depth - k), t.offset = k, t.resume = tap || k;
+    last = tap + t.taps == taps && k + t.depth == depth;
+    t.relu = last && out->relu;
+    for (i64 j = 0; j < n; j += NR) {
+      i64 columns = MIN(NR, n - j), done = (tap * depth + k) * NR, size = t.taps * t.depth * NR;
+      t.b = b + j / NR * panel + done;
+      const weight *next = j + NR < n ? t.b + panel : last ? t.b + size : b + done + size;
+      t.bias = last && out->bias ? out->bias + column + j : 0;
+      for (i64 tile = 0; tile < count; tile++) {
+        i64 first = row + starts[tile], mr = starts[tile + 1] - starts[tile];
+        t.rows = table + (tile * taps + tap) * MR;
+        t.c = out->data + first * out->stride + column + j;
+        t.residual = last && out->residual ? out->residual + first * out->residual_stride + column + j : 0;
+        t.ahead = t.ahead_step > 64 ? (const char *)t.b + 2048
+                                    : (const char *)next + tile * t.ahead_step * (t.taps * (t.depth / 4));
+        if (columns % LANES) ragged_tile(&t, mr, columns);
+        else tiles[columns / LANES - 1][mr - 1](&t);
+      }
+    }
+  }
+}
+
+/* An m x n result, cut into tasks of `rows` x `columns`. */
+typedef struct { i64 m, n, rows, columns, down, across, by_columns; } Grid;
+typedef struct { i64 row, rows, column, columns; } Block;
+
+/* `reach` is the floats of A that one more row adds. Threads take neighbouring tasks, and so split whichever of A
+   and B is larger. */
+static Grid cut(i64 m, i64 n, i64 k, i64 reach, i64 threads) {
+  k = MAX(k, 1);
+  i64 most = MAX(MIN(LANES * 8192 / MAX(MIN(reach, DEPTH_BLOCK), 1), 240) / MR, 4) * MR, panels = CEIL_DIV(n, NR);
+  i64 wanted = MAX(MIN(m * n * k >> 17, threads > 1 ? 12 * threads : 1), 1);
+  Grid g = {m, n, .down = CEIL_DIV(m, most), .by_columns = n * k > m * reach};
+  g.down = MAX(g.down, MIN(g.by_columns ? CEIL_DIV(wanted, panels) : wanted, CEIL_DIV(m, 8 * MR)));
+  g.rows = CEIL_DIV(m, g.down * MR) * MR, g.down = CEIL_DIV(m, g.rows);
+  i64 widest = MAX(32768 / (g.rows * NR), 1);  /* a block stays in cache for its epilogue */
+  if (g.by_columns && g.down > 1) widest = MIN(widest, MAX(49152 / (k * NR), 4));
+  g.across = MIN(MAX(CEIL_DIV(wanted, g.down), CEIL_DIV(panels, widest)), panels);
+  g.columns = CEIL_DIV(panels, g.across) * NR, g.across = CEIL_DIV(n, g.columns);
+  return g;
+}
+
+INLINE Block block_of(const Grid *g, i64 index) {
+  i64 row = (g->by_columns ? index % g->down : index / g->across) * g->rows;
+  i64 column = (g->by_columns ? index / g->down : index % g->across) * g->columns;
+  return (Block){row, MIN(g->rows, g->m - row), column, MIN(g->columns, g->n - column)};
+}

@@ -1,0 +1,95 @@
+"""Softmax and the norms. A norm is `Normalize`, then a scale and a bias that become its epilogue."""
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...ops.common import axes_of, axis_of
+from ...ops.shape import flatten
+from ...registry import Context
+from ..native import Unit
+from ..steps import Output, row_stride
+from ..symbols import product
+from ..tracer import Tracer, lowers
+from ..views import View, inverse
+from .matmul import FLOATS, as_rows
+
+
+def _along_rows(t: Tracer, name: str, x: View, axes: Sequence[int], **options: Any) -> Any:
+    """Calls a kernel of norm.c, on rows made of `axes`."""
+    if x.dtype not in FLOATS or not axes:
+        return NotImplemented
+    order = sorted(x.memory_order(), key=lambda axis: axis in axes)
+    laid, outer = x.permute(order), x.ndim - len(axes)
+    rows = as_rows(t, laid.reshape((*laid.shape[:outer], product(laid.shape[outer:]))))
+    out = t.new(rows.shape, x.dtype)
+    t.call(Unit("norm"), name, dict(rows=product(rows.shape[:-1]), n=rows.shape[-1], x=rows, stride=row_stride(rows),
+                                    **options, out=Output(out)), flops=4 * x.size)
+    return out.reshape(laid.shape).permute(inverse(order))
+
+
+@lowers("Softmax", "LogSoftmax", since=13)
+def softmax(t: Tracer, x: View, *, axis: int = -1, ctx: Context) -> Any:
+    return _along_rows(t, "softmax", x, [axis_of(axis, x.ndim)], log=ctx.node.op == "LogSoftmax")
+
+
+@lowers("Softmax", "LogSoftmax")
+def softmax_from_axis_on(t: Tracer, x: View, *, axis: int = 1, ctx: Context) -> Any:
+    if axis in (-1, x.ndim - 1):
+        return softmax(t, x, ctx=ctx)
+    return softmax(t, flatten(x, axis=axis), ctx=ctx).reshape(x.shape) if x.dtype in FLOATS else NotImplemented
+
+
+@lowers("Normalize", domain="onnxops")
+def normalize(t: Tracer, x: View, *, axes: list[int], epsilon: float, center: int) -> Any:
+    return _along_rows(t, "normalize", x, axes_of(axes, x.ndim), center=center, epsilon=float(epsilon))
+
+
+def _affine(t: Tracer, y: Any, scale: View, bias: View | None) -> Any:
+    if y is NotImplemented or scale.ndim > y.ndim or bias is not None and bias.ndim > y.ndim:
+        return NotImplemented
+    y = t.elementwise("{0} * {1}", scale.dtype, y, scale)
+    return y if bias is None else t.elementwise("{0} + {1}", scale.dtype, y, bias)
+
+
+def _from_axis(x: View, axis: int) -> list[int]:
+    return list(range(axis_of(axis, x.ndim), x.ndim))
+
+
+@lowers("LayerNormalization")
+def layer_norm(t: Tracer, x: View, scale: View, bias: View | None = None, *, axis: int = -1, epsilon: float = 1e-5,
+               stash_type: int = 1, ctx: Context) -> Any:
+    if any(ctx.node.outputs[1:]) or scale.dtype != x.dtype:
+        return NotImplemented
+    return _affine(t, normalize(t, x, axes=_from_axis(x, axis), epsilon=epsilon, center=1), scale, bias)
+
+
+@lowers("RMSNormalization")
+def rms_norm(t: Tracer, x: View, scale: View, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Any:
+    return _affine(t, normalize(t, x, axes=_from_axis(x, axis), epsilon=epsilon, center=0), scale, None)
+
+
+def _per_channel(t: Tracer, x: View, values: View) -> View:
+    if values.ndim != 1 or values.shape[0] != x.shape[1]:
+        raise ValueError(f"it needs one value for each of {x.shape[1]} channels, got {list(values.shape)}")
+    return t.Reshape(values, [-1] + [1] * (x.ndim - 2))  # type: ignore[no-any-return]
+
+
+@lowers("InstanceNormalization")
+def instance_norm(t: Tracer, x: View, scale: View, bias: View, *, epsilon: float = 1e-5) -> Any:
+    if x.ndim < 3 or scale.dtype != x.dtype:
+        return NotImplemented
+    y = normalize(t, x, axes=_from_axis(x, 2), epsilon=epsilon, center=1)
+    return _affine(t, y, _per_channel(t, x, scale), _per_channel(t, x, bias))
+
+
+@lowers("BatchNormalization", since=7)
+def batch_norm(t: Tracer, x: View, scale: View, bias: View, mean: View, var: View, *, epsilon: float = 1e-5,
+               momentum: float = 0.9, training_mode: int = 0, spatial: int = 1, ctx: Context) -> Any:
+    if training_mode or not spatial or any(ctx.node.outputs[1:]) or x.ndim < 2 or x.dtype not in FLOATS:
+        return NotImplemented
+    scale, bias, mean, var = (_per_channel(t, x, t.Cast(values, to=1)) for values in (scale, bias, mean, var))
+    factor = t.Div(scale, t.Sqrt(t.Add(var, np.float32(epsilon))))
+    return t.elementwise("({0} - {1}) * {2} + {3}", x.dtype, x, mean, factor, bias)

@@ -1,0 +1,122 @@
+"""What compiling yields. It is all plain data, and holds no weights, so that it can be stored and shared.
+
+A graph runs as a chain of stages. A stage has a plan for each kind of input that it has met; a plan is a table of
+kernel calls, then the nodes that need Python, then the next stage. Most graphs are one stage with one plan.
+"""
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..graph import Node
+from .constants import Recipe
+from .native import Unit
+
+# The sources of a patch, as runtime.c numbers them.
+SIZE, ADDRESS, ARRAY, TABLE, ARENA = range(5)
+# For a value's dims or elements: a number that is expected to stay, a label shared by equal ones, or None.
+Hints = tuple[int | str | None, ...]
+
+
+@dataclass(frozen=True)
+class Input:
+    """A value that a plan uses. Its dims, and with `elements` its elements, are the plan's variables."""
+    name: str
+    dtype: np.dtype | None  # None: anything that a kernel cannot read
+    rank: int = 0
+    elements: bool = False
+    content: bytes | None = None  # baked in
+
+
+@dataclass(frozen=True)
+class Result:
+    """A value that a plan makes. Its dims, then any `elements`, are sizes that `bind` returns, by position."""
+    name: str
+    dtype: np.dtype
+    dims: tuple[int, ...]
+    elements: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One call in a plan."""
+    name: str
+    nodes: tuple[str, ...]  # the labels of the model's nodes that it computes
+    ops: tuple[str, ...]
+    units: tuple[Unit, ...] = field(repr=False)
+    flops: int = field(repr=False)  # a position among the sizes
+    faults: dict[int, str] = field(repr=False)
+
+    @property
+    def source(self) -> str:
+        return "\n".join(unit.source for unit in self.units)
+
+
+@dataclass(frozen=True)
+class HostStep:
+    node: Node
+    bodies: dict[str, Stage]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    inputs: tuple[Input, ...]
+    baked: dict[str, str]  # initializer -> the digest of the value that was relied on
+    binder: str  # Python source: `bind(variables)` returns the sizes, the arena's first, or None if a guard fails
+    table: np.ndarray
+    patches: np.ndarray  # rows of (word, source, index)
+    addresses: tuple[str | tuple[Unit, str], ...]  # constants by key, and functions
+    results: tuple[Result, ...]
+    kernels: tuple[Kernel, ...]
+    renames: dict[str, str]  # new name -> the input that it stands for
+    loads: dict[str, str]  # name -> key, of the constants that host steps read or that are outputs
+    host: tuple[HostStep, ...]
+    rest: Stage | None
+    nodes: int  # how many of the model's nodes the table and its constants account for
+    fusions: dict[str, int]
+
+
+@dataclass(eq=False)
+class Stage:
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+    needs: tuple[str, ...]  # the values that must be passed to it
+    constants: dict[str, str]  # name -> key, for values folded by earlier stages
+    dims: dict[str, Hints]
+    elements: dict[str, Hints] = field(default_factory=dict)
+    plans: tuple[Plan, ...] = ()
+
+
+@dataclass(eq=False)
+class Program:
+    """The model for one choice of outputs and of overridden initializers."""
+    overridden: tuple[str, ...]
+    baked: dict[str, str]
+    shape_like: frozenset[str]
+    fusions: dict[str, int]
+    root: Stage
+
+    def plans(self) -> list[Plan]:
+        found, stages, seen = [], [self.root], {self.root}
+        for stage in stages:
+            for plan in stage.plans:
+                found.append(plan)
+                following = [plan.rest, *(body for step in plan.host for body in step.bodies.values())]
+                stages += [later for later in following if later and later not in seen]
+                seen.update(filter(None, following))
+        return found
+
+
+@dataclass(eq=False)
+class Code:
+    """All that has been compiled for a model. Its clones, and all versions of its weights, share it."""
+    programs: tuple[Program, ...] = ()
+    recipes: dict[str, Recipe] = field(default_factory=dict)
+
+    def plans(self) -> list[Plan]:
+        return [plan for program in self.programs for plan in program.plans()]
+
+    def constants(self) -> set[str]:
+        """The keys of those that plans use."""
+        return {key for plan in self.plans() for key in (*plan.addresses, *plan.loads.values()) if isinstance(key, str)}

@@ -1,0 +1,202 @@
+"""Integers that are known only at run time, such as a batch size or a sentence's length.
+
+A `Sym` is a polynomial over atoms, and carries the value it has in the call being traced. Comparing one answers
+from that value and records a guard, so a plan is valid for just the calls that would have been traced alike.
+"""
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+Terms: TypeAlias = Mapping[tuple[int, ...], int]  # a sorted product of atoms -> its coefficient
+Dim: TypeAlias = "int | Sym"
+
+
+class Symbols:
+    """The atoms and guards of one trace, as the lines of a Python function."""
+
+    def __init__(self) -> None:
+        self._hints: list[int] = []
+        self._signed: list[bool] = []
+        self._lines: dict[str, None] = {}
+        self._atoms: dict[str, Dim] = {}
+        self._interned: dict[frozenset[Any], Sym] = {}
+
+    def atom(self, formula: str, hint: int, signed: bool) -> Dim:
+        if formula not in self._atoms:
+            self._lines[f"a{len(self._hints)} = {formula}"] = None
+            self._hints.append(hint)
+            self._signed.append(signed)
+            self._atoms[formula] = self.make({(len(self._hints) - 1,): 1})
+        return self._atoms[formula]
+
+    def guard(self, condition: str) -> None:
+        self._lines[f"if not {condition}: return None"] = None
+
+    def make(self, terms: Terms) -> Dim:
+        """Equal polynomials are one object, and constant ones are plain ints."""
+        terms = {atoms: factor for atoms, factor in terms.items() if factor}
+        if not any(terms):
+            return terms.get((), 0)
+        key = frozenset(terms.items())
+        if key not in self._interned:
+            value = sum(factor * math.prod(self._hints[a] for a in atoms) for atoms, factor in terms.items())
+            signed = any(factor < 0 or any(self._signed[a] for a in atoms) for atoms, factor in terms.items())
+            self._interned[key] = Sym(self, terms, value, signed)
+        return self._interned[key]
+
+    def source(self, results: Iterable[Dim]) -> str:
+        """A function `bind(v)` from a call's variables to `results`, or to None if a guard fails."""
+        return "\n    ".join(["def bind(v):", *self._lines, f"return [{', '.join(map(formula, results))}]"])
+
+
+def _terms(value: Any) -> Terms:
+    return value.terms if isinstance(value, Sym) else {(): operator.index(value)}
+
+
+def _comparison(holds: str, fails: str, test: Callable[[int, int], bool]) -> Callable[[Sym, Any], bool]:
+    def compare(self: Sym, other: Any) -> bool:
+        if not isinstance(other, Sym) and not hasattr(other, "__index__"):
+            return NotImplemented  # type: ignore[no-any-return]
+        gap = self - other
+        result = test(hint(gap), 0)
+        if isinstance(gap, Sym):
+            lowest = gap.terms.get((), 0)
+            if gap.signed or test(lowest, 0) != test(lowest + 1, 0):
+                self.symbols.guard(f"{formula(gap)} {holds if result else fails} 0")
+        return result
+    return compare
+
+
+class Sym:
+    __slots__ = ("hint", "signed", "symbols", "terms")
+
+    def __init__(self, symbols: Symbols, terms: Terms, hint: int, signed: bool) -> None:
+        self.symbols, self.terms, self.hint, self.signed = symbols, terms, hint, signed
+
+    def __add__(self, other: Dim) -> Dim:
+        total = defaultdict(int, self.terms)
+        for atoms, factor in _terms(other).items():
+            total[atoms] += factor
+        return self.symbols.make(total)
+
+    def __mul__(self, other: Dim) -> Dim:
+        total: dict[tuple[int, ...], int] = defaultdict(int)
+        for atoms, factor in self.terms.items():
+            for other_atoms, other_factor in _terms(other).items():
+                total[tuple(sorted(atoms + other_atoms))] += factor * other_factor
+        return self.symbols.make(total)
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __abs__(self) -> Dim:
+        return -self if self < 0 else self
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -(other if isinstance(other, Sym) else int(other))
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _divide(self.symbols, self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _divide(self.symbols, other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - other // self * self
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __index__(self) -> int:
+        """Its value now, which the plan is then valid for alone."""
+        self.symbols.guard(f"{formula(self)} == {self.hint}")
+        return self.hint
+
+    def __repr__(self) -> str:
+        return str(self.hint)  # as it should read in an error message
+
+    __radd__, __rmul__, __hash__ = __add__, __mul__, object.__hash__
+    __eq__ = _comparison("==", "!=", operator.eq)  # type: ignore[assignment]
+    __ne__ = _comparison("!=", "==", operator.ne)  # type: ignore[assignment]
+    __lt__, __ge__ = _comparison("<", ">=", operator.lt), _comparison(">=", "<", operator.ge)
+    __gt__, __le__ = _comparison(">", "<=", operator.gt), _comparison("<=", ">", operator.le)
+
+
+def _divide(symbols: Symbols, top: Dim, bottom: Dim) -> Dim:
+    if bottom == 0:
+        raise ZeroDivisionError("integer division by zero")
+
+    def leading(value: Dim) -> tuple[tuple[int, ...], int]:
+        return max(_terms(value).items(), key=lambda term: (len(term[0]), term[0][::-1]))
+
+    atoms, factor = leading(bottom)
+    quotient: Dim = 0
+    rest = top
+    while not same(rest, 0):  # long division, for as long as it is exact
+        rest_atoms, rest_factor = leading(rest)
+        if rest_factor % factor or Counter(atoms) - Counter(rest_atoms):
+            break
+        part = symbols.make({tuple(sorted((Counter(rest_atoms) - Counter(atoms)).elements())): rest_factor // factor})
+        quotient, rest = quotient + part, rest - part * bottom
+    if same(rest, 0) or not isinstance(rest, Sym) and not isinstance(bottom, Sym):
+        return quotient + hint(rest) // hint(bottom)
+    signed = _signed(top) or _signed(bottom)
+    return symbols.atom(f"({formula(top)}) // ({formula(bottom)})", hint(top) // hint(bottom), signed)
+
+
+def _signed(value: Dim) -> bool:
+    return value.signed if isinstance(value, Sym) else value < 0
+
+
+def hint(value: Dim) -> int:
+    """Its value in the call being traced. This records no guard, so use it only to choose among right ways."""
+    return value.hint if isinstance(value, Sym) else int(value)
+
+
+def formula(value: Dim) -> str:
+    if not isinstance(value, Sym):
+        return str(int(value))
+    return " + ".join("*".join([str(factor)] * (factor != 1 or not atoms) + [f"a{a}" for a in atoms])
+                      for atoms, factor in sorted(value.terms.items()))
+
+
+def same(a: Dim, b: Dim) -> bool:
+    """Whether the two are equal in every call. This records no guard."""
+    return a is b or not isinstance(a, Sym) and not isinstance(b, Sym) and a == b
+
+
+def all_same(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def product(values: Iterable[Dim]) -> Dim:
+    return math.prod(values)  # type: ignore[arg-type]
+
+
+def largest(*values: Dim) -> Dim:
+    """As `max`, with no guard."""
+    symbolic = {formula(value): value for value in values if isinstance(value, Sym)}
+    if not symbolic or all(same(value, values[0]) for value in values):
+        return max(values) if not symbolic else values[0]
+    fixed = [str(max(numbers))] if (numbers := [v for v in values if not isinstance(v, Sym)]) else []
+    symbols = next(iter(symbolic.values())).symbols
+    return symbols.atom(f"max({', '.join([*symbolic, *fixed])})", max(map(hint, values)), all(map(_signed, values)))
+
+
+def smallest(*values: Dim) -> Dim:
+    """As `min`, with no guard."""
+    return -largest(*(-value for value in values))
+
+
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    return (a + b - 1) // b

@@ -1,0 +1,210 @@
+"""Applies one node to traced values, in the cheapest way that fits.
+
+In order: fold it; compute it on symbolic integers; make a view; lower it to our kernels; expand it into other ops;
+have tinygrad generate kernels from its Tensor form; or leave it to Python.
+"""
+from __future__ import annotations
+
+import functools
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .. import dtypes
+from ..errors import OnnxError
+from ..graph import Node, Value
+from ..ops.composite import NEWEST
+from ..ops.shape import VIEWS
+from ..registry import SMALL, Context, Form, Op, Operators
+from . import generic, integers
+from .constants import Constants
+from .emitter import Emitter, Ints, Opaque
+from .plan import Input, Stage
+from .symbols import Dim, Sym, formula, hint
+from .target import Target
+from .views import View
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+LOWERINGS: dict[tuple[str, str], dict[int, Form]] = defaultdict(dict)
+SPECIALISED_PLANS = 3  # from this many plans on, an op that needs a plan for each shape goes to numpy if it can
+
+
+def lowers(*names: str, since: int = 1, domain: str = "", raw: bool = False) -> Callable[[_F], _F]:
+    """Registers `function(tracer, *inputs, **attrs)`, written like an op but on Views, whose dims may be Syms.
+
+    It returns NotImplemented for what it does not cover, as it is taken to for attributes that it does not name.
+    A `raw` one also gets Ints as they are, and constants of types that no kernel computes in.
+    """
+    def register(function: _F) -> _F:
+        for name in names:
+            LOWERINGS[domain, name][since] = Form(function, structural=raw)
+        return function
+    return register
+
+
+class NeedsValue(Exception):  # noqa: N818
+    """The node needs a value in Python that this plan's kernels have yet to compute."""
+
+
+class NeedsHost(Exception):  # noqa: N818
+    """No kernel can compute the node."""
+
+
+class Tracer(Emitter):
+    def __init__(self, stage: Stage, given: dict[str, Value], shape_like: frozenset[str], operators: Operators,
+                 constants: Constants, target: Target, precision: str | None, cache: Any) -> None:
+        super().__init__(constants, target, precision)
+        self.stage, self.given, self.shape_like, self.cache = stage, given, shape_like, cache
+        self.inputs: dict[str, Input] = {}
+        self._operators, self._standard = operators, Operators()
+        self._labelled: dict[tuple[str, int], Dim] = {}
+
+    def input(self, name: str) -> View | Opaque:
+        value = self.given[name]
+        if not isinstance(value, np.ndarray) or value.dtype not in dtypes.NATIVE:
+            self.inputs[name] = Input(name, None)
+            return Opaque(input=name)
+        self.inputs[name] = Input(name, value.dtype, value.ndim)
+        usual = tuple(1 if size == 1 else None for size in value.shape)
+        return self.outside(self._variables(name, 0, value.shape, self.stage.dims.get(name, usual)), value.dtype,
+                            input=name)
+
+    def _variables(self, name: str, part: int, values: Sequence[int], hints: Sequence[Any]) -> list[Dim]:
+        """For an input's dims (part 0) or its elements (part 1)."""
+        result: list[Dim] = []
+        for index, value in enumerate(values):
+            place = f"v[{list(self.inputs).index(name)}][{part}][{index}]"
+            label = hints[index] if len(hints) == len(values) else None
+            known = value if label == value else self._labelled.get((label, value))  # type: ignore[arg-type]
+            if known is None:
+                known = self.symbols.atom(place, value, signed=bool(part))
+                if isinstance(label, str):
+                    self._labelled[label, value] = known
+            else:
+                self.symbols.guard(f"{place} == {formula(known)}")
+            result.append(known)
+        return result
+
+    def as_ints(self, value: Value) -> np.ndarray | None:
+        """The elements of a small integer value, if they can be known without running a kernel."""
+        if isinstance(value, Ints):
+            return value.array
+        if not self.is_natural(value) or value.dtype.kind not in "iub" or hint(value.size) > SMALL:
+            return None
+        if (name := value.buffer.input) is None:
+            return np.array(self.peek(value), np.int64 if value.dtype.kind == "b" else None).astype(object)
+        self.inputs[name] = replace(self.inputs[name], elements=True)
+        shape = tuple(map(int, value.shape))
+        numbers = [int(number) for number in self.given[name].flat]
+        return np.array(self._variables(name, 1, numbers, self.stage.elements.get(name, ())), object).reshape(shape)
+
+    def read(self, value: Value, symbolic: bool = True) -> np.ndarray:
+        """The elements of an input that an op needs in Python. If `symbolic`, they may be Syms."""
+        if (array := self.peek(value)) is not None:
+            return array
+        if (array := self.as_ints(value)) is not None:
+            return array if symbolic else np.array([int(n) for n in array.flat], value.dtype).reshape(array.shape)
+        if not self.is_natural(value):
+            raise NeedsValue
+        name = value.buffer.input
+        tuple(map(int, value.shape))  # guards them
+        self.inputs[name] = replace(self.inputs[name], content=self.given[name].tobytes())
+        return self.given[name]  # type: ignore[no-any-return]
+
+    def apply(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
+        """The outputs of one of the model's nodes."""
+        self.node = node
+        try:
+            results = self._apply(node, self._operators[node], args)
+            if any(node.outputs[len(results):]) and not node.graphs:
+                raise ValueError(f"it gives {len(results)} outputs, and the node asks for {len(node.outputs)}")
+        except (OnnxError, NeedsValue, NeedsHost):
+            raise
+        except Exception as error:
+            raise node.error([self.given.get(arg.input or "") if isinstance(arg, Opaque) else arg for arg in args],
+                             error) from error
+        return results
+
+    def dtype(self, value: Value) -> np.dtype:
+        return value.dtype  # type: ignore[no-any-return]
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        """`tracer.Add(a, b)` applies another op, as `ops.composite.Builder` describes."""
+        if not name[0].isupper():
+            raise AttributeError(name)
+        return functools.partial(self._build, name)
+
+    def _build(self, name: str, *inputs: Value, outputs: int = 1, domain: str = "", **attrs: Any) -> Any:
+        args = [self.literal(arg) if isinstance(arg, int | Sym | list | np.ndarray | np.generic) else arg
+                for arg in inputs]
+        node = Node(name, tuple("" if arg is None else "input" for arg in args), ("output",) * outputs,
+                    attrs, domain, NEWEST, self.node.label, self.node.place)
+        results = self._apply(node, self._standard[node], args)
+        return results[0] if outputs == 1 else tuple(results[:outputs])
+
+    def _apply(self, node: Node, op: Op, args: Sequence[Value]) -> Sequence[Value]:
+        given = [arg for arg in args if arg is not None]
+        if op.main.random:
+            raise NeedsHost
+        if not (op.custom or node.graphs or op.host and op.host.random) and all(map(self.key, given)):
+            return self._fold(node, op, args)
+        if any(isinstance(arg, Opaque) for arg in given):
+            raise NeedsHost
+        native = all(arg.dtype in dtypes.NATIVE for arg in given)
+        results = NotImplemented if op.custom else self._lower(node, op, args, native)
+        if results is NotImplemented and native and op.tensor and not op.tensor.structural:
+            if not op.host or len(self.stage.plans) < SPECIALISED_PLANS:
+                results = generic.generate(self, node, op.tensor, args)
+        if results is NotImplemented:
+            raise NeedsHost
+        return results  # type: ignore[no-any-return]
+
+    def _fold(self, node: Node, op: Op, args: Sequence[Value]) -> list[Value]:
+        keys = [self.key(arg) or "" for arg in args]
+        by_value = not op.tensor and node.domain != "onnxops"  # such as NonZero: the result's shape may depend on them
+        self.baked |= self.constants.sources(key for at, key in enumerate(keys) if by_value or op.main.const(at))
+        return [self.constant(key) if key else None for key in self.constants.define(node, keys)]
+
+    def _lower(self, node: Node, op: Op, args: Sequence[Value], native: bool) -> Any:
+        if native and (results := integers.compute(self, node, op, args)) is not NotImplemented:
+            return results
+        if native and op.main.function in VIEWS:
+            return self.invoke(node, op.main, args, self.view)
+        versions = LOWERINGS.get((node.domain, node.op), {})
+        form = versions.get(max((since for since in versions if since <= node.version), default=-1))
+        if form and (native or form.structural) and _takes(form, node):
+            results = self.invoke(node, form, args, (lambda value: value) if form.structural else self.view, self)
+            if results is not NotImplemented:
+                return results
+        if expansion := getattr(op.main.function, "expansion", None):
+            return self.invoke(node, _form_of(expansion), args, lambda value: value, self)
+        return NotImplemented
+
+    def invoke(self, node: Node, form: Form, args: Sequence[Value], move: Callable[[Value], Value], *first: Any) -> Any:
+        """Calls `form` with `first` and then the inputs: its `Const`s read, and the others passed through `move`."""
+        values = [arg if arg is None else convert(self.read(arg)) if (convert := form.const(at)) else move(arg)
+                  for at, arg in enumerate(args, len(first))]
+        while values and values[-1] is None:
+            values.pop()
+        extra = {"ctx": Context(node, "CPU", _needs_host, _needs_host)} if "ctx" in form.parameters else {}
+        result = form.function(*first, *values, **node.attrs, **extra)
+        if result is NotImplemented:
+            return result
+        return [self.literal(value) if isinstance(value, np.ndarray) else value
+                for value in (result if isinstance(result, tuple) else (result,))]
+
+
+_form_of = functools.cache(Form)
+
+
+def _takes(form: Form, node: Node) -> bool:
+    return node.attrs.keys() <= form.parameters.keys() or any(
+        parameter.kind == inspect.Parameter.VAR_KEYWORD for parameter in form.parameters.values())
+
+
+def _needs_host(*args: Any) -> Any:
+    raise NeedsHost
