@@ -23,7 +23,7 @@ def test_gathers_with_negative_indices(seed):
     extents = rng.integers(1, shape + 1)
     extents[axis] = 5
     feeds = {"x": drawn(rng, shape, KINDS[seed]),
-             "i": np.asarray(rng.integers(-shape[axis], shape[axis], (2, 3)[:seed % 3]), [np.int32, np.int64][seed % 2]),
+             "i": np.asarray(rng.integers(-shape[axis], shape[axis], (2, 3)[:seed % 3]), ["i4", "i8"][seed % 2]),
              "e": rng.integers(-shape[axis], shape[axis], extents),
              "n": rng.integers(-shape[:depth], shape[:depth], (3, depth))}
     nodes = [node("Gather", "x i", "a", axis=axis), node("GatherElements", "x e", "b", axis=axis),
@@ -40,7 +40,8 @@ def test_gather_nd_with_batch_dims():
 
 
 def test_gather_keeps_special_values_and_narrow_types():
-    for x in [np.array([np.nan, np.inf, 1, -np.inf], np.float32), np.array([1, 2, 3, 4], ml_dtypes.float8_e4m3fn)]:
+    for x in [np.array([np.nan, np.inf, 1, -np.inf], np.float32), np.arange(4).astype(ml_dtypes.bfloat16),
+              np.arange(4).astype(ml_dtypes.float8_e4m3fn)]:
         check_op("Gather", x, ints(2, -1, 0), oracle=[x[[2, -1, 0]]])
 
 
@@ -80,7 +81,8 @@ def test_gather_under_tinyjit():
 @pytest.mark.parametrize("opset, negative", [(9, [0, 0, 0]), (11, [0, 0, 1])])
 def test_one_hot_counts_from_the_end_since_opset_11(opset, negative):
     want = np.where(np.array([[0, 1, 0], negative, [0, 0, 0]]).T, np.inf, 2).astype(np.float32)
-    check_op("OneHot", np.float32([1.7, -1, 3]), np.float32(3), np.float32([2, np.inf]), axis=0, opset=opset, oracle=[want])
+    check_op("OneHot", np.float32([1.7, -1, 3]), np.float32(3), np.float32([2, np.inf]), axis=0, opset=opset,
+             oracle=[want])
 
 
 @pytest.mark.parametrize("upper, k", [(1, None), (0, -1), (1, 2**40)])

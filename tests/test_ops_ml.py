@@ -23,14 +23,16 @@ def floats(count, seed=0):
 @pytest.mark.parametrize("op, x, attrs", [
     ("Scaler", ints(1, 2, 3, 4).reshape(2, 2), {"offset": [0.5, 1.0], "scale": [2.0, 3.0]}),
     ("Binarizer", normal(2, 3), {"threshold": 0.3}),
-    ("Imputer", np.float32([[np.nan, 1], [2, np.nan]]), {"imputed_value_floats": [7.0, 8.0], "replaced_value_float": np.nan}),
+    ("Imputer", np.float32([[np.nan, 1], [2, np.nan]]),
+     {"imputed_value_floats": [7.0, 8.0], "replaced_value_float": np.nan}),
     ("Imputer", ints(0, 1, -1), {"imputed_value_int64s": [9], "replaced_value_int64": -1}),
     *[("Normalizer", np.float32([[1, -2], [0, 0], [-3, -1]]), {"norm": norm}) for norm in ["MAX", "L1", "L2"]],
     ("OneHotEncoder", WORDS, {"cats_strings": ["b", "a"]}),
     ("OneHotEncoder", np.float32([1, 5]), {"cats_int64s": [5, 1, 2], "zeros": 0}),
     ("CategoryMapper", WORDS, {"cats_strings": ["b", "a"], "cats_int64s": [4, 2]}),
     ("CategoryMapper", ints(2, 3), {"cats_strings": ["b", "a"], "cats_int64s": [4, 2], "default_string": "?"}),
-    ("LabelEncoder", np.float32([np.nan, 0.1, 2]), {"keys_floats": [0.1, np.nan], "values_int64s": [1, 2], "version": 4}),
+    ("LabelEncoder", np.float32([np.nan, 0.1, 2]),
+     {"keys_floats": [0.1, np.nan], "values_int64s": [1, 2], "version": 4}),
     ("LabelEncoder", WORDS, {"keys_strings": ["a"], "values_floats": [0.5], "default_float": 3.0}),
     ("LabelEncoder", ints(1, 2), {"classes_strings": ["a", "b"], "version": 1}),
     ("ZipMap", normal(3, 2), {"classlabels_int64s": [2, 7]}),
@@ -84,7 +86,8 @@ def trees(seed, kind, targets, low=-1):
         "nodes_treeids": tree, "nodes_nodeids": 2 * at, "nodes_featureids": rng.integers(0, 4, 45),
         "nodes_modes": np.where(at < 7, rng.choice(MODES, 45), "LEAF"), "nodes_values": rng.integers(-1, 2, 45) * 1.0,
         "nodes_truenodeids": (4 * at + 2) * (at < 7), "nodes_falsenodeids": (4 * at + 4) * (at < 7),
-        "nodes_missing_value_tracks_true": rng.integers(0, 2, 45), f"{kind}_weights": rng.uniform(low, 1, len(votes)) / 3,
+        "nodes_missing_value_tracks_true": rng.integers(0, 2, 45),
+        f"{kind}_weights": rng.uniform(low, 1, len(votes)) / 3,
         **dict(zip([f"{kind}_treeids", f"{kind}_nodeids", f"{kind}_ids"], np.transpose(votes)))}
     return {name: values.tolist() for name, values in columns.items()}
 

@@ -29,8 +29,9 @@ def test_pad_strings_and_empty_tensors():
 
 
 @pytest.mark.parametrize("pads, mode, message", [
-    (ints(1), "constant", "do not fit"), (ints(-2, -2), "constant", "more than all"), (ints(-3, 1), "edge", "no elements"),
-    (ints(0, 0), "mirror", "unknown"), (ints(0, 2**50), "constant", "memory")])
+    (ints(1), "constant", "do not fit"), (ints(-2, -2), "constant", "more than all"),
+    (ints(-3, 1), "edge", "no elements"), (ints(0, 0), "mirror", "unknown"),
+    (ints(0, 2**50), "constant", "memory")])
 def test_bad_pads(pads, mode, message):
     with pytest.raises(onnxops.NodeError, match=message):
         check_op("Pad", normal(3), pads, mode=mode, oracle=[])

@@ -49,7 +49,8 @@ def test_top_k_edges():
         check_op("TopK", normal(4), ints(5), outputs=2, oracle=[])
 
 
-@pytest.mark.parametrize("x", [np.float32([[0, np.nan], [-0.0, 2]]), np.zeros((2, 3), bool), np.array(["", "a"], object)])
+@pytest.mark.parametrize("x", [np.float32([[0, np.nan], [-0.0, 2]]), np.zeros((2, 3), bool),
+                               np.array(["", "a"], object)])
 def test_non_zero(x):
     check_op("NonZero", x, oracle=[np.array(np.nonzero(x))])
 

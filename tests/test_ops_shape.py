@@ -89,7 +89,8 @@ def test_range(bounds):
     ("Expand", [X, ints(2**50, 1, 1, 1)], {}, "memory"), ("Tile", [X, ints(2)], {}, "do not fit"),
     ("Slice", [X, ints(0), ints(1), ints(0), ints(0)], {}, "step is 0"), ("Split", [X, ints(3)], {}, "cannot split"),
     ("Concat", [X, X[:1]], {"axis": 2}, "differ"), ("Flatten", [X], {"axis": 4}, "out of range"),
-    ("Range", ints(0, 1, 0), {}, "delta is 0"), ("DepthToSpace", [normal(1, 3, 1, 1)], {"blocksize": 2}, "cannot spread")])
+    ("Range", ints(0, 1, 0), {}, "delta is 0"),
+    ("DepthToSpace", [normal(1, 3, 1, 1)], {"blocksize": 2}, "cannot spread")])
 def test_bad_arguments(op, inputs, attrs, message):
     with pytest.raises(onnxops.OnnxError, match=message):
         check_op(op, *inputs, oracle=[], **attrs)

@@ -14,11 +14,13 @@ def strings(*values):
     return np.array(values, object)
 
 
-TEXTS = strings("", "a", "A", "ab", "aab", "abab", "a\n", "a\nb", "12", "٣", "é", "É", "a b", "a.b", "]", "-", "α", "a{,2}")
+TEXTS = strings("", "a", "A", "ab", "aab", "abab", "a\n", "a\nb", "12", "٣", "é", "É", "a b", "a.b",
+                "]", "-", "α", "a{,2}")
 
 
 @pytest.mark.parametrize("pattern", [
-    r"(a|b)*", r"a{2}b|(ab){1,2}?", r"a{1,}b?", r"\d+", r"\w", r"\pL+", r"\p{Greek}", r"\P{Ll}", r"[[:alpha:]\d]+", r"[^a-c]",
+    r"(a|b)*", r"a{2}b|(ab){1,2}?", r"a{1,}b?", r"\d+", r"\w", r"\pL+", r"\p{Greek}", r"\P{Ll}",
+    r"[[:alpha:]\d]+", r"[^a-c]",
     r"[]-]", r"(?i)a|é", r"(?i:a)b", r"a.b", r"(?s)a.b", r"a$\n?", r"(?m)a$\n^b", r"\Qa.b\E", r"a\b.\bb\z", r"a\Bb",
     r"(?P<n>a*)*\x62", r"a{,2}", r"\S\s\S", r"\141|"])
 def test_regex_follows_re2(pattern):
@@ -29,7 +31,8 @@ def test_regex_does_not_backtrack():
     check_op("RegexFullMatch", strings("a" * 10_000), pattern="(a+)+b")
 
 
-@pytest.mark.parametrize("pattern", ["(a", "a)", "*a", "[a", r"(a)\1", "(?=a)", "a{3,2}", "[z-a]", "((a{999}){999}){999}"])
+@pytest.mark.parametrize("pattern", ["(a", "a)", "*a", "[a", r"(a)\1", "(?=a)", "a{3,2}", "[z-a]",
+                                     "((a{999}){999}){999}"])
 def test_a_bad_pattern_is_an_error(pattern):
     with pytest.raises(onnxops.NodeError, match="the pattern is"):
         check_op("RegexFullMatch", TEXTS, pattern=pattern, oracle=[])
@@ -56,7 +59,8 @@ def test_string_normalizer(attrs, want):
 def test_tf_idf(seed, mode):
     rng = np.random.default_rng(seed)
     x, pool = rng.integers(0, 3, (2, 30)[seed % 2:]), [0, 1, 0, 1, 2, 2, 0, 1, 2]
-    x, pool = (x, {"pool_int64s": pool}) if seed < 3 else (x.astype(str).astype(object), {"pool_strings": [*map(str, pool)]})
+    x = x if seed < 3 else x.astype(str).astype(object)
+    pool = {"pool_int64s": pool} if seed < 3 else {"pool_strings": [*map(str, pool)]}
     check_op("TfIdfVectorizer", x, mode=mode, min_gram_length=1 + seed % 2, max_gram_length=3, max_skip_count=seed,
              ngram_counts=[0, 2, 6], ngram_indexes=rng.permutation(5).tolist(), weights=rng.random(5).tolist(), **pool)
 

@@ -17,7 +17,8 @@ def test_gradients_of_the_first_and_second_order_at_other_values():
 
 @pytest.mark.parametrize("steps", [0, 3])
 @pytest.mark.parametrize("op, states, attrs", [
-    ("Momentum", 1, {"alpha": 0.9, "beta": 0.5, "mode": "nesterov"}), ("Adagrad", 1, {"decay_factor": 0.1, "epsilon": 0.01}),
+    ("Momentum", 1, {"alpha": 0.9, "beta": 0.5, "mode": "nesterov"}),
+    ("Adagrad", 1, {"decay_factor": 0.1, "epsilon": 0.01}),
     ("Adam", 2, {"alpha": 0.8, "beta": 0.999, "epsilon": 0.01, "norm_coefficient_post": 0.1})])
 def test_optimisers(op, states, attrs, steps):
     tensors = [np.abs(normal(3, seed=seed)) for seed in range(2 * (2 + states))]

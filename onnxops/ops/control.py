@@ -12,7 +12,6 @@ from .. import dtypes, tiny
 from ..consts import Const
 from ..graph import Graph, Value, ValueInfo
 from ..registry import op
-from ..tiny.peek import must_stay_lazy, peek
 from .common import axis_of
 from .either import check_range
 from .pad import pad
@@ -32,7 +31,7 @@ def _trip(body: Body, args: Sequence[Value], carried: int) -> list[Value]:
     step grows with the length of a lazy chain, and with the number of live Tensors.
     """
     results = body(*args)
-    if must_stay_lazy():
+    if tiny.must_stay_lazy():
         return results
     # What a trip adds to a sequence is last, as a rule; reading all of it each time would cost quadratic time.
     fresh = [value[-1] if isinstance(value, list) and value else value for value in results]
@@ -65,15 +64,18 @@ def if_(condition: Const[bool], *, then_branch: Body, else_branch: Body) -> tupl
 
 
 @op("Loop", structural=True)
-def loop(trips: Const[int | None] = None, condition: Const[bool | None] = None, *state: Value, body: Body) -> tuple[Value, ...]:
+def loop(trips: Const[int | None] = None, condition: Const[bool | None] = None, *state: Value,
+         body: Body) -> tuple[Value, ...]:
     carried = 1 + len(state)
     infos = _piled_outputs(body, carried)
     piles: list[list[Value]] = [[] for _ in infos]
     counted = condition is None and trips is not None  # a plain `for` ignores its body's condition
+    if len(body.graph.inputs) != 1 + carried:
+        raise ValueError(f"the body must take {1 + carried} inputs, and takes {len(body.graph.inputs)}")
     step_shape, going_shape = [(1,) * len(info.shape or ()) for info in body.graph.inputs[:2]]
     going = np.full(going_shape, condition is None or bool(condition))
     for step in itertools.count() if trips is None else range(trips):
-        if not counted and not (going := peek(going)).item():
+        if not counted and not (going := tiny.to_numpy(going)).item():
             break
         results = _trip(body, [np.full(step_shape, step, np.int64), going, *state], carried)
         going, state = results[0], tuple(results[1:carried])

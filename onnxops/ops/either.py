@@ -11,7 +11,6 @@ from tinygrad import Tensor
 from .. import limits, tiny
 from ..graph import Value
 from ..registry import host_op, op
-from ..tiny.peek import peek
 from ..tiny.rows import take_rows
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -71,7 +70,7 @@ def check_range(indices: Value, low: int, high: int, what: str) -> None:
     if isinstance(indices, Tensor) and not tiny.can_read():
         tiny.defer_check((as_int64(indices) < low) | (as_int64(indices) > high))
         return
-    values = peek(indices)
+    values = tiny.to_numpy(indices)
     for extreme in (int(values.min()), int(values.max())):
         if not low <= extreme <= high:
             raise IndexError(f"{what} {extreme} is out of range [{low}, {high}]")

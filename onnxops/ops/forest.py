@@ -101,7 +101,7 @@ class Forest:
         slots = np.repeat(np.arange(len(leaves)) * self.targets, counts.reshape(leaves.shape).sum(1))
         slots, weights = slots + self.vote_target.take(votes), self.vote_weight.take(votes)
         if self.aggregate in ("SUM", "AVERAGE"):
-            scores = np.bincount(slots, weights, len(leaves) * self.targets)
+            scores: np.ndarray = np.bincount(slots, weights, len(leaves) * self.targets)
             scores = scores / len(self.roots) if self.aggregate == "AVERAGE" else scores
         else:
             scores = np.zeros(len(leaves) * self.targets)

@@ -4,11 +4,10 @@ from __future__ import annotations
 import itertools
 
 import numpy as np
-from tinygrad import Tensor
 
+from .. import tiny
 from ..graph import Value
 from ..registry import Context, host_op
-from ..tiny.peek import peek
 from .either import beside, both, cast, filled
 from .memo import once
 from .scores import ML, as_rows, class_labels, for_two_classes, labelled, transformed
@@ -52,7 +51,7 @@ def linear_classifier(x: Value, *, coefficients: list[float], intercepts: Floats
     scores = for_two_classes(scores, post_transform, 1) if count < len(labels) else transformed(scores, post_transform)
     if len(labels) == 1:
         labels = np.array(["0", "1"] if classlabels_strings else [0, 1], labels.dtype)
-    return labelled(labels, peek(winners) if isinstance(x, Tensor) and classlabels_strings else winners), scores
+    return labelled(labels, tiny.to_numpy(winners) if classlabels_strings else winners), scores
 
 
 def _kernel(x: np.ndarray, vectors: np.ndarray, count: int, kind: str, params: Floats) -> np.ndarray:

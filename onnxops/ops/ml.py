@@ -15,7 +15,9 @@ from .memo import once
 from .pad import pad
 from .scores import ML, as_rows, class_labels, each_row, elementwise
 
-Floats, Ints, Strings = list[float] | None, list[int] | None, list[str] | None
+Floats = list[float] | None
+Ints = list[int] | None
+Strings = list[str] | None
 
 
 def _per_feature(x: Value, values: Sequence[float], dtype: Any) -> Value:
@@ -27,7 +29,8 @@ def _per_feature(x: Value, values: Sequence[float], dtype: Any) -> Value:
 @both("Scaler", domain=ML)
 def scaler(x: Value, *, offset: Floats = None, scale: Floats = None) -> Value:
     wide = np.float64 if dtype_of(x) == np.float64 else np.float32
-    return cast((cast(x, wide) - _per_feature(x, offset or [0], wide)) * _per_feature(x, scale or [1], wide), np.float32)
+    centred = cast(x, wide) - _per_feature(x, offset or [0], wide)
+    return cast(centred * _per_feature(x, scale or [1], wide), np.float32)
 
 
 @both("Binarizer", domain=ML)
@@ -146,7 +149,8 @@ def _check_map(value: Value) -> None:
 
 
 @host_op("DictVectorizer", domain=ML)
-def dict_vectorizer(x: dict[Any, Any], *, int64_vocabulary: Ints = None, string_vocabulary: Strings = None) -> np.ndarray:
+def dict_vectorizer(x: dict[Any, Any], *, int64_vocabulary: Ints = None,
+                    string_vocabulary: Strings = None) -> np.ndarray:
     _check_map(x)
     sample = next(iter(x.values()), np.float32(0))  # an empty map does not tell its type
     blank, dtype = ("", object) if isinstance(sample, str) else (0, np.asarray(sample).dtype)

@@ -18,6 +18,8 @@ _NAMED = {"alnum": "0-9A-Za-z", "alpha": "A-Za-z", "ascii": r"\x00-\x7f", "blank
           "space": r"\t-\r ", "word": "0-9A-Za-z_", "xdigit": "0-9A-Fa-f", "d": "0-9", "s": r"\t\n\f\r ",
           "w": "0-9A-Za-z_"}
 _CONTROLS = dict(zip("afnrtv", "\a\f\n\r\t\v"))
+_CATEGORIES = "Any|C[cfos]?|L[lmotu]?|M[cen]?|N[dlo]?|P[c-fios]?|S[ckmo]?|Z[lps]?"
+# Python has no table of scripts, so a character's is taken from the start of its Unicode name.
 _SCRIPTS = {"Han": "CJK", **{name: name.upper() for name in (
     "Arabic Armenian Bengali Cyrillic Devanagari Georgian Greek Hangul Hebrew Hiragana Katakana Latin Tamil Thai"
 ).split()}}
@@ -48,7 +50,8 @@ class _Parser:
             elif found := self.eat(r"(?:([*+?])|\{([0-9]+)(,([0-9]*))?\})\??"):
                 least = int(found[2] or found[1] == "+")
                 most = 1 if found[1] == "?" else int(found[4]) if found[4] else None if found[1] or found[3] else least
-                if not branches[-1] or not least <= (least if most is None else most) <= _MAX_REPEAT or self.eat("[*+]"):
+                sensible = least <= (least if most is None else most) <= _MAX_REPEAT
+                if not branches[-1] or not sensible or self.eat("[*+]"):
                     raise self.error()
                 branches[-1][-1] = "many", branches[-1][-1], least, most
             else:
@@ -95,8 +98,7 @@ class _Parser:
         if not (found := self.eat(r"\\([pP])(?:\{(\^?)(\w+)\}|(\w))")):
             return None
         name, wanted, fold = found[3] or found[4], (found[1] == "p") != bool(found[2]), "i" in self.flags
-        if name not in _SCRIPTS and not re.fullmatch("Any|C[cfos]?|L[lmotu]?|M[cen]?|N[dlo]?|P[c-fios]?|S[ckmo]?|Z[lps]?",
-                                                     name):
+        if name not in _SCRIPTS and not re.fullmatch(_CATEGORIES, name):
             raise self.error()
 
         def belongs(char: str) -> bool:

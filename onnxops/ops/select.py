@@ -10,9 +10,9 @@ from .. import dtypes, tiny
 from ..consts import Const
 from ..graph import Value
 from ..registry import host_op
-from ..tiny.peek import peek
+from ..tiny.sorting import argsort_rows
 from .common import axis_of
-from .either import beside, both, positions, take_along
+from .either import beside, both, take_along
 
 _BLOCK = 128  # NonMaxSuppression compares this many candidates with each other at a time
 
@@ -28,18 +28,20 @@ def top_k(x: Value, k: Const[int], *, axis: int = -1, largest: int = 1, sorted: 
     axis = axis_of(axis, x.ndim)
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"k is {k}, and axis {axis} has {x.shape[axis]} elements")
-    if not k or 0 in x.shape:
-        indices = beside(x, np.empty((*x.shape[:axis], k, *x.shape[axis + 1:]), np.int64))
+    rows = x.transpose(axis, -1) if isinstance(x, Tensor) else x.swapaxes(axis, -1)
+    shape, rows = (*rows.shape[:-1], k), rows.reshape((math.prod(rows.shape[:-1]), rows.shape[-1]))
+    if 0 in shape:
+        indices = beside(x, np.empty(shape, np.int64).swapaxes(axis, -1))
     elif isinstance(x, Tensor) and not tiny.can_read():
-        indices = _sorting_network(x.detach().transpose(axis, -1), bool(largest))[..., :k].transpose(axis, -1)
+        indices = argsort_rows(rows, bool(largest))[:, :k].reshape(shape).transpose(axis, -1)
     else:
-        indices = beside(x, _best(_comparable(peek(x)).swapaxes(axis, -1), k, bool(largest)).swapaxes(axis, -1))
+        indices = beside(x, _best(_comparable(tiny.to_numpy(rows)), k, bool(largest)).reshape(shape).swapaxes(axis, -1))
     return take_along(x, indices, axis), indices
 
 
-def _best(x: np.ndarray, k: int, largest: bool) -> np.ndarray:
-    """The indices of the top `k` along the last axis. Only they are sorted."""
-    rows, size = x.reshape(-1, x.shape[-1]), x.shape[-1]
+def _best(rows: np.ndarray, k: int, largest: bool) -> np.ndarray:
+    """The indices of each row's top `k`. Only they are sorted."""
+    size = rows.shape[1]
     rank = size - k if largest else k - 1
     bar = np.partition(rows, rank)[:, rank:rank + 1]
     tied = (rows == bar) | (rows != rows) & (bar != bar)
@@ -51,24 +53,7 @@ def _best(x: np.ndarray, k: int, largest: bool) -> np.ndarray:
     step = -1 if largest else 1  # a stable sort, run from the end and read from the end, descends
     chosen = chosen[:, ::step]
     order = np.argsort(np.take_along_axis(rows, chosen, 1), kind="stable")[:, ::step]
-    return np.take_along_axis(chosen, order, 1).reshape(*x.shape[:-1], k)
-
-
-def _sorting_network(x: Tensor, largest: bool) -> Tensor:
-    """The indices that sort the last axis, by a bitonic network whose steps all share the same kernels."""
-    size, last = int(x.shape[-1]), x.ndim - 1
-    x, place = x.contiguous(), positions(x, size, last, x.ndim)
-    order = (place + beside(x, 0, np.int64)).expand(x.shape).contiguous()
-    for stage in range((size - 1).bit_length()):
-        for mask in [(2 << stage) - 1, *(1 << bit for bit in reversed(range(stage)))]:
-            partner = place ^ beside(x, mask, np.int64)
-            other = take_along(order, (partner < size).where(partner, place), last)
-            mine, theirs = take_along(x, order, last), take_along(x, other, last)
-            low, high = (mine, theirs) if largest else (theirs, mine)
-            ahead = (low < high) | high.isnan() & ~low.isnan()
-            ahead |= ((low == high) | low.isnan() & high.isnan()) & (other < order)
-            order = (ahead == (place < partner)).where(other, order).contiguous()
-    return order
+    return np.take_along_axis(chosen, order, 1)
 
 
 @host_op("NonZero", since=9)
@@ -91,7 +76,7 @@ def unique(x: np.ndarray, *, axis: int | None = None, sorted: int = 1) -> tuple[
         x, axis = x.reshape(-1), 0
     else:  # slices are compared by their elements' ranks, which works for strings and NaN too
         axis = axis_of(axis, x.ndim)
-        ranks = np.moveaxis(np.unique(keys, return_inverse=True)[1].reshape(x.shape), axis, 0)
+        ranks: np.ndarray = np.moveaxis(np.unique(keys, return_inverse=True)[1].reshape(x.shape), axis, 0)
         ranks = ranks.reshape(len(ranks), math.prod(ranks.shape[1:])).astype(">u8", order="C")
         keys = ranks.view(f"V{ranks.shape[1] * 8}").reshape(-1) if ranks.size else np.zeros(len(ranks))
     _, first, inverse, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
@@ -107,8 +92,8 @@ def non_max_suppression(boxes: np.ndarray, scores: np.ndarray, limit: np.ndarray
                         center_point_box: int = 0) -> np.ndarray:
     if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
         raise ValueError("it needs boxes of [batches, boxes, 4] and scores of [batches, classes, boxes]")
-    most, overlap, floor = (None if x is None or not x.size else x.item() for x in (limit, iou_threshold, score_threshold))
-    if not 0 <= (overlap or 0) <= 1 or center_point_box not in (0, 1):
+    most, overlap, floor = _scalar(limit, 0), _scalar(iou_threshold, 0.0), _scalar(score_threshold, None)
+    if not 0 <= overlap <= 1 or center_point_box not in (0, 1):
         raise ValueError("iou_threshold must lie in [0, 1], and center_point_box be 0 or 1")
     first, second = np.split(_comparable(boxes).transpose(0, 2, 1), 2, axis=1)
     if center_point_box:
@@ -116,12 +101,16 @@ def non_max_suppression(boxes: np.ndarray, scores: np.ndarray, limit: np.ndarray
     corners = np.concatenate([np.minimum(first, second), np.maximum(first, second)], 1)
     scores, found = _comparable(scores), [np.empty((0, 3), np.int64)]
     passing = scores == scores if floor is None else scores > floor
-    for batch, kind in np.argwhere(passing.any(2)) if most and most > 0 else ():
+    for batch, kind in np.argwhere(passing.any(2)) if most > 0 else ():
         candidates = np.flatnonzero(passing[batch, kind])
         candidates = candidates[np.argsort(-scores[batch, kind, candidates], kind="stable")]
-        kept = _survivors(corners[batch], candidates, most, overlap or 0.0)
+        kept = _survivors(corners[batch], candidates, most, overlap)
         found.append(np.stack(np.broadcast_arrays(batch, kind, kept), 1))
     return np.concatenate(found, dtype=np.int64)
+
+
+def _scalar(x: np.ndarray | None, default: Value) -> Value:
+    return default if x is None or not x.size else x.item()
 
 
 def _survivors(corners: np.ndarray, candidates: np.ndarray, most: int, overlap: float) -> list[int]:

@@ -12,7 +12,6 @@ from .. import tiny
 from ..consts import Const
 from ..graph import Value
 from ..registry import op
-from ..tiny.peek import must_stay_lazy
 from .common import axis_of
 from .either import dtype_of
 from .shape import concat, concat_arrays, unsqueeze
@@ -89,7 +88,7 @@ def concat_from_sequence(sequence: Value, *, axis: int, new_axis: int = 0) -> Va
 
 def for_slicing(x: Value) -> Value:
     """`x`, on the host if the walk allows: tinygrad compiles a kernel for each offset that it slices at."""
-    return x if must_stay_lazy() else tiny.to_numpy(x)
+    return x if tiny.must_stay_lazy() else tiny.to_numpy(x)
 
 
 @op("SplitToSequence", since=11, structural=True)
