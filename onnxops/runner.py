@@ -84,10 +84,10 @@ class Walk:
         array = self.weights.arrays[name]
         if self._stays_on_host(name, array) or array.dtype not in dtypes.NATIVE:
             return array
-        tensor = self.weights[name]
+        tensor = self.weights[name].to(self.device)
         if not dtypes.is_float(array.dtype):  # an optimiser may have changed a float Tensor in place
             self.consts.remember(tensor, array)
-        return tensor.to(self.device)
+        return tensor
 
     def apply(self, node: Node, args: Sequence[Value],
               run_body: Callable[[Graph, dict[str, Value]], list[Value]], host: bool = False) -> Sequence[Value]:

@@ -159,16 +159,14 @@ def test_the_compiler_is_lent_to_a_host_with_none(tmp_path):
         """, CC="gcc", DEV="CPU", XDG_CACHE_HOME=str(tmp_path / "file"), PARALLEL="2")
 
 
-def test_kernels_are_kept_on_disk_and_damage_costs_only_time(tmp_path, monkeypatch):
+def test_kernels_are_kept_on_disk_and_damage_costs_only_time(tmp_path):
     def lowerings():
         kernels._programs.clear()
-        count = len(lowered)
+        count = tiny.kernels_compiled()
         assert computed(lambda x: x * 7, ints(1, 2), cache=tmp_path).tolist() == [7, 14]
-        return len(lowered) - count
+        return tiny.kernels_compiled() - count
 
     tiny.check_device("CPU")
-    lowered, lower = [], kernels._lower
-    monkeypatch.setattr(kernels, "_lower", lambda *args: lowered.append(args) or lower(*args))
     assert (lowerings(), lowerings()) == (1, 0)
     [path] = (tmp_path / "tinygrad").iterdir()
     path.write_bytes(path.read_bytes()[:-9] + bytes(9))

@@ -130,6 +130,16 @@ def _lower_with_cache(ast: UOp, renderer: Renderer) -> UOp:
     return program
 
 
+def _lower(ast: UOp, renderer: Renderer) -> UOp:
+    state.compiled += 1
+    return _hosts_lower(ast, renderer)
+
+
+def kernels_compiled() -> int:
+    """How many kernels this process's sessions have found in no cache."""
+    return state.compiled
+
+
 def _lower_all(linear: UOp) -> UOp:
     """The caches are trimmed between schedules, since one schedule needs all its entries at once."""
     lowered = _hosts_lower_all(linear)
@@ -143,7 +153,7 @@ def trim_caches() -> None:
         cache.trim()
 
 
-_lower, _hosts_lower_all = codegen.do_to_program, realize.lower_and_compile
+_hosts_lower, _hosts_lower_all = codegen.do_to_program, realize.lower_and_compile
 IN_SESSION += [
     (schedule, "schedule_cache", _schedules), (realize, "runtime_cache", _runtimes),
     (codegen, "to_program_cache", _programs), (realize, "to_program_cache", _programs),

@@ -25,6 +25,7 @@ class _State:
     owner: int | None = None
     cache: Cache = None
     tracing: bool = False
+    compiled: int = 0
     checks: list[Tensor] | None = None
     undo: list[Override] = field(default_factory=list)
 
