@@ -62,8 +62,9 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        from . import devices
-        return device.split(":")[0] == "CPU" or device.split(":")[0] in devices()
+        from . import tiny
+        kind = device.partition(":")[0]
+        return kind == "CPU" or kind in tiny.devices()
 
 
 def _declare(name: str, value: Any) -> onnx.ValueInfoProto:
