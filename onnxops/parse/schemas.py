@@ -4,6 +4,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
+from typing import Any
 
 from onnx import AttributeProto, NodeProto, TypeProto, checker, defs, helper, shape_inference
 
@@ -27,7 +28,7 @@ def find_schema(domain: str, op: str, version: int) -> defs.OpSchema | None:
 
 
 @lru_cache(maxsize=1024)
-def _signature(schema: defs.OpSchema) -> tuple[list[bool], dict[str, int], list[str]]:
+def _signature(schema: Any) -> tuple[list[bool], dict[str, int], list[str]]:
     """Whether each input is optional, each attribute's type, and the required attributes."""
     return ([formal.option == defs.OpSchema.FormalParameterOption.Optional for formal in schema.inputs],
             {key: attribute.type.value for key, attribute in schema.attributes.items()},
