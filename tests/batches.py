@@ -2,14 +2,12 @@
 import os
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 from support import DEVICE, PATHS, assert_same, by_onnxruntime, make_model, node
 
 import onnxops
 
 SEEDS = range(int(os.environ.get("TEST_SEEDS", 1)))  # raise it for a longer search
-BFLOAT16 = ml_dtypes.bfloat16
 NAN, INF = np.nan, np.inf
 
 

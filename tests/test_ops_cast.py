@@ -2,13 +2,13 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from batches import BFLOAT16, INF, NAN, SEEDS, case, check_cases, check_refused, draw, floats, pick
+from batches import INF, NAN, SEEDS, case, check_cases, check_refused, draw, floats, pick
 from onnx import TensorProto as Types
 from onnx.helper import np_dtype_to_tensor_dtype
 from support import by_reference, check_op, ints
 
-NUMBERS = [np.float32, np.float16, np.float64, BFLOAT16, bool, np.int8, np.uint8, np.int16, np.uint16, np.int32,
-           np.uint32, np.int64, np.uint64]
+NUMBERS = [np.float32, np.float16, np.float64, ml_dtypes.bfloat16, bool, np.int8, np.uint8, np.int16, np.uint16,
+           np.int32, np.uint32, np.int64, np.uint64]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -45,7 +45,8 @@ def test_exponents_round_by_mode():
 def test_bit_casts_keep_the_bits():
     x = floats(1, -2.5, INF)
     check_cases([case("BitCast", x, to=Types.INT32, want=x.view(np.int32)),
-                 case("BitCast", np.uint16([0x3F80]), to=Types.BFLOAT16, want=floats(1, dtype=BFLOAT16))], opset=26)
+                 case("BitCast", np.uint16([0x3F80]), to=Types.BFLOAT16,
+                      want=floats(1, dtype=ml_dtypes.bfloat16))], opset=26)
     check_refused(case("BitCast", x, to=Types.INT64), "width", opset=26)
 
 

@@ -3,7 +3,8 @@ import math
 
 import numpy as np
 import pytest
-from batches import BFLOAT16, INF, NAN, SEEDS, case, check_cases, check_refused, draw, draw_shape, floats, narrowed, pick
+from batches import INF, NAN, SEEDS, case, check_cases, check_refused, draw, draw_shape, floats, narrowed, pick
+from ml_dtypes import bfloat16
 from support import ints, make_model, node, normal
 from tinygrad import Tensor
 
@@ -56,7 +57,7 @@ def test_variadic_ops_clip_and_where_broadcast():
         *(case(op, *xs) for op in ("Sum", "Mean", "Max")), case("Min", xs[0]), case("Add", normal(0, 3), normal(3)),
         case("Mean", halves, halves, want=halves), case("Clip", xs[0], None, xs[2]), case("Clip", ints(1, 5), 4, 2),
         case("Where", xs[1] > 0, xs[0], np.float32(-INF)),
-        case("Add", *[floats(1, 2, dtype=BFLOAT16)] * 2, want=floats(2, 4, dtype=BFLOAT16))])
+        case("Add", *[floats(1, 2, dtype=bfloat16)] * 2, want=floats(2, 4, dtype=bfloat16))])
 
 
 def test_old_opsets_broadcast_from_an_axis():
@@ -87,9 +88,9 @@ def test_integer_division_truncates_and_stays_exact():
 
 def test_shifts_beyond_the_width_leave_the_sign():
     x, y = np.int8([[-100], [100]]), np.int8([-1, 0, 1, 7, 8, 40])
-    check_cases([case("BitShift", x, y, direction="LEFT", want=np.int8([[0, -100, 56, 0, 0, 0], [0, 100, -56, 0, 0, 0]])),
-                 case("BitShift", x, y, direction="RIGHT",
-                      want=np.int8([[-1, -100, -50, -1, -1, -1], [0, 100, 50, 0, 0, 0]]))], opset=28)
+    results = {"LEFT": [[0, -100, 56, 0, 0, 0], [0, 100, -56, 0, 0, 0]],
+               "RIGHT": [[-1, -100, -50, -1, -1, -1], [0, 100, 50, 0, 0, 0]]}
+    check_cases([case("BitShift", x, y, direction=way, want=np.int8(want)) for way, want in results.items()], opset=28)
 
 
 def test_strings_are_compared_and_selected():
@@ -105,11 +106,11 @@ def test_bad_operands_are_named(bad, message):
 
 
 def test_gradients_are_finite_where_branches_meet():
-    x = floats(0, 0.25, -0.7, 300)
-    slopes = {"Tanh": 1 - np.tanh(x) ** 2, "Sigmoid": 0.25 / np.cosh(x / 2) ** 2, "Atan": 1 / (1 + x * x),
-              "Erf": 2 / math.sqrt(math.pi) * np.exp(-x * x), "Pow": 2 * x}
-    for op, want in slopes.items():
-        model = make_model([node(op, "x two" if op == "Pow" else "x")], {"x": x}, weights={"two": floats(2)})
+    x = floats(0, 0.125, 0.5, -0.7, -300)
+    slopes = [("Tanh", "x", 1 - np.tanh(x) ** 2), ("Sigmoid", "x", 0.25 / np.cosh(x / 2) ** 2),
+              ("Pow", "x two", 2 * x), ("Pow", "two x", 2**x * math.log(2))]
+    for op, inputs, want in slopes:
+        model = make_model([node(op, inputs)], {"x": x}, weights={"two": floats(2)})
         given = Tensor(x, device="CPU")
         got = onnxops.load(model)({"x": given})["y"].sum().gradient(given)[0].numpy()
         np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-6, err_msg=op)

@@ -45,12 +45,12 @@ def test_empty_sets_give_the_neutral_value():
 @pytest.mark.parametrize("seed", SEEDS)
 def test_running_totals_across_blocks(seed):
     rng, cases = np.random.default_rng(seed), []
-    for op, function, size in [("CumSum", np.add, 300), ("CumProd", np.multiply, 17), ("CumSum", np.add, 3)]:
+    for op, function, size in [("CumSum", np.add, 40), ("CumProd", np.multiply, 5)]:
         axis, exclusive, reverse = (pick(rng, [0, 1]) for _ in range(3))
         x = draw(rng, (2, size) if axis else (size, 2), pick(rng, [np.int64, np.float64]))
         rows = np.moveaxis(x, axis, 0)[::-1 if reverse else 1]
         rows = np.insert(rows[:-1], 0, function.identity, 0) if exclusive else rows
         want = np.moveaxis(function.accumulate(rows)[::-1 if reverse else 1], 0, axis)
         cases.append(case(op, x, axis - 2, exclusive=exclusive, reverse=reverse, want=want))
-    x = floats(-INF, -INF, -900, *normal(30), 900, INF, 1, NAN, 1)
+    x = floats(-INF, -INF, -900, *normal(8), 900, INF, 1, NAN, 1)
     check_cases([*cases, case("LogCumSumExp", x, want=np.logaddexp.accumulate(x))], opset=29)

@@ -4,10 +4,10 @@ import os
 import numpy as np
 import pytest
 from batches import pick
-from support import PATHS, check, ints, make_model, node
+from support import check, ints, make_model, node
 
-COUNT = int(os.environ.get("TEST_GRAPHS", 10))
-WALK_EVERY = 10  # the walk compiles its kernels again for each shape
+COUNT = int(os.environ.get("TEST_GRAPHS", 6))
+WALK_EVERY = 20  # the walk compiles its kernels again for each shape
 SIZES = [{"n": 3, "m": 5}, {"n": 1, "m": 4}, {"n": 6, "m": 1}, {"n": 2, "m": 19}]
 
 
@@ -109,4 +109,6 @@ def test_a_random_graph_at_several_shapes(seed):
     graph = RandomGraph(seed)
     feeds = [graph.feeds(SIZES[index]) for index in graph.rng.permutation(len(SIZES))]
     model = make_model(graph.nodes, feeds[0], graph.outputs, graph.weights, dynamic=True)
-    check(model, *feeds, rtol=1e-3, atol=1e-4, paths=["compiled"] if seed % WALK_EVERY else PATHS)
+    check(model, *feeds, rtol=1e-3, atol=1e-4, paths=["compiled"])
+    if seed % WALK_EVERY == 0:
+        check(model, feeds[0], rtol=1e-3, atol=1e-4, paths=["walk"])

@@ -78,6 +78,11 @@ def test_long_sums_do_not_drift():
     check_cases([case("ReduceSum", np.full(count, 0.1, np.float32), want=floats(count / 10))])
 
 
+def test_long_products_do_not_drift():
+    check_cases([case("MatMul", np.full((2, 300_007), 0.1, np.float32), np.ones((300_007, 1), np.float32),
+                      want=np.full((2, 1), 30000.7, np.float32))])
+
+
 def test_functions_hold_at_the_extremes():
     """test_ops_math has the inverse and hyperbolic functions, and float64."""
     check_cases([case("Softplus", floats(INF, -INF, -30), want=floats(INF, 0, math.exp(-30))),

@@ -24,7 +24,6 @@ unary("Sigmoid", special.sigmoid)
 unary("Softplus", special.softplus)
 unary("Softsign", lambda x: x / (1 + special.absolute(x)))
 unary("Mish", lambda x: x * special.tanh(special.softplus(x)))
-unary("HardSwish", lambda x: x * hard_sigmoid(x, alpha=1 / 6))
 
 
 @op("HardSigmoid")
@@ -32,6 +31,9 @@ unary("HardSwish", lambda x: x * hard_sigmoid(x, alpha=1 / 6))
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5, consumed_inputs: Any = None) -> Tensor:
     ramp = relu(x * alpha + beta)
     return (ramp > 1).where(1, ramp)
+
+
+unary("HardSwish", lambda x: x * hard_sigmoid(x, alpha=1 / 6))
 
 
 @op("LeakyRelu")

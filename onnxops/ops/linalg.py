@@ -17,17 +17,28 @@ from .reduce import indices_along, largest, position_of, total
 from .shape import broadcast_shapes, transpose
 
 _LARGEST_DET = 8  # elimination takes a few kernels for each row, so larger matrices go to the host
+_LONGEST_SUM = 2**16  # terms; summing a product in stages takes memory, so it starts later than for a reduction
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    if a.shape[-1] <= _LONGEST_SUM:
+        return a.dot(b, dtype=a.dtype)
+    b = b.transpose(-1, -2) if b.ndim > 1 else b
+    products = a.unsqueeze(-2) * b.unsqueeze(-3) if min(a.ndim, b.ndim) > 1 else a * b
+    return total(products, (products.ndim - 1,)).squeeze(-1)
 
 
 @both("MatMul")
 def matmul(a: Value, b: Value) -> Value:
     if a.dtype != b.dtype:
         raise TypeError("the inputs differ in type")
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
-        raise ValueError(f"cannot multiply {list(a.shape)} by {list(b.shape)}")
+    if not a.ndim or not b.ndim:
+        raise ValueError("an input is a scalar")
+    if a.shape[-1] != (inner := b.shape[-min(b.ndim, 2)]):
+        raise ValueError(f"the inner sizes {a.shape[-1]} and {inner} differ")
     broadcast_shapes(a.shape[:-2], b.shape[:-2])
     left, right = widen(a), widen(b)
-    return convert(left.dot(right, dtype=left.dtype) if isinstance(a, Tensor) else left @ right, dtype_of(a))
+    return convert(_dot(left, right) if isinstance(a, Tensor) else left @ right, dtype_of(a))
 
 
 @both("Gemm")
@@ -109,7 +120,7 @@ def einsum(*xs: Tensor, equation: str) -> Tensor:
         result = result * factor if index else result
         needed = set(output).union(*inputs[index + 1:])
         axes = tuple(axis for axis, label in enumerate(order) if label not in needed)
-        result = result.sum(axes, keepdim=True, dtype=result.dtype)
+        result = total(result, axes, _LONGEST_SUM)
     return result.reshape(shape[:len(output)])
 
 

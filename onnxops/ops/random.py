@@ -61,9 +61,9 @@ def random_uniform(like: Value = None, *, shape: list[int] | None = None, dtype:
                    high: float = 1.0, seed: float | None = None, ctx: Context) -> Value:
     shape, kind = _layout(like, shape, dtype)
     draws = convert(_draw(ctx, shape) * (high - low) + low, kind)
-    if kind.itemsize > 2:  # rounding can reach `high`, which is outside the range
-        draws = where(draws < high, draws, low) if low < high else draws
-    return tiny.to_tensor(np.asarray(draws) if isinstance(draws, np.generic) else draws, ctx.device)
+    if low < high:  # rounding can reach `high`, which is outside the range
+        draws = convert(where(widen(draws) < high, widen(draws), low), kind)
+    return tiny.to_tensor(draws, ctx.device)
 
 
 def _layout(like: Value, shape: list[int] | None, code: int | None) -> tuple[list[int], np.dtype]:
@@ -88,7 +88,7 @@ def multinomial(logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: f
         raise ValueError("the input must have shape [batch, classes], with at least one class")
     chances = softmax(widen(logits), 1)
     bounds, classes = cum_sum(chances, 1).contiguous(), int(logits.shape[1])
-    draws = _near(bounds, _draw(ctx, (logits.shape[0], sample_size))) * (1 - 2.0**-23) * bounds[:, -1:]
+    draws = _near(bounds, _draw(ctx, (int(logits.shape[0]), sample_size))) * (1 - 2.0**-23) * bounds[:, -1:]
     chosen = beside(logits, np.zeros(draws.shape, np.int64))
     for bit in reversed(range((classes - 1).bit_length())):  # a binary search for the first bound above each draw
         trial = (chosen + (1 << bit)).minimum(classes - 1)

@@ -18,8 +18,7 @@ from .either import beside, both, dtype_of, positions
 
 Axes = tuple[int, ...]
 Reducer = Callable[[Any, Axes], Any]  # it keeps the reduced dims, with size 1
-_LONG_SUM, _SUM_BLOCK = 4096, 256
-_SCAN_BLOCK = 16
+_SUM_BLOCK, _SCAN_BLOCK = 256, 16
 
 
 def _in_blocks(x: Tensor, block: int, filler: float) -> Tensor:
@@ -29,10 +28,10 @@ def _in_blocks(x: Tensor, block: int, filler: float) -> Tensor:
     return x.reshape((*x.shape[:-1], -(-size // block), block))
 
 
-def total(x: Tensor, axes: Axes) -> Tensor:
-    """A sum that keeps its dims. A long one is taken in stages, as one running float would drift."""
+def total(x: Tensor, axes: Axes, longest: int = 4096) -> Tensor:
+    """A sum that keeps its dims. Beyond `longest` terms it is taken in stages, as one running float would drift."""
     count = math.prod(x.shape[axis] for axis in axes)
-    if count <= _LONG_SUM or not x.is_floating_point() or not x.numel():
+    if count <= longest or not x.is_floating_point() or not x.numel():
         return x.sum(axes, keepdim=True, dtype=x.dtype)
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     rows = x.permute((*kept, *axes)).reshape((*(x.shape[axis] for axis in kept), count))
@@ -138,6 +137,7 @@ def _arg_reduction(name: str, extreme: Reducer, host: Callable[..., np.ndarray])
         axis, x = axis_of(axis, x.ndim), widen(x)
         if not x.shape[axis]:
             raise ValueError(f"axis {axis} has no elements")
+        result: Value
         if isinstance(x, Tensor):
             result = position_of(extreme, x, axis, bool(select_last_index))
         elif select_last_index:

@@ -216,10 +216,11 @@ def power(x: Tensor, y: Tensor) -> Tensor:
     count = small.where(y, 0)
     product = whole_power(x, fold(count).cast(dtypes.int32), 5)
     product = (count < 0).where((count < 0).where(product, 1).reciprocal(), product)
-    # A factor of 1 that carries the gradient with respect to the exponent.
-    product = product * (1 + (count - count.detach()) * (x.isfinite() & x.ne(0)).where(fold(x), 1).log())
 
     size = small.where(1, absolute(x))
     general = y.eq(0.5).where(size.sqrt(), (size.eq(1) & ~y.isfinite()).where(1, (y * size.log2()).exp2()))
     negated = whole.where(is_odd(y).where(-general, general), x.isfinite().where(math.nan, general))
-    return small.where(product, (x < 0).where(negated, general))
+
+    fixed = y.eq(0.5).where(y, count)  # the exact results do not depend on y, so a factor of 1 carries its gradient
+    one = 1 + (fixed - fixed.detach()) * (x.isfinite() & x.ne(0)).where(fold(x), 1).log()
+    return small.where(product, (x < 0).where(negated, general)) * one
