@@ -78,6 +78,12 @@ def test_floats_follow_ieee():
                     [*cases(x), x.astype(np.float16).astype(np.float32)], rtol=0, atol=0)
 
 
+def test_a_factor_still_moves_out_of_a_sum():
+    x = normal(5, 3)
+    assert_same(computed(lambda x: (x * x[:, :1] / x[:, 1:2]).sum(1), x), (x * x[:, :1] / x[:, 1:2]).sum(1))
+    assert_same(computed(lambda x: (x.abs() ** 2).sum(), x), (x * x).sum())
+
+
 def test_bfloat16_constants_keep_their_values():
     x, fills = np.array([1.5, -3, 0], dtypes.BFLOAT16), [0, -2.5, 1e-30, 3e38, -np.inf, np.inf, np.nan]
     got = computed(lambda x: Tensor.stack(*(x.pad((0, 1), value=fill) for fill in fills)), x)

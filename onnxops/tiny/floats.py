@@ -28,9 +28,11 @@ def _parts(pattern: UPat) -> Iterator[UPat]:
 
 
 def _is_algebra(pattern: UPat) -> bool:
-    """Rules about padding and masks are exact, and later passes depend on them."""
-    return _ARITHMETIC.issuperset(pattern.op or ()) and not any(
-        Ops.WHERE in (part.op or ()) or part.arg is Invalid for part in _parts(pattern))
+    """`x * 1` and the rules about padding and masks are exact, and other passes depend on them."""
+    parts = list(_parts(pattern))
+    times_one = pattern.op == (Ops.MUL,) and len(parts) == 3 and parts[2].arg == 1
+    masks = any(Ops.WHERE in (part.op or ()) or part.arg is Invalid for part in parts)
+    return _ARITHMETIC.issuperset(pattern.op or ()) and not (times_one or masks)
 
 
 _INEXACT = {id(pattern) for pattern, _ in sym.patterns if _is_algebra(pattern)} | {

@@ -18,9 +18,8 @@ class Replay:
         def record(*_: Tensor) -> list[Tensor]:
             with deferring_checks() as checks:
                 self._outputs = store(function())
-            # There is always one flag, since TinyJit refuses a function with no kernel.
-            self._failed = Tensor.stack(Tensor(False), *(check.to(device) for check in checks)).any().clone(device)
-            return [self._failed, *stored]
+            self._failed = store(Tensor.stack(*(check.to(device) for check in checks)).any()) if checks else False
+            return stored or [Tensor(False).clone(device)]  # TinyJit refuses a function with no kernel
 
         def store(value: Any) -> Any:
             if isinstance(value, list):
