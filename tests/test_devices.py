@@ -78,6 +78,12 @@ def test_a_replay_still_checks_values(device, op, bad):
     assert set(run.report().placement) == {"compiled"}
 
 
+def test_scatter_adds_repeated_rows(device):
+    feeds = {"x": normal(3, 2), "at": ints(2, 0, 2)[:, None], "updates": normal(3, 2, seed=1)}
+    model = make_model([node("ScatterND", "x at updates", reduction="add")], feeds)
+    agree(onnxops.load(model, device=device), model, feeds)
+
+
 def test_graphs_that_read_data_or_draw_numbers_are_walked(device):
     model = make_model([node("NonZero", "x")], {"x": normal(3)})
     run = onnxops.load(model, device=device)

@@ -38,7 +38,7 @@ def take_rows(x: Tensor, index: Tensor) -> Tensor:
 
 def put_rows(x: Tensor, index: Tensor, updates: Tensor, reduction: str) -> Tensor:
     """A copy of `x`, with the updates applied in order."""
-    def kernel(out: UOp, _: UOp, index: UOp, updates: UOp) -> UOp:
+    def kernel(out: UOp, index: UOp, updates: UOp, _: UOp) -> UOp:
         outer, inner = UOp.range(out.shape[0], 0), UOp.range(out.shape[2], 1)
         at = UOp.range(index.shape[0], 2, AxisType.REDUCE)  # never run in parallel: rows may repeat
         row, inside = _row(index[at], out)
@@ -47,13 +47,15 @@ def put_rows(x: Tensor, index: Tensor, updates: Tensor, reduction: str) -> Tenso
         return store.end(at, outer, inner).sink(arg=KernelInfo(name=f"put_rows_{reduction}", opts_to_apply=()))
 
     def gradient(grad: UOp, call: UOp) -> tuple[UOp | None, ...]:
-        for_x, for_updates = _put_gradients(Tensor(grad), *map(Tensor, call.src[2:]), reduction=reduction)
-        return None, for_x.uop, None, for_updates.uop
+        index, updates, x = map(Tensor, call.src[2:])
+        for_x, for_updates = _put_gradients(Tensor(grad), x, index, updates, reduction=reduction)
+        return None, None, for_updates.uop, for_x.uop
 
     device = x.device or updates.device or index.device
     x, index, updates = (_stored(value, device) for value in (x, index, updates))
     # tinygrad passes a gradient straight through the buffer that a kernel writes, so `x` is an operand of its own.
-    return x.detach().clone().custom_kernel(x, index, updates, fxn=kernel, grad_fxn=gradient)[0]
+    # It comes last: on OpenCL, the arguments after one that the kernel does not use are miscounted.
+    return x.detach().clone().custom_kernel(index, updates, x, fxn=kernel, grad_fxn=gradient)[0]
 
 
 def _put_gradients(grad: Tensor, *operands: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
