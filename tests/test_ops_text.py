@@ -47,6 +47,15 @@ def test_string_split(attrs):
     check_op("StringSplit", strings(["a  b c", " a"], ["abba", "b"]), outputs=2, **attrs)
 
 
+@pytest.mark.parametrize("mark, attrs", [
+    (0, {"tokenexp": "[a-zA-Z0-9_]+", "mincharnum": 2}), (1, {"tokenexp": "a|ab|.", "mincharnum": 1}),
+    (0, {"tokenexp": r"\b\w\w+\b", "mincharnum": 1}), (1, {"separators": [" +", r"\."], "mincharnum": 2}),
+    (0, {"separators": [""], "mincharnum": 1})])
+def test_tokenizer(mark, attrs):
+    x = strings("abc a  dé.fg,h", "", " ab")
+    check_op("Tokenizer", x, domain="com.microsoft", mark=mark, pad_value="#", **attrs)
+
+
 @pytest.mark.parametrize("attrs, want", [
     ({"stopwords": ["THE"], "case_change_action": "UPPER"}, ["STRAßE", "Í"]),
     ({"stopwords": ["the"], "is_case_sensitive": 1, "case_change_action": "LOWER"}, ["the", "straße", "í"]),

@@ -148,8 +148,8 @@ def _kind(char: str) -> str:
     return char if char in "\n" else "w" if char.isascii() and (char.isalnum() or char == "_") else " "
 
 
-def compile_re2(pattern: str) -> Callable[[str], bool]:
-    """A function that says whether a whole text matches `pattern`."""
+def compile_re2(pattern: str) -> Callable[[str, int], int]:
+    """A function of a text and a start, that says where the longest match from there ends; -1 if there is none."""
     parser = _Parser(pattern)
     states: list[Tree] = [("end",)]
     first = _build(parser.alternatives(), 0, states)
@@ -157,8 +157,8 @@ def compile_re2(pattern: str) -> Callable[[str], bool]:
         raise parser.error()
 
     @functools.lru_cache(maxsize=4096)
-    def advance(active: frozenset[int], before: str, char: str) -> frozenset[int]:
-        """The states after `char`, or, for "", after the text's end. `before` is the kind of the character before."""
+    def advance(active: frozenset[int], before: str, char: str) -> tuple[bool, frozenset[int]]:
+        """Whether a match ends between a character of the kind `before` and `char`, and the states after `char`."""
         boundary = (before == "w") != (_kind(char) == "w")
         holds = {"A": not before, "z": not char, "^": before in "\n", "$": char in "\n", "b": boundary,
                  "B": not boundary}
@@ -170,11 +170,14 @@ def compile_re2(pattern: str) -> Callable[[str], bool]:
                 pending += rest if kind == "fork" else rest[1:] if kind == "at" and holds[rest[0]] else []
                 if kind == "char" and char and rest[0](char):
                     reached.add(rest[1])
-        return frozenset(reached if char else seen)
+        return 0 in seen, frozenset(reached)
 
-    def matches(text: str) -> bool:
-        active, before = frozenset([first]), ""
-        for char in text:
-            active, before = advance(active, before, char), _kind(char)
-        return 0 in advance(active, before, "")
-    return matches
+    def longest(text: str, start: int) -> int:
+        active, before, end = frozenset([first]), _kind(text[start - 1] if start else ""), -1
+        for at in range(start, len(text) + 1):
+            matched, active = advance(active, before, char := text[at:at + 1])
+            before, end = _kind(char), at if matched else end
+            if not active:
+                break
+        return end
+    return longest

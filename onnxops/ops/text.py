@@ -2,7 +2,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,17 +28,53 @@ def string_concat(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 @host_op("RegexFullMatch", since=20)
 def regex_full_match(x: np.ndarray, *, pattern: str = "", ctx: Context) -> np.ndarray:
-    matches = once(ctx.node, lambda: compile_re2(pattern))
-    return np.array([matches(text) for text in _strings(x)], bool).reshape(x.shape)
+    longest = once(ctx.node, lambda: compile_re2(pattern))
+    return np.array([longest(text, 0) == len(text) for text in _strings(x)], bool).reshape(x.shape)
 
 
 @host_op("StringSplit", since=20)
 def string_split(x: np.ndarray, *, delimiter: str = "", maxsplit: int = -1) -> tuple[np.ndarray, np.ndarray]:
     rows = [text.split(delimiter or None, maxsplit) for text in _strings(x)]
+    return _padded(rows, x.shape, ""), np.array([len(row) for row in rows], np.int64).reshape(x.shape)
+
+
+def _padded(rows: list[list[str]], shape: tuple[int, ...], filler: str) -> np.ndarray:
     width = max(map(len, rows), default=0)
     limits.check_allocation(len(rows) * width * 8)
-    parts = np.array([row + [""] * (width - len(row)) for row in rows], object).reshape(*x.shape, width)
-    return parts, np.array([len(row) for row in rows], np.int64).reshape(x.shape)
+    return np.array([row + [filler] * (width - len(row)) for row in rows], object).reshape(*shape, width)
+
+
+@host_op("Tokenizer", domain="com.microsoft")
+def tokenizer(x: np.ndarray, *, mark: int, mincharnum: int, pad_value: str, separators: Sequence[str] = (),
+              tokenexp: str = "", ctx: Context) -> np.ndarray:
+    """What skl2onnx puts in front of TfIdfVectorizer."""
+    if not (separators or tokenexp) or mincharnum < 1:
+        raise ValueError("it needs separators or tokenexp, and a mincharnum of 1 or more")
+    patterns = once(ctx.node, lambda: [compile_re2(pattern) for pattern in separators or [tokenexp]])
+
+    def tokens(text: str) -> list[str]:
+        if not separators:
+            return [text[start:end] for start, end in _matches(patterns[0], text, mincharnum)]
+        if list(separators) == [""]:
+            return list(text)
+        parts = [text]
+        for pattern in patterns:
+            parts = [piece for part in parts for piece in _between(pattern, part) if len(piece) >= mincharnum]
+        return parts
+    rows = [tokens(text) for text in _strings(x)]
+    return _padded([["\x02", *row, "\x03"] for row in rows] if mark and any(rows) else rows, x.shape, pad_value)
+
+
+def _matches(longest: Callable[[str, int], int], text: str, shortest: int = 1) -> Iterator[tuple[int, int]]:
+    done = 0
+    for start in range(len(text)):
+        if start >= done and (end := longest(text, start)) >= start + shortest:
+            yield start, (done := end)
+
+
+def _between(longest: Callable[[str, int], int], text: str) -> list[str]:
+    cuts = [0, *(cut for match in _matches(longest, text) for cut in match), len(text)]
+    return [text[start:end] for start, end in zip(cuts[::2], cuts[1::2])]
 
 
 @host_op("StringNormalizer", since=10)
