@@ -2,7 +2,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,9 @@ import numpy as np
 from .. import limits
 from .common import axes_of
 
-_ROUNDINGS = {"round_prefer_floor": lambda x: np.ceil(x - 0.5), "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-              "floor": np.floor, "ceil": np.ceil}
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5), "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "floor": np.floor, "ceil": np.ceil}
 _RADII = {"linear": 1, "cubic": 2}
 # What Upsample, and Resize before opset 11, do in today's terms. They round up when they shrink, else down.
 OLD_RULES: dict[str, Any] = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "by_scale"}

@@ -24,8 +24,8 @@ def negative_log_likelihood(x: Tensor, target: Tensor, weight: Tensor | None = N
     counted = target.const_like(1).bool() if ignore_index is None else target != ignore_index
     target = counted.where(target, 0)
     check_range(target, 0, classes - 1, "class")
-    weights = counted.cast(x.dtype) if weight is None else counted.where(take(weight, target), 0).contiguous()
-    losses = counted.where(-take_along(x, target.unsqueeze(1), 1).squeeze(1) * weights, 0).contiguous()
+    weights = counted.cast(x.dtype) if weight is None else counted.where(take(weight, target), 0)
+    losses = counted.where(-take_along(x, target.unsqueeze(1), 1).squeeze(1) * weights, 0)
     if reduction == "none":
         return losses
     loss, share = (total(values.flatten(), (0,)).reshape(()) for values in (losses, weights))

@@ -22,7 +22,7 @@ def patches(x: Tensor, window: Window, fill: float = 0) -> Tensor:
     if x.numel() == 0 or any(axis.output == 0 for axis in window):
         shape = (*shape_of(x)[:lead], *(axis.output for axis in window), *(axis.kernel for axis in window))
         return filled(x, shape, beside(x, fill, dtype_of(x)))
-    x = _pad_for(x, window, fill)
+    x = _pad_for(x, window, fill).contiguous()  # with padding's masks in them, the kernels take seconds to lower
     for i, axis in enumerate(window):
         x = x.unfold(lead + i, axis.span, axis.stride)[..., ::axis.dilation]
     return x

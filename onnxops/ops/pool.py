@@ -14,6 +14,7 @@ from .either import beside, check_range, dtype_of, filled, positions
 from .patches import patches, shape_of
 from .reduce import largest, mean, total
 from .scatter import scatter_elements
+from .special import absolute
 from .window import Axis, Ints, Window, sliding_window, transposed_window
 
 
@@ -26,11 +27,15 @@ def _spatial(x: Tensor) -> tuple[int, ...]:
     return tuple(range(2, x.ndim))
 
 
-def lp_norm(x: Tensor, p: float, axes: tuple[int, ...]) -> Tensor:
-    """It keeps the reduced dims."""
+def _powers(x: Tensor, p: float) -> Tensor:
     if p <= 0:
         raise ValueError(f"p must be positive, got {p}")
-    return total(x.abs() ** p, axes) ** (1 / p)
+    return (absolute(x) ** p).contiguous()
+
+
+def lp_norm(x: Tensor, p: float, axes: tuple[int, ...]) -> Tensor:
+    """It keeps the reduced dims."""
+    return total(_powers(x, p), axes) ** (1 / p)
 
 
 @op("MaxPool")
@@ -47,7 +52,7 @@ def max_pool(x: Tensor, *, ctx: Context, kernel_shape: Ints, strides: Ints = Non
         return y
     area = math.prod(sizes)
     places = patches(positions(x, area).reshape(sizes), window, area)
-    first = ((seen == peaks) | seen.isnan()).where(places, area).min(_taps(window))
+    first = ((seen == peaks) | seen.isnan()).where(places, area).min(_taps(window)).contiguous()
     if storage_order:
         first = functools.reduce(Tensor.add, (first // math.prod(sizes[i + 1:]) % size * math.prod(sizes[:i])
                                               for i, size in enumerate(sizes)))
@@ -91,7 +96,7 @@ def lp_pool(x: Tensor, *, kernel_shape: Ints, strides: Ints = None, dilations: I
             auto_pad: str = "NOTSET", ceil_mode: int = 0, p: float = 2) -> Tensor:
     window = sliding_window(shape_of(x)[2:], kernel_shape, strides=strides, dilations=dilations, pads=pads,
                             auto_pad=auto_pad, ceil_mode=ceil_mode)
-    return lp_norm(patches(x, window), p, _taps(window)).flatten(1 + len(window))
+    return patches(_powers(x, p), window).sum(_taps(window)) ** (1 / p)
 
 
 @op("GlobalMaxPool")

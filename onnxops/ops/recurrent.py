@@ -18,7 +18,8 @@ from .patches import shape_of
 Activation = Callable[[Tensor], Tensor]
 # Takes the direction, its activations, its input times W plus the biases, and the states. Gives the next states.
 Step = Callable[..., list[Tensor]]
-Names, Floats = Sequence[str] | None, Sequence[float]
+Names = Sequence[str] | None
+Floats = Sequence[float]
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
     "relu": (activation.relu, {}),

@@ -4,7 +4,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from tinygrad import Tensor
 
 from ..consts import Const
 from ..graph import Value
@@ -52,7 +51,7 @@ def rounded_to(y: Value, dtype: np.dtype) -> Value:
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
         y = y.round().clip(limits.min, np.nextafter(float(limits.max), 0) if dtype.itemsize == 8 else limits.max)
-    return _stored(cast(y, dtype))
+    return cast(y, dtype)
 
 
 def _apply(x: Value, axis: int, table: Table, fill: float) -> Value:
@@ -60,12 +59,8 @@ def _apply(x: Value, axis: int, table: Table, fill: float) -> Value:
     if table.indices.shape[1] == 1:
         y = take(x, beside(x, table.indices[:, 0]), axis)
     else:
-        taps = blendable(_stored(take(x, beside(x, table.indices), axis)))
+        taps = blendable(take(x, beside(x, table.indices), axis))
         y = (taps * beside(x, table.weights.reshape(table.weights.shape + trailing), dtype_of(taps))).sum(axis + 1)
     if table.outside.any():
         y = where(beside(x, table.outside.reshape(-1, *trailing)), beside(x, fill, dtype_of(y)), y)
-    return _stored(y)
-
-
-def _stored(x: Value) -> Value:
-    return x.contiguous() if isinstance(x, Tensor) else x
+    return y

@@ -54,18 +54,18 @@ def roi_align(x: Tensor, rois: Tensor, images: Tensor, *, mode: str = "avg", out
         return NotImplemented  # with no ratio, the count of samples depends on each region's size
     _check(x, rois, 4, images)
     _, channels, height, width = map(int, x.shape)
-    boxes = _boxes(rois, spatial_scale, coordinate_transformation_mode, mode, (output_height, output_width))
+    corners, extents = _boxes(rois, spatial_scale, coordinate_transformation_mode, mode, (output_height, output_width))
 
     def taps(axis: int, bins: int, size: int) -> tuple[Tensor, Tensor]:
         steps = beside(x, _steps(bins, sampling_ratio), dtype_of(x))
-        places, weights = _taps(*(box[:, axis, None, None] for box in boxes), steps, size)
+        places, weights = _taps(corners[:, axis, None, None], extents[:, axis, None, None], steps, size)
         spread = (-1, bins, 1, 2 * sampling_ratio, 1) if axis else (-1, 1, bins, 1, 2 * sampling_ratio)
         return places.cast(dtypes.int32).reshape(spread), weights.reshape(spread)
 
     (rows, row_weights), (columns, column_weights) = taps(1, output_height, height), taps(0, output_width, width)
     index = (images.cast(dtypes.int32).reshape(-1, 1, 1, 1, 1) * height + rows) * width + columns
-    pixels = x.permute(0, 2, 3, 1).reshape(-1, channels).contiguous()
-    terms = take(pixels, index.contiguous()).contiguous() * (row_weights * column_weights).contiguous().unsqueeze(-1)
+    pixels = x.permute(0, 2, 3, 1).reshape(-1, channels)
+    terms = take(pixels, index) * (row_weights * column_weights).contiguous().unsqueeze(-1)
     return (terms.max((3, 4)) if mode == "max" else terms.sum((3, 4)) / sampling_ratio ** 2).permute(0, 3, 1, 2)
 
 

@@ -57,11 +57,11 @@ def _interpolate(x: Tensor, positions: list[Tensor], mode: str = "linear", paddi
         row = (row.unsqueeze(-1) * size + index.clip(0, size - 1)).flatten(-2)
         inside = (inside.unsqueeze(-1) & (index >= 0) & (index < size)).flatten(-2)
         weight = (weight.unsqueeze(-1) * share).flatten(-2)
-    pixels = x.flatten(2).transpose(1, 2).reshape(-1, channels).contiguous()
-    values = take(pixels, inside.where(row, batch * math.prod(sizes)).contiguous())  # a row out of range reads as zeros
+    pixels = x.flatten(2).transpose(1, 2).reshape(-1, channels)
+    values = take(pixels, inside.where(row, batch * math.prod(sizes)))  # a row out of range reads as zeros
     if mode == "nearest":
         return values.squeeze(2).transpose(1, 2)
-    values = blendable(values.contiguous())
+    values = blendable(values)
     blend = (values * weight.cast(values.dtype).contiguous().unsqueeze(-1)).sum(2)
     return rounded_to(blend, dtype_of(x)).transpose(1, 2)
 
