@@ -19,6 +19,8 @@ from ..registry import Context, Form, Operators, op
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 NEWEST = 1 << 30  # an opset
+# These read an element many times, and tinygrad would compute it anew each time, in a kernel that is slow to compile.
+_REREADING = ("Gather", "MatMul", "Softmax")
 
 
 class Builder(Protocol):
@@ -81,6 +83,8 @@ class _TensorBuilder:
 
     def _apply(self, name: str, *inputs: Value, outputs: int = 1, domain: str = "", **attrs: Any) -> Value:
         args = [np.array(value, np.int64) if isinstance(value, int | list) else value for value in inputs]
+        if name in _REREADING:
+            args = [arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args]
         node = Node(name, tuple("" if arg is None else "input" for arg in args), ("output",) * outputs, attrs, domain,
                     NEWEST)
         found = self._operators[node]
