@@ -45,7 +45,7 @@ def _is(size: Any, value: int) -> bool:
 
 
 def _along(x: Value, axis: int, piece: slice) -> Value:
-    return x[(slice(None),) * axis + (piece,)]
+    return x[(slice(None),) * int(axis) + (piece,)]  # an axis given at run time may be symbolic
 
 
 @op("Identity", structural=True)
