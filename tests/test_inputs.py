@@ -123,6 +123,7 @@ def test_arrays_are_copied_only_when_they_must_be():
     assert checked(model, misaligned).flags.aligned and checked(model, array[::2]).flags.c_contiguous
 
 
+@pytest.mark.embed
 def test_torch_tensors_are_not_copied():
     torch = pytest.importorskip("torch")
     for kind, dtype in (torch.float32, np.float32), (torch.bfloat16, ml_dtypes.bfloat16):

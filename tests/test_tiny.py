@@ -14,7 +14,7 @@ from support import assert_same, ints, normal
 from tinygrad import Context, GlobalCounters, Tensor, TinyJit, codegen
 from tinygrad.helpers import ContextVar
 
-from onnxops import dtypes, tiny
+from onnxops import OnnxError, dtypes, tiny
 from onnxops.compiler import clang
 from onnxops.tiny import kernels
 
@@ -177,6 +177,12 @@ def test_kernels_are_kept_on_disk_and_damage_costs_only_time(tmp_path):
     [path] = (tmp_path / "tinygrad").iterdir()
     path.write_bytes(path.read_bytes()[:-9] + bytes(9))
     assert (lowerings(), lowerings()) == (1, 0)
+
+
+def test_a_failing_compiler_says_what_to_do(monkeypatch):
+    monkeypatch.setenv("ONNXOPS_CC", "false")
+    with pytest.raises(OnnxError, match="failed: install the `ziglang` package"):
+        computed(lambda x: x * 12345, ints(1, 2))
 
 
 def test_caches_in_memory_are_bounded(monkeypatch):

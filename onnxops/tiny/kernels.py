@@ -15,17 +15,19 @@ from typing import Any
 
 import numpy as np
 from tinygrad import codegen, schedule
-from tinygrad.device import CompileError
 from tinygrad.engine import realize
-from tinygrad.helpers import getenv
+from tinygrad.helpers import getenv, to_function_name
 from tinygrad.renderer import Renderer
 from tinygrad.renderer.cstyle import ClangRenderer
 from tinygrad.runtime import ops_cpu
 from tinygrad.runtime.support.compiler_cpu import ClangCompiler
+from tinygrad.schedule import indexing
+from tinygrad.uop.divandmod import fold_divmod_general
 from tinygrad.uop.ops import Ops, UOp
 
 from .. import dtypes
-from ..compiler import clang
+from ..compiler import ADVICE, clang
+from ..errors import OnnxError
 from .locking import IN_SESSION, in_session, state
 
 _FLAGS = ("-x", "c", "-O2", "-fPIC", "-ffreestanding", "-fno-math-errno", "-nostdlib", "-fno-ident")
@@ -43,7 +45,9 @@ class _Recent(dict[Any, Any]):
             del self[next(iter(self))]
 
 
-_schedules, _programs, _runtimes = _Recent(256), _Recent(2048), _Recent(2048)
+_schedules, _programs, _runtimes = _Recent(256), _Recent(1024), _Recent(1024)
+_MEMOS = (to_function_name, fold_divmod_general, indexing._apply_reshape, indexing.apply_movement_op)
+_MEMO_SIZE = 4096
 
 
 def repaired(source: str) -> str:
@@ -60,10 +64,14 @@ def _bits(constant: re.Match[str]) -> str:
 
 
 def _run(command: tuple[str, ...], source: str = "") -> bytes:
-    done = subprocess.run([*command, "-", "-o", "-"], input=source.encode(), capture_output=True)
-    if done.returncode:
-        raise CompileError(f"{command[0]} failed: {done.stderr.decode(errors='replace')[:2000]}")
-    return done.stdout
+    try:
+        done = subprocess.run([*command, "-", "-o", "-"], input=source.encode(), capture_output=True)
+        if done.stdout and not done.returncode:
+            return done.stdout
+        reason = done.stderr.decode(errors="replace")[:2000]
+    except OSError as error:
+        reason = str(error)
+    raise OnnxError(f"the C compiler {command[0]} failed: {ADVICE}\n{reason}")
 
 
 def _command(compiler: ClangCompiler) -> tuple[str, ...]:
@@ -74,7 +82,7 @@ def _command(compiler: ClangCompiler) -> tuple[str, ...]:
 def _host_has_clang() -> bool:
     try:
         return b"__clang__" in _run((getenv("CC", "clang"), "-x", "c", "-E", "-dM"))
-    except (OSError, CompileError):
+    except OnnxError:
         return False
 
 
@@ -118,9 +126,6 @@ def _lower_with_cache(ast: UOp, renderer: Renderer) -> UOp:
         if stored[:32] == hashlib.sha256(key.digest() + stored[32:]).digest():
             return pickle.loads(stored[32:])
     program = _lower(ast, renderer)
-    sink, linear, *code = program.src
-    parameters = tuple(uop for uop in linear.src if uop.op is Ops.PARAM)  # all that running it needs of its graph
-    program = program.replace(src=(sink.replace(src=parameters), linear.replace(src=parameters), *code))
     content = pickle.dumps(program)
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -132,7 +137,12 @@ def _lower_with_cache(ast: UOp, renderer: Renderer) -> UOp:
 
 def _lower(ast: UOp, renderer: Renderer) -> UOp:
     state.compiled += 1
-    return _hosts_lower(ast, renderer)
+    program = _hosts_lower(ast, renderer)
+    if not isinstance(renderer, ClangRenderer):
+        return program
+    sink, linear, *code = program.src
+    parameters = tuple(uop for uop in linear.src if uop.op is Ops.PARAM)  # all that running it needs of its graph
+    return program.replace(src=(sink.replace(src=parameters), linear.replace(src=parameters), *code))
 
 
 def kernels_compiled() -> int:
@@ -151,6 +161,9 @@ def _lower_all(linear: UOp) -> UOp:
 def trim_caches() -> None:
     for cache in (_schedules, _programs, _runtimes):
         cache.trim()
+    for memo in _MEMOS:
+        if memo.cache_info().currsize > _MEMO_SIZE:
+            memo.cache_clear()
 
 
 _hosts_lower, _hosts_lower_all = codegen.do_to_program, realize.lower_and_compile
