@@ -1,7 +1,7 @@
 """Attention and rotary embedding, standard and com.microsoft."""
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper
 from support import by_onnxruntime, by_reference, check, check_op, ints, make_model, node, normal
 
 # Two entries, four query heads over two key heads, of size 16.
@@ -121,3 +121,16 @@ def test_group_query_attention_decodes_from_an_empty_cache():
     attention = node("GroupQueryAttention", list(feeds(0, 1)), "y a b", domain="com.microsoft", num_heads=4,
                      kv_num_heads=2)
     check(make_model([attention], feeds(0, 1), "yab", dynamic=True), feeds(0, 3), feeds(3, 1))
+
+
+def test_linear_attention():
+    check_op("LinearAttention", Q / 4, K / 4, V, normal(2, 2, 16, 16), -np.abs(normal(2, 3, 2)), normal(2, 3, 1) ** 2,
+             outputs=2, opset=27, oracle=by_reference, q_num_heads=4, kv_num_heads=2)
+
+
+def test_flex_attention():
+    scores, capped = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * 4) for name in "sc")
+    feeds = {"q": normal(2, 4, 3, 16), "k": PAST[0], "v": PAST[1]}
+    attention = node("FlexAttention", "q k v", domain="ai.onnx.preview",
+                     score_mod=helper.make_graph([node("Tanh", "s", "c")], "cap", [scores], [capped]))
+    check(make_model([attention], feeds, opset=26), feeds, oracle=by_reference)
