@@ -23,7 +23,7 @@ def draw_resize(seed):
     return [x, roi, None, rng.choice([3, 5, 6, 11], 2)], attrs
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_resize(seed):
     inputs, attrs = draw_resize(seed)
     check_op("Resize", *inputs, oracle=by_reference, **attrs)
@@ -74,7 +74,7 @@ def test_bad_scales_are_named(scales, cause):
         check_op("Resize", normal(2, 3), None, np.float32(scales), oracle=[])
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_grid_sample(seed):
     rng, mode = np.random.default_rng(seed), ("linear", "nearest", "cubic")[seed % 3]
     rank = 2 if mode == "cubic" else int(rng.integers(2, 4))

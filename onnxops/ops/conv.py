@@ -64,8 +64,8 @@ def conv_integer(x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Ten
                  auto_pad: str = "NOTSET") -> Tensor:
     x = centered(x, None if x_zero is None else x_zero.reshape(1), np.dtype(np.int32))
     w = centered(w, None if w_zero is None else _along(w_zero, 0, w.ndim), np.dtype(np.int32))
-    return conv(x, w, group=group, kernel_shape=kernel_shape, strides=strides, dilations=dilations, pads=pads,
-                auto_pad=auto_pad)
+    return conv(x.contiguous(), w.contiguous(), group=group, kernel_shape=kernel_shape, strides=strides,
+                dilations=dilations, pads=pads, auto_pad=auto_pad).contiguous()
 
 
 @op("QLinearConv", since=10)
