@@ -114,7 +114,7 @@ def _trace(t: Tracer) -> tuple[dict[str, Value], list[Node], list[Node], int]:
             count += 1 - len(links)
         else:
             values.update((name, result) for name, result in zip(node.outputs, results) if name)
-            count += len(node.fused) or 1
+            count += len(node.fused) or node.domain != "onnxops"
     return values, host, later, count
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from .. import dtypes
 from ..errors import OnnxError
-from ..graph import Node, Value
+from ..graph import Graph, Node, Value
 from ..ops.composite import NEWEST
 from ..ops.shape import VIEWS
 from ..registry import SMALL, Context, Form, Op, Operators
@@ -120,7 +120,7 @@ class Tracer(Emitter):
         self.node = node
         try:
             results = self._apply(node, self._operators[node], args)
-            if any(node.outputs[len(results):]) and not node.graphs:
+            if any(node.outputs[len(results):]) and not isinstance(results[0], Graph):
                 raise ValueError(f"it gives {len(results)} outputs, and the node asks for {len(node.outputs)}")
         except (OnnxError, NeedsValue, NeedsHost):
             raise

@@ -15,7 +15,7 @@ def axis_of(axis: int, rank: int) -> int:
     """`axis` counted from the front."""
     if not -rank <= axis < rank:
         raise ValueError(f"axis {axis} is out of range for rank {rank}")
-    return axis % rank
+    return int(axis) % rank
 
 
 def axes_of(axes: Sequence[int], rank: int) -> list[int]:

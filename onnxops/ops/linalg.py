@@ -73,7 +73,7 @@ def grouped_matmul(x: Tensor, weights: Tensor, groups: Tensor, bias: Tensor | No
     return result if bias is None else result + take(bias, groups)
 
 
-def _labels(equation: str, ranks: list[int]) -> tuple[list[list[str]], list[str]]:
+def einsum_labels(equation: str, ranks: list[int]) -> tuple[list[list[str]], list[str]]:
     """A label for each dim of the inputs and of the output. Those under an ellipsis are numbered from its end."""
     def spell(term: str, rank: int) -> list[str]:
         head, dots, tail = term.partition("...")
@@ -111,7 +111,7 @@ def _laid_out(x: Tensor, labels: list[str], order: list[str]) -> Tensor:
 @op("Einsum")
 @in_float32
 def einsum(*xs: Tensor, equation: str) -> Tensor:
-    inputs, output = _labels(equation, [x.ndim for x in xs])
+    inputs, output = einsum_labels(equation, [x.ndim for x in xs])
     order = list(dict.fromkeys([*output, *(label for labels in inputs for label in labels)]))
     factors = [_laid_out(x, labels, order) for x, labels in zip(xs, inputs)]
     shape = broadcast_shapes(*(factor.shape for factor in factors))

@@ -9,7 +9,7 @@ import numpy as np
 from tinygrad import Tensor
 
 from .. import tiny
-from ..registry import Context, op
+from ..registry import op
 from . import activation, special
 from .common import in_float32
 from .either import beside, check_range, filled, take
@@ -73,7 +73,7 @@ def _clipped(x: Tensor, clip: float | None) -> Tensor:
 
 
 def _scan(step: Callable[..., list[Tensor]], inputs: Tensor, states: list[Tensor], lengths: Tensor | None,
-          backward: bool, lazy: bool) -> list[Tensor]:
+          backward: bool) -> list[Tensor]:
     """All hidden states, then the last of each state. Time is data, so that every step runs the same kernels."""
     count, pile = shape_of(inputs)[0], _Pile()
     for time in reversed(range(count)) if backward else range(count):
@@ -84,7 +84,7 @@ def _scan(step: Callable[..., list[Tensor]], inputs: Tensor, states: list[Tensor
         else:
             states = [(now < lengths).unsqueeze(1).where(*pair).contiguous() for pair in zip(new, states)]
         held = pile.add(states[0].unsqueeze(0))
-        if not lazy:
+        if not tiny.must_stay_lazy():
             tiny.realize([held, *states])
     y = pile.joined().flip(0) if backward else pile.joined()
     if lengths is None:
@@ -94,7 +94,7 @@ def _scan(step: Callable[..., list[Tensor]], inputs: Tensor, states: list[Tensor
 
 
 def _run(step: Step, gates: int, defaults: list[str], x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None,
-         lengths: Tensor | None, initial: list[Tensor | None], ctx: Context, hidden_size: int | None, direction: str,
+         lengths: Tensor | None, initial: list[Tensor | None], hidden_size: int | None, direction: str,
          layout: int, activations: Names, alphas: Floats, betas: Floats) -> tuple[Tensor, ...]:
     if direction not in ("forward", "reverse", "bidirectional"):
         raise ValueError(f"direction {direction!r} is unknown")
@@ -120,8 +120,7 @@ def _run(step: Step, gates: int, defaults: list[str], x: Tensor, w: Tensor, r: T
             continue
         inputs = x @ w[way].T if bias is None else x @ w[way].T + bias[way].reshape(2, gates * hidden).sum(0)
         runs.append(_scan(functools.partial(step, way, functions[way * each:][:each]), inputs.contiguous(),
-                          [state.contiguous() for state in states], lengths, way == 1 or direction == "reverse",
-                          getattr(ctx, "lazy", True)))
+                          [state.contiguous() for state in states], lengths, way == 1 or direction == "reverse"))
     y, *last = (Tensor.stack(*values) for values in zip(*runs))
     return (y.permute(2, 1, 0, 3), *(state.transpose(0, 1) for state in last)) if layout else (y.transpose(0, 1), *last)
 
@@ -129,19 +128,19 @@ def _run(step: Step, gates: int, defaults: list[str], x: Tensor, w: Tensor, r: T
 @op("RNN")
 @in_float32
 def rnn(x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
-        initial_h: Tensor | None = None, *, ctx: Context, hidden_size: int | None = None, direction: str = "forward",
+        initial_h: Tensor | None = None, *, hidden_size: int | None = None, direction: str = "forward",
         layout: int = 0, activations: Names = None, activation_alpha: Floats = (), activation_beta: Floats = (),
         clip: float | None = None, output_sequence: int = 0) -> tuple[Tensor, ...]:
     def step(way: int, functions: list[Activation], given: Tensor, h: Tensor) -> list[Tensor]:
         return [functions[0](_clipped(given + h @ r[way].T, clip))]
-    return _run(step, 1, ["Tanh"], x, w, r, bias, lengths, [initial_h], ctx, hidden_size, direction, layout,
+    return _run(step, 1, ["Tanh"], x, w, r, bias, lengths, [initial_h], hidden_size, direction, layout,
                 activations, activation_alpha, activation_beta)
 
 
 @op("GRU")
 @in_float32
 def gru(x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
-        initial_h: Tensor | None = None, *, ctx: Context, hidden_size: int | None = None, direction: str = "forward",
+        initial_h: Tensor | None = None, *, hidden_size: int | None = None, direction: str = "forward",
         layout: int = 0, activations: Names = None, activation_alpha: Floats = (), activation_beta: Floats = (),
         clip: float | None = None, linear_before_reset: int = 0, output_sequence: int = 0) -> tuple[Tensor, ...]:
     def step(way: int, functions: list[Activation], given: Tensor, h: Tensor) -> list[Tensor]:
@@ -153,7 +152,7 @@ def gru(x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Te
         else:
             recalled = (reset * h) @ r[way, 2 * size:].T
         return [(1 - update) * g(_clipped(given[:, 2 * size:] + recalled, clip)) + update * h]
-    return _run(step, 3, ["Sigmoid", "Tanh"], x, w, r, bias, lengths, [initial_h], ctx, hidden_size, direction, layout,
+    return _run(step, 3, ["Sigmoid", "Tanh"], x, w, r, bias, lengths, [initial_h], hidden_size, direction, layout,
                 activations, activation_alpha, activation_beta)
 
 
@@ -161,7 +160,7 @@ def gru(x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Te
 @in_float32
 def lstm(x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
          initial_h: Tensor | None = None, initial_c: Tensor | None = None, peepholes: Tensor | None = None, *,
-         ctx: Context, hidden_size: int | None = None, direction: str = "forward", layout: int = 0,
+         hidden_size: int | None = None, direction: str = "forward", layout: int = 0,
          activations: Names = None, activation_alpha: Floats = (), activation_beta: Floats = (),
          clip: float | None = None, input_forget: int = 0, output_sequence: int = 0) -> tuple[Tensor, ...]:
     if peepholes is not None and peepholes.shape != (r.shape[0], 3 * r.shape[-1]):
@@ -177,5 +176,5 @@ def lstm(x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: T
         keep = 1 - admit if input_forget else gate(2, c)
         c = (keep * c + admit * functions[1](_clipped(sums[3], clip))).contiguous()
         return [gate(1, c) * functions[2](c), c]
-    return _run(step, 4, ["Sigmoid", "Tanh", "Tanh"], x, w, r, bias, lengths, [initial_h, initial_c], ctx, hidden_size,
+    return _run(step, 4, ["Sigmoid", "Tanh", "Tanh"], x, w, r, bias, lengths, [initial_h, initial_c], hidden_size,
                 direction, layout, activations, activation_alpha, activation_beta)

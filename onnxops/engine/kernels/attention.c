@@ -2,7 +2,7 @@
 #include "gemm.h"
 #include "softmax.h"
 
-enum { BATCH_RANK = 4, FEW_ROWS = 3, QUERY_ROWS = 8 * MR };
+enum { BATCH_RANK = 4, FEW_ROWS = 3, LONG_SUM = 32768, QUERY_ROWS = 8 * MR };
 typedef struct { const float *data; i64 batch[BATCH_RANK], row, column; } Operand;
 typedef struct {
   i64 batch[BATCH_RANK], m, n, k;
@@ -14,6 +14,7 @@ typedef struct {
 typedef struct { Product first, second; Output after; } Attention;  /* the scores have epilogues, but no memory */
 
 static i64 batches(const Product *p) { return p->batch[0] * p->batch[1] * p->batch[2] * p->batch[3]; }
+static int packs(const Product *p) { return p->m > FEW_ROWS || p->k > LONG_SUM; }
 static i64 packed_size(const Product *p) { return CEIL_DIV(p->n, NR) * NR * p->k; }
 
 typedef struct { const float *a, *b, *packed; float *out; } Matrices;
@@ -72,7 +73,7 @@ static void pack(const Product *first, const Product *second, Team *team) {
   PackJob job = {{first, second}};
   for (int which = 0; which < 2 && job.p[which]; which++) {
     const Product *p = job.p[which];
-    if (p->m <= FEW_ROWS || !p->k || !p->n) continue;
+    if (!packs(p) || !p->k || !p->n) continue;
     job.panels[which] = CEIL_DIV(p->n, NR), job.per_task[which] = CEIL_DIV(32768, p->k * NR);
     job.tasks[which] = job.groups[which] = CEIL_DIV(job.panels[which], job.per_task[which]);
     for (int d = 0; d < BATCH_RANK; d++) job.tasks[which] *= p->b.batch[d] ? p->batch[d] : 1;
@@ -100,7 +101,7 @@ static void row_product(const float *a, const float *b, i64 row, i64 column, i64
 /* A block of the product, and its epilogue. `a` and `out` point at the block, which starts at flat row `row`. */
 static void product_block(const Product *p, const Matrices *at, const float *a, i64 a_stride, float *out, i64 stride,
                           i64 row, Block block) {
-  if (p->m <= FEW_ROWS) {
+  if (!packs(p)) {
     for (i64 i = 0; i < block.rows; i++)
       row_product(a + i * a_stride, at->b + block.column * p->b.column, p->b.row, p->b.column, p->k, block.columns,
                   out + i * stride);
@@ -147,7 +148,7 @@ static void attention_task(const void *job, i64 index, void *scratch) {
   Matrices at = matrices(first, batch);
   if (keys) {
     product_block(first, &at, at.a + query * first->a.row, first->a.row, scores, j->stride, row, (Block){0, rows, 0, keys});
-    for (i64 i = 0; i < rows; i++) softmax_row(scores + i * j->stride, scores + i * j->stride, keys, 0);
+    for (i64 i = 0; i < rows; i++) softmax_row(scores + i * j->stride, scores + i * j->stride, keys);
     if (after->epilogue) after->epilogue(after->args, scores, j->stride, row, rows, 0, keys);
   }
   at = matrices(second, batch);

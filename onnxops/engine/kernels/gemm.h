@@ -1,8 +1,8 @@
 /* The heart of matrix products and convolutions: rows of A, read in place, times a packed B.
 
    B is packed in panels of NR columns, each [depth][NR], with zeros after the last column. A row of A is a list of
-   `taps` runs of floats, so a convolution needs no copy of its windows. Each sum is taken in order from the first
-   term to the last, so how the work is cut never changes a bit. WEIGHT names how B is stored. */
+   `taps` runs of floats, so a convolution needs no copy of its windows. The order of each sum depends only on its
+   length, so how the work is shared out never changes a bit. WEIGHT names how B is stored. */
 #pragma once
 #include "scalar.h"
 
@@ -31,7 +31,7 @@ typedef struct {
   const char *ahead;  /* fetched into cache meanwhile, `ahead_step` bytes for every four terms */
   i64 ahead_step;
   float *c;
-  i64 stride, resume;  /* `resume`: the sums go on from what c holds */
+  i64 stride, resume;  /* `resume`: c holds the sums of earlier terms */
   const float *bias, *residual;
   i64 residual_stride, relu;
 } Tile;
@@ -41,7 +41,6 @@ typedef struct {
 INLINE void tile_body(const Tile *t, const int mr, const int nv) {
   vec acc[MR][NV];
   EACH acc[i][j] = (vec){0};
-  if (t->resume) EACH acc[i][j] = load(t->c + i * t->stride + j * LANES);
   UNROLL for (int i = 0; i < mr; i++) UNROLL for (int j = 0; j < nv * LANES; j += 16) {
     __builtin_prefetch(t->c + i * t->stride + j, 1);
     if (t->residual) __builtin_prefetch(t->residual + i * t->residual_stride + j);
@@ -64,6 +63,7 @@ INLINE void tile_body(const Tile *t, const int mr, const int nv) {
     }
     _Pragma("nounroll") for (; k < 0; k++) TERM(k)
   }
+  if (t->resume) EACH acc[i][j] += load(t->c + i * t->stride + j * LANES);
   if (t->bias) EACH acc[i][j] += load(t->bias + j * LANES);
   if (t->residual) EACH acc[i][j] += load(t->residual + i * t->residual_stride + j * LANES);
   if (t->relu) EACH acc[i][j] = choose(acc[i][j] < 0, (vec){0}, acc[i][j]);
@@ -112,12 +112,39 @@ INLINE void point_at_rows(const float **table, const float *a, i64 stride, i64 m
 
 #define DEPTH_BLOCK (16384 / NR)  /* terms taken at a time: that much of a panel stays in cache beside A */
 
+/* A single row reads each weight once, so it takes several panels at a time: that gives enough independent sums,
+   and enough streams to draw the memory's whole bandwidth. The sums are those that tiles would make. */
+enum { ROW_PANELS = 4, ROW_AHEAD = 256 / NR, ROW_COLUMNS = ROW_PANELS * NR };
+
+static void one_row(const float *a, i64 depth, i64 step, const weight *b, const Output *out, i64 row, i64 column) {
+  enum { VECTORS = ROW_PANELS * NV };
+  float *c = out->data + row * out->stride + column;
+  for (i64 start = 0; start < depth; start += step) {
+    vec acc[VECTORS] = {0};
+    _Pragma("nounroll") for (i64 k = start; k < MIN(start + step, depth); k++)
+      UNROLL for (int v = 0; v < VECTORS; v++) {
+        const weight *w = b + (v / NV * depth + k) * NR + v % NV * LANES;
+        if (v % NV * LANES * sizeof(weight) % 64 == 0)
+          __builtin_prefetch(k + ROW_AHEAD < depth ? w + ROW_AHEAD * NR : w + (ROW_AHEAD + (ROW_PANELS - 1) * depth) * NR);
+        acc[v] += a[k] * load_weights(w);
+      }
+    UNROLL for (int v = 0; v < VECTORS; v++) store(c + v * LANES, start ? acc[v] + load(c + v * LANES) : acc[v]);
+  }
+  for (i64 j = 0; j < ROW_COLUMNS; j += LANES) {
+    vec sum = out->bias ? load(c + j) + load(out->bias + column + j) : load(c + j);
+    if (out->residual) sum += load(out->residual + row * out->residual_stride + column + j);
+    store(c + j, out->relu ? choose(sum < 0, (vec){0}, sum) : sum);
+  }
+}
+
 /* out[row + i][column + j] for i < m and j < n, with the bias, residual and relu but not the epilogue. `table` is
    [tile][tap][MR], and `b` is the panel that starts at `column`. */
 static void multiply(const float *const *table, i64 m, i64 taps, i64 depth, const weight *b, i64 n, const Output *out,
                      i64 row, i64 column) {
   i64 count = tile_count(m), blocks = MAX(CEIL_DIV(taps * depth, DEPTH_BLOCK), 1), panel = taps * depth * NR;
   i64 tap_step = CEIL_DIV(taps, blocks), depth_step = taps > 1 ? depth : CEIL_DIV(depth, blocks * 4) * 4;
+  for (; m == 1 && taps == 1 && depth && n >= ROW_COLUMNS; n -= ROW_COLUMNS, column += ROW_COLUMNS, b += ROW_PANELS * panel)
+    one_row(table[0], depth, depth_step, b, out, row, column);
   i64 starts[count + 1];
   for (i64 tile = 0; tile <= count; tile++) starts[tile] = tile_start(m, tile);
   Tile t = {.stride = out->stride, .residual_stride = out->residual_stride};
@@ -154,14 +181,15 @@ typedef struct { i64 row, rows, column, columns; } Block;
 static Grid cut(i64 m, i64 n, i64 k, i64 reach, i64 threads) {
   k = MAX(k, 1);
   i64 most = MAX(MIN(LANES * 8192 / MAX(MIN(reach, DEPTH_BLOCK), 1), 240) / MR, 4) * MR, panels = CEIL_DIV(n, NR);
-  i64 wanted = MAX(MIN(m * n * k >> 17, threads > 1 ? 12 * threads : 1), 1);
+  i64 wanted = MAX(MIN(MAX(m, 8) * n * k >> 17, threads > 1 ? 12 * threads : 1), 1);
   Grid g = {m, n, .down = CEIL_DIV(m, most), .by_columns = n * k > m * reach};
   g.down = MAX(g.down, MIN(g.by_columns ? CEIL_DIV(wanted, panels) : wanted, CEIL_DIV(m, 8 * MR)));
   g.rows = CEIL_DIV(m, g.down * MR) * MR, g.down = CEIL_DIV(m, g.rows);
   i64 widest = MAX(32768 / (g.rows * NR), 1);  /* a block stays in cache for its epilogue */
   if (g.by_columns && g.down > 1) widest = MIN(widest, MAX(49152 / (k * NR), 4));
   g.across = MIN(MAX(CEIL_DIV(wanted, g.down), CEIL_DIV(panels, widest)), panels);
-  g.columns = CEIL_DIV(panels, g.across) * NR, g.across = CEIL_DIV(n, g.columns);
+  g.columns = m == 1 ? CEIL_DIV(panels, g.across * ROW_PANELS) * ROW_COLUMNS : CEIL_DIV(panels, g.across) * NR;
+  g.across = CEIL_DIV(n, g.columns);
   return g;
 }
 

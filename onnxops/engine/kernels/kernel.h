@@ -29,6 +29,7 @@ INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec load(const float *p) { return *(const vec *)p; }
 INLINE void store(float *p, vec v) { *(vec *)p = v; }
 INLINE vec choose(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
+INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
 
 /* A task does one share of a kernel's work. `scratch` is SCRATCH_BYTES, 64-byte aligned, the running thread's own.
    A result must not depend on which thread runs a task, or on how many tasks there are. */
@@ -80,6 +81,6 @@ INLINE float sum_of(vec v) {
 }
 
 INLINE float peak_of(vec v) {
-  UNROLL for (int width = LANES / 2; width; width /= 2) v = choose(swapped(v, width) > v, swapped(v, width), v);
+  UNROLL for (int width = LANES / 2; width; width /= 2) v = larger(swapped(v, width), v);
   return v[0];
 }

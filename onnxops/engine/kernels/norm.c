@@ -1,4 +1,4 @@
-/* Softmax and normalisation, along the adjacent elements of each row. */
+/* Softmax and normalisation, mostly along the adjacent elements of each row. */
 #include "softmax.h"
 
 typedef struct { i64 rows, n; const float *x; i64 stride, log; Output out; } Softmax;
@@ -10,7 +10,8 @@ static void softmax_task(const void *job, i64 index, void *scratch) {
   const Softmax *p = job;
   i64 first = index * rows_per_task(p->n), rows = MIN(rows_per_task(p->n), p->rows - first);
   for (i64 row = first; row < first + rows; row++)
-    softmax_row(p->x + row * p->stride, p->out.data + row * p->out.stride, p->n, p->log);
+    if (p->log) log_softmax_row(p->x + row * p->stride, p->out.data + row * p->out.stride, p->n);
+    else softmax_row(p->x + row * p->stride, p->out.data + row * p->out.stride, p->n);
   finish(&p->out, first, rows, 0, p->n);
 }
 
@@ -49,4 +50,47 @@ static void normalize_task(const void *job, i64 index, void *scratch) {
 
 KERNEL(normalize, Normalize) {
   if (a->n) team->parallel(team, normalize_task, a, CEIL_DIV(a->rows, rows_per_task(a->n)));
+}
+
+/* The mean and 1 / deviation of each column of [outer][n][inner], for a norm across rows. Blocks of rows are
+   measured while in cache, each about its own mean, and then merged. */
+enum { BLOCK_ROWS = 64, BLOCK_COLUMNS = 256 };
+typedef struct { i64 outer, n, inner; const float *x; i64 center; double epsilon; float *parts, *mean, *scale; } Moments;
+
+static void block_moments(const void *job, i64 index, void *scratch) {
+  const Moments *p = job;
+  i64 blocks = CEIL_DIV(p->n, BLOCK_ROWS), first = index % blocks * BLOCK_ROWS, rows = MIN(BLOCK_ROWS, p->n - first);
+  const float *x = p->x + (index / blocks * p->n + first) * p->inner;
+  float *mean = p->parts + 2 * index * p->inner, *squares = mean + p->inner;
+  memset(mean, 0, 2 * p->inner * sizeof(float));
+  for (i64 start = 0; start < p->inner; start += BLOCK_COLUMNS) {
+    i64 end = MIN(start + BLOCK_COLUMNS, p->inner);
+    for (i64 i = 0; i < rows && p->center; i++) VECTORIZE for (i64 j = start; j < end; j++) mean[j] += x[i * p->inner + j];
+    VECTORIZE for (i64 j = start; j < end; j++) mean[j] /= rows;
+    for (i64 i = 0; i < rows; i++)
+      VECTORIZE for (i64 j = start; j < end; j++) squares[j] += (x[i * p->inner + j] - mean[j]) * (x[i * p->inner + j] - mean[j]);
+  }
+}
+
+static void merge_moments(const void *job, i64 index, void *scratch) {
+  const Moments *p = job;
+  i64 across = CEIL_DIV(p->inner, BLOCK_COLUMNS), outer = index / across, first = index % across * BLOCK_COLUMNS;
+  i64 blocks = CEIL_DIV(p->n, BLOCK_ROWS), columns = MIN(BLOCK_COLUMNS, p->inner - first);
+  double mean[BLOCK_COLUMNS] = {0}, squares[BLOCK_COLUMNS] = {0};
+  for (i64 block = 0; block < blocks; block++) {
+    const float *part = p->parts + 2 * (outer * blocks + block) * p->inner + first;
+    double before = block * BLOCK_ROWS, rows = MIN(BLOCK_ROWS, p->n - before), share = rows / (before + rows);
+    VECTORIZE for (i64 j = 0; j < columns; j++) {
+      double gap = part[j] - mean[j];
+      mean[j] += gap * share;
+      squares[j] += part[p->inner + j] + gap * gap * before * share;
+    }
+  }
+  for (i64 j = 0, at = outer * p->inner + first; j < columns; j++, at++)
+    p->mean[at] = mean[j], p->scale[at] = 1 / __builtin_sqrt(squares[j] / p->n + p->epsilon);
+}
+
+KERNEL(moments, Moments) {
+  team->parallel(team, block_moments, a, a->outer * CEIL_DIV(a->n, BLOCK_ROWS));
+  team->parallel(team, merge_moments, a, a->outer * CEIL_DIV(a->inner, BLOCK_COLUMNS));
 }

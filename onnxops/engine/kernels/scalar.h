@@ -119,3 +119,9 @@ INLINE float sine(float x, double shift) {
 /* C leaves this undefined out of range. Here it wraps as numpy's cast does, and beyond int64 gives its lowest. */
 INLINE i64 to_integer(double x) { return __builtin_fabs(x) < 0x1p63 ? (i64)x : (i64)(1ull << 63); }
 INLINE i32 to_i32(double x) { return __builtin_fabs(x) < 0x1p31 ? (i32)x : (i32)(1u << 31); }
+
+/* An integer that orders floats: both zeros are equal, and NaN is above all. */
+INLINE i64 rank_of(double x) {
+  i64 size = __builtin_bit_cast(i64, __builtin_fabs(x));
+  return x != x ? (i64)(~0ull >> 1) : x < 0 ? -size : size;
+}

@@ -30,6 +30,13 @@ def offset_along(t: Tracer, x: View, axis: int, indices: View) -> Expr:
                 check=Check("(u64){0} >= (u64){1}", "an index is out of range", t.node))
 
 
+def tuple_offset(t: Tracer, x: View, first: int, indices: View, shape: Sequence[Dim]) -> Expr:
+    """The same for the tuples along the last axis of `indices`, which address the axes of `x` from `first` on."""
+    columns = [indices.narrow(-1, at, 1).reshape(indices.shape[:-1]) for at in range(int(indices.shape[-1]))]
+    offsets = tuple(offset_along(t, x, first + at, spread(column, shape, 0)) for at, column in enumerate(columns))
+    return Expr(" + ".join(f"{{{at}}}" for at in range(len(offsets))), INT64, offsets)
+
+
 def _read(t: Tracer, x: View, shape: Sequence[Dim], strides: Sequence[Dim], offset: Expr) -> View:
     return t.map(load(replace(x, shape=tuple(shape), strides=tuple(strides)), offset), t.new(shape, x.dtype))
 
@@ -72,9 +79,7 @@ def gather_nd(t: Tracer, x: View, indices: View, *, batch_dims: int = 0) -> Any:
     x = _stored(t, x)
     shape = (*indices.shape[:-1], *x.shape[batch_dims + depth:])
     strides = (*x.strides[:batch_dims], *(0,) * (indices.ndim - 1 - batch_dims), *x.strides[batch_dims + depth:])
-    columns = [indices.narrow(-1, at, 1).reshape(indices.shape[:-1]) for at in range(depth)]
-    offsets = tuple(offset_along(t, x, batch_dims + at, spread(column, shape, 0)) for at, column in enumerate(columns))
-    return _read(t, x, shape, strides, Expr(" + ".join(f"{{{at}}}" for at in range(depth)), INT64, offsets))
+    return _read(t, x, shape, strides, tuple_offset(t, x, batch_dims, indices, shape))
 
 
 @lowers("Trilu")

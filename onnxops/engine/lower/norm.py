@@ -6,15 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from ...dtypes import FLOAT32
 from ...ops.common import axes_of, axis_of
 from ...ops.shape import flatten
 from ...registry import Context
 from ..native import Unit
 from ..steps import Output, row_stride
-from ..symbols import product
+from ..symbols import ceil_div, product
 from ..tracer import Tracer, lowers
 from ..views import View, inverse
 from .matmul import FLOATS, as_rows
+from .reduce import in_three
+
+_BLOCK_ROWS = 64  # as in norm.c
 
 
 def _along_rows(t: Tracer, name: str, x: View, axes: Sequence[int], **options: Any) -> Any:
@@ -44,7 +48,15 @@ def softmax_from_axis_on(t: Tracer, x: View, *, axis: int = 1, ctx: Context) -> 
 
 @lowers("Normalize", domain="onnxops")
 def normalize(t: Tracer, x: View, *, axes: list[int], epsilon: float, center: int) -> Any:
-    return _along_rows(t, "normalize", x, axes_of(axes, x.ndim), center=center, epsilon=float(epsilon))
+    axes = axes_of(axes, x.ndim)
+    if x.dtype not in FLOATS or not x.axes or any(x.unit(axis) for axis in axes if axis in x.axes):
+        return _along_rows(t, "normalize", x, axes, center=center, epsilon=float(epsilon))
+    x, order, sizes = in_three(t, x, axes)  # such as an instance norm after a convolution: leave the layout alone
+    mean, scale = (t.new([1 if axis in axes else size for axis, size in enumerate(x.shape)], order=order) for _ in "ms")
+    parts = t.new((2 * mean.size * ceil_div(sizes["n"], _BLOCK_ROWS),))
+    t.call(Unit("norm"), "moments", dict(**sizes, x=x, center=center, epsilon=float(epsilon), parts=parts, mean=mean,
+                                         scale=scale), [mean, scale, parts], flops=3 * x.size)
+    return t.elementwise("({0} - {1}) * {2}", x.dtype, x, mean, scale)
 
 
 def _affine(t: Tracer, y: Any, scale: View, bias: View | None) -> Any:
@@ -83,6 +95,23 @@ def instance_norm(t: Tracer, x: View, scale: View, bias: View, *, epsilon: float
         return NotImplemented
     y = normalize(t, x, axes=_from_axis(x, 2), epsilon=epsilon, center=1)
     return _affine(t, y, _per_channel(t, x, scale), _per_channel(t, x, bias))
+
+
+@lowers("GroupNormalization", since=21)
+def group_norm(t: Tracer, x: View, scale: View, bias: View, *, num_groups: int, epsilon: float = 1e-5,
+               stash_type: int = 1) -> Any:
+    if x.ndim < 2 or x.dtype not in FLOATS or num_groups < 1 or x.shape[1] % num_groups != 0:
+        return NotImplemented
+    groups = x.reshape((x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    y = normalize(t, groups, axes=_from_axis(groups, 2), epsilon=epsilon, center=1).reshape(x.shape)
+    return _affine(t, y, _per_channel(t, x, scale), _per_channel(t, x, bias))
+
+
+@lowers("LpNormalization")
+def lp_norm(t: Tracer, x: View, *, axis: int = -1, p: int = 2) -> Any:
+    if p not in (1, 2) or x.dtype != FLOAT32:
+        return NotImplemented
+    return t.elementwise("{1} == 0 ? 0 : {0} / {1}", x.dtype, x, (t.ReduceL1 if p == 1 else t.ReduceL2)(x, [axis]))
 
 
 @lowers("BatchNormalization", since=7)

@@ -1,0 +1,88 @@
+/* The steps of an LSTM or a GRU, once the inputs' part of the gates is known. */
+#include "gemm.h"
+
+enum { LSTM, GRU_RESET_AFTER, GRU_RESET_BEFORE };
+typedef struct {
+  i64 kind, steps, batch, hidden, ways, reverse;
+  const float *given;       /* [steps][batch][ways][gates * hidden], with the biases */
+  const weight *r, *r_new;  /* packed, for each way. A GRU's third gate is apart, in r_new */
+  const float *new_bias;    /* [ways][hidden], which GRU_RESET_AFTER adds before the reset */
+  const i32 *lengths;
+  float *h, *c;  /* [ways][batch][hidden]: the first states, and then the last. A GRU works in c */
+  float *sums;   /* [ways][batch][gates * hidden] */
+  float *y;      /* [steps][batch][ways][hidden] */
+} Recurrent;
+
+enum { ROWS = 4 * MR };
+typedef struct { const float *a; i64 rows, hidden; const weight *b; i64 n, per_task; Output out; } Recall;
+
+static void recall_task(const void *job, i64 index, void *scratch) {
+  const Recall *p = job;
+  const float *table[ROWS];
+  i64 column = index * p->per_task;
+  point_at_rows(table, p->a, p->hidden, p->rows);
+  multiply(table, p->rows, 1, p->hidden, p->b + column * p->hidden, MIN(p->per_task, p->n - column), &p->out, 0, column);
+}
+
+/* States times weights. With a team, each thread keeps its share of the weights in its own cache. */
+static void recall(Recall job, Team *team) {
+  job.per_task = team ? CEIL_DIV(job.n, ROW_COLUMNS * team->threads) * ROW_COLUMNS : job.n;
+  if (team) team->parallel(team, recall_task, &job, CEIL_DIV(job.n, job.per_task));
+  else recall_task(&job, 0, 0);
+}
+
+static void run_rows(const Recurrent *p, i64 way, i64 first, i64 rows, Team *team) {
+  const i64 n = p->hidden, width = (p->kind == LSTM ? 4 : 3) * n, recalled = p->kind == LSTM ? 4 * n : 2 * n;
+  const weight *r = p->r + way * CEIL_DIV(recalled, NR) * NR * n;
+  float *hs = p->h + (way * p->batch + first) * n, *cs = p->c + (way * p->batch + first) * n;
+  float *sums = p->sums + (way * p->batch + first) * width;
+  for (i64 step = 0; step < p->steps; step++) {
+    i64 time = way || p->reverse ? p->steps - 1 - step : step, at = (time * p->batch + first) * p->ways + way;
+    const float *given = p->given + at * width;
+    recall((Recall){hs, rows, n, r, recalled, .out = {sums, width, 0, given, p->ways * width}}, team);
+    if (p->kind != LSTM) {
+      int before = p->kind == GRU_RESET_BEFORE;
+      for (i64 i = 0; i < rows; i++) {
+        VECTORIZE for (i64 j = i * width; j < i * width + 2 * n; j++) sums[j] = sigmoid_f(sums[j]);
+        if (before) VECTORIZE for (i64 j = 0; j < n; j++) cs[i * n + j] = sums[i * width + n + j] * hs[i * n + j];
+      }
+      recall((Recall){before ? cs : hs, rows, n, p->r_new + way * CEIL_DIV(n, NR) * NR * n, n,
+                      .out = {sums + 2 * n, width, p->new_bias ? p->new_bias + way * n : 0}}, team);
+    }
+    for (i64 i = 0; i < rows; i++) {
+      float *h = hs + i * n, *c = cs + i * n, *y = p->y + (at + i * p->ways) * n, *sum = sums + i * width;
+      if (p->lengths && time >= p->lengths[first + i]) {
+        memset(y, 0, n * sizeof(float));
+      } else if (p->kind == LSTM) {  /* the gates' order: input, output, forget, cell */
+        VECTORIZE for (i64 j = 0; j < 3 * n; j++) sum[j] = sigmoid_f(sum[j]);
+        VECTORIZE for (i64 j = 0; j < n; j++) c[j] = sum[2 * n + j] * c[j] + sum[j] * tanh_f(sum[3 * n + j]);
+        VECTORIZE for (i64 j = 0; j < n; j++) y[j] = h[j] = sum[n + j] * tanh_f(c[j]);
+      } else {
+        const float *input = given + i * p->ways * width + 2 * n;
+        VECTORIZE for (i64 j = 0; j < n; j++) {
+          float fresh = tanh_f(input[j] + sum[2 * n + j] * (p->kind == GRU_RESET_AFTER ? sum[n + j] : 1));
+          y[j] = h[j] = (1 - sum[j]) * fresh + sum[j] * h[j];
+        }
+      }
+    }
+  }
+  for (i64 i = 0; i < rows && p->lengths; i++)
+    if (!p->lengths[first + i]) memset(hs + i * n, 0, n * sizeof(float)), memset(cs + i * n, 0, n * sizeof(float));
+}
+
+static void rows_task(const void *job, i64 index, void *team) {
+  const Recurrent *p = job;
+  i64 blocks = CEIL_DIV(p->batch, ROWS), first = index % blocks * ROWS;
+  run_rows(p, index / blocks, first, MIN(ROWS, p->batch - first), team);
+}
+
+static void lone_task(const void *job, i64 index, void *scratch) { rows_task(job, index, 0); }
+
+KERNEL(recurrent, Recurrent) {
+  for (i64 i = 0; i < a->batch && a->lengths; i++)
+    if (a->lengths[i] < 0 || a->lengths[i] > a->steps) team->fault = 1;
+  i64 tasks = a->hidden ? a->ways * CEIL_DIV(a->batch, ROWS) : 0, work = a->hidden * a->hidden * MIN(a->batch, ROWS);
+  if (work >= (tasks < team->threads ? 1 << 14 : 1 << 16) && tasks < 4 * team->threads)
+    for (i64 index = 0; index < tasks; index++) rows_task(a, index, team);
+  else team->parallel(team, lone_task, a, tasks);
+}

@@ -1,0 +1,51 @@
+/* Scatter and TopK. */
+#include "kernel.h"
+
+#ifdef COMBINE  /* with the element type T */
+typedef struct { i64 count, width; const i64 *offsets; const T *updates; T *y; } Scatter;
+
+/* In order and on one thread, since offsets may repeat. They have been checked. */
+KERNEL(scatter, Scatter) {
+  for (i64 i = 0; i < a->count; i++) {
+    T *y = a->y + a->offsets[i];
+    const T *update = a->updates + i * a->width;
+    if (a->width == 1) *y = COMBINE(*y, *update);
+    else VECTORIZE for (i64 j = 0; j < a->width; j++) y[j] = COMBINE(y[j], update[j]);
+  }
+}
+#else
+typedef struct { i64 rows, n, k; const i64 *keys; i64 *indices; } TopK;
+
+INLINE int worse(const i64 *keys, i64 a, i64 b) { return keys[a] < keys[b] || keys[a] == keys[b] && a > b; }
+
+/* Puts `item` at `at` in a heap with the worst on top, and lets it sink. */
+static void sink(const i64 *keys, i64 *heap, i64 size, i64 at, i64 item) {
+  for (i64 child; (child = 2 * at + 1) < size; at = child) {
+    child += child + 1 < size && worse(keys, heap[child + 1], heap[child]);
+    if (!worse(keys, heap[child], item)) break;
+    heap[at] = heap[child];
+  }
+  heap[at] = item;
+}
+
+static void top_task(const void *job, i64 index, void *scratch) {
+  const TopK *p = job;
+  for (i64 k = p->k, rows = CEIL_DIV(4096, p->n), row = index * rows; row < MIN((index + 1) * rows, p->rows); row++) {
+    const i64 *keys = p->keys + row * p->n;
+    i64 *heap = p->indices + row * k;
+    for (i64 i = k - 1; i >= 0; i--) sink(keys, heap, k, i, i);
+    for (i64 i = k; i < p->n; i++)
+      if (keys[i] > keys[heap[0]]) sink(keys, heap, k, 0, i);
+    for (i64 size = k - 1; size > 0; size--) {
+      i64 last = heap[size];
+      heap[size] = heap[0];
+      sink(keys, heap, size, 0, last);
+    }
+  }
+}
+
+/* The indices of each row's k largest keys, from the largest; of equal ones the first wins. */
+KERNEL(top_k, TopK) {
+  if (a->k) team->parallel(team, top_task, a, CEIL_DIV(a->rows, CEIL_DIV(4096, a->n)));
+}
+#endif
