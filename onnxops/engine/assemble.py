@@ -161,13 +161,13 @@ class Assembler:
             self._patch(ARENA)
 
     def _output(self, out: Output) -> None:
-        stride = _strides(out.view)[-2] if out.strided else row_stride(out.view)
+        stride = _strides(out.view)[-2] if out.strided else 0 if out.staged else row_stride(out.view)
         for item in (out.view, stride, out.bias, out.residual, out.residual and row_stride(out.residual), out.relu):
             self._field(item)
-        if out.epilogue is RESULT:
+        if out.epilogue is RESULT and not out.staged:
             self._words += [0, 0]
         else:
-            self._function(codegen.for_epilogue(out.epilogue, out.view))
+            self._function(codegen.for_epilogue(out.epilogue, out.view, out.staged))
         for stride in _strides(out.view)[:-2] if out.strided else ():
             self._field(stride)
 

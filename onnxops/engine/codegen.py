@@ -47,9 +47,9 @@ def for_map(expr: Expr, out: View) -> Function:
     return _write(expr, out, groups or [[]], stores=True, transposes=bool(across))
 
 
-def for_epilogue(expr: Expr, out: View) -> Function:
-    rows = _merged([axis for axis in out.axes if axis < out.ndim - 1], expr.views())
-    return _write(expr, out, [*rows, [out.ndim - 1]], stores=False, transposes=False)
+def for_epilogue(expr: Expr, out: View, staged: bool = False) -> Function:
+    rows = _merged([axis for axis in out.axes if axis < out.ndim - 1], expr.views() + [out] * staged)
+    return _write(expr, out, [*rows, [out.ndim - 1]], stores=staged, transposes=False)
 
 
 def _merged(axes: list[int], views: list[View]) -> list[list[int]]:
@@ -129,8 +129,9 @@ def _write(expr: Expr, out: View, groups: list[list[int]], stores: bool, transpo
         half = _HALVES.get(out.buffer.dtype)
         inner.append(f"{element(out, '')} = {f'to_{half}({names[expr]})' if half else names[expr]};")
     else:
-        advance.append("block += stride")
         inner.append(f"block[c] = {names[expr]};")
+    if RESULT in names or not stores:
+        advance.append("block += stride")
 
     def indented(lines: list[str], depth: int) -> str:
         return "".join(f"{'  ' * depth}{line}\n" for line in lines)

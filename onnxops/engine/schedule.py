@@ -112,7 +112,7 @@ def _inline_one(step: Map, flow: _Flow) -> bool:
 
 def _become_epilogue(step: Map, flow: _Flow, order: dict[Step, int]) -> Call | None:
     """Has the kernel that makes an operand of `step` do its work, and write to its buffer."""
-    if step.out.buffer.dtype != FLOAT32 or any(part.check for part in step.expr.parts()):
+    if any(part.check for part in step.expr.parts()):
         return None
     writers = {buffer: writer for buffer in dict.fromkeys(view.buffer for view in step.reads)
                if isinstance(writer := flow.private_writer(buffer, step), Call)}
@@ -120,12 +120,14 @@ def _become_epilogue(step: Map, flow: _Flow, order: dict[Step, int]) -> Call | N
         out = call.output
         if not out or out.view.buffer is not buffer or not out.view.whole:
             continue
+        if step.out.buffer.dtype != FLOAT32 and not out.staged:
+            continue
         if any(flow.readers[view.buffer] or view.buffer in flow.results for view in call.results):
             continue
         if not (read := _only_read(step.expr, buffer)) or len(out.epilogue.parts()) > MAX_PARTS:
             continue
         view, expr = translate(step.out, read, out.view), _translated(step.expr, read, out.view)
-        if view and expr and (view.unit(-1) if out.strided else row_stride(view) is not None):
+        if view and expr and (view.unit(-1) if out.strided or out.staged else row_stride(view) is not None):
             out.view, out.epilogue, call.nodes = view, _substitute(expr, buffer, out.epilogue), call.nodes + step.nodes
             flow.merge(step, call)
             return call

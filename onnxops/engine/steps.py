@@ -88,6 +88,7 @@ class Output:
     view: View
     fused: bool = False  # the kernel applies `bias`, `residual` and `relu` itself, before the epilogue
     strided: bool = False
+    staged: bool = False  # the kernel leaves each block in scratch, and the epilogue stores it in `view`, in any dtype
     bias: View | None = None
     residual: View | None = None
     relu: bool = False
