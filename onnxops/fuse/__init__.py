@@ -9,12 +9,12 @@ import numpy as np
 
 from ..graph import Graph
 from ..registry import Operators
-from . import convolution, gelu, normalize
+from . import convolution, gelu, normalize, quantized
 from .clean import drop_dead, simplify
 from .facts import Facts
 from .pattern import rewrite
 
-RULES = (*normalize.RULES, *gelu.RULES, *convolution.RULES)
+RULES = (*normalize.RULES, *gelu.RULES, *convolution.RULES, *quantized.RULES)
 
 
 @dataclass(frozen=True)

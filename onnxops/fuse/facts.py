@@ -15,6 +15,7 @@ _KEEPS_DTYPE = ARITHMETIC | frozenset("""
     Abs AveragePool BatchNormalization Clip Concat Conv ConvTranspose Cos Erf Exp Expand Flatten Gather Gelu Gemm
     Identity LayerNormalization LeakyRelu Log MatMul Max MaxPool Min Neg Pad Reciprocal ReduceMean ReduceSum Relu
     Reshape Sigmoid Sin Slice Softmax Split Sqrt Squeeze Tanh Tile Transpose Unsqueeze""".split())
+_QUANTIZERS = {"DequantizeLinear": 1, "QuantizeLinear": 2}  # the input whose dtype the result has
 _LITERALS = {"value": None, "value_float": np.float32, "value_floats": np.float32, "value_int": np.int64,
              "value_ints": np.int64}
 
@@ -66,6 +67,9 @@ class Facts:
             self.dtypes[name] = dtypes.BY_CODE[node.attrs["to"]]
         elif node.op in _KEEPS_DTYPE and node.inputs and node.inputs[0] in self.dtypes:
             self.dtypes[name] = self.dtypes[node.inputs[0]]
+        elif node.op in _QUANTIZERS and not node.attrs.get("output_dtype"):
+            if (model := "".join(node.inputs[_QUANTIZERS[node.op]:][:1])) in self.dtypes:
+                self.dtypes[name] = self.dtypes[model]
         if node.inputs and name in self.dtypes and all(source in self.constants for source in node.inputs):
             try:
                 constant = self._derive(node, *(self.constants[source] for source in node.inputs))
@@ -83,6 +87,8 @@ class Facts:
         shape_from = first.shape_from.union(*(other.shape_from for other in others))
         if node.op in ARITHMETIC or node.op == "Sqrt":
             return Constant(np.broadcast_shapes(first.shape, *(other.shape for other in others)), shape_from=shape_from)
+        if node.op in _QUANTIZERS:
+            return Constant(first.shape, shape_from=first.shape_from)
         if node.op not in ("Reshape", "Unsqueeze"):
             return None
         argument = others[0].array if others else node.attrs.get("axes")

@@ -60,7 +60,7 @@ def _is_single(parameter: Value) -> bool:
     return math.prod(parameter.shape) == 1
 
 
-def _spread(parameter: Value, shape: tuple[int, ...], axis: int, block_size: int) -> Value:
+def spread(parameter: Value, shape: tuple[int, ...], axis: int, block_size: int) -> Value:
     """A scale or zero point for the whole tensor, for each slice or for each block, made to broadcast to `shape`."""
     if parameter is None or _is_single(parameter):
         return parameter if parameter is None else parameter.reshape(())
@@ -84,7 +84,7 @@ def quantize_linear(x: Value, scale: Value, zero_point: Value = None, *, axis: i
         raise TypeError("output_dtype differs from the zero point's type")
     exact = dtypes.from_code(precision) if precision else dtype_of(scale)
     exact = _FLOAT64 if exact.kind == "i" else exact if exact in dtypes.NATIVE else FLOAT32
-    scale, zero_point = (_spread(parameter, x.shape, axis, block_size) for parameter in (scale, zero_point))
+    scale, zero_point = (spread(parameter, x.shape, axis, block_size) for parameter in (scale, zero_point))
     steps = convert(_divide(widen(convert(x, exact)), widen(convert(scale, exact))), exact)
     return saturated(widen(steps), zero_point, dtype, saturate)
 
@@ -93,7 +93,7 @@ def quantize_linear(x: Value, scale: Value, zero_point: Value = None, *, axis: i
 def dequantize_linear(x: Value, scale: Value, zero_point: Value = None, *, axis: int = 1, block_size: int = 0,
                       output_dtype: int = 0) -> Value:
     dtype = dtypes.from_code(output_dtype) if output_dtype else dtype_of(scale)
-    scale, zero_point = (_spread(parameter, x.shape, axis, block_size) for parameter in (scale, zero_point))
+    scale, zero_point = (spread(parameter, x.shape, axis, block_size) for parameter in (scale, zero_point))
     return convert(dequantize(x, scale, zero_point), dtype if dtype in dtypes.NATIVE else FLOAT32)
 
 
@@ -106,7 +106,7 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return quantize(x, scale, zero_point), scale, zero_point
 
 
-def _by_row(parameter: Value) -> Value:
+def by_row(parameter: Value) -> Value:
     """A scale or zero point of a product's left side, where a vector has one value for each row."""
     if parameter is None or parameter.ndim != 1:
         return parameter
@@ -116,7 +116,7 @@ def _by_row(parameter: Value) -> Value:
 @both("MatMulInteger")
 def matmul_integer(a: Value, b: Value, a_zero_point: Value = None, b_zero_point: Value = None) -> Value:
     wide = FLOAT32 if dtypes.is_float(dtype_of(a)) or dtypes.is_float(dtype_of(b)) else _INT32  # for QLinearMatMul
-    return matmul(centered(a, _by_row(a_zero_point), wide), centered(b, b_zero_point, wide))
+    return matmul(centered(a, by_row(a_zero_point), wide), centered(b, b_zero_point, wide))
 
 
 @both("QLinearMatMul")
@@ -124,7 +124,7 @@ def qlinear_matmul(a: Value, a_scale: Value, a_zero_point: Value, b: Value, b_sc
                    y_scale: Value, y_zero_point: Value) -> Value:
     sums = convert(matmul_integer(a, b, a_zero_point, b_zero_point), FLOAT32)
     b_scale = b_scale.reshape(()) if _is_single(b_scale) else b_scale
-    factor = _divide(widen(_by_row(a_scale)) * widen(b_scale), widen(_by_row(y_scale)))
+    factor = _divide(widen(by_row(a_scale)) * widen(b_scale), widen(by_row(y_scale)))
     if b.ndim == 1 and factor.ndim:  # the product has no columns
         factor = factor[..., 0]
-    return saturated(sums * factor, _by_row(y_zero_point), dtype_of(y_zero_point))
+    return saturated(sums * factor, by_row(y_zero_point), dtype_of(y_zero_point))

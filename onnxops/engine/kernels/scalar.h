@@ -125,3 +125,9 @@ INLINE i64 rank_of(double x) {
   i64 size = __builtin_bit_cast(i64, __builtin_fabs(x));
   return x != x ? (i64)(~0ull >> 1) : x < 0 ? -size : size;
 }
+
+/* The nearest integer in [low, high], with ties to even and NaN to `low`. The bounds are within 2^22. */
+INLINE i32 round_between(float x, float low, float high) {
+  x = x > low ? x : low;
+  return bits_of((x < high ? x : high) + ROUNDER) - bits_of(ROUNDER);
+}

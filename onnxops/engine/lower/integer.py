@@ -1,0 +1,123 @@
+"""Products and convolutions of 8-bit values. The kernel gives int32 sums, and all scaling becomes its epilogue."""
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...dtypes import FLOAT32
+from ...ops.quantize import by_row
+from ...ops.window import conv_window
+from ..native import Unit
+from ..steps import RESULT, Expr, Output, row_stride
+from ..symbols import Dim, product, same
+from ..tracer import Tracer, lowers
+from ..views import View
+from .conv import SPATIAL_RANK
+from .elementwise import convert
+from .quantize import INT8, INT32, UINT8, saturated
+
+BYTES = (INT8, UINT8)
+DOT_TARGETS = {"avx512-vnni": UINT8, "neon-dot": INT8}  # the activations that their dot-product instruction takes
+MAX_DEPTH = 1 << 19  # a tile of windows must fit the scratch
+EXACT_DEPTH = 2**24 // 255**2  # float32 adds this many products of bytes without rounding
+_NO_AXIS = [1, 0, 1, 1, 1, 0, 1]
+
+
+def _fits(t: Tracer, x: View, w: View, x_zero: View, w_zero: View, filters: Dim) -> bool:
+    """Whether the kernel takes these operands."""
+    if x.dtype not in BYTES or w.dtype not in BYTES or (x_zero.dtype, w_zero.dtype) != (x.dtype, w.dtype):
+        return False
+    return bool(t.key(w) and t.key(w_zero) and same(x_zero.size, 1) and w_zero.size in (1, filters)
+                and 0 < w.size <= MAX_DEPTH * filters)
+
+
+def _sums(t: Tracer, x: View, x_zero: View, axes: Sequence[Sequence[Dim]], batch: Dim, w: View, w_zero: View,
+          shape: Sequence[Dim]) -> View:
+    """`x` has its channels last and adjacent, and `w` is [group, filter, *taps, channel]."""
+    groups, filters, *_, channels = w.shape
+    dot = DOT_TARGETS.get(t.target.name)
+    packed = t.PackIntegers(t.Reshape(w, [groups, filters, -1]), w_zero, domain="onnxops", outputs=4,
+                            panel=t.target.panel, dot=int(dot is not None))
+    out = t.new(shape, INT32)
+    t.call(Unit.of("integer", DOT=int(dot is not None), SIGNED_DOT=int(dot is INT8)), "integer_product",
+           dict(batch=batch, groups=groups, channels=channels, filters=filters,
+                axes=[_NO_AXIS] * (SPATIAL_RANK - len(axes)) + list(axes), x=x, batch_step=x.strides[0],
+                is_signed=x.dtype == INT8, zero=x_zero, packed=packed,
+                out=Output(out, staged=True, epilogue=Expr("bits_of({0})", INT32, (RESULT,)))),
+           flops=2 * out.size * product(w.shape[2:]))
+    return out
+
+
+def _by_rows(t: Tracer, x: View, x_zero: View, w: View, w_zero: View) -> View:
+    """The product with no window, whose rows the kernel can read in place."""
+    x = x if row_stride(x) is not None else t.copy(x)
+    rows = product(x.shape[:-1])
+    return _sums(t, x, x_zero, [[rows, row_stride(x), 1, 1, 1, 0, rows]], 1, w, w_zero,
+                 (*x.shape[:-1], w.shape[0] * w.shape[1]))
+
+
+def _in_floats(t: Tracer, a: View, b: View, a_zero: View, b_zero: View) -> Any:
+    return t.MatMul(*(t.Sub(t.Cast(x, to=1), t.Cast(zero, to=1)) for x, zero in ((a, by_row(a_zero)), (b, b_zero))))
+
+
+def _has_weights(t: Tracer, a: View, b: View, a_zero: View, b_zero: View) -> bool:
+    return (a.ndim > 0 and b.ndim == 2 and b_zero.ndim < 2 and a_zero.ndim < 2 and a.shape[-1] == b.shape[0]
+            and _fits(t, a, b, a_zero, b_zero, b.shape[1]))
+
+
+@lowers("MatMulInteger")
+def matmul_integer(t: Tracer, a: View, b: View, a_zero: View | None = None, b_zero: View | None = None) -> Any:
+    a_zero, b_zero = a_zero or t.literal(0, a.dtype), b_zero or t.literal(0, b.dtype)
+    if _has_weights(t, a, b, a_zero, b_zero):
+        return _by_rows(t, a, a_zero, t.Unsqueeze(t.Transpose(b), [0]), b_zero)
+    if a.dtype not in BYTES or b.dtype not in BYTES or not a.ndim or a.shape[-1] > EXACT_DEPTH:
+        return NotImplemented
+    return convert(t, _in_floats(t, a, b, a_zero, b_zero), INT32)
+
+
+def _requantized(t: Tracer, sums: View, x_scale: View, w_scale: View, y_scale: View, y_zero: View) -> View:
+    x_scale, w_scale, y_scale = (t.Cast(scale, to=1) for scale in (x_scale, w_scale, y_scale))
+    steps = t.elementwise("(float){0} * {1}", FLOAT32, sums, t.Div(t.Mul(x_scale, w_scale), y_scale))
+    return saturated(t, steps, y_zero)
+
+
+@lowers("QLinearMatMul")
+def qlinear_matmul(t: Tracer, a: View, a_scale: View, a_zero: View, b: View, b_scale: View, b_zero: View, y_scale: View,
+                   y_zero: View) -> Any:
+    if any(x.dtype not in BYTES for x in (a, b, y_zero)) or min(a.ndim, b.ndim) < 2:
+        return NotImplemented
+    if not all(same(x.size, 1) and x.ndim < 2 for x in (a_scale, y_scale, y_zero)):
+        return NotImplemented
+    multiply = matmul_integer if _has_weights(t, a, b, a_zero, b_zero) else _in_floats
+    return _requantized(t, multiply(t, a, b, a_zero, b_zero), a_scale, b_scale, y_scale, y_zero)
+
+
+@lowers("ConvInteger")
+def conv_integer(t: Tracer, x: View, w: View, x_zero: View | None = None, w_zero: View | None = None, *, group: int = 1,
+                 **attrs: Any) -> Any:
+    x_zero, w_zero = x_zero or t.literal(0, x.dtype), w_zero or t.literal(0, w.dtype)
+    window = conv_window(x.shape, w.shape, group=group, **attrs)
+    if not 0 < len(window) <= SPATIAL_RANK or not _fits(t, x, w, x_zero, w_zero, w.shape[0]):
+        return NotImplemented
+    x = x.move(1, -1)
+    x = x if x.unit(-1) else t.copy(x)
+    w = t.Reshape(t.Transpose(w, perm=[0, *range(2, w.ndim), 1]), [group, -1, *w.shape[2:], w.shape[1]])
+    if all(axis.kernel == axis.stride == 1 and same(axis.before, 0) and same(axis.after, 0) for axis in window):
+        return _by_rows(t, x, x_zero, w, w_zero).move(-1, 1)
+    axes = [[size, step, axis.kernel, axis.stride, axis.dilation, axis.before, axis.output]
+            for size, step, axis in zip(x.shape[1:], x.strides[1:], window)]
+    shape = (x.shape[0], *(axis.output for axis in window), group * w.shape[1])
+    return _sums(t, x, x_zero, axes, x.shape[0], w, w_zero, shape).move(-1, 1)
+
+
+@lowers("QLinearConv")
+def qlinear_conv(t: Tracer, x: View, x_scale: View, x_zero: View, w: View, w_scale: View, w_zero: View, y_scale: View,
+                 y_zero: View, bias: View | None = None, **attrs: Any) -> Any:
+    if y_zero.dtype not in BYTES or not all(same(part.size, 1) for part in (x_scale, y_scale, y_zero)):
+        return NotImplemented
+    if (sums := conv_integer(t, x, w, x_zero, w_zero, **attrs)) is NotImplemented:
+        return sums
+    channels = [-1] + [1] * (x.ndim - 2)
+    sums = sums if bias is None else t.Add(sums, t.Reshape(bias, channels))
+    return _requantized(t, sums, t.Reshape(x_scale, []), t.Reshape(w_scale, channels), t.Reshape(y_scale, []),
+                        y_zero.reshape(()))

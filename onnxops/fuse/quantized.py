@@ -1,0 +1,102 @@
+"""Moves work from between DequantizeLinear and QuantizeLinear onto the 8-bit values themselves.
+
+The results are standard ops on the old scales and zero points, so they follow an update of those.
+"""
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from .. import dtypes
+from .pattern import Call, Either, Match, Rule
+
+MAX_DEPTH = 2**31 // 255**2  # a longer sum of products might not fit an int32
+_X = Call("DequantizeLinear", name="x")
+_WEIGHT = Call("DequantizeLinear", "stored", name="weight")
+
+
+@dataclass(frozen=True)
+class _Quantized:
+    values: str
+    scale: str
+    zero: str
+    dtype: np.dtype
+
+
+def _quantized(match: Match, key: str, shape: tuple[int, ...] = (), axis: int = 0) -> _Quantized | None:
+    """The operands of a DequantizeLinear from 8 bits to float32. It may have a scale for each slice of `axis`."""
+    node = match.node(match[key])
+    values, scale, zero = (*node.inputs, "")[:3]
+    dtype, scales = match.dtype(zero or values), match.shape(scale)
+    if dtype is None or dtype not in (np.int8, np.uint8) or match.dtype(scale) != dtypes.FLOAT32:
+        return None
+    if scales is None or node.attrs.get("block_size") or node.attrs.get("output_dtype", 0) > 1:
+        return None
+    per_slice = shape and scales == (shape[axis],) and node.attrs.get("axis", 1) in (axis, axis - len(shape))
+    if not (per_slice or scales in ((), (1,))) or zero and match.shape(zero) not in (scales, (), (1,)):
+        return None
+    return _Quantized(values, scale, zero, dtype)
+
+
+def _scaled(match: Match, sums: str, x: _Quantized, weight: _Quantized, trailing: int = 0) -> str:
+    scale = match.emit("Reshape", match.emit("Mul", x.scale, weight.scale), [-1] + [1] * trailing)
+    return match.emit("Mul", match.emit("Cast", sums, to=1), scale)
+
+
+def _integer_conv(match: Match) -> str | None:
+    shape = match.shape(match["stored"])
+    if shape is None or len(shape) < 3 or math.prod(shape[1:]) > MAX_DEPTH:
+        return None
+    x, weight, trailing = _quantized(match, "x"), _quantized(match, "weight", shape, 0), len(shape) - 2
+    bias = "".join(match.root.inputs[2:3])
+    if not x or not weight or bias and match.shape(bias) != shape[:1]:
+        return None
+    sums = match.emit("ConvInteger", x.values, weight.values, x.zero, weight.zero, **match.root.attrs)
+    y = _scaled(match, sums, x, weight, trailing)
+    return match.emit("Add", y, match.emit("Reshape", bias, [-1] + [1] * trailing)) if bias else y
+
+
+def _integer_product(match: Match) -> str | None:
+    shape, attrs = match.shape(match["stored"]), match.root.attrs
+    columns = 0 if attrs.get("transB") else 1
+    if shape is None or len(shape) != 2 or shape[1 - columns] > MAX_DEPTH:
+        return None
+    x, weight = _quantized(match, "x"), _quantized(match, "weight", shape, columns)
+    bias = "".join(match.root.inputs[2:3])
+    if not x or not weight or attrs.get("transA") or attrs.get("alpha", 1) != 1 or attrs.get("beta", 1) != 1:
+        return None
+    if bias and match.shape(bias) not in ((), (1,), (shape[columns],), (1, shape[columns])):
+        return None
+    right = weight.values if columns else match.emit("Transpose", weight.values)
+    y = _scaled(match, match.emit("MatMulInteger", x.values, right, x.zero, weight.zero), x, weight)
+    return match.emit("Add", y, bias) if bias else y
+
+
+def _integer_max_pool(match: Match) -> str | None:
+    """A negative scale reverses the order, as does flipping every bit."""
+    x, attrs = _quantized(match, "x"), match.root.attrs
+    may_be_all_padding = max(attrs.get("pads") or [0]) >= min(attrs.get("kernel_shape") or [0]) \
+        or max(attrs.get("dilations") or [1]) > 1
+    if not x or may_be_all_padding:
+        return None
+    negative = match.emit("Less", x.scale, np.zeros((), np.float32))
+    flip = match.emit("Where", negative, ~np.zeros((), x.dtype), np.zeros((), x.dtype))
+    pooled = match.emit("MaxPool", match.emit("BitwiseXor", x.values, flip), **attrs)
+    return match.emit("DequantizeLinear", match.emit("BitwiseXor", pooled, flip), x.scale, x.zero)
+
+
+def _gather_first(match: Match) -> str | None:
+    if not (table := _quantized(match, "x")):
+        return None
+    rows = match.emit("Gather", table.values, match["indices"], **match.root.attrs)
+    return match.emit("DequantizeLinear", rows, table.scale, table.zero)
+
+
+RULES = (
+    Rule("integer conv", Call("Conv", _X, _WEIGHT), _integer_conv),
+    Rule("integer product", Either(Call("MatMul", _X, _WEIGHT), Call("Gemm", _X, _WEIGHT)), _integer_product),
+    Rule("integer max pool", Call("MaxPool", _X), _integer_max_pool),
+    Rule("gather before dequantize", Call("Gather", _X, "indices"), _gather_first),
+)
