@@ -1,0 +1,89 @@
+"""The options that commands share, and the model and inputs that they stand for."""
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .. import datasets
+from ..errors import InputError
+from ..graph import Definition, Value
+from ..model import Model
+
+
+def whole(least: int) -> Callable[[str], int]:
+    """An option's type."""
+    def convert(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) < 2**63:
+            raise argparse.ArgumentTypeError(f"expected a whole number from {least} up, got {text!r}")
+        return int(text)
+    return convert
+
+
+def _dim(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(f"expected NAME=SIZE, got {text!r}")
+    return name, whole(0)(size)
+
+
+def add_source(parser: argparse.ArgumentParser, compiled: bool = False) -> None:
+    parser.add_argument("source", metavar="MODEL", help="a file, a folder that holds one, a URL or hf://org/repo/file")
+    parser.set_defaults(compiled=False)
+    if compiled:
+        parser.add_argument("--compiled", action="store_true",
+                            help="MODEL is a file from `onnxops compile`: machine code, which you must trust")
+
+
+def add_running(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="a tinygrad device (default: DEV, else the CPU)")
+    parser.add_argument("--threads", type=whole(1), metavar="N", help="CPU threads (default: every usable core)")
+    parser.add_argument("--precision", choices=["float16", "bfloat16", "float32"], help="(default: as the model says)")
+    parser.add_argument("-i", "--input", action="append", default=[], dest="inputs", metavar="[NAME=]PATH",
+                        help="NAME=FILE (.npy, .pb or .json), an .npz or a test_data_set_N folder; may be repeated")
+    parser.add_argument("--dim", action="append", default=[], dest="dims", type=_dim, metavar="NAME=SIZE",
+                        help="the size of a named dim, in inputs that are made up; may be repeated")
+    parser.add_argument("--seed", type=whole(0), default=0, metavar="N", help="for made-up inputs and random ops")
+
+
+def load_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {"device": args.device, "threads": args.threads, "precision": args.precision, "seed": args.seed}
+
+
+def load_model(args: argparse.Namespace, **options: Any) -> Model:
+    import onnxops
+    if not args.compiled:
+        return onnxops.load(datasets.model_in(args.source), **load_options(args) | options)
+    if args.precision or args.device not in (None, "CPU"):
+        raise InputError("a compiled file has its device and precision built in: pass those to `onnxops compile`")
+    return onnxops.load_compiled(args.source, threads=args.threads)
+
+
+def given_inputs(args: argparse.Namespace, definition: Definition) -> datasets.DataSet:
+    """What `-i` names. Stored outputs come along only with a data set's folder that is given alone."""
+    inputs: dict[str, Value] = {}
+    names = [info.name for info in (*definition.graph.inputs, *definition.overridable)]
+    for text in args.inputs:
+        # Names and paths may both hold "=".
+        name = max((name for name in names if text.startswith(name + "=")), key=len, default=None)
+        if name is not None:
+            inputs[name] = datasets.read_value(Path(text[len(name) + 1:]).expanduser(), definition, name)
+        elif Path(text).is_dir():
+            data = datasets.read_data_set(Path(text), definition)
+            if len(args.inputs) == 1:
+                return data
+            inputs |= data.inputs
+        elif "=" in text and not Path(text).exists():
+            raise InputError(f"the model has no input {text.partition('=')[0]!r}: it takes "
+                             f"{', '.join(map(repr, names)) or 'none'}")
+        else:
+            inputs |= datasets.read_inputs(Path(text), definition)
+    return datasets.DataSet("given inputs" if inputs else "made-up inputs", inputs)
+
+
+def load_data(args: argparse.Namespace, definition: Definition) -> datasets.DataSet:
+    """Every input: those given, else those of the model folder's first data set, and made-up ones for the rest."""
+    stored = [] if args.inputs or args.dims else datasets.data_sets_in(args.source)
+    data = datasets.read_data_set(stored[0], definition) if stored else given_inputs(args, definition)
+    return data.completed(definition, dict(args.dims), args.seed)
