@@ -1,0 +1,131 @@
+/* Floats times weights that are quantized in blocks along the depth, to BITS bits.
+
+   Everything is in gemm.h's panels. A word holds the codes of one column for FIELDS terms, lowest bits first, and each
+   block has a row of scales and, if ZERO names their type, one of zero points. */
+#include "gemm.h"
+
+#define FIELDS (32 / BITS)
+#define FEW 4  /* up to this many rows, unpacking for each product is quicker than going through scratch */
+
+#ifdef ZERO
+INLINE vec zero_points(const void *zeros, i64 at) {
+  typedef ZERO stored __attribute__((vector_size(LANES * sizeof(ZERO)), aligned(1), may_alias));
+  return __builtin_convertvector(*(const stored *)((const ZERO *)zeros + at), vec);
+}
+#else
+INLINE vec zero_points(const void *zeros, i64 at) { return splat(1 << (BITS - 1)); }
+#endif
+
+typedef struct {
+  i64 m, n, k, blocks, block_size;
+  const float *a;
+  i64 a_stride;
+  const i32 *words;
+  const float *scales;
+  const void *zeros;
+  Output out;
+} Blocked;
+typedef struct { const Blocked *p; Grid grid; } BlockedJob;
+
+/* A field is masked where it lies in its half of the word, which saves a shift. This undoes its place. */
+#define PLACE(field) (1.0f / (1 << (field) % (FIELDS / 2) * BITS))
+INLINE vec in_place(ivec word, const int field) {
+  ivec half = field < FIELDS / 2 ? word : word >> 16;
+  return __builtin_convertvector(half & ((1 << BITS) - 1) << field % (FIELDS / 2) * BITS, vec);
+}
+
+/* Lays a row out for `few_rows`: each block's terms times their PLACE, and then the negated sum of them. */
+static void prepare_row(const Blocked *p, const float *a, float *to) {
+  static const float places[16] = {PLACE(0), PLACE(1), PLACE(2), PLACE(3), PLACE(4), PLACE(5), PLACE(6), PLACE(7),
+                                   PLACE(0), PLACE(1), PLACE(2), PLACE(3), PLACE(4), PLACE(5), PLACE(6), PLACE(7)};
+  for (i64 k = 0; k < p->blocks * p->block_size; to++) {
+    vec sum = {0};
+    for (i64 end = k + p->block_size; k < end; k += LANES, to += LANES) {
+      vec terms = {0};
+      if (k + LANES <= p->k) terms = load(a + k);
+      else if (k < p->k) memcpy(&terms, a + k, (p->k - k) * 4);
+      store(to, terms * load(places + k % 16));
+      sum -= terms;
+    }
+    *to = sum_of(sum);
+  }
+}
+
+/* One panel, straight from its codes. Few rows make few sums, so each is split in `ways` to keep the adders busy. */
+INLINE void few_rows(const Blocked *p, const float *a, i64 panel, float sums[FEW][NR], const int mr) {
+  const int nv = NV, ways = mr == 1 ? 8 / NV : mr == 2 ? 4 / NV : 1;
+  const i64 words = p->block_size / FIELDS, stride = p->blocks * (p->block_size + 1);
+  const i32 *w = p->words + panel * p->blocks * words * NR;
+  EACH store(sums[i] + j * LANES, (vec){0});
+  for (i64 at = panel * p->blocks * NR, end = at + p->blocks * NR; at < end; at += NR, a++) {
+    vec acc[4][FEW][NV] = {0};
+    __builtin_prefetch(p->scales + at + 16 * NR);
+    _Pragma("nounroll") for (i64 word = 0; word < words; word++, w += NR, a += FIELDS) {
+      UNROLL for (int j = 0; j < NR; j += 16) __builtin_prefetch(w + j + 512);
+      UNROLL for (int field = 0; field < FIELDS; field++)
+        EACH acc[field % ways][i][j] += splat(a[i * stride + field]) * in_place(((const ivec *)w)[j], field);
+    }
+    EACH {
+      vec sum = acc[0][i][j] + splat(a[i * stride]) * zero_points(p->zeros, at + j * LANES);
+      UNROLL for (int way = 1; way < ways; way++) sum += acc[way][i][j];
+      store(sums[i] + j * LANES, load(sums[i] + j * LANES) + sum * load(p->scales + at + j * LANES));
+    }
+  }
+}
+
+static void few_task(const void *job, i64 index, void *scratch) {
+  const Blocked *p = ((const BlockedJob *)job)->p;
+  const Output *out = &p->out;
+  Block block = block_of(&((const BlockedJob *)job)->grid, index);
+  for (i64 column = block.column; column < block.column + block.columns; column += NR) {
+    float sums[FEW][NR];
+    if (p->m == 1) few_rows(p, p->a, column / NR, sums, 1);
+    else if (p->m == 2) few_rows(p, p->a, column / NR, sums, 2);
+    else if (p->m == 3) few_rows(p, p->a, column / NR, sums, 3);
+    else few_rows(p, p->a, column / NR, sums, 4);
+    for (i64 i = 0; i < p->m; i++) memcpy(out->data + i * out->stride + column, sums[i], MIN(NR, p->n - column) * 4);
+  }
+  finish(out, 0, p->m, block.column, block.columns);
+}
+
+static void unpack_panel(const Blocked *p, i64 panel, float *to) {
+  const i64 words = p->block_size / FIELDS;
+  const i32 *w = p->words + panel * p->blocks * words * NR;
+  for (i64 at = panel * p->blocks * NR, end = at + p->blocks * NR; at < end; at += NR)
+    for (i64 word = 0; word < words; word++, w += NR, to += FIELDS * NR)
+      UNROLL for (int j = 0; j < NR; j += LANES) {
+        vec scale = load(p->scales + at + j), zero = zero_points(p->zeros, at + j);
+        ivec codes = *(const ivec *)(w + j);
+        __builtin_prefetch(w + j + 512);
+        UNROLL for (int field = 0; field < FIELDS; field++)
+          store(to + field * NR + j, (in_place(codes, field) * PLACE(field) - zero) * scale);
+      }
+}
+
+static void many_task(const void *job, i64 index, void *scratch) {
+  const Blocked *p = ((const BlockedJob *)job)->p;
+  Block block = block_of(&((const BlockedJob *)job)->grid, index);
+  float *panel = scratch;
+  const float **table = (const float **)(panel + p->blocks * p->block_size * NR);
+  point_at_rows(table, p->a + block.row * p->a_stride, p->a_stride, block.rows);
+  for (i64 column = block.column; column < block.column + block.columns; column += NR) {
+    unpack_panel(p, column / NR, panel);
+    multiply(table, block.rows, 1, p->k, panel, MIN(NR, p->n - column), &p->out, block.row, column);
+  }
+  finish(&p->out, block.row, block.rows, block.column, block.columns);
+}
+
+KERNEL(blocked_matmul, Blocked) {
+  if (!a->m || !a->n) return;
+  if (a->m > FEW) {
+    BlockedJob job = {a, cut(a->m, a->n, a->k, a->k, team->threads)};
+    return team->parallel(team, many_task, &job, job.grid.down * job.grid.across);
+  }
+  Blocked prepared = *a;
+  prepared.a = team->scratch;
+  for (i64 i = 0; i < a->m; i++)
+    prepare_row(a, a->a + i * a->a_stride, (float *)team->scratch + i * a->blocks * (a->block_size + 1));
+  i64 columns = MAX(CEIL_DIV(32768, a->k * NR), CEIL_DIV(a->n, NR * 64 * team->threads)) * NR;
+  BlockedJob job = {&prepared, {a->m, a->n, a->m, columns, 1, CEIL_DIV(a->n, columns)}};
+  team->parallel(team, few_task, &job, job.grid.across);
+}
