@@ -1,197 +1,308 @@
-"""`Model`: checks inputs and picks the path. tinygrad and onnx are imported only once something needs them."""
+"""`Model`: what `load` returns. tinygrad and onnx are imported only once something needs them."""
 from __future__ import annotations
 
+import io
 import os
-import threading
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from . import limits
+from . import forking
+from .destinations import check_destinations, fill
 from .draws import Draws
+from .engine import replay, target
 from .engine.engine import Call, Engine, Shared
-from .engine.plan import Kernel
-from .errors import InputError
-from .graph import Graph, Value, ValueInfo
-from .inputs import check_array, check_inputs, holds_tensor
+from .errors import InputError, NodeError, OnnxError, printable
+from .graph import Definition, Value, ValueInfo
+from .inputs import holds_tensor
+from .options import Options, debug_level, may_debug, setting
+from .paths import Version, detached, layout
 from .registry import Operators
+from .store import folder, memory
+from .store.cache import Entry, Units
 from .weights import Weights
 
 if TYPE_CHECKING:
-    from .runner import Walk
+    from concurrent.futures import Future
 
-Ops = Mapping[str, Callable[..., Any]]
+    from .report import Report
+    from .store.container import Writer
 
-
-@dataclass(frozen=True)
-class Report:
-    nodes: int
-    kernels: list[Kernel]
-    fusions: dict[str, int]
-    placement: dict[str, int]
-    compiles: int
+Results = dict[str, Value]
+_SAMPLE_SIZES = (None, 64, 512, 1)  # for open dims: a model may need a least size, or fit only one
 
 
 class Model:
     """A loaded model. Call it with its inputs; docs/api.md has the rest."""
 
-    def __init__(self, shared: Shared, device: str, threads: int, jit: bool, seed: int | None) -> None:
-        self._shared, self._definition = shared, shared.definition
-        self._device, self._threads, self._jit, self._draws = device, threads, jit, Draws(seed)
-        self._state = Weights(shared.definition.weights, device), Engine(shared, shared.definition.weights)
-        self._last = Call(threads, self._draws)
+    def __init__(self, engine: Engine, options: Options, device: str, entry: Entry | None = None) -> None:
+        self._shared, self._options, self._device, self._entry = engine.shared, options, device, entry
+        self._threads, self._jit = options.choose_threads(), options.jit
+        self._draws = Draws(None if options.seed is None else int(options.seed))
+        self._version: Version | None = Version(Weights(engine.constants.weights, device), engine)
+        self._closed_weights: Weights | None = None
+        self._lock = forking.Lock()  # for changing `_version`; calls only read it
+        self._submitted = False
+        self._last: Call | None = None
         self._compiles = 0
-        self._lock = threading.Lock()
-        self._graphs: dict[tuple[str, ...], Graph] = {}
-        self._jits: dict[Graph, Any] = {}
-        self.inputs: dict[str, ValueInfo] = {info.name: info for info in self._definition.graph.inputs}
-        self.outputs: dict[str, ValueInfo] = {info.name: info for info in self._definition.graph.outputs}
-        self._output_names = tuple(self.outputs)
+        graph = self._shared.definition.graph
+        self.inputs: dict[str, ValueInfo] = {info.name: info for info in graph.inputs}
+        self.outputs: dict[str, ValueInfo] = {info.name: info for info in graph.outputs}
 
     @property
     def weights(self) -> Weights:
-        return self._state[0]
+        return self._open().weights
 
-    def __call__(self, inputs: Any, *, outputs: Sequence[str] | None = None, debug: int = 0) -> dict[str, Value]:
-        from . import tiny
+    @property
+    def _definition(self) -> Definition:
+        """With the current weights."""
+        return replace(self._shared.definition, weights=self.weights.arrays)
+
+    def _open(self) -> Version:
+        if not (version := self._version):
+            raise OnnxError("the model is closed: call reload() to use it again")
+        return version
+
+    def __call__(self, inputs: Any, *, outputs: Sequence[str] | None = None, debug: int = 0) -> Results:
+        """The outputs by name, as Tensors."""
+        with forking.postponed():
+            from . import tiny
         lazy = holds_tensor(inputs) or tiny.capturing()
         if lazy or self._walks(debug):
-            return self._walk(inputs, outputs, debug, lazy, as_tensors=True)
+            version = self._open()
+            names, level = version.names(outputs), debug_level(debug)
+            return self._record(lambda call: version.walk(inputs, names, level, lazy, True, call))
         return {name: tiny.adopt(value, self._device) for name, value in self.arrays(inputs, outputs=outputs).items()}
 
     def arrays(self, inputs: Any, *, outputs: Sequence[str] | None = None, out: Mapping[str, np.ndarray] | None = None,
-               debug: int = 0) -> dict[str, Value]:
-        if self._walks(debug):
-            return self._walk(inputs, outputs, debug, lazy=False, as_tensors=False)
-        return self._compiled(inputs, outputs, Call(self._threads, self._draws))
+               debug: int = 0) -> Results:
+        """The outputs by name, as numpy arrays. Those that `out` names are written into its arrays."""
+        version = self._version or self._open()
+        if outputs is None and out is None and type(inputs) is dict and not debug and not may_debug():
+            inputs = inputs.copy()  # kernels read these arrays while other threads run, and may change the dict
+            if shortcut := version.engine.shortcuts.get(layout(inputs)):
+                bound, self._last = shortcut
+                return bound.run(inputs, self._threads)
+        return self._prepare(version, outputs, out, debug)(inputs)
 
-    def _walks(self, debug: int) -> bool:
-        return bool(debug or not self._jit or _setting("DEBUGONNX") or _setting("ONNXLIMIT") is not None)
+    def submit(self, inputs: Any, *, outputs: Sequence[str] | None = None, out: Mapping[str, np.ndarray] | None = None,
+               debug: int = 0) -> Future[Results]:
+        """As `arrays`, on another thread. It uses the inputs and the weights as they are now."""
+        with forking.postponed():
+            from . import background
 
-    def _compiled(self, inputs: Any, outputs: Sequence[str] | None, call: Call) -> dict[str, Value]:
-        weights, engine = self._state
-        names = self._output_names if outputs is None else self._names(outputs)
-        feeds = check_inputs(self._definition, inputs, None if outputs is None else self._graph(names).last_use)
-        if self._device == "CPU":
-            overridden = tuple(name for name in feeds if name not in self.inputs) if self._definition.overridable else ()
-            results = engine.run(engine.program(names, overridden, call), feeds, call)
-        else:
-            results = self._jitted(self._graph(names), feeds, weights, call)
+        def prepare() -> Callable[[], Results]:
+            names = version.names(outputs)
+            job = self._prepare(version, None if outputs is None else names, out, debug)
+            feeds = {name: detached(value) for name, value in version.check(inputs, names).items()}
+            return lambda: job(feeds)
+
+        version = self._open()
+        self._submitted = True
+        return background.submit(self, prepare, in_order=self._draws.seed is not None)
+
+    def _prepare(self, version: Version, outputs: Any, out: Any, debug: Any) -> Callable[[Any], Results]:
+        """Checks all the arguments but the inputs, and returns the function of those."""
+        names, walks = version.names(outputs), self._walks(debug)
+        level = debug_level(debug) if walks else 0
+        destinations = None if out is None else check_destinations(out, names)
+
+        def run(inputs: Any) -> Results:
+            results = self._record(lambda call: version.walk(inputs, names, level, False, False, call) if walks
+                                   else version.compiled(inputs, names, call))
+            return fill(destinations, results) if destinations else results
+        return run
+
+    def _walks(self, debug: Any) -> bool:
+        if debug or may_debug():
+            return bool(debug_level(debug) or setting("ONNXLIMIT") is not None or not self._jit)
+        return not self._jit
+
+    def _compiled(self, inputs: Any, outputs: Sequence[str] | None, call: Call) -> Results:
+        """The compiled path, under a `call` that the caller can time or stop."""
+        version = self._open()
+        return self._record(lambda call: version.compiled(inputs, version.names(outputs), call), call)
+
+    def _record(self, compute: Callable[[Call], Results], call: Call | None = None) -> Results:
+        call = call or Call(self._threads, self._draws)
+        try:
+            results = compute(call)
+        except MemoryError as error:
+            raise NodeError(f"the model ran out of memory: {error}") from None
+        except RecursionError:
+            raise OnnxError("the model or an input is nested too deeply for Python's recursion limit") from None
+        finally:
+            self._compiles += call.compiled
         self._last = call
-        self._compiles += call.compiled
         return results
 
-    def _jitted(self, graph: Graph, feeds: dict[str, Value], weights: Weights, call: Call) -> dict[str, Value]:
-        from .engine.jit import JitProgram
-        program = self._jits.get(graph) or self._jits.setdefault(graph, JitProgram(
-            lambda weights: self._walker(weights, self._device), graph, self._shape_like))
-        before = program.compiles
-        results = program.run(feeds, weights)
-        call.compiled, call.placement = program.compiles > before, program.placement
-        return {info.name: value for info, value in zip(graph.outputs, results)}
+    def compile(self, inputs: Any = None, *, dims: Mapping[str, int | tuple[int, int]] | None = None) -> Model:
+        """Compiles now, by running the model on `inputs`, and on made-up ones that span the ranges in `dims`."""
+        from .samples import corners, has_open_dims, sample_inputs
+        version, definition = self._open(), self._definition
+        names = version.names(None)
 
-    @cached_property
-    def _shape_like(self) -> frozenset[str]:
-        from . import ops  # noqa: F401
-        return self._shared.operators.shape_like(self._definition.graph)
+        def run(feeds: Any) -> None:
+            self._record(lambda call: version.compiled(feeds, names, call) if self._jit
+                         else version.walk(feeds, names, 0, False, False, call),
+                         Call(self._threads, Draws(0)))  # the model's own series of draws is left alone
 
-    def _walker(self, weights: Weights, device: str, **options: Any) -> Walk:
-        from .runner import Walk
-        return Walk(self._definition.graph, self._shared.operators, self._shape_like, weights, self._draws, device,
-                    **options)
+        def run_samples(sizes: dict[str, int]) -> None:
+            failure = None
+            for size in _SAMPLE_SIZES:
+                try:
+                    run(sample_inputs(definition, sizes, size=size))
+                except NodeError as error:
+                    failure = failure or error
+                else:
+                    if not dims and has_open_dims(definition):
+                        with suppress(NodeError):  # many models take only a batch of one
+                            run(sample_inputs(definition, sizes, batch=2, size=size))
+                    return
+            raise InputError(f"the model does not run on made-up inputs, so pass real ones to compile(): {failure}")
 
-    def _walk(self, inputs: Any, outputs: Sequence[str] | None, debug: int, lazy: bool,
-              as_tensors: bool) -> dict[str, Value]:
-        from . import tiny
-        from .debug import Debug, limited
-        graph = self._definition.graph if outputs is None else self._graph(self._names(outputs))
-        if (limit := _setting("ONNXLIMIT")) is not None and limit < len(self._definition.graph.nodes):
-            graph = limited(self._definition.graph, limit)
-        feeds = check_inputs(self._definition, inputs, None if outputs is None else graph.last_use, keep_tensors=lazy)
-        level = debug or _setting("DEBUGONNX")
-        device = next((value.device for value in feeds.values() if tiny.is_tensor(value) and value.device), self._device)
-        with tiny.session(self._shared.cache):
-            walk = self._walker(self.weights, device, lazy=lazy, debug=Debug(level, self._definition) if level else None)
-            if walk.debug:
-                walk.debug.start(feeds)
-            results = walk.run(graph, feeds)
-            if as_tensors:
-                results = tiny.to_tensor(results, device)
-            if not lazy:
-                tiny.realize(results)
-            results = [detached(value) for value in (results if as_tensors else tiny.to_numpy(results))]
-        self._last = Call(self._threads, self._draws)
-        self._last.placement = walk.placement
-        self._compiles += 1
-        return {info.name: value for info, value in zip(graph.outputs, results)}
-
-    def _names(self, outputs: Sequence[str]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([outputs] if isinstance(outputs, str) else outputs))
-
-    def _graph(self, names: tuple[str, ...]) -> Graph:
-        if not (graph := self._graphs.get(names)):
-            whole = self._definition.graph
-            known = {*self.inputs, *self._definition.weights, *(name for node in whole.nodes for name in node.outputs)}
-            if unknown := [name for name in names if not name or name not in known]:
-                raise InputError(f"the model has no value {', '.join(map(repr, unknown))}: its outputs are "
-                                 f"{', '.join(map(repr, self.outputs))}")
-            if len(self._graphs) >= 32:
-                self._graphs, self._jits = {}, {}
-            graph = self._graphs[names] = whole.select(names)
-        return graph
+        choices = list(corners({} if dims is None else dims)) if inputs is None or dims else []
+        if inputs is not None:
+            run(inputs)
+        for sizes in choices:
+            run_samples(sizes)
+        return self
 
     def update_weights(self, mapping: Mapping[str, Any]) -> None:
+        """Gives initializers new values: all of them, or none if one does not fit."""
         with self._lock:
-            weights, engine = self._state
-            if unknown := [name for name in mapping if name not in weights]:
-                raise InputError(f"the model has no initializer {', '.join(map(repr, unknown))}")
-            new = {name: check_array(name, mapping[name], weights.arrays[name].dtype, weights.arrays[name].shape).copy()
-                   for name in mapping}
-            arrays = {**weights.arrays, **new}
-            kept = {name: tensor for name, tensor in weights.tensors.items() if mapping.get(name, tensor) is tensor}
-            self._state = Weights(arrays, self._device, kept), engine.updated(arrays, new)
+            old = self._open()
+            changed = old.weights.changes(mapping)
+            weights = old.weights.updated(mapping, changed)
+            engine = old.engine.updated(weights.arrays, changed) if changed else old.engine
+            self._version, self._entry = Version(weights, engine, old.jits), None if changed else self._entry
 
     def report(self) -> Report:
-        call, code = self._last, self._shared.code
-        placement = Counter(call.placement or {})
-        placement["compiled"] += sum(plan.nodes * count for plan, count in call.plans.items())
-        plans = list(call.plans) or code.plans()
-        fusions = sum((Counter(part.fusions) for part in (*code.programs[:1], *plans)), Counter[str]())
-        return Report(sum(1 for _ in self._definition.graph.all_nodes()),
-                      [kernel for plan in plans for kernel in plan.kernels], dict(fusions), dict(+placement),
-                      self._compiles)
+        from .report import make_report
+        return make_report(self._shared, self._last, self._compiles)
+
+    def clone(self) -> Model:
+        """Another runner on the same code and weights. An update of either leaves the other as it is."""
+        with self._lock:
+            return Model(self._open().engine, self._options, self._device, self._entry)
+
+    def close(self) -> None:
+        """Finishes what was submitted, and frees the memory."""
+        with self._lock:
+            if not (version := self._version):
+                return
+            weights, edited = version.weights, version.weights.edited()
+            self._closed_weights = Weights(memory.put_away(weights.arrays, self._shared.cache or None), self._device,
+                                           edited)
+            self._version = None
+            del version, weights
+        if self._submitted:
+            from . import background
+            background.finish(self)
+        if self._entry:
+            memory.drop_pages(self._entry.constants)
+        replay.idle.clear()
+        memory.return_free_memory()
+
+    def reload(self) -> Model:
+        """Comes back after `close`, with the weights as they last were, and without a compile."""
+        with self._lock:
+            if (weights := self._closed_weights) is not None:
+                self._version = Version(weights, start_engine(self._shared, weights.arrays, self._entry))
+                self._closed_weights = None
+        return self
+
+    def __enter__(self) -> Model:
+        self._open()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file, with the current weights, from which `load_compiled` starts without compiling."""
+        from .store.container import replace_file
+        if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+            raise InputError(f"save takes a path, got {path!r}")
+        version, file = self._open(), Path(os.path.realpath(os.fsdecode(path)))
+        if self._jit and self._device == "CPU" and not version.engine.plans():
+            with suppress(OnnxError):  # the file works all the same, and compiles where it is run
+                self.compile()
+        try:
+            if file.exists() and not file.is_file():
+                raise OSError("it is not a regular file")
+            replace_file(file, self._pack(with_constants=True), durable=True)
+        except OSError as error:
+            raise OnnxError(printable(f"cannot save {file}: {error.strerror or error}")) from error
+
+    def _pack(self, with_constants: bool) -> Writer:
+        from .store import saved
+        version = self._open()
+        with self._shared.lock:
+            constants = version.engine.used_constants() if with_constants else {}
+            return saved.pack(replace(self._shared.definition, weights=version.weights.arrays), self._shared,
+                              None if _uses_custom_ops(self._shared, self._options) else constants)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        content = io.BytesIO()
+        self._pack(with_constants=False).write(content)  # packing them again is quicker than sending them
+        return _unpickle, (content.getvalue(), vars(self._options))
+
+    def __repr__(self) -> str:
+        from .report import signature
+        return f"<{self._title()}: {signature(self._shared.definition.graph)}>"
+
+    def _repr_html_(self) -> str:
+        from .report import table
+        return table(self._shared.definition.graph, self._title())
+
+    def _title(self) -> str:
+        return f"onnxops.Model on {self._device}" + ", closed" * (not self._version)
 
 
-def detached(value: Value) -> Value:
-    return value.copy() if isinstance(value, np.ndarray) else [*map(detached, value)] if isinstance(value, list) else value
+def share(definition: Definition, operators: Operators, options: Options) -> Shared:
+    """The weights are left out, so that they can be freed."""
+    root = folder.folder(options.cache)
+    return Shared(replace(definition, weights={}), operators, options.precision, root or False,
+                  binaries=Units(root) if root else {})
 
 
-def _setting(name: str) -> int | None:
-    text = os.environ.get(name)
-    if not text:
-        return None
-    if not text.strip().isdecimal():
-        raise InputError(f"{name} must be a whole number from 0 up, got {text!r}")
-    return int(text)
+def start_engine(shared: Shared, weights: Mapping[str, np.ndarray], entry: Entry | None) -> Engine:
+    engine = Engine(shared, weights)
+    if entry:
+        engine.constants.values.update(entry.constants)
+        engine.after_compile = entry.store
+    return engine
 
 
-def load(source: Any, *, device: str | None = None, threads: int | None = None, jit: bool = True,
-         precision: str | None = None, ops: Ops | None = None, cache: Any = None, seed: int | None = None) -> Model:
-    from . import ops as _ops  # noqa: F401
-    from . import tiny
-    from .parse import parse
-    operators = Operators(ops)
-    definition = parse(source, lambda *key: operators.find(*key) is not None)
-    operators.bind(definition.graph)
-    device = device or tiny.default_device()
-    return Model(Shared(definition, operators, precision, cache), device if device == "CPU" else tiny.check_device(device),
-                 threads or limits.cpu_count(), jit, seed)
+def restore(file: BinaryIO, title: str, options: Options) -> Model:
+    """The model in a saved file."""
+    with forking.postponed():
+        from .store import saved
+        device, operators = options.choose_device(), Operators(options.ops)
+        definition, precision, compiled = saved.unpack(file, title, target.host())
+        options = replace(options, precision=precision)
+        shared = share(definition, operators, options)
+        if not compiled or _uses_custom_ops(shared, options):
+            from . import ops  # noqa: F401
+            operators.bind(definition.graph)
+            return Model(Engine(shared, definition.weights), options, device)
+        shared.code = compiled.code
+        dict.update(shared.binaries, compiled.binaries)  # type: ignore[arg-type]
+        engine = Engine(shared, definition.weights)
+        engine.constants.values.update(compiled.constants)
+        return Model(engine, options, device)
 
 
-def run_onnx(source: Any, inputs: Any, *, outputs: Sequence[str] | None = None, debug: int = 0) -> dict[str, Value]:
-    """Loads a model and walks it once."""
-    return load(source, jit=False)(inputs, outputs=outputs, debug=debug)
+def _unpickle(content: bytes, options: dict[str, Any]) -> Model:
+    return restore(io.BytesIO(content), "the pickled model", Options(**options))
+
+
+def _uses_custom_ops(shared: Shared, options: Options) -> bool:
+    """A plan holds what such a function did when it was traced, and nothing tells whether it is still the same."""
+    names = {key.rpartition(":")[2] for key in options.ops or ()}
+    return bool(names) and any(node.op in names for node in shared.definition.graph.all_nodes())

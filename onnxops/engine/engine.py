@@ -1,23 +1,24 @@
 """Runs a model's stages under one version of its weights, and compiles the plans that are missing."""
 from __future__ import annotations
 
-import os
-import threading
+import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from .. import forking, progress
 from ..draws import Draws
 from ..graph import Definition, Graph, Node, Value
 from ..registry import Operators
 from ..weights import Weights
 from . import target
 from .constants import Constants
+from .native import RUNTIME
 from .plan import Code, HostStep, Plan, Program, Stage
 from .replay import Bound, Linked
 
@@ -35,30 +36,29 @@ class Shared:
     code: Code = field(default_factory=Code)
     binaries: MutableMapping[str, bytes] = field(default_factory=dict)
     target: target.Target = field(default_factory=lambda: target.host())
-    lock: threading.RLock = field(default_factory=threading.RLock)  # held while compiling
+    shape_like: frozenset[str] | None = None  # of the whole graph, once the walk has needed it
+    lock: forking.Lock = field(default_factory=forking.Lock)  # held while compiling
 
-    def __post_init__(self) -> None:
-        _all_shared.add(self)
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        with forking.postponed(), self.lock, progress.compiling():
+            yield
 
-
-_all_shared: weakref.WeakSet[Shared] = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    for shared in _all_shared:
-        shared.lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+    def drop_unused_binaries(self) -> None:
+        units = {entry[0] for plan in self.code.plans() for entry in plan.addresses if not isinstance(entry, str)}
+        for key in set(self.binaries) - {unit.key(self.target) for unit in (RUNTIME, *units)}:
+            del self.binaries[key]
 
 
 class Call:
     """One call of a model: how to run it, and then what it did."""
-    __slots__ = ("compiled", "draws", "placement", "plans", "stop", "threads", "times")
+    __slots__ = ("compiled", "draws", "placement", "plans", "program", "stop", "threads", "times", "whole")
 
     def __init__(self, threads: int, draws: Draws) -> None:
         self.threads, self.draws = threads, draws
         self.compiled = False
+        self.program: Program | None = None
+        self.whole: Bound | None = None  # set if that alone made the outputs, and would for any inputs of these shapes
         self.plans: dict[Plan, int] = {}  # how often each ran
         self.placement: Counter[str] | None = None  # of the nodes outside plans
         self.stop: Callable[[], None] | None = None  # called before each stage; it raises to end the call
@@ -80,6 +80,8 @@ class Engine:
     def __init__(self, shared: Shared, weights: Mapping[str, np.ndarray], constants: Constants | None = None) -> None:
         self.shared = shared
         self.constants = constants or Constants(weights, shared.code.recipes, _folder(shared))
+        self.after_compile: Callable[[Engine], None] | None = None
+        self.shortcuts: dict[Any, tuple[Bound, Call]] = {}  # by the inputs' layout, for calls that are one plan
         self._programs: dict[tuple[Any, ...], Program] = {}
         self._linked: weakref.WeakKeyDictionary[Stage, dict[Plan, Linked]] = weakref.WeakKeyDictionary()
         self._shapes: dict[Stage, _Shapes] = {}
@@ -87,12 +89,33 @@ class Engine:
     def updated(self, weights: Mapping[str, np.ndarray], changed: Collection[str]) -> Engine:
         """An engine for new weights, with all that this one has used already packed."""
         fresh = Engine(self.shared, weights, self.constants.updated(weights, changed))
-        for stage, linked in list(self._linked.items()):
-            for plan in list(linked):
-                if fresh._holds(plan.baked):
-                    fresh._link(stage, plan)
+        fresh._link_all(self._linked)
         fresh.constants.trim(self.shared.code.constants())
         return fresh
+
+    def replace_constants(self, values: Mapping[str, Value]) -> None:
+        """Equal values in other memory. The old ones are freed once no call is using them."""
+        self.constants.values.update(values)
+        linked, self._linked = self._linked, weakref.WeakKeyDictionary()
+        self._link_all(linked)
+        self._shapes, self.shortcuts = {}, {}
+
+    def _link_all(self, others: weakref.WeakKeyDictionary[Stage, dict[Plan, Linked]]) -> None:
+        valid = set(self.plans())
+        for reference in others.keyrefs():  # a copy, as other threads may add to it
+            if stage := reference():
+                for plan in valid.intersection(others[stage].copy()):
+                    self._link(stage, plan)
+
+    def plans(self) -> list[Plan]:
+        """Those that are compiled, and suit these weights."""
+        return [plan for program in self.shared.code.programs if self._holds(program.baked)
+                for plan in program.plans() if self._holds(plan.baked)]
+
+    def used_constants(self) -> dict[str, Value]:
+        """What `plans` need besides the initializers."""
+        keys = {key for plan in self.plans() for key in (*plan.addresses, *plan.loads.values())}
+        return {key: self.constants[key] for key in self.shared.code.recipes.copy() if key in keys}
 
     def program(self, outputs: tuple[str, ...], overridden: tuple[str, ...], call: Call) -> Program:
         if program := self._programs.get((outputs, overridden)):
@@ -104,7 +127,7 @@ class Engine:
                          if (p.root.outputs, p.overridden) == (outputs, overridden) and self._holds(p.baked)), None)
 
         if not (program := find()):
-            with self.shared.lock:
+            with self.shared.compiling():
                 if not (program := find()):
                     from .compile import make_program
                     program = make_program(self.shared.definition, outputs, overridden, self.shared.operators,
@@ -118,10 +141,16 @@ class Engine:
     def run(self, program: Program, values: dict[str, Value], call: Call) -> dict[str, Value]:
         """The outputs, by name, in memory of their own. Arrays among `values` are contiguous, and aligned."""
         fresh: dict[str, Value] = {}
+        call.program = program
         values = self._run(program, program.root, values, call, fresh)
+        results = {name: fresh[name] if name in fresh else _copy(values[name]) for name in program.root.outputs}
         if call.compiled:
-            self.constants.trim(self.shared.code.constants())
-        return {name: fresh[name] if name in fresh else _copy(values[name]) for name in program.root.outputs}
+            call.whole, values = None, {}  # they hold constants that may be about to be replaced
+            with forking.postponed(), self.shared.lock:
+                self.constants.trim(self.shared.code.constants())
+                if self.after_compile:
+                    self.after_compile(self)
+        return results
 
     def _run(self, program: Program, stage: Stage, values: dict[str, Value], call: Call,
              fresh: dict[str, Value]) -> dict[str, Value]:
@@ -134,7 +163,9 @@ class Engine:
             if call.times is not None:
                 call.times.append((bound, np.zeros(len(plan.kernels), np.int64)))
                 times = call.times[-1][1].ctypes.data
-            made = dict(zip(linked.writes, bound.run(values, call.threads, times)))
+            made = bound.run(values, call.threads, times)
+            if stage is program.root and linked.makes_all(stage):
+                call.whole = bound
             values = {**values, **made, **bound.ints, **linked.loads}
             for name, source in plan.renames.items():
                 values[name] = values[source]
@@ -184,20 +215,21 @@ class Engine:
         return None
 
     def _compile(self, program: Program, stage: Stage, values: dict[str, Value], call: Call) -> Bound:
-        from .compile import make_plan
-        from .tracer import Tracer
-
         shared = self.shared
-        with shared.lock:
+        with shared.compiling():
             if bound := self._find(stage, values):  # another thread has just compiled it
                 return bound
+            from .compile import make_plan
+            from .tracer import Tracer
             plan = make_plan(Tracer(stage, values, program.shape_like, shared.operators, self.constants, shared.target,
                                     shared.precision, shared.cache))
             bound = self._link(stage, plan).bind(values)
             assert bound, "a plan covers the call that it was traced on"
             stage.plans, call.compiled = (*stage.plans[1 - MAX_PLANS:], plan), True
-            self._linked[stage] = {kept: linked for kept, linked in list(self._linked[stage].items())
+            self._linked[stage] = {kept: linked for kept, linked in self._linked[stage].copy().items()
                                    if kept in stage.plans}
+            if MAX_PLANS in (len(stage.plans), len(shared.code.programs)):
+                shared.drop_unused_binaries()
             return bound
 
     def _holds(self, baked: dict[str, str]) -> bool:
@@ -212,7 +244,8 @@ class Engine:
 
 def _folder(shared: Shared) -> Callable[[Node, list[Value]], Sequence[Value]]:
     def fold(node: Node, args: list[Value]) -> Sequence[Value]:
-        from . import lower as lower  # packing is done by ops that it registers
+        with forking.postponed():
+            from . import lower as lower  # packing is done by ops that it registers
         return _apply(shared, {}, node, args, Draws(None), Counter(), None, Operators())
     return fold
 
@@ -220,9 +253,7 @@ def _folder(shared: Shared) -> Callable[[Node, list[Value]], Sequence[Value]]:
 def _apply(shared: Shared, weights: Mapping[str, np.ndarray], node: Node, args: list[Value], draws: Draws,
            placement: Counter[str], run_body: Any, operators: Operators | None = None) -> list[Value]:
     """One node, as the walk runs it: in numpy if it can be, and then without tinygrad's lock."""
-    from .. import tiny
-    from ..runner import Walk
-
+    tiny, Walk = _walking()
     operators = operators or shared.operators
     op = operators[node]
     walk = Walk(shared.definition.graph, operators, frozenset(), Weights(weights, "CPU"), draws, "CPU",
@@ -230,6 +261,14 @@ def _apply(shared: Shared, weights: Mapping[str, np.ndarray], node: Node, args: 
     with nullcontext() if op.host or op.main.structural else tiny.session(shared.cache):
         return [tiny.to_numpy(result) if tiny.is_tensor(result) or isinstance(result, list) and not op.host
                 and not op.main.structural else result for result in walk.apply(node, args, run_body, host=True)]
+
+
+@functools.cache
+def _walking() -> tuple[Any, Any]:
+    """A model that is all kernels starts without importing tinygrad."""
+    with forking.postponed():
+        from .. import runner, tiny
+    return tiny, runner.Walk
 
 
 def _laid_out(value: Value) -> Value:

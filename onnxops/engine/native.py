@@ -12,7 +12,7 @@ from collections.abc import Iterable, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import compiler, limits
+from .. import compiler, limits, progress
 from ..errors import OnnxError
 from .target import Target
 
@@ -115,7 +115,7 @@ def libraries(units: Iterable[Unit], target: Target, binaries: MutableMapping[st
     if missing := [unit for unit, binary in code.items() if binary is None]:
         from concurrent.futures import ThreadPoolExecutor
         with ThreadPoolExecutor(limits.cpu_count()) as pool:
-            code.update(zip(missing, pool.map(lambda unit: build(unit, target), missing)))
+            code.update(zip(missing, progress.track(pool.map(lambda unit: build(unit, target), missing), len(missing))))
     for unit, binary in code.items():
         found[unit] = _loaded.setdefault(keys[unit], Library(binary or b""))
         _recent.append(found[unit])

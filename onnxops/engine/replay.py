@@ -17,7 +17,7 @@ from ..errors import NodeError
 from ..graph import Value
 from .constants import Constants
 from .native import RUNTIME, Library, Unit, libraries
-from .plan import Plan
+from .plan import Plan, Stage
 from .target import Target
 
 SCRATCH_BYTES = 4 << 20  # as in kernel.h
@@ -40,7 +40,10 @@ class Workspace:
 
     def __init__(self, size: int) -> None:
         self.size, self.wasted = size, 0
-        self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        try:
+            self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise NodeError(f"the model ran out of memory: it needs {size:,} bytes more ({error.strerror})") from None
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         if size > 2 * SCRATCH_BYTES:
             with suppress(AttributeError, OSError):
@@ -66,11 +69,17 @@ class Linked:
         self.address = self._header.ctypes.data
         self.loads = {name: constants[key] for name, key in plan.loads.items()}
         self.reads = [spec.name for spec in plan.inputs if spec.dtype is not None]
-        self.writes = [result.name for result in plan.results if result.elements is None]
+        self.writes = tuple(result.name for result in plan.results if result.elements is None)
+        valued = any(spec.elements or spec.content is not None for spec in plan.inputs)
+        self._plain = not (plan.host or plan.rest or valued)
         self.pack = struct.Struct(f"{4 + len(self.reads) + len(self.writes)}Q").pack
         scope: dict[str, Any] = {}
         exec(plan.binder, scope)  # integer arithmetic that symbols.py wrote; no text from a model is in it
         self._bind = scope["bind"]
+
+    def makes_all(self, stage: Stage) -> bool:
+        """Whether it returns just the stage's outputs, in their order, and relies on no input's elements."""
+        return self._plain and self.writes == stage.outputs
 
     def bind(self, values: dict[str, Value]) -> Bound | None:
         """The plan for these very shapes, or None if it does not cover them."""
@@ -94,11 +103,11 @@ class Bound:
     def __init__(self, linked: Linked, sizes: list[int]) -> None:
         plan = linked.plan
         self.linked, self.plan, self.sizes = linked, plan, sizes
-        self._outputs = [(tuple([sizes[at] for at in result.dims]), result.dtype)
+        self._outputs = [(result.name, tuple([sizes[at] for at in result.dims]), result.dtype)
                          for result in plan.results if result.elements is None]
         self._need = SCRATCH_BYTES + plan.table.nbytes + 64 + sizes[0]
         try:
-            limits.check_allocation(self._need + sum(prod(shape) * dtype.itemsize for shape, dtype in self._outputs))
+            limits.check_allocation(self._need + sum(prod(shape) * dtype.itemsize for _, shape, dtype in self._outputs))
             self._packed = struct.pack(f"{len(sizes)}q", *sizes)
         except (MemoryError, struct.error) as error:
             largest = max(plan.kernels, key=lambda kernel: sizes[kernel.flops], default=None)
@@ -106,10 +115,12 @@ class Bound:
         self.ints = {result.name: np.array([sizes[at] for at in result.elements], result.dtype).reshape(
             [sizes[at] for at in result.dims]) for result in plan.results if result.elements is not None}
 
-    def run(self, values: dict[str, Value], threads: int, times: int = 0) -> list[np.ndarray]:
+    def run(self, values: dict[str, Value], threads: int, times: int = 0) -> dict[str, Value]:
         """The arrays that the plan writes. `times` is the address of an int64 for each kernel's nanoseconds."""
         linked, need = self.linked, self._need
-        outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
+        outputs = {}
+        for name, shape, dtype in self._outputs:
+            outputs[name] = np.empty(shape, dtype)
         if not linked.replay:
             return outputs
         try:
@@ -119,7 +130,8 @@ class Bound:
         if workspace.size < need:
             workspace = Workspace(need + need // 8)
         fault = linked.replay(linked.pack(linked.address, threads, workspace.address, times,
-                                          *[id(values[name]) for name in linked.reads], *map(id, outputs)), self._packed)
+                                          *map(id, map(values.__getitem__, linked.reads)), *map(id, outputs.values())),
+                              self._packed)
         if workspace.size <= _MODEST or self._worth_keeping(workspace):
             idle.append(workspace)
         linked.last_need = need

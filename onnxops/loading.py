@@ -1,0 +1,70 @@
+"""The functions that make a `Model`."""
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from . import forking
+from .errors import InputError
+from .graph import Definition, Value
+from .model import Model, restore, share, start_engine
+from .options import Ops, Options
+from .registry import Operators
+from .source import Source, resolve
+from .store import folder
+from .store.cache import Entry, read_definition
+
+Folder = str | os.PathLike[str] | bool | None
+
+
+def load(source: Any, *, device: str | None = None, threads: int | None = None, jit: bool = True,
+         precision: str | None = None, ops: Ops | None = None, cache: Folder = None, seed: int | None = None) -> Model:
+    """Loads an ONNX model from a path, a URL, an hf:// address, bytes, a binary file or a ModelProto."""
+    options = Options(device, threads, jit, precision, ops, cache, seed)
+    operators, root = Operators(ops), folder.folder(cache)
+    local = resolve(source, root)
+
+    def read(source: Source) -> Definition:
+        from . import ops as _ops  # noqa: F401  # importing them registers them
+        from .parse import parse
+        definition = parse(source, lambda *key: operators.find(*key) is not None)
+        operators.bind(definition.graph)
+        return definition
+
+    with forking.postponed():
+        device = options.choose_device()
+        if root and jit and device == "CPU" and not ops:
+            definition, key = read_definition(root, local, read)
+        else:
+            definition, key = read(local), None
+        if root and not key:
+            folder.tidy(root)  # the walk's kernels and downloads count too
+        if precision == "float32":
+            from .widen import widen
+            definition = widen(definition)
+        shared = share(definition, operators, options)
+        entry = Entry(root, key, shared) if root and key else None
+        return Model(start_engine(shared, definition.weights, entry), options, device, entry)
+
+
+def load_compiled(path: str | os.PathLike[str], *, device: str | None = None, threads: int | None = None,
+                  ops: Ops | None = None, cache: Folder = None, seed: int | None = None) -> Model:
+    """Loads what `Model.save` wrote. The file holds machine code: trust it as you would a program."""
+    options = Options(device, threads, ops=ops, cache=cache, seed=seed)
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"load_compiled takes a path, got {type(path).__name__}")
+    with Source(Path(os.fsdecode(path))).open() as file:
+        return restore(file, os.fsdecode(path), options)
+
+
+def run_onnx(source: Any, inputs: Any, *, outputs: Sequence[str] | None = None, debug: int = 0) -> dict[str, Value]:
+    """Loads a model and walks it once."""
+    return load(source, jit=False)(inputs, outputs=outputs, debug=debug)
+
+
+def devices() -> list[str]:
+    """The devices that work here, the CPU first."""
+    from . import tiny
+    return tiny.devices()

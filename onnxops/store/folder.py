@@ -1,0 +1,118 @@
+"""The cache folder: where it is, how large, and what leaves it. Any failure in it costs only time."""
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..options import setting
+from . import codec
+from .container import Reader, Writer, replace_file
+
+DEFAULT_MEGABYTES = 10_000
+_SWEEP_EVERY = 600  # seconds
+_ABANDONED = 3600  # seconds after which a partial file's writer is taken to be dead
+# The user may name a folder that holds other things, so only files with these names are ever counted or removed.
+_OURS = {"compiled": r"[0-9a-f]{32}\.(files|model|code|pack|unit|part)|swept", "tinygrad": r"[0-9a-f]{4}|tmp\w{8}",
+         "downloads/" + "[0-9a-f]" * 32: r"\d+-[0-9a-f]{8}\.bin|[0-9a-f]{16}\.part"}
+_unswept: Counter[Path] = Counter()  # bytes that this process has written
+
+
+def folder(cache: Any = None) -> Path | None:
+    """The folder that `load`'s `cache` stands for, or None if there is to be no cache."""
+    chosen = os.environ.get("ONNXOPS_CACHE") if cache is None or cache is True else cache
+    if chosen is False or chosen == "0":
+        return None
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    path = Path(os.path.expanduser(chosen or Path(os.environ.get("XDG_CACHE_HOME") or usual, "onnxops")))
+    with suppress(OSError):  # the working folder may be gone
+        return path.absolute()
+    return None
+
+
+def limit() -> int:
+    megabytes = setting("ONNXOPS_CACHE_MB")
+    return (DEFAULT_MEGABYTES if megabytes is None else megabytes) * 10**6
+
+
+def size(cache: Any = None) -> int:
+    """The bytes in the cache."""
+    return sum(status.st_size for _, status in _files(folder(cache)))
+
+
+def clear(cache: Any = None) -> int:
+    """Removes our files and no others, and returns their bytes. Models that are running are not affected."""
+    root = folder(cache)
+    freed = sum(_remove(path) * status.st_size for path, status in list(_files(root)))
+    for pattern in (*_OURS, "downloads"):
+        for path in root.glob(pattern) if root else ():
+            with suppress(OSError):
+                path.rmdir()
+    return freed
+
+
+def _files(root: Path | None) -> Iterator[tuple[str, os.stat_result]]:
+    for pattern, names in _OURS.items() if root else ():
+        with suppress(OSError):
+            for entry in (entry for inner in root.glob(pattern) for entry in os.scandir(inner)):  # type: ignore[union-attr]
+                with suppress(OSError):
+                    if re.fullmatch(names, entry.name) and entry.is_file(follow_symlinks=False):
+                        yield entry.path, entry.stat()
+
+
+def _remove(path: str) -> bool:
+    with suppress(OSError):
+        os.unlink(path)
+        return True
+    return False
+
+
+def read(root: Path, name: str) -> Any:
+    """What was written under `name`, or None if it is absent or damaged."""
+    path = root / "compiled" / name
+    with suppress(OSError, ValueError, KeyError, MemoryError):
+        if path.is_file():
+            with open(path, "rb") as file:
+                value = codec.decode(Reader(file, mapped=True), name)  # another's file has no such section
+            with suppress(OSError):
+                os.utime(path)
+            return value
+    return None
+
+
+def write(root: Path, name: str, value: Any) -> int:
+    """Returns about how many bytes it wrote: none if it could not."""
+    with suppress(OSError, TypeError, MemoryError):
+        writer = Writer()
+        codec.encode(writer, name, value)
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (root / "compiled").mkdir(mode=0o700, exist_ok=True)
+        if writer.size < min(limit(), shutil.disk_usage(root).free) // 2:
+            replace_file(root / "compiled" / name, writer)
+            _unswept[root] += writer.size
+            tidy(root)
+            return writer.size
+    return 0
+
+
+def tidy(root: Path) -> None:
+    """Removes what was used longest ago, until the cache fits its limit. Looking takes time, so it is not often."""
+    marker, room, now = root / "compiled" / "swept", limit(), time.time()
+    with suppress(OSError):
+        if _unswept[root] < room // 64 and room >= 10**9 and abs(now - marker.stat().st_mtime) < _SWEEP_EVERY:
+            return
+    del _unswept[root]
+    with suppress(OSError):
+        marker.parent.mkdir(mode=0o700, exist_ok=True)
+        marker.touch()
+    for path, status in sorted(_files(root), key=lambda file: -max(file[1].st_mtime, file[1].st_atime)):
+        if status.st_size > room or path.endswith(".part") and now - status.st_mtime > _ABANDONED:
+            _remove(path)
+        room -= status.st_size

@@ -1,0 +1,72 @@
+"""What names things in the cache: the content of a model's files, and this release."""
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import NamedTuple
+
+from ..source import Source
+
+_PACKAGE = Path(__file__).parents[1]
+_LIBRARIES = ("numpy", "onnx", "tinygrad")
+
+
+def name_of(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def release() -> str:
+    """A digest of our own sources. A version number would let an edited checkout meet stale plans."""
+    digest = hashlib.sha256()
+    for parent, folders, names in os.walk(_PACKAGE):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(names):
+            if name.endswith((".py", ".pyc", ".c", ".h")):
+                with suppress(OSError), open(os.path.join(parent, name), "rb", buffering=0) as file:
+                    digest.update(name.encode() + file.read())
+    return digest.hexdigest()[:32]
+
+
+@functools.cache
+def library_versions() -> list[str]:
+    """From the names of their metadata folders: importing them, or importlib.metadata, would slow a warm start."""
+    specs = filter(None, map(PathFinder.find_spec, _LIBRARIES))
+    found: list[str] = []
+    for parent in {Path(spec.origin).parents[1] for spec in specs if spec.origin}:
+        with suppress(OSError):
+            found += [name for name in os.listdir(parent) if "-" in name and name.partition("-")[0] in _LIBRARIES]
+    return sorted(found)
+
+
+class Fingerprint(NamedTuple):
+    digest: str
+    stamp: tuple[int, ...] | None  # while a file has this status it has this digest; None if that is not sure
+
+
+def fingerprint(path: str, known: Mapping[str, Fingerprint]) -> Fingerprint:
+    """Hashes a file, unless its status shows that it is as `known`."""
+    now = time.time_ns()
+    with Source(Path(path)).open() as file:
+        status = os.fstat(file.fileno())
+        stamp = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        if path in known and known[path].stamp == stamp:
+            return known[path]
+        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+    return Fingerprint(digest, stamp if _settled(status, now) else None)
+
+
+def unchanged_since(path: str, moment: int) -> bool:
+    return _settled(os.stat(path), moment)
+
+
+def _settled(status: os.stat_result, moment: int) -> bool:
+    """A second write in the same tick of the file system's clock would leave the times as they were."""
+    changed = max(status.st_ctime_ns, status.st_mtime_ns)
+    return changed + (10**8 if status.st_ctime_ns % 10**7 else 3 * 10**9) < moment
