@@ -1,43 +1,32 @@
-/* Convolution as a matrix product whose rows point into the input. */
+/* Convolution as a matrix product for each group, whose rows point into the input. */
 #include "gemm.h"
+#include "window.h"
 
-typedef struct { i64 size, step, kernel, stride, dilation, before, output; } Axis;
-typedef struct {
-  i64 batch, channels, filters;
-  Axis axes[3];
-  const float *x;
-  i64 batch_step;
-  const float *zeros;
-  const weight *w;
-  Output out;
-} Conv;
-typedef struct { const Conv *p; i64 taps; Grid grid; } ConvJob;
+/* `channels` and `filters` are those of one group. */
+typedef struct { Windows windows; i64 groups, channels, filters; const float *x, *zeros; const weight *w; Output out; } Conv;
+typedef struct { const Conv *p; Grid grid; } ConvJob;
 
 static void conv_task(const void *job, i64 index, void *scratch) {
-  const ConvJob *j = job;
-  const Conv *p = j->p;
-  const Axis *d = p->axes, *h = d + 1, *w = d + 2;
-  Block block = block_of(&j->grid, index);
+  const Conv *p = ((const ConvJob *)job)->p;
+  Block block = block_of(&((const ConvJob *)job)->grid, index / p->groups);
+  i64 group = index % p->groups, taps = taps_of(&p->windows), column = group * p->filters + block.column;
+  const weight *w = p->w + (group * CEIL_DIV(p->filters, NR) * NR + block.column) * taps * p->channels;
   const float **table = scratch;
-  for (i64 tile = 0; tile < tile_count(block.rows); tile++)
-    for (i64 first = tile_start(block.rows, tile), i = first; i < tile_start(block.rows, tile + 1); i++) {
-      i64 rest = block.row + i, x = rest % w->output, y = (rest /= w->output) % h->output, z = (rest /= h->output) % d->output;
-      const float *image = p->x + rest / d->output * p->batch_step, **entry = table + tile * j->taps * MR + i - first;
-      for (i64 kz = 0, iz = z * d->stride - d->before; kz < d->kernel; kz++, iz += d->dilation)
-        for (i64 ky = 0, iy = y * h->stride - h->before; ky < h->kernel; ky++, iy += h->dilation)
-          for (i64 kx = 0, ix = x * w->stride - w->before; kx < w->kernel; kx++, ix += w->dilation, entry += MR)
-            *entry = (u64)iz < d->size && (u64)iy < h->size && (u64)ix < w->size
-                     ? image + iz * d->step + iy * h->step + ix * w->step : p->zeros;
-    }
-  multiply(table, block.rows, j->taps, p->channels, p->w + block.column * j->taps * p->channels, block.columns, &p->out,
-           block.row, block.column);
-  finish(&p->out, block.row, block.rows, block.column, block.columns);
+  Place at = place_at(&p->windows, block.row);
+  i64 most = SCRATCH_BYTES / (taps * MR * sizeof *table) * MR;
+  for (i64 done = 0; done < block.rows; done += most) {
+    i64 rows = MIN(most, block.rows - done);
+    for (i64 tile = 0; tile < tile_count(rows); tile++)
+      point_at_windows(&p->windows, p->x + group * p->channels, p->zeros, &at,
+                       tile_start(rows, tile + 1) - tile_start(rows, tile), table + tile * taps * MR, MR);
+    multiply(table, rows, taps, p->channels, w, block.columns, &p->out, block.row + done, column);
+  }
+  finish(&p->out, block.row, block.rows, column, block.columns);
 }
 
 KERNEL(conv, Conv) {
-  i64 m = a->batch * a->axes[0].output * a->axes[1].output * a->axes[2].output;
-  if (!m || !a->filters) return;
-  ConvJob job = {a, a->axes[0].kernel * a->axes[1].kernel * a->axes[2].kernel};
-  job.grid = cut(m, a->filters, job.taps * a->channels, a->channels, team->threads);
-  team->parallel(team, conv_task, &job, job.grid.down * job.grid.across);
+  i64 m = places_of(&a->windows);
+  if (!m) return;
+  ConvJob job = {a, cut(m, a->filters, taps_of(&a->windows) * a->channels, a->channels, CEIL_DIV(team->threads, a->groups))};
+  team->parallel(team, conv_task, &job, job.grid.down * job.grid.across * a->groups);
 }

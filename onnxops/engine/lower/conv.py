@@ -1,32 +1,179 @@
-"""Convolutions. They read and write channels-last, which to the ops around them is only a matter of strides."""
+"""Convolutions: which kernel does each, and how its weights are laid out."""
 from __future__ import annotations
 
+import itertools
+import math
+from dataclasses import replace
 from typing import Any
 
-from ...ops.window import conv_window
-from ..steps import Output
-from ..symbols import product
+import numpy as np
+
+from ...ops.window import Axis, Window, conv_transpose_window, conv_window
+from ..native import Unit
+from ..steps import Output, load
+from ..symbols import ceil_div, hint, largest, same
 from ..tracer import Tracer, lowers
 from ..views import View
 from .matmul import FLOATS, pack
+from .windows import SPATIAL_RANK, has_image_rank, new_image, windows
+from .winograd import choose_cuts, winograd
 
-SPATIAL_RANK = 3  # as in conv.c
+MAX_TAPS = 1 << 16  # so that the pointers for one tile fit in scratch
+FEW_CHANNELS = 16  # with fewer, one tap is too short a run for a matrix product
 
 
 @lowers("Conv")
 def conv(t: Tracer, x: View, w: View, bias: View | None = None, *, group: int = 1, **attrs: Any) -> Any:
-    if x.dtype not in FLOATS or x.dtype != w.dtype or not t.key(w) or not 3 <= x.ndim <= SPATIAL_RANK + 2 or group != 1:
+    if not _covered(x, w, bias):
         return NotImplemented
+    w = _fixed(w)
     window = conv_window(x.shape, w.shape, group=group, **attrs)
-    x = t.floats(x, unit=1).move(1, -1)
-    filters, channels = w.shape[:2]
-    packed, unit = pack(t, t.Reshape(t.Transpose(w, perm=[*range(2, w.ndim), 1, 0]), [-1, filters]), "conv")
-    out = t.new((x.shape[0], *(axis.output for axis in window), filters), x.dtype)
-    axes = [[1, 0, 1, 1, 1, 0, 1]] * (SPATIAL_RANK - len(window)) + [
-        [size, step, axis.kernel, axis.stride, axis.dilation, axis.before, axis.output]
-        for size, step, axis in zip(x.shape[1:], x.strides[1:], window)]
-    t.call(unit, "conv", dict(batch=x.shape[0], channels=channels, filters=filters, axes=axes, x=x, batch_step=x.strides[0],
+    _check_bias(bias, w.shape[0])
+    y = _convolve(t, x.move(1, -1), w, group, window)
+    return (y if bias is None else t.Add(y, bias)).move(-1, 1)
+
+
+@lowers("ConvTranspose")
+def conv_transpose(t: Tracer, x: View, w: View, bias: View | None = None, *, group: int = 1, **attrs: Any) -> Any:
+    """Outputs a stride apart, a phase, see the same taps, so they are a plain convolution. Phases whose taps reach
+    the same inputs are one convolution with more filters."""
+    if not _covered(x, w, bias):
+        return NotImplemented
+    w = _fixed(w)
+    window = conv_transpose_window(x.shape, w.shape, group=group, **attrs)
+    filters, rank = w.shape[1] * group, len(window)
+    _check_bias(bias, filters)
+    bias = _zeros(t, x, [filters]) if bias is None else bias
+    x = t.floats(x.move(1, -1), unit=-1)
+    periods = [ceil_div(axis.before % axis.stride + axis.output, axis.stride) for axis in window]
+    out = t.new((x.shape[0], *(n for pair in zip(periods, window) for n in (pair[0], pair[1].stride)), filters), x.dtype)
+    for runs in itertools.product(*map(_phase_runs, window, periods)):
+        place = out
+        for at, (phases, _, _) in enumerate(runs):
+            place = place.narrow(2 + 2 * at, phases.start, len(phases))
+        if all(plain.kernel for _, _, plain in runs):
+            y = _convolve(t, x, _phase_weights(t, w, group, [taps for _, taps, _ in runs]), group,
+                          tuple(plain for _, _, plain in runs))
+            y = y.reshape((*y.shape[:-1], group, *(len(phases) for phases, _, _ in runs), w.shape[1]))
+            y = y.permute([0, *(a for at in range(rank) for a in (1 + at, rank + 2 + at)), rank + 1, -1])
+            t.map(load(t.Add(y, t.Reshape(bias, [group, -1]))), place.reshape(y.shape))
+        else:
+            t.map(load(bias.expand(place.shape)), place)
+    out = out.reshape((x.shape[0], *(count * axis.stride for count, axis in zip(periods, window)), filters))
+    for at, axis in enumerate(window, 1):
+        out = out.narrow(at, axis.before % axis.stride, axis.output)
+    return out.move(-1, 1)
+
+
+def _phase_runs(axis: Axis, periods: Any) -> list[tuple[range, np.ndarray, Axis]]:
+    """Neighbouring phases that reach the same inputs: their numbers, their [phase, tap]s, and the plain window."""
+    taps: dict[int, list[int]] = {}
+    for tap in reversed(range(axis.kernel)):
+        taps.setdefault(tap * axis.dilation % axis.stride, []).append(tap)
+    runs = []
+    for lags, members in itertools.groupby(range(axis.stride), lambda phase: [
+            tap * axis.dilation // axis.stride for tap in taps.get(phase, [])]):
+        phases, before = list(members), max(lags, default=0) - axis.before // axis.stride
+        plain = Axis(len(lags), 1, lags[0] - lags[1] if len(lags) > 1 else 1, before, 0, periods)
+        runs.append((range(phases[0], phases[-1] + 1), np.array([taps.get(phase, []) for phase in phases]), plain))
+    return runs
+
+
+def _phase_weights(t: Tracer, w: View, group: int, taps: list[np.ndarray]) -> View:
+    """A Conv's weights, whose filters are [group, *phases, filter]."""
+    rank = len(taps)
+    w = t.Reshape(w, [group, -1, *w.shape[1:]])
+    for at in reversed(range(rank)):
+        w = t.Gather(w, taps[at], axis=3 + at)
+    w = t.Transpose(w, perm=[0, *range(3, 3 + 2 * rank, 2), 2, 1, *range(4, 3 + 2 * rank, 2)])
+    return t.Reshape(w, [-1, *w.shape[-1 - rank:]])  # type: ignore[no-any-return]
+
+
+def _covered(x: View, w: View, bias: View | None) -> bool:
+    return (x.dtype in FLOATS and x.dtype == w.dtype == (bias or w).dtype and has_image_rank(x) and w.size != 0
+            and math.prod(w.shape[2:]) <= MAX_TAPS)  # type: ignore[arg-type]
+
+
+def _fixed(w: View) -> View:
+    """A plan is for one shape of weights, even if they are an input."""
+    return replace(w, shape=tuple(map(int, w.shape)))
+
+
+def _check_bias(bias: View | None, filters: Any) -> None:
+    if bias is not None and (bias.ndim != 1 or bias.shape[0] != filters):
+        raise ValueError(f"the bias has shape {bias.shape}, and there are {filters} output channels")
+
+
+def _zeros(t: Tracer, like: View, shape: Any) -> View:
+    return t.ConstantOfShape(list(shape), value=np.zeros(1, like.dtype))  # type: ignore[no-any-return]
+
+
+def _convolve(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
+    """From channels-last to channels-last."""
+    filters, channels, *kernel = map(int, w.shape)
+    x = replace(x, shape=(*x.shape[:-1], channels * group))
+    if group > 1 and filters // group < t.target.lanes and (channels == 1 or len(window) < SPATIAL_RANK):
+        if channels * math.prod(kernel) <= MAX_TAPS:
+            return _depthwise(t, x, w, group, window)
+    if group == 1 and t.key(w):
+        if all(axis.kernel == axis.stride == 1 and same(axis.before, 0) and same(axis.output, size)
+               for axis, size in zip(window, x.shape[1:])):
+            return t.MatMul(x, t.Transpose(t.Reshape(w, [filters, channels])))  # type: ignore[no-any-return]
+        if cuts := choose_cuts(window, channels, filters):
+            return winograd(t, t.floats(x, unit=-1), w, window, cuts)
+    out = new_image(t, x, window, filters)
+    if group == 1 and kernel[-1] > 1 and window[-1].dilation == 1:
+        x, window, channels = _whole_rows(t, x, window, channels)
+    x = t.floats(x, unit=-1)
+    matrices = t.Transpose(t.Reshape(w, [group, filters // group, w.shape[1], -1]), perm=[0, 3, 2, 1])
+    matrices = t.Reshape(matrices, [group, -1, filters // group])
+    packed, unit = pack(t, matrices, "conv") if t.key(w) else (_panels(t, matrices, t.target.panel), Unit("conv"))
+    t.call(unit, "conv", dict(windows=windows(x, window), groups=group, channels=channels, filters=filters // group, x=x,
                               zeros=t.ConstantOfShape([channels]), w=packed, out=Output(out, fused=True)),
-           flops=2 * out.size * product(w.shape[1:]))
-    y = out.move(-1, 1)
-    return y if bias is None else t.Add(y, t.Reshape(bias, [filters] + [1] * len(window)))
+           flops=2 * out.size * (w.size // filters))
+    return out
+
+
+def _whole_rows(t: Tracer, x: View, window: Window, channels: int) -> tuple[View, Window, int]:
+    """Makes each row of the kernel one tap of more channels, if the input allows it or is worth padding."""
+    axis, size = window[-1], x.shape[-2]
+    reach = (axis.output - 1) * axis.stride + axis.kernel - axis.before
+    before, after = largest(axis.before, 0), largest(axis.after if axis.stride > 1 else reach - size, 0)
+    if not (same(before, 0) and same(after, 0) and x.unit(-1) and same(x.strides[-2], channels)):
+        if channels >= FEW_CHANNELS or max(hint(before), hint(after)) > axis.kernel:
+            return x, window, channels
+        padded = t.new((*x.shape[:-2], before + size + after, channels), x.dtype)
+        t.map(load(x), padded.narrow(-2, before, size))
+        for edge in (padded.narrow(-2, 0, before), padded.narrow(-2, before + size, after)):
+            if not same(edge.size, 0):
+                t.map(load(_zeros(t, x, []).expand(edge.shape)), edge)
+        x = padded
+    elif x.buffer.dtype != np.float32:
+        x = t.copy(x)
+    return x, (*window[:-1], axis._replace(kernel=1, before=axis.before - before)), channels * axis.kernel
+
+
+def _panels(t: Tracer, matrices: View, panel: int) -> View:
+    """As `PackMatrix` in float32, but made of ops, so that the weights need not be constant."""
+    *outer, columns = matrices.shape
+    whole = t.Concat(matrices, _zeros(t, matrices, [*outer, -columns % panel]), axis=-1)
+    return t.dense(t.Cast(t.Transpose(t.Reshape(whole, [*outer, -1, panel]), perm=[0, 2, 1, 3]), to=1))
+
+
+def _depthwise(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
+    """Also for groups too narrow for a matrix product. A copy of the input then puts each channel under every filter
+    that reads it, and a group's channels along one more axis of the window."""
+    filters, channels = map(int, w.shape[:2])
+    out = new_image(t, x, window, filters)
+    x = x.reshape((*x.shape[:-1], group, channels, 1)).move(-2, 1)
+    x = x.expand((*x.shape[:-1], filters // group))
+    x = t.floats(x.reshape((*x.shape[:-2], filters)), unit=-1)
+    if channels > 1:
+        window = (Axis(channels, 1, 1, 0, 0, 1), *window)
+    else:
+        x = x.reshape((x.shape[0], *x.shape[2:]))
+    packed = _panels(t, t.Transpose(t.Reshape(w, [1, filters, -1]), perm=[0, 2, 1]), 2 * t.target.lanes)
+    t.call(Unit("depthwise"), "depthwise",
+           dict(windows=windows(x, window), channels=filters, x=x, zeros=t.ConstantOfShape([filters]), w=packed,
+                out=Output(out, fused=True)), flops=2 * out.size * (w.size // filters))
+    return out

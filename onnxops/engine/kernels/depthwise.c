@@ -1,0 +1,42 @@
+/* Convolution in which each channel has its own filter, so a vector is neighbouring channels of one pixel. */
+#include "window.h"
+
+enum { PLACES = 6, SPAN = 2 * LANES };  /* a tile; the weights are in panels of SPAN channels, each [tap][SPAN] */
+
+typedef struct { Windows windows; i64 channels; const float *x, *zeros, *w; Output out; } Depthwise;
+typedef struct { const Depthwise *p; i64 rows; } DepthwiseJob;
+
+/* `vectors` vectors of n channels each, from `column` on. */
+INLINE void tile(const Depthwise *p, const float *const *table, i64 taps, i64 row, i64 count, i64 column,
+                 const int vectors, i64 n) {
+  const float *w = p->w + column / SPAN * SPAN * taps + column % SPAN;
+  vec sums[PLACES][2] = {0};
+  _Pragma("nounroll") for (const float *end = w + taps * SPAN; w < end; w += SPAN, table += PLACES)
+    UNROLL for (int i = 0; i < PLACES; i++) UNROLL for (int v = 0; v < vectors; v++)
+      sums[i][v] += load_first(table[i] + column + v * LANES, n) * load(w + v * LANES);
+  const Output out = p->out;
+  UNROLL for (int i = 0; i < PLACES; i++) UNROLL for (int v = 0; v < vectors; v++)
+    if (i < count) emit(&out, row + i, column + v * LANES, sums[i][v], n);
+}
+
+static void depthwise_task(const void *job, i64 index, void *scratch) {
+  const Depthwise *p = ((const DepthwiseJob *)job)->p;
+  i64 most = ((const DepthwiseJob *)job)->rows, first = index * most, end = MIN(first + most, places_of(&p->windows));
+  i64 taps = taps_of(&p->windows), channels = p->channels;
+  const float **table = scratch;
+  Place at = place_at(&p->windows, first);
+  for (i64 row = first; row < end; row += PLACES) {
+    i64 count = MIN(PLACES, end - row), column = 0;
+    for (i64 i = 0; count < PLACES && i < taps * PLACES; i++) table[i] = p->zeros;
+    point_at_windows(&p->windows, p->x, p->zeros, &at, count, table, PLACES);
+    for (; column + SPAN <= channels; column += SPAN) tile(p, table, taps, row, count, column, 2, LANES);
+    if (column + LANES <= channels) tile(p, table, taps, row, count, column, 1, LANES), column += LANES;
+    if (column < channels) tile(p, table, taps, row, count, column, 1, channels - column);
+  }
+  finish(&p->out, first, end - first, 0, channels);
+}
+
+KERNEL(depthwise, Depthwise) {
+  DepthwiseJob job = {a, CEIL_DIV(4096, a->channels * PLACES) * PLACES};  /* still in cache for the epilogue */
+  team->parallel(team, depthwise_task, &job, CEIL_DIV(places_of(&a->windows), job.rows));
+}

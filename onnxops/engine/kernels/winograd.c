@@ -1,0 +1,206 @@
+/* Winograd's convolution. A patch of HIGH x WIDE pixels is transformed, multiplied point by point with transformed
+   filters, and transformed back into a tile of outputs. Along an axis, n points give n + 1 - r outputs of r taps, and a
+   longer kernel is a sum of such pieces. The points are 0, each of ROOTS with both signs, and infinity. */
+#include "gemm.h"
+#include "window.h"
+
+enum { POINTS = HIGH * WIDE, PATCHES_BYTES = 3 << 20 };
+static const float roots[] = {ROOTS};
+
+/* In `tiles`, a kernel counts pieces, a stride is a tile's extent, and an output counts tiles. Those of a dilated axis
+   interleave. The weights are [filters / span][point] packed matrices of [piece * channels][span]. */
+typedef struct {
+  Windows tiles;
+  i64 height, width, channels, filters, span;
+  const float *x, *zeros, *w;
+  Output out;
+} Winograd;
+
+/* Tiles that are worked on together. `patches` is [point][tile][depth], with a `plane` from one point to the next. */
+typedef struct { const Winograd *p; i64 depth, first, count, plane; float *patches; } Batch;
+
+/* Applies the factors x^2 - root^2, but for the one numbered `skip`, to every other element of d. */
+INLINE vec filtered(const vec *d, const int n, const int skip) {
+  vec e[4];
+  int left = n / 2 - (skip >= 0);
+  UNROLL for (int k = 0; k < 4; k++) if (k < left) e[k] = d[2 * k];
+  UNROLL for (int j = 0; j < n / 2 - 1; j++) if (j != skip) {
+    left--;
+    UNROLL for (int k = 0; k < 3; k++) if (k < left) e[k] = e[k + 1] - roots[j] * roots[j] * e[k];
+  }
+  return e[0];
+}
+
+INLINE void to_points(const vec *d, vec *points, const int n) {
+  points[0] = n > 1 ? filtered(d, n, -1) : d[0];
+  UNROLL for (int j = 0; j < n / 2 - 1; j++) {
+    vec odd = filtered(d + 1, n, j), even = filtered(d + 2, n, j);
+    points[2 * j + 1] = even + roots[j] * odd, points[2 * j + 2] = even - roots[j] * odd;
+  }
+  if (n > 1) points[n - 1] = filtered(d + 1, n, -1);
+}
+
+/* Output i of m. */
+INLINE vec from_points(const vec *points, const int n, const int i, i64 m) {
+  vec sum = i ? -(vec){0} : points[0];
+  UNROLL for (int j = 0; j < n / 2 - 1; j++) {
+    float power = 1;
+    UNROLL for (int k = 0; k < i; k++) power *= roots[j];
+    sum += power * (i % 2 ? points[2 * j + 1] - points[2 * j + 2] : points[2 * j + 1] + points[2 * j + 2]);
+  }
+  return n > 1 && i == m - 1 ? sum + points[n - 1] : sum;
+}
+
+/* Where a tile's first output lies along an axis, and where a piece of its patch starts in the input. */
+INLINE i64 corner(const Axis *a, i64 tile) {
+  return a->dilation == 1 ? tile * a->stride : tile + tile / a->dilation * a->dilation * (a->stride - 1);
+}
+
+INLINE i64 patch_start(const Axis *a, i64 tile, i64 piece, const int n) {
+  return corner(a, tile) + piece * (n + 1 - a->stride) * a->dilation - a->before;
+}
+
+static void transform_patch(const float *const pixels[HIGH][WIDE], i64 channels, float *patch, i64 plane) {
+  for (i64 next = 0; next < channels; next += LANES) {
+    i64 c = MIN(next, channels - LANES);
+    vec rows[HIGH][WIDE], d[HIGH], points[HIGH];
+    UNROLL for (int i = 0; i < HIGH; i++) {
+      vec line[WIDE];
+      UNROLL for (int j = 0; j < WIDE; j++) line[j] = load(pixels[i][j] + c);
+      to_points(line, rows[i], WIDE);
+    }
+    UNROLL for (int j = 0; j < WIDE; j++) {
+      UNROLL for (int i = 0; i < HIGH; i++) d[i] = rows[i][j];
+      to_points(d, points, HIGH);
+      UNROLL for (int i = 0; i < HIGH; i++) store(patch + (i * WIDE + j) * plane + c, points[i]);
+    }
+  }
+}
+
+static void transform_task(const void *job, i64 tile, void *scratch) {
+  const Batch *b = job;
+  const Winograd *p = b->p;
+  const Axis *d = &p->tiles.d, *h = &p->tiles.h, *w = &p->tiles.w;
+  Place at = place_at(&p->tiles, b->first + tile);
+  float *patch = b->patches + tile * b->depth;
+  for (i64 kz = 0; kz < d->kernel; kz++)
+    for (i64 ky = 0; ky < h->kernel; ky++)
+      for (i64 kx = 0; kx < w->kernel; kx++, patch += p->channels) {
+        i64 z = patch_start(d, at.z, kz, 1), top = patch_start(h, at.y, ky, HIGH), left = patch_start(w, at.x, kx, WIDE);
+        const float *pixels[HIGH][WIDE], *image = p->x + at.image * p->tiles.batch_step + z * d->step;
+        for (i64 i = 0, y = top; i < HIGH; i++, y += h->dilation)
+          for (i64 j = 0, x = left; j < WIDE; j++, x += w->dilation)
+            pixels[i][j] = (u64)z < d->size & (u64)y < h->size & (u64)x < w->size ? image + y * h->step + x * w->step : p->zeros;
+        transform_patch(pixels, p->channels, patch, b->plane);
+      }
+}
+
+/* The part of a tile that lies inside the output: its first row in the output's matrix, and its extent. */
+typedef struct { i64 row, high, wide; } Extent;
+
+INLINE i64 inside(const Axis *a, i64 start, i64 size) {
+  return start + (a->stride - 1) * a->dilation < size ? a->stride : CEIL_DIV(MAX(size - start, 0), a->dilation);
+}
+
+INLINE Extent extent_of(const Winograd *p, Place at) {
+  i64 top = corner(&p->tiles.h, at.y), left = corner(&p->tiles.w, at.x);
+  return (Extent){((at.image * p->tiles.d.output + at.z) * p->height + top) * p->width + left,
+                  inside(&p->tiles.h, top, p->height), inside(&p->tiles.w, left, p->width)};
+}
+
+/* Transforms the products of n filters back into a tile of the output. */
+INLINE void restore(const Winograd *p, const float *products, i64 plane, Extent tile, i64 column, i64 n) {
+  const Output out = p->out;
+  const i64 high = p->tiles.h.stride, wide = p->tiles.w.stride;
+  const i64 down = p->tiles.h.dilation * p->width, across = p->tiles.w.dilation;
+  vec rows[HIGH][WIDE], points[HIGH];
+  UNROLL for (int j = 0; j < WIDE; j++) {
+    UNROLL for (int i = 0; i < HIGH; i++) points[i] = load(products + (i * WIDE + j) * plane);
+    UNROLL for (int i = 0; i < MAX(HIGH - 1, 1); i++) if (i < high) rows[i][j] = from_points(points, HIGH, i, high);
+  }
+  _Pragma("nounroll") for (i64 i = 0; i < tile.high; i++) {
+    vec line[WIDE];
+    UNROLL for (int j = 0; j < WIDE; j++) line[j] = rows[i][j];
+    UNROLL for (int j = 0; j < WIDE - 1; j++)
+      if (j < tile.wide) emit(&out, tile.row + i * down + j * across, column, from_points(line, WIDE, j, wide), n);
+  }
+}
+
+/* Applies the epilogue to the tiles' outputs, in as few runs of rows as their order allows. */
+static void finish_tiles(const Winograd *p, const Extent *tiles, i64 count, i64 column, i64 columns) {
+  i64 start = 0, end = 0, across = p->tiles.w.dilation, run = across > 1 ? 1 : p->tiles.w.stride;
+  for (i64 i = 0; i < p->tiles.h.stride; i++)
+    for (i64 j = 0; j < p->tiles.w.stride; j += run)
+      for (const Extent *tile = tiles; tile < tiles + count; tile++) {
+        if (i >= tile->high || j >= tile->wide) continue;
+        i64 row = tile->row + i * p->tiles.h.dilation * p->width + j * across;
+        if (row != end) finish(&p->out, start, end - start, column, columns), start = row;
+        end = row + MIN(run, tile->wide);
+      }
+  finish(&p->out, start, end - start, column, columns);
+}
+
+/* An odd number of cache lines, so that the points of one patch do not compete for a set. */
+INLINE i64 padded(i64 floats) { return (CEIL_DIV(floats, 16) | 1) * 16; }
+
+static void multiply_filters(const Batch *b, i64 first, i64 end, void *scratch) {
+  const Winograd *p = b->p;
+  i64 plane = padded(b->count * p->span), entries = tile_count(b->count) * MR;
+  const float *table[entries];
+  Extent tiles[b->count];
+  Place at = place_at(&p->tiles, b->first);
+  for (i64 tile = 0; tile < b->count; tile++, advance(&p->tiles, &at)) tiles[tile] = extent_of(p, at);
+  for (i64 column = first; column < end; column += p->span) {
+    i64 columns = MIN(p->span, end - column);
+    point_at_rows(table, b->patches, b->depth, b->count);
+    for (i64 point = 0; point < POINTS; point++) {
+      multiply(table, b->count, 1, b->depth, p->w + (column * POINTS + point * p->span) * b->depth,
+               CEIL_DIV(columns, LANES) * LANES, &(Output){(float *)scratch + point * plane, p->span}, 0, 0);
+      for (i64 i = 0; i < entries; i++) table[i] += b->plane;
+    }
+    for (i64 tile = 0; tile < b->count; tile++) {
+      const float *products = (float *)scratch + tile * p->span;
+      i64 c = 0;
+      for (; c + LANES <= columns; c += LANES) restore(p, products + c, plane, tiles[tile], column + c, LANES);
+      if (c < columns) restore(p, products + c, plane, tiles[tile], column + c, columns - c);
+    }
+  }
+  if (p->out.epilogue) finish_tiles(p, tiles, b->count, first, end - first);
+}
+
+typedef struct { const Winograd *p; i64 depth, batches; } WinogradJob;
+
+/* The end of a thread's scratch holds patches, and its start their products. */
+INLINE Batch batch_of(const WinogradJob *j, i64 index, void *scratch) {
+  i64 tiles = places_of(&j->p->tiles), first = tiles * index / j->batches, count = tiles * (index + 1) / j->batches - first;
+  return (Batch){j->p, j->depth, first, count, padded(count * j->depth), scratch + SCRATCH_BYTES - PATCHES_BYTES};
+}
+
+static void batch_task(const void *job, i64 index, void *scratch) {
+  Batch b = batch_of(job, index, scratch);
+  for (i64 tile = 0; tile < b.count; tile++) transform_task(&b, tile, 0);
+  multiply_filters(&b, 0, b.p->filters, scratch);
+}
+
+static void filters_task(const void *job, i64 index, void *scratch) {
+  const Winograd *p = ((const Batch *)job)->p;
+  multiply_filters(job, index * p->span, MIN((index + 1) * p->span, p->filters), scratch);
+}
+
+KERNEL(winograd, Winograd) {
+  i64 tiles = places_of(&a->tiles), depth = taps_of(&a->tiles) * a->channels, spans = CEIL_DIV(a->filters, a->span);
+  if (!tiles) return;
+  /* Patches should stay in cache, but each batch reads all the weights, so large weights want long batches. */
+  i64 fitting = (PATCHES_BYTES / 4 / POINTS - 32) / depth;
+  i64 most = MIN(MIN(MAX(MAX(32768 / (POINTS * depth), a->filters / 4), 4 * MR), 10 * MR), fitting);
+  WinogradJob job = {a, depth, CEIL_DIV(tiles, most)};
+  if (job.batches >= 2 * team->threads || spans < team->threads) {
+    job.batches = MAX(MIN(CEIL_DIV(job.batches, team->threads) * team->threads, tiles / MR), job.batches);
+    return team->parallel(team, batch_task, &job, job.batches);
+  }
+  for (i64 index = 0; index < job.batches; index++) {  /* too few to go round: all threads share each */
+    Batch b = batch_of(&job, index, team->scratch);
+    team->parallel(team, transform_task, &b, b.count);
+    team->parallel(team, filters_task, &b, spans);
+  }
+}

@@ -1,0 +1,100 @@
+"""Winograd's convolution, which needs fewer products for more weights and a little more rounding: see winograd.c."""
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ...dtypes import FLOAT32
+from ...ops.window import Axis, Window
+from ...registry import host_op
+from ..constants import aligned_empty
+from ..native import Unit
+from ..steps import Output
+from ..symbols import ceil_div, hint, product
+from ..tracer import Tracer
+from ..views import View
+from .windows import new_image, windows
+
+ROOTS = {4: (1,), 6: (0.6875, 1.5), 8: (0.5, 1, 2)}  # for each number of points; these keep the error lowest
+PATCHES = ((1, 8), (4, 4), (6, 6))  # points down and across; 8 by 8 would round too much
+MAX_PATCH = 1 << 16  # floats, so that a dozen fit in scratch
+# Costs, in multiply-adds: of transforming one value, and of fetching one weight from memory.
+TRANSFORM_COST, FETCH_COST = 12, 8
+
+
+class Cut(NamedTuple):
+    """How one axis is done: its kernel in `pieces`, each of which gives `outputs` outputs from `points` inputs."""
+    points: int
+    outputs: int
+    pieces: int
+
+    def tiles(self, axis: Axis) -> int:
+        interleaved = axis.dilation if self.outputs > 1 else 1
+        return ceil_div(axis.output, self.outputs * interleaved) * interleaved  # type: ignore[return-value]
+
+
+def _cut(kernel: int, points: int) -> Cut:
+    if points == 1:
+        return Cut(1, 1, kernel)
+    cuts = [Cut(points, points + 1 - taps, -(-kernel // taps)) for taps in range(2, points)]
+    return min(cuts, key=lambda cut: cut.pieces / cut.outputs)
+
+
+def choose_cuts(window: Window, channels: int, filters: int) -> list[Cut] | None:
+    """The quickest way for one image of today's size; None if that is the direct one, or nearly."""
+    if min(channels, filters) < 16 or any(axis.stride > 1 for axis in window):
+        return None
+    places = math.prod(hint(axis.output) for axis in window)
+    best, least = None, 0.85 * math.prod(axis.kernel for axis in window) * channels * filters * (places + FETCH_COST)
+    for patch in PATCHES:
+        if len(window) == 1 and patch[0] > 1:
+            continue
+        cuts = [_cut(axis.kernel, points) for axis, points in zip(window, (1, *patch)[-len(window):])]
+        tiles = math.prod(cut.tiles(axis._replace(output=hint(axis.output))) for cut, axis in zip(cuts, window))
+        points, depth = math.prod(patch), math.prod(cut.pieces for cut in cuts) * channels
+        cost = points * (depth * filters * (tiles + FETCH_COST) + tiles * (depth + filters) * TRANSFORM_COST)
+        if cost < least and points * depth <= MAX_PATCH:
+            best, least = cuts, cost
+    return best
+
+
+def _filter_transform(cut: Cut, kernel: int) -> np.ndarray:
+    """[point, piece, tap of the kernel]: each piece's value at each point, over the point's Lagrange denominator."""
+    taps = cut.points + 1 - cut.outputs
+    places = [0.0, *(sign * root for root in ROOTS.get(cut.points, ()) for sign in (1, -1))]
+    rows = [place ** np.arange(taps) / math.prod(place - other for other in places if other != place) for place in places]
+    matrix = np.array([*rows, np.eye(taps)[-1]][:cut.points])
+    return np.einsum("pt,ctk->pck", matrix, np.eye(cut.pieces * taps, kernel).reshape(cut.pieces, taps, kernel))  # type: ignore[no-any-return]
+
+
+@host_op("PackWinograd", domain="onnxops")
+def pack_winograd(w: np.ndarray, *, cuts: list[Cut], panel: int, span: int) -> np.ndarray:
+    filters, channels, *kernel = w.shape
+    transform = np.ones((1, 1, 1))
+    for cut, size in zip(cuts, kernel):
+        transform = np.kron(transform, _filter_transform(Cut(*cut), size))
+    points, pieces, taps = transform.shape
+    packed = aligned_empty((-(-filters // span), points, span // panel, pieces, channels, panel), FLOAT32)
+    for start in range(0, filters, panel):
+        part = w[start:start + panel].reshape(-1, channels, taps).T.astype(np.float64, order="C")
+        values = transform.reshape(-1, taps) @ part.reshape(taps, -1)
+        packed[start // span, :, start % span // panel, ..., :part.shape[-1]] = values.reshape(points, pieces, channels, -1)
+    return packed
+
+
+def winograd(t: Tracer, x: View, w: View, window: Window, cuts: list[Cut]) -> View:
+    """The weights stay in float32 whatever the precision: the transforms would magnify their rounding."""
+    (filters, channels), span = w.shape[:2], max(t.target.panel, 32)
+    packed = t.PackWinograd(w, domain="onnxops", cuts=[list(cut) for cut in cuts], panel=t.target.panel, span=span)
+    tiles = tuple(axis._replace(kernel=cut.pieces, stride=cut.outputs, output=cut.tiles(axis))
+                  for cut, axis in zip(cuts, window))
+    high, wide = [1, *(cut.points for cut in cuts)][-2:]
+    height, width = [1, *(axis.output for axis in window)][-2:]
+    out = new_image(t, x, window, filters)
+    t.call(Unit.of("winograd", HIGH=high, WIDE=wide, ROOTS=", ".join(map(str, ROOTS[wide]))), "winograd",
+           dict(tiles=windows(x, tiles), height=height, width=width, channels=channels, filters=filters, span=span, x=x,
+                zeros=t.ConstantOfShape([channels]), w=packed, out=Output(out, fused=True)),
+           flops=2 * out.size * product(w.shape[1:]))
+    return out

@@ -1,0 +1,249 @@
+"""The compiled kernels for convolution, pooling and resizing. Each model is loaded once and run on several shapes."""
+import os
+
+import numpy as np
+import pytest
+from support import assert_same, by_onnxruntime, check, make_model, node, normal
+
+import onnxops
+
+SEEDS = range(int(os.environ.get("TEST_SEEDS", 1)))
+COMPILED = ["compiled"]
+
+
+class Layers:
+    """Independent layers in one model, so that they share a compile."""
+
+    def __init__(self, seed=0):
+        self.rng = np.random.default_rng(seed)
+        self.nodes, self.weights, self.outputs, self.channels = [], {}, [], {}
+
+    def pick(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def numbers(self, low, high, count):
+        return self.rng.integers(low, high + 1, count).tolist()
+
+    def constant(self, array):
+        self.weights[f"w{len(self.weights)}"] = np.asarray(array)
+        return f"w{len(self.weights) - 1}"
+
+    def apply(self, op, *inputs, keep=False, **attrs):
+        name = f"{op}{len(self.nodes)}"
+        self.nodes.append(node(op, list(inputs), [name], **attrs))
+        self.outputs += [name] * keep
+        return name
+
+    def input(self, channels):
+        self.channels[f"x{channels}"] = channels
+        return f"x{channels}"
+
+    def conv(self, channels, filters, kernel, op="Conv", x=None, bias=True, keep=True, group=1, **attrs):
+        shape = (filters, channels // group) if op == "Conv" else (channels, filters // group)
+        w = self.rng.standard_normal((*shape, *kernel)) / np.sqrt(channels // group * np.prod(kernel))
+        weights = [w, self.rng.standard_normal(filters)][:1 + bias]
+        return self.apply(op, x or self.input(channels), *(self.constant(w.astype(np.float32)) for w in weights),
+                          group=group, keep=keep, **attrs)
+
+    def feeds(self, batch, *sizes):
+        return {name: normal(batch, channels, *sizes) for name, channels in self.channels.items()}
+
+    def model(self, feeds, opset=21):
+        return make_model(self.nodes, feeds, self.outputs, self.weights, opset, dynamic=True)
+
+    def check(self, *shapes, oracle=by_onnxruntime, kernels=()):
+        """All shapes must run on the first one's plan, with no kernels but these and generated maps."""
+        feeds = [self.feeds(*shape) for shape in shapes]
+        report = check(self.model(feeds[0]), *feeds, oracle=oracle, atol=2e-5, paths=COMPILED).report()
+        assert report.compiles == 1
+        used = {kernel.name for kernel in report.kernels if not kernel.name.startswith("map_")}
+        assert set(report.placement) == {"compiled"} and used <= set(kernels)
+
+
+def shapes(rank):
+    return [(2, *(23, 14, 12)[:rank]), (1, *(12, 13, 31)[:rank]), (3, *(37, 12, 15)[-rank:])]
+
+
+def random_window(layers, rank):
+    attrs = dict(strides=layers.numbers(1, 3, rank))
+    if padding := layers.pick(None, None, None, None, "SAME_UPPER", "SAME_LOWER", "VALID"):
+        return attrs | dict(auto_pad=padding)
+    return attrs | dict(pads=layers.numbers(0, 3, 2 * rank), dilations=layers.numbers(1, layers.pick(1, 3), rank))
+
+
+# (channels, filters, group): plain, a stem, one filter, wide and narrow groups, depthwise, and with a multiplier
+WIDTHS = [(5, 37, 1), (3, 16, 1), (19, 1, 1), (1, 9, 1), (6, 38, 2), (12, 6, 3), (43, 43, 43), (3, 3, 3), (5, 15, 5)]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_convolutions(rank, seed):
+    layers = Layers([rank, seed])
+    for channels, filters, group in WIDTHS:
+        attrs = random_window(layers, rank)
+        kernel = np.maximum(layers.numbers(1, 4, rank), attrs["strides"] if "auto_pad" in attrs else 1)
+        layers.conv(channels, filters, kernel, group=group, bias=layers.pick(True, False), **attrs)
+    layers.check(*shapes(rank), kernels=["conv", "depthwise"])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_transposed_convolutions(rank, seed):
+    layers = Layers([rank, seed])
+    for channels, filters, group in WIDTHS[::rank]:
+        strides = layers.numbers(1, 5 - rank, rank)
+        layers.conv(channels, filters, layers.numbers(1, 8 - 2 * rank, rank), "ConvTranspose", group=group,
+                    bias=layers.pick(True, False), strides=strides, pads=layers.numbers(0, 3, 2 * rank),
+                    dilations=layers.numbers(1, layers.pick(1, 3), rank),
+                    output_padding=[int(layers.rng.integers(stride)) for stride in strides])
+    layers.conv(3, 4, [3] * rank, "ConvTranspose", strides=[2] * rank, auto_pad="SAME_LOWER")
+    layers.check(*shapes(rank), kernels=["conv", "depthwise", "matmul"])
+
+
+def test_winograd_on_images():
+    layers = Layers()
+    layers.conv(64, 64, [3, 3], pads=[1] * 4)
+    layers.conv(43, 75, [3, 3], pads=[0, 2, 1, 0], dilations=[2, 3])
+    layers.conv(43, 40, [5, 7], pads=[2, 3, 2, 3], bias=False)
+    y = layers.conv(64, 64, [3, 3], pads=[1] * 4, keep=False)
+    layers.apply("Tanh", layers.apply("Relu", layers.apply("Add", y, layers.outputs[0])), keep=True)
+    layers.check((2, 24, 24), (1, 5, 7), (1, 61, 38), (0, 9, 9), kernels=["winograd"])
+
+
+def test_winograd_on_small_images_and_volumes():
+    layers = Layers()
+    layers.conv(130, 270, [3, 3], pads=[1] * 4)
+    layers.check((2, 6, 6), (1, 1, 1), (9, 7, 7), kernels=["winograd"])
+    layers = Layers()
+    layers.conv(32, 48, [3, 3, 3], pads=[1] * 6, dilations=[2, 1, 1])
+    layers.check((2, 5, 12, 12), (1, 4, 3, 9), kernels=["winograd"])
+
+
+def test_winograd_on_signals():
+    layers = Layers()
+    for kernel, dilation in [(3, 1), (3, 5), (5, 2), (7, 1), (7, 12), (11, 3)]:
+        y = layers.conv(67, 70, [kernel], pads=[kernel // 2 * dilation] * 2, dilations=[dilation], keep=False)
+        layers.apply("LeakyRelu", y, keep=True)
+    layers.conv(96, 32, [16], "ConvTranspose", strides=[8], pads=[4, 4])
+    layers.check((2, 600), (1, 2), (3, 41), kernels=["winograd"])
+
+
+def test_a_block_of_layers_with_fused_work_between_them():
+    layers = Layers()
+    x = layers.apply("Relu", layers.conv(3, 24, [7, 7], strides=[2, 2], pads=[3] * 4, keep=False))
+    x = layers.apply("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    y = layers.apply("HardSwish", layers.conv(24, 24, [3, 3], x=x, group=24, pads=[1] * 4, keep=False))
+    y = layers.conv(24, 24, [5, 5], x=layers.conv(24, 24, [1, 1], x=y, keep=False), group=24, pads=[2] * 4, keep=False)
+    y = layers.apply("Relu", layers.apply("Add", y, x))
+    larger = layers.apply("Resize", y, "", layers.constant(np.float32([1, 1, 2, 2])), mode="linear")
+    y = layers.apply("Concat", larger, layers.conv(24, 5, [2, 2], "ConvTranspose", y, keep=False, strides=[2, 2]), axis=1)
+    layers.conv(29, 2, [2, 2], x=y, strides=[2, 2])
+    layers.check((2, 40, 36), (1, 9, 70), (3, 17, 17), kernels=["conv", "depthwise", "matmul", "pool"])
+
+
+def test_an_empty_batch():
+    layers = Layers()
+    layers.conv(3, 8, [3, 3], pads=[1] * 4)
+    layers.conv(3, 3, [3, 3], group=3)
+    layers.conv(3, 8, [3, 3], "ConvTranspose", strides=[2, 2])
+    layers.apply("MaxPool", "x3", kernel_shape=[2, 2], keep=True)
+    layers.check((2, 5, 5), (0, 6, 7), kernels=["conv", "depthwise", "matmul", "pool"])
+
+
+def test_a_kernel_with_more_taps_than_one_table_holds():
+    layers = Layers()
+    layers.conv(2, 3, [9000], dilations=[2], pads=[50, 0])
+    layers.check((2, 18300), kernels=["conv"])
+
+
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
+def test_weights_that_are_inputs(op):
+    layers = Layers()
+    for channels, filters, group in WIDTHS[::2]:
+        layers.conv(channels, filters, [3, 2], op, group=group, strides=[2, 1], pads=[1, 0, 1, 1])
+    feeds, layers.weights = layers.feeds(2, 9, 8) | layers.weights, {}
+    check(layers.model(feeds), feeds, {name: -value for name, value in feeds.items()}, paths=COMPILED)
+
+
+def test_half_precision():
+    layers = Layers()
+    for channels, filters, group in [(5, 37, 1), (12, 12, 12), (64, 64, 1)]:
+        layers.conv(channels, filters, [3, 3], group=group, pads=[1] * 4)
+    layers.apply("AveragePool", "x5", kernel_shape=[2, 3], keep=True)
+    feeds = layers.feeds(2, 16, 16)
+    model = layers.model(feeds)
+    want = by_onnxruntime(model, feeds)
+    assert_same(list(onnxops.load(model, precision="float16").arrays(feeds).values()), want, atol=4e-3)
+    layers.weights, feeds = ({name: a.astype(np.float16) for name, a in some.items()} for some in (layers.weights, feeds))
+    check(layers.model(feeds), feeds, oracle=[y.astype(np.float16) for y in want], atol=8e-3, paths=COMPILED)
+
+
+def test_the_thread_count_changes_no_bit():
+    layers = Layers()
+    layers.conv(64, 96, [3, 3], pads=[1] * 4)
+    layers.conv(64, 96, [3, 3], strides=[2, 2], group=2)
+    feeds = layers.feeds(2, 28, 28)
+    one, many = (list(onnxops.load(layers.model(feeds), threads=n).arrays(feeds).values()) for n in (1, 3))
+    assert_same(many, one, rtol=0, atol=0)
+
+
+def test_a_bias_of_the_wrong_length_is_refused():
+    feeds = {"x": normal(1, 2, 5)}
+    model = make_model([node("Conv", "x w b")], feeds, weights={"w": normal(3, 2, 2), "b": normal(1)})
+    with pytest.raises(onnxops.OnnxError, match="bias"):
+        onnxops.load(model).arrays(feeds)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_pools(rank, seed):
+    layers = Layers([rank, seed])
+    for op, more in [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1}),
+                     ("LpPool", {"p": layers.pick(2, 3)})]:
+        for channels in (3, 77):
+            layers.apply(op, layers.input(channels), keep=True, kernel_shape=layers.numbers(3, 4, rank), **more,
+                         strides=layers.numbers(1, 2, rank), pads=layers.numbers(0, 1, 2 * rank),
+                         dilations=layers.numbers(1, 2, rank), ceil_mode=layers.pick(0, 1))
+    layers.check(*shapes(rank), kernels=["pool"])
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_max_pool_on_bytes(dtype):
+    nodes = [node("MaxPool", "x", "peaks", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), node("Cast", "peaks", to=1)]
+    feeds = [{"x": np.random.default_rng(0).integers(256, size=(2, channels, 7, 8)).astype(dtype)} for channels in (5, 300)]
+    check(make_model(nodes, feeds[0], dynamic=True), *feeds, paths=COMPILED)
+
+
+def test_max_pool_propagates_nan():
+    x = normal(1, 77, 8)
+    x[:, ::3, 2], x[:, 1::3, 5] = np.nan, np.nan
+    model = make_model([node("MaxPool", "x", kernel_shape=[2], strides=[2])], {"x": x})
+    check(model, {"x": x}, oracle=[x.reshape(1, 77, 4, 2).max(-1)], paths=COMPILED)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_resize_keeps_sizes_symbolic(mode, seed):
+    layers = Layers(seed)
+    x = layers.input(3)
+    sizes = layers.apply("Add", layers.apply("Shape", x), layers.constant([0, 0, 7, -3]))
+    for transform in ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "asymmetric", "align_corners"]:
+        scales = layers.constant(np.float32([1, 1, layers.pick(2, 0.5, 1.5, 3), layers.pick(0.7, 1.3, 1 / 3, 2)]))
+        for target in ([scales], ["", sizes]):
+            layers.apply("Resize", x, "", *target, mode=mode, coordinate_transformation_mode=transform, keep=True,
+                         nearest_mode=layers.pick("floor", "ceil", "round_prefer_floor", "round_prefer_ceil"))
+
+    def folded(model, feeds):  # onnxruntime breaks ties by its own rounding; our numpy form is tested against the spec
+        constant = make_model(layers.nodes, {}, layers.outputs, layers.weights | feeds)
+        return list(onnxops.load(constant, jit=False).arrays({}).values())
+    layers.check((2, 10, 10), (1, 7, 30), (2, 12, 9), oracle=folded)
+
+
+def test_rare_modes_of_resize():
+    layers = Layers()
+    x, sizes = layers.input(3), layers.constant([4, 13])
+    layers.apply("Resize", x, "", "", sizes, axes=[2, 3], mode="linear", antialias=1, keep=True)
+    layers.apply("Resize", x, "", "", sizes, axes=[2, 3], keep_aspect_ratio_policy="not_smaller", keep=True)
+    layers.apply("Resize", x, layers.constant(np.float32([0, 0, -0.2, 0.1, 1, 1, 0.9, 1.3])), "", layers.constant([2, 3, 4, 13]),
+                 mode="linear", coordinate_transformation_mode="tf_crop_and_resize", extrapolation_value=5.0, keep=True)
+    layers.check((2, 10, 11))
