@@ -93,7 +93,7 @@ class Assembler:
         self._trailers: list[tuple[int, codegen.Function]] = []
         if isinstance(step, Map):
             function = codegen.for_map(step.expr, step.out)
-            cost = sum(12 if "(" in part.code else 1 for part in step.expr.parts()) + 4 * function.transposes
+            cost = codegen.cost(step.expr) + 4 * function.transposes
             self._address((RUNTIME, "map"))
             for value in (function.rows, function.columns, cost, 64 * function.transposes):
                 self._field(value)

@@ -13,7 +13,13 @@ from .symbols import Dim, hint, product, same
 from .views import POSITIONS, View
 
 _HALVES = {FLOAT16: "half", BFLOAT16: "bfloat"}
+_LONG = 20
 _SHORT_ROW = 8  # rows of a fixed length below this are not worth a vector loop
+
+
+def cost(expr: Expr) -> int:
+    """Roughly, the instructions for one element."""
+    return sum(20 if "_f(" in part.code or "sine(" in part.code else 1 for part in expr.parts())
 
 
 def c_type(dtype: np.dtype) -> str:
@@ -141,8 +147,8 @@ def _write(expr: Expr, out: View, groups: list[list[int]], stores: bool, transpo
   i32 fault = 0;
 {indented(setup, 1)}  for (i64 r = 0; r < rows;) {{
 {indented(starts, 2)}    for (i64 end = MIN(rows, r + {sizes[-1]} - i{len(sizes) - 1}); r < end; {", ".join(advance)}) {{
-{indented(rows, 3)}      VECTORIZE for (i64 c = 0; c < columns; c++) {{
-{indented(inner, 4)}      }}
+{indented(rows, 3)}      {"EACH_LONG" if cost(expr) > _LONG else "EACH_SHORT"}(c, columns,
+{indented(inner, 4)}      )
     }}
   }}
   if (fault) a[0] = fault;

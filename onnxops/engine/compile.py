@@ -66,7 +66,7 @@ def make_plan(t: Tracer) -> Plan:
         if name not in renames and name not in ints:
             arrays[name] = _own_array(t, view, arrays.values())
 
-    steps = schedule(t.steps, list(arrays.values()), t.fusions)
+    steps = schedule(t, list(arrays.values()))
     readable = [name for name, spec in t.inputs.items() if spec.dtype is not None]
     outside: list[Buffer] = [view.buffer for view in (*map(values.__getitem__, readable), *arrays.values())]
     table = Assembler(steps, {buffer: index for index, buffer in enumerate(outside)})

@@ -1,11 +1,14 @@
 """Fuses the steps of a trace. By now shapes and strides are known, so no spelling of a reshape gets in the way."""
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from ..dtypes import FLOAT32
+from .emitter import Emitter
 from .steps import RESULT, Call, Expr, Map, Output, Step, Strided, row_stride
 from .symbols import all_same, same
 from .views import POSITIONS, Buffer, View, translate
@@ -43,8 +46,8 @@ class _Flow:
             self.writers[view.buffer] = [new if step is old else step for step in self.writers[view.buffer]]
 
 
-def schedule(steps: Sequence[Step], results: Sequence[View], fusions: Counter[str]) -> list[Step]:
-    steps = _needed(steps, results)
+def schedule(t: Emitter, results: Sequence[View]) -> list[Step]:
+    steps, fusions = _needed(t.steps, results), t.fusions
     flow = _Flow(steps, results)
     for step in reversed(steps):
         while isinstance(step, Map) and step not in flow.gone and _inline_one(step, flow):
@@ -55,7 +58,7 @@ def schedule(steps: Sequence[Step], results: Sequence[View], fusions: Counter[st
             order[call] = order[step]  # the map's other operands may have come after the call
             fusions["epilogue"] += 1
     for step in steps:
-        if isinstance(step, Call) and _become_attention(step, flow):
+        if isinstance(step, Call) and _become_attention(step, flow, t):
             fusions["attention"] += 1
     steps = sorted((step for step in steps if step not in flow.gone), key=order.__getitem__)
     for step in steps:
@@ -69,7 +72,7 @@ def _needed(steps: Sequence[Step], results: Sequence[View]) -> list[Step]:
     for step in reversed(steps):
         if any(view.buffer in live for view in step.writes):
             kept.append(step)
-            live.update(view.buffer for view in step.reads)
+            live.update(view.buffer for view in (*step.reads, *step.writes))  # a kernel may work in place
     return kept[::-1]
 
 
@@ -134,7 +137,7 @@ def _become_epilogue(step: Map, flow: _Flow, order: dict[Step, int]) -> Call | N
     return None
 
 
-def _become_attention(second: Call, flow: _Flow) -> bool:
+def _become_attention(second: Call, flow: _Flow, t: Emitter) -> bool:
     """Merges product, softmax and product, so that the scores stay in cache a few rows at a time."""
     if second.name != "batched_matmul":
         return False
@@ -156,13 +159,24 @@ def _become_attention(second: Call, flow: _Flow) -> bool:
         return False
     flow.merge(first, second)
     flow.merge(softmax, second)
+    zeroes_nan = _zeroes_nan(after, t)
     unstored = replace(weights, buffer=POSITIONS)
     first.args["out"] = Output(unstored, strided=True, epilogue=first.output.epilogue)
     second.args = {"first": list(first.args.values()), **second.args, "a": Strided(unstored),
-                   "after": Output(unstored, epilogue=after)}
+                   "after": Output(unstored, epilogue=RESULT if zeroes_nan else after), "nan_is_zero": zeroes_nan}
     second.name, second.flops = "attention", first.flops + second.flops
     second.nodes, second.results = first.nodes + softmax.nodes + second.nodes, first.results + second.results
     return True
+
+
+def _zeroes_nan(expr: Expr, t: Emitter) -> bool:
+    """Whether it is where(isnan(x), 0, x), which exporters put after a softmax for rows that are all masked."""
+    if expr.code != "{0} ? {1} : {2}":
+        return False
+    test, zero, otherwise = expr.args
+    key = zero.view.buffer.constant if zero.view and same(zero.view.buffer.size, 1) else None
+    return (test.code, test.args, otherwise) == ("{0} != {0}", (RESULT,), RESULT) and key is not None \
+        and not np.any(t.peek(t.constant(key)))
 
 
 def _peel(out: Output) -> None:

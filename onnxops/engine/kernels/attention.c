@@ -11,7 +11,7 @@ typedef struct {
   Output out;
   i64 out_batch[BATCH_RANK];
 } Product;
-typedef struct { Product first, second; Output after; } Attention;  /* the scores have epilogues, but no memory */
+typedef struct { Product first, second; Output after; i64 nan_is_zero; } Attention;  /* the scores have no memory */
 
 static i64 batches(const Product *p) { return p->batch[0] * p->batch[1] * p->batch[2] * p->batch[3]; }
 static int packs(const Product *p) { return p->m > FEW_ROWS || p->k > LONG_SUM; }
@@ -98,9 +98,14 @@ static void row_product(const float *a, const float *b, i64 row, i64 column, i64
   }
 }
 
-/* A block of the product, and its epilogue. `a` and `out` point at the block, which starts at flat row `row`. */
+/* The epilogue of a block that lies at `data`, and starts at row `row` of all the matrices together. */
+static void apply(const Output *out, float *data, i64 stride, i64 row, Block block) {
+  if (out->epilogue) out->epilogue(out->args, data, stride, row, block.rows, block.column, block.columns);
+}
+
+/* `a` and `out` point at the block. */
 static void product_block(const Product *p, const Matrices *at, const float *a, i64 a_stride, float *out, i64 stride,
-                          i64 row, Block block) {
+                          Block block) {
   if (!packs(p)) {
     for (i64 i = 0; i < block.rows; i++)
       row_product(a + i * a_stride, at->b + block.column * p->b.column, p->b.row, p->b.column, p->k, block.columns,
@@ -110,7 +115,6 @@ static void product_block(const Product *p, const Matrices *at, const float *a, 
     point_at_rows(table, a, a_stride, block.rows);
     multiply(table, block.rows, 1, p->k, at->packed + block.column * p->k, block.columns, &(Output){out, stride}, 0, 0);
   }
-  if (p->out.epilogue) p->out.epilogue(p->out.args, out, stride, row, block.rows, block.column, block.columns);
 }
 
 typedef struct { const Product *p; Grid grid; i64 total, per_task; } ProductJob;
@@ -122,8 +126,9 @@ static void product_task(const void *job, i64 task, void *scratch) {
     i64 batch = index / (j->grid.down * j->grid.across);
     Block block = block_of(&j->grid, index % (j->grid.down * j->grid.across));
     Matrices at = matrices(p, batch);
-    product_block(p, &at, at.a + block.row * p->a.row, p->a.row, at.out + block.row * p->out.stride + block.column,
-                  p->out.stride, batch * p->m + block.row, block);
+    float *out = at.out + block.row * p->out.stride + block.column;
+    product_block(p, &at, at.a + block.row * p->a.row, p->a.row, out, p->out.stride, block);
+    apply(&p->out, out, p->out.stride, batch * p->m + block.row, block);
   }
 }
 
@@ -144,16 +149,24 @@ static void attention_task(const void *job, i64 index, void *scratch) {
   const Output *after = &j->p->after;
   i64 batch = index / j->down, query = index % j->down * j->rows, rows = MIN(j->rows, first->m - query);
   i64 row = batch * first->m + query, keys = first->n;
-  float *scores = scratch;
+  float *scores = scratch, factors[QUERY_ROWS];
   Matrices at = matrices(first, batch);
   if (keys) {
-    product_block(first, &at, at.a + query * first->a.row, first->a.row, scores, j->stride, row, (Block){0, rows, 0, keys});
-    for (i64 i = 0; i < rows; i++) softmax_row(scores + i * j->stride, scores + i * j->stride, keys);
-    if (after->epilogue) after->epilogue(after->args, scores, j->stride, row, rows, 0, keys);
+    product_block(first, &at, at.a + query * first->a.row, first->a.row, scores, j->stride, (Block){0, rows, 0, keys});
+    apply(&first->out, scores, j->stride, row, (Block){0, rows, 0, keys});
+    for (i64 i = 0; i < rows; i++) factors[i] = exponentials(scores + i * j->stride, scores + i * j->stride, keys);
+    for (i64 i = 0; i < rows; i++)
+      if (after->epilogue) scale_row(scores + i * j->stride, keys, factors[i]);
+      else if (j->p->nan_is_zero && factors[i] != factors[i]) memset(scores + i * j->stride, 0, keys * 4), factors[i] = 1;
+    apply(after, scores, j->stride, row, (Block){0, rows, 0, keys});
   }
   at = matrices(second, batch);
-  product_block(second, &at, scores, j->stride, at.out + query * second->out.stride, second->out.stride, row,
-                (Block){0, rows, 0, second->n});
+  float *out = at.out + query * second->out.stride;
+  Block block = {0, rows, 0, second->n};
+  product_block(second, &at, scores, j->stride, out, second->out.stride, block);
+  for (i64 i = 0; i < rows && keys && !after->epilogue; i++)  /* there are fewer results to scale than scores */
+    scale_row(out + i * second->out.stride, second->n, factors[i]);
+  apply(&second->out, out, second->out.stride, row, block);
 }
 
 KERNEL(attention, Attention) {

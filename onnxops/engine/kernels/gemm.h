@@ -114,7 +114,7 @@ INLINE void point_at_rows(const float **table, const float *a, i64 stride, i64 m
 
 /* A single row reads each weight once, so it takes several panels at a time: that gives enough independent sums,
    and enough streams to draw the memory's whole bandwidth. The sums are those that tiles would make. */
-enum { ROW_PANELS = 4, ROW_AHEAD = 256 / NR, ROW_COLUMNS = ROW_PANELS * NR };
+enum { ROW_PANELS = 4, ROW_AHEAD = 128 / NR, ROW_COLUMNS = ROW_PANELS * NR };
 
 static void one_row(const float *a, i64 depth, i64 step, const weight *b, const Output *out, i64 row, i64 column) {
   enum { VECTORS = ROW_PANELS * NV };
@@ -188,7 +188,8 @@ static Grid cut(i64 m, i64 n, i64 k, i64 reach, i64 threads) {
   i64 widest = MAX(32768 / (g.rows * NR), 1);  /* a block stays in cache for its epilogue */
   if (g.by_columns && g.down > 1) widest = MIN(widest, MAX(49152 / (k * NR), 4));
   g.across = MIN(MAX(CEIL_DIV(wanted, g.down), CEIL_DIV(panels, widest)), panels);
-  g.columns = m == 1 ? CEIL_DIV(panels, g.across * ROW_PANELS) * ROW_COLUMNS : CEIL_DIV(panels, g.across) * NR;
+  i64 unit = m == 1 ? ROW_COLUMNS : panels >= 8 * threads ? 4 * LANES : NR;  /* whole steps for the epilogue */
+  g.columns = CEIL_DIV(n, g.across * unit) * unit;
   g.across = CEIL_DIV(n, g.columns);
   return g;
 }

@@ -14,6 +14,12 @@ typedef unsigned long long u64;
 #define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define VECTORIZE _Pragma("clang loop vectorize(assume_safety) interleave_count(1)")
+/* Loops over independent elements. A long chain of arithmetic keeps the CPU busy only if four vectors go at once. */
+#define EACH_SHORT(i, n, ...) VECTORIZE for (i64 i = 0; i < (n); i++) { __VA_ARGS__ }
+#define EACH_LONG(i, n, ...) { \
+    _Pragma("clang loop vectorize(assume_safety) interleave_count(4)") \
+    for (i64 i = 0; i < ((n) & -4 * LANES); i++) { __VA_ARGS__ } \
+    VECTORIZE for (i64 i = (n) & -4 * LANES; i < (n); i++) { __VA_ARGS__ } }
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))

@@ -9,9 +9,12 @@ INLINE i64 rows_per_task(i64 n) { return CEIL_DIV(6144, n); }
 static void softmax_task(const void *job, i64 index, void *scratch) {
   const Softmax *p = job;
   i64 first = index * rows_per_task(p->n), rows = MIN(rows_per_task(p->n), p->rows - first);
-  for (i64 row = first; row < first + rows; row++)
-    if (p->log) log_softmax_row(p->x + row * p->stride, p->out.data + row * p->out.stride, p->n);
-    else softmax_row(p->x + row * p->stride, p->out.data + row * p->out.stride, p->n);
+  for (i64 row = first; row < first + rows; row++) {
+    const float *x = p->x + row * p->stride;
+    float *y = p->out.data + row * p->out.stride;
+    if (p->log) log_softmax_row(x, y, p->n);
+    else scale_row(y, p->n, exponentials(x, y, p->n));
+  }
   finish(&p->out, first, rows, 0, p->n);
 }
 

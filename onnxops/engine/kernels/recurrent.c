@@ -43,7 +43,7 @@ static void run_rows(const Recurrent *p, i64 way, i64 first, i64 rows, Team *tea
     if (p->kind != LSTM) {
       int before = p->kind == GRU_RESET_BEFORE;
       for (i64 i = 0; i < rows; i++) {
-        VECTORIZE for (i64 j = i * width; j < i * width + 2 * n; j++) sums[j] = sigmoid_f(sums[j]);
+        EACH_LONG(j, 2 * n, sums[i * width + j] = sigmoid_f(sums[i * width + j]);)
         if (before) VECTORIZE for (i64 j = 0; j < n; j++) cs[i * n + j] = sums[i * width + n + j] * hs[i * n + j];
       }
       recall((Recall){before ? cs : hs, rows, n, p->r_new + way * CEIL_DIV(n, NR) * NR * n, n,
@@ -54,9 +54,9 @@ static void run_rows(const Recurrent *p, i64 way, i64 first, i64 rows, Team *tea
       if (p->lengths && time >= p->lengths[first + i]) {
         memset(y, 0, n * sizeof(float));
       } else if (p->kind == LSTM) {  /* the gates' order: input, output, forget, cell */
-        VECTORIZE for (i64 j = 0; j < 3 * n; j++) sum[j] = sigmoid_f(sum[j]);
-        VECTORIZE for (i64 j = 0; j < n; j++) c[j] = sum[2 * n + j] * c[j] + sum[j] * tanh_f(sum[3 * n + j]);
-        VECTORIZE for (i64 j = 0; j < n; j++) y[j] = h[j] = sum[n + j] * tanh_f(c[j]);
+        EACH_LONG(j, 3 * n, sum[j] = sigmoid_f(sum[j]);)
+        EACH_LONG(j, n, c[j] = sum[2 * n + j] * c[j] + sum[j] * tanh_f(sum[3 * n + j]);)
+        EACH_LONG(j, n, y[j] = h[j] = sum[n + j] * tanh_f(c[j]);)
       } else {
         const float *input = given + i * p->ways * width + 2 * n;
         VECTORIZE for (i64 j = 0; j < n; j++) {

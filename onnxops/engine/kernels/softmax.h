@@ -1,12 +1,15 @@
 #pragma once
 #include "scalar.h"
 
-/* e^x for x <= 0; what would be subnormal is 0. */
-INLINE vec exp_below_zero(vec x) {
-  vec shifted = x * 1.44269504f + ROUNDER, whole = shifted - ROUNDER;
-  vec r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
-  vec p = 1 + r * (1 + r * (0.5f + r * (0.166665453f + r * (0.04166629f + r * (0.00836636536f + r * 0.0013946033f)))));
-  return choose(x < -87, (vec){0}, p * (vec)(((ivec)shifted + 127) << 23));
+/* e^x in place, for `count` vectors with x <= 0; what would be subnormal is 0. Each step is taken for all of them
+   before the next, so that their chains of arithmetic overlap. */
+INLINE void exp_below_zero(vec *x, const int count) {
+  static const float terms[] = {0.00967554168f, 0.0555071329f, 0.240221197f, 0.693146967f, 1};
+  vec shifted[4], p[4];
+  UNROLL for (int v = 0; v < count; v++) x[v] = larger(splat(-127), x[v] * 1.44269504f), shifted[v] = x[v] + (ROUNDER + 127);
+  UNROLL for (int v = 0; v < count; v++) x[v] -= shifted[v] - (ROUNDER + 127), p[v] = splat(0.00132764672f);
+  UNROLL for (int i = 0; i < 5; i++) UNROLL for (int v = 0; v < count; v++) p[v] = p[v] * x[v] + terms[i];
+  UNROLL for (int v = 0; v < count; v++) x[v] = p[v] * (vec)((ivec)shifted[v] << 23);
 }
 
 INLINE vec load_tail(const float *x, i64 n) {
@@ -24,25 +27,30 @@ INLINE float peak_in(const float *x, i64 n, vec tail) {
 
 #define RUN (256 * LANES)  /* partial sums of this many keep a long row from drifting */
 
-/* `y` may be `x`. A NaN or an infinite peak makes the sum NaN, and so the whole row. */
-INLINE void softmax_row(const float *x, float *y, i64 n) {
-  i64 whole = n / LANES * LANES;
+/* Softmax, but for the factor that it returns. `y` may be `x`. A NaN or an infinite peak makes the factor NaN. */
+INLINE float exponentials(const float *x, float *y, i64 n) {
   vec tail = load_tail(x, n), sums = {0};
   float peak = peak_in(x, n, tail);
-  if (whole < n) sums = tail = exp_below_zero(tail - peak);
-  for (i64 start = 0; start < whole; start += RUN) {
-    vec part = {0};
-    for (i64 i = start; i < MIN(start + RUN, whole); i += LANES) {
-      vec e = exp_below_zero(load(x + i) - peak);
-      store(y + i, e);
-      part += e;
-    }
-    sums += part;
+  i64 i = 0;
+#define STEPS(count) while (i + count * LANES <= n) { \
+    vec part = {0}, e[count]; \
+    for (i64 end = MIN(n, i + RUN); i + count * LANES <= end; i += count * LANES) { \
+      UNROLL for (int v = 0; v < count; v++) e[v] = load(x + i + v * LANES) - peak; \
+      exp_below_zero(e, count); \
+      UNROLL for (int v = 0; v < count; v++) store(y + i + v * LANES, e[v]), part += e[v]; \
+    } \
+    sums += part; }
+  STEPS(4) STEPS(1)
+  if (i < n) {
+    tail -= peak;
+    exp_below_zero(&tail, 1);
+    sums += tail;
+    for (i64 j = 0; j < n - i; j++) y[i + j] = tail[j];
   }
-  float scale = 1 / sum_of(sums);
-  for (i64 i = 0; i < whole; i += LANES) store(y + i, load(y + i) * scale);
-  for (i64 i = whole; i < n; i++) y[i] = tail[i - whole] * scale;
+  return 1 / sum_of(sums);
 }
+
+INLINE void scale_row(float *y, i64 n, float factor) { EACH_SHORT(i, n, y[i] *= factor;) }
 
 /* The peak's own 1 is kept out of the sum, where it would round a small rest away. */
 INLINE void log_softmax_row(const float *x, float *y, i64 n) {
@@ -52,8 +60,9 @@ INLINE void log_softmax_row(const float *x, float *y, i64 n) {
   for (i64 start = 0; start < n; start += RUN) {
     vec part = {0}, peaks = {0};
     for (i64 i = start; i < MIN(start + RUN, n); i += LANES) {
-      vec gap = (i + LANES <= n ? load(x + i) : tail) - peak;
-      part += choose(gap == 0, (vec){0}, exp_below_zero(gap));
+      vec gap = (i + LANES <= n ? load(x + i) : tail) - peak, e = gap;
+      exp_below_zero(&e, 1);
+      part += choose(gap == 0, (vec){0}, e);
       peaks += choose(gap == 0, splat(1), (vec){0});
     }
     rest = rest + sum_of(peaks) + sum_of(part);
