@@ -24,6 +24,8 @@ typedef float weight;
 #define load_weights load
 #endif
 
+enum { AHEAD_BYTES = 2 * NR * sizeof(weight) };  /* the most for four terms: two tiles can fetch the next panel */
+
 typedef struct {
   const float *const *rows;  /* [taps][MR] */
   i64 taps, depth, offset;   /* `offset` floats are skipped in each run */
@@ -58,7 +60,7 @@ INLINE void tile_body(const Tile *t, const int mr, const int nv) {
       b += NR; }
     i64 k = -depth;
     _Pragma("nounroll") for (; k < -3; k += 4, ahead += step) {
-      __builtin_prefetch(ahead, 0, 2);
+      UNROLL for (int line = 0; line < AHEAD_BYTES; line += 64) __builtin_prefetch(ahead + line, 0, 2);
       TERM(k) TERM(k + 1) TERM(k + 2) TERM(k + 3)
     }
     _Pragma("nounroll") for (; k < 0; k++) TERM(k)
@@ -163,7 +165,7 @@ static void multiply(const float *const *table, i64 m, i64 taps, i64 depth, cons
         t.rows = table + (tile * taps + tap) * MR;
         t.c = out->data + first * out->stride + column + j;
         t.residual = last && out->residual ? out->residual + first * out->residual_stride + column + j : 0;
-        t.ahead = t.ahead_step > 64 ? (const char *)t.b + 2048
+        t.ahead = t.ahead_step > AHEAD_BYTES ? (const char *)t.b + 2048
                                     : (const char *)next + tile * t.ahead_step * (t.taps * (t.depth / 4));
         if (columns % LANES) ragged_tile(&t, mr, columns);
         else tiles[columns / LANES - 1][mr - 1](&t);

@@ -4,7 +4,7 @@
 #include "gemm.h"
 #include "window.h"
 
-enum { POINTS = HIGH * WIDE, PATCHES_BYTES = 3 << 20 };
+enum { POINTS = HIGH * WIDE };
 static const float roots[] = {ROOTS};
 
 /* In `tiles`, a kernel counts pieces, a stride is a tile's extent, and an output counts tiles. Those of a dilated axis
@@ -17,7 +17,7 @@ typedef struct {
 } Winograd;
 
 /* Tiles that are worked on together. `patches` is [point][tile][depth], with a `plane` from one point to the next. */
-typedef struct { const Winograd *p; i64 depth, first, count, plane; float *patches; } Batch;
+typedef struct { const Winograd *p; i64 depth, count, plane; float *patches; } Batch;
 
 /* Applies the factors x^2 - root^2, but for the one numbered `skip`, to every other element of d. */
 INLINE vec filtered(const vec *d, const int n, const int skip) {
@@ -77,12 +77,9 @@ static void transform_patch(const float *const pixels[HIGH][WIDE], i64 channels,
   }
 }
 
-static void transform_task(const void *job, i64 tile, void *scratch) {
-  const Batch *b = job;
+static void transform_tile(const Batch *b, Place at, float *patch) {
   const Winograd *p = b->p;
   const Axis *d = &p->tiles.d, *h = &p->tiles.h, *w = &p->tiles.w;
-  Place at = place_at(&p->tiles, b->first + tile);
-  float *patch = b->patches + tile * b->depth;
   for (i64 kz = 0; kz < d->kernel; kz++)
     for (i64 ky = 0; ky < h->kernel; ky++)
       for (i64 kx = 0; kx < w->kernel; kx++, patch += p->channels) {
@@ -143,64 +140,54 @@ static void finish_tiles(const Winograd *p, const Extent *tiles, i64 count, i64 
 /* An odd number of cache lines, so that the points of one patch do not compete for a set. */
 INLINE i64 padded(i64 floats) { return (CEIL_DIV(floats, 16) | 1) * 16; }
 
-static void multiply_filters(const Batch *b, i64 first, i64 end, void *scratch) {
+static void multiply_span(const Batch *b, const Extent *tiles, i64 column, float *products) {
   const Winograd *p = b->p;
-  i64 plane = padded(b->count * p->span), entries = tile_count(b->count) * MR;
+  i64 plane = padded(b->count * p->span), entries = tile_count(b->count) * MR, columns = MIN(p->span, p->filters - column);
   const float *table[entries];
-  Extent tiles[b->count];
-  Place at = place_at(&p->tiles, b->first);
-  for (i64 tile = 0; tile < b->count; tile++, advance(&p->tiles, &at)) tiles[tile] = extent_of(p, at);
-  for (i64 column = first; column < end; column += p->span) {
-    i64 columns = MIN(p->span, end - column);
-    point_at_rows(table, b->patches, b->depth, b->count);
-    for (i64 point = 0; point < POINTS; point++) {
-      multiply(table, b->count, 1, b->depth, p->w + (column * POINTS + point * p->span) * b->depth,
-               CEIL_DIV(columns, LANES) * LANES, &(Output){(float *)scratch + point * plane, p->span}, 0, 0);
-      for (i64 i = 0; i < entries; i++) table[i] += b->plane;
-    }
-    for (i64 tile = 0; tile < b->count; tile++) {
-      const float *products = (float *)scratch + tile * p->span;
-      i64 c = 0;
-      for (; c + LANES <= columns; c += LANES) restore(p, products + c, plane, tiles[tile], column + c, LANES);
-      if (c < columns) restore(p, products + c, plane, tiles[tile], column + c, columns - c);
-    }
+  point_at_rows(table, b->patches, b->depth, b->count);
+  for (i64 point = 0; point < POINTS; point++) {
+    multiply(table, b->count, 1, b->depth, p->w + (column * POINTS + point * p->span) * b->depth,
+             CEIL_DIV(columns, LANES) * LANES, &(Output){products + point * plane, p->span}, 0, 0);
+    for (i64 i = 0; i < entries; i++) table[i] += b->plane;
   }
-  if (p->out.epilogue) finish_tiles(p, tiles, b->count, first, end - first);
+  for (i64 tile = 0; tile < b->count; tile++, products += p->span) {
+    i64 c = 0;
+    for (; c + LANES <= columns; c += LANES) restore(p, products + c, plane, tiles[tile], column + c, LANES);
+    if (c < columns) restore(p, products + c, plane, tiles[tile], column + c, columns - c);
+  }
 }
 
-typedef struct { const Winograd *p; i64 depth, batches; } WinogradJob;
+/* A task is a batch of tiles and one of `parts` of the filters. Each part transforms the patches for itself, which is
+   quicker than fetching them from another core. */
+typedef struct { const Winograd *p; i64 depth, batches, parts; } WinogradJob;
 
-/* The end of a thread's scratch holds patches, and its start their products. */
-INLINE Batch batch_of(const WinogradJob *j, i64 index, void *scratch) {
-  i64 tiles = places_of(&j->p->tiles), first = tiles * index / j->batches, count = tiles * (index + 1) / j->batches - first;
-  return (Batch){j->p, j->depth, first, count, padded(count * j->depth), scratch + SCRATCH_BYTES - PATCHES_BYTES};
-}
-
-static void batch_task(const void *job, i64 index, void *scratch) {
-  Batch b = batch_of(job, index, scratch);
-  for (i64 tile = 0; tile < b.count; tile++) transform_task(&b, tile, 0);
-  multiply_filters(&b, 0, b.p->filters, scratch);
-}
-
-static void filters_task(const void *job, i64 index, void *scratch) {
-  const Winograd *p = ((const Batch *)job)->p;
-  multiply_filters(job, index * p->span, MIN((index + 1) * p->span, p->filters), scratch);
+static void winograd_task(const void *job, i64 index, void *scratch) {
+  const WinogradJob *j = job;
+  const Winograd *p = j->p;
+  i64 tiles = places_of(&p->tiles), groups = tile_count(tiles), batch = index / j->parts, part = index % j->parts;
+  i64 first = tile_start(tiles, groups * batch / j->batches), spans = CEIL_DIV(p->filters, p->span);
+  i64 count = tile_start(tiles, groups * (batch + 1) / j->batches) - first;
+  Batch b = {p, j->depth, count, padded(count * j->depth), scratch};
+  Extent extents[count];
+  Place at = place_at(&p->tiles, first);
+  for (i64 tile = 0; tile < count; tile++, advance(&p->tiles, &at)) {
+    transform_tile(&b, at, b.patches + tile * b.depth);
+    extents[tile] = extent_of(p, at);
+  }
+  i64 start = spans * part / j->parts * p->span, end = MIN(spans * (part + 1) / j->parts * p->span, p->filters);
+  for (i64 column = start; column < end; column += p->span) multiply_span(&b, extents, column, b.patches + POINTS * b.plane);
+  if (p->out.epilogue) finish_tiles(p, extents, count, start, end - start);
 }
 
 KERNEL(winograd, Winograd) {
-  i64 tiles = places_of(&a->tiles), depth = taps_of(&a->tiles) * a->channels, spans = CEIL_DIV(a->filters, a->span);
-  if (!tiles) return;
+  i64 groups = tile_count(places_of(&a->tiles)), depth = taps_of(&a->tiles) * a->channels, threads = team->threads;
+  if (!groups) return;
   /* Patches should stay in cache, but each batch reads all the weights, so large weights want long batches. */
-  i64 fitting = (PATCHES_BYTES / 4 / POINTS - 32) / depth;
-  i64 most = MIN(MIN(MAX(MAX(32768 / (POINTS * depth), a->filters / 4), 4 * MR), 10 * MR), fitting);
-  WinogradJob job = {a, depth, CEIL_DIV(tiles, most)};
-  if (job.batches >= 2 * team->threads || spans < team->threads) {
-    job.batches = MAX(MIN(CEIL_DIV(job.batches, team->threads) * team->threads, tiles / MR), job.batches);
-    return team->parallel(team, batch_task, &job, job.batches);
-  }
-  for (i64 index = 0; index < job.batches; index++) {  /* too few to go round: all threads share each */
-    Batch b = batch_of(&job, index, team->scratch);
-    team->parallel(team, transform_task, &b, b.count);
-    team->parallel(team, filters_task, &b, spans);
-  }
+  i64 fitting = (SCRATCH_BYTES / 4 / POINTS - 64) / (depth + a->span) / MR;
+  i64 most = MIN(MIN(MAX(MAX(32768 / (POINTS * depth), a->filters / 4) / MR, 6), 10), fitting);
+  WinogradJob job = {a, depth, CEIL_DIV(groups, most)};
+  job.parts = MIN(MAX(threads / job.batches, 1), CEIL_DIV(a->filters, a->span));
+  i64 sharing = threads / job.parts;
+  job.batches = MIN(CEIL_DIV(job.batches, sharing) * sharing, groups);
+  team->parallel(team, winograd_task, &job, job.batches * job.parts);
 }
