@@ -27,11 +27,11 @@ class Target:
         return f"{sys.platform}-{platform.machine()}-{self.name}"
 
 
-_AVX512 = ("-march=x86-64-v4", "-mprefer-vector-width=512")
+_AVX512 = ("-march=x86-64-v4", "-mprefer-vector-width=512", "-mprfchw")
 X86 = (
     Target("avx512-vnni", 16, 32, (*_AVX512, "-mavx512vnni"), ("AVX512_SKX", "AVX512VNNI")),
     Target("avx512", 16, 32, _AVX512, ("AVX512_SKX",)),
-    Target("avx2", 8, 16, ("-mavx2", "-mfma", "-mf16c"), ("AVX2", "FMA3", "F16C")),
+    Target("avx2", 8, 16, ("-mavx2", "-mfma", "-mf16c", "-mprfchw"), ("AVX2", "FMA3", "F16C")),
 )
 ARM = (
     Target("neon-dot", 4, 32, ("-march=armv8.2-a+dotprod",), ("ASIMDDP",)),
