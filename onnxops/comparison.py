@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 
 from . import datasets, dtypes
 from .errors import InputError, printable
-from .graph import Value, describe
+from .graph import Definition, Value, describe
 
 _USUAL = {"float32": (1e-3, 1e-4), "float16": (1e-2, 1e-2), "bfloat16": (5e-2, 5e-2)}
 
@@ -37,9 +38,14 @@ class Tolerance:
 
 
 def tolerance_for(source: Any, rtol: float | None = None, atol: float | None = None,
-                  precision: str | None = None) -> Tolerance:
-    """That of a folder's tolerance.json, if `source` is such a folder, under the bounds that are given."""
+                  precision: str | None = None, definition: Definition | None = None) -> Tolerance:
+    """The bounds that are given, over those in the tolerance.json of a test folder, or beside its model.onnx."""
     stored: Any = {}
+    if isinstance(source, str | os.PathLike) and os.path.basename(source) == "model.onnx":
+        source = Path(source).parent
+    if definition and precision not in ("float16", "bfloat16"):  # it may compute in halves, and hand out float32
+        types = {array.dtype for array in definition.weights.values()}
+        precision = next((half.name for half in dtypes.HALVES[::-1] if half in types), None)
     if datasets.is_folder(source) and (path := Path(source, "tolerance.json")).exists():
         stored = datasets.read_json(path)
         if not isinstance(stored, dict) or stored.keys() - {field.name for field in fields(Tolerance)}:

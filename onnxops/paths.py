@@ -87,6 +87,7 @@ class Version:
             before = program.compiles, tiny.kernels_compiled()
             results = program.run(feeds, self.weights)
             call.compiled, call.placement = (program.compiles, tiny.kernels_compiled()) != before, program.placement
+            call.kernels = program.kernels
         return dict(zip(names, results))
 
     def walk(self, inputs: Any, names: tuple[str, ...], level: int, lazy: bool, as_tensors: bool,

@@ -39,8 +39,8 @@ def make_report(shared: Shared, call: Call | None, compiles: int) -> Report:
     fusions = Counter(program.fusions if program else ())
     for plan in plans:
         fusions.update(plan.fusions)
-    return Report(sum(1 for _ in graph.all_nodes()), [kernel for plan in plans for kernel in plan.kernels],
-                  dict(fusions), dict(placement), compiles)
+    kernels = [kernel for part in (*plans, call) if part for kernel in part.kernels]
+    return Report(sum(1 for _ in graph.all_nodes()), kernels, dict(fusions), dict(placement), compiles)
 
 
 def signature(graph: Graph) -> str:

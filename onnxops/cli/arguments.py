@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from .. import datasets
 from ..errors import InputError
 from ..graph import Definition, Value
+from ..loading import load, load_compiled
 from ..model import Model
 
 
@@ -19,6 +21,22 @@ def whole(least: int) -> Callable[[str], int]:
             raise argparse.ArgumentTypeError(f"expected a whole number from {least} up, got {text!r}")
         return int(text)
     return convert
+
+
+def destination(text: str) -> str:
+    """An option's type. It refuses at once a path that would fail after the work is done."""
+    if os.path.isdir(text) or not text:
+        raise argparse.ArgumentTypeError(f"expected a file's path, and {text!r} is a folder")
+    if not os.path.isdir(os.path.dirname(text) or "."):
+        raise argparse.ArgumentTypeError(f"there is no folder {os.path.dirname(text)!r}")
+    return text
+
+
+def check_distinct(source: str, *files: str | None) -> None:
+    model = datasets.model_in(source)
+    for file in files:
+        if file and os.path.exists(file) and os.path.exists(model) and os.path.samefile(file, model):
+            raise InputError(f"{file} is the model itself: name another file to write")
 
 
 def _dim(text: str) -> tuple[str, int]:
@@ -47,17 +65,31 @@ def add_running(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=whole(0), default=0, metavar="N", help="for made-up inputs and random ops")
 
 
+def add_tolerance(parser: argparse.ArgumentParser) -> None:
+    for name, kind in ("rtol", "relative"), ("atol", "absolute"):
+        parser.add_argument(f"--{name}", type=float, metavar="X",
+                            help=f"the {kind} tolerance (default: tolerance.json's, else by the type)")
+
+
+def check_computes(model: Model) -> None:
+    if is_null(model):
+        raise InputError("the NULL device computes nothing: it serves only to count kernels, with `onnxops compile`")
+
+
+def is_null(model: Model) -> bool:
+    return model._device.startswith("NULL")
+
+
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
     return {"device": args.device, "threads": args.threads, "precision": args.precision, "seed": args.seed}
 
 
 def load_model(args: argparse.Namespace, **options: Any) -> Model:
-    import onnxops
     if not args.compiled:
-        return onnxops.load(datasets.model_in(args.source), **load_options(args) | options)
-    if args.precision or args.device not in (None, "CPU"):
-        raise InputError("a compiled file has its device and precision built in: pass those to `onnxops compile`")
-    return onnxops.load_compiled(args.source, threads=args.threads)
+        return load(datasets.model_in(args.source), **load_options(args) | options)
+    if args.precision:
+        raise InputError("a compiled file has its precision built in: pass --precision to `onnxops compile`")
+    return load_compiled(args.source, device=args.device, threads=args.threads, seed=args.seed)
 
 
 def given_inputs(args: argparse.Namespace, definition: Definition) -> datasets.DataSet:

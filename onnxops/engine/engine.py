@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import functools
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
@@ -19,7 +20,7 @@ from ..weights import Weights
 from . import target
 from .constants import Constants
 from .native import RUNTIME
-from .plan import Code, HostStep, Plan, Program, Stage
+from .plan import Code, HostStep, Kernel, Plan, Program, Stage
 from .replay import Bound, Linked
 
 MAX_PLANS = 32  # for one stage, and programs for one model; past it the oldest goes
@@ -52,7 +53,8 @@ class Shared:
 
 class Call:
     """One call of a model: how to run it, and then what it did."""
-    __slots__ = ("compiled", "draws", "placement", "plans", "program", "stop", "threads", "times", "whole")
+    __slots__ = ("compiled", "draws", "host_times", "kernels", "placement", "plans", "program", "stop", "threads",
+                 "times", "whole")
 
     def __init__(self, threads: int, draws: Draws) -> None:
         self.threads, self.draws = threads, draws
@@ -63,6 +65,9 @@ class Call:
         self.placement: Counter[str] | None = None  # of the nodes outside plans
         self.stop: Callable[[], None] | None = None  # called before each stage; it raises to end the call
         self.times: list[tuple[Bound, np.ndarray]] | None = None  # a list collects each kernel's nanoseconds
+        # A list collects each host step: how many plans had run, its node, and its nanoseconds, its bodies' included.
+        self.host_times: list[tuple[int, Node, int]] | None = None
+        self.kernels: Sequence[Kernel] = ()  # those replayed on another device
 
 
 class _Shapes:
@@ -170,7 +175,10 @@ class Engine:
             for name, source in plan.renames.items():
                 values[name] = values[source]
             for step in plan.host:
+                began = time.perf_counter_ns()
                 self._run_on_host(program, step, values, call)
+                if call.host_times is not None:
+                    call.host_times.append((len(call.times or ()), step.node, time.perf_counter_ns() - began))
             if not plan.rest:
                 fresh.update(made)
                 return values

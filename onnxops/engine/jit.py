@@ -17,6 +17,8 @@ from ..graph import Graph, Node, Value
 from ..registry import SMALL
 from ..runner import Walk
 from ..weights import Weights
+from .native import Unit
+from .plan import Kernel
 
 MAX_PLANS = 16  # each holds device memory for all the values of one call
 
@@ -26,6 +28,7 @@ class _Plan:
     replay: tiny.Replay | None  # None where the graph reads its data on the host, or draws random numbers
     placement: Counter[str] = field(default_factory=Counter)
     baked: dict[str, np.ndarray] = field(default_factory=dict)  # the weights whose values the recording used
+    kernels: tuple[Kernel, ...] = ()  # tinygrad fuses across nodes, and does not say which
 
 
 class _NoDraws(Draws):
@@ -52,6 +55,7 @@ class JitProgram:
         self._weights = Weights({}, "")  # Tensors of our own: the user may edit those of the model in place
         self.compiles = 0
         self.placement: Counter[str] = Counter()  # of the last call
+        self.kernels: tuple[Kernel, ...] = ()
 
     def run(self, feeds: Mapping[str, Value], weights: Weights) -> list[Value]:
         """The graph's outputs, as arrays that nothing else holds."""
@@ -61,7 +65,7 @@ class JitProgram:
             results = self._replay(feeds) if all(map(_is_plain, feeds.values())) else None
             if results is None:  # also after a failed check: the walk finds the node, and raises its error
                 walk = self._make_walk(self._weights)
-                results, self.placement = tiny.to_numpy(walk.run(self._graph, feeds)), walk.placement
+                results, self.placement, self.kernels = tiny.to_numpy(walk.run(self._graph, feeds)), walk.placement, ()
             return copy.deepcopy(results)  # what the host computed may be a weight, an input, or part of a plan
 
     def _swap(self, weights: Weights) -> None:
@@ -93,7 +97,7 @@ class JitProgram:
             plan = self._plans[key] = self._record(on_host | tensors, weights, inputs)
             if len(self._plans) > MAX_PLANS:
                 self._plans.popitem(last=False)
-        self.placement = plan.placement.copy()
+        self.placement, self.kernels = plan.placement.copy(), plan.kernels
         return plan.replay.results() if plan.replay else None
 
     def _record(self, feeds: dict[str, Value], weights: dict[str, Value], inputs: list[Value]) -> _Plan:
@@ -107,7 +111,8 @@ class JitProgram:
             raise
         baked = {name: self._weights.arrays[name] for name in self._graph.captured
                  if name not in feeds and (name not in weights or id(weights[name]) in consts.asked)}
-        return _Plan(replay, Counter(compiled=walk.placement.total()), baked)
+        kernels = tuple(Kernel(name, (), (), (Unit(prelude=source),), 0, {}) for name, source in replay.kernels())
+        return _Plan(replay, Counter(compiled=walk.placement.total()), baked, kernels)
 
     def _on_device(self, name: str, array: np.ndarray | None) -> bool:
         """Whether a value is an argument of the plan. Any other is part of it."""

@@ -32,6 +32,15 @@ def check_device(name: str) -> str:
         return device.device
 
 
+def is_null(device: str) -> bool:
+    """Whether it only renders kernels, and computes nothing."""
+    return device.partition(":")[0] == "NULL"
+
+
+def synchronize(device: str) -> None:
+    Device[device].synchronize()
+
+
 def device_for(values: Iterable[Any], device: Any) -> Any:
     """Where to compute with `values`: the CPU if `device` lacks float64. tinygrad emulates any other missing type."""
     if device == "CPU" or not isinstance(device, str) or not any(map(_is_double, values)):

@@ -10,6 +10,8 @@ from tinygrad.helpers import getenv
 from tinygrad.runtime.ops_cpu import CPUAllocator
 from tinygrad.runtime.support.hcq import HCQBuffer, MMIOInterface
 
+from ..errors import InputError
+from .hardware import is_null
 from .locking import IN_SESSION, session
 
 _ALIGNMENT = 16  # bytes; what kernels from the host's own compile workers assume
@@ -45,6 +47,8 @@ def give(buffer: Any, array: np.ndarray) -> None:
 
 def read(buffer: Any, array: np.ndarray) -> None:
     """Fills a contiguous `array` from `buffer`."""
+    if is_null(buffer.device):
+        raise InputError("the NULL device computes nothing, so it has no values to read")
     buffer.allocator._copyout(_bytes(array), buffer._buf)
 
 

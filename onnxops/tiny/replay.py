@@ -1,11 +1,13 @@
 """Records a function's kernels with TinyJit, and runs them again on other buffers."""
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tinygrad import Device, Tensor, TinyJit, helpers
+from tinygrad.uop.ops import Ops, UOp
 
+from .hardware import is_null
 from .locking import deferring_checks, overriding, session
 from .tensors import to_numpy
 
@@ -37,13 +39,27 @@ class Replay:
             if hasattr(allocator := Device[device].allocator, "free_cache"):
                 allocator.free_cache()  # it keeps freed buffers by size, so each new shape would add to them
         assert jit.captured
-        self._kernels = jit.captured
+        self._kernels, self._device = jit.captured, device
 
     def run(self, inputs: Sequence[Tensor]) -> None:
         """Nothing is checked: `inputs` must have the shapes and dtypes that were recorded."""
         with session():
             self._kernels([tensor.uop.base for tensor in inputs], {})
 
+    def kernels(self) -> list[tuple[str, str]]:
+        """The name and the source of each kernel that a run launches, in order."""
+        return [(program.arg.function_name, program.src[2].arg) for program in _programs(self._kernels._linear)]
+
     def results(self) -> list[Any] | None:
-        """The last run's values as arrays, or None if a deferred check failed."""
+        """The last run's values as arrays, or None if a deferred check failed. On NULL, each value is None."""
+        if is_null(self._device):
+            return [None] * len(self._outputs)
         return None if to_numpy(self._failed) else to_numpy(self._outputs)
+
+
+def _programs(linear: UOp) -> Iterator[UOp]:
+    for function in (call.src[0] for call in linear.src):
+        if function.op is Ops.PROGRAM:
+            yield function
+        elif function.op is Ops.CUSTOM_FUNCTION and function.arg == "graph":  # a batch that is launched as one
+            yield from _programs(function.src[0])

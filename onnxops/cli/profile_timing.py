@@ -1,0 +1,118 @@
+"""Times each kernel and each host step of a call."""
+from __future__ import annotations
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from ..engine.engine import Call
+from ..graph import Node, Value
+from ..model import Model
+
+_USUAL_CALLS, _USUAL_SECONDS = 50, 2.0
+
+
+@dataclass(frozen=True)
+class Event:
+    """One run of a kernel, or of a node outside the kernels."""
+    nodes: tuple[str, ...]
+    ops: tuple[str, ...]
+    kernel: str  # or "host", or "walk"
+    seconds: float
+    flops: int = 0
+
+    @property
+    def op(self) -> str:
+        """The op that its time counts for: a kernel's later ones are mostly its epilogue."""
+        if self.kernel.startswith("attention"):
+            return "Attention"
+        return "element-wise" if self.kernel.startswith("map_") and len(self.ops) > 1 else self.ops[0]
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    events: list[Event]
+
+
+def measure(model: Model, inputs: Mapping[str, Value], iterations: int | None) -> list[Run]:
+    """Without a count of `iterations`, it stops after a few seconds."""
+    once = _compiled if model._device == "CPU" else _walked
+    once(model, inputs)  # compiles
+    runs, deadline = [once(model, inputs)], time.perf_counter() + _USUAL_SECONDS
+    while len(runs) < (iterations or _USUAL_CALLS) and (iterations or time.perf_counter() < deadline):
+        runs.append(once(model, inputs))
+    return runs
+
+
+def _compiled(model: Model, inputs: Mapping[str, Value]) -> Run:
+    call = Call(model._threads, model._draws)
+    call.times, call.host_times = [], []
+    began = time.perf_counter()
+    model._compiled(inputs, None, call)
+    return Run(time.perf_counter() - began, list(_events(call)))
+
+
+def _events(call: Call) -> Iterator[Event]:
+    host = defaultdict(list)
+    for position, node, nanoseconds in call.host_times or ():
+        if not node.graphs:  # the kernels and steps of its bodies have events of their own
+            host[position].append(Event(node.fused or (node.label,), (node.op,), "host", nanoseconds / 1e9))
+    for position, (bound, times) in enumerate(call.times or (), 1):
+        for kernel, nanoseconds in zip(bound.plan.kernels, times.tolist()):
+            yield Event(kernel.nodes, kernel.ops, kernel.name, nanoseconds / 1e9, int(bound.sizes[kernel.flops]))
+        yield from host[position]
+
+
+def _walked(model: Model, inputs: Mapping[str, Value]) -> Run:
+    """On other devices a kernel does not know its nodes, so each node is run, and waited for, by itself."""
+    from .. import tiny
+
+    class Stopwatch:
+        def before(self, *_: Any) -> None:
+            self.began = time.perf_counter()
+
+        def after(self, node: Node, results: Sequence[Value], *_: Any) -> None:
+            tiny.realize(list(results))
+            tiny.synchronize(model._device)
+            if not node.graphs:
+                events.append(Event((node.label,), (node.op,), "walk", time.perf_counter() - self.began))
+
+    events: list[Event] = []
+    began = time.perf_counter()
+    with tiny.session(model._shared.cache):
+        walker = model._open()._walker(Call(model._threads, model._draws), model._device)
+        walker(model.weights, debug=Stopwatch()).run(model._definition.graph, inputs)
+    return Run(time.perf_counter() - began, events)
+
+
+def summarise(runs: Sequence[Run]) -> dict[str, Any]:
+    """Medians over the calls: by node, in running order, and by op."""
+    spent = [Counter[tuple[str, ...]]() for _ in runs]
+    for run, totals in zip(runs, spent):
+        for event in run.events:
+            totals[event.nodes] += event.seconds  # type: ignore[assignment]
+    grouped = defaultdict(list)
+    for event in runs[-1].events:
+        grouped[event.nodes].append(event)
+    nodes = []
+    for labels, events in grouped.items():
+        main = max(events, key=lambda event: (event.flops, event.seconds))
+        nodes.append({"name": labels[0], "op": main.op, "nodes": labels, "ops": main.ops, "kernel": main.kernel,
+                      **_cost(len(events), median(totals[labels] for totals in spent), sum(e.flops for e in events))})
+    by_op = defaultdict(list)
+    for row in nodes:
+        by_op[row["op"]].append(row)
+    ops = [{"op": op, **_cost(*(sum(row[key] for row in rows) for key in ("launches", "seconds", "flops")))}
+           for op, rows in by_op.items()]
+    return {"iterations": len(runs), "seconds": median(run.seconds for run in runs),
+            "node_seconds": sum(row["seconds"] for row in nodes),
+            "ops": sorted(ops, key=lambda row: -row["seconds"]), "nodes": nodes}
+
+
+def _cost(launches: Any, seconds: Any, flops: Any) -> dict[str, Any]:
+    return {"launches": launches, "seconds": seconds, "flops": flops,
+            "gflops_per_second": flops / seconds / 1e9 if flops and seconds else None}
