@@ -1,0 +1,66 @@
+"""A stand-in for onnxruntime's Python interface: `import onnxops.ort as ort`, or `onnxops.ort.install()`."""
+from typing import Any
+
+from .binding import IOBinding
+from .descriptions import ModelMetadata, NodeArg
+from .memory import (
+    OrtAllocatorType,
+    OrtArenaCfg,
+    OrtDevice,
+    OrtDeviceMemoryType,
+    OrtDeviceVendorId,
+    OrtMemoryInfo,
+    OrtMemType,
+)
+from .options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    OrtExecutionProviderDevicePolicy,
+    RunOptions,
+    SessionOptions,
+)
+from .session import InferenceSession, get_available_providers, set_global_thread_pool_sizes, set_seed
+from .standin import install
+from .values import OrtValue
+
+__version__ = version = "1.32.0"  # the release whose interface this follows; site/ states it too
+__all__ = ["ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "IOBinding", "InferenceSession",
+           "ModelMetadata", "NodeArg", "OrtAllocatorType", "OrtArenaCfg", "OrtDevice", "OrtDeviceMemoryType",
+           "OrtDeviceVendorId", "OrtExecutionProviderDevicePolicy", "OrtMemType", "OrtMemoryInfo", "OrtValue",
+           "RunOptions", "SessionIOBinding", "SessionOptions", "create_and_register_allocator",
+           "create_and_register_allocator_v2", "disable_telemetry_events", "enable_telemetry_events",
+           "get_all_providers", "get_available_providers", "get_build_info", "get_device", "get_version_string",
+           "has_collective_ops", "install", "preload_dlls", "set_default_logger_severity",
+           "set_default_logger_verbosity", "set_global_thread_pool_sizes", "set_seed"]
+package_name, cuda_version = "onnxruntime", ""
+SessionIOBinding = IOBinding
+get_all_providers = get_available_providers
+
+
+def get_device() -> str:
+    return "CPU"
+
+
+def get_version_string() -> str:
+    return __version__
+
+
+def get_build_info() -> str:
+    from .. import __version__ as ours
+    return f"onnxops {ours}, standing in for onnxruntime {__version__}"
+
+
+def has_collective_ops() -> bool:
+    return False
+
+
+def _nothing_to_set(*args: Any, **kwargs: Any) -> None:
+    """onnxops has no telemetry, logger, arena or GPU library."""
+
+
+disable_telemetry_events = enable_telemetry_events = preload_dlls = _nothing_to_set
+set_default_logger_severity = set_default_logger_verbosity = _nothing_to_set
+create_and_register_allocator = create_and_register_allocator_v2 = _nothing_to_set
+
+from . import capi as capi  # noqa: E402 (it takes all the names above)

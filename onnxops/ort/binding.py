@@ -1,0 +1,92 @@
+"""`IOBinding`: inputs and outputs that stay in place from run to run."""
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..destinations import check_destinations, fill
+from ..errors import OnnxError
+from ..graph import Value
+from . import errors
+from .memory import require_cpu
+from .values import OrtValue, check_shape, stored_dtype, to_feed
+
+if TYPE_CHECKING:
+    from .options import RunOptions
+    from .session import InferenceSession
+
+
+class IOBinding:
+    def __init__(self, session: InferenceSession) -> None:
+        self._session = session
+        self._inputs: dict[str, Value] = {}
+        self._outputs: dict[str, OrtValue] = {}  # as of the last run, in the order of binding
+        self._buffers: dict[str, np.ndarray] = {}  # the outputs that have memory of the caller's
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+        self._inputs[name] = to_feed(arr_on_cpu, self._session._input_info(name))
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self.bind_cpu_input(name, ortvalue)
+
+    def bind_input(self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int],
+                   buffer_ptr: int) -> None:
+        require_cpu(device_type)
+        self.bind_cpu_input(name, _array_at(buffer_ptr, element_type, shape))
+
+    def bind_output(self, name: str, device_type: str = "cpu", device_id: int = 0, element_type: Any = None,
+                    shape: Sequence[int] | None = None, buffer_ptr: int | None = None) -> None:
+        require_cpu(device_type)
+        self.bind_ortvalue_output(name, OrtValue(_array_at(buffer_ptr, element_type, shape) if buffer_ptr else None))
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        self._session._check_outputs([name])
+        if ortvalue.has_value():
+            self._buffers[name] = ortvalue.numpy()
+        else:
+            self._buffers.pop(name, None)
+        self._outputs[name] = ortvalue
+
+    def get_outputs(self) -> list[OrtValue]:
+        return list(self._outputs.values())
+
+    def copy_outputs_to_cpu(self) -> list[Value]:
+        return [value._value.copy() if value.has_value() else None for value in self._outputs.values()]
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self._outputs.clear()
+        self._buffers.clear()
+
+    def synchronize_inputs(self) -> None:
+        """The CPU has no transfers to wait for."""
+
+    synchronize_outputs = synchronize_inputs
+
+    def _run(self, session: InferenceSession, run_options: RunOptions | None) -> None:
+        if not (names := list(self._outputs)):
+            raise errors.InvalidArgument("no output is bound: call bind_output first")
+        results = dict(zip(names, session.run_with_ort_values(names, self._inputs, run_options)))
+        if self._buffers:
+            arrays = {name: results.pop(name)._value for name in self._buffers}
+            try:
+                fill(check_destinations(self._buffers, names), arrays)
+            except OnnxError as error:
+                raise errors.translated(error) from None
+        self._outputs.update(results)
+
+
+def _array_at(address: int, element_type: Any, shape: Sequence[int] | None) -> np.ndarray:
+    """A view of the caller's memory, which the caller keeps alive."""
+    dtype, shape = stored_dtype(element_type), check_shape(shape)
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return np.empty(shape, dtype)
+    if not address or address < 0:
+        raise errors.InvalidArgument(f"buffer_ptr must be the address of {size} bytes, got {address!r}")
+    return np.frombuffer((ctypes.c_char * size).from_address(int(address)), dtype).reshape(shape)

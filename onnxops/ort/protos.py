@@ -1,0 +1,75 @@
+"""What needs the model as protobuf: options that edit it, and inferred types. Most sessions never import this."""
+from __future__ import annotations
+
+import os
+import posixpath
+from dataclasses import replace
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, numpy_helper
+
+from ..graph import ValueInfo, describe
+from ..parse.values import read_type
+from ..parse.wire import without_large_data
+from ..source import Source
+from . import errors
+from .options import SessionOptions
+
+
+def edited(source: Source, options: SessionOptions) -> Source:
+    """The model with the options' sizes for free dims, and their data for external initializers."""
+    model = _read(source)
+    for dim in (dim for info in model.graph.input for dim in info.type.tensor_type.shape.dim):
+        for key in ("denotation", dim.denotation.lower()), ("dim_param", dim.dim_param):
+            if (size := options._dims.get(key)) is not None:
+                if size < 0 or dim.dim_value > 0 and dim.dim_value != size:
+                    raise errors.InvalidArgument(f"the dim {key[1]!r} cannot be given the size {size}")
+                dim.dim_value = size
+
+    external = {tensor.name: tensor for tensor in model.graph.initializer if tensor.data_location == tensor.EXTERNAL}
+    for name, value in options._external.items():
+        if (tensor := external.pop(name, None)) is None:
+            raise errors.Fail(f"the model has no initializer {name!r} with external data")
+        if (value.element_type(), value.shape()) != (tensor.data_type, list(tensor.dims)):
+            raise errors.Fail(f"the initializer {name!r} differs in type or shape from {describe(value.numpy())}")
+        tensor.CopyFrom(numpy_helper.from_array(value.numpy(), name))
+    files = {posixpath.normpath(name): data for name, data in options._files.items()}
+    for tensor in external.values():
+        place = external_data_helper.ExternalDataInfo(tensor)
+        if (data := files.get(posixpath.normpath(place.location))) is not None:
+            tensor.raw_data = bytes(data[place.offset:][:place.length])
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+    return replace(source, path=None, content=model.SerializeToString())
+
+
+def save(source: Source, path: str) -> None:
+    """Writes the model with its data inside, as a client that asks for an optimised model loads it later."""
+    model = _read(source)
+    onnx.load_external_data_for_model(model, str(source.folder))
+    try:
+        onnx.save(model, path, "protobuf")
+    except (OSError, ValueError) as error:
+        raise errors.Fail(f"cannot write optimized_model_filepath: {error}") from error
+
+
+def inferred_outputs(source: Source) -> dict[str, ValueInfo]:
+    """The outputs' types, with what ONNX's shape inference adds to the declared ones."""
+    elsewhere = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL).SerializeToString()
+    with source.open() as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        skeleton = without_large_data(file, 0, size, lambda offset, size: elsewhere)
+    outputs = onnx.shape_inference.infer_shapes(bytes(skeleton)).graph.output
+    for dim in (dim for info in outputs for dim in info.type.tensor_type.shape.dim):
+        if dim.dim_param.startswith("unk__"):  # a name that the inference made up
+            dim.Clear()
+    return {info.name: read_type(info.name, info.type) for info in outputs}
+
+
+def _read(source: Source) -> onnx.ModelProto:
+    try:
+        return onnx.ModelProto.FromString(source.read())
+    except DecodeError as error:
+        raise errors.InvalidProtobuf(f"the source is not an ONNX model: {error}") from error

@@ -1,0 +1,237 @@
+"""`InferenceSession`: onnxruntime's calls, on a `Model`."""
+from __future__ import annotations
+
+import operator
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from numpy import ndarray
+
+from ..engine.engine import Call
+from ..errors import OnnxError
+from ..graph import Value, ValueInfo
+from ..loading import load
+from ..source import Source, resolve
+from . import errors
+from .binding import IOBinding
+from .descriptions import ModelMetadata, NodeArg, describe_model, describe_outputs
+from .memory import CPU_MEMORY, OrtMemoryInfo
+from .options import RunOptions, SessionOptions
+from .profile import Profile
+from .values import OrtValue, to_feed
+
+CPU = "CPUExecutionProvider"
+Feed = Mapping[str, Any]
+Names = Sequence[str] | None
+Providers = Sequence[str | tuple[str, Mapping[Any, Any]]] | None
+
+
+@dataclass
+class _Defaults:
+    """For the sessions made from now on."""
+    seed: int | None = None
+    shared_threads: int = 0
+
+
+_defaults = _Defaults()
+
+
+def set_seed(seed: int) -> None:
+    _defaults.seed = operator.index(seed)
+
+
+def set_global_thread_pool_sizes(intra_op_num_threads: int = 0, inter_op_num_threads: int = 0) -> None:
+    _defaults.shared_threads = intra_op_num_threads
+
+
+def get_available_providers() -> list[str]:
+    return [CPU]
+
+
+class InferenceSession:
+    def __init__(self, path_or_bytes: str | bytes | os.PathLike[str], sess_options: SessionOptions | None = None,
+                 providers: Providers = None, provider_options: Sequence[Mapping[Any, Any]] | None = None,
+                 **kwargs: Any) -> None:
+        """The other keywords tune onnxruntime's optimiser and fallbacks, and change nothing here."""
+        if not isinstance(path_or_bytes, str | bytes | os.PathLike):
+            raise TypeError(f"a model is a path or bytes, got {type(path_or_bytes).__name__}")
+        if not isinstance(sess_options, SessionOptions | None):
+            raise TypeError(f"sess_options must be onnxops.ort's SessionOptions, got {type(sess_options)}")
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
+        self._sess_options = options = sess_options or SessionOptions()
+        self._providers = [CPU]
+        _check_providers(providers or options._providers, provider_options)
+        threads = options.intra_op_num_threads if options.use_per_session_threads else _defaults.shared_threads
+        try:
+            source = _prepared(resolve(Path(self._model_path) if self._model_path is not None else path_or_bytes),
+                               options)
+            self._runner = runner = load(source, device="CPU", threads=max(threads, 0) or None, seed=_defaults.seed)
+            if given := {name: value.numpy() for name, value in options._initializers.items()
+                         if name in runner.weights}:
+                runner.update_weights(given)
+        except OnnxError as error:
+            raise errors.translated(error) from None
+        definition = runner._definition
+        self._inputs_meta = [NodeArg(info) for info in definition.graph.inputs]
+        self._outputs_meta = describe_outputs(definition.graph.outputs, source)
+        self._overridable_initializers = [NodeArg(info) for info in definition.overridable]
+        self._model_meta = describe_model(definition.metadata)
+        self._feedable = {info.name: info for info in (*definition.graph.inputs, *definition.overridable)}
+        self._dtypes = {name: info.dtype for name, info in self._feedable.items()}
+        self._output_names = [info.name for info in definition.graph.outputs]
+        self._profile = Profile(options.profile_file_prefix) if options.enable_profiling else None
+
+    def run(self, output_names: Names, input_feed: Feed, run_options: RunOptions | None = None) -> list[Value]:
+        return self._run(output_names, input_feed, run_options)
+
+    def _run(self, output_names: Names, input_feed: Feed, run_options: RunOptions | None) -> list[Value]:
+        """Apart from `run`, which subclasses replace."""
+        names, selected = self._output_names, None
+        if output_names and output_names != names:
+            names = self._check_outputs(output_names)
+            selected = None if len(set(names)) == len(self._runner.outputs) else names
+        feeds, dtypes = dict(input_feed), self._dtypes
+        for name, value in feeds.items():
+            if type(value) is not ndarray or value.dtype is not dtypes.get(name):
+                feeds[name] = to_feed(value, self._input_info(name))
+        try:
+            if run_options is None and self._profile is None:
+                results = self._runner.arrays(feeds, outputs=selected)
+            else:
+                results = self._watched(feeds, selected, run_options)
+        except OnnxError as error:
+            raise errors.translated(error) from None
+        return [results[name] for name in names]
+
+    def _watched(self, feeds: Feed, selected: Names, run_options: RunOptions | None) -> dict[str, Value]:
+        """A run that can be stopped or timed."""
+        runner, profile = self._runner, self._profile
+        call = Call(runner._threads, runner._draws)
+        if run_options is not None:
+            run_options._stop_if_asked()
+            call.stop = run_options._stop_if_asked
+        if runner._walks(0):
+            return runner.arrays(feeds, outputs=selected)
+        if profile is None:
+            return runner._compiled(feeds, selected, call)
+        with profile.timing(call):
+            return runner._compiled(feeds, selected, call)
+
+    def run_with_ort_values(self, output_names: Names, input_dict_ort_values: Feed,
+                            run_options: RunOptions | None = None) -> list[OrtValue]:
+        results = self._run(output_names, input_dict_ort_values, run_options)
+        return [OrtValue(value, self._runner.outputs[name].notation)
+                for name, value in zip(output_names or self._output_names, results)]
+
+    def run_async(self, output_names: Names, input_feed: Feed, callback: Callable[[list[Value], Any, str], Any],
+                  user_data: Any, run_options: RunOptions | None = None) -> None:
+        """Calls `callback(results, user_data, error)` on another thread. `error` is a message, or ""."""
+        from .. import background
+        names, feeds = output_names and output_names[:], dict(input_feed)
+
+        def job() -> None:
+            try:
+                results, message = self._run(names, feeds, run_options), ""
+            except Exception as error:
+                results, message = [], str(error) or type(error).__name__
+            callback(results, user_data, message)
+
+        future = background.submit(self, lambda: job, in_order=self._runner._draws.seed is not None)
+        future.add_done_callback(lambda done: done.result())  # logs what the callback raised
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        iobinding._run(self, run_options)
+
+    def _input_info(self, name: str) -> ValueInfo:
+        if name not in self._feedable:
+            raise errors.InvalidArgument(f"the model has no input {name!r}: it takes {list(self._runner.inputs)}")
+        return self._feedable[name]
+
+    def _check_outputs(self, names: Sequence[str]) -> list[str]:
+        if isinstance(names, str):
+            raise TypeError(f"output_names must be a list or None, got {names!r}")
+        for name in (names := list(names)):
+            if name not in self._runner.outputs:
+                raise errors.InvalidArgument(f"the model has no output {name!r}: it gives {self._output_names}")
+        return names
+
+    def get_inputs(self) -> list[NodeArg]:
+        return self._inputs_meta[:]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return self._outputs_meta[:]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return self._overridable_initializers[:]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._model_meta
+
+    def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [CPU_MEMORY] * len(self._inputs_meta)
+
+    def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [CPU_MEMORY] * len(self._outputs_meta)
+
+    def get_session_options(self) -> SessionOptions:
+        return self._sess_options
+
+    def get_providers(self) -> list[str]:
+        return self._providers[:]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {CPU: {}}
+
+    def set_providers(self, providers: Providers = None,
+                      provider_options: Sequence[Mapping[Any, Any]] | None = None) -> None:
+        _check_providers(providers, provider_options)
+
+    def disable_fallback(self) -> None:
+        """There is no other provider to fall back on."""
+
+    enable_fallback = disable_fallback
+
+    def get_tuning_results(self) -> list[Any]:
+        return []
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._profile.start if self._profile else 0
+
+    def end_profiling(self) -> str:
+        """Writes the profile and returns its path, or "" if there is none."""
+        profile, self._profile = self._profile, None
+        return profile.write() if profile else ""
+
+
+def _check_providers(providers: Providers, provider_options: Sequence[Mapping[Any, Any]] | None) -> None:
+    if isinstance(providers, str) or provider_options and len(provider_options) != len(providers or ()):
+        raise errors.InvalidArgument("providers must be a list, and provider_options None or a list of the same length")
+    for provider in providers or ():
+        if (name := provider if isinstance(provider, str) else provider[0]) != CPU:
+            warnings.warn(f"the provider {name!r} is not available, so the model runs on {CPU}", stacklevel=3)
+
+
+def _prepared(source: Source, options: SessionOptions) -> Source:
+    """Applies the options that come before the load."""
+    entries = options._entries
+    if options._cancelled:
+        raise errors.ModelLoadCanceled("the load was cancelled by set_load_cancellation_flag")
+    if entries.get("session.disable_cpu_ep_fallback") == "1":
+        raise errors.NotImplemented("session.disable_cpu_ep_fallback is set, and the CPU is the only provider")
+    if folder := entries.get("session.model_external_initializers_file_folder_path"):
+        source = replace(source, folder=Path(folder).absolute())
+    if options._dims or options._external or options._files:
+        from .protos import edited
+        source = edited(source, options)
+    if options.optimized_model_filepath:
+        from .protos import save
+        save(source, options.optimized_model_filepath)
+    return source

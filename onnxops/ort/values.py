@@ -1,0 +1,141 @@
+"""`OrtValue`: an input or a result, around a numpy array that it may share with the caller."""
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes
+from ..graph import Value, ValueInfo, describe
+from ..inputs import check_array
+from . import errors
+from .memory import OrtMemoryInfo, require_cpu
+
+_CODES = {dtype: code for code, dtype in dtypes.BY_CODE.items()}
+
+
+class OrtValue:
+    def __init__(self, value: Value, notation: str = "") -> None:
+        """Use the class methods. `notation` is the declared type of a result that is not a tensor."""
+        self._value, self._notation = value, notation
+
+    @classmethod
+    def ortvalue_from_numpy(cls, numpy_obj: np.ndarray, /, device_type: str = "cpu", device_id: int = 0,
+                            vendor_id: int = -1) -> OrtValue:
+        require_cpu(device_type)
+        if not isinstance(numpy_obj, np.ndarray):
+            raise errors.InvalidArgument(f"an OrtValue is made from a numpy array, got {type(numpy_obj).__name__}")
+        element_dtype(numpy_obj.dtype)
+        return cls(np.asarray(numpy_obj, order="C"))
+
+    @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: np.ndarray, /, onnx_element_type: int) -> OrtValue:
+        """Takes the bits of `data` as another type of the same width."""
+        dtype = stored_dtype(onnx_element_type)
+        if dtype.itemsize != data.itemsize or data.dtype.hasobject:
+            raise errors.InvalidArgument(f"cannot take {describe(data)} as {dtype.name}, whose width differs")
+        return cls(np.asarray(data, order="C").view(dtype))
+
+    @classmethod
+    def ortvalue_from_shape_and_type(cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu",
+                                     device_id: int = 0, vendor_id: int = -1,
+                                     memory_info: OrtMemoryInfo | None = None) -> OrtValue:
+        require_cpu(memory_info.name if memory_info else device_type)
+        return cls(np.zeros(check_shape(shape), element_dtype(element_type)))
+
+    @classmethod
+    def from_dlpack(cls, data: Any, /) -> OrtValue:
+        return cls.ortvalue_from_numpy(np.from_dlpack(data))
+
+    def numpy(self) -> np.ndarray:
+        if not self.is_tensor():
+            raise errors.InvalidArgument(f"this OrtValue holds {describe(self._value)}, not a tensor")
+        return self._value
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.numpy().__dlpack_device__()
+
+    def update_inplace(self, data: Any) -> None:
+        array, new = self.numpy(), np.asarray(data)
+        if new.size != array.size:
+            raise errors.InvalidArgument(f"cannot update {describe(array)} with {describe(new)}")
+        array[...] = check_array("data", new.reshape(array.shape), array.dtype, array.shape)
+
+    def shape(self) -> list[int]:
+        return list(self.numpy().shape)
+
+    def data_ptr(self) -> int:
+        return self.numpy().ctypes.data
+
+    def tensor_size_in_bytes(self) -> int:
+        return self.numpy().nbytes
+
+    def element_type(self) -> int:
+        return _CODES[self.numpy().dtype]
+
+    def data_type(self) -> str:
+        if not self.is_tensor():
+            return self._notation
+        name = self._value.dtype.name
+        special = {"float32": "float", "float64": "double", "object": "string"}
+        return f"tensor({special.get(name, name.replace('_', ''))})"
+
+    def device_name(self) -> str:
+        return "cpu"
+
+    def has_value(self) -> bool:
+        return self._value is not None
+
+    def is_tensor(self) -> bool:
+        return isinstance(self._value, np.ndarray)
+
+    def is_tensor_sequence(self) -> bool:
+        return isinstance(self._value, list) and "map(" not in self._notation
+
+    def is_sparse_tensor(self) -> bool:
+        return False
+
+
+def to_feed(value: Any, info: ValueInfo) -> Value:
+    """onnxruntime converts lists to the declared type, and never casts an array."""
+    if isinstance(value, OrtValue):
+        value = value._value
+    if info.kind != "tensor" or info.dtype is None or info.dtype == dtypes.STRING:
+        return value
+    if isinstance(value, list):
+        try:
+            return np.array(value, info.dtype)
+        except (OverflowError, TypeError, ValueError) as error:
+            raise errors.InvalidArgument(f"input {info.name!r} must be {info}, got a list: {error}") from None
+    if isinstance(value, np.ndarray) and value.dtype.name != info.dtype.name:
+        raise errors.InvalidArgument(f"input {info.name!r} must be {info}, got {describe(value)}")
+    return value
+
+
+def element_dtype(element_type: Any) -> np.dtype:
+    """The numeric dtype for a numpy type, or for a `TensorProto.DataType` number."""
+    dtype = dtypes.BY_CODE.get(element_type) if isinstance(element_type, int) else np.dtype(element_type)
+    if element_type is None or dtype is None or dtype not in _CODES or dtype.hasobject:
+        raise errors.InvalidArgument(f"{element_type!r} is not one of ONNX's numeric types")
+    return dtype
+
+
+def stored_dtype(element_type: Any) -> np.dtype:
+    """As `element_dtype`, for memory that the caller has laid out."""
+    dtype = element_dtype(element_type)
+    if dtype.name.split("_")[0] in ("int2", "uint2", "int4", "uint4", "float4", "float6"):
+        raise errors.NotImplemented(f"{dtype.name} in packed memory is not supported: pass an ml_dtypes array")
+    return dtype
+
+
+def check_shape(shape: Any) -> tuple[int, ...]:
+    if shape is None or not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
+        raise errors.InvalidArgument(f"a shape is a list of whole numbers from 0 up, got {shape!r}")
+    return tuple(map(int, shape))
