@@ -27,5 +27,5 @@ KERNEL(choose_scale, Range) {
   for (i64 i = 1; i < job.shares; i++) *negative = MAX(*negative, negative[i]), *positive = MAX(*positive, positive[i]);
   float low = from_bits(*negative), high = from_bits(*positive);
   *a->scale = high == low ? 1 : (high - low) / 255;
-  *a->zero = round_between(-low / *a->scale, 0, 255);
+  *a->zero = quantized(-low / *a->scale, 0, 0, 255);
 }

@@ -126,8 +126,8 @@ INLINE i64 rank_of(double x) {
   return x != x ? (i64)(~0ull >> 1) : x < 0 ? -size : size;
 }
 
-/* The nearest integer in [low, high], with ties to even and NaN to `low`. The bounds are within 2^22. */
-INLINE i32 round_between(float x, float low, float high) {
-  x = x > low ? x : low;
-  return bits_of((x < high ? x : high) + ROUNDER) - bits_of(ROUNDER);
+/* x rounded to even, plus `zero`, clamped; NaN gives `low`. The integers are all within 2^20. */
+INLINE i32 quantized(float x, i32 zero, i32 low, i32 high) {
+  i32 whole = bits_of((x > -0x1p21f ? x : -0x1p21f) + ROUNDER) - (bits_of(ROUNDER) - zero);
+  return MIN(MAX(whole, low), high);
 }

@@ -2,25 +2,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...dtypes import FLOAT32
 from ...ops.quantize import by_row
-from ...ops.window import conv_window
+from ...ops.window import Axis, Window, conv_window
 from ..native import Unit
 from ..steps import RESULT, Expr, Output, row_stride
 from ..symbols import Dim, product, same
 from ..tracer import Tracer, lowers
 from ..views import View
-from .conv import SPATIAL_RANK
 from .elementwise import convert
 from .quantize import INT8, INT32, UINT8, saturated
+from .windows import has_image_rank, windows
 
 BYTES = (INT8, UINT8)
 DOT_TARGETS = {"avx512-vnni": UINT8, "neon-dot": INT8}  # the activations that their dot-product instruction takes
 MAX_DEPTH = 1 << 19  # a tile of windows must fit the scratch
 EXACT_DEPTH = 2**24 // 255**2  # float32 adds this many products of bytes without rounding
-_NO_AXIS = [1, 0, 1, 1, 1, 0, 1]
 
 
 def _fits(t: Tracer, x: View, w: View, x_zero: View, w_zero: View, filters: Dim) -> bool:
@@ -31,29 +31,41 @@ def _fits(t: Tracer, x: View, w: View, x_zero: View, w_zero: View, filters: Dim)
                 and 0 < w.size <= MAX_DEPTH * filters)
 
 
-def _sums(t: Tracer, x: View, x_zero: View, axes: Sequence[Sequence[Dim]], batch: Dim, w: View, w_zero: View,
-          shape: Sequence[Dim]) -> View:
-    """`x` has its channels last and adjacent, and `w` is [group, filter, *taps, channel]."""
-    groups, filters, *_, channels = w.shape
+def _image(x: View, window: Window, zero: View) -> list[Any]:
+    """C's `Image`, for an `x` whose channels are last and adjacent."""
+    return [windows(x, window), x, x.dtype == INT8, zero]
+
+
+def _sums(t: Tracer, shape: Sequence[Dim]) -> Output:
+    return Output(t.new(shape, INT32), staged=True, epilogue=Expr("bits_of({0})", INT32, (RESULT,)))
+
+
+def _product(t: Tracer, x: View, x_zero: View, w: View, w_zero: View, window: Window = ()) -> View:
+    """`x` has its channels last, and `w` is [group, filter, depth]. With no `window`, `x` is a stack of rows."""
+    groups, filters, depth = w.shape
+    if window:
+        x = x if x.unit(-1) else t.copy(x)
+        image, out = _image(x, window, x_zero), _sums(t, (x.shape[0], *(axis.output for axis in window), groups * filters))
+    else:
+        x, rows = x if row_stride(x) is not None else t.copy(x), product(x.shape[:-1])
+        matrix = replace(x, shape=(1, rows, x.shape[-1]), strides=(0, row_stride(x), 1))
+        image, out = _image(matrix, (Axis(1, 1, 1, 0, 0, rows),), x_zero), _sums(t, (*x.shape[:-1], groups * filters))
     dot = DOT_TARGETS.get(t.target.name)
-    packed = t.PackIntegers(t.Reshape(w, [groups, filters, -1]), w_zero, domain="onnxops", outputs=4,
-                            panel=t.target.panel, dot=int(dot is not None))
-    out = t.new(shape, INT32)
+    packed = t.PackIntegers(w, w_zero, domain="onnxops", outputs=4, panel=t.target.panel, lanes=t.target.lanes,
+                            dot=int(dot is not None))
     t.call(Unit.of("integer", DOT=int(dot is not None), SIGNED_DOT=int(dot is INT8)), "integer_product",
-           dict(batch=batch, groups=groups, channels=channels, filters=filters,
-                axes=[_NO_AXIS] * (SPATIAL_RANK - len(axes)) + list(axes), x=x, batch_step=x.strides[0],
-                is_signed=x.dtype == INT8, zero=x_zero, packed=packed,
-                out=Output(out, staged=True, epilogue=Expr("bits_of({0})", INT32, (RESULT,)))),
-           flops=2 * out.size * product(w.shape[2:]))
-    return out
+           dict(image=image, is_matrix=not window, groups=groups, channels=x.shape[-1] // groups, filters=filters,
+                packed=packed, out=out), flops=2 * out.view.size * depth)
+    return out.view
 
 
-def _by_rows(t: Tracer, x: View, x_zero: View, w: View, w_zero: View) -> View:
-    """The product with no window, whose rows the kernel can read in place."""
-    x = x if row_stride(x) is not None else t.copy(x)
-    rows = product(x.shape[:-1])
-    return _sums(t, x, x_zero, [[rows, row_stride(x), 1, 1, 1, 0, rows]], 1, w, w_zero,
-                 (*x.shape[:-1], w.shape[0] * w.shape[1]))
+def _depthwise(t: Tracer, x: View, x_zero: View, w: View, w_zero: View, window: Window) -> View:
+    x, channels = x if x.unit(-1) else t.copy(x), w.shape[0]
+    out = _sums(t, (x.shape[0], *(axis.output for axis in window), channels))
+    t.call(Unit("integer_depthwise"), "integer_depthwise",
+           dict(image=_image(x, window, x_zero), channels=channels, weights=t.PackDepthwiseIntegers(w, w_zero, domain="onnxops"),
+                out=out), flops=2 * out.view.size * w.shape[2])
+    return out.view
 
 
 def _in_floats(t: Tracer, a: View, b: View, a_zero: View, b_zero: View) -> Any:
@@ -69,7 +81,7 @@ def _has_weights(t: Tracer, a: View, b: View, a_zero: View, b_zero: View) -> boo
 def matmul_integer(t: Tracer, a: View, b: View, a_zero: View | None = None, b_zero: View | None = None) -> Any:
     a_zero, b_zero = a_zero or t.literal(0, a.dtype), b_zero or t.literal(0, b.dtype)
     if _has_weights(t, a, b, a_zero, b_zero):
-        return _by_rows(t, a, a_zero, t.Unsqueeze(t.Transpose(b), [0]), b_zero)
+        return _product(t, a, a_zero, t.Unsqueeze(t.Transpose(b), [0]), b_zero)
     if a.dtype not in BYTES or b.dtype not in BYTES or not a.ndim or a.shape[-1] > EXACT_DEPTH:
         return NotImplemented
     return convert(t, _in_floats(t, a, b, a_zero, b_zero), INT32)
@@ -97,17 +109,14 @@ def conv_integer(t: Tracer, x: View, w: View, x_zero: View | None = None, w_zero
                  **attrs: Any) -> Any:
     x_zero, w_zero = x_zero or t.literal(0, x.dtype), w_zero or t.literal(0, w.dtype)
     window = conv_window(x.shape, w.shape, group=group, **attrs)
-    if not 0 < len(window) <= SPATIAL_RANK or not _fits(t, x, w, x_zero, w_zero, w.shape[0]):
+    if not has_image_rank(x) or not _fits(t, x, w, x_zero, w_zero, w.shape[0]):
         return NotImplemented
-    x = x.move(1, -1)
-    x = x if x.unit(-1) else t.copy(x)
-    w = t.Reshape(t.Transpose(w, perm=[0, *range(2, w.ndim), 1]), [group, -1, *w.shape[2:], w.shape[1]])
-    if all(axis.kernel == axis.stride == 1 and same(axis.before, 0) and same(axis.after, 0) for axis in window):
-        return _by_rows(t, x, x_zero, w, w_zero).move(-1, 1)
-    axes = [[size, step, axis.kernel, axis.stride, axis.dilation, axis.before, axis.output]
-            for size, step, axis in zip(x.shape[1:], x.strides[1:], window)]
-    shape = (x.shape[0], *(axis.output for axis in window), group * w.shape[1])
-    return _sums(t, x, x_zero, axes, x.shape[0], w, w_zero, shape).move(-1, 1)
+    x, taps = x.move(1, -1), product(w.shape[2:])
+    w = t.Reshape(t.Transpose(w, perm=[0, *range(2, w.ndim), 1]), [group, -1, taps * w.shape[1]])
+    if w.shape[1:] == (1, taps) and group >= t.target.lanes and taps <= EXACT_DEPTH and w.size <= MAX_DEPTH:
+        return _depthwise(t, x, x_zero, w, w_zero, window).move(-1, 1)
+    pointwise = all(axis.kernel == axis.stride == 1 and same(axis.before, 0) and same(axis.after, 0) for axis in window)
+    return _product(t, x, x_zero, w, w_zero, () if pointwise else window).move(-1, 1)
 
 
 @lowers("QLinearConv")

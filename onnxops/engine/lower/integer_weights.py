@@ -12,8 +12,8 @@ from ...registry import host_op
 from ..constants import aligned_empty
 
 ROOM = 128  # 255 times this fits an int16, on either side of zero
-RUNS = (1, 2, 3, 4, 6, 8)  # how many steps may share a 16-bit sum
-EXTRA_COST = 2.3  # of an extra step, where a step and a widening cost 1 each
+RUNS = (1, 2, 3, 4, 5, 6, 8)  # how many steps may share a 16-bit sum
+EXTRA_COST = 2.8  # of an extra step, in widenings of a sum
 SAMPLE = 1 << 15  # weights that the run is chosen on
 
 
@@ -32,9 +32,14 @@ def _clipped(steps: np.ndarray, run: int) -> np.ndarray:
     return kept
 
 
-def _best_run(steps: np.ndarray) -> int:
+def _overflows(steps: np.ndarray, kept: np.ndarray, lanes: int) -> np.ndarray:
+    """For each [panel, step, vector], whether any of its weights was clipped."""
+    return (steps != kept).any(2).reshape(*steps.shape[:2], -1, 2 * lanes).any(3)  # type: ignore[no-any-return]
+
+
+def _best_run(steps: np.ndarray, lanes: int) -> int:
     sample = steps[::-(-steps.size // SAMPLE)]
-    return min(RUNS, key=lambda run: 1 / run + EXTRA_COST * (sample != _clipped(sample, run)).any((2, 3)).mean())
+    return min(RUNS, key=lambda run: 1 / run + EXTRA_COST * _overflows(sample, _clipped(sample, run), lanes).mean())
 
 
 def _words(steps: np.ndarray) -> np.ndarray:
@@ -45,7 +50,7 @@ def _words(steps: np.ndarray) -> np.ndarray:
 
 
 @host_op("PackIntegers", domain="onnxops")
-def pack_integers(w: np.ndarray, zero: np.ndarray, *, panel: int, dot: int) -> tuple[np.ndarray, ...]:
+def pack_integers(w: np.ndarray, zero: np.ndarray, *, panel: int, lanes: int, dot: int) -> tuple[np.ndarray, ...]:
     """`w` is [group, filter, depth]. Returns `weights`, `totals`, `index` and `extras`, as integer.c names them."""
     groups, filters, depth = w.shape
     centered = np.zeros((groups, filters + -filters % panel, depth + -depth % 4), np.int16)
@@ -53,11 +58,12 @@ def pack_integers(w: np.ndarray, zero: np.ndarray, *, panel: int, dot: int) -> t
     np.subtract(w, zero, out=centered[:, :filters, :depth], dtype=np.int16)
     steps = centered.reshape(-1, panel, centered.shape[2] // 4, 2, 2).transpose(0, 2, 4, 1, 3)
     steps = steps.reshape(*steps.shape[:3], 2 * panel)
-    run = 0 if dot else _best_run(steps)
+    run = 0 if dot else _best_run(steps, lanes)
     kept = _clipped(steps, run)
-    places = np.argwhere((steps != kept).any((2, 3)))
-    lost = steps[tuple(places.T)] - kept[tuple(places.T)]
-    found = [np.empty((0, 2 + panel), np.int32)]
+    places = np.argwhere(_overflows(steps, kept, lanes))
+    chosen = (places[:, 0], places[:, 1], slice(None), places[:, 2])
+    lost = np.subtract(*(part.reshape(*part.shape[:3], -1, 2 * lanes)[chosen] for part in (steps, kept)))
+    found = [np.empty((0, 3 + lanes), np.int32)]
     while len(lost):
         part = _clipped(lost[None], 0 if dot else 1)[0]
         found.append(np.hstack([places.astype(np.int32), _words(part)]))
@@ -67,3 +73,12 @@ def pack_integers(w: np.ndarray, zero: np.ndarray, *, panel: int, dot: int) -> t
     extras = extras[np.argsort(extras[:, 0], kind="stable")]
     index = np.array([run or steps.shape[1], *np.searchsorted(extras[:, 0], np.arange(len(steps) + 1))], np.int32)
     return _words(kept), centered.sum(2, np.int32), index, extras[:, 1:].copy()
+
+
+@host_op("PackDepthwiseIntegers", domain="onnxops")
+def pack_depthwise(w: np.ndarray, zero: np.ndarray) -> np.ndarray:
+    """[channel, 1, tap] less its zero point, as floats in [1 + tap, channel]. The first row sums the others."""
+    centered = w[:, 0].T.astype(np.float32) - zero.ravel()
+    packed = aligned_empty((1 + len(centered), len(w)), np.float32)
+    packed[0], packed[1:] = centered.sum(0), centered
+    return packed

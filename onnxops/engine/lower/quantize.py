@@ -20,8 +20,7 @@ INT8, UINT8, INT32 = (BY_NAME[name] for name in ("int8", "uint8", "int32"))
 def saturated(t: Tracer, steps: View, zero: View) -> View:
     """Rounds to even, adds `zero`, and clamps to its type. NaN becomes the lowest value."""
     bounds = np.iinfo(zero.dtype)
-    return t.elementwise(f"round_between({{0}}, {bounds.min} - {{1}}, {bounds.max} - {{1}}) + {{1}}", zero.dtype,
-                         steps, zero)
+    return t.elementwise(f"quantized({{0}}, {{1}}, {bounds.min}, {bounds.max})", zero.dtype, steps, zero)
 
 
 @lowers("QuantizeLinear")

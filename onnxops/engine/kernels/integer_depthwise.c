@@ -1,0 +1,78 @@
+/* An 8-bit convolution with one filter for each of at least LANES channels. It has so few taps that floats are exact. */
+#include "bytes.h"
+
+#define MAX_TAPS 258
+#define WIDE 4  /* vectors at a time */
+
+typedef struct { Image image; i64 channels; const float *weights; Output out; } Depthwise;  /* see pack_depthwise */
+typedef struct { const Depthwise *p; i64 rows, inside[MAX_TAPS], copied[MAX_TAPS]; } DepthwiseJob;
+
+INLINE vec load_bytes(const u8 *p, const int is_signed) {
+  typedef u8 unsigned_bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
+  typedef i8 signed_bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
+  return __builtin_convertvector(is_signed ? __builtin_convertvector(*(const signed_bytes *)p, ivec)
+                                           : __builtin_convertvector(*(const unsigned_bytes *)p, ivec), vec);
+}
+
+INLINE void filter(const u8 *x, const i64 *offsets, i64 taps, const float *w, i64 channels, float zero, i32 *sums,
+                   const int count, const int is_signed) {
+  vec acc[WIDE];
+  UNROLL for (int j = 0; j < count; j++) acc[j] = -zero * load(w + j * LANES);
+  _Pragma("nounroll") for (i64 tap = 0; tap < taps; tap++) {
+    w += channels;
+    UNROLL for (int j = 0; j < count; j++) acc[j] += load_bytes(x + offsets[tap] + j * LANES, is_signed) * load(w + j * LANES);
+  }
+  UNROLL for (int j = 0; j < count; j++) ((ivec *)sums)[j] = __builtin_convertvector(acc[j], ivec);
+}
+
+INLINE void filter_pixel(const Depthwise *p, const u8 *x, const i64 *offsets, i64 taps, i32 *sums, const int is_signed) {
+  const float zero = is_signed ? (i8)*p->image.zero : *p->image.zero, *w = p->weights;
+  i64 c = 0, channels = p->channels;
+  for (; c + WIDE * LANES <= channels; c += WIDE * LANES)
+    filter(x + c, offsets, taps, w + c, channels, zero, sums + c, WIDE, is_signed);
+  for (; c < channels; c += LANES) {
+    c = MIN(c, channels - LANES);
+    filter(x + c, offsets, taps, w + c, channels, zero, sums + c, 1, is_signed);
+  }
+}
+
+INLINE int lies_inside(const Axis *axis, i64 at, i64 *offset) {
+  i64 start = at * axis->stride - axis->before;
+  *offset += start * axis->step;
+  return start >= 0 && start + (axis->kernel - 1) * axis->dilation < axis->size;
+}
+
+static void depthwise_task(const void *job, i64 index, void *scratch) {
+  const DepthwiseJob *j = job;
+  const Depthwise *p = j->p;
+  const Windows *s = &p->image.windows;
+  i64 row = index * j->rows, end = MIN(row + j->rows, places_of(s)), most = CEIL_DIV(2048, p->channels), taps = taps_of(s);
+  i32 *sums = scratch;
+  u8 *copy = (u8 *)(sums + most * p->channels);
+  for (Place at = place_at(s, row); row < end; row += most) {
+    i64 count = MIN(most, end - row);
+    for (i64 i = 0; i < count; i++, advance(s, &at)) {
+      i64 offset = at.image * s->batch_step;
+      int inside = lies_inside(&s->d, at.z, &offset) & lies_inside(&s->h, at.y, &offset) & lies_inside(&s->w, at.x, &offset);
+      if (!inside) copy_window(&p->image, &at, 0, p->channels, copy);
+      const u8 *x = inside ? p->image.x + offset : copy;
+      const i64 *offsets = inside ? j->inside : j->copied;
+      if (p->image.is_signed) filter_pixel(p, x, offsets, taps, sums + i * p->channels, 1);
+      else filter_pixel(p, x, offsets, taps, sums + i * p->channels, 0);
+    }
+    p->out.epilogue(p->out.args, (float *)sums, p->channels, row, count, 0, p->channels);
+  }
+}
+
+KERNEL(integer_depthwise, Depthwise) {
+  const Axis d = a->image.windows.d, h = a->image.windows.h, w = a->image.windows.w;
+  DepthwiseJob job;
+  job.p = a, job.rows = CEIL_DIV(65536, a->channels * taps_of(&a->image.windows));
+  for (i64 z = 0, tap = 0; z < d.kernel; z++)
+    for (i64 y = 0; y < h.kernel; y++)
+      for (i64 x = 0; x < w.kernel; x++, tap++) {
+        job.inside[tap] = z * d.dilation * d.step + y * h.dilation * h.step + x * w.dilation * w.step;
+        job.copied[tap] = tap * a->channels;
+      }
+  team->parallel(team, depthwise_task, &job, CEIL_DIV(places_of(&a->image.windows), job.rows));
+}

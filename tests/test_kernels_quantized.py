@@ -1,0 +1,265 @@
+"""The compiled path's quantized kernels. Integer results are checked against numpy, as onnxruntime's may saturate."""
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import assert_same, by_onnxruntime, by_reference, make_model, node, normal
+
+import onnxops
+from onnxops.engine import native, target
+
+BYTES = (np.uint8, np.int8)
+MICROSOFT = "com.microsoft"
+
+
+class Cases:
+    """Many nodes in one model, so that they share a compile."""
+
+    def __init__(self):
+        self.nodes, self.feeds, self.weights, self.outputs = [], {}, {}, []
+
+    def feed(self, array):
+        self.feeds[name := f"x{len(self.feeds)}"] = array
+        return name
+
+    def add(self, op, *inputs, outputs=1, keep=True, **attrs):
+        """Arrays become initializers."""
+        names = [one if isinstance(one, str) else f"w{len(self.nodes)}_{at}" for at, one in enumerate(inputs)]
+        self.weights |= {name: np.asarray(one) for name, one in zip(names, inputs) if not isinstance(one, str)}
+        results = [f"y{len(self.nodes)}_{at}" for at in range(outputs)]
+        self.nodes.append(node(op, names, results, **attrs))
+        self.outputs += results if keep else []
+        return results[0] if outputs == 1 else results
+
+    def model(self):
+        return make_model(self.nodes, self.feeds, self.outputs, self.weights, {"": 21}, dynamic=True)
+
+    def check(self, want=by_onnxruntime, run=None, **tolerances):
+        """Also checks that our own kernels did all the work."""
+        run = run or onnxops.load(self.model())
+        want = want(self.model(), self.feeds) if callable(want) else want
+        for (name, got), expected in zip(run.arrays(self.feeds).items(), want, strict=True):
+            assert_same(got, expected, what=name, **tolerances)
+        assert set(run.report().placement) == {"compiled"}
+        assert not any(kernel.name.startswith("tinygrad") for kernel in run.report().kernels)
+        return run
+
+
+def integers(dtype, *shape, spread=None, seed=0):
+    """Over the whole range, or if `spread` is given, bell-shaped around its middle."""
+    rng, bounds = np.random.default_rng([seed, *shape]), np.iinfo(dtype)
+    if spread is None:
+        return rng.integers(bounds.min, bounds.max, shape, dtype, endpoint=True)
+    return rng.normal((bounds.min + bounds.max) / 2, spread, shape).clip(bounds.min, bounds.max).astype(dtype)
+
+
+def middle(dtype, *shape):
+    return np.full(shape, 128 if dtype == np.uint8 else 0, dtype)
+
+
+def scales(*shape, around=0.02, seed=0):
+    return np.asarray(around * np.exp(0.3 * normal(*shape, seed=seed)), np.float32)
+
+
+def powers(*shape, around=-5):
+    """Scales that round nothing, so that the order of the arithmetic cannot move a tie."""
+    return np.asarray(np.exp2(around + integers(np.uint8, *shape) % 2.0), np.float32)
+
+
+@pytest.fixture(params=["host", "portable", "avx512", "avx512-vnni", "neon-dot"])
+def any_target(request, monkeypatch):
+    """Other CPUs' tiles and packing, with plain C in place of their instructions."""
+    if request.param != "host":
+        chosen = next(one for one in (*target.X86, *target.ARM, target.PORTABLE) if one.name == request.param)
+        monkeypatch.setattr(target, "host", lambda: replace(chosen, flags=()))
+
+
+def test_quantize_rounds_ties_to_even_and_saturates():
+    cases, edges = Cases(), np.float32([0.5, 1.5, 2.5, -0.5, -1.5, 127.5, 254.5, 32766.5, 5e6, -5e6, -2e7, 1e30, -1e30])
+    x = np.concatenate([edges, [np.inf, -np.inf, np.nan], normal(70) * 100], dtype=np.float32)
+    want = []
+    for dtype, scale in itertools.product((*BYTES, np.uint16, np.int16), np.float32([1, 0.3])):
+        cases.add("QuantizeLinear", cases.feed(x), scale, dtype(3))
+        bounds = np.iinfo(dtype)
+        want.append(np.nan_to_num(np.rint(x / scale) + 3, nan=bounds.min).clip(bounds.min, bounds.max).astype(dtype))
+    cases.check(want)
+
+
+def test_scales_for_each_slice_and_block():
+    cases = Cases()
+    for shape, attrs in [((), {}), ((10,), dict(axis=1)), ((37,), dict(axis=-1)), ((2, 3, 37), dict(axis=1, block_size=4)),
+                         ((2, 10, 5), dict(axis=2, block_size=8))]:
+        for dtype in (np.uint8, np.int16):
+            parameters = scales(*shape), integers(dtype, *shape, spread=9)
+            quantized = cases.add("QuantizeLinear", cases.feed(normal(2, 10, 37)), *parameters, **attrs)
+            cases.add("DequantizeLinear", quantized, *parameters, **attrs)
+    cases.add("DequantizeLinear", cases.feed(integers(np.int32, 3, 5)), scales(5))
+    cases.check(rtol=0, atol=0)
+
+
+def test_dynamic_quantize():
+    cases = Cases()
+    for x in (normal(3, 7), normal(70001), np.abs(normal(9)), -np.abs(normal(9)), np.zeros(5, np.float32)):
+        cases.add("DynamicQuantizeLinear", cases.feed(x), outputs=3)
+    run = cases.check(rtol=0, atol=0)
+    for poison in (np.nan, -np.nan):
+        assert np.isnan(run.arrays(cases.feeds | {"x0": np.float32([[1, poison, -2]] * 2)})["y0_1"])
+
+
+def test_integer_products_are_exact(any_target):
+    cases, want = Cases(), []
+
+    def add(a, b, a_zero, b_zero):
+        cases.add("MatMulInteger", cases.feed(a), b, cases.feed(np.asarray(a_zero)), b_zero)
+        want.append(((a.astype(np.int64) - a_zero) @ (b.astype(np.int64) - b_zero)).astype(np.int32))
+
+    for left, right in itertools.product(BYTES, BYTES):
+        for m, k, n in [(1, 1, 1), (13, 67, 35), (50, 256, 130)]:
+            add(integers(left, m, k), integers(right, k, n), integers(left), integers(right, n))
+        for a, b in itertools.product(("min", "max"), repeat=2):
+            low, high = (getattr(np.iinfo(right), name) for name in (b, "min" if b == "max" else "max"))
+            add(np.full((2, 70), getattr(np.iinfo(left), a), left), np.full((70, 3), low, right), left(0), right(high))
+    for m, spread in enumerate((2, 6, 10, 15, 25, 40), 2):  # from the longest 16-bit runs to the shortest
+        largest = np.where(integers(np.uint8, m, 404) < 20, 0, 255).astype(np.uint8)
+        add(largest, integers(np.int8, 404, 70, spread=spread), np.uint8(7), np.int8(0))
+    add(integers(np.uint8, 2, 3, 8), integers(np.int8, 8, 1100), np.uint8(1), np.int8(0))
+    add(integers(np.uint8, 8), integers(np.int8, 8, 5), np.uint8(1), np.int8(0))
+    add(integers(np.uint8, 0, 8), integers(np.int8, 8, 5), np.uint8(1), np.int8(0))
+    cases.check(want)
+
+
+def test_integer_products_of_two_inputs():
+    cases, a, b = Cases(), np.full((2, 3, 258), 255, np.uint8), np.full((2, 258, 5), -128, np.int8)
+    cases.add("MatMulInteger", cases.feed(a), cases.feed(b), np.uint8(0), np.int8(127))
+    cases.add("MatMulInteger", cases.feed(integers(np.int8, 4, 9)), cases.feed(integers(np.int8, 9, 3)))
+    cases.check(by_reference)
+
+
+CONVOLUTIONS = [
+    ((2, 3, 17, 19), (20, 3, 7, 7), dict(strides=[2, 2], pads=[3, 3, 3, 3])),
+    ((1, 3, 9, 9), (5, 3, 3, 3), dict(auto_pad="SAME_UPPER", strides=[2, 2])),
+    ((2, 16, 6, 7), (33, 16, 3, 3), dict(pads=[1, 0, 2, 1], dilations=[2, 1])),
+    ((2, 16, 6, 7), (18, 8, 1, 1), dict(group=2)),
+    ((2, 12, 6, 7), (7, 12, 1, 1), dict(strides=[2, 3])),
+    ((1, 6, 4, 5), (6, 2, 1, 1), dict(group=3, pads=[1, 1, 1, 1])),
+    ((2, 75, 9, 8), (75, 1, 3, 3), dict(group=75, pads=[1, 1, 1, 1])),
+    ((1, 16, 12, 11), (16, 1, 5, 3), dict(group=16, pads=[2, 0, 1, 3], strides=[2, 2], dilations=[1, 2])),
+    ((1, 3, 6, 6), (6, 1, 3, 3), dict(group=3)),
+    ((3, 5, 40), (4, 5, 3), dict(pads=[4, 4], dilations=[3])),
+    ((1, 4, 4, 5, 6), (3, 4, 2, 3, 2), dict(pads=[1, 1, 0, 0, 1, 1])),
+]
+
+
+def test_integer_convolutions_are_exact(any_target):
+    cases, in_floats = Cases(), Cases()
+    for at, ((x_shape, w_shape, attrs), left) in enumerate(itertools.product(CONVOLUTIONS, BYTES)):
+        right = BYTES[at // 2 % 2]
+        x, w, x_zero, w_zero = integers(left, *x_shape), integers(right, *w_shape), left(99), integers(right, w_shape[0])
+        cases.add("ConvInteger", cases.feed(x), w, x_zero, w_zero, **attrs)
+        in_floats.add("Conv", in_floats.feed(x - np.float32(x_zero)), (w.T - np.float32(w_zero)).T, **attrs)
+    cases.check([sums.astype(np.int32) for sums in by_onnxruntime(in_floats.model(), in_floats.feeds)])
+
+
+def test_qlinear_ops():
+    cases = Cases()
+    for dtype in BYTES:
+        x, y = (powers(), middle(dtype) + 3), (powers(around=-2), middle(dtype))
+        for x_shape, w_shape, attrs in CONVOLUTIONS[2], CONVOLUTIONS[6]:
+            w = integers(np.int8, *w_shape, spread=15).clip(-63, 63), powers(w_shape[0]), middle(np.int8, w_shape[0])
+            cases.add("QLinearConv", cases.feed(integers(dtype, *x_shape)), *x, *w, *y,
+                      integers(np.int16, w_shape[0]).astype(np.int32), **attrs)
+        a, b = cases.feed(integers(dtype, 2, 5, 30)), integers(np.int8, 30, 21) // 2
+        cases.add("QLinearMatMul", a, *x, b, powers(21), middle(np.int8, 21), *y)
+        cases.add("QLinearMatMul", a, *x, cases.feed(b), powers(), middle(np.int8), *y)
+    cases.check()
+
+
+def qdq_network(dtype):
+    cases = Cases()
+
+    def step(op, *inputs, **attrs):
+        return cases.add(op, *inputs, keep=False, **attrs)
+
+    def rounded(x, around=-3):
+        parameters = powers(around=around), middle(dtype) + 5
+        return step("DequantizeLinear", step("QuantizeLinear", x, *parameters), *parameters)
+
+    def weight(*shape, axis=0):
+        return step("DequantizeLinear", integers(np.int8, *shape, spread=30), powers(shape[axis], around=-8),
+                    middle(np.int8, shape[axis]), axis=axis)
+
+    x = rounded(cases.feed(normal(2, 3, 12, 13)), -5)
+    bias = step("DequantizeLinear", integers(np.int8, 16).astype(np.int32), powers(16), axis=0)
+    x = rounded(step("Relu", step("Conv", x, weight(16, 3, 3, 3), bias, pads=[1] * 4)))
+    x = rounded(step("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2]))
+    y = rounded(step("Conv", x, weight(16, 1, 3, 3), group=16, pads=[1] * 4))
+    x = rounded(step("Add", x, rounded(step("Conv", y, weight(16, 16, 1, 1)))))
+    rows = rounded(step("Reshape", step("Transpose", x, perm=[0, 2, 3, 1]), np.int64([-1, 16])))
+    cases.add("Gemm", rows, weight(9, 16), powers(9), transB=1)
+    cases.add("MatMul", rows, weight(16, 7, axis=1))
+    cases.add("MatMul", rows, weight(16, 16, axis=0))  # scales along the depth cannot leave the sum
+    table = step("DequantizeLinear", integers(dtype, 50, 9), powers(), middle(dtype))
+    cases.add("Gather", table, cases.feed(np.int64([[3, -1], [0, 49]])))
+    return cases
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+def test_qdq_graphs_run_on_integers_and_follow_new_shapes_and_weights(dtype):
+    cases = qdq_network(dtype)
+    run = cases.check(rtol=0, atol=0)
+    wanted = {"integer conv": 3, "integer product": 2, "integer max pool": 1, "gather before dequantize": 1}
+    assert wanted.items() <= run.report().fusions.items()
+    cases.feeds["x0"] = normal(3, 3, 9, 16)
+    cases.check(run=run, rtol=0, atol=0)
+    for name, old in cases.weights.items():  # negative scales also turn the pool's order round
+        if old.dtype == np.float32 or old.itemsize == 1:
+            cases.weights[name] = np.asarray(old * -2 if old.dtype == np.float32 else old ^ 21, old.dtype)
+    run.update_weights(cases.weights)
+    cases.check(run=run, rtol=0, atol=0)
+    assert run.report().compiles == 1
+
+
+def add_n_bits(cases, x, n, bits=4, block=32, zeros=None, bias=False, **attrs):
+    """Adds a MatMulNBits, and returns its exact result."""
+    k = x.shape[-1]
+    blocks, shifts = -(-k // block), np.arange(0, 8, bits)
+    codes, factors = integers(np.uint8, n, blocks, block * bits // 8), normal(n, blocks).astype(x.dtype) / 2**bits
+
+    def fields(packed):
+        return (packed[..., None] >> shifts & 2**bits - 1).reshape(*packed.shape[:-1], -1)
+
+    stored, zero = "", 2 ** (bits - 1)
+    if zeros:
+        stored = integers(np.uint8, n, -(-blocks * bits // 8)) if zeros == "packed" else normal(n, blocks, seed=1) + zero
+        zero = (fields(stored)[:, :blocks] if zeros == "packed" else stored)[..., None]
+    cases.add("MatMulNBits", cases.feed(x), codes, factors, stored, "", normal(n) if bias else "", domain=MICROSOFT,
+              K=k, N=n, bits=bits, block_size=block, **attrs)
+    w = ((fields(codes) - zero) * factors[..., None].astype(float)).reshape(n, -1)[:, :k]
+    return (x @ w.T + (normal(n) if bias else 0)).astype(x.dtype)
+
+
+@pytest.mark.parametrize(("bits", "zeros"), [(4, None), (4, "packed"), (8, "float"), (2, "packed")])
+def test_n_bit_products(bits, zeros):
+    cases = Cases()
+    shapes = itertools.product((0, 1, 2, 3, 4, 5, 31), [(16, 1, 16), (75, 37, 32), (300, 130, 128)])
+    cases.check([add_n_bits(cases, normal(m, k), n, bits, block, zeros, bias=m % 2) for m, (k, n, block) in shapes],
+                atol=1e-4)
+
+
+def test_n_bit_products_follow_new_lengths_and_weights(any_target):
+    cases = Cases()
+    run = cases.check([add_n_bits(cases, normal(2, 7, 100), 70, zeros="packed")], atol=1e-4)
+    cases.weights = {name: np.roll(old, 1) for name, old in cases.weights.items()}
+    run.update_weights(cases.weights)
+    for shape in [(1, 1), (1, 3), (3, 9)]:
+        cases.feeds["x0"] = normal(*shape, 100)
+        cases.check(run=run, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["avx512-vnni", "avx512", "neon-dot", "neon"])
+def test_the_instructions_of_other_cpus_assemble(name):
+    chosen = next(one for one in (*target.X86, *target.ARM) if one.name == name)
+    triple = "x86_64-linux-gnu" if chosen in target.X86 else "aarch64-linux-gnu"
+    unit = native.Unit.of("integer", DOT=int("-" in name), SIGNED_DOT=int(name == "neon-dot"))
+    assert native.build(unit, replace(chosen, flags=(*chosen.flags, f"--target={triple}")), link=False)[:4] == b"\x7fELF"
