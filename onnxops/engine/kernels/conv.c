@@ -2,31 +2,37 @@
 #include "gemm.h"
 #include "window.h"
 
-/* `channels` and `filters` are those of one group. */
+/* `channels` and `filters` are those of one group. `zeros` is as long as a whole pixel. */
 typedef struct { Windows windows; i64 groups, channels, filters; const float *x, *zeros; const weight *w; Output out; } Conv;
-typedef struct { const Conv *p; Grid grid; } ConvJob;
+typedef struct { const Conv *p; i64 bundle; Grid grid; } ConvJob;  /* a task takes a block of `bundle` groups */
 
 static void conv_task(const void *job, i64 index, void *scratch) {
-  const Conv *p = ((const ConvJob *)job)->p;
-  Block block = block_of(&((const ConvJob *)job)->grid, index / p->groups);
-  i64 group = index % p->groups, taps = taps_of(&p->windows), column = group * p->filters + block.column;
-  const weight *w = p->w + (group * CEIL_DIV(p->filters, NR) * NR + block.column) * taps * p->channels;
-  const float **table = scratch;
+  const ConvJob *j = job;
+  const Conv *p = j->p;
+  i64 bundles = CEIL_DIV(p->groups, j->bundle), first = index % bundles * j->bundle, end = MIN(first + j->bundle, p->groups);
+  i64 taps = taps_of(&p->windows), channels = p->channels, most = SCRATCH_BYTES / (taps * MR * sizeof(float *)) * MR;
+  Block block = block_of(&j->grid, index / bundles);
   Place at = place_at(&p->windows, block.row);
-  i64 most = SCRATCH_BYTES / (taps * MR * sizeof *table) * MR;
+  const float **table = scratch;
   for (i64 done = 0; done < block.rows; done += most) {
-    i64 rows = MIN(most, block.rows - done);
+    i64 rows = MIN(most, block.rows - done), entries = tile_count(rows) * taps * MR;
     for (i64 tile = 0; tile < tile_count(rows); tile++)
-      point_at_windows(&p->windows, p->x + group * p->channels, p->zeros, &at,
+      point_at_windows(&p->windows, p->x + first * channels, p->zeros, &at,
                        tile_start(rows, tile + 1) - tile_start(rows, tile), table + tile * taps * MR, MR);
-    multiply(table, rows, taps, p->channels, w, block.columns, &p->out, block.row + done, column);
+    for (i64 group = first; group < end; group++) {
+      if (group > first) for (i64 i = 0; i < entries; i++) table[i] += channels;
+      multiply(table, rows, taps, channels, p->w + (group * CEIL_DIV(p->filters, NR) * NR + block.column) * taps * channels,
+               block.columns, &p->out, block.row + done, group * p->filters + block.column);
+    }
   }
-  finish(&p->out, block.row, block.rows, column, block.columns);
+  finish(&p->out, block.row, block.rows, first * p->filters + block.column, (end - first) * block.columns);
 }
 
 KERNEL(conv, Conv) {
-  i64 m = places_of(&a->windows);
+  i64 m = places_of(&a->windows), bundle = MIN(MAX(64 / a->filters, 1), a->groups), bundles = CEIL_DIV(a->groups, bundle);
   if (!m) return;
-  ConvJob job = {a, cut(m, a->filters, taps_of(&a->windows) * a->channels, a->channels, CEIL_DIV(team->threads, a->groups))};
-  team->parallel(team, conv_task, &job, job.grid.down * job.grid.across * a->groups);
+  ConvJob job = {a, bundle, cut(m, a->filters, taps_of(&a->windows) * a->channels * bundle, a->channels * bundle,
+                                CEIL_DIV(team->threads, bundles))};
+  if (bundle > 1) job.grid.columns = a->filters, job.grid.across = 1;
+  team->parallel(team, conv_task, &job, job.grid.down * job.grid.across * bundles);
 }

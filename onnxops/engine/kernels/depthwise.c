@@ -6,17 +6,28 @@ enum { PLACES = 6, SPAN = 2 * LANES };  /* a tile; the weights are in panels of 
 typedef struct { Windows windows; i64 channels; const float *x, *zeros, *w; Output out; } Depthwise;
 typedef struct { const Depthwise *p; i64 rows; } DepthwiseJob;
 
+#define EACH UNROLL for (int i = 0; i < PLACES; i++) UNROLL for (int v = 0; v < vectors; v++)
+
 /* `vectors` vectors of n channels each, from `column` on. */
 INLINE void tile(const Depthwise *p, const float *const *table, i64 taps, i64 row, i64 count, i64 column,
                  const int vectors, i64 n) {
   const float *w = p->w + column / SPAN * SPAN * taps + column % SPAN;
   vec sums[PLACES][2] = {0};
   _Pragma("nounroll") for (const float *end = w + taps * SPAN; w < end; w += SPAN, table += PLACES)
-    UNROLL for (int i = 0; i < PLACES; i++) UNROLL for (int v = 0; v < vectors; v++)
-      sums[i][v] += load_first(table[i] + column + v * LANES, n) * load(w + v * LANES);
+    EACH sums[i][v] += load_first(table[i] + column + v * LANES, n) * load(w + v * LANES);
   const Output out = p->out;
-  UNROLL for (int i = 0; i < PLACES; i++) UNROLL for (int v = 0; v < vectors; v++)
-    if (i < count) emit(&out, row + i, column + v * LANES, sums[i][v], n);
+  i64 ahead = column + PLACES * p->windows.w.stride * p->windows.w.step;  /* the next tile's last tap is new to the cache */
+  UNROLL for (int i = 0; i < PLACES; i++) __builtin_prefetch(table[i - PLACES] + ahead);
+  if (out.bias) EACH sums[i][v] += load_first(out.bias + column + v * LANES, n);
+  if (out.residual) EACH if (i < count)
+    sums[i][v] += load_first(out.residual + (row + i) * out.residual_stride + column + v * LANES, n);
+  if (out.relu) EACH sums[i][v] = larger((vec){0}, sums[i][v]);
+  float *y = out.data + row * out.stride + column;
+  UNROLL for (int i = 0; i < PLACES; i++, y += out.stride) {
+    if (i == count) return;
+    UNROLL for (int v = 0; v < vectors; v++) store_first(y + v * LANES, sums[i][v], n);
+    __builtin_prefetch(y + PLACES * out.stride, 1);
+  }
 }
 
 static void depthwise_task(const void *job, i64 index, void *scratch) {

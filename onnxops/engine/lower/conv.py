@@ -54,9 +54,11 @@ def conv_transpose(t: Tracer, x: View, w: View, bias: View | None = None, *, gro
         if all(plain.kernel for _, _, plain in runs):
             y = _convolve(t, x, _phase_weights(t, w, group, [taps for _, taps, _ in runs]), group,
                           tuple(plain for _, _, plain in runs))
-            y = y.reshape((*y.shape[:-1], group, *(len(phases) for phases, _, _ in runs), w.shape[1]))
+            counts = [len(phases) for phases, _, _ in runs]
+            repeated = t.Expand(t.Reshape(bias, [group, 1, -1]), [1, math.prod(counts), 1])
+            y = t.Add(y, t.Reshape(repeated, [-1])).reshape((*y.shape[:-1], group, *counts, w.shape[1]))
             y = y.permute([0, *(a for at in range(rank) for a in (1 + at, rank + 2 + at)), rank + 1, -1])
-            t.map(load(t.Add(y, t.Reshape(bias, [group, -1]))), place.reshape(y.shape))
+            t.map(load(y), place.reshape(y.shape))
         else:
             t.map(load(bias.expand(place.shape)), place)
     out = out.reshape((x.shape[0], *(count * axis.stride for count, axis in zip(periods, window)), filters))
@@ -129,7 +131,7 @@ def _convolve(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
     matrices = t.Reshape(matrices, [group, -1, filters // group])
     packed, unit = pack(t, matrices, "conv") if t.key(w) else (_panels(t, matrices, t.target.panel), Unit("conv"))
     t.call(unit, "conv", dict(windows=windows(x, window), groups=group, channels=channels, filters=filters // group, x=x,
-                              zeros=t.ConstantOfShape([channels]), w=packed, out=Output(out, fused=True)),
+                              zeros=t.ConstantOfShape([channels * group]), w=packed, out=Output(out, fused=True)),
            flops=2 * out.size * (w.size // filters))
     return out
 
