@@ -1,7 +1,9 @@
 # Each target sets up what it needs in a virtual environment in this folder.
 PYTHON ?= python3
 # make test DEVICE=CL ARGS="-k parse"; make conformance ARGS="--path walk conv"; make fuzz ARGS="--count 500"
+# make bench ZOO=/data/models ARGS="steady minilm"
 DEVICE ?=
+ZOO ?=
 ARGS ?=
 
 .PHONY: demo test test-embed lint conformance fuzz bench
@@ -26,7 +28,7 @@ fuzz: .venv/installed-test
 	.venv/bin/python tests/fuzz.py $(ARGS)
 
 bench: .venv-bench/installed
-	.venv-bench/bin/python benchmarks/run.py $(ARGS)
+	.venv-bench/bin/python benchmarks/run.py $(if $(DEVICE),--device $(DEVICE)) $(if $(ZOO),--zoo "$(ZOO)") $(ARGS)
 
 .venv/installed: setup.cfg
 	$(PYTHON) -m venv .venv

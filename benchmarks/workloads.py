@@ -1,0 +1,70 @@
+"""What a worker of `onnxops bench` does besides repeating one call. Each function takes that worker's `Bench`."""
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Values = dict[str, np.ndarray]
+
+
+def timed(function: Callable[[Any], Any], argument: Any) -> tuple[float, Any]:
+    began = time.perf_counter()
+    result = function(argument)
+    return time.perf_counter() - began, result
+
+
+def encode(bench: Any, sentences: list[Values]) -> tuple[float, list[Values]]:
+    """Runs each sentence once. Returns the time and the outputs."""
+    seconds, results = 0.0, []
+    for feeds in sentences:
+        took, outputs = timed(bench.call, feeds)
+        seconds += took
+        results.append({name: value.copy() for name, value in outputs.items()})  # an engine may reuse what is let go
+    return seconds, results
+
+
+def decode(bench: Any, count: int) -> tuple[float, list[Values]]:
+    """Decodes `count` more tokens greedily, starting from the worker's inputs. Returns the time and the tokens."""
+    began, tokens = time.perf_counter(), []
+    for _ in range(count):
+        outputs = bench.call(bench.feeds)
+        token = outputs["logits"][:, -1:].argmax(-1)
+        length = bench.feeds["attention_mask"].shape[1]
+        pasts = {name: outputs[name.replace("past_key_values", "present")] for name in bench.feeds if "past" in name}
+        bench.feeds = {"input_ids": token, "attention_mask": np.ones((1, length + 1), np.int64),
+                       "position_ids": np.array([[length]], np.int64), **pasts}
+        tokens.append({"token": token})
+    return time.perf_counter() - began, tokens
+
+
+def tensor_cost(bench: Any, calls: int) -> float:
+    """What `run(...)` spends outside the `run.arrays` that it calls, for each output.
+
+    The difference between two calls would be lost in the noise of a large model.
+    """
+    arrays, inside, costs = bench.model.arrays, [0.0], []
+
+    def timed_arrays(inputs: Values, **options: Any) -> Values:
+        inside[0], outputs = timed(lambda inputs: arrays(inputs, **options), inputs)
+        return outputs
+
+    bench.model.arrays = timed_arrays
+    for _ in range(calls):
+        seconds, outputs = timed(bench.model, bench.feeds)
+        costs.append((seconds - inside[0]) / len(outputs))
+    return float(np.median(costs))
+
+
+def update_weights(bench: Any, path: str) -> tuple[float, Values, Values]:
+    """Times a change of every weight, with the next call. Returns that call's outputs, and those once it is undone."""
+    import onnx
+
+    old = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer}
+    new = {name: array * np.float32(0.99) if array.dtype == np.float32 else array for name, array in old.items()}
+    updating, _ = timed(bench.model.update_weights, new)
+    calling, changed = timed(bench.call, bench.feeds)
+    bench.model.update_weights(old)
+    return updating + calling, changed, bench.call(bench.feeds)
