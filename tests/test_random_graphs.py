@@ -4,11 +4,13 @@ import os
 import numpy as np
 import pytest
 from batches import pick
+from onnx import ValueInfoProto, helper
 from support import check, ints, make_model, node
 
-COUNT = int(os.environ.get("TEST_GRAPHS", 6))
-WALK_EVERY = 20  # the walk compiles its kernels again for each shape
-SIZES = [{"n": 3, "m": 5}, {"n": 1, "m": 4}, {"n": 6, "m": 1}, {"n": 2, "m": 19}]
+COUNT = int(os.environ.get("TEST_GRAPHS", 16))
+WALK_EVERY = 100  # the walk compiles its kernels again for each shape
+SIZES = [{"n": 3, "m": 5}, {"n": 1, "m": 4}, {"n": 6, "m": 1}, {"n": 2, "m": 19}, {"n": 1, "m": 1},
+         {"n": 4, "m": 4}, {"n": 7, "m": 37}]
 
 
 class RandomGraph:
@@ -19,12 +21,14 @@ class RandomGraph:
         self.inputs = {"a": ("n", "m", pick(self.rng, [3, 8, 17])), "b": ("n", 1, "m"), "c": ("m", 4)}
         self.shapes, self.nodes, self.weights = dict(self.inputs), [], {}
         steps = [self.unary, self.binary, self.binary, self.where, self.reduce, self.softmax, self.transpose,
-                 self.reshape, self.slice, self.concat, self.expand, self.matmul]
-        while len(self.nodes) < 10:
+                 self.reshape, self.slice, self.concat, self.expand, self.matmul, self.matmul, self.transpose,
+                 self.split, self.pad, self.gather, self.scatter, self.cumsum, self.top_k, self.normalize,
+                 self.attention, self.regroup, self.positions, self.convolve, self.recur, self.branch]
+        while len(self.nodes) < 16:
             x = pick(self.rng, [*self.shapes, *list(self.shapes)[-1:] * len(self.shapes)])
             pick(self.rng, steps)(x, self.shapes[x], int(self.rng.integers(len(self.shapes[x]))))
         read = {name for made in self.nodes for name in made.input}
-        self.outputs = [made.output[0] for made in self.nodes if made.output[0] not in read]
+        self.outputs = [name for name in self.shapes if name not in read and name not in self.inputs]
 
     def add(self, op, inputs, shape, **attrs):
         name = f"v{len(self.nodes)}"
@@ -45,7 +49,7 @@ class RandomGraph:
         """A value or a new weight that broadcasts to `shape`."""
         fitting = [name for name, other in self.shapes.items() if len(other) <= len(shape)
                    and all(size in (1, full) for size, full in zip(other[::-1], shape[::-1]))]
-        if self.rng.random() < 0.7:
+        if fitting and self.rng.random() < 0.7:
             return pick(self.rng, fitting)
         return self.weight([size if isinstance(size, int) else 1 for size in shape[self.rng.integers(len(shape)):]])
 
@@ -98,6 +102,77 @@ class RandomGraph:
         elif len(shape) > 1:
             flipped = self.add("Transpose", [x], None, perm=[*range(len(shape) - 2), len(shape) - 1, len(shape) - 2])
             self.add("MatMul", [x, flipped], [*shape[:-1], shape[-2]])
+
+    def size(self, x, axis):
+        return self.add("Shape", [x], None, start=axis, end=axis + 1)
+
+    def split(self, x, shape, axis):
+        doubled = self.add("Tile", [x, self.constant(ints(*(1 + (a == axis) for a in range(len(shape)))))], None)
+        self.nodes.append(node("Split", [self.add("Sin", [doubled], None)], [f"h{len(self.nodes)}", f"v{len(self.nodes)}"],
+                               axis=axis, num_outputs=2))
+        self.shapes[self.nodes[-1].output[1]] = shape
+
+    def pad(self, x, shape, axis):
+        self.add("Pad", [x, self.constant(ints(2, 1)), "", self.constant(ints(axis))],
+                 [*shape[:axis], f"({shape[axis]})+3", *shape[axis + 1:]], mode=pick(self.rng, ["constant", "edge"]))
+
+    def gather(self, x, shape, axis):
+        self.add("Gather", [x, self.constant(ints(-1, 0, 0))], [*shape[:axis], 3, *shape[axis + 1:]], axis=axis)
+
+    def scatter(self, x, shape, axis):
+        row = self.add("Gather", [self.add("Cos", [x], None), self.constant(ints(0))], None)
+        self.add("ScatterND", [x, self.constant(ints(-1).reshape(1, 1)), row], shape, reduction=pick(self.rng, ["none", "add"]))
+
+    def cumsum(self, x, shape, axis):
+        self.add("CumSum", [x, self.constant(np.array(axis))], shape, exclusive=int(self.rng.integers(2)),
+                 reverse=int(self.rng.integers(2)))
+
+    def top_k(self, x, shape, axis):
+        name = f"v{len(self.nodes) + 1}"
+        self.nodes.append(node("TopK", [x, self.size(x, axis)], [name, f"unused{name}"], axis=axis))
+        self.shapes[name] = shape
+
+    def normalize(self, x, shape, axis):
+        centred = self.add("Sub", [x, self.add("ReduceMean", [x, self.constant(ints(axis))], None)], None)
+        variance = self.add("ReduceMean", [self.add("Mul", [centred] * 2, None), self.constant(ints(axis))], None)
+        spread = self.add("Sqrt", [self.add("Add", [variance, self.constant(np.array(0.1, np.float32))], None)], None)
+        self.add("Div", [centred, spread], shape)
+
+    def attention(self, x, shape, axis):
+        if len(shape) > 1:
+            other = pick(self.rng, [name for name in self.shapes if self.shapes[name] == shape])
+            keys = self.add("Transpose", [other], None, perm=[*range(len(shape) - 2), len(shape) - 1, len(shape) - 2])
+            scores = self.add("MatMul", [self.add("Tanh", [x], None), keys], None)
+            masked = self.add("Add", [scores, self.partner((*shape[:-1], shape[-2]))], None)
+            self.add("MatMul", [self.add("Softmax", [masked], None), other], shape)
+
+    def regroup(self, x, shape, axis):
+        flat = self.add(pick(self.rng, ["Sigmoid", "Neg"]), [self.add("Flatten", [x], None, axis=axis)], None)
+        self.add("Reshape", [flat, self.add("Shape", [x], None)], shape)
+
+    def positions(self, x, shape, axis):
+        end = self.add("Squeeze", [self.size(x, len(shape) - 1)], None)
+        steps = self.add("Range", [self.constant(np.array(0)), end, self.constant(np.array(1))], None)
+        self.add("Add", [x, self.add("Cos", [self.add("Cast", [steps], None, to=1)], None)], shape)
+
+    def convolve(self, x, shape, axis):
+        if len(shape) in (3, 4) and isinstance(shape[1], int):
+            filters, size = pick(self.rng, [5, 16, 24]), pick(self.rng, [1, 3])
+            kernel = self.weight((filters, shape[1], *[size] * (len(shape) - 2)))
+            self.add("Conv", [x, kernel, self.weight((filters,))], [shape[0], filters, *shape[2:]], auto_pad="SAME_UPPER")
+
+    def recur(self, x, shape, axis):
+        if len(shape) == 3 and isinstance(shape[2], int):
+            op, gates = pick(self.rng, [("LSTM", 4), ("GRU", 3)])
+            weights = [self.weight((2, gates * 5, shape[2])), self.weight((2, gates * 5, 5)), self.weight((2, gates * 10))]
+            self.add(op, [x, *weights], [shape[0], 2, shape[1], 5], hidden_size=5, direction="bidirectional")
+
+    def branch(self, x, shape, axis):
+        long = self.add("Greater", [self.size(x, axis), self.constant(ints(3))], None)
+        names = [f"{side}{len(self.nodes)}" for side in ("then", "else")]
+        bodies = {f"{name[:4]}_branch": helper.make_graph([node(op, [x], name)], name, [], [ValueInfoProto(name=name)])
+                  for name, op in zip(names, ["Tanh", "Relu"])}
+        self.add("If", [long], shape, **bodies)
 
     def feeds(self, sizes):
         return {name: self.rng.uniform(-1, 1, [sizes.get(size, size) for size in shape]).astype(np.float32)

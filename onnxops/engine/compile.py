@@ -53,6 +53,9 @@ def _stage(nodes: Sequence[Node], outputs: Sequence[str], constants: Mapping[str
 def make_plan(t: Tracer) -> Plan:
     stage = t.stage
     values, host, later, count = _trace(t)
+    if merged := t.with_equal_variables_merged():
+        t = merged
+        values, host, later, count = _trace(t)
     made = {name for node in host for name in node.outputs}
     on_host = [name for node in host for name in node.reads]
     wanted = [name for name in dict.fromkeys([*_free(later, stage.outputs), *on_host]) if name not in made]

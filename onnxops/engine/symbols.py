@@ -24,6 +24,7 @@ class Symbols:
         self._lines: dict[str, None] = {}
         self._atoms: dict[str, Dim] = {}
         self._interned: dict[frozenset[Any], Sym] = {}
+        self.equal: dict[Sym, tuple[Sym, Dim]] = {}  # the pairs that a guard holds equal, by their difference
 
     def atom(self, formula: str, hint: int, signed: bool) -> Dim:
         if formula not in self._atoms:
@@ -67,6 +68,8 @@ def _comparison(holds: str, fails: str, test: Callable[[int, int], bool]) -> Cal
             lowest = gap.terms.get((), 0)
             if gap.signed or test(lowest, 0) != test(lowest + 1, 0):
                 self.symbols.guard(f"{formula(gap)} {holds if result else fails} 0")
+                if (holds if result else fails) == "==":
+                    self.symbols.equal[gap] = self.symbols.equal[-gap] = (self, other)  # type: ignore[index]
         return result
     return compare
 
@@ -173,6 +176,12 @@ def formula(value: Dim) -> str:
 def same(a: Dim, b: Dim) -> bool:
     """Whether the two are equal in every call. This records no guard."""
     return a is b or not isinstance(a, Sym) and not isinstance(b, Sym) and a == b
+
+
+def known_equal(a: Dim, b: Dim) -> bool:
+    """As `same`, but it also goes by the guards so far."""
+    gap = a - b
+    return gap in gap.symbols.equal if isinstance(gap, Sym) else gap == 0
 
 
 def all_same(a: Sequence[Dim], b: Sequence[Dim]) -> bool:

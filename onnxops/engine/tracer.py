@@ -62,6 +62,24 @@ class Tracer(Emitter):
         self.inputs: dict[str, Input] = {}
         self._operators, self._standard = operators, Operators()
         self._labelled: dict[tuple[str, int], Dim] = {}
+        self._merged: dict[tuple[str, int], tuple[str, int] | None] = {}  # None: it stays as it is now
+
+    def with_equal_variables_merged(self) -> Tracer | None:
+        """A fresh tracer, if this one found that variables must be equal. Knowing so from the start, more fuses."""
+        fresh = Tracer(self.stage, self.given, self.shape_like, self._operators, self.constants, self.target,
+                       self.precision, self.cache)
+        labels = {variable: label for label, variable in self._labelled.items()}
+        for a, b in self.symbols.equal.values():
+            if a in labels and (not isinstance(b, Sym) or b in labels):
+                first, second = fresh._merged_label(labels[a]), fresh._merged_label(labels[b] if isinstance(b, Sym) else None)
+                if first != second:
+                    fresh._merged[first or second] = second if first else None  # type: ignore[index]
+        return fresh if fresh._merged else None
+
+    def _merged_label(self, label: tuple[str, int] | None) -> tuple[str, int] | None:
+        while label in self._merged:
+            label = self._merged[label]  # type: ignore[index]
+        return label
 
     def input(self, name: str) -> View | Opaque:
         value = self.given[name]
@@ -78,15 +96,14 @@ class Tracer(Emitter):
         result: list[Dim] = []
         for index, value in enumerate(values):
             place = f"v[{list(self.inputs).index(name)}][{part}][{index}]"
-            label = hints[index] if len(hints) == len(values) else None
-            known = value if label == value else self._labelled.get((label, value))  # type: ignore[arg-type]
-            if known is None:
-                known = self.symbols.atom(place, value, signed=bool(part))
-                if isinstance(label, str):
-                    self._labelled[label, value] = known
+            expected = hints[index] if len(hints) == len(values) else None
+            own = expected if isinstance(expected, str) else repr((name, part, index))
+            label = None if expected == value else self._merged_label((own, value))
+            if label and label not in self._labelled:
+                self._labelled[label] = self.symbols.atom(place, value, signed=bool(part))
             else:
-                self.symbols.guard(f"{place} == {formula(known)}")
-            result.append(known)
+                self.symbols.guard(f"{place} == {formula(self._labelled[label] if label else value)}")
+            result.append(self._labelled[label] if label else value)
         return result
 
     def as_ints(self, value: Value) -> np.ndarray | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..dtypes import INT64
-from .symbols import Dim, all_same, ceil_div, hint, product, same
+from .symbols import Dim, all_same, ceil_div, hint, known_equal, product, same
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ class View:
     @property
     def whole(self) -> bool:
         """Whether it holds each element of its buffer once."""
-        return same(self.offset, 0) and self.dense_order() is not None and same(self.size, self.buffer.size)
+        return same(self.offset, 0) and known_equal(self.size, self.buffer.size) and self.dense_order() is not None
 
     def dense_order(self) -> list[int] | None:
         """Its `axes` from the outermost in memory, or None if it has gaps or repeats."""

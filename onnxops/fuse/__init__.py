@@ -9,12 +9,12 @@ import numpy as np
 
 from ..graph import Graph
 from ..registry import Operators
-from . import convolution, gelu, normalize, quantized
+from . import convolution, gelu, normalize, quantized, softmax
 from .clean import drop_dead, simplify
 from .facts import Facts
 from .pattern import rewrite
 
-RULES = (*normalize.RULES, *gelu.RULES, *convolution.RULES, *quantized.RULES)
+RULES = (*normalize.RULES, *softmax.RULES, *gelu.RULES, *convolution.RULES, *quantized.RULES)
 
 
 @dataclass(frozen=True)

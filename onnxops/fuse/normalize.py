@@ -26,16 +26,9 @@ def _quotient(numerator: Pattern, deviation: Pattern) -> Pattern:
     return Either(Call("Div", numerator, _root(variance)), Call("Mul", _inverse_root(variance), numerator))
 
 
-def _axes(match: Match, mean: str) -> tuple[int, ...]:
-    """The axes of a ReduceMean that keeps its dims. Empty if it does not, or if they are not known."""
-    node = match.node(match[mean])
-    axes = match.argument(node, 1, "axes")
-    return tuple(sorted(axes.ravel().tolist())) if axes is not None and node.attrs.get("keepdims", 1) else ()
-
-
 def _normalize(match: Match) -> str | None:
-    axes, epsilon = _axes(match, "variance"), match.value(match["epsilon"])
-    if not axes or any(_axes(match, mean) != axes for mean in ("mean", "other mean") if mean in match):
+    axes, epsilon = match.reduced_axes("variance"), match.value(match["epsilon"])
+    if not axes or any(match.reduced_axes(mean) != axes for mean in ("mean", "other mean") if mean in match):
         return None
     if epsilon is None or epsilon.size != 1 or epsilon.dtype.kind in "OU":
         return None

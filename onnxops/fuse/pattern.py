@@ -118,6 +118,12 @@ class Match:
         value = node.attrs.get(attribute, default)
         return None if value is None else np.asarray(value)
 
+    def reduced_axes(self, key: str) -> tuple[int, ...]:
+        """The axes of a reduction that keeps its dims. Empty if it does not, or if they are not known."""
+        node = self.node(self[key])
+        axes = self.argument(node, 1, "axes")
+        return tuple(sorted(axes.ravel().tolist())) if axes is not None and node.attrs.get("keepdims", 1) else ()
+
     def emit(self, op: str, *inputs: str | np.ndarray | list[int], domain: str = "", **attrs: Any) -> str:
         """Adds a node, and returns its output's name. Arrays and lists of ints become constants."""
         arrays = [np.array(one, np.int64) if isinstance(one, list) else one for one in inputs]

@@ -2,16 +2,18 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 from tinygrad import Tensor
 
-from .. import limits
+from .. import limits, tiny
 from ..consts import Const
 from ..dtypes import from_code
+from ..graph import Value
 from ..registry import host_op, op
 from .common import axis_of, in_float32
-from .either import beside, dtype_of, filled
+from .either import beside, both, dtype_of, filled
 from .patches import patches, shape_of
 from .window import sliding_window
 
@@ -61,21 +63,37 @@ def _fft(z: Tensor) -> Tensor:
     return _times(_conjugate(_fit(_fft(_conjugate(product)), n)), chirp)
 
 
-@op("DFT", since=20)
-@in_float32
-def dft(x: Tensor, dft_length: Const[int | None] = None, axis: Const[int] = -2, *, inverse: int = 0,
-        onesided: int = 0) -> Tensor:
+@both("DFT", since=20)
+def dft(x: Value, dft_length: Const[int | None] = None, axis: Const[int] = -2, *, inverse: int = 0,
+        onesided: int = 0) -> Value:
     axis = axis_of(axis, x.ndim)
     if x.shape[-1] not in (1, 2) or axis == x.ndim - 1:
         raise ValueError("the last axis must hold one real or two complex parts, and cannot be transformed")
     if onesided and x.shape[-1] != (2 if inverse else 1):
         raise ValueError(f"onesided needs {'complex' if inverse else 'real'} input")
-    z = x.transpose(axis, -2).pad((0, 2 - x.shape[-1]))
-    given = shape_of(z)[-2]
+    given = x.shape[axis]
     n = dft_length if dft_length is not None else 2 * (given - 1) if onesided and inverse else given
     if n < 1:
         raise ValueError(f"the transform's length must be positive, got {n}")
-    limits.check_allocation(64 * n)
+    limits.check_allocation(64 * n * max(math.prod(x.shape) // max(given, 1), 1))
+    if not isinstance(x, Tensor):
+        return _dft_array(x, n, axis, inverse, onesided)
+    if x.device == "CPU" and not tiny.must_stay_lazy():  # numpy's needs no compile for each length
+        return NotImplemented
+    return _dft_tensor(x, n, axis, inverse, onesided)
+
+
+def _dft_array(x: np.ndarray, n: int, axis: int, inverse: int, onesided: int) -> np.ndarray:
+    parts = x if x.dtype == np.float64 else x.astype(np.float32)
+    z = parts[..., 0] if x.shape[-1] == 1 else np.ascontiguousarray(parts).view(f"c{2 * parts.itemsize}")[..., 0]
+    transform: Any = [[np.fft.fft, np.fft.rfft], [np.fft.ifft, np.fft.irfft]][bool(inverse)][bool(onesided)]
+    z = transform(z, n, axis)
+    return np.stack([z] if inverse and onesided else [z.real, z.imag], -1).astype(x.dtype)
+
+
+@in_float32
+def _dft_tensor(x: Tensor, n: int, axis: int, inverse: int, onesided: int) -> Tensor:
+    z = x.transpose(axis, -2).pad((0, 2 - x.shape[-1]))
     if z.numel() == 0:
         z = filled(z, (*shape_of(z)[:-2], n, 2))
     elif not inverse:
@@ -90,9 +108,9 @@ def dft(x: Tensor, dft_length: Const[int | None] = None, axis: Const[int] = -2, 
     return z.transpose(axis, -2)
 
 
-@op("DFT", since=17)
-def dft_17(x: Tensor, dft_length: Const[int | None] = None, *, axis: int = 1, inverse: int = 0,
-           onesided: int = 0) -> Tensor:
+@both("DFT", since=17)
+def dft_17(x: Value, dft_length: Const[int | None] = None, *, axis: int = 1, inverse: int = 0,
+           onesided: int = 0) -> Value:
     return dft(x, dft_length, axis, inverse=inverse, onesided=onesided)
 
 
@@ -108,7 +126,9 @@ def stft(signal: Tensor, frame_step: Const[int], window: Tensor | None = None, f
         raise ValueError(f"the window has shape {window.shape}, and frame_length is {frame_length}")
     frames = patches(signal.transpose(1, 2), sliding_window([length], [frame_length], strides=[frame_step]))
     frames = frames if window is None else frames * window
-    return dft(frames.permute(0, 2, 3, 1).contiguous(), onesided=onesided)
+    if signal.shape[-1] not in ((1,) if onesided else (1, 2)):
+        raise ValueError("the last axis must hold one real part or, unless onesided, two complex ones")
+    return _dft_tensor(frames.permute(0, 2, 3, 1).contiguous(), frame_length, 2, 0, onesided)
 
 
 def _cosine_window(size: int, periodic: int, output_datatype: int, *coefficients: float) -> np.ndarray:

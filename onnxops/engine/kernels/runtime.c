@@ -144,10 +144,10 @@ typedef struct { i64 words, patches, data_offset; const i64 *table; const Patch 
 typedef struct { const Linked *plan; i64 threads; char *memory; i64 *times; const char *arrays[]; } Request;
 enum { SIZE, ADDRESS, ARRAY, TABLE, ARENA };
 
-/* Returns 0, or (the call's number + 1) << 32 | its fault. `memory` holds scratch, the table, then the arena. */
+/* Returns 0, or (the call's number + 1) << 32 | its fault. `memory` holds scratch, the arena, then the table. */
 EXPORT i64 replay(const Request *request, const i64 *sizes) {
   const Linked *plan = request->plan;
-  i64 *table = (i64 *)(request->memory + SCRATCH_BYTES), *arena = table + CEIL_DIV(plan->words, 8) * 8;
+  i64 *arena = (i64 *)(request->memory + SCRATCH_BYTES), *table = arena + sizes[0] / 8;
   memcpy(table, plan->table, plan->words * 8);
   for (const Patch *p = plan->patch; p < plan->patch + plan->patches; p++)
     table[p->word] += p->source == SIZE ? sizes[p->index] : p->source == ADDRESS ? plan->addresses[p->index]

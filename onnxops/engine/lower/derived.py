@@ -12,7 +12,7 @@ from ...ops.common import axis_of
 from ...ops.linalg import einsum_labels
 from ...ops.shape import broadcast_shapes
 from ..symbols import product
-from ..tracer import Tracer, lowers
+from ..tracer import NeedsHost, Tracer, lowers
 from ..views import View
 from .matmul import FLOATS
 
@@ -67,6 +67,11 @@ def stft(t: Tracer, signal: View, frame_step: Const[int], window: View | None = 
     matrix = t.literal(basis.reshape(length, -1).astype(FLOAT32))
     spectra = t.MatMul(t.Mul(frames, window) if window else frames, matrix)
     return spectra.reshape((*frames.shape[:2], *basis.shape[1:]))
+
+
+@lowers("DFT")
+def dft(t: Tracer, *inputs: View, **attrs: Any) -> Any:
+    raise NeedsHost  # numpy's FFT is quicker than generated kernels, and serves any length
 
 
 @lowers("OneHot", since=11)

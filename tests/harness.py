@@ -1,0 +1,72 @@
+"""Runs the compiled path under harder conditions. It reaches into the engine, as no public option should do this.
+
+TEST_TARGET picks the instruction set: one that this CPU has, or `wide`, which is AVX-512's tiles in plain C.
+TEST_GUARD is `after` or `before`: every buffer that a kernel sees then touches an unreadable page on that side.
+"""
+import ctypes
+import mmap
+import types
+
+import numpy as np
+
+from onnxops.engine import replay, target
+from onnxops.engine.constants import Constants
+
+PAGE, ROOM, ROOMS = mmap.PAGESIZE, 1 << 26, 512  # each temporary gets a room of address space to itself
+
+
+def install(target_name, guard):
+    if target_name:
+        known = {each.name: each for each in (*target.available(), target.Target("wide", 16, 32))}
+        target.host = lambda: known[target_name]
+    if guard:
+        _guard({"after": True, "before": False}[guard])
+
+
+def _forbid(address):
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), ctypes.c_size_t(PAGE), 0) == 0
+
+
+def _guard(after):
+    from onnxops.engine import assemble
+
+    def empty(shape, dtype):
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        room = -(-size // PAGE) * PAGE
+        memory = np.frombuffer(mmap.mmap(-1, room + 2 * PAGE, flags=mmap.MAP_PRIVATE), np.uint8)
+        _forbid(memory.ctypes.data)
+        _forbid(memory.ctypes.data + PAGE + room)
+        start = PAGE + (room - size) * after
+        memory[start:start + size] = 0xFF  # NaN, so that an element that is never written shows
+        return memory[start:start + size].view(dtype).reshape(shape)
+
+    def fenced(array):
+        copy = empty(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def place(steps, outside):
+        buffers = list(usual_place(steps, outside)[0])
+        assert len(buffers) <= ROOMS
+        return {buffer: (index + 1) * ROOM - PAGE - buffer.size * buffer.dtype.itemsize if after else index * ROOM + PAGE
+                for index, buffer in enumerate(buffers)}, len(buffers) * ROOM
+
+    class Workspace:
+        """Fresh for each call, so that its unreadable pages fit the plan."""
+
+        def __init__(self, size):
+            self.size, self.wasted = 1 << 62, 0
+            self._memory = mmap.mmap(-1, size + PAGE, flags=mmap.MAP_PRIVATE | 0x4000)  # MAP_NORESERVE
+            self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+            for index in range(size // ROOM):
+                _forbid(self.address + replay.SCRATCH_BYTES + ((index + 1) * ROOM - PAGE if after else index * ROOM))
+
+    def run(self, values, *args):
+        replay.idle.clear()
+        return usual_run(self, {**values, **{name: fenced(values[name]) for name in self.linked.reads}}, *args)
+
+    usual_place, usual_run, usual_dense = assemble.place, replay.Bound.run, Constants.dense
+    assemble.place, replay.Bound.run, replay.Workspace = place, run, Workspace
+    Constants.dense = lambda self, key: fenced(usual_dense(self, key))
+    replay.np = types.SimpleNamespace(**{**vars(np), "empty": empty})
+    replay.limits = types.SimpleNamespace(check_allocation=lambda size: None)

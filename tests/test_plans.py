@@ -1,0 +1,76 @@
+"""When a plan is reused, when it is not, and how a graph is cut where Python must step in."""
+import numpy as np
+import pytest
+from onnx import ValueInfoProto, helper
+from support import check, ints, make_model, node, normal
+
+import onnxops
+
+COMPILED = ["compiled"]
+
+
+def compiled(nodes, feeds, outputs=("y",), weights=None):
+    return check(make_model(nodes, feeds[0], outputs, weights, dynamic=True), *feeds, paths=COMPILED).report()
+
+
+def test_shape_arithmetic_launches_no_kernel():
+    nodes = [node("Shape", "x", "s"), node("Gather", "s first", "n"), node("Mul", "n two", "twice"),
+             node("Concat", "twice rest", "shape", axis=0), node("Relu", "x", "r"), node("Reshape", "r shape")]
+    report = compiled(nodes, [{"x": normal(n, 4, m)} for n, m in [(1, 1), (3, 5), (2, 2)]],
+                      weights={"first": ints(0), "two": ints(2), "rest": ints(-1)})
+    assert (report.compiles, len(report.kernels)) == (1, 1)
+
+
+def test_the_values_of_shape_like_inputs_are_variables():
+    feeds = [{"x": normal(40, 3), "start": ints(start), "end": ints(start + size)} for start, size in [(1, 4), (7, 30), (2, 1)]]
+    assert compiled([node("Slice", "x start end", "s"), node("Exp", "s")], feeds).compiles == 1
+
+
+def test_dims_that_were_equal_by_chance_are_guarded():
+    shapes = [((3, 3), (3, 3)), ((3, 1), (3, 3)), ((1, 1), (1, 1)), ((2, 5), (1, 5)), ((0, 5), (1, 1)), ((4, 4), (4, 4))]
+    compiled([node("Add", "a b")], [{"a": normal(*a), "b": normal(*b, seed=1)} for a, b in shapes])
+
+
+def test_a_size_that_depends_on_data_cuts_the_graph_and_compiles_once():
+    nodes = [node("Greater", "x zero", "positive"), node("NonZero", "positive", "places"), node("Transpose", "places", "at"),
+             node("GatherND", "x at", "kept"), node("Sqrt", "kept")]
+    report = compiled(nodes, [{"x": normal(n, 7)} for n in (5, 9, 30)], weights={"zero": np.zeros((), np.float32)})
+    assert (report.compiles, report.placement) == (1, {"compiled": 4, "host": 1})
+
+
+def test_a_branch_gets_the_same_fusions():
+    def body(name, activation):
+        nodes = [node("MatMul", "x w", f"{name}p"), node(activation, f"{name}p", name)]
+        return helper.make_graph(nodes, name, [], [ValueInfoProto(name=name)])
+    nodes = [node("Equal", "rate high", "fast"), node("If", "fast", then_branch=body("a", "Relu"), else_branch=body("b", "Tanh"))]
+    feeds = [{"x": normal(n, 8), "rate": np.array(rate)} for n, rate in [(2, 16), (3, 8), (5, 16), (1, 4)]]
+    report = compiled(nodes, feeds, weights={"w": normal(8, 8), "high": np.array(16)})
+    assert (report.compiles, [kernel.ops for kernel in report.kernels]) == (2, [("MatMul", "Tanh")])
+
+
+def test_a_stream_of_shapes_stops_compiling_for_an_op_without_a_kernel():
+    feeds = [{"x": normal(n, n, dtype=np.float64)} for n in range(2, 10)]
+    assert compiled([node("MatMul", "x x")], feeds).compiles <= 4
+
+
+def test_a_fault_in_a_fused_kernel_names_its_node_and_spares_the_model():
+    nodes = [node("Gather", "table at", "rows", name="lookup"), node("Div", "rows by", name="ratio")]
+    feeds = {"at": ints(0, -3), "by": ints(1, -1)}
+    run = onnxops.load(make_model(nodes, feeds, weights={"table": ints(-2**63, 5, 6)}))
+    for wrong, name in [({"at": ints(0, 3)}, "lookup"), ({"at": ints(-4, 0)}, "lookup"), ({"by": ints(1, 0)}, "ratio")]:
+        with pytest.raises(onnxops.NodeError, match=name):
+            run.arrays(feeds | wrong)
+    assert run.arrays(feeds)["y"].tolist() == [-2**63, -2**63]
+
+
+def test_a_spelled_out_log_softmax_keeps_a_small_probability():
+    nodes = [node("ReduceMax", "x axes", "peak"), node("Sub", "x peak", "d"), node("Exp", "d", "e"),
+             node("ReduceSum", "e axes", "sum"), node("Log", "sum", "log"), node("Sub", "d log")]
+    feeds = {"x": np.array([[0, -30]], np.float32)}
+    check(make_model(nodes, feeds, weights={"axes": ints(1)}), feeds, oracle=[np.array([[-np.exp(-30), -30]], np.float32)],
+          rtol=1e-5, atol=0, paths=COMPILED)
+
+
+def test_a_long_chain():
+    nodes = [node("Neg" if i % 2 else "Add", f"v{i}" if i % 2 else f"v{i} one", f"v{i + 1}") for i in range(4001)]
+    compiled(nodes, [{"v0": normal(9)}], ["v4001"], {"one": np.ones((), np.float32)})

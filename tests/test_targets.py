@@ -1,0 +1,36 @@
+"""The kernels on other instruction sets, and between unreadable pages: see harness.py."""
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from support import DEVICE
+
+from onnxops.engine import native, target
+
+KERNEL_TESTS = sorted(map(str, Path(__file__).parent.glob("test_kernels*.py")))
+FOREIGN = {"avx512-vnni": "x86_64-linux-gnu", "neon-dot": "aarch64-linux-gnu"}
+DEFINES = {"blocks": {"BITS": 4}, "pool": {"ELEMENT": "float", "FLOATS": 1, "SUMS": 0, "START": "-INF"},
+           "reduce": {"T": "float", "WIDE": "double", "NEUTRAL": 0, "COMBINE(a, b)": "((a) + (b))"},
+           "winograd": {"HIGH": 6, "WIDE": 6, "ROOTS": "0.5, 2"}, "matmul": {"WEIGHT": "half"}}
+pytestmark = pytest.mark.skipif(bool(DEVICE), reason="the kernels are the CPU's")
+
+
+@pytest.mark.parametrize(("name", "guard"), [("", "after"), ("portable", "before"), ("wide", "after")])
+def test_the_kernels_stay_within_their_buffers(name, guard):
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *KERNEL_TESTS], text=True,
+                          capture_output=True, env=os.environ | {"TEST_TARGET": name, "TEST_GUARD": guard})
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[:4000]
+
+
+@pytest.mark.parametrize("triple", TRIPLES)
+@pytest.mark.parametrize("name", FOREIGN)
+def test_the_kernels_build_for_other_machines(name):
+    usual = next(each for each in (*target.X86, *target.ARM) if each.name == name)
+    foreign = replace(usual, flags=(*usual.flags, f"--target={FOREIGN[name]}"))
+    defines = DEFINES | {"integer": {"DOT": 1, "SIGNED_DOT": int(name == "neon-dot")}}
+    for path in native.KERNELS.glob("*.c"):
+        built = native.build(native.Unit.of(path.stem, **defines.get(path.stem, {})), foreign, link=False)
+        assert built.startswith(b"\x7fELF"), path.name
