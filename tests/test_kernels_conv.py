@@ -1,4 +1,4 @@
-"""The compiled kernels for convolution, pooling and resizing. Each model is loaded once and run on several shapes."""
+"""The compiled kernels for convolution, pooling and sampling. A model is loaded once and run on several shapes."""
 import os
 
 import numpy as np
@@ -51,9 +51,9 @@ class Layers:
     def model(self, feeds, opset=21):
         return make_model(self.nodes, feeds, self.outputs, self.weights, opset, dynamic=True)
 
-    def check(self, *shapes, oracle=by_onnxruntime, kernels=()):
+    def check(self, *shapes, oracle=by_onnxruntime, kernels=(), more=lambda *shape: {}):
         """All shapes must run on the first one's plan, with no kernels but these and generated maps."""
-        feeds = [self.feeds(*shape) for shape in shapes]
+        feeds = [self.feeds(*shape) | more(*shape) for shape in shapes]
         report = check(self.model(feeds[0]), *feeds, oracle=oracle, atol=2e-5, paths=COMPILED).report()
         assert report.compiles == 1
         used = {kernel.name for kernel in report.kernels if not kernel.name.startswith("map_")}
@@ -247,3 +247,36 @@ def test_rare_modes_of_resize():
     layers.apply("Resize", x, layers.constant(np.float32([0, 0, -0.2, 0.1, 1, 1, 0.9, 1.3])), "", layers.constant([2, 3, 4, 13]),
                  mode="linear", coordinate_transformation_mode="tf_crop_and_resize", extrapolation_value=5.0, keep=True)
     layers.check((2, 10, 11))
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_grid_sample(rank):
+    layers = Layers(rank)
+    for padding in ["zeros", "border", "reflection"]:
+        for mode, channels in [("linear", layers.pick(3, 21)), ("nearest", layers.pick(3, 21))]:
+            layers.apply("GridSample", layers.input(channels), "grid", mode=mode, padding_mode=padding, keep=True,
+                         align_corners=layers.pick(0, 1))
+    layers.check(*shapes(rank)[:2], more=lambda batch, first, *_: {"grid": normal(batch, *[first // 3] * rank, rank)})
+
+
+def regions(batch, height, width):
+    rng = np.random.default_rng(height)
+    corners = rng.uniform(-4, 2 * width, (width % 7, 2))
+    return {"rois": np.hstack([corners, corners + rng.uniform(0, 20, corners.shape)]).astype(np.float32),
+            "images": rng.integers(batch, size=len(corners))}
+
+
+def test_roi_align():
+    layers = Layers()
+    for mode, samples, transform in [("avg", 0, "half_pixel"), ("avg", 2, "output_half_pixel"), ("max", 0, "half_pixel")]:
+        layers.apply("RoiAlign", layers.input(21), "rois", "images", mode=mode, sampling_ratio=samples, spatial_scale=0.5,
+                     coordinate_transformation_mode=transform, output_height=3, output_width=2, keep=True)
+    layers.check((2, 9, 13), (3, 20, 5), (1, 4, 7), kernels=["roi_align"], more=regions)
+
+
+@pytest.mark.parametrize(("wrong", "message"), [({"images": np.full(6, 2)}, "batch index"),
+                                                ({"rois": np.float32([[0, 0, 1e30, 1e30]] * 6)}, "too large")])
+def test_roi_align_refuses_bad_regions(wrong, message):
+    feeds = {"x": normal(2, 3, 9, 13)} | regions(2, 9, 13) | wrong
+    with pytest.raises(onnxops.OnnxError, match=message):
+        onnxops.load(make_model([node("RoiAlign", "x rois images")], feeds)).arrays(feeds)

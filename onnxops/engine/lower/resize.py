@@ -14,7 +14,7 @@ from ...dtypes import FLOAT32, INT64
 from ...ops.common import axes_of
 from ...ops.interpolation import OLD_RULES, resize_tables
 from ..steps import Expr, load
-from ..symbols import Dim, Sym, formula, hint, same
+from ..symbols import Dim, Sym, formula, hint
 from ..tracer import Tracer, lowers
 from ..views import POSITIONS, View
 from .elementwise import number
@@ -111,7 +111,7 @@ def _computed_taps(t: Tracer, shape: tuple[Dim, ...], scales: list[float] | None
     tables = {}
     for at, axis in enumerate(changed):
         size = shape[axis]
-        if scales[at] == 1 if scales else same(size, (sizes or [])[at]):
+        if scales[at] == 1 if scales else size == (sizes or [])[at]:
             continue
         length = _scaled(t, size, scales[at]) if scales else (sizes or [])[at]
         if length >= MAX_LENGTH:

@@ -19,9 +19,10 @@ from .windows import new_image, windows
 
 ROOTS = {4: (1,), 6: (0.6875, 1.5), 8: (0.5, 1, 2)}  # for each number of points; these keep the error lowest
 PATCHES = ((1, 8), (4, 4), (6, 6))  # points down and across; 8 by 8 would round too much
+MIN_WORK = 1 << 22  # multiply-adds; a smaller layer would save too little time to be worth the rounding
 MAX_PATCH = 1 << 16  # floats, so that a dozen fit in scratch
 # Costs, in multiply-adds: of transforming one value, and of fetching one weight from memory.
-TRANSFORM_COST, FETCH_COST = 12, 8
+TRANSFORM_COST, FETCH_COST = 16, 8
 
 
 class Cut(NamedTuple):
@@ -44,10 +45,11 @@ def _cut(kernel: int, points: int) -> Cut:
 
 def choose_cuts(window: Window, channels: int, filters: int) -> list[Cut] | None:
     """The quickest way for one image of today's size; None if that is the direct one, or nearly."""
-    if min(channels, filters) < 16 or any(axis.stride > 1 for axis in window):
-        return None
     places = math.prod(hint(axis.output) for axis in window)
-    best, least = None, 0.85 * math.prod(axis.kernel for axis in window) * channels * filters * (places + FETCH_COST)
+    weights = math.prod(axis.kernel for axis in window) * channels * filters
+    if min(channels, filters) < 16 or weights * places < MIN_WORK or any(axis.stride > 1 for axis in window):
+        return None
+    best, least = None, 0.85 * weights * (places + FETCH_COST)
     for patch in PATCHES:
         if len(window) == 1 and patch[0] > 1:
             continue
