@@ -73,6 +73,11 @@ def _size(group: list[int], view: View) -> Dim:
     return product(view.shape[axis] for axis in group)
 
 
+def _cursor_type(view: View) -> str:
+    stored = view.buffer.dtype
+    return "i64 " if view.buffer is POSITIONS else f"{'u16' if stored in _HALVES else c_type(stored)} *"
+
+
 def _write(expr: Expr, out: View, groups: list[list[int]], stores: bool, transposes: bool) -> Function:
     args: list[Any] = [0]
     setup, rows, inner, advance = list[str](), list[str](), list[str](), ["r++"]
@@ -90,10 +95,12 @@ def _write(expr: Expr, out: View, groups: list[list[int]], stores: bool, transpo
     starts = [f"i64 i{at} = rest % {size}; rest /= {size};" for at, size in list(enumerate(sizes))[:0:-1]]
     starts = ["i64 rest = row + r;", *starts, "i64 i0 = rest;"]
 
+    def address(view: View) -> str:
+        return argument(view.offset if view.buffer is POSITIONS else view, _cursor_type(view))
+
     def element(view: View, shift: str) -> str:
         """Declares a cursor for `view`, and returns its element in column c."""
-        kind = "i64 " if view.buffer is POSITIONS else f"{'u16' if view.buffer.dtype in _HALVES else c_type(view.buffer.dtype)} *"
-        base = argument(view.offset if view.buffer is POSITIONS else view, kind)
+        kind, base = _cursor_type(view), address(view)
         step = stride(view, groups[-1])
         step_code = str(step) if isinstance(step, int) and -1 <= step <= 4 else argument(step)
         steps = [argument(stride(view, group)) for group in row_groups]
@@ -116,8 +123,10 @@ def _write(expr: Expr, out: View, groups: list[list[int]], stores: bool, transpo
                 varying.update([part] if twin in varying else [])
                 continue
             reads.append(part)
+        single = part.view and not part.args and part.view.buffer is not POSITIONS and all(
+            same(stride(part.view, group), 0) for group in groups)
         if part.view:
-            code = element(part.view, "".join(f" + {operand}" for operand in operands))
+            code = f"*{address(part.view)}" if single else element(part.view, "".join(f" + {o}" for o in operands))
             code = f"from_{_HALVES[part.view.buffer.dtype]}({code})" if part.view.buffer.dtype in _HALVES else code
         else:
             code = part.code.format(*operands)
@@ -125,7 +134,7 @@ def _write(expr: Expr, out: View, groups: list[list[int]], stores: bool, transpo
                 code = f"from_{_HALVES[part.dtype]}(to_{_HALVES[part.dtype]}({code}))"
         if part.view and not same(stride(part.view, groups[-1]), 0) or varying.intersection(part.args):
             varying.add(part)
-        lines = inner if part in varying else rows
+        lines = inner if part in varying else setup if single else rows
         if part.check:
             checks.append(part.check)
             lines.append(f"fault = MAX(fault, ({part.check.failed.format(*operands)}) ? {len(checks)} : 0);")
