@@ -25,7 +25,6 @@ def test_the_kernels_stay_within_their_buffers(name, guard):
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[:4000]
 
 
-@pytest.mark.parametrize("triple", TRIPLES)
 @pytest.mark.parametrize("name", FOREIGN)
 def test_the_kernels_build_for_other_machines(name):
     usual = next(each for each in (*target.X86, *target.ARM) if each.name == name)

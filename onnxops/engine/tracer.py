@@ -30,6 +30,7 @@ from .views import View
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 LOWERINGS: dict[tuple[str, str], dict[int, Form]] = defaultdict(dict)
+BEST_ON_HOST = {"DFT"}  # numpy's is quicker than generated kernels, and serves any length
 SPECIALISED_PLANS = 3  # from this many plans on, an op that needs a plan for each shape goes to numpy if it can
 
 
@@ -165,7 +166,7 @@ class Tracer(Emitter):
 
     def _apply(self, node: Node, op: Op, args: Sequence[Value]) -> Sequence[Value]:
         given = [arg for arg in args if arg is not None]
-        if op.main.random:
+        if op.main.random or node.op in BEST_ON_HOST and not op.custom:
             raise NeedsHost
         if not (op.custom or node.graphs or op.host and op.host.random) and all(map(self.key, given)):
             return self._fold(node, op, args)

@@ -11,7 +11,6 @@ from tinygrad import Tensor, dtypes
 from .. import tiny
 from ..graph import Value
 from ..registry import host_op, op
-from ..tiny.peek import peek
 from . import special
 from .cast import convert, widen
 from .common import in_float32
@@ -59,7 +58,7 @@ def _safe_divisor(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _check_divisor(a: Value, b: Value) -> None:
-    if dtype_of(b).kind in "iu" and 0 not in (*a.shape, *b.shape) and not peek(b).all():
+    if dtype_of(b).kind in "iu" and 0 not in (*a.shape, *b.shape) and not tiny.to_numpy(b).all():
         raise ValueError("integer division by zero")
 
 

@@ -53,7 +53,7 @@ def _near(x: Value, draws: Value) -> Value:
 def random_normal(like: Value = None, *, shape: list[int] | None = None, dtype: int | None = None, mean: float = 0.0,
                   scale: float = 1.0, seed: float | None = None, ctx: Context) -> Value:
     shape, kind = _layout(like, shape, dtype)
-    return tiny.to_tensor(convert(_draw(ctx, shape, normal=True) * scale + mean, kind), ctx.device)
+    return convert(_draw(ctx, shape, normal=True) * scale + mean, kind)
 
 
 @op("RandomUniform", "RandomUniformLike", structural=True, random=True)
@@ -63,7 +63,7 @@ def random_uniform(like: Value = None, *, shape: list[int] | None = None, dtype:
     draws = convert(_draw(ctx, shape) * (high - low) + low, kind)
     if low < high:  # rounding can reach `high`, which is outside the range
         draws = convert(where(widen(draws) < high, widen(draws), low), kind)
-    return tiny.to_tensor(draws, ctx.device)
+    return draws
 
 
 def _layout(like: Value, shape: list[int] | None, code: int | None) -> tuple[list[int], np.dtype]:

@@ -11,11 +11,13 @@ from ...dtypes import BOOL, FLOAT32, INT64
 from ...ops.common import axis_of
 from ...ops.linalg import einsum_labels
 from ...ops.shape import broadcast_shapes
+from ...registry import Context
 from ..symbols import product
-from ..tracer import NeedsHost, Tracer, lowers
+from ..tracer import Tracer, lowers
 from ..views import View
 from .matmul import FLOATS
 
+_WIDEST_LRN = 16
 _LONGEST_FRAME = 1024  # up to here a product with the Fourier matrix is about as quick as an FFT
 
 
@@ -69,11 +71,6 @@ def stft(t: Tracer, signal: View, frame_step: Const[int], window: View | None = 
     return spectra.reshape((*frames.shape[:2], *basis.shape[1:]))
 
 
-@lowers("DFT")
-def dft(t: Tracer, *inputs: View, **attrs: Any) -> Any:
-    raise NeedsHost  # numpy's FFT is quicker than generated kernels, and serves any length
-
-
 @lowers("OneHot", since=11)
 def one_hot(t: Tracer, indices: View, depth: Const[int], values: View, *, axis: int = -1) -> Any:
     depth = int(depth) if isinstance(depth, float) else depth
@@ -85,3 +82,23 @@ def one_hot(t: Tracer, indices: View, depth: Const[int], values: View, *, axis: 
     index = t.elementwise("{0} < 0 ? {0} + {1} : {0}", INT64, indices, t.positions((), start=depth))
     chosen = t.elementwise("{0} == {1}", BOOL, t.positions(shape, axis), index)
     return t.Where(chosen, *(values.narrow(0, at, 1).reshape(()) for at in (1, 0)))
+
+
+@lowers("SwiGLU", "GeGLU")
+def gated(t: Tracer, gate: View, x: View, *, ctx: Context, **attrs: Any) -> Any:
+    activation = t.Swish if ctx.node.op == "SwiGLU" else t.Gelu
+    return t.Mul(activation(gate, **attrs), x) if gate.dtype == FLOAT32 and gate.shape == x.shape else NotImplemented
+
+
+@lowers("Mean")
+def mean(t: Tracer, *xs: View) -> Any:
+    return t.Div(t.Sum(*xs), np.float32(len(xs))) if xs[0].dtype == FLOAT32 else NotImplemented
+
+
+@lowers("LRN")
+def lrn(t: Tracer, x: View, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Any:
+    if x.dtype != FLOAT32 or x.ndim < 2 or not 0 < size <= _WIDEST_LRN:
+        return NotImplemented
+    squares = t.Pad(t.Mul(x, x), [(size - 1) // 2, size // 2], None, [1])
+    total = t.Sum(*(squares.narrow(1, start, x.shape[1]) for start in range(size)))
+    return t.Div(x, t.Pow(t.Add(t.Mul(total, np.float32(alpha / size)), np.float32(bias)), np.float32(beta)))

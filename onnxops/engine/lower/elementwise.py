@@ -165,7 +165,9 @@ def power(t: Tracer, x: View, y: View) -> Any:
         return NotImplemented
     exponent = t.peek(y) if y.size == 1 else None
     short = {1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}", 4: "{0} * {0} * ({0} * {0})", -1: "1 / {0}",
-             0.5: "{0} == -INF ? INF : __builtin_sqrt({0})"}.get(math.nan if exponent is None else exponent.item())
+             0.5: "{0} == -INF ? INF : __builtin_sqrt({0})",
+             0.75: "{0} == -INF ? INF : __builtin_sqrt({0}) * __builtin_sqrt(__builtin_sqrt({0}))"}.get(math.nan if exponent is None else exponent.item())
+    short = short.replace("sqrt", "sqrtf") if short and kind(x) == _FLOAT else short
     return t.elementwise(short or f"__builtin_pow{'f' * (kind(x) == _FLOAT)}({{0}}, {{1}})", x.dtype, x, y)
 
 

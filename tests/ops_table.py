@@ -1,0 +1,66 @@
+"""Prints docs/ops.md from the registry: python tests/ops_table.py > docs/ops.md"""
+from collections import defaultdict
+
+from onnx import defs
+
+from onnxops import ops  # noqa: F401
+from onnxops.engine import lower  # noqa: F401
+from onnxops.engine.tracer import BEST_ON_HOST, LOWERINGS
+from onnxops.ops.shape import VIEWS
+from onnxops.registry import HOST_FORMS, TENSOR_FORMS, Operators
+
+NEWEST = 1 << 30
+HEAD = """# Ops
+
+`python tests/ops_table.py > docs/ops.md` writes this page from the registry, and a test checks it.
+
+Every op of ONNX's own domains runs in every version. "From" lists the opsets at which our function changes.
+
+| how | meaning |
+|---|---|
+| Tensor | On the walk it is lazy tinygrad algebra, on any device. |
+| kernel | Compiled to our C kernels, with sizes given at run time. Rare types and attributes fall back to `generated`. |
+| view | Compiled to strides, with no kernel. |
+| generated | Compiled by tinygrad from the Tensor form, for one shape. After three shapes, an op marked * moves to numpy. |
+| host | Runs in numpy or Python, between two compiled stages. So does any op on strings, sequences, or a type that tinygrad lacks (float8, 6-bit, 4-bit, 2-bit, complex). |
+| walk | Runs its Tensor form between two compiled stages. |
+| body | Replaced at load by its ONNX function body. |
+
+Any op whose inputs are all constant is computed once, and integer arithmetic on shapes launches no kernel.
+`run.report().placement` says where the nodes of a call ran.
+"""
+
+
+def how(domain, name):
+    found = Operators().find(domain, name, NEWEST)
+    if not found:
+        return "body", "body"
+    form = found.main
+    walk = "Tensor" if found.tensor and name not in BEST_ON_HOST else "host"
+    if form.function in VIEWS:
+        return walk, "view"
+    if (domain, name) in LOWERINGS or hasattr(form.function, "expansion"):
+        return walk, "kernel, then host" if name.startswith("TreeEnsemble") else "kernel"
+    if name == "Constant":
+        return walk, "view"
+    if walk == "host" or form.structural:
+        return walk, "host"
+    return walk, "walk" if form.random or name == "Gradient" else "generated" + "*" * bool(found.host)
+
+
+def table():
+    versions = defaultdict(set)
+    for key, forms in (*TENSOR_FORMS.items(), *HOST_FORMS.items()):
+        versions[key].update(forms)
+    for schema in defs.get_all_schemas():
+        versions.setdefault((schema.domain, schema.name), set())
+    lines = [HEAD.rstrip()]
+    for domain in sorted({domain for domain, _ in versions} - {"onnxops"}):
+        lines += ["", f"## {domain or 'ai.onnx'}", "", "| op | from | walk | compiled |", "|---|---|---|---|"]
+        lines += [f"| {name} | {', '.join(map(str, sorted(versions[domain, name])))} | {' | '.join(how(domain, name))} |"
+                  for own, name in sorted(versions) if own == domain]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    print(table(), end="")

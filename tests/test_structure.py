@@ -1,0 +1,83 @@
+"""The rules that keep the project readable: its layers, and a table of ops that is whole and true."""
+import ast
+import re
+from pathlib import Path
+
+import ops_table
+import pytest
+from onnx import defs
+
+import onnxops
+from onnxops.registry import Operators
+
+ROOT = Path(__file__).parent.parent
+PACKAGE = Path(onnxops.__file__).parent
+MODULES = sorted(PACKAGE.rglob("*.py"))
+
+
+def layers():
+    """As docs/architecture.md lists them."""
+    rows = (ROOT / "docs/architecture.md").read_text().partition("## Layers")[2].partition("\n## ")[0]
+    return [name.strip("/").removesuffix(".py") for row in re.findall(r"^\| (`.*?) \|", rows, re.M)
+            for name in re.findall("`(.*?)`", row)]
+
+
+def imports(path):
+    """Full dotted names, wherever in the file they are imported."""
+    package = ["onnxops", *path.relative_to(PACKAGE).parts[:-1]]
+    for statement in ast.walk(ast.parse(path.read_text())):
+        if isinstance(statement, ast.Import):
+            yield from (alias.name.split(".") for alias in statement.names)
+        elif isinstance(statement, ast.ImportFrom):
+            base = package[:len(package) + 1 - statement.level] if statement.level else []
+            yield from ([*base, *filter(None, (statement.module or "").split(".")), alias.name] for alias in statement.names)
+
+
+def layer_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def test_a_module_imports_only_earlier_layers():
+    order = layers()
+    assert sorted(order) == sorted({layer_of(path) for path in MODULES})
+    backward = {(layer_of(path), name[1]) for path in MODULES for name in imports(path)
+                if name[0] == "onnxops" and len(name) > 1 and name[1] in order
+                and order.index(name[1]) > order.index(layer_of(path))}
+    assert not backward
+
+
+def test_only_one_layer_knows_tinygrads_internals():
+    public = {"Tensor", "dtypes", "TinyJit"}
+    assert not {str(path) for path in MODULES for name in imports(path)
+                if name[0] == "tinygrad" and layer_of(path) != "tiny" and name[1:2] and name[1] not in public}
+
+
+def test_protobuf_and_the_oracles_stay_at_the_edge():
+    order = layers()
+    inner = set(order[:order.index("__init__")])
+    outside = {"onnx", "google", "onnxruntime", "openvino", "torch", "ray"}
+    assert {(layer_of(path), name[0]) for path in MODULES for name in imports(path)
+            if name[0] in outside and layer_of(path) in inner} <= {("parse", "onnx"), ("parse", "google")}
+
+
+@pytest.mark.parametrize("name", ["graph", "consts", "registry", "debug", "runner"])
+def test_the_core_names_no_op(name):
+    names = {schema.name for schema in defs.get_all_schemas()}
+    tree = ast.parse((PACKAGE / f"{name}.py").read_text())
+    assert not names & {part.value for part in ast.walk(tree) if isinstance(part, ast.Constant)}
+
+
+def test_every_version_of_every_standard_op_has_a_function_that_takes_its_attributes():
+    lacking = []
+    for schema in defs.get_all_schemas_with_history():
+        found = Operators().find(schema.domain, schema.name, schema.since_version)
+        if not found and not (schema.has_function or schema.has_context_dependent_function):
+            lacking.append((schema.name, schema.since_version))
+        for form in filter(None, (found.tensor, found.host) if found and not schema.deprecated else ()):
+            if all(parameter.kind != parameter.VAR_KEYWORD for parameter in form.parameters.values()):
+                lacking += [(schema.name, schema.since_version, key) for key in schema.attributes if key not in form.parameters]
+    assert not lacking
+
+
+def test_the_table_of_ops_is_current():
+    assert (ROOT / "docs/ops.md").read_text() == ops_table.table(), "run: python tests/ops_table.py > docs/ops.md"
