@@ -98,9 +98,9 @@ def _check(args: argparse.Namespace, file: Path, data: datasets.DataSet) -> tupl
 
 def _show(file: str, facts: dict[str, Any], problems: list[str]) -> None:
     rows = [("device", facts["device"]), ("nodes", f"{facts['nodes']:,}")]
-    rows += [(title, f"{facts[key]:,}") for key, title in _LIMITS.items() if key == "kernels" or facts["device"] != "CPU"]
-    rows += [(title, output.size(facts[f"{key}_bytes"])) for key, title in
-             (("weight", "weights"), ("code", "code"), ("file", "file")) if facts[f"{key}_bytes"] is not None]
+    rows += [(title, f"{facts[key]:,}") for key, title in _LIMITS.items() if key == "kernels" or facts["image_reads"]]
+    sizes = {"weights": facts["weight_bytes"], "code": facts["code_bytes"], "file": facts["file_bytes"]}
+    rows += [(title, output.size(count)) for title, count in sizes.items() if count is not None]
     error = facts["max_error"]
     output.table(["", ""], [*rows, ("against the walk", "not checked" if error is None else f"max error {error:.2g}")])
     for problem in problems:

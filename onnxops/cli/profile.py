@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--iterations", type=arguments.whole(1), metavar="N", help="(default: up to 50, in about 2 s)")
     parser.add_argument("--top", type=arguments.whole(0), default=20, metavar="N",
                         help="how many of the slowest nodes to print (default: 20; 0 for all)")
-    parser.add_argument("--trace", type=arguments.destination, metavar="FILE", help="write a Chrome trace, for Perfetto")
+    parser.add_argument("--trace", type=arguments.destination, metavar="FILE", help="write a trace for Perfetto")
     parser.add_argument("--html", type=arguments.destination, metavar="FILE", help="write a self-contained page")
 
 

@@ -15,7 +15,7 @@ from ..graph import Definition, Value
 from ..inputs import check_inputs
 from ..loading import load
 from ..model import Model
-from ..source import resolve
+from ..source import Source, resolve
 from ..store import folder as cache
 from . import protos
 from .blame import Finding, Labels, Search
@@ -121,8 +121,11 @@ class Validator:
     def _groups(self) -> list[Labels]:
         """The nodes of each kernel and each host step, in the order in which they run."""
         plans = self.model._last.plans if self.model._last else self.model._shared.code.plans()
-        return list(dict.fromkeys(labels for plan in plans for labels in (
-            *(kernel.nodes for kernel in plan.kernels), *(step.node.fused or (step.node.label,) for step in plan.host))))
+        groups: list[Labels] = []
+        for plan in plans:
+            groups += [kernel.nodes for kernel in plan.kernels]
+            groups += [step.node.fused or (step.node.label,) for step in plan.host]
+        return list(dict.fromkeys(groups))
 
     def _draws(self) -> list[str]:
         return [name for node in self._cutter.nodes if self._cutter.is_random(node) for name in node.outputs]
@@ -142,13 +145,16 @@ class Validator:
     def _peer_name(self) -> str:
         return self._against or "onnxruntime"
 
+    def _open_peer(self, source: Source) -> peers.Peer:
+        return peers.open_peer(self._peer_name, source, self._options.get("threads"), as_written=True)
+
     def _expected(self, data: DataSet) -> tuple[str, Values]:
         if self._against == "none":
             return "", {}
         if data.outputs and not self._against:
             return "stored outputs", data.outputs
         try:
-            self._peer = self._peer or peers.open_peer(self._peer_name, self._source, self._options.get("threads"), True)
+            self._peer = self._peer or self._open_peer(self._source)
             return self._peer_name, self._peer(data.inputs)
         except peers.PeerError as error:
             if self._against:
@@ -160,7 +166,7 @@ class Validator:
         """All the values that the other runtime computes."""
         try:
             exposed = protos.with_outputs(self._source, self._cutter.graph.last_use)
-            return {**inputs, **peers.open_peer(self._peer_name, exposed, self._options.get("threads"), True)(inputs)}
+            return {**inputs, **self._open_peer(exposed)(inputs)}
         except peers.PeerError as error:
             self._notes.append(f"Note: {error}")
             return None
