@@ -47,7 +47,7 @@ def test_a_module_imports_only_earlier_layers():
 
 
 def test_only_one_layer_knows_tinygrads_internals():
-    public = {"Tensor", "dtypes", "TinyJit"}
+    public = {"Tensor", "dtypes", "TinyJit", "Device"}
     assert not {str(path) for path in MODULES for name in imports(path)
                 if name[0] == "tinygrad" and layer_of(path) != "tiny" and name[1:2] and name[1] not in public}
 

@@ -88,7 +88,12 @@ static void row_product(const float *a, const float *b, i64 row, i64 column, i64
     vec sums[count] = {0}; \
     for (i64 i = 0; i < k; i++) UNROLL for (int v = 0; v < count; v++) sums[v] += a[i] * load(b + i * row + j + v * LANES); \
     UNROLL for (int v = 0; v < count; v++) store(out + j + v * LANES, sums[v]); }
-  COLUMNS(4) COLUMNS(1)
+  COLUMNS(8) COLUMNS(4) COLUMNS(1)
+  for (; row == 1 && k % LANES == 0 && j + 4 <= n; j += 4) {
+    vec sums[4] = {0};
+    for (i64 i = 0; i < k; i += LANES) UNROLL for (int v = 0; v < 4; v++) sums[v] += load(a + i) * load(b + (j + v) * column + i);
+    UNROLL for (int v = 0; v < 4; v++) out[j + v] = sum_of(sums[v]);
+  }
   for (i64 whole = row == 1 ? k / LANES * LANES : 0; j < n; j++) {
     vec sums = {0};
     for (i64 i = 0; i < whole; i += LANES) sums += load(a + i) * load(b + j * column + i);

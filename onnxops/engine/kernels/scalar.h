@@ -56,9 +56,9 @@ INLINE float expm1_f(float x) {
 
 /* For x in [-126, 127]. */
 INLINE float exp2_f(float x) {
-  float shifted = x + ROUNDER, r = x - (shifted - ROUNDER);
-  float p = 1 + r * (0.693146967f + r * (0.240221197f + r * (0.0555071329f + r * (0.00967554168f + r * 0.00132764672f))));
-  return p * from_bits((bits_of(shifted) + 127) << 23);
+  float shifted = x + (ROUNDER + 127), r = x - (shifted - (ROUNDER + 127));
+  float s = r * r, high = (0.240221197f + r * 0.0555071329f) + s * (0.00967554168f + r * 0.00132764672f);
+  return ((1 + r * 0.693146967f) + s * high) * from_bits(bits_of(shifted) << 23);
 }
 
 INLINE float sigmoid_f(float x) {
@@ -97,8 +97,9 @@ INLINE float erf_f(float x) {
 
 INLINE float gelu_f(float x) {
   float a = at_most(magnitude(x), 8);
-  float log2_tail = -0.999999791f + a * (-1.1511152f + a * (-0.459126953f + a * (-0.0527434668f + a * (0.00742310368f
-                    + a * (-0.000412371271f + a * (-7.30708691e-05f + a * (1.59803507e-05f + a * -9.33578211e-07f)))))));
+  float s = a * a, low = (-0.999999791f + a * -1.1511152f) + s * (-0.459126953f + a * -0.0527434668f);
+  float high = (0.00742310368f + a * -0.000412371271f) + s * (-7.30708691e-05f + a * (1.59803507e-05f + a * -9.33578211e-07f));
+  float log2_tail = low + s * s * high;  /* in halves, as the chain of dependent steps is what takes the time */
   return relu(x) - a * exp2_f(log2_tail);
 }
 
