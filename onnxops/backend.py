@@ -10,7 +10,8 @@ from onnx import helper
 from onnx.backend import base
 
 from .errors import InputError, ModelError, UnsupportedError
-from .model import Model, load
+from .loading import load
+from .model import Model
 
 __all__ = ["Backend", "Prepared", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

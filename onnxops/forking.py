@@ -5,6 +5,8 @@ of a `cached_property`, would stay locked there for ever.
 """
 from __future__ import annotations
 
+import functools
+import importlib
 import os
 import threading
 import time
@@ -46,6 +48,13 @@ def postponed() -> Iterator[None]:
         yield
     finally:
         _busy.discard(thread)
+
+
+@functools.cache
+def imported(name: str) -> Any:
+    """One of our modules that a warm start does without."""
+    with postponed():
+        return importlib.import_module(f"{__package__}.{name}")
 
 
 def _before() -> None:

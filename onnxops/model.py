@@ -15,12 +15,11 @@ from . import forking
 from .destinations import check_destinations, fill
 from .draws import Draws
 from .engine import replay, target
-from .engine.engine import Call, Engine, Shared
+from .engine.engine import Call, Engine, Shared, detached
 from .errors import InputError, NodeError, OnnxError, printable
 from .graph import Definition, Value, ValueInfo
-from .inputs import holds_tensor
 from .options import Options, debug_level, may_debug, setting
-from .paths import Version, detached, layout
+from .paths import Version, layout
 from .registry import Operators
 from .store import folder, memory
 from .store.cache import Entry, Units
@@ -69,14 +68,17 @@ class Model:
 
     def __call__(self, inputs: Any, *, outputs: Sequence[str] | None = None, debug: int = 0) -> Results:
         """The outputs by name, as Tensors."""
-        with forking.postponed():
-            from . import tiny
-        lazy = holds_tensor(inputs) or tiny.capturing()
-        if lazy or self._walks(debug):
+        tiny = forking.imported("tiny")
+        try:
+            lazy = forking.imported("inputs").holds_tensor(inputs) or tiny.capturing()
+        except RecursionError:
+            raise InputError("the inputs are nested too deeply") from None
+        if lazy:
             version = self._open()
             names, level = version.names(outputs), debug_level(debug)
-            return self._record(lambda call: version.walk(inputs, names, level, lazy, True, call))
-        return {name: tiny.adopt(value, self._device) for name, value in self.arrays(inputs, outputs=outputs).items()}
+            return self._record(lambda call: version.walk(inputs, names, call, level, lazy=True))
+        results = self.arrays(inputs, outputs=outputs, debug=debug)
+        return {name: tiny.adopt(value, self._device) for name, value in results.items()}
 
     def arrays(self, inputs: Any, *, outputs: Sequence[str] | None = None, out: Mapping[str, np.ndarray] | None = None,
                debug: int = 0) -> Results:
@@ -92,9 +94,6 @@ class Model:
     def submit(self, inputs: Any, *, outputs: Sequence[str] | None = None, out: Mapping[str, np.ndarray] | None = None,
                debug: int = 0) -> Future[Results]:
         """As `arrays`, on another thread. It uses the inputs and the weights as they are now."""
-        with forking.postponed():
-            from . import background
-
         def prepare() -> Callable[[], Results]:
             names = version.names(outputs)
             job = self._prepare(version, None if outputs is None else names, out, debug)
@@ -103,7 +102,7 @@ class Model:
 
         version = self._open()
         self._submitted = True
-        return background.submit(self, prepare, in_order=self._draws.seed is not None)
+        return forking.imported("background").submit(self, prepare, in_order=self._draws.seed is not None)
 
     def _prepare(self, version: Version, outputs: Any, out: Any, debug: Any) -> Callable[[Any], Results]:
         """Checks all the arguments but the inputs, and returns the function of those."""
@@ -112,7 +111,7 @@ class Model:
         destinations = None if out is None else check_destinations(out, names)
 
         def run(inputs: Any) -> Results:
-            results = self._record(lambda call: version.walk(inputs, names, level, False, False, call) if walks
+            results = self._record(lambda call: version.walk(inputs, names, call, level) if walks
                                    else version.compiled(inputs, names, call))
             return fill(destinations, results) if destinations else results
         return run
@@ -134,7 +133,7 @@ class Model:
         except MemoryError as error:
             raise NodeError(f"the model ran out of memory: {error}") from None
         except RecursionError:
-            raise OnnxError("the model or an input is nested too deeply for Python's recursion limit") from None
+            raise OnnxError("the model is nested too deeply for Python's recursion limit") from None
         finally:
             self._compiles += call.compiled
         self._last = call
@@ -148,7 +147,7 @@ class Model:
 
         def run(feeds: Any) -> None:
             self._record(lambda call: version.compiled(feeds, names, call) if self._jit
-                         else version.walk(feeds, names, 0, False, False, call),
+                         else version.walk(feeds, names, call),
                          Call(self._threads, Draws(0)))  # the model's own series of draws is left alone
 
         def run_samples(sizes: dict[str, int]) -> None:
@@ -201,8 +200,7 @@ class Model:
             self._version = None
             del version, weights
         if self._submitted:
-            from . import background
-            background.finish(self)
+            forking.imported("background").finish(self)
         if self._entry:
             memory.drop_pages(self._entry.constants)
         replay.idle.clear()

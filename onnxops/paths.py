@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from . import forking
-from .engine.engine import Call, Engine
+from .engine.engine import Call, Engine, detached
 from .engine.replay import Bound
 from .errors import InputError
-from .graph import Graph, Value
-from .inputs import check_inputs
+from .graph import Graph, Value, ValueInfo
 from .options import output_names, setting
 from .weights import Weights
 
@@ -52,7 +51,13 @@ class Version:
 
     def check(self, inputs: Any, names: tuple[str, ...], keep_tensors: bool = False) -> dict[str, Value]:
         needed = None if names == self._outputs else self.select(names).last_use
-        return check_inputs(self._definition, inputs, needed, keep_tensors)
+        declared = self._definition.graph.inputs
+        # The full checks import ml_dtypes, which takes longer than a whole warm start.
+        if type(inputs) in (dict, list) and len(inputs) == len(declared):
+            given = inputs if type(inputs) is dict else {info.name: value for info, value in zip(declared, inputs)}
+            if all(_is_ready(info, given.get(info.name)) for info in declared):
+                return {info.name: given[info.name] for info in declared}
+        return forking.imported("inputs").check_inputs(self._definition, inputs, needed, keep_tensors)
 
     def compiled(self, inputs: Any, names: tuple[str, ...], call: Call) -> dict[str, Value]:
         feeds = self.check(inputs, names)
@@ -74,15 +79,13 @@ class Version:
             self.engine.shortcuts[layout(inputs)] = bound, call
 
     def _jitted(self, feeds: dict[str, Value], names: tuple[str, ...], call: Call) -> dict[str, Value]:
-        with forking.postponed():
-            from . import tiny
-            from .engine.jit import JitProgram
+        tiny, jit = forking.imported("tiny"), forking.imported("engine.jit")
         if call.stop:
             call.stop()
         with tiny.session(self._shared.cache):
             graph = self.select(names)
             if names not in self.jits:
-                self.jits[names] = JitProgram(self._walker(call, self.device), graph, self._shape_like())
+                self.jits[names] = jit.JitProgram(self._walker(call, self.device), graph, self._shape_like())
             program = self.jits[names]
             before = program.compiles, tiny.kernels_compiled()
             results = program.run(feeds, self.weights)
@@ -90,30 +93,27 @@ class Version:
             call.kernels = program.kernels
         return dict(zip(names, results))
 
-    def walk(self, inputs: Any, names: tuple[str, ...], level: int, lazy: bool, as_tensors: bool,
-             call: Call) -> dict[str, Value]:
-        with forking.postponed():
-            from . import runner, tiny  # noqa: F401
-            from .debug import Debug, limited
+    def walk(self, inputs: Any, names: tuple[str, ...], call: Call, level: int = 0,
+             lazy: bool = False) -> dict[str, Value]:
+        """Lazy Tensors, or else arrays that nothing else holds."""
+        tiny, debugging = forking.imported("tiny"), forking.imported("debug")
         whole = self._definition.graph
         feeds = self.check(inputs, names, keep_tensors=lazy)
         graph = whole if names is self._outputs else self.select(names)
         if (limit := setting("ONNXLIMIT")) is not None and limit < len(whole.nodes):
-            graph = limited(whole, limit)
-            feeds = check_inputs(self._definition, feeds, graph.last_use, keep_tensors=lazy)
+            graph = debugging.limited(whole, limit)
+            feeds = forking.imported("inputs").check_inputs(self._definition, feeds, graph.last_use, lazy)
         device = next((value.device for value in feeds.values() if tiny.is_tensor(value) and value.device), self.device)
-        debug = Debug(level, replace(self._definition, weights=self.weights.arrays)) if level else None
+        debug = debugging.Debug(level, replace(self._definition, weights=self.weights.arrays)) if level else None
+        walk = self._walker(call, device)(self.weights, lazy=lazy, debug=debug)
         with tiny.session(self._shared.cache):
             before = tiny.kernels_compiled()
-            walk = self._walker(call, device)(self.weights, lazy=lazy, debug=debug)
             if debug:
                 debug.start(feeds)
             results = walk.run(graph, feeds)
-            if as_tensors:
-                results = tiny.to_tensor(results, device)
             if not lazy:
                 tiny.realize(results)
-            results = [detached(value) for value in (results if as_tensors else tiny.to_numpy(results))]
+            results = detached(tiny.to_tensor(results, device) if lazy else tiny.to_numpy(results))
             call.compiled, call.placement = tiny.kernels_compiled() > before, walk.placement
         return {info.name: value for info, value in zip(graph.outputs, results)}
 
@@ -124,9 +124,17 @@ class Version:
 
     def _walker(self, call: Call, device: str) -> Callable[..., Walk]:
         """Takes the weights."""
-        from .runner import Walk
-        return functools.partial(Walk, self._definition.graph, self._shared.operators, self._shape_like(),
-                                 draws=call.draws, device=device)
+        return functools.partial(forking.imported("runner").Walk, self._definition.graph, self._shared.operators,
+                                 self._shape_like(), draws=call.draws, device=device)
+
+
+def _is_ready(info: ValueInfo, value: Any) -> bool:
+    """Whether `value` is an array that a kernel can take for that input, just as it is."""
+    if type(value) is not np.ndarray or info.kind != "tensor" or info.dtype is None or info.dtype.hasobject:
+        return False
+    fits = info.shape is None or len(info.shape) == value.ndim and all(
+        type(want) is not int or want == got for want, got in zip(info.shape, value.shape))
+    return fits and value.dtype == info.dtype and value.flags.c_contiguous and value.flags.aligned
 
 
 def layout(inputs: dict[str, Any]) -> tuple[Any, ...] | None:
@@ -135,10 +143,3 @@ def layout(inputs: dict[str, Any]) -> tuple[Any, ...] | None:
         return tuple([(name, type(a), a.shape, a.dtype, a.flags.num) for name, a in inputs.items()])
     except AttributeError:
         return None
-
-
-def detached(value: Value) -> Value:
-    """A value that shares no array with the given one."""
-    if isinstance(value, list):
-        return [detached(item) for item in value]
-    return value.copy() if isinstance(value, np.ndarray | dict) else value

@@ -8,7 +8,6 @@ import numpy as np
 
 from .errors import InputError
 from .graph import Value
-from .inputs import check_array
 
 
 class Weights(Mapping[str, Value]):
@@ -38,6 +37,7 @@ class Weights(Mapping[str, Value]):
 
     def changes(self, mapping: Any) -> dict[str, np.ndarray]:
         """Checked, private copies of the values in `mapping` that differ from the arrays."""
+        from .inputs import check_array
         if not isinstance(mapping, Mapping):
             raise InputError(f"weights must be a mapping by name, got {type(mapping).__name__}")
         if unknown := [name for name in mapping if name not in self.arrays]:

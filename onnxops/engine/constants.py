@@ -61,7 +61,8 @@ class Constants:
         stem = hashlib.sha256(text.encode()).hexdigest()[:24]
         keys = [f"{stem}.{index}" if name else "" for index, name in enumerate(node.outputs)]
         if any(key and key not in self.recipes for key in keys):
-            keyed, sources = replace(node, inputs=tuple(inputs), name=node.label, outputs=tuple(keys)), self.sources(inputs)
+            keyed = replace(node, inputs=tuple(inputs), name=node.label, outputs=tuple(keys))
+            sources = self.sources(inputs)
             self.recipes.update((key, Recipe(keyed, index, sources)) for index, key in enumerate(keys) if key)
         return keys
 

@@ -1,7 +1,6 @@
 """Runs a model's stages under one version of its weights, and compiles the plans that are missing."""
 from __future__ import annotations
 
-import functools
 import time
 import weakref
 from collections import Counter
@@ -148,7 +147,7 @@ class Engine:
         fresh: dict[str, Value] = {}
         call.program = program
         values = self._run(program, program.root, values, call, fresh)
-        results = {name: fresh[name] if name in fresh else _copy(values[name]) for name in program.root.outputs}
+        results = {name: fresh[name] if name in fresh else detached(values[name]) for name in program.root.outputs}
         if call.compiled:
             call.whole, values = None, {}  # they hold constants that may be about to be replaced
             with forking.postponed(), self.shared.lock:
@@ -252,8 +251,7 @@ class Engine:
 
 def _folder(shared: Shared) -> Callable[[Node, list[Value]], Sequence[Value]]:
     def fold(node: Node, args: list[Value]) -> Sequence[Value]:
-        with forking.postponed():
-            from . import lower as lower  # packing is done by ops that it registers
+        forking.imported("engine.lower")  # packing is done by ops that it registers
         return _apply(shared, {}, node, args, Draws(None), Counter(), None, Operators())
     return fold
 
@@ -261,7 +259,7 @@ def _folder(shared: Shared) -> Callable[[Node, list[Value]], Sequence[Value]]:
 def _apply(shared: Shared, weights: Mapping[str, np.ndarray], node: Node, args: list[Value], draws: Draws,
            placement: Counter[str], run_body: Any, operators: Operators | None = None) -> list[Value]:
     """One node, as the walk runs it: in numpy if it can be, and then without tinygrad's lock."""
-    tiny, Walk = _walking()
+    tiny, Walk = forking.imported("tiny"), forking.imported("runner").Walk
     operators = operators or shared.operators
     op = operators[node]
     walk = Walk(shared.definition.graph, operators, frozenset(), Weights(weights, "CPU"), draws, "CPU",
@@ -271,14 +269,6 @@ def _apply(shared: Shared, weights: Mapping[str, np.ndarray], node: Node, args: 
                 and not op.main.structural else result for result in walk.apply(node, args, run_body, host=True)]
 
 
-@functools.cache
-def _walking() -> tuple[Any, Any]:
-    """A model that is all kernels starts without importing tinygrad."""
-    with forking.postponed():
-        from .. import runner, tiny
-    return tiny, runner.Walk
-
-
 def _laid_out(value: Value) -> Value:
     if isinstance(value, np.ndarray | np.generic) and not (type(value) is np.ndarray and value.flags.c_contiguous
                                                            and value.flags.aligned):
@@ -286,7 +276,8 @@ def _laid_out(value: Value) -> Value:
     return value
 
 
-def _copy(value: Value) -> Value:
+def detached(value: Value) -> Value:
+    """An equal value that shares no array with this one."""
     if isinstance(value, list):
-        return [_copy(item) for item in value]
-    return value if value is None else value.copy()
+        return [detached(item) for item in value]
+    return value.copy() if isinstance(value, np.ndarray | dict) else value

@@ -92,7 +92,8 @@ def build(unit: Unit, target: Target, link: bool = True) -> bytes:
         with tempfile.TemporaryDirectory(prefix="onnxops-") as folder:
             Path(folder, "unit.c").write_text(unit.source)
             commands = [[*clang, *FLAGS, *target.flags, f"-DLANES={target.lanes}", f"-DREGISTERS={target.registers}",
-                         f"-I{KERNELS}", "-c", "unit.c", "-o", "unit.o"], [*linker, "-shared", "unit.o", "-o", "unit.so"]]
+                         f"-I{KERNELS}", "-c", "unit.c", "-o", "unit.o"],
+                        [*linker, "-shared", "unit.o", "-o", "unit.so"]]
             for command in commands[:1 + link]:
                 done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace",
                                       stdin=subprocess.DEVNULL)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes, limits
+from .. import limits
 from ..errors import NodeError
 from ..graph import Value
 from .constants import Constants
@@ -86,11 +86,12 @@ class Linked:
         variables: list[Any] = []
         for spec in self.plan.inputs:
             value = values[spec.name]
-            if not isinstance(value, np.ndarray) or value.dtype not in dtypes.NATIVE:
-                if spec.dtype is not None:
+            if spec.dtype is None:
+                from ..dtypes import NATIVE  # it imports ml_dtypes, which takes longer than a whole warm start
+                if isinstance(value, np.ndarray) and value.dtype in NATIVE:
                     return None
                 variables.append(None)
-            elif spec.dtype is None or value.dtype != spec.dtype or value.ndim != spec.rank or (
+            elif not isinstance(value, np.ndarray) or value.dtype != spec.dtype or value.ndim != spec.rank or (
                     spec.content is not None and value.tobytes() != spec.content):
                 return None
             else:
@@ -111,7 +112,8 @@ class Bound:
             self._packed = struct.pack(f"{len(sizes)}q", *sizes)
         except (MemoryError, struct.error) as error:
             largest = max(plan.kernels, key=lambda kernel: sizes[kernel.flops], default=None)
-            raise NodeError(f"the model cannot run{f' at node {largest.nodes[0]!r}' if largest else ''}: {error}") from None
+            place = f" at node {largest.nodes[0]!r}" if largest else ""
+            raise NodeError(f"the model cannot run{place}: {error}") from None
         self.ints = {result.name: np.array([sizes[at] for at in result.elements], result.dtype).reshape(
             [sizes[at] for at in result.dims]) for result in plan.results if result.elements is not None}
 

@@ -16,7 +16,7 @@ from ..source import Source
 from . import folder
 from .container import MAPPED
 from .identity import Fingerprint, fingerprint, library_versions, name_of, release, unchanged_since
-from .memory import return_free_memory
+from .memory import drop_pages, return_free_memory
 
 
 def read_definition(root: Path, source: Source, parse: Callable[[Source], Definition]) -> tuple[Definition, str | None]:
@@ -109,6 +109,7 @@ class Entry:
     def store(self, engine: Engine) -> None:
         """Called after each compile under the original weights, with the model's lock held."""
         shared, values = engine.shared, engine.constants.values.copy()
+        drop_pages(engine.constants.weights)  # packing has read them, and most will not be read again
         if new := {key: values[key] for key in sorted(shared.code.constants() & values.keys() - self.constants.keys())}:
             name = name_of(self._key, list(new)) + ".pack"
             if not (size := folder.write(self._root, name, new)):

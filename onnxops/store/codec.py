@@ -8,11 +8,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from .. import dtypes, graph
+from .. import graph
 from ..engine import plan
 from .container import Reader, Writer
 
@@ -81,9 +82,18 @@ class _Encoder:
 
 @functools.cache
 def _name(dtype: np.dtype) -> str:
-    if dtype not in dtypes.BY_NAME.values():
-        raise TypeError(f"the dtype {dtype} cannot be stored")
-    return dtype.name
+    with suppress(KeyError):
+        if _dtype(dtype.name) == dtype:
+            return dtype.name
+    raise TypeError(f"the dtype {dtype} cannot be stored")
+
+
+@functools.cache
+def _dtype(name: str) -> np.dtype:
+    if name in np.sctypeDict:
+        return np.dtype(name)
+    from ..dtypes import BY_NAME  # it imports ml_dtypes, which takes longer than a whole warm start
+    return BY_NAME[name]
 
 
 def decode(reader: Reader, section: str) -> Any:
@@ -104,10 +114,10 @@ def decode(reader: Reader, section: str) -> Any:
 
     text = functools.cache(lambda *place: reader.blob(place).tobytes().decode(errors="surrogatepass"))
     makers: dict[str, Callable[[Any], Any]] = {
-        "tuple": tuple, "frozenset": frozenset, "set": set, "dict": dict, "dtype": dtypes.BY_NAME.__getitem__,
+        "tuple": tuple, "frozenset": frozenset, "set": set, "dict": dict, "dtype": _dtype,
         "numbers": np.ndarray.tolist, "scalar": lambda array: array[()], "text": lambda place: text(*place),
         "bytes": lambda place: reader.blob(place).tobytes(), "objects": lambda parts: objects(*parts),
-        "array": lambda parts: reader.blob(parts[2]).view(dtypes.BY_NAME[parts[0]]).reshape(parts[1]),
+        "array": lambda parts: reader.blob(parts[2]).view(_dtype(parts[0])).reshape(parts[1]),
         "shared": lambda parts: shell(*parts), "fill": lambda parts: fill(shell(parts[0], parts[1]), parts[2])}
 
     def make(pairs: list[tuple[str, Any]]) -> Any:

@@ -27,7 +27,7 @@ _BULK, _TAIL = range(2)
 Place = Sequence[int]  # the area, the offset and the size of a blob
 
 
-class Damaged(ValueError):  # noqa: N818
+class Damaged(ValueError):
     """The message goes on from the file's name."""
 
 

@@ -1,0 +1,188 @@
+"""The disk cache: it makes a start quick, and nothing that happens to it or to the model's files changes an answer."""
+import errno
+import gc
+import os
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+from serving import assert_answers, expected, layer, python, resident, weights
+from support import assert_same, make_model, node, normal
+
+import onnxops
+from onnxops.store import cache, container, folder, identity
+
+START = """
+import sys, numpy as np, onnxops
+run = onnxops.load(sys.argv[1], cache=sys.argv[2])
+total = sum(run.arrays([np.ones((rows, 8), np.float32)])["y"].sum() for rows in (1, 9))
+print(run.report().compiles, "tinygrad" in sys.modules, "ml_dtypes" in sys.modules, total)
+"""
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "cache"
+
+
+def save(values, path, external=False):
+    path.parent.mkdir(exist_ok=True)
+    path.with_name("data").unlink(missing_ok=True)
+    onnx.save(layer(values), path, save_as_external_data=external, location="data", size_threshold=0)
+    return path
+
+
+def compiles(source, root, values=None, **options):
+    run = onnxops.load(source, cache=root, **options)
+    assert_answers(run, values)
+    return run.report().compiles
+
+
+def files(root):
+    return sorted(path for path in root.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_warm_start_needs_no_compiler_and_imports_neither_tinygrad_nor_onnx(external, tmp_path, root):
+    path = save(weights(), tmp_path / "m.onnx", external)
+    assert compiles(path, root) == 1
+    *facts, total = python(START, path, root, ONNXOPS_CC="/no/compiler", DEV="").split()
+    assert facts == ["0", "False", "False"]
+    assert float(total) == pytest.approx(expected(np.ones((10, 8))).sum(), 1e-5)
+
+
+def test_the_key_is_the_content_the_options_and_the_release(tmp_path, root, monkeypatch):
+    assert compiles(layer(), root) == 1
+    assert compiles(save(weights(), tmp_path / "m.onnx"), root, threads=1) == 0
+    assert compiles(layer(weights(seed=1)), root, weights(seed=1)) == 1
+    assert compiles(layer(), root, precision="float32") == 1
+    assert compiles(save(weights(), tmp_path / "a" / "m.onnx", external=True), root) == 1
+    assert compiles(shutil.copytree(tmp_path / "a", tmp_path / "b") / "m.onnx", root) == 0
+    monkeypatch.setattr(cache, "release", lambda: "edited")
+    assert compiles(layer(), root) == 1
+
+
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize("settled", [False, True])
+def test_a_file_rewritten_with_the_same_size_and_date_is_noticed(external, settled, tmp_path, root, monkeypatch):
+    path = save(weights(), tmp_path / "m.onnx", external)
+    changing = tmp_path / "data" if external else path
+    if settled:
+        monkeypatch.setattr(identity, "_settled", lambda status, moment: True)
+    run, status = onnxops.load(path, cache=root), changing.stat()
+    new = weights() | {"w": weights()["w"].T.copy()}
+    while changing.stat().st_ctime_ns == status.st_ctime_ns:
+        changing.write_bytes(changing.read_bytes().replace(weights()["w"].tobytes(), new["w"].tobytes()))
+        os.utime(changing, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert_answers(run)
+    assert compiles(path, root, new) == 1
+    changing.write_bytes(b"")
+    assert_answers(run, rows=7)
+    with pytest.raises(onnxops.ModelError):
+        onnxops.load(path, cache=root)
+
+
+def test_updated_weights_and_custom_ops_leave_no_trace(root):
+    updated = onnxops.load(layer(), cache=root)
+    original = updated.clone()
+    updated.update_weights(weights(seed=1))
+    assert_answers(updated, weights(seed=1))
+    original.arrays([normal(3, 8)], outputs=["sum"])
+    onnxops.load(layer(), cache=root, ops={"Relu": lambda x: -x}).compile()
+    compiles(layer(), root)
+    assert compiles(layer(), root, ops={"Relu": lambda x: x.relu()}) == 1
+
+
+@pytest.mark.parametrize("damage", [lambda content: b"", lambda content: content[:len(content) // 2],
+                                    lambda content: content[:-70] + bytes([content[-70] ^ 1]) + content[-69:]])
+def test_each_damaged_file_costs_only_time(damage, tmp_path, root):
+    path = save(weights(), tmp_path / "m.onnx")
+    compiles(path, root)
+    for file in files(root):
+        file.write_bytes(damage(file.read_bytes().ljust(70)))
+        compiles(path, root)
+        assert compiles(path, root) == 0
+
+
+def test_files_under_each_others_names_are_not_used(root):
+    for seed in (0, 1):
+        compiles(layer(weights(seed=seed)), root, weights(seed=seed))
+    for kind in ("model", "pack"):
+        first, second = root.glob(f"compiled/*.{kind}")
+        contents = first.read_bytes(), second.read_bytes()
+        second.write_bytes(contents[0])
+        first.write_bytes(contents[1])
+    compiles(layer(), root)
+
+
+def test_an_unusable_or_full_cache_costs_only_time(tmp_path, root, monkeypatch):
+    def write_part(writer, file):
+        file.write(b"onnxops")
+        raise OSError(errno.ENOSPC, "no space left")
+
+    (tmp_path / "file").touch()
+    assert compiles(layer(), tmp_path / "file" / "cache") == 1
+    monkeypatch.setattr(container.Writer, "write", write_part)
+    assert compiles(layer(), root) == 1
+    assert folder.size(root) == 0
+
+
+def test_writers_may_race(root):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: compiles(layer(), root), range(4)))
+    assert compiles(layer(), root) == 0
+
+
+def test_no_cache_writes_nothing(root, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(root))
+    monkeypatch.setenv("ONNXOPS_CACHE", str(root))
+    assert compiles(layer(), False) == 1
+    monkeypatch.setenv("ONNXOPS_CACHE", "0")
+    assert compiles(layer(), None) == 1 and not root.exists()
+    monkeypatch.delenv("ONNXOPS_CACHE")
+    assert folder.folder() == root / "onnxops"
+
+
+def test_the_least_recently_used_model_goes(root, monkeypatch):
+    monkeypatch.setenv("ONNXOPS_CACHE_MB", "2")
+    kept = weights(256)
+    compiles(layer(kept), root, kept)
+    for seed in range(1, 6):
+        compiles(layer(weights(256, seed)), root, weights(256, seed))
+        assert compiles(layer(kept), root, kept) == 0 and folder.size(root) <= 2_000_000
+    assert compiles(layer(weights(256, 1)), root, weights(256, 1)) == 1
+
+
+def test_clear_removes_only_what_is_ours(root):
+    run = onnxops.load(layer(), cache=root).compile()
+    theirs = [root / "compiled" / "a.model", root / "notes", root / "tinygrad" / "setup.py"]
+    for path in (*theirs, root / "tinygrad" / "00ff", root / "downloads" / ("a" * 32) / "4-0123abcd.bin"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("text")
+    size = folder.size(root)
+    assert folder.clear(root) == size > 0 and files(root) == theirs and not (root / "downloads").exists()
+    assert_answers(run)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_large_weights_are_held_once_and_a_table_only_by_its_rows(root):
+    values = {"table": normal(4096, 3072), "w": normal(3072, 3072) / 50}
+    rows = np.array([5, 6])
+    model = make_model([node("Gather", "table i", "x"), node("MatMul", "x w")], {"i": rows}, weights=values)
+    content = model.SerializeToString()
+    onnxops.load(content, cache=False).compile().close()  # imports and the compiler's memory
+    for cold in (True, False):
+        gc.collect()
+        before = resident()
+        run = onnxops.load(content, cache=root)
+        for _ in range(2):
+            assert_same(run.arrays([rows])["y"], values["table"][rows] @ values["w"], atol=1e-3)
+        own, mapped = np.subtract(resident(), before) / values["w"].nbytes
+        assert own < 0.4 and mapped < 1.4 and run.report().compiles == cold
+        if not cold:
+            folder.clear(root)
+        assert_same(run.arrays([rows])["y"], values["table"][rows] @ values["w"], atol=1e-3)
+        del run

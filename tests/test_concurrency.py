@@ -1,0 +1,188 @@
+"""Threads, forks, interrupts, and memory over a long life."""
+import _thread
+import gc
+import multiprocessing
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+from serving import assert_answers, expected, layer, resident, weights
+from support import assert_same, make_model, node, normal
+
+import onnxops
+from onnxops.engine import replay
+
+WIDE = weights(256)
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
+
+
+@contextmanager
+def meanwhile(work):
+    """Repeats `work` on another thread, from before the block starts until it ends."""
+    def repeat():
+        while not done.is_set():
+            started.set()
+            work()
+
+    started, done = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(repeat)
+        started.wait()
+        try:
+            yield
+        finally:
+            done.set()
+        future.result()
+
+
+def in_forks(work, count):
+    children = [multiprocessing.get_context("fork").Process(target=work, daemon=True) for _ in range(count)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join(120)
+    assert [child.exitcode for child in children] == [0] * count
+
+
+def test_every_result_comes_from_the_old_weights_or_the_new():
+    versions = [weights(64, seed) for seed in (0, 1)]
+    run = onnxops.load(layer(versions[0]), threads=2)
+
+    def call(rows):
+        x = normal(rows, 64)
+        y = run.arrays({"x": x})["y"]
+        return any(np.allclose(y, expected(x, values), atol=1e-4) for values in versions)
+
+    with meanwhile(lambda: [run.update_weights(values) for values in versions]), ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(call, [1 + index % 50 for index in range(2000)]))
+
+
+def test_threads_that_meet_a_new_shape_compile_it_once():
+    run, barrier = onnxops.load(layer(), cache=False), threading.Barrier(6)
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda _: (barrier.wait(), assert_answers(run)), range(6)))
+    assert len(run._shared.code.plans()) == run.report().compiles == 1
+
+
+def test_a_warm_call_does_not_wait_for_a_compile():
+    tracing, release = threading.Event(), threading.Event()
+
+    def relu(x):
+        tracing.set()
+        assert release.wait(60)
+        return x.relu()
+
+    run, x = onnxops.load(layer(), ops={"Relu": relu}), normal(3, 8)
+    run.arrays([x], outputs=["sum"])
+    compiling = run.submit([x])
+    assert tracing.wait(60)
+    run.arrays([normal(9, 8)], outputs=["sum"])
+    assert not compiling.done()
+    release.set()
+    assert_same(compiling.result()["y"], expected(x))
+
+
+def test_the_bits_do_not_depend_on_the_threads():
+    x = normal(301, 256)
+    results = {onnxops.load(layer(WIDE), threads=threads).arrays([x])["y"].tobytes() for threads in (1, 2, 3, 7)}
+    assert len(results) == 1
+
+
+@linux_only
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("other", ["computes", "compiles"])
+def test_a_model_works_in_forks_made_while_another_thread(other):
+    run, x = onnxops.load(layer(WIDE), threads=2, cache=False), normal(64, 256)
+    want = run.submit([x]).result()["y"]
+
+    def child():
+        assert_same([run.arrays([x])["y"], run.submit([x]).result()["y"]], [want, want], 0, 0)
+        assert_same(np.maximum(run.arrays([x], outputs=["sum"])["sum"], 0), want)
+        run.close()
+
+    def compile_another():
+        onnxops.load(layer(), cache=False).compile()
+
+    with meanwhile(compile_another if other == "compiles" else lambda: run.submit([x]).result()):
+        in_forks(child, 4)
+    assert_same(run.arrays([x])["y"], want, 0, 0)
+
+
+@linux_only
+def test_an_idle_model_uses_no_cpu():
+    def child():
+        run.arrays([x])
+        time.sleep(0.1)
+        before = time.process_time()
+        time.sleep(0.3)
+        assert time.process_time() - before < 0.02
+
+    run, x = onnxops.load(layer(WIDE), threads=4).compile(), normal(300, 256)
+    in_forks(child, 1)  # where no other library has threads
+
+
+def test_the_memory_of_one_outsized_call_is_given_back():
+    nodes = [node("MatMul", "x w", "wide"), node("MatMul", "wide v")]
+    model = make_model(nodes, {"x": normal(1, 2)}, weights={"w": normal(2, 2048), "v": normal(2048, 2)}, dynamic=True)
+    run = onnxops.load(model)
+    replay.idle.clear()
+    for rows in (4, 4, 10_000):
+        run.arrays([normal(rows, 2)])
+    assert sum(workspace.size for workspace in replay.idle) < 16 << 20
+
+
+def test_ctrl_c_stops_a_compile():
+    interrupts = [KeyboardInterrupt]
+
+    def relu(x):
+        if interrupts:
+            raise interrupts.pop()
+        return x.relu()
+
+    run = onnxops.load(layer(), ops={"Relu": relu})
+    with pytest.raises(KeyboardInterrupt):
+        run.compile()
+    with ThreadPoolExecutor(1) as pool:  # it would wait for any lock that was left held
+        pool.submit(assert_answers, run).result(120)
+
+
+def test_ctrl_c_stops_a_loop():
+    def info(name, kind):
+        return helper.make_tensor_value_info(name, getattr(onnx.TensorProto, kind), [])
+
+    body = helper.make_graph([node("Identity", "go", "again"), node("Add", "total x", "next")], "body",
+                             [info("i", "INT64"), info("go", "BOOL"), info("total", "FLOAT")],
+                             [info("again", "BOOL"), info("next", "FLOAT")])
+    feeds = {"trips": np.array(3), "x": np.array(2, np.float32)}
+    run = onnxops.load(make_model([node("Loop", ["trips", "", "x"], body=body)], feeds))
+    assert run.arrays(feeds)["y"] == 8
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, _thread.interrupt_main).start()
+        run.arrays(feeds | {"trips": np.array(2**60)})
+    assert run.arrays(feeds)["y"] == 8
+
+
+@linux_only
+@pytest.mark.parametrize("what, count", [("calls", 100_000), ("shapes", 1000), ("loads", 200)])
+def test_memory_stays_flat(what, count):
+    content, x = layer(WIDE if what == "loads" else None).SerializeToString(), normal(2000, 8)
+    run = onnxops.load(content)
+
+    def load(_):
+        with onnxops.load(content) as other:
+            assert_answers(other, WIDE)
+
+    step = {"calls": lambda i: run.arrays({"x": x[:2]}), "shapes": lambda i: run.arrays({"x": x[:i]}), "loads": load}
+    sizes = []
+    for indices in (range(count // 3), range(count // 3, count // 3 + count)):
+        for index in indices:
+            step[what](index)
+        gc.collect()
+        sizes.append(resident()[0])
+    assert sizes[1] - sizes[0] < 4 << 20
