@@ -15,7 +15,7 @@ from serving import assert_answers, expected, layer, python, weights
 from support import PATHS, assert_same, ints, make_model, node, normal
 
 import onnxops
-from onnxops import InputError, OnnxError, progress
+from onnxops import InputError, OnnxError, progress, tiny
 from onnxops.samples import sample_inputs
 
 both_paths = pytest.mark.parametrize("jit", PATHS.values(), ids=PATHS)
@@ -68,7 +68,7 @@ def test_a_bad_argument_is_named(jit, arguments, message):
         onnxops.load(layer(), jit=jit).arrays([normal(3, 8)], **arguments)
 
 
-def test_repeated_calls_still_check_and_convert(monkeypatch, capsys):
+def test_repeated_calls_still_check_and_convert(monkeypatch):
     run, x = onnxops.load(layer()), normal(8, 8)
     unaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(8, 8)
     for given in [x, x.T, x[::-1], unaligned, x.astype(np.float64), x.astype(">f4"), x.tolist()] * 3:
@@ -112,8 +112,9 @@ def test_results_share_no_memory(jit):
     assert all(array.flags.writeable for array in arrays)
     assert not any(np.shares_memory(*pair) for pair in itertools.combinations([x, *arrays], 2))
     tensors = run({"x": x})
-    for name in ("y", "b"):
-        tensors[name].assign(tensors[name] * 0 + 7).realize()
+    with tiny.session():
+        for name in ("y", "b"):
+            tensors[name].assign(tensors[name] * 0 + 7).realize()
     assert_same([tensors["twin"].numpy(), run.weights["b"].numpy(), tensors["folded"].numpy()],
                 [np.maximum(x, 0), normal(8), normal(8).reshape(2, 4)])
 

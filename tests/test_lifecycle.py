@@ -12,7 +12,7 @@ from serving import assert_answers, expected, layer, resident, weights
 from support import PATHS, assert_same, ints, make_model, node, normal
 
 import onnxops
-from onnxops import InputError, NodeError, OnnxError
+from onnxops import InputError, NodeError, OnnxError, tiny
 
 both_paths = pytest.mark.parametrize("jit", PATHS.values(), ids=PATHS)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -115,7 +115,8 @@ def test_a_bad_update_changes_nothing():
 def test_edited_tensors_reach_the_compiled_path_and_stay_the_models_own():
     run = onnxops.load(layer())
     bias, doubled = run.weights["b"], weights() | {"b": 2 * weights()["b"]}
-    bias.assign(bias * 2).realize()
+    with tiny.session():  # outside one, tinygrad would choose a device for the whole process
+        bias.assign(bias * 2).realize()
     assert_answers(run)
     run.close()
     run.reload().update_weights(run.weights)
