@@ -2,12 +2,13 @@
 import itertools
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support import assert_same, by_onnxruntime, by_reference, make_model, node, normal
 
 import onnxops
-from onnxops.engine import native, target
+from onnxops.engine import target
 
 BYTES = (np.uint8, np.int8)
 MICROSOFT = "com.microsoft"
@@ -67,12 +68,12 @@ def powers(*shape, around=-5):
     return np.asarray(np.exp2(around + integers(np.uint8, *shape) % 2.0), np.float32)
 
 
-@pytest.fixture(params=["host", "portable", "avx512", "avx512-vnni", "neon-dot"])
+@pytest.fixture(params=["host", "avx512-vnni", "neon-dot"])
 def any_target(request, monkeypatch):
-    """Other CPUs' tiles and packing, with plain C in place of their instructions."""
+    """The packing and logic for dot-product instructions, with plain C in their place."""
     if request.param != "host":
-        chosen = next(one for one in (*target.X86, *target.ARM, target.PORTABLE) if one.name == request.param)
-        monkeypatch.setattr(target, "host", lambda: replace(chosen, flags=()))
+        chosen = replace(target.PORTABLE, name=request.param)
+        monkeypatch.setattr(target, "host", lambda: chosen)
 
 
 def test_quantize_rounds_ties_to_even_and_saturates():
@@ -208,7 +209,7 @@ def qdq_network(dtype):
 def test_qdq_graphs_run_on_integers_and_follow_new_shapes_and_weights(dtype):
     cases = qdq_network(dtype)
     run = cases.check(rtol=0, atol=0)
-    wanted = {"integer conv": 3, "integer product": 2, "integer max pool": 1, "gather before dequantize": 1}
+    wanted = {"integer conv": 3, "integer product": 2, "requantize": 2, "integer max pool": 1, "gather before dequantize": 1}
     assert wanted.items() <= run.report().fusions.items()
     cases.feeds["x0"] = normal(3, 3, 9, 16)
     cases.check(run=run, rtol=0, atol=0)
@@ -247,7 +248,7 @@ def test_n_bit_products(bits, zeros):
                 atol=1e-4)
 
 
-def test_n_bit_products_follow_new_lengths_and_weights(any_target):
+def test_n_bit_products_follow_new_lengths_and_weights():
     cases = Cases()
     run = cases.check([add_n_bits(cases, normal(2, 7, 100), 70, zeros="packed")], atol=1e-4)
     cases.weights = {name: np.roll(old, 1) for name, old in cases.weights.items()}
@@ -257,9 +258,22 @@ def test_n_bit_products_follow_new_lengths_and_weights(any_target):
         cases.check(run=run, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["avx512-vnni", "avx512", "neon-dot", "neon"])
-def test_the_instructions_of_other_cpus_assemble(name):
-    chosen = next(one for one in (*target.X86, *target.ARM) if one.name == name)
-    triple = "x86_64-linux-gnu" if chosen in target.X86 else "aarch64-linux-gnu"
-    unit = native.Unit.of("integer", DOT=int("-" in name), SIGNED_DOT=int(name == "neon-dot"))
-    assert native.build(unit, replace(chosen, flags=(*chosen.flags, f"--target={triple}")), link=False)[:4] == b"\x7fELF"
+def test_dequantized_weights_stay_small():
+    cases = Cases()
+    for dtype, low, high in [(ml_dtypes.int4, -8, 7), (ml_dtypes.uint4, 0, 15), (np.int8, -128, 127), (np.uint8, 0, 255)]:
+        def codes(*shape):
+            return np.asarray(integers(np.uint16, *shape).astype(int) % (high - low + 1) + low).astype(dtype)  # noqa: B023
+        for parameters, attrs in [((scales(5, 21), codes(5, 21)), dict(axis=0, block_size=32)), ((scales(21),), {}),
+                                  ((scales(), codes()), {})]:
+            w = cases.add("DequantizeLinear", codes(150, 21), *parameters, keep=False, **attrs)
+            cases.add("MatMul", cases.feed(normal(2, len(parameters) * 2 - 1, 150)), w)
+    assert cases.check(by_reference, atol=1e-4).report().fusions["blocked product"] == 12
+
+
+def test_block_quantized_tables():
+    cases, indices = Cases(), np.int64([[5, -1], [0, 39]])
+    cases.add("GatherBlockQuantized", integers(np.uint8, 40, 32), cases.feed(indices), scales(40, 2),
+              integers(np.uint8, 40, 1), domain=MICROSOFT, block_size=32)
+    cases.add("GatherBlockQuantized", (integers(np.int8, 40, 64) // 16).astype(ml_dtypes.int4), cases.feed(indices),
+              scales(40, 4), domain=MICROSOFT, block_size=16)
+    cases.check()

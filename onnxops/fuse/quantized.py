@@ -13,8 +13,12 @@ from .. import dtypes
 from .pattern import Call, Either, Match, Rule
 
 MAX_DEPTH = 2**31 // 255**2  # a longer sum of products might not fit an int32
+MAX_BLOCKED_DEPTH = 12288  # the kernel of MatMulNBits takes this much on every CPU
+_BLOCK_SIZE = 128  # where the model has one scale for a whole column
+_CODE_BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}
 _X = Call("DequantizeLinear", name="x")
 _WEIGHT = Call("DequantizeLinear", "stored", name="weight")
+_SCALED = Call("Mul", Call("Cast", Either(Call("ConvInteger"), Call("MatMulInteger")), name="sums"), "factor")
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,44 @@ def _integer_product(match: Match) -> str | None:
     return match.emit("Add", y, bias) if bias else y
 
 
+def _blocked_product(match: Match) -> str | None:
+    """Keeps the weights of a float product as small as the model stores them."""
+    node, shape, dtype = match.node(match["weight"]), match.shape(match["stored"]), match.dtype(match["stored"])
+    scale, zero = (*node.inputs, "")[1:3]
+    bits = _CODE_BITS.get(dtype.name) if dtype is not None else None
+    if not bits or shape is None or len(shape) != 2 or not 0 < shape[0] <= MAX_BLOCKED_DEPTH or not shape[1]:
+        return None
+    if match.dtype(scale) not in (dtypes.FLOAT32, *dtypes.HALVES) or node.attrs.get("output_dtype"):
+        return None
+    axis, size = node.attrs.get("axis", 1), node.attrs.get("block_size") or _BLOCK_SIZE
+    blocks = [-(-shape[0] // size), shape[1]]
+    if node.attrs.get("block_size"):
+        fitting = [tuple(blocks)] if axis in (0, -2) and size > 0 and size % 16 == 0 else []
+    else:
+        fitting = [(), (1,), shape[1:]] if axis in (1, -1) else [(), (1,)]
+    if match.shape(scale) not in fitting or zero and (match.shape(zero) not in fitting or match.dtype(zero) != dtype):
+        return None
+    codes = match.emit("BlockCodes", match["stored"], domain="onnxops", bits=bits, multiple=size)
+    if zero or dtype is not None and dtype.name.startswith("u"):
+        zeros = match.emit("Expand", zero or np.zeros((), dtype), blocks)
+        zero = match.emit("BlockCodes", zeros, domain="onnxops", bits=bits, multiple=8 // bits)
+    return match.emit("MatMulNBits", match["input"], codes, match.emit("Transpose", match.emit("Expand", scale, blocks)),
+                      zero, domain="com.microsoft", K=shape[0], N=shape[1], bits=bits, block_size=size)
+
+
+def _divide_first(match: Match) -> str | None:
+    """Divides a product's scale and bias by the next scale, which spares a division for each element."""
+    constants = [match[key] for key in ("scale", "factor", "bias") if key in match]
+    if any(match.shape(name) is None or match.dtype(name) != dtypes.FLOAT32 for name in constants):
+        return None
+    if match.shape(match["scale"]) != () or not match.read_once(match.root.inputs[0]) or match.root.attrs.get("precision"):
+        return None
+    steps = match.emit("Mul", match["sums"], match.emit("Div", match["factor"], match["scale"]))
+    if "bias" in match:
+        steps = match.emit("Add", steps, match.emit("Div", match["bias"], match["scale"]))
+    return match.emit("QuantizeLinear", steps, np.ones((), np.float32), *match.root.inputs[2:], **match.root.attrs)
+
+
 def _integer_max_pool(match: Match) -> str | None:
     """A negative scale reverses the order, as does flipping every bit."""
     x, attrs = _quantized(match, "x"), match.root.attrs
@@ -97,6 +139,8 @@ def _gather_first(match: Match) -> str | None:
 RULES = (
     Rule("integer conv", Call("Conv", _X, _WEIGHT), _integer_conv),
     Rule("integer product", Either(Call("MatMul", _X, _WEIGHT), Call("Gemm", _X, _WEIGHT)), _integer_product),
+    Rule("blocked product", Call("MatMul", "input", _WEIGHT), _blocked_product),
+    Rule("requantize", Call("QuantizeLinear", Either(Call("Add", _SCALED, "bias"), _SCALED), "scale"), _divide_first),
     Rule("integer max pool", Call("MaxPool", _X), _integer_max_pool),
     Rule("gather before dequantize", Call("Gather", _X, "indices"), _gather_first),
 )

@@ -6,7 +6,7 @@ from tinygrad import Tensor
 
 from .. import dtypes, tiny
 from ..graph import Value
-from ..registry import op
+from ..registry import host_op, op
 from .common import axis_of, in_float32
 from .composite import Builder, cast, composite, like
 from .microsoft import DOMAIN, refuse
@@ -45,6 +45,16 @@ def matmul_n_bits(x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | Non
     centered = _unpack_rows(weight, N, bits)[:, :K] - (2 ** (bits - 1) if zeros is None else spread(zeros))
     y = x @ (centered * spread(scales)).contiguous().T  # or it would be unpacked anew for each row of x
     return y if bias is None else y + bias
+
+
+@host_op("BlockCodes", domain="onnxops")
+def block_codes(values: np.ndarray, *, bits: int, multiple: int) -> np.ndarray:
+    """The columns of an integer matrix as the packed, unsigned rows that MatMulNBits takes, padded to `multiple`."""
+    offset = 0 if values.dtype.name.startswith("u") else 2 ** (bits - 1)
+    codes = np.pad(values.astype(np.uint8) if not offset else values.astype(np.int8).view(np.uint8) + np.uint8(offset),
+                   [(0, -len(values) % multiple), (0, 0)])
+    packed = np.bitwise_or.reduce(codes.reshape(-1, 8 // bits, codes.shape[1]) << _shifts(bits)[:, None], axis=1)
+    return np.ascontiguousarray(packed.T)
 
 
 def _as_floats(b: Builder, x: Value, bits: int) -> Value:

@@ -4,6 +4,13 @@
 
 typedef struct { Windows windows; const u8 *x; i64 is_signed; const u8 *zero; } Image;
 
+/* How many windows from `at` on, up to `most`, lie in one line and reach past neither of its ends. */
+INLINE i64 unpadded(const Axis *w, i64 at, i64 most) {
+  i64 left = at * w->stride - w->before, room = w->size - 1 - left - (w->kernel - 1) * w->dilation;
+  most = MIN(most, w->output - at);
+  return left < 0 || room < 0 ? 0 : room >= (most - 1) * w->stride ? most : room / w->stride + 1;
+}
+
 /* The windows of a first layer are runs of a few bytes, too short to be worth a call. */
 INLINE void copy_run(u8 *to, const u8 *from, i64 size) {
   if (size < 8 || size > 32) memcpy(to, from, size);
@@ -11,17 +18,24 @@ INLINE void copy_run(u8 *to, const u8 *from, i64 size) {
   else memcpy(to, from, 16), memcpy(to + size - 16, from + size - 16, 16);
 }
 
-/* Copies `channels` channels, from `first` on, of each tap of the window at `at`. */
-static void copy_window(const Image *image, const Place *at, i64 first, i64 channels, u8 *to) {
+/* Copies `channels` channels, from `first` on, of each tap of the next `count` windows, to rows `stride` apart. */
+static void copy_windows(const Image *image, Place *at, i64 count, i64 first, i64 channels, u8 *rows, i64 stride) {
   const Axis d = image->windows.d, h = image->windows.h, w = image->windows.w;
-  const u8 *x = image->x + at->image * image->windows.batch_step + first;
-  i64 left = at->x * w.stride - w.before;
-  int joined = w.step * w.dilation == channels && left >= 0 && left + (w.kernel - 1) * w.dilation < w.size;
-  i64 runs = joined ? 1 : w.kernel, size = joined ? w.kernel * channels : channels;
-  for (i64 kz = 0, iz = at->z * d.stride - d.before; kz < d.kernel; kz++, iz += d.dilation)
-    for (i64 ky = 0, iy = at->y * h.stride - h.before; ky < h.kernel; ky++, iy += h.dilation)
-      for (i64 kx = 0, ix = left; kx < runs; kx++, ix += w.dilation, to += size)
-        if ((u64)iz < d.size && (u64)iy < h.size && (u64)ix < w.size)
-          copy_run(to, x + iz * d.step + iy * h.step + ix * w.step, size);
-        else memset(to, *image->zero, size);
+  for (i64 together; count; count -= together, rows += together * stride) {
+    const u8 *x = image->x + at->image * image->windows.batch_step + first;
+    i64 inside = unpadded(&w, at->x, count), joined = inside && w.step * w.dilation == channels;
+    i64 runs = joined ? 1 : w.kernel, size = joined ? w.kernel * channels : channels;
+    u8 *to = rows;
+    together = MAX(inside, 1);
+    for (i64 kz = 0, iz = at->z * d.stride - d.before; kz < d.kernel; kz++, iz += d.dilation)
+      for (i64 ky = 0, iy = at->y * h.stride - h.before; ky < h.kernel; ky++, iy += h.dilation)
+        for (i64 kx = 0, ix = at->x * w.stride - w.before; kx < runs; kx++, ix += w.dilation, to += size) {
+          const u8 *from = x + iz * d.step + iy * h.step + ix * w.step;
+          if ((u64)iz < d.size && (u64)iy < h.size && (u64)ix < w.size)
+            for (i64 i = 0; i < together; i++) copy_run(to + i * stride, from + i * w.stride * w.step, size);
+          else for (i64 i = 0; i < together; i++) memset(to + i * stride, *image->zero, size);
+        }
+    at->x += together - 1;
+    advance(&image->windows, at);
+  }
 }

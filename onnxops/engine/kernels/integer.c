@@ -65,8 +65,6 @@ typedef struct {
   i64 a_stride, steps, run;
   const i32 *weights, *totals;
   const Extra *extra, *extras_end;
-  const char *ahead;  /* fetched into cache meanwhile, `ahead_step` bytes for each run */
-  i64 ahead_step;
   i32 zero;  /* the activations' zero point */
   i32 *sums;
 } Panel;
@@ -96,16 +94,13 @@ INLINE void add_run(i32 *sums, const u8 *a, i64 stride, const i32 *w, i64 steps,
 INLINE void panel_body(const Panel *p, const int mr, const int nv) {
   const u8 *a = p->a;
   const i32 *w = p->weights;
-  const char *ahead = p->ahead;
-  const i64 stride = p->a_stride, run = p->run, ahead_step = p->ahead_step;
+  const i64 stride = p->a_stride, run = p->run;
   i32 *sums = p->sums;
   ivec start[NV];
   UNROLL for (int j = 0; j < nv; j++) start[j] = -p->zero * ((const ivec *)p->totals)[j];
   EACH SUM(i, j) = start[j];
-  for (i64 left = p->steps; left > 0; left -= run, a += 4 * run, w += run * NR, ahead += ahead_step) {
-    __builtin_prefetch(ahead, 0, 2);
+  for (i64 left = p->steps; left > 0; left -= run, a += 4 * run, w += run * NR)
     add_run(sums, a, stride, w, MIN(run, left), mr, nv);
-  }
   for (const Extra *extra = p->extra, *end = p->extras_end; extra < end; extra++)
     add_run(sums + extra->vector * LANES, p->a + 4 * extra->step, stride, extra->weights, 1, mr, 1);
 }
@@ -113,6 +108,21 @@ INLINE void panel_body(const Panel *p, const int mr, const int nv) {
 #define PANEL(mr) static void panel_##mr(const Panel *p) { panel_body(p, mr, NV); }
 PANEL(1) PANEL(2) PANEL(3) PANEL(4) PANEL(5) PANEL(6)
 static void (*const panels[MR])(const Panel *) = {panel_1, panel_2, panel_3, panel_4, panel_5, panel_6};
+
+/* A single row reads each weight once, so it takes ROW_PANELS panels at a time, for more streams from memory. */
+static void add_one_row(i32 *sums, const u8 *a, const i32 *w, i64 steps, i64 run) {
+  const int mr = ROW_PANELS, nv = NV;
+  for (i64 k = 0; k < steps;) {
+    partial parts[ROW_PANELS][MR][NV] = {0};
+    _Pragma("nounroll") for (i64 end = MIN(k + run, steps); k < end; k++)
+      UNROLL for (int i = 0; i < mr; i++) {
+        const i32 *next = w + (i * steps + k + ROW_AHEAD + (k + ROW_AHEAD < steps ? 0 : (mr - 1) * steps)) * NR;
+        UNROLL for (int j = 0; j < NR; j += 16) __builtin_prefetch(next + j);
+        add_step(parts[i], a + 4 * k, 0, w + (i * steps + k) * NR, 1, nv);
+      }
+    EACH SUM(0, i * nv + j) += widened(parts[i][0][j]);
+  }
+}
 
 typedef struct { const Product *p; i64 steps, in_place; Grid grid; } ProductJob;
 
@@ -122,7 +132,7 @@ static void product_task(const void *job, i64 index, void *scratch) {
   i64 tasks = j->grid.down * j->grid.across, group = index / tasks, size = j->steps * NR;
   Block block = block_of(&j->grid, index % tasks);
   i64 first = group * CEIL_DIV(p->filters, NR) + block.column / NR, count = CEIL_DIV(block.columns, NR);
-  i64 tiles = tile_count(block.rows);
+  i64 tiles = tile_count(block.rows), together = block.rows == 1 ? count / ROW_PANELS * ROW_PANELS : 0;
   u8 flip = p->image.is_signed != SIGNED_DOT ? 128 : 0, zero = *p->image.zero ^ flip;
   i32 *sums = scratch;
   u8 *copy = (u8 *)(sums + MR * SUMS_STRIDE);
@@ -132,15 +142,16 @@ static void product_task(const void *job, i64 index, void *scratch) {
   for (i64 tile = 0, row = block.row, end; tile < tiles; tile++, row = end) {
     end = block.row + tile_start(block.rows, tile + 1);
     if (j->in_place) t.a_stride = s->w.step, t.a = p->image.x + row * t.a_stride + group * p->channels;
-    else for (i64 i = 0; i < end - row; i++, advance(s, &at))
-      copy_window(&p->image, &at, group * p->channels, p->channels, copy + i * t.a_stride);
+    else copy_windows(&p->image, &at, end - row, group * p->channels, p->channels, copy, t.a_stride);
     if (flip) for (i64 i = 0, bytes = (end - row) * t.a_stride; i < bytes; i++) copy[i] ^= 128;
     for (i64 panel = first; panel < first + count; panel++) {
       t.weights = p->weights + panel * size, t.totals = p->totals + panel * NR, t.sums = sums + (panel - first) * NR;
       t.extra = p->extras + p->index->starts[panel], t.extras_end = p->extras + p->index->starts[panel + 1];
-      t.ahead = (const char *)t.weights;
+      t.steps = panel < first + together ? 0 : j->steps;
       panels[end - row - 1](&t);
     }
+    for (i64 panel = 0; panel < together; panel += ROW_PANELS)
+      add_one_row(sums + panel * NR, t.a, p->weights + (first + panel) * size, j->steps, t.run);
     p->out.epilogue(p->out.args, (float *)sums, SUMS_STRIDE, row, end - row, group * p->filters + block.column, block.columns);
   }
 }
@@ -150,13 +161,14 @@ static void product_task(const void *job, i64 index, void *scratch) {
 KERNEL(integer_product, Product) {
   i64 m = places_of(&a->image.windows), n = a->filters, k = taps_of(&a->image.windows) * a->channels, wide = CEIL_DIV(n, NR);
   if (!m) return;
-  i64 wanted = MAX(MIN(m * n * k >> 19, team->threads > 1 ? 16 * team->threads : 1) / a->groups, 1);
+  i64 wanted = MAX(MIN(MAX(m, 8) * n * k >> 19, team->threads > 1 ? 16 * team->threads : 1) / a->groups, 1);
   Grid g = {m, n, .by_columns = n * k > m * a->channels};
   g.across = CEIL_DIV(wide, MAX(MIN(WEIGHT_BLOCK / (k * NR), MOST_COLUMNS / NR), 1));
   g.down = MIN(CEIL_DIV(wanted, g.across), CEIL_DIV(m, 2 * MR));
   g.rows = CEIL_DIV(m, g.down * MR) * MR, g.down = CEIL_DIV(m, g.rows);
   g.across = MIN(MAX(g.across, wanted / 2 / g.down), wide);
-  g.columns = CEIL_DIV(wide, g.across) * NR, g.across = CEIL_DIV(n, g.columns);
+  g.columns = m == 1 ? CEIL_DIV(wide, g.across * ROW_PANELS) * ROW_COLUMNS : CEIL_DIV(wide, g.across) * NR;
+  g.across = CEIL_DIV(n, g.columns);
   ProductJob job = {a, CEIL_DIV(k, 4), a->is_matrix && k % 4 == 0 && a->image.is_signed == SIGNED_DOT, g};
   team->parallel(team, product_task, &job, a->groups * g.down * g.across);
 }

@@ -25,41 +25,41 @@ INLINE void filter(const u8 *x, const i64 *offsets, i64 taps, const float *w, i6
   UNROLL for (int j = 0; j < count; j++) ((ivec *)sums)[j] = __builtin_convertvector(acc[j], ivec);
 }
 
-INLINE void filter_pixel(const Depthwise *p, const u8 *x, const i64 *offsets, i64 taps, i32 *sums, const int is_signed) {
+/* The sums of `count` windows that are `step` bytes apart. */
+INLINE void filter_line(const Depthwise *p, const u8 *x, i64 step, const i64 *offsets, i64 count, i32 *sums,
+                        const int is_signed) {
   const float zero = is_signed ? (i8)*p->image.zero : *p->image.zero, *w = p->weights;
-  i64 c = 0, channels = p->channels;
-  for (; c + WIDE * LANES <= channels; c += WIDE * LANES)
-    filter(x + c, offsets, taps, w + c, channels, zero, sums + c, WIDE, is_signed);
-  for (; c < channels; c += LANES) {
-    c = MIN(c, channels - LANES);
-    filter(x + c, offsets, taps, w + c, channels, zero, sums + c, 1, is_signed);
+  const i64 channels = p->channels, taps = taps_of(&p->image.windows);
+  for (i64 i = 0; i < count; i++, x += step, sums += channels) {
+    i64 c = 0;
+    for (; c + WIDE * LANES <= channels; c += WIDE * LANES)
+      filter(x + c, offsets, taps, w + c, channels, zero, sums + c, WIDE, is_signed);
+    for (; c < channels; c += LANES) {
+      c = MIN(c, channels - LANES);
+      filter(x + c, offsets, taps, w + c, channels, zero, sums + c, 1, is_signed);
+    }
   }
 }
 
-INLINE int lies_inside(const Axis *axis, i64 at, i64 *offset) {
-  i64 start = at * axis->stride - axis->before;
-  *offset += start * axis->step;
-  return start >= 0 && start + (axis->kernel - 1) * axis->dilation < axis->size;
-}
+INLINE i64 start_of(const Axis *axis, i64 at) { return (at * axis->stride - axis->before) * axis->step; }
 
 static void depthwise_task(const void *job, i64 index, void *scratch) {
   const DepthwiseJob *j = job;
   const Depthwise *p = j->p;
   const Windows *s = &p->image.windows;
-  i64 row = index * j->rows, end = MIN(row + j->rows, places_of(s)), most = CEIL_DIV(2048, p->channels), taps = taps_of(s);
+  i64 row = index * j->rows, end = MIN(row + j->rows, places_of(s)), most = CEIL_DIV(2048, p->channels);
   i32 *sums = scratch;
   u8 *copy = (u8 *)(sums + most * p->channels);
-  for (Place at = place_at(s, row); row < end; row += most) {
-    i64 count = MIN(most, end - row);
-    for (i64 i = 0; i < count; i++, advance(s, &at)) {
-      i64 offset = at.image * s->batch_step;
-      int inside = lies_inside(&s->d, at.z, &offset) & lies_inside(&s->h, at.y, &offset) & lies_inside(&s->w, at.x, &offset);
-      if (!inside) copy_window(&p->image, &at, 0, p->channels, copy);
-      const u8 *x = inside ? p->image.x + offset : copy;
-      const i64 *offsets = inside ? j->inside : j->copied;
-      if (p->image.is_signed) filter_pixel(p, x, offsets, taps, sums + i * p->channels, 1);
-      else filter_pixel(p, x, offsets, taps, sums + i * p->channels, 0);
-    }
+  Place at = place_at(s, row);
+  for (i64 count; row < end; row += count) {
+    i64 inside = unpadded(&s->d, at.z, 1) && unpadded(&s->h, at.y, 1) ? unpadded(&s->w, at.x, MIN(most, end - row)) : 0;
+    const u8 *x = p->image.x + at.image * s->batch_step + start_of(&s->d, at.z) + start_of(&s->h, at.y) + start_of(&s->w, at.x);
+    count = MAX(inside, 1);
+    if (inside) at.x += count - 1, advance(s, &at);
+    else copy_windows(&p->image, &at, 1, 0, p->channels, copy, 0), x = copy;
+    const i64 *offsets = inside ? j->inside : j->copied;
+    if (p->image.is_signed) filter_line(p, x, s->w.stride * s->w.step, offsets, count, sums, 1);
+    else filter_line(p, x, s->w.stride * s->w.step, offsets, count, sums, 0);
     p->out.epilogue(p->out.args, (float *)sums, p->channels, row, count, 0, p->channels);
   }
 }

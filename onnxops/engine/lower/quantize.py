@@ -32,8 +32,9 @@ def quantize_linear(t: Tracer, x: View, scale: View, zero: View | None = None, *
         return NotImplemented
     if output_dtype and dtype != dtypes.from_code(output_dtype) or np.float64 in (x.dtype, scale.dtype):
         return NotImplemented
+    is_one = (key := t.key(scale)) and not t.constants.sources([key]) and (t.read(scale) == 1).all()
     scale, zero = (spread(part, x.shape, axis, block_size) for part in (scale, zero or t.literal(0, dtype)))
-    steps = t.elementwise("{0} / {1}", exact, convert(t, x, exact), convert(t, scale, exact))
+    steps = t.elementwise("{0}" if is_one else "{0} / {1}", exact, convert(t, x, exact), convert(t, scale, exact))
     return saturated(t, steps, zero)
 
 
