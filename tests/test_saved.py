@@ -142,3 +142,13 @@ def test_a_killed_save_leaves_the_old_file(path):
            "os.fsync = lambda _: os._exit(9); run.save(sys.argv[1])"
     assert subprocess.run([sys.executable, "-c", code, path]).returncode == 9
     assert_answers(onnxops.load_compiled(path))
+
+
+def test_version_1_still_opens():
+    """The file is never made again: every later release must read it."""
+    run = onnxops.load_compiled(Path(__file__).with_name("data") / "version1.onnxops")
+    table, rows = (np.arange(64 * 256, dtype=np.float32) % 7).reshape(64, 256), np.array([3, 63, 0])
+    assert run.inputs["rows"].shape == ("count",)
+    for flag, y in ((True, table[rows] * -2), (False, np.float32([-1]))):
+        results = run.arrays({"rows": rows, "flag": flag})
+        assert_same(list(results.values()), [y, np.arange(300), np.array(["één", "x" * 300], object)])
