@@ -52,12 +52,12 @@ class Layers:
         return make_model(self.nodes, feeds, self.outputs, self.weights, opset, dynamic=True)
 
     def check(self, *shapes, oracle=by_onnxruntime, kernels=(), more=lambda *shape: {}):
-        """All shapes must run on the first one's plan, with no kernels but these and generated maps."""
+        """All shapes must run on one plan. It has the first of `kernels`, and may have the others and maps."""
         feeds = [self.feeds(*shape) | more(*shape) for shape in shapes]
         report = check(self.model(feeds[0]), *feeds, oracle=oracle, atol=2e-5, paths=COMPILED).report()
         assert report.compiles == 1
         used = {kernel.name for kernel in report.kernels if not kernel.name.startswith("map_")}
-        assert set(report.placement) == {"compiled"} and used <= set(kernels)
+        assert set(report.placement) == {"compiled"} and used <= set(kernels) and used >= set(kernels[:1])
 
 
 def shapes(rank):
@@ -136,7 +136,8 @@ def test_a_block_of_layers_with_fused_work_between_them():
     y = layers.conv(24, 24, [5, 5], x=layers.conv(24, 24, [1, 1], x=y, keep=False), group=24, pads=[2] * 4, keep=False)
     y = layers.apply("Relu", layers.apply("Add", y, x))
     larger = layers.apply("Resize", y, "", layers.constant(np.float32([1, 1, 2, 2])), mode="linear")
-    y = layers.apply("Concat", larger, layers.conv(24, 5, [2, 2], "ConvTranspose", y, keep=False, strides=[2, 2]), axis=1)
+    spread = layers.conv(24, 5, [2, 2], "ConvTranspose", y, keep=False, strides=[2, 2])
+    y = layers.apply("Concat", larger, spread, axis=1)
     layers.conv(29, 2, [2, 2], x=y, strides=[2, 2])
     layers.check((2, 40, 36), (1, 9, 70), (3, 17, 17), kernels=["conv", "depthwise", "matmul", "pool"])
 
@@ -174,7 +175,7 @@ def test_half_precision():
     model = layers.model(feeds)
     want = by_onnxruntime(model, feeds)
     assert_same(list(onnxops.load(model, precision="float16").arrays(feeds).values()), want, atol=4e-3)
-    layers.weights, feeds = ({name: a.astype(np.float16) for name, a in some.items()} for some in (layers.weights, feeds))
+    layers.weights, feeds = ({k: v.astype(np.float16) for k, v in some.items()} for some in (layers.weights, feeds))
     check(layers.model(feeds), feeds, oracle=[y.astype(np.float16) for y in want], atol=8e-3, paths=COMPILED)
 
 
@@ -185,6 +186,18 @@ def test_the_thread_count_changes_no_bit():
     feeds = layers.feeds(2, 28, 28)
     one, many = (list(onnxops.load(layers.model(feeds), threads=n).arrays(feeds).values()) for n in (1, 3))
     assert_same(many, one, rtol=0, atol=0)
+
+
+def test_an_infinity_spreads_no_further_than_a_winograd_tile():
+    layers = Layers()
+    layers.conv(64, 64, [3, 3], pads=[1] * 4)
+    feeds = layers.feeds(2, 24, 24)
+    feeds["x64"][0, 5, 11, 12] = np.inf
+    model = layers.model(feeds)
+    (got,), (want,) = onnxops.load(model).arrays(feeds).values(), by_onnxruntime(model, feeds)
+    assert not np.isfinite(got[0, :, 10:13, 11:14]).any()
+    got[0, :, 8:16, 8:16] = want[0, :, 8:16, 8:16] = 0
+    assert_same(got, want, atol=2e-5)
 
 
 def test_a_bias_of_the_wrong_length_is_refused():
@@ -209,8 +222,9 @@ def test_pools(rank, seed):
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 def test_max_pool_on_bytes(dtype):
-    nodes = [node("MaxPool", "x", "peaks", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), node("Cast", "peaks", to=1)]
-    feeds = [{"x": np.random.default_rng(0).integers(256, size=(2, channels, 7, 8)).astype(dtype)} for channels in (5, 300)]
+    nodes = [node("MaxPool", "x", "peaks", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
+             node("Cast", "peaks", to=1)]
+    feeds = [{"x": np.random.default_rng(0).integers(256, size=(2, n, 7, 8)).astype(dtype)} for n in (5, 300)]
     check(make_model(nodes, feeds[0], dynamic=True), *feeds, paths=COMPILED)
 
 
@@ -244,8 +258,9 @@ def test_rare_modes_of_resize():
     x, sizes = layers.input(3), layers.constant([4, 13])
     layers.apply("Resize", x, "", "", sizes, axes=[2, 3], mode="linear", antialias=1, keep=True)
     layers.apply("Resize", x, "", "", sizes, axes=[2, 3], keep_aspect_ratio_policy="not_smaller", keep=True)
-    layers.apply("Resize", x, layers.constant(np.float32([0, 0, -0.2, 0.1, 1, 1, 0.9, 1.3])), "", layers.constant([2, 3, 4, 13]),
-                 mode="linear", coordinate_transformation_mode="tf_crop_and_resize", extrapolation_value=5.0, keep=True)
+    roi = layers.constant(np.float32([0, 0, -0.2, 0.1, 1, 1, 0.9, 1.3]))
+    layers.apply("Resize", x, roi, "", layers.constant([2, 3, 4, 13]), mode="linear",
+                 coordinate_transformation_mode="tf_crop_and_resize", extrapolation_value=5.0, keep=True)
     layers.check((2, 10, 11))
 
 
@@ -268,9 +283,10 @@ def regions(batch, height, width):
 
 def test_roi_align():
     layers = Layers()
-    for mode, samples, transform in [("avg", 0, "half_pixel"), ("avg", 2, "output_half_pixel"), ("max", 0, "half_pixel")]:
-        layers.apply("RoiAlign", layers.input(21), "rois", "images", mode=mode, sampling_ratio=samples, spatial_scale=0.5,
-                     coordinate_transformation_mode=transform, output_height=3, output_width=2, keep=True)
+    for mode, samples, prefix in [("avg", 0, ""), ("avg", 2, "output_"), ("max", 0, "")]:
+        layers.apply("RoiAlign", layers.input(21), "rois", "images", mode=mode, sampling_ratio=samples, keep=True,
+                     coordinate_transformation_mode=prefix + "half_pixel", spatial_scale=0.5, output_height=3,
+                     output_width=2)
     layers.check((2, 9, 13), (3, 20, 5), (1, 4, 7), kernels=["roi_align"], more=regions)
 
 

@@ -3,13 +3,20 @@
 #include "window.h"
 
 /* `channels` and `filters` are those of one group. `zeros` is as long as a whole pixel. */
-typedef struct { Windows windows; i64 groups, channels, filters; const float *x, *zeros; const weight *w; Output out; } Conv;
+typedef struct {
+  Windows windows;
+  i64 groups, channels, filters;
+  const float *x, *zeros;
+  const weight *w;
+  Output out;
+} Conv;
 typedef struct { const Conv *p; i64 bundle; Grid grid; } ConvJob;  /* a task takes a block of `bundle` groups */
 
 static void conv_task(const void *job, i64 index, void *scratch) {
   const ConvJob *j = job;
   const Conv *p = j->p;
-  i64 bundles = CEIL_DIV(p->groups, j->bundle), first = index % bundles * j->bundle, end = MIN(first + j->bundle, p->groups);
+  i64 bundles = CEIL_DIV(p->groups, j->bundle), first = index % bundles * j->bundle;
+  i64 end = MIN(first + j->bundle, p->groups), padded = CEIL_DIV(p->filters, NR) * NR;
   i64 taps = taps_of(&p->windows), channels = p->channels, most = SCRATCH_BYTES / (taps * MR * sizeof(float *)) * MR;
   Block block = block_of(&j->grid, index / bundles);
   Place at = place_at(&p->windows, block.row);
@@ -21,7 +28,7 @@ static void conv_task(const void *job, i64 index, void *scratch) {
                        tile_start(rows, tile + 1) - tile_start(rows, tile), table + tile * taps * MR, MR);
     for (i64 group = first; group < end; group++) {
       if (group > first) for (i64 i = 0; i < entries; i++) table[i] += channels;
-      multiply(table, rows, taps, channels, p->w + (group * CEIL_DIV(p->filters, NR) * NR + block.column) * taps * channels,
+      multiply(table, rows, taps, channels, p->w + (group * padded + block.column) * taps * channels,
                block.columns, &p->out, block.row + done, group * p->filters + block.column);
     }
   }
@@ -29,8 +36,9 @@ static void conv_task(const void *job, i64 index, void *scratch) {
 }
 
 KERNEL(conv, Conv) {
-  i64 m = places_of(&a->windows), bundle = MIN(MAX(64 / a->filters, 1), a->groups), bundles = CEIL_DIV(a->groups, bundle);
+  i64 m = places_of(&a->windows), bundle = MIN(MAX(64 / a->filters, 1), a->groups);
   if (!m) return;
+  i64 bundles = CEIL_DIV(a->groups, bundle);
   ConvJob job = {a, bundle, cut(m, a->filters, taps_of(&a->windows) * a->channels * bundle, a->channels * bundle,
                                 CEIL_DIV(team->threads, bundles))};
   if (bundle > 1) job.grid.columns = a->filters, job.grid.across = 1;

@@ -16,7 +16,7 @@ INLINE void tile(const Depthwise *p, const float *const *table, i64 taps, i64 ro
   _Pragma("nounroll") for (const float *end = w + taps * SPAN; w < end; w += SPAN, table += PLACES)
     EACH sums[i][v] += load_first(table[i] + column + v * LANES, n) * load(w + v * LANES);
   const Output out = p->out;
-  i64 ahead = column + PLACES * p->windows.w.stride * p->windows.w.step;  /* the next tile's last tap is new to the cache */
+  i64 ahead = column + PLACES * p->windows.w.stride * p->windows.w.step;  /* to the next tile's new pixels */
   UNROLL for (int i = 0; i < PLACES; i++) __builtin_prefetch(table[i - PLACES] + ahead);
   if (out.bias) EACH sums[i][v] += load_first(out.bias + column + v * LANES, n);
   if (out.residual) EACH if (i < count)

@@ -39,7 +39,9 @@ INLINE Taps taps_inside(const Axis *a, i64 window) {
   }
 POOL(four_vectors, 4 * WIDTH) POOL(one_vector, WIDTH) POOL(one_channel, 1)
 
-INLINE i64 rows_per_task(const Pool *p) { return CEIL_DIV(16384, p->channels * MIN(taps_of(&p->windows), 16384)); }
+INLINE i64 rows_per_task(const Pool *p) {
+  return 1 + 16384. / p->channels / p->windows.d.kernel / p->windows.h.kernel / p->windows.w.kernel;
+}
 
 static void pool_task(const void *job, i64 index, void *scratch) {
   const Pool *p = job;

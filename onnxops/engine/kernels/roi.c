@@ -28,7 +28,8 @@ INLINE Pair pair_of(const Axis *a, Side side, i64 bin, i64 sample) {
   float place = side.start + bin * side.bin + (sample + 0.5f) * side.bin / side.samples;
   float inside = at_most(relu(place), a->size - 1), counts = place >= -1 && place <= a->size;
   i64 low = inside > 0 ? MIN((i64)inside, a->size - 1) : 0;
-  return (Pair){{low * a->step, MIN(low + 1, a->size - 1) * a->step}, {(1 - (inside - low)) * counts, (inside - low) * counts}};
+  return (Pair){{low * a->step, MIN(low + 1, a->size - 1) * a->step},
+                {(1 - (inside - low)) * counts, (inside - low) * counts}};
 }
 
 INLINE float peak(float a, float b) { return b > a | b != b ? b : a; }
@@ -47,7 +48,8 @@ static void roi_task(const void *job, i64 index, void *scratch) {
         Pair rows = pair_of(h, down, index % h->bins, i), columns = pair_of(w, across, bin, j);
 #define TERM(r, k) (x[rows.offsets[r] + columns.offsets[k] + c] * (rows.weights[r] * columns.weights[k]))
         if (p->peaks)
-          VECTORIZE for (i64 c = 0; c < n; c++) y[c] = peak(y[c], peak(peak(TERM(0, 0), TERM(0, 1)), peak(TERM(1, 0), TERM(1, 1))));
+          VECTORIZE for (i64 c = 0; c < n; c++)
+            y[c] = peak(y[c], peak(peak(TERM(0, 0), TERM(0, 1)), peak(TERM(1, 0), TERM(1, 1))));
         else
           VECTORIZE for (i64 c = 0; c < n; c++) y[c] += TERM(0, 0) + TERM(0, 1) + TERM(1, 0) + TERM(1, 1);
       }

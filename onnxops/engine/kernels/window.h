@@ -26,7 +26,7 @@ INLINE void point_at_windows(const Windows *s, const float *x, const float *zero
                              const float **restrict table, const int width) {
   const Axis d = s->d, h = s->h, w = s->w;
   for (i64 i = 0, run; i < count; i += run) {  /* a run is a whole tile inside one line, or else one place */
-    i64 left = at->x * w.stride - w.before, reach = (w.kernel - 1) * w.dilation + (width - 1) * w.stride;
+    i64 left = at->x * w.stride - w.before, reach = (w.kernel - 1) * w.dilation + (count - 1) * w.stride;
     run = !i && at->x + count <= w.output && left >= 0 && left + reach < w.size ? count : 1;
     const float *image = x + at->image * s->batch_step, **entry = table + i;
     for (i64 kz = 0, iz = at->z * d.stride - d.before; kz < d.kernel; kz++, iz += d.dilation)

@@ -83,11 +83,13 @@ static void transform_tile(const Batch *b, Place at, float *patch) {
   for (i64 kz = 0; kz < d->kernel; kz++)
     for (i64 ky = 0; ky < h->kernel; ky++)
       for (i64 kx = 0; kx < w->kernel; kx++, patch += p->channels) {
-        i64 z = patch_start(d, at.z, kz, 1), top = patch_start(h, at.y, ky, HIGH), left = patch_start(w, at.x, kx, WIDE);
+        i64 z = patch_start(d, at.z, kz, 1), top = patch_start(h, at.y, ky, HIGH);
+        i64 left = patch_start(w, at.x, kx, WIDE);
         const float *pixels[HIGH][WIDE], *image = p->x + at.image * p->tiles.batch_step + z * d->step;
         for (i64 i = 0, y = top; i < HIGH; i++, y += h->dilation)
           for (i64 j = 0, x = left; j < WIDE; j++, x += w->dilation)
-            pixels[i][j] = (u64)z < d->size & (u64)y < h->size & (u64)x < w->size ? image + y * h->step + x * w->step : p->zeros;
+            pixels[i][j] = (u64)z < d->size & (u64)y < h->size & (u64)x < w->size
+                           ? image + y * h->step + x * w->step : p->zeros;
         transform_patch(pixels, p->channels, patch, b->plane);
       }
 }
@@ -142,7 +144,8 @@ INLINE i64 padded(i64 floats) { return (CEIL_DIV(floats, 16) | 1) * 16; }
 
 static void multiply_span(const Batch *b, const Extent *tiles, i64 column, float *products) {
   const Winograd *p = b->p;
-  i64 plane = padded(b->count * p->span), entries = tile_count(b->count) * MR, columns = MIN(p->span, p->filters - column);
+  i64 plane = padded(b->count * p->span), entries = tile_count(b->count) * MR;
+  i64 columns = MIN(p->span, p->filters - column);
   const float *table[entries];
   point_at_rows(table, b->patches, b->depth, b->count);
   for (i64 point = 0; point < POINTS; point++) {
@@ -175,7 +178,8 @@ static void winograd_task(const void *job, i64 index, void *scratch) {
     extents[tile] = extent_of(p, at);
   }
   i64 start = spans * part / j->parts * p->span, end = MIN(spans * (part + 1) / j->parts * p->span, p->filters);
-  for (i64 column = start; column < end; column += p->span) multiply_span(&b, extents, column, b.patches + POINTS * b.plane);
+  for (i64 column = start; column < end; column += p->span)
+    multiply_span(&b, extents, column, b.patches + POINTS * b.plane);
   if (p->out.epilogue) finish_tiles(p, extents, count, start, end - start);
 }
 

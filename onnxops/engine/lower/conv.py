@@ -15,10 +15,11 @@ from ..symbols import ceil_div, hint, largest, same
 from ..tracer import Tracer, lowers
 from ..views import View
 from .matmul import FLOATS, pack
-from .windows import SPATIAL_RANK, has_image_rank, new_image, windows
+from .windows import SPATIAL_RANK, dims, has_image_rank, new_image, windows
 from .winograd import choose_cuts, winograd
 
 MAX_TAPS = 1 << 16  # so that the pointers for one tile fit in scratch
+MAX_PHASE_RUNS = 64  # each is a kernel; more come only from a dilation and a long stride together
 FEW_CHANNELS = 16  # with fewer, one tap is too short a run for a matrix product
 
 
@@ -27,7 +28,7 @@ def conv(t: Tracer, x: View, w: View, bias: View | None = None, *, group: int = 
     if not _covered(x, w, bias):
         return NotImplemented
     w = _fixed(w)
-    window = conv_window(x.shape, w.shape, group=group, **attrs)
+    window = conv_window(dims(x), dims(w), group=group, **attrs)
     _check_bias(bias, w.shape[0])
     y = _convolve(t, x.move(1, -1), w, group, window)
     return (y if bias is None else t.Add(y, bias)).move(-1, 1)
@@ -40,14 +41,19 @@ def conv_transpose(t: Tracer, x: View, w: View, bias: View | None = None, *, gro
     if not _covered(x, w, bias):
         return NotImplemented
     w = _fixed(w)
-    window = conv_transpose_window(x.shape, w.shape, group=group, **attrs)
+    window = conv_transpose_window(dims(x), dims(w), group=group, **attrs)
     filters, rank = w.shape[1] * group, len(window)
     _check_bias(bias, filters)
-    bias = _zeros(t, x, [filters]) if bias is None else bias
-    x = t.floats(x.move(1, -1), unit=-1)
+    if math.prod(axis.stride for axis in window) > MAX_TAPS:
+        return NotImplemented
     periods = [ceil_div(axis.before % axis.stride + axis.output, axis.stride) for axis in window]
-    out = t.new((x.shape[0], *(n for pair in zip(periods, window) for n in (pair[0], pair[1].stride)), filters), x.dtype)
-    for runs in itertools.product(*map(_phase_runs, window, periods)):
+    choices = list(map(_phase_runs, window, periods))
+    if math.prod(map(len, choices)) > MAX_PHASE_RUNS:
+        return NotImplemented
+    x, bias = t.floats(x.move(1, -1), unit=-1), bias or _zeros(t, x, [filters])
+    sizes = [size for count, axis in zip(periods, window) for size in (count, axis.stride)]
+    out = t.new((x.shape[0], *sizes, filters), x.dtype)
+    for runs in itertools.product(*choices):
         place = out
         for at, (phases, _, _) in enumerate(runs):
             place = place.narrow(2 + 2 * at, phases.start, len(phases))
@@ -93,7 +99,7 @@ def _phase_weights(t: Tracer, w: View, group: int, taps: list[np.ndarray]) -> Vi
 
 def _covered(x: View, w: View, bias: View | None) -> bool:
     return (x.dtype in FLOATS and x.dtype == w.dtype == (bias or w).dtype and has_image_rank(x) and w.size != 0
-            and math.prod(w.shape[2:]) <= MAX_TAPS)  # type: ignore[arg-type]
+            and math.prod(dims(w)[2:]) <= MAX_TAPS)
 
 
 def _fixed(w: View) -> View:
@@ -130,8 +136,8 @@ def _convolve(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
     matrices = t.Transpose(t.Reshape(w, [group, filters // group, w.shape[1], -1]), perm=[0, 3, 2, 1])
     matrices = t.Reshape(matrices, [group, -1, filters // group])
     packed, unit = pack(t, matrices, "conv") if t.key(w) else (_panels(t, matrices, t.target.panel), Unit("conv"))
-    t.call(unit, "conv", dict(windows=windows(x, window), groups=group, channels=channels, filters=filters // group, x=x,
-                              zeros=t.ConstantOfShape([channels * group]), w=packed, out=Output(out, fused=True)),
+    t.call(unit, "conv", dict(windows=windows(x, window), groups=group, channels=channels, filters=filters // group,
+                              x=x, zeros=t.ConstantOfShape([channels * group]), w=packed, out=Output(out, fused=True)),
            flops=2 * out.size * (w.size // filters))
     return out
 
@@ -152,7 +158,8 @@ def _whole_rows(t: Tracer, x: View, window: Window, channels: int) -> tuple[View
         x = padded
     elif x.buffer.dtype != np.float32:
         x = t.copy(x)
-    return x, (*window[:-1], axis._replace(kernel=1, before=axis.before - before)), channels * axis.kernel
+    row = axis._replace(kernel=1, before=axis.before - before)  # type: ignore[arg-type]
+    return x, (*window[:-1], row), channels * axis.kernel
 
 
 def _panels(t: Tracer, matrices: View, panel: int) -> View:

@@ -16,7 +16,7 @@ from ..tracer import Tracer, lowers
 from ..views import View
 from .elementwise import number
 from .matmul import FLOATS
-from .windows import has_image_rank, new_image, windows
+from .windows import dims, has_image_rank, new_image, windows
 
 
 def _pool(t: Tracer, x: View, window: Window, sums: bool) -> View:
@@ -32,17 +32,18 @@ def _pool(t: Tracer, x: View, window: Window, sums: bool) -> View:
 
 
 @lowers("MaxPool")
-def max_pool(t: Tracer, x: View, *, ctx: Context, storage_order: int = 0, kernel_shape: Any = None, **attrs: Any) -> Any:
+def max_pool(t: Tracer, x: View, *, ctx: Context, storage_order: int = 0, kernel_shape: Any = None,
+             **attrs: Any) -> Any:
     if any(ctx.node.outputs[1:]) or not has_image_rank(x) or x.dtype not in (*FLOATS, np.int8, np.uint8):
         return NotImplemented
-    return _pool(t, x, sliding_window(x.shape[2:], kernel_shape, **attrs), sums=False)
+    return _pool(t, x, sliding_window(dims(x)[2:], kernel_shape, **attrs), sums=False)
 
 
 @lowers("AveragePool")
 def average_pool(t: Tracer, x: View, *, count_include_pad: int = 0, kernel_shape: Any = None, **attrs: Any) -> Any:
     if not has_image_rank(x) or x.dtype not in FLOATS:
         return NotImplemented
-    window = sliding_window(x.shape[2:], kernel_shape, **attrs)
+    window = sliding_window(dims(x)[2:], kernel_shape, **attrs)
     sums = _pool(t, x, window, sums=True)
     count = t.positions((), start=1)
     for at, (size, axis) in enumerate(zip(x.shape[2:], window), 2):
@@ -63,5 +64,5 @@ def lp_pool(t: Tracer, x: View, *, p: float = 2, kernel_shape: Any = None, **att
         return NotImplemented
     power, root = ("{0} * {0}", "__builtin_sqrtf({0})") if p == 2 else (
         f"__builtin_powf(magnitude({{0}}), {number(p)})", f"__builtin_powf({{0}}, {number(1 / p)})")
-    window = sliding_window(x.shape[2:], kernel_shape, **attrs)
+    window = sliding_window(dims(x)[2:], kernel_shape, **attrs)
     return t.elementwise(root, x.dtype, _pool(t, t.elementwise(power, FLOAT32, x), window, sums=True))

@@ -54,7 +54,8 @@ def resize(t: Tracer, x: View, roi: Const[list[float] | None] = None, scales: Co
             return NotImplemented
         tables = {axis: Taps([t.literal(tap, INT64) for tap in table.indices.T],
                              [t.literal(tap, FLOAT32) for tap in table.weights.T],
-                             t.literal(table.outside) if table.outside.any() else None) for axis, table in known.items()}
+                             t.literal(table.outside) if table.outside.any() else None)
+                  for axis, table in known.items()}
     y, order = t.copy(x) if x.buffer is POSITIONS else x, x.memory_order()
     if all(len(taps.places) == 1 and not taps.outside for taps in tables.values()):
         return _gather(t, y, tables, x.dtype, order) if tables else x
@@ -74,7 +75,7 @@ def resize_10(t: Tracer, x: View, scales: Const[list[float]], *, mode: str = "ne
 def _gather(t: Tracer, x: View, tables: dict[int, Taps], dtype: np.dtype, order: list[int], fill: float = 0) -> View:
     """Several axes may be given if each has one tap."""
     shape = tuple(tables[axis].places[0].size if axis in tables else size for axis, size in enumerate(x.shape))
-    source = replace(x, shape=shape, strides=tuple(0 if axis in tables else step for axis, step in enumerate(x.strides)))
+    source = replace(x, shape=shape, strides=tuple(0 if a in tables else step for a, step in enumerate(x.strides)))
 
     def along(axis: int, vector: View) -> Expr:
         return load(replace(vector, shape=shape, strides=tuple(vector.strides[0] * (a == axis) for a in range(x.ndim))))

@@ -82,8 +82,9 @@ def roi_align(t: Tracer, x: View, rois: View, images: View, *, mode: str = "avg"
            dict(batch=x.shape[0], batch_step=x.strides[0], channels=x.shape[1], regions=rois.shape[0],
                 samples=sampling_ratio, peaks=mode == "max", half_pixel=coordinate_transformation_mode == "half_pixel",
                 scale=float(spatial_scale), across=[x.shape[3], x.strides[3], output_width],
-                down=[x.shape[2], x.strides[2], output_height], x=x, corners=t.dense(rois), images=t.dense(images), y=out),
-           [out], faults={1: "a batch index is out of range", 2: "a region is too large, or its corners are not finite"})
+                down=[x.shape[2], x.strides[2], output_height], x=x, corners=t.dense(rois), images=t.dense(images),
+                y=out),
+           [out], faults={1: "a batch index is out of range", 2: "a region is too large or not finite"})
     return out.move(-1, 1)
 
 

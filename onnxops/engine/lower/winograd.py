@@ -2,7 +2,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ...registry import host_op
 from ..constants import aligned_empty
 from ..native import Unit
 from ..steps import Output
-from ..symbols import ceil_div, hint, product
+from ..symbols import hint, product, smallest
 from ..tracer import Tracer
 from ..views import View
 from .windows import new_image, windows
@@ -20,6 +20,7 @@ from .windows import new_image, windows
 ROOTS = {4: (1,), 6: (0.6875, 1.5), 8: (0.5, 1, 2)}  # for each number of points; these keep the error lowest
 PATCHES = ((1, 8), (4, 4), (6, 6))  # points down and across; 8 by 8 would round too much
 MIN_WORK = 1 << 22  # multiply-adds; a smaller layer would save too little time to be worth the rounding
+MAX_KERNEL = 256  # taps; the matrix that transforms a filter grows with their square
 MAX_PATCH = 1 << 16  # floats, so that a dozen fit in scratch
 # Costs, in multiply-adds: of transforming one value, and of fetching one weight from memory.
 TRANSFORM_COST, FETCH_COST = 16, 8
@@ -31,9 +32,10 @@ class Cut(NamedTuple):
     outputs: int
     pieces: int
 
-    def tiles(self, axis: Axis) -> int:
-        interleaved = axis.dilation if self.outputs > 1 else 1
-        return ceil_div(axis.output, self.outputs * interleaved) * interleaved  # type: ignore[return-value]
+    def tiles(self, axis: Axis) -> Any:
+        """How many cover the axis. With a dilation, that many at a time interleave."""
+        cell = self.outputs * axis.dilation
+        return axis.output // cell * axis.dilation + smallest(axis.output % cell, axis.dilation)
 
 
 def _cut(kernel: int, points: int) -> Cut:
@@ -46,8 +48,10 @@ def _cut(kernel: int, points: int) -> Cut:
 def choose_cuts(window: Window, channels: int, filters: int) -> list[Cut] | None:
     """The quickest way for one image of today's size; None if that is the direct one, or nearly."""
     places = math.prod(hint(axis.output) for axis in window)
-    weights = math.prod(axis.kernel for axis in window) * channels * filters
-    if min(channels, filters) < 16 or weights * places < MIN_WORK or any(axis.stride > 1 for axis in window):
+    taps = math.prod(axis.kernel for axis in window)
+    weights = taps * channels * filters
+    if min(channels, filters) < 16 or taps > MAX_KERNEL or weights * places < MIN_WORK \
+            or any(axis.stride > 1 for axis in window):
         return None
     best, least = None, 0.85 * weights * (places + FETCH_COST)
     for patch in PATCHES:
@@ -66,9 +70,10 @@ def _filter_transform(cut: Cut, kernel: int) -> np.ndarray:
     """[point, piece, tap of the kernel]: each piece's value at each point, over the point's Lagrange denominator."""
     taps = cut.points + 1 - cut.outputs
     places = [0.0, *(sign * root for root in ROOTS.get(cut.points, ()) for sign in (1, -1))]
-    rows = [place ** np.arange(taps) / math.prod(place - other for other in places if other != place) for place in places]
+    rows = [at ** np.arange(taps) / math.prod(at - other for other in places if other != at) for at in places]
     matrix = np.array([*rows, np.eye(taps)[-1]][:cut.points])
-    return np.einsum("pt,ctk->pck", matrix, np.eye(cut.pieces * taps, kernel).reshape(cut.pieces, taps, kernel))  # type: ignore[no-any-return]
+    pieces = np.eye(cut.pieces * taps, kernel).reshape(cut.pieces, taps, kernel)
+    return np.einsum("pt,ctk->pck", matrix, pieces)  # type: ignore[no-any-return]
 
 
 @host_op("PackWinograd", domain="onnxops")
@@ -81,8 +86,8 @@ def pack_winograd(w: np.ndarray, *, cuts: list[Cut], panel: int, span: int) -> n
     packed = aligned_empty((-(-filters // span), points, span // panel, pieces, channels, panel), FLOAT32)
     for start in range(0, filters, panel):
         part = w[start:start + panel].reshape(-1, channels, taps).T.astype(np.float64, order="C")
-        values = transform.reshape(-1, taps) @ part.reshape(taps, -1)
-        packed[start // span, :, start % span // panel, ..., :part.shape[-1]] = values.reshape(points, pieces, channels, -1)
+        values = (transform.reshape(-1, taps) @ part.reshape(taps, -1)).reshape(points, pieces, channels, -1)
+        packed[start // span, :, start % span // panel, ..., :part.shape[-1]] = values
     return packed
 
 
