@@ -8,7 +8,8 @@ import torch
 
 from .errors import InputError, OnnxError
 from .graph import Value
-from .model import Model, load
+from .loading import load
+from .model import Model
 
 __all__ = ["Module"]
 
@@ -25,7 +26,7 @@ class Module(torch.nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes inputs in graph order or by name. Returns the one output, or a tuple in graph order."""
-        if torch.jit.is_tracing():
+        if hasattr(torch.jit, "trace") and torch.jit.is_tracing():
             raise OnnxError("torch cannot trace an onnxops Module: the trace would hold its results as constants")
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
         return run(args, kwargs)

@@ -56,8 +56,17 @@ def test_a_module_behaves_like_torchs_own(torch):
     assert not module(x).requires_grad and not list(module.parameters())
     for other in copy.deepcopy(module), pickle.loads(pickle.dumps(module)), torch.compile(module, backend="eager"):
         torch.testing.assert_close(other(x), -x)
-    with pytest.raises(onnxops.OnnxError, match="trace"):
-        torch.jit.trace(module, x)
+    with pytest.raises(onnxops.OnnxError):  # either would hold the results as constants
+        getattr(torch.jit, "trace", torch.export.export)(module, (x,))
+
+
+def test_optimums_type_helper_gives_the_same_types(torch):
+    from onnxruntime.transformers.io_binding_helper import TypeHelper as Theirs
+
+    from onnxops.ort.transformers.io_binding_helper import TypeHelper as Ours
+    for text in (f"tensor({name})" for name in ("float", "float16", "int64", "int32", "uint8", "bool")):
+        assert np.dtype(Ours.ort_type_to_numpy_type(text)) == np.dtype(Theirs.ort_type_to_numpy_type(text))
+        assert Ours.ort_type_to_torch_type(text) == Theirs.ort_type_to_torch_type(text)
 
 
 def test_scalars_sequences_and_float8_come_back_as_tensors(torch):

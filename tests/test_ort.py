@@ -346,7 +346,9 @@ def look():
     assert SessionOptions is onnxruntime.SessionOptions
     assert found.version == onnxruntime.__version__ and "onnxops" in found.metadata["Summary"]
     assert not importlib.util.find_spec("onnxruntime.quantization")
-    assert not {"tinygrad", "onnx"} & set(sys.modules)
+    assert not {"tinygrad", "onnx", "ml_dtypes"} & set(sys.modules)
+    from onnxruntime.transformers.io_binding_helper import TypeHelper
+    assert TypeHelper.ort_type_to_numpy_type("tensor(double)").__name__ == "float64"
     return "found"
 
 if __name__ == "__main__":

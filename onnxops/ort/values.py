@@ -1,4 +1,7 @@
-"""`OrtValue`: an input or a result, around a numpy array that it may share with the caller."""
+"""`OrtValue`: an input or a result, around a numpy array that it may share with the caller.
+
+`dtypes` is imported only where it is needed, as ml_dtypes would slow a warm start.
+"""
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -6,13 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
 from ..graph import Value, ValueInfo, describe
-from ..inputs import check_array
 from . import errors
 from .memory import OrtMemoryInfo, require_cpu
-
-_CODES = {dtype: code for code, dtype in dtypes.BY_CODE.items()}
 
 
 class OrtValue:
@@ -63,6 +62,7 @@ class OrtValue:
         return self.numpy().__dlpack_device__()
 
     def update_inplace(self, data: Any) -> None:
+        from ..inputs import check_array
         array, new = self.numpy(), np.asarray(data)
         if new.size != array.size:
             raise errors.InvalidArgument(f"cannot update {describe(array)} with {describe(new)}")
@@ -78,14 +78,11 @@ class OrtValue:
         return self.numpy().nbytes
 
     def element_type(self) -> int:
-        return _CODES[self.numpy().dtype]
+        from ..dtypes import BY_CODE
+        return next(code for code, dtype in BY_CODE.items() if dtype == self.numpy().dtype)
 
     def data_type(self) -> str:
-        if not self.is_tensor():
-            return self._notation
-        name = self._value.dtype.name
-        special = {"float32": "float", "float64": "double", "object": "string"}
-        return f"tensor({special.get(name, name.replace('_', ''))})"
+        return tensor_type(self._value.dtype) if self.is_tensor() else self._notation
 
     def device_name(self) -> str:
         return "cpu"
@@ -107,22 +104,28 @@ def to_feed(value: Any, info: ValueInfo) -> Value:
     """onnxruntime converts lists to the declared type, and never casts an array."""
     if isinstance(value, OrtValue):
         value = value._value
-    if info.kind != "tensor" or info.dtype is None or info.dtype == dtypes.STRING:
+    if info.kind != "tensor" or info.dtype is None or info.dtype.hasobject:
         return value
     if isinstance(value, list):
         try:
             return np.array(value, info.dtype)
         except (OverflowError, TypeError, ValueError) as error:
             raise errors.InvalidArgument(f"input {info.name!r} must be {info}, got a list: {error}") from None
-    if isinstance(value, np.ndarray) and value.dtype.name != info.dtype.name:
+    if isinstance(value, np.ndarray) and value.dtype != info.dtype:
         raise errors.InvalidArgument(f"input {info.name!r} must be {info}, got {describe(value)}")
     return value
 
 
+def tensor_type(dtype: np.dtype) -> str:
+    special = {"float32": "float", "float64": "double", "object": "string"}
+    return f"tensor({special.get(dtype.name, dtype.name.replace('_', ''))})"
+
+
 def element_dtype(element_type: Any) -> np.dtype:
     """The numeric dtype for a numpy type, or for a `TensorProto.DataType` number."""
-    dtype = dtypes.BY_CODE.get(element_type) if isinstance(element_type, int) else np.dtype(element_type)
-    if element_type is None or dtype is None or dtype not in _CODES or dtype.hasobject:
+    from ..dtypes import BY_CODE
+    dtype = BY_CODE.get(element_type) if isinstance(element_type, int) else np.dtype(element_type)
+    if element_type is None or dtype is None or dtype not in BY_CODE.values() or dtype.hasobject:
         raise errors.InvalidArgument(f"{element_type!r} is not one of ONNX's numeric types")
     return dtype
 
