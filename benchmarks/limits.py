@@ -17,7 +17,7 @@ from onnxops.engine import native, target
 
 STEPS = 10_000_000  # about 20 ms
 STREAMED_FLOATS = 2**28  # 1 GiB, which no cache holds
-TRIES = 12
+TRIES = 40
 
 
 def measure_machine(threads: int) -> dict[str, float]:

@@ -69,6 +69,8 @@ class Suite:
                 if engine in (OURS, BASELINE) or not done:  # the third has no target, and is the slowest to start
                     with self._contestant(name, engine) as contestant:
                         self._start_and_check(name, contestant)
+                    if contestant.facts.get("compiles") and self.device == "CPU":
+                        print(f"{name} compiled again, although its cache was warm", file=sys.stderr)
                     done.append(contestant.summary())
         return {engine: _median_start(done, starts[BASELINE]) for engine, done in starts.items()}
 
@@ -111,7 +113,7 @@ class Suite:
         self._fill_cache(name)
         with self._ready(name, [ours := self._contestant(name)]):
             if answer := ours.ask("apply", WORKLOADS, "update_weights", ours.job.source):
-                ours.facts["seconds"], changed, restored = answer
+                (ours.facts["seconds"], changed), (ours.facts["seconds_again"], restored) = answer
                 ours.compare(restored, self._data(name).outputs, tolerance_for(self.models / name))
                 if all(np.array_equal(changed[key], restored[key]) for key in restored):
                     ours.wrong = "new weights left the outputs as they were"

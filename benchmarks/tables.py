@@ -138,8 +138,10 @@ def _details(results: Results) -> Iterator[str]:
                   for _, row in rows("threads") for engine in ENGINES))
     yield _table("Tensors in place of arrays", "", ["model", "what `run(...)` adds to `run.arrays`, for each output"],
                  ([model, _cell(row[OURS], "seconds", duration)] for model, row in rows("tensors")))
-    yield _table("New weights", "", ["model", "`update_weights` of all of them, and the next call"],
-                 ([model, _cell(row[OURS], "seconds", duration)] for model, row in rows("update")))
+    yield _table("New weights", "`update_weights` of all of them and the next call, in a warm process.",
+                 ["model", "the first time", "again"],
+                 ([model, *(_cell(row[OURS], key, duration) for key in ("seconds", "seconds_again"))]
+                  for model, row in rows("update")))
     yield _table("`precision=`", "Errors are those of the worst output, against the stored float32 results.",
                  ["model", "precision", "median", "over float32's", "largest error", "relative L2 error"],
                  ([model, precision, _cell(one, "median_seconds", duration), _cell(one, "ratio"),

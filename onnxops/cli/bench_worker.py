@@ -134,11 +134,11 @@ def _settle() -> None:
 
 
 def main() -> None:
-    bench, answers = Bench(), os.fdopen(os.dup(1), "wb")
+    bench, requests, answers = Bench(), open(0, "rb"), open(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever an engine prints goes to the log
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while requests.peek(1):
         try:
-            action, args = pickle.load(sys.stdin.buffer)
+            action, args = pickle.load(requests)
             answer = pickle.dumps((None, None, getattr(bench, action)(*args)))
             if action != "start":
                 _settle()
