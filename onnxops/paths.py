@@ -72,8 +72,8 @@ class Version:
 
     def _add_shortcut(self, inputs: Any, feeds: dict[str, Value], bound: Bound, call: Call) -> None:
         """Later inputs with the same `layout` need no checks, if these needed no conversion."""
-        if type(inputs) is dict and all(type(value) is np.ndarray and value is inputs.get(name)
-                                        and not value.dtype.hasobject for name, value in feeds.items()):
+        if type(inputs) is dict and all(type(value) is np.ndarray and not value.dtype.hasobject
+                                        and value is inputs.get(name) for name, value in feeds.items()):
             if len(self.engine.shortcuts) >= _MAX_SHORTCUTS:
                 self.engine.shortcuts.clear()
             self.engine.shortcuts[layout(inputs)] = bound, call

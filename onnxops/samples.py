@@ -28,7 +28,7 @@ def sample_inputs(definition: Definition, dims: Mapping[str, int] | None = None,
     shapes, past = _shapes(infos, dims, batch, size)
     length = max((shapes[info.name][1] for info in infos if info.shape and len(info.shape) > 1
                   and not isinstance(info.shape[1], int)), default=1)
-    rng, values = np.random.default_rng(seed), {}
+    rng, values = np.random.default_rng(seed), dict[str, Value]()
     for info in infos:
         try:
             limits.check_allocation(8 * prod(shapes[info.name]))

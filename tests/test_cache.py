@@ -85,6 +85,16 @@ def test_a_file_rewritten_with_the_same_size_and_date_is_noticed(external, settl
         onnxops.load(path, cache=root)
 
 
+@pytest.mark.parametrize("target", ["", "m.onnx"])
+def test_a_link_pointed_at_the_same_graph_with_other_data_is_noticed(target, tmp_path, root):
+    link = tmp_path / "current"
+    for seed in (0, 1):
+        save(weights(seed=seed), tmp_path / f"v{seed}" / "m.onnx", external=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(tmp_path / f"v{seed}" / target)
+        assert compiles(link if target else link / "m.onnx", root, weights(seed=seed)) == 1
+
+
 def test_updated_weights_and_custom_ops_leave_no_trace(root):
     updated = onnxops.load(layer(), cache=root)
     original = updated.clone()

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
-from serving import assert_answers, expected, layer, resident, weights
+from serving import assert_answers, expected, layer, python, resident, weights
 from support import assert_same, make_model, node, normal
 
 import onnxops
@@ -86,6 +86,18 @@ def test_a_warm_call_does_not_wait_for_a_compile():
     assert not compiling.done()
     release.set()
     assert_same(compiling.result()["y"], expected(x))
+
+
+def test_a_thread_can_compile_after_the_main_thread_has_ended(tmp_path):
+    onnx.save(layer(), tmp_path / "m.onnx")
+    code = """if True:
+        import sys, threading, onnxops
+        def serve():
+            threading.main_thread().join()
+            print(run.compile().report().compiles)
+        run = onnxops.load(sys.argv[1], cache=False)
+        threading.Thread(target=serve).start()"""
+    assert python(code, tmp_path / "m.onnx") == "1"
 
 
 def test_the_bits_do_not_depend_on_the_threads():

@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,8 +24,7 @@ def read_definition(root: Path, source: Source, parse: Callable[[Source], Defini
     """The parsed model, and the key of its content if that is certain."""
     own = [str(source.path)] if source.path else []
     content = "" if own else hashlib.sha256(source.content).hexdigest()
-    # Only parsing tells which external files a model has, so they are listed under its place.
-    listing = name_of(own, str(source.folder), content) + ".files"
+    listing = name_of(own, content, _place(source)) + ".files"  # only parsing tells which external files it has
     listed = {path: Fingerprint(*parts) for path, *parts in folder.read(root, listing) or ()}
 
     def key_of(files: dict[str, Fingerprint]) -> str:
@@ -34,7 +34,9 @@ def read_definition(root: Path, source: Source, parse: Callable[[Source], Defini
         if files != listed:
             folder.write(root, listing, [(path, *parts) for path, parts in files.items()])
 
-    before = _fingerprints([*listed] or own, listed) or _fingerprints(own, listed)
+    before = _fingerprints(own, listed)
+    if all(path in before and path in listed and before[path].digest == listed[path].digest for path in own):
+        before = _fingerprints([*listed], listed | before) or before
     if definition := folder.read(root, key_of(before) + ".model"):
         remember(before)
         external = [path for path in before if path not in own]
@@ -52,6 +54,16 @@ def read_definition(root: Path, source: Source, parse: Callable[[Source], Defini
             return _stored(root, key_of(after) + ".model", definition), key_of(after)
         before = after
     return definition, None
+
+
+def _place(source: Source) -> list[object]:
+    """All that decides which files the locations of external data lead to. Links may be pointed elsewhere."""
+    place: list[object] = []
+    with suppress(OSError, ValueError):
+        place += [os.path.realpath(source.folder)] if source.folder else []
+        if source.path and source.path.is_symlink():  # data beside the link comes before data beside the file
+            place += [os.path.realpath(source.path), source.path.parent.stat().st_mtime_ns]
+    return place
 
 
 def _fingerprints(paths: list[str], known: dict[str, Fingerprint]) -> dict[str, Fingerprint]:

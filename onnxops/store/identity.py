@@ -58,7 +58,7 @@ def fingerprint(path: str, known: Mapping[str, Fingerprint]) -> Fingerprint:
         stamp = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         if path in known and known[path].stamp == stamp:
             return known[path]
-        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
     return Fingerprint(digest, stamp if _settled(status, now) else None)
 
 
