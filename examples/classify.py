@@ -1,8 +1,8 @@
 """Classifies photographs with ResNet-50.
 
     pip install -e ".[zoo]" matplotlib
-    python benchmarks/zoo.py zoo resnet50      # exports microsoft/resnet-50
-    python examples/classify.py zoo/resnet50/model.onnx [PHOTO...]
+    python benchmarks/zoo.py benchmarks/models resnet50      # exports microsoft/resnet-50
+    python examples/classify.py benchmarks/models/resnet50/model.onnx [PHOTO...]
 
 With no photograph, it takes matplotlib's sample: the US Navy's portrait of Grace Hopper, in uniform.
 """

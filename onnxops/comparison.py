@@ -50,7 +50,7 @@ def tolerance_for(source: Any, rtol: float | None = None, atol: float | None = N
         stored = datasets.read_json(path)
         if not isinstance(stored, dict) or stored.keys() - {field.name for field in fields(Tolerance)}:
             raise InputError(printable(f"{path} must hold an object with any of rtol, atol, l2 and rms"))
-    given = {"rtol": rtol, "atol": atol, "precision": precision}
+    given: dict[str, Any] = {"rtol": rtol, "atol": atol, "precision": precision}
     return replace(Tolerance(**stored), **{name: value for name, value in given.items() if value is not None})
 
 

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -140,6 +140,8 @@ def _reading(path: Path) -> Iterator[None]:
 def _read_proto(path: Path, likely: ValueInfo | None) -> tuple[str, Value]:
     """A .pb file does not say what message it holds, so the declared type decides."""
     import onnx
+    from google.protobuf.message import DecodeError
+    from google.protobuf.unknown_fields import UnknownFieldSet
 
     from .parse.files import Files
     from .parse.tensors import read_tensor
@@ -154,8 +156,12 @@ def _read_proto(path: Path, likely: ValueInfo | None) -> tuple[str, Value]:
             return convert(held[0]) if held else None
         return [convert(item) for items in held for item in items]
 
-    kind = "tensor" if not likely else "optional" if likely.optional else likely.kind
+    kinds = ["optional"] * likely.optional + [likely.kind] if likely else ["tensor"]
     source = Source(path, folder=path.absolute().parent)
-    proto = getattr(onnx, f"{kind.capitalize()}Proto").FromString(source.read())
-    with Files(source) as files:
-        return proto.name, convert(proto)
+    for kind in kinds:
+        with suppress(DecodeError):
+            proto = getattr(onnx, f"{kind.capitalize()}Proto").FromString(source.read())
+            if kind == "tensor" or not len(UnknownFieldSet(proto)):  # else a tensor would pass for an empty one
+                with Files(source) as files:
+                    return proto.name, convert(proto)
+    raise ValueError(f"it is not an ONNX {kinds[-1]}")

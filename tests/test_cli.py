@@ -88,6 +88,22 @@ def test_every_form_of_input_gives_the_same_outputs(cli, path):
             assert_same(saved["y"], expected, what=form)
 
 
+def test_a_pb_file_is_read_as_the_declared_type(cli, save):
+    tensor = helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None)
+    model = make_model([node("OptionalHasElement", "maybe", "has"), node("SequenceLength", "many", "count")], {},
+                       ["has", "count"])
+    model.graph.input.extend([helper.make_value_info("maybe", helper.make_optional_type_proto(tensor)),
+                              helper.make_value_info("many", helper.make_sequence_type_proto(tensor))])
+    for name, proto in {"tensor": numpy_helper.from_array(X), "list": numpy_helper.from_list([X, X]),
+                        "some": numpy_helper.from_optional(X), "none": numpy_helper.from_optional(None)}.items():
+        with open(f"{name}.pb", "wb") as file:
+            file.write(proto.SerializeToString())
+    for name in "tensor", "some", "none":
+        outputs = cli("run", save(model), "-i", f"maybe={name}.pb", "-i", "many=list.pb", "--json")["outputs"]
+        assert (outputs["has"]["values"], outputs["count"]["values"]) == (name != "none", 2)
+    assert "not an ONNX sequence" in cli("run", save(model), "-i", "many=tensor.pb", status=2)
+
+
 def test_made_up_inputs_follow_the_seed_the_dims_and_the_given_inputs(cli, path, save):
     first, again, other = (cli("run", path, "--dim", "batch=3", "--seed", seed, "--json") for seed in (1, 1, 2))
     assert first == again != other and first["outputs"]["y"]["shape"] == [3, 3]

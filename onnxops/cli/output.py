@@ -42,8 +42,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A table, then an empty line. A column whose title starts with ">" is aligned right; None is an empty cell."""
     titles = [title.removeprefix(">") for title in columns]
     right = [title.startswith(">") for title in columns]
-    cells = [["" if cell is None else cell for cell in row] for row in rows]
-    if cells:
+    if cells := [["" if cell is None else cell for cell in row] for row in rows]:
         (_draw if sys.stdout.isatty() else _align)(titles, right, cells)
         print()
 
@@ -61,7 +60,7 @@ def _draw(titles: list[str], right: list[bool], rows: list[list[object]]) -> Non
 
 def _align(titles: list[str], right: list[bool], rows: list[list[object]]) -> None:
     """For a pipe or a file: one line a row, however long."""
-    lines = [[printable(cell) for cell in row] for row in ([titles, *rows] if any(titles) else rows)]
+    lines = [[*map(printable, titles)]] * any(titles) + [[*map(printable, row)] for row in rows]
     widths = [max(len(line[column]) for line in lines if column < len(line)) for column in range(len(titles))]
     for line in lines:
         print("  ".join(text.rjust(width) if to_right else text.ljust(width)

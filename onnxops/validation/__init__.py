@@ -4,7 +4,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from .. import datasets, peers
@@ -56,13 +55,14 @@ class Validator:
         self.step: Callable[[], None] = lambda: None  # called after each node that a search has checked
 
     def _load(self, **changes: Any) -> Model:
-        return load(self._source, **self._options | {"jit": False} | changes)
+        options: dict[str, Any] = {**self._options, "jit": False, **changes}
+        return load(self._source, **options)
 
     def check(self, given: DataSet | None, dims: Mapping[str, int] | None) -> Validation:
         """Stops at the first data set that fails."""
         stored = [] if given or dims else datasets.data_sets_in(self._folder)
-        for place in stored or [given or DataSet("made-up inputs", {})]:
-            data = datasets.read_data_set(place, self.definition) if isinstance(place, Path) else place
+        read = (datasets.read_data_set(folder, self.definition) for folder in stored)
+        for data in read if stored else [given or DataSet("made-up inputs", {})]:
             if finding := self._check(data.completed(self.definition, dims, self._options.get("seed") or 0)):
                 break
         checks, notes = tuple(self._checks), tuple(dict.fromkeys(self._notes))
