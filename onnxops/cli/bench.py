@@ -152,13 +152,13 @@ def _ask_oracle(ours: Contestant, file: Path, feeds: dict[str, Value]) -> dict[s
 def _show(report: dict[str, Any]) -> None:
     rows = report["results"]
     say(f"device {report['device']}, threads {report['threads']}")
-    times = {">load": "load_seconds", ">first call": "first_call_seconds", ">new process": "process_seconds",
-             ">median": "median_seconds", ">p10": "p10_seconds", ">p90": "p90_seconds"}
+    times = {">load": "load_seconds", ">first call": "first_call_seconds", ">median": "median_seconds"}
     if report["device"] != "CPU":
         times[">enqueue"] = "enqueue_seconds"
-    table(["model", "engine", "outputs", *times, ">calls", ">relative", ">peak memory"],
+    table(["model", "engine", "outputs", *times, ">spread", ">relative", ">memory"],
           [[row["variant"], row["engine"], _STATUSES[row["status"]],
-            *(duration(row[key]) if key in row else None for key in times.values()), row.get("calls"),
+            *(duration(row[key]) if key in row else None for key in times.values()),
+            row.get("calls") and f"{(row['p90_seconds'] - row['p10_seconds']) / row['median_seconds']:.0%}",
             row["relative"] and f"{row['relative']:.2f}", row.get("peak_bytes") and size(row["peak_bytes"])]
            for row in rows])
     table(["model", "checked against", ">compiles", "placement", "fusions"],
