@@ -71,6 +71,14 @@ def test_a_spelled_out_log_softmax_keeps_a_small_probability():
           rtol=1e-5, atol=0, paths=COMPILED)
 
 
+def test_a_long_run_of_host_nodes_takes_few_stages():
+    words = np.array([["a", "b", "c"]], object)
+    nodes = [node("Transpose", f"v{i}", f"v{i + 1}") for i in range(2001)]
+    run = onnxops.load(make_model(nodes, {"v0": words}, ["v2001"]))
+    assert run.arrays([words])["v2001"].tolist() == words.T.tolist()
+    assert run.report().placement == {"host": 2001} and len(run._shared.code.plans()) < 20
+
+
 def test_a_long_chain():
     nodes = [node("Neg" if i % 2 else "Add", f"v{i}" if i % 2 else f"v{i} one", f"v{i + 1}") for i in range(4001)]
     compiled(nodes, [{"v0": normal(9)}], ["v4001"], {"one": np.ones((), np.float32)})

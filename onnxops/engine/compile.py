@@ -18,6 +18,8 @@ from .symbols import Dim, Sym, formula
 from .tracer import NeedsHost, NeedsValue, Tracer
 from .views import Buffer, View
 
+_IDLE_STAGES = 3
+
 
 def make_program(definition: Definition, outputs: Sequence[str], overridden: Sequence[str], operators: Operators,
                  constants: Constants) -> Program:
@@ -84,6 +86,8 @@ def make_plan(t: Tracer) -> Plan:
         key: _stage(body.nodes, [info.name for info in body.outputs], keys, dims | _declared(body.inputs), elements, bodies)
         for key, body in node.graphs.items()}) for node in host)
     rest = _stage(later, stage.outputs, keys, dims, elements, [plan.rest for plan in stage.plans]) if later else None
+    if rest and not steps:
+        rest.idle = stage.idle + 1
     loaded = [name for node in host for name in node.inputs] + list(() if later else stage.outputs)
     return Plan(tuple(t.inputs.values()), t.constants.digests(t.baked), t.symbols.source(table.sizes), table.table,
                 table.patches, table.addresses, tuple(results), table.kernels, renames,  # type: ignore[arg-type]
@@ -100,15 +104,20 @@ def _trace(t: Tracer) -> tuple[dict[str, Value], list[Node], list[Node], int]:
         return values.get(name)
 
     pending, host, later, waiting, count = deque(t.stage.nodes), [], [], set[str](), 0
+    postponed: set[str] = set()
+    # A long run of host nodes would take a stage each. Once it is seen to be one, it goes in ever larger batches.
+    batch = 2 ** t.stage.idle if t.stage.idle >= _IDLE_STAGES else 0
     while pending:
         node = pending.popleft()
         try:
             if not waiting.isdisjoint(node.reads):
-                raise NeedsValue
+                follows = len(host) < batch and postponed.isdisjoint(node.reads) and t.operators[node].host
+                raise NeedsHost if follows else NeedsValue
             results = t.apply(node, [look_up(name) for name in node.inputs])
         except (NeedsValue, NeedsHost) as obstacle:
             (host if isinstance(obstacle, NeedsHost) else later).append(node)
             waiting.update(node.outputs)
+            postponed.update(node.outputs if isinstance(obstacle, NeedsValue) else ())
             continue
         if results and isinstance(branch := results[0], Graph):  # it stands for the node from here on
             links = [Node("Identity", (info.name,), (name,), name=node.label, place=node.place)

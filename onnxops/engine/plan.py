@@ -85,6 +85,7 @@ class Stage:
     constants: dict[str, str]  # name -> key, for values folded by earlier stages
     dims: dict[str, Hints]
     elements: dict[str, Hints] = field(default_factory=dict)
+    idle: int = 0  # how many stages in a row before it had no kernel
     plans: tuple[Plan, ...] = ()
 
 

@@ -61,13 +61,13 @@ class Tracer(Emitter):
         super().__init__(constants, target, precision)
         self.stage, self.given, self.shape_like, self.cache = stage, given, shape_like, cache
         self.inputs: dict[str, Input] = {}
-        self._operators, self._standard = operators, Operators()
+        self.operators, self._standard = operators, Operators()
         self._labelled: dict[tuple[str, int], Dim] = {}
         self._merged: dict[tuple[str, int], tuple[str, int] | None] = {}  # None: it stays as it is now
 
     def with_equal_variables_merged(self) -> Tracer | None:
         """A fresh tracer, if this one found that variables must be equal. Knowing so from the start, more fuses."""
-        fresh = Tracer(self.stage, self.given, self.shape_like, self._operators, self.constants, self.target,
+        fresh = Tracer(self.stage, self.given, self.shape_like, self.operators, self.constants, self.target,
                        self.precision, self.cache)
         labels = {variable: label for label, variable in self._labelled.items()}
         for a, b in self.symbols.equal.values():
@@ -137,7 +137,7 @@ class Tracer(Emitter):
         """The outputs of one of the model's nodes."""
         self.node = node
         try:
-            results = self._apply(node, self._operators[node], args)
+            results = self._apply(node, self.operators[node], args)
             if any(node.outputs[len(results):]) and not isinstance(results[0], Graph):
                 raise ValueError(f"it gives {len(results)} outputs, and the node asks for {len(node.outputs)}")
         except (OnnxError, NeedsValue, NeedsHost):
