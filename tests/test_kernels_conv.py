@@ -142,6 +142,16 @@ def test_a_block_of_layers_with_fused_work_between_them():
     layers.check((2, 40, 36), (1, 9, 70), (3, 17, 17), kernels=["conv", "depthwise", "matmul", "pool"])
 
 
+def test_clips_that_the_kernels_apply():
+    layers = Layers()
+    low, high = layers.constant(np.float32(-0.5)), layers.constant(np.float32(0.75))
+    for filters, kernel, group in [(75, 1, 1), (64, 3, 1), (64, 3, 64), (38, 3, 2)]:
+        for first, *bounds in [("Identity", low, high), ("Relu", "", high), ("Identity", high, low), ("Neg", low)]:
+            y = layers.conv(64, filters, [kernel] * 2, group=group, pads=[kernel // 2] * 4, keep=False)
+            layers.apply("Add", layers.apply("Clip", layers.apply(first, y), *bounds), low, keep=True)
+    layers.check((2, 16, 16), (1, 1, 1), kernels=["winograd", "conv", "depthwise", "matmul"])
+
+
 def test_an_empty_batch():
     layers = Layers()
     layers.conv(3, 8, [3, 3], pads=[1] * 4)

@@ -162,7 +162,8 @@ class Assembler:
 
     def _output(self, out: Output) -> None:
         stride = _strides(out.view)[-2] if out.strided else 0 if out.staged else row_stride(out.view)
-        for item in (out.view, stride, out.bias, out.residual, out.residual and row_stride(out.residual), out.relu):
+        for item in (out.view, stride, out.bias, out.residual, out.residual and row_stride(out.residual), out.relu,
+                     out.low, out.high):
             self._field(item)
         if out.epilogue is RESULT and not out.staged:
             self._words += [0, 0]

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..dtypes import FLOAT32
 from .emitter import Emitter
-from .steps import RESULT, Call, Expr, Map, Output, Step, Strided, row_stride
+from .steps import AT_LEAST, AT_MOST, RESULT, Call, Expr, Map, Output, Step, Strided, row_stride
 from .symbols import all_same, same
 from .views import POSITIONS, Buffer, View, translate
 
@@ -181,21 +181,28 @@ def _zeroes_nan(expr: Expr, t: Emitter) -> bool:
 
 def _peel(out: Output) -> None:
     """Moves the first steps of the epilogue to where the kernel does them in registers."""
-    while not out.relu:
+    while not out.high:
         users = [part for part in out.epilogue.parts() if RESULT in part.args]
         if len(users) != 1 or users[0].args.count(RESULT) != 1:
             return
         user = users[0]
         other = next((arg for arg in user.args if arg is not RESULT), None)
-        added = other.view if user.code == "{0} + {1}" and other and not other.args else None
+        view = other.view if other and not other.args and other.view and other.view.buffer.dtype == FLOAT32 else None
+        is_bound = view and user.args[0] is RESULT and all(same(view.strides[axis], 0) for axis in view.axes)
         if user.dtype != FLOAT32:
             return
-        if user.code == "relu({0})":
+        if user.code == AT_MOST and is_bound:
+            out.high = view
+        elif out.relu or out.low:
+            return
+        elif user.code == AT_LEAST and is_bound:
+            out.low = view
+        elif user.code == "relu({0})":
             out.relu = True
-        elif not added or added.buffer.dtype != FLOAT32 or out.residual or (stride := row_stride(added)) is None:
+        elif user.code != "{0} + {1}" or not view or out.residual or (stride := row_stride(view)) is None:
             return
         elif same(stride, 0) and not out.bias:
-            out.bias = added
+            out.bias = view
         else:
-            out.residual = added
+            out.residual = view
         out.epilogue = out.epilogue.rewrite(lambda part, user=user: RESULT if part is user else part) or RESULT  # type: ignore[misc]

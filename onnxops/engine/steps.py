@@ -62,6 +62,7 @@ def load(view: View, shift: Expr | None = None) -> Expr:
     return Expr("", view.dtype, (shift,) if shift else (), view)
 
 
+AT_LEAST, AT_MOST = "{0} < {1} ? {1} : {0}", "{0} > {1} ? {1} : {0}"  # Clip's codes, which kernels can take over
 RESULT = Expr("block[c]", FLOAT32)  # in an epilogue, the element that the kernel has just computed
 
 
@@ -86,17 +87,19 @@ class Output:
     """A float32 result that can absorb the element-wise work after it: C's `Output`. Its last axis is the columns
     and the others are the rows, which have one stride unless the kernel is `strided`."""
     view: View
-    fused: bool = False  # the kernel applies `bias`, `residual` and `relu` itself, before the epilogue
+    fused: bool = False  # the kernel applies `bias`, `residual`, `relu` and the bounds itself, before the epilogue
     strided: bool = False
     staged: bool = False  # the kernel leaves each block in scratch, and the epilogue stores it in `view`, in any dtype
     bias: View | None = None
     residual: View | None = None
     relu: bool = False
+    low: View | None = None
+    high: View | None = None
     epilogue: Expr = RESULT
 
     @property
     def reads(self) -> list[View]:
-        return [view for view in (self.bias, self.residual) if view] + self.epilogue.views()
+        return [view for view in (self.bias, self.residual, self.low, self.high) if view] + self.epilogue.views()
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,7 @@ INLINE void tile(const Depthwise *p, const float *const *table, i64 taps, i64 ro
   if (out.bias) EACH sums[i][v] += load_first(out.bias + column + v * LANES, n);
   if (out.residual) EACH if (i < count)
     sums[i][v] += load_first(out.residual + (row + i) * out.residual_stride + column + v * LANES, n);
-  if (out.relu) EACH sums[i][v] = larger((vec){0}, sums[i][v]);
+  clamp(&out.clamp, (vec *)sums, 2 * PLACES);
   float *y = out.data + row * out.stride + column;
   UNROLL for (int i = 0; i < PLACES; i++, y += out.stride) {
     if (i == count) return;

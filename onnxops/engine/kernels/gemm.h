@@ -35,14 +35,14 @@ typedef struct {
   float *c;
   i64 stride, resume;  /* `resume`: c holds the sums of earlier terms */
   const float *bias, *residual;
-  i64 residual_stride, relu;
+  i64 residual_stride;
+  const Clamp *clamp;
 } Tile;
 
 #define EACH UNROLL for (int i = 0; i < mr; i++) UNROLL for (int j = 0; j < nv; j++)
 
 INLINE void tile_body(const Tile *t, const int mr, const int nv) {
-  vec acc[MR][NV];
-  EACH acc[i][j] = (vec){0};
+  vec acc[MR][NV] = {0};
   UNROLL for (int i = 0; i < mr; i++) UNROLL for (int j = 0; j < nv * LANES; j += 16) {
     __builtin_prefetch(t->c + i * t->stride + j, 1);
     if (t->residual) __builtin_prefetch(t->residual + i * t->residual_stride + j);
@@ -68,7 +68,7 @@ INLINE void tile_body(const Tile *t, const int mr, const int nv) {
   if (t->resume) EACH acc[i][j] += load(t->c + i * t->stride + j * LANES);
   if (t->bias) EACH acc[i][j] += load(t->bias + j * LANES);
   if (t->residual) EACH acc[i][j] += load(t->residual + i * t->residual_stride + j * LANES);
-  if (t->relu) EACH acc[i][j] = choose(acc[i][j] < 0, (vec){0}, acc[i][j]);
+  if (t->clamp) clamp(t->clamp, (vec *)acc, mr * NV);
   float *c = t->c;
   const i64 stride = t->stride;
   EACH store(c + i * stride + j * LANES, acc[i][j]);
@@ -95,7 +95,9 @@ static void ragged_tile(const Tile *t, i64 mr, i64 columns) {
     _Pragma("clang loop vectorize(disable) unroll(disable)") for (i64 j = 0; j < columns; j++) {
       float sum = t->bias ? sums[i][j] + t->bias[j] : sums[i][j];
       if (t->residual) sum += t->residual[i * t->residual_stride + j];
-      t->c[i * t->stride + j] = t->relu ? relu(sum) : sum;
+      vec wide = splat(sum);
+      if (t->clamp) clamp(t->clamp, &wide, 1);
+      t->c[i * t->stride + j] = wide[0];
     }
 }
 
@@ -135,11 +137,12 @@ static void one_row(const float *a, i64 depth, i64 step, const weight *b, const 
   for (i64 j = 0; j < ROW_COLUMNS; j += LANES) {
     vec sum = out->bias ? load(c + j) + load(out->bias + column + j) : load(c + j);
     if (out->residual) sum += load(out->residual + row * out->residual_stride + column + j);
-    store(c + j, out->relu ? choose(sum < 0, (vec){0}, sum) : sum);
+    clamp(&out->clamp, &sum, 1);
+    store(c + j, sum);
   }
 }
 
-/* out[row + i][column + j] for i < m and j < n, with the bias, residual and relu but not the epilogue. `table` is
+/* out[row + i][column + j] for i < m and j < n, with the bias, residual and clamp but not the epilogue. `table` is
    [tile][tap][MR], and `b` is the panel that starts at `column`. */
 static void multiply(const float *const *table, i64 m, i64 taps, i64 depth, const weight *b, i64 n, const Output *out,
                      i64 row, i64 column) {
@@ -154,7 +157,7 @@ static void multiply(const float *const *table, i64 m, i64 taps, i64 depth, cons
   for (i64 tap = 0, k = 0, last = 0; !last; taps > 1 ? (tap += tap_step) : (k += depth_step)) {
     t.taps = MIN(tap_step, taps - tap), t.depth = MIN(depth_step, depth - k), t.offset = k, t.resume = tap || k;
     last = tap + t.taps == taps && k + t.depth == depth;
-    t.relu = last && out->relu;
+    t.clamp = last ? &out->clamp : 0;
     for (i64 j = 0; j < n; j += NR) {
       i64 columns = MIN(NR, n - j), done = (tap * depth + k) * NR, size = t.taps * t.depth * NR;
       t.b = b + j / NR * panel + done;

@@ -58,13 +58,23 @@ typedef struct Team {
    still in cache. The output is seen as a matrix, and the block is given in its rows and columns. */
 typedef void Epilogue(const void *args, float *block, i64 stride, i64 row, i64 rows, i64 column, i64 columns);
 
+/* Relu, or Clip with either bound absent. NaN goes through. */
+typedef struct { i64 relu; const float *low, *high; } Clamp;
+
+INLINE void clamp(const Clamp *c, vec *v, const int count) {
+  if (c->relu) UNROLL for (int i = 0; i < count; i++) v[i] = larger((vec){0}, v[i]);
+  if (c->low) UNROLL for (int i = 0; i < count; i++) v[i] = larger(splat(*c->low), v[i]);
+  if (c->high) UNROLL for (int i = 0; i < count; i++) v[i] = choose(v[i] > *c->high, splat(*c->high), v[i]);
+}
+
 /* Where a kernel's result goes, and the work that was fused after it: add `bias` along the columns, add `residual`,
-   apply `relu`, in that order, and then call `finish`. The first three are set only for kernels that ask for them. */
+   apply `clamp`, in that order, and then call `finish`. The first three are set only for kernels that ask for them. */
 typedef struct {
   float *data;
   i64 stride;
   const float *bias, *residual;
-  i64 residual_stride, relu;
+  i64 residual_stride;
+  Clamp clamp;
   Epilogue *epilogue;
   const void *args;
 } Output;

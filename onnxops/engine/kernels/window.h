@@ -56,9 +56,10 @@ INLINE void store_first(float *p, vec v, i64 n) {
   UNROLL for (int i = 0; i < LANES; i++) if (i < n) p[i] = v[i];
 }
 
-/* Stores n sums, after the bias, the residual and the relu. */
+/* Stores n sums, after the bias, the residual and the clamp. */
 INLINE void emit(const Output *out, i64 row, i64 column, vec sum, i64 n) {
   if (out->bias) sum += load_first(out->bias + column, n);
   if (out->residual) sum += load_first(out->residual + row * out->residual_stride + column, n);
-  store_first(out->data + row * out->stride + column, out->relu ? larger((vec){0}, sum) : sum, n);
+  clamp(&out->clamp, &sum, 1);
+  store_first(out->data + row * out->stride + column, sum, n);
 }

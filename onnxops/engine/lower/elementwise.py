@@ -10,7 +10,7 @@ import numpy as np
 from ... import dtypes
 from ...dtypes import BOOL, FLOAT32, HALVES, NATIVE
 from ..codegen import c_type
-from ..steps import Check
+from ..steps import AT_LEAST, AT_MOST, Check
 from ..tracer import Tracer, lowers
 from ..views import View
 
@@ -118,7 +118,7 @@ def min_(t: Tracer, *xs: View) -> Any:
 
 @lowers("Clip")
 def clip(t: Tracer, x: View, min: Any = None, max: Any = None, *, consumed_inputs: Any = None) -> Any:
-    for bound, code in ((min, "{0} < {1} ? {1} : {0}"), (max, "{0} > {1} ? {1} : {0}")):
+    for bound, code in ((min, AT_LEAST), (max, AT_MOST)):
         if bound is not None:
             bound = bound if isinstance(bound, View) else t.literal(np.array(bound, FLOAT32))
             if bound.size != 1:
