@@ -21,10 +21,14 @@ def widen(definition: Definition) -> Definition:
     ends = [info for info in (*graph.inputs, *graph.outputs) if _is_half(info.dtype)]
     if odd := [info.name for info in ends if info.kind != "tensor" or info.optional]:
         raise UnsupportedError(f"precision='float32' cannot widen {odd[0]!r}, which is not a plain tensor")
-    if any(node.op == "BitCast" for node in graph.all_nodes()):
-        raise UnsupportedError("precision='float32' would change the bits that BitCast reads")
     sources = [info.name for info in graph.inputs if _is_half(info.dtype)]
     sources += [name for name, array in definition.weights.items() if _is_half(array.dtype)]
+    makes_halves = (_attribute(key, value, {}) is not value for node in graph.all_nodes()
+                    for key, value in node.attrs.items() if key not in node.graphs)
+    if not (sources or any(makes_halves)):
+        return definition
+    if any(node.op == "BitCast" for node in graph.all_nodes()):
+        raise UnsupportedError("precision='float32' would change the bits that BitCast reads")
     results = {info.name: info.dtype for info in graph.outputs if _is_half(info.dtype) and info.name not in sources}
     taken = {*definition.weights, *(name for node in graph.all_nodes() for name in (*node.inputs, *node.outputs))}
     suffix = ".float32"
