@@ -6,28 +6,19 @@ enum { PLACES = 6, SPAN = 2 * LANES };  /* a tile; the weights are in panels of 
 typedef struct { Windows windows; i64 channels; const float *x, *zeros, *w; Output out; } Depthwise;
 typedef struct { const Depthwise *p; i64 rows; } DepthwiseJob;
 
-#define EACH UNROLL for (int i = 0; i < PLACES; i++) UNROLL for (int v = 0; v < vectors; v++)
-
 /* `vectors` vectors of n channels each, from `column` on. */
 INLINE void tile(const Depthwise *p, const float *const *table, i64 taps, i64 row, i64 count, i64 column,
                  const int vectors, i64 n) {
   const float *w = p->w + column / SPAN * SPAN * taps + column % SPAN;
-  vec sums[PLACES][2] = {0};
+  vec sums[2][PLACES] = {0};
   _Pragma("nounroll") for (const float *end = w + taps * SPAN; w < end; w += SPAN, table += PLACES)
-    EACH sums[i][v] += load_first(table[i] + column + v * LANES, n) * load(w + v * LANES);
-  const Output out = p->out;
-  i64 ahead = column + PLACES * p->windows.w.stride * p->windows.w.step;  /* to the next tile's new pixels */
-  UNROLL for (int i = 0; i < PLACES; i++) __builtin_prefetch(table[i - PLACES] + ahead);
-  if (out.bias) EACH sums[i][v] += load_first(out.bias + column + v * LANES, n);
-  if (out.residual) EACH if (i < count)
-    sums[i][v] += load_first(out.residual + (row + i) * out.residual_stride + column + v * LANES, n);
-  clamp(&out.clamp, (vec *)sums, 2 * PLACES);
-  float *y = out.data + row * out.stride + column;
-  UNROLL for (int i = 0; i < PLACES; i++, y += out.stride) {
-    if (i == count) return;
-    UNROLL for (int v = 0; v < vectors; v++) store_first(y + v * LANES, sums[i][v], n);
-    __builtin_prefetch(y + PLACES * out.stride, 1);
+    UNROLL for (int i = 0; i < PLACES; i++) UNROLL for (int v = 0; v < vectors; v++)
+      sums[v][i] += load_first(table[i] + column + v * LANES, n) * load(w + v * LANES);
+  UNROLL for (int i = 0; i < PLACES; i++) {  /* the next tile's new pixels, and its results */
+    __builtin_prefetch(table[i - PLACES] + column + PLACES * p->windows.w.stride * p->windows.w.step);
+    __builtin_prefetch(p->out.data + (row + PLACES + i) * p->out.stride + column, 1);
   }
+  UNROLL for (int v = 0; v < vectors; v++) emit(&p->out, sums[v], PLACES, count, row, 1, column + v * LANES, n);
 }
 
 static void depthwise_task(const void *job, i64 index, void *scratch) {

@@ -56,10 +56,16 @@ INLINE void store_first(float *p, vec v, i64 n) {
   UNROLL for (int i = 0; i < LANES; i++) if (i < n) p[i] = v[i];
 }
 
-/* Stores n sums, after the bias, the residual and the clamp. */
-INLINE void emit(const Output *out, i64 row, i64 column, vec sum, i64 n) {
-  if (out->bias) sum += load_first(out->bias + column, n);
-  if (out->residual) sum += load_first(out->residual + row * out->residual_stride + column, n);
-  clamp(&out->clamp, &sum, 1);
-  store_first(out->data + row * out->stride + column, sum, n);
+/* Applies the bias, the residual and the clamp to n columns of `live` rows that lie `step` apart, and stores them. */
+INLINE void emit(const Output *out, vec *sums, const int rows, i64 live, i64 row, i64 step, i64 column, i64 n) {
+  if (out->bias) UNROLL for (int i = 0; i < rows; i++) sums[i] += load_first(out->bias + column, n);
+  if (out->residual) UNROLL for (int i = 0; i < rows; i++)
+    if (i < live) sums[i] += load_first(out->residual + (row + i * step) * out->residual_stride + column, n);
+  clamp(&out->clamp, sums, rows);
+  float *y = out->data + row * out->stride + column;
+  const i64 stride = step * out->stride;
+  UNROLL for (int i = 0; i < rows; i++, y += stride) {
+    if (i == live) return;
+    store_first(y, sums[i], n);
+  }
 }

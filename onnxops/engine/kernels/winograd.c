@@ -109,7 +109,6 @@ INLINE Extent extent_of(const Winograd *p, Place at) {
 
 /* Transforms the products of n filters back into a tile of the output. */
 INLINE void restore(const Winograd *p, const float *products, i64 plane, Extent tile, i64 column, i64 n) {
-  const Output out = p->out;
   const i64 high = p->tiles.h.stride, wide = p->tiles.w.stride;
   const i64 down = p->tiles.h.dilation * p->width, across = p->tiles.w.dilation;
   vec rows[HIGH][WIDE], points[HIGH];
@@ -118,10 +117,10 @@ INLINE void restore(const Winograd *p, const float *products, i64 plane, Extent 
     UNROLL for (int i = 0; i < MAX(HIGH - 1, 1); i++) if (i < high) rows[i][j] = from_points(points, HIGH, i, high);
   }
   _Pragma("nounroll") for (i64 i = 0; i < tile.high; i++) {
-    vec line[WIDE];
+    vec line[WIDE], sums[WIDE - 1];
     UNROLL for (int j = 0; j < WIDE; j++) line[j] = rows[i][j];
-    UNROLL for (int j = 0; j < WIDE - 1; j++)
-      if (j < tile.wide) emit(&out, tile.row + i * down + j * across, column, from_points(line, WIDE, j, wide), n);
+    UNROLL for (int j = 0; j < WIDE - 1; j++) sums[j] = from_points(line, WIDE, j, wide);
+    emit(&p->out, sums, WIDE - 1, tile.wide, tile.row + i * down, across, column, n);
   }
 }
 
