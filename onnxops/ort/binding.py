@@ -89,4 +89,4 @@ def _array_at(address: int, element_type: Any, shape: Sequence[int] | None) -> n
         return np.empty(shape, dtype)
     if not address or address < 0:
         raise errors.InvalidArgument(f"buffer_ptr must be the address of {size} bytes, got {address!r}")
-    return np.frombuffer((ctypes.c_char * size).from_address(int(address)), dtype).reshape(shape)
+    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(int(address))), dtype).reshape(shape)

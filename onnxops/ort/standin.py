@@ -7,6 +7,7 @@ import warnings
 
 # Holds a module `onnxruntime` and its package metadata. multiprocessing hands `sys.path` on to its children.
 SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
+_OURS = "onnxops.ort"
 
 
 def install(*, subprocesses: bool = False) -> None:
@@ -14,7 +15,7 @@ def install(*, subprocesses: bool = False) -> None:
 
     With `subprocesses`, also in any Python that this process starts, by way of PYTHONPATH.
     """
-    if sys.modules.get("onnxruntime") not in (None, sys.modules[__package__]):
+    if sys.modules.get("onnxruntime") not in (None, sys.modules[_OURS]):
         warnings.warn("the real onnxruntime is imported already, and the modules that imported it keep it: call "
                       "onnxops.ort.install() before importing them", RuntimeWarning, stacklevel=2)
     sys.path[:] = [SITE, *(path for path in sys.path if path != SITE)]
@@ -27,8 +28,8 @@ def install(*, subprocesses: bool = False) -> None:
 def alias() -> None:
     """Gives our modules a second name, so that a class is the same under both."""
     for name, module in list(sys.modules.items()):
-        if name.startswith("onnxruntime.") and not getattr(module, "__name__", "").startswith(__package__):
+        if name.startswith("onnxruntime.") and not getattr(module, "__name__", "").startswith(_OURS):
             del sys.modules[name]
     for name, module in list(sys.modules.items()):
-        if name == __package__ or name.startswith(f"{__package__}.capi"):
-            sys.modules["onnxruntime" + name.removeprefix(__package__)] = module
+        if name == _OURS or name.startswith(f"{_OURS}.capi"):
+            sys.modules["onnxruntime" + name.removeprefix(_OURS)] = module
