@@ -113,7 +113,10 @@ def read_value(path: Path, definition: Definition, name: str) -> Value:
 def read_json(path: Path) -> Any:
     """Given bytes, `json` tells UTF-8, UTF-16 and UTF-32 apart, with or without a byte-order mark."""
     with _reading(path):
-        return json.loads(Source(path).read())
+        try:
+            return json.loads(Source(path).read())
+        except ValueError as error:
+            raise ValueError(f"it is not valid JSON: {error}") from None
 
 
 def _declared(definition: Definition, name: str) -> ValueInfo:
