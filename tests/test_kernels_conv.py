@@ -72,7 +72,7 @@ def random_window(layers, rank):
 
 
 # (channels, filters, group): plain, a stem, one filter, wide and narrow groups, depthwise, and with a multiplier
-WIDTHS = [(5, 37, 1), (3, 16, 1), (19, 1, 1), (1, 9, 1), (6, 38, 2), (12, 6, 3), (43, 43, 43), (3, 3, 3), (5, 15, 5)]
+WIDTHS = [(5, 37, 1), (3, 16, 1), (19, 1, 1), (1, 9, 1), (6, 38, 2), (12, 6, 3), (43, 43, 43), (2, 2, 2), (5, 15, 5)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -83,7 +83,8 @@ def test_convolutions(rank, seed):
         attrs = random_window(layers, rank)
         kernel = np.maximum(layers.numbers(1, 4, rank), attrs["strides"] if "auto_pad" in attrs else 1)
         layers.conv(channels, filters, kernel, group=group, bias=layers.pick(True, False), **attrs)
-    layers.check(*shapes(rank), kernels=["conv", "depthwise"])
+    layers.conv(19, 2, [3] * rank, pads=layers.numbers(0, 2, 2 * rank), dilations=layers.numbers(1, 2, rank))
+    layers.check(*shapes(rank), kernels=["conv", "depthwise", "matmul"])
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -155,9 +156,11 @@ def test_clips_that_the_kernels_apply():
 def test_an_empty_batch():
     layers = Layers()
     layers.conv(3, 8, [3, 3], pads=[1] * 4)
-    layers.conv(3, 3, [3, 3], group=3)
+    layers.conv(3, 6, [3, 3], group=3)
+    layers.conv(2, 2, [3, 3], group=2)
     layers.conv(3, 8, [3, 3], "ConvTranspose", strides=[2, 2])
-    layers.apply("MaxPool", "x3", kernel_shape=[2, 2], keep=True)
+    for channels in (2, 21):
+        layers.apply("MaxPool", layers.input(channels), kernel_shape=[2, 2], keep=True)
     layers.check((2, 5, 5), (0, 6, 7), kernels=["conv", "depthwise", "matmul", "pool"])
 
 
@@ -178,7 +181,7 @@ def test_weights_that_are_inputs(op):
 
 def test_half_precision():
     layers = Layers()
-    for channels, filters, group in [(5, 37, 1), (12, 12, 12), (64, 64, 1)]:
+    for channels, filters, group in [(5, 37, 1), (12, 12, 12), (64, 64, 1), (2, 2, 2), (64, 2, 1)]:
         layers.conv(channels, filters, [3, 3], group=group, pads=[1] * 4)
     layers.apply("AveragePool", "x5", kernel_shape=[2, 3], keep=True)
     feeds = layers.feeds(2, 16, 16)
@@ -223,7 +226,7 @@ def test_pools(rank, seed):
     layers = Layers([rank, seed])
     for op, more in [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1}),
                      ("LpPool", {"p": layers.pick(2, 3)})]:
-        for channels in (3, 77):
+        for channels in (2, 77):
             layers.apply(op, layers.input(channels), keep=True, kernel_shape=layers.numbers(3, 4, rank), **more,
                          strides=layers.numbers(1, 2, rank), pads=layers.numbers(0, 1, 2 * rank),
                          dilations=layers.numbers(1, 2, rank), ceil_mode=layers.pick(0, 1))
@@ -238,11 +241,12 @@ def test_max_pool_on_bytes(dtype):
     check(make_model(nodes, feeds[0], dynamic=True), *feeds, paths=COMPILED)
 
 
-def test_max_pool_propagates_nan():
-    x = normal(1, 77, 8)
+@pytest.mark.parametrize("channels", [2, 77])
+def test_max_pool_propagates_nan(channels):
+    x = normal(1, channels, 8)
     x[:, ::3, 2], x[:, 1::3, 5] = np.nan, np.nan
     model = make_model([node("MaxPool", "x", kernel_shape=[2], strides=[2])], {"x": x})
-    check(model, {"x": x}, oracle=[x.reshape(1, 77, 4, 2).max(-1)], paths=COMPILED)
+    check(model, {"x": x}, oracle=[x.reshape(1, channels, 4, 2).max(-1)], paths=COMPILED)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -1,6 +1,7 @@
 """Convolutions: which kernel does each, and how its weights are laid out."""
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from dataclasses import replace
@@ -8,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from ...dtypes import FLOAT32
 from ...ops.window import Axis, Window, conv_transpose_window, conv_window
 from ..native import Unit
-from ..steps import Output, load
+from ..steps import Expr, Output, load
 from ..symbols import ceil_div, hint, largest, same
 from ..tracer import Tracer, lowers
 from ..views import View
 from .matmul import FLOATS, pack
-from .windows import SPATIAL_RANK, dims, has_image_rank, new_image, windows
+from .windows import MAX_SHIFTS, SPATIAL_RANK, dims, has_image_rank, is_narrow, new_image, padded, shifts, windows
 from .winograd import choose_cuts, winograd
 
 MAX_TAPS = 1 << 16  # so that the pointers for one tile fit in scratch
@@ -120,6 +122,8 @@ def _convolve(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
     """From channels-last to channels-last."""
     filters, channels, *kernel = map(int, w.shape)
     x = replace(x, shape=(*x.shape[:-1], channels * group))
+    if channels == 1 and filters == group and math.prod(kernel) <= MAX_SHIFTS and is_narrow(t, group, window):
+        return _narrow_depthwise(t, x.move(-1, 1), w, window).move(1, -1)
     if group > 1 and filters // group < t.target.lanes and (channels == 1 or len(window) < SPATIAL_RANK):
         if channels * math.prod(kernel) <= MAX_TAPS:
             return _depthwise(t, x, w, group, window)
@@ -127,6 +131,9 @@ def _convolve(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
         if all(axis.kernel == axis.stride == 1 and same(axis.before, 0) and same(axis.output, size)
                for axis, size in zip(window, x.shape[1:])):
             return t.MatMul(x, t.Transpose(t.Reshape(w, [filters, channels])))  # type: ignore[no-any-return]
+        if channels >= FEW_CHANNELS and 1 < math.prod(kernel) <= MAX_SHIFTS and is_narrow(t, filters, window) \
+                and all(axis.stride == 1 for axis in window):
+            return _few_filters(t, x, w, window)
         if cuts := choose_cuts(window, channels, filters):
             return winograd(t, t.floats(x, unit=-1), w, window, cuts)
     out = new_image(t, x, window, filters)
@@ -150,13 +157,8 @@ def _whole_rows(t: Tracer, x: View, window: Window, channels: int) -> tuple[View
     if not (same(before, 0) and same(after, 0) and x.unit(-1) and same(x.strides[-2], channels)):
         if channels >= FEW_CHANNELS or max(hint(before), hint(after)) > axis.kernel:
             return x, window, channels
-        padded = t.new((*x.shape[:-2], before + size + after, channels), x.dtype)
-        t.map(load(x), padded.narrow(-2, before, size))
-        for edge in (padded.narrow(-2, 0, before), padded.narrow(-2, before + size, after)):
-            if not same(edge.size, 0):
-                t.map(load(_zeros(t, x, []).expand(edge.shape)), edge)
-        x = padded
-    elif x.buffer.dtype != np.float32:
+        x = padded(t, x, {x.ndim - 2: (before, after)}, 0)
+    elif x.buffer.dtype != FLOAT32:
         x = t.copy(x)
     row = axis._replace(kernel=1, before=axis.before - before)  # type: ignore[arg-type]
     return x, (*window[:-1], row), channels * axis.kernel
@@ -167,6 +169,27 @@ def _panels(t: Tracer, matrices: View, panel: int) -> View:
     *outer, columns = matrices.shape
     whole = t.Concat(matrices, _zeros(t, matrices, [*outer, -columns % panel]), axis=-1)
     return t.dense(t.Cast(t.Transpose(t.Reshape(whole, [*outer, -1, panel]), perm=[0, 2, 1, 3]), to=1))
+
+
+def _few_filters(t: Tracer, x: View, w: View, window: Window) -> View:
+    """One product with every tap of every filter as a column, which fills the vectors, then a sum of its shifts."""
+    filters, channels, *kernel = dims(w)
+    columns = filters * math.prod(kernel)
+    matrix = t.Reshape(t.Transpose(w, perm=[*range(1, w.ndim), 0]), [channels, columns])
+    matrix = t.Concat(matrix, _zeros(t, w, [channels, -columns % t.target.lanes]), axis=1)
+    shifted = shifts(t, t.MatMul(x, matrix).narrow(-1, 0, columns).move(-1, 1), dict(enumerate(window, 2)), 0)
+    taps = [view.narrow(1, at * filters, filters) for at, view in enumerate(shifted)]
+    total = functools.reduce(lambda a, b: Expr("{0} + {1}", FLOAT32, (a, b)), map(load, taps))
+    return t.map(total, t.new(taps[0].shape, x.dtype)).move(1, -1)
+
+
+def _narrow_depthwise(t: Tracer, x: View, w: View, window: Window) -> View:
+    taps, w = shifts(t, x, dict(enumerate(window, 2)), 0), w.reshape((w.shape[0], math.prod(dims(w)[2:])))
+    total = load(t.literal(np.float32(0)).expand(taps[0].shape))
+    for at, tap in enumerate(taps):
+        weight = w.narrow(1, at, 1).reshape((w.shape[0], *(1,) * len(window)))
+        total = Expr("{0} * {1} + {2}", FLOAT32, (load(tap), load(weight.expand(tap.shape)), total))
+    return t.map(total, t.new(taps[0].shape, x.dtype))
 
 
 def _depthwise(t: Tracer, x: View, w: View, group: int, window: Window) -> View:

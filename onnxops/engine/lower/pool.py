@@ -1,6 +1,7 @@
 """Pooling. A kernel finds each window's largest element or its sum, and the rest is element-wise."""
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,18 @@ from ...ops.window import Window, sliding_window
 from ...registry import Context
 from ..codegen import c_type
 from ..native import Unit
-from ..steps import Output
+from ..steps import Expr, Output, load
 from ..symbols import product, same
 from ..tracer import Tracer, lowers
 from ..views import View
 from .elementwise import number
 from .matmul import FLOATS
-from .windows import dims, has_image_rank, new_image, windows
+from .windows import dims, has_image_rank, is_narrow, new_image, shifts, windows
 
 
 def _pool(t: Tracer, x: View, window: Window, sums: bool) -> View:
+    if x.dtype in FLOATS and is_narrow(t, x.shape[1], window):
+        return _pool_by_axis(t, x, window, sums)
     x, floats = x.move(1, -1), x.dtype in FLOATS
     x = t.floats(x, unit=-1) if floats else x if x.unit(-1) else t.copy(x)
     start = 0 if sums else "-INF" if floats else np.iinfo(x.dtype).min
@@ -29,6 +32,15 @@ def _pool(t: Tracer, x: View, window: Window, sums: bool) -> View:
            dict(windows=windows(x, window), channels=channels, x=x, out=Output(out) if floats else [out, channels]),
            [] if floats else [out], flops=out.size * product(axis.kernel for axis in window))
     return out.move(-1, 1)
+
+
+def _pool_by_axis(t: Tracer, x: View, window: Window, sums: bool) -> View:
+    code, dtype = ("{0} + {1}", FLOAT32) if sums else ("{1} > {0} | {1} != {1} ? {1} : {0}", x.dtype)
+    for at, axis in enumerate(window, 2):
+        taps = shifts(t, x, {at: axis}, 0 if sums else -np.inf)
+        result = functools.reduce(lambda a, b: Expr(code, dtype, (a, b)), map(load, taps))
+        x = t.map(result, t.new(taps[0].shape, dtype))
+    return x
 
 
 @lowers("MaxPool")
