@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..dtypes import FLOAT32
+from ..dtypes import BOOL, FLOAT32, HALVES
 from .emitter import Emitter
 from .steps import AT_LEAST, AT_MOST, RESULT, Call, Expr, Map, Output, Step, Strided, row_stride
 from .symbols import all_same, same
@@ -131,10 +131,18 @@ def _become_epilogue(step: Map, flow: _Flow, order: dict[Step, int]) -> Call | N
             continue
         view, expr = translate(step.out, read, out.view), _translated(step.expr, read, out.view)
         if view and expr and (view.unit(-1) if out.strided or out.staged else row_stride(view) is not None):
-            out.view, out.epilogue, call.nodes = view, _substitute(expr, buffer, out.epilogue), call.nodes + step.nodes
+            out.view, out.epilogue, call.nodes = view, _substitute(_unrounded(expr), buffer, out.epilogue), call.nodes + step.nodes
             flow.merge(step, call)
             return call
     return None
+
+
+def _unrounded(expr: Expr) -> Expr:
+    """A kernel's sums are float32, and stay so through its epilogue, unless the model casts them."""
+    def change(part: Expr) -> Expr:
+        return replace(part, dtype=FLOAT32) if part.dtype in HALVES and all(
+            arg.dtype in (FLOAT32, BOOL) for arg in part.args) and not part.code.startswith("(float)") else part
+    return expr.rewrite(change) or expr
 
 
 def _become_attention(second: Call, flow: _Flow, t: Emitter) -> bool:

@@ -12,13 +12,21 @@
 
 #ifdef WEIGHT
 typedef u16 weight;
-#define PASTE(a, b) a##b
-#define WIDEN(kind, x) PASTE(from_, kind)(x)
-INLINE vec load_weights(const weight *p) {
+typedef u16 halves __attribute__((vector_size(LANES * 2), aligned(2), may_alias));
+INLINE vec load_bfloat(const weight *p) { return (vec)(__builtin_convertvector(*(const halves *)p, ivec) << 16); }
+
+INLINE vec load_half(const weight *p) {
+#if defined(__F16C__) || defined(__aarch64__)
+  return __builtin_convertvector((_Float16 __attribute__((vector_size(LANES * 2))))*(const halves *)p, vec);
+#else
   vec v;
-  UNROLL for (int i = 0; i < LANES; i++) v[i] = WIDEN(WEIGHT, p[i]);
+  UNROLL for (int i = 0; i < LANES; i++) v[i] = from_half(p[i]);
   return v;
+#endif
 }
+#define PASTE(a, b) a##b
+#define LOADER(kind) PASTE(load_, kind)
+#define load_weights LOADER(WEIGHT)
 #else
 typedef float weight;
 #define load_weights load
@@ -39,6 +47,14 @@ typedef struct {
   const Clamp *clamp;
 } Tile;
 
+/* Stops the compiler from starting the next term early, which can run it out of registers. */
+#ifdef __aarch64__
+#define PIN(v) __asm__ volatile("" :: "w"(v))
+#elif !defined(__x86_64__) || LANES == 16 && !defined(__AVX512F__)
+#define PIN(v)
+#else
+#define PIN(v) __asm__ volatile("" :: "v"(v))
+#endif
 #define EACH UNROLL for (int i = 0; i < mr; i++) UNROLL for (int j = 0; j < nv; j++)
 
 INLINE void tile_body(const Tile *t, const int mr, const int nv) {
@@ -57,6 +73,7 @@ INLINE void tile_body(const Tile *t, const int mr, const int nv) {
       vec w[NV]; \
       UNROLL for (int j = 0; j < nv; j++) w[j] = load_weights(b + j * LANES); \
       EACH acc[i][j] += splat(a[i][k]) * w[j]; \
+      EACH PIN(acc[i][j]); \
       b += NR; }
     i64 k = -depth;
     _Pragma("nounroll") for (; k < -3; k += 4, ahead += step) {
