@@ -89,8 +89,8 @@ def test_quantize_rounds_ties_to_even_and_saturates():
 
 def test_scales_for_each_slice_and_block():
     cases = Cases()
-    for shape, attrs in [((), {}), ((10,), dict(axis=1)), ((37,), dict(axis=-1)), ((2, 3, 37), dict(axis=1, block_size=4)),
-                         ((2, 10, 5), dict(axis=2, block_size=8))]:
+    for shape, attrs in [((), {}), ((10,), dict(axis=1)), ((37,), dict(axis=-1)),
+                         ((2, 3, 37), dict(axis=1, block_size=4)), ((2, 10, 5), dict(axis=2, block_size=8))]:
         for dtype in (np.uint8, np.int16):
             parameters = scales(*shape), integers(dtype, *shape, spread=9)
             quantized = cases.add("QuantizeLinear", cases.feed(normal(2, 10, 37)), *parameters, **attrs)
@@ -134,6 +134,8 @@ def test_integer_products_of_two_inputs():
     cases, a, b = Cases(), np.full((2, 3, 258), 255, np.uint8), np.full((2, 258, 5), -128, np.int8)
     cases.add("MatMulInteger", cases.feed(a), cases.feed(b), np.uint8(0), np.int8(127))
     cases.add("MatMulInteger", cases.feed(integers(np.int8, 4, 9)), cases.feed(integers(np.int8, 9, 3)))
+    a, b = integers(np.uint8, 2, 3870) | 240, integers(np.uint8, 3870, 3) % 9
+    cases.add("MatMulInteger", cases.feed(a), cases.feed(b), np.uint8(0), np.uint8(255))
     cases.check(by_reference)
 
 
@@ -156,7 +158,8 @@ def test_integer_convolutions_are_exact(any_target):
     cases, in_floats = Cases(), Cases()
     for at, ((x_shape, w_shape, attrs), left) in enumerate(itertools.product(CONVOLUTIONS, BYTES)):
         right = BYTES[at // 2 % 2]
-        x, w, x_zero, w_zero = integers(left, *x_shape), integers(right, *w_shape), left(99), integers(right, w_shape[0])
+        x, x_zero = integers(left, *x_shape), left(99)
+        w, w_zero = integers(right, *w_shape), integers(right, w_shape[0])
         cases.add("ConvInteger", cases.feed(x), w, x_zero, w_zero, **attrs)
         in_floats.add("Conv", in_floats.feed(x - np.float32(x_zero)), (w.T - np.float32(w_zero)).T, **attrs)
     cases.check([sums.astype(np.int32) for sums in by_onnxruntime(in_floats.model(), in_floats.feeds)])
@@ -209,7 +212,8 @@ def qdq_network(dtype):
 def test_qdq_graphs_run_on_integers_and_follow_new_shapes_and_weights(dtype):
     cases = qdq_network(dtype)
     run = cases.check(rtol=0, atol=0)
-    wanted = {"integer conv": 3, "integer product": 2, "requantize": 2, "integer max pool": 1, "gather before dequantize": 1}
+    wanted = {"integer conv": 3, "integer product": 2, "requantize": 2, "integer max pool": 1,
+              "gather before dequantize": 1}
     assert wanted.items() <= run.report().fusions.items()
     cases.feeds["x0"] = normal(3, 3, 9, 16)
     cases.check(run=run, rtol=0, atol=0)
@@ -232,7 +236,7 @@ def add_n_bits(cases, x, n, bits=4, block=32, zeros=None, bias=False, **attrs):
 
     stored, zero = "", 2 ** (bits - 1)
     if zeros:
-        stored = integers(np.uint8, n, -(-blocks * bits // 8)) if zeros == "packed" else normal(n, blocks, seed=1) + zero
+        stored = integers(np.uint8, n, -(-blocks * bits // 8)) if zeros == "packed" else normal(n, blocks) + zero
         zero = (fields(stored)[:, :blocks] if zeros == "packed" else stored)[..., None]
     cases.add("MatMulNBits", cases.feed(x), codes, factors, stored, "", normal(n) if bias else "", domain=MICROSOFT,
               K=k, N=n, bits=bits, block_size=block, **attrs)
@@ -258,14 +262,32 @@ def test_n_bit_products_follow_new_lengths_and_weights():
         cases.check(run=run, atol=1e-4)
 
 
+def test_accuracy_level_4_rounds_each_32_activations(any_target):
+    cases, want = Cases(), []
+    for m, (k, n, block) in itertools.product((0, 1, 2, 3, 9), [(75, 37, 32), (300, 130, 128)]):
+        x = integers(np.int8, m, k).clip(-127).astype(np.float32)
+        x[:, ::32], x[1:2], x[2:3, :32] = 127, -127, 0  # these need no rounding, and reach the largest sums
+        want.append(add_n_bits(cases, x * 2 ** (np.arange(k, dtype=np.float32) // 32 % 3) / 256, n, 4, block, "packed",
+                               accuracy_level=4))
+    run = cases.check(want, atol=1e-4)
+    cases.feeds["x2"] = normal(1, 75)
+    exact = add_n_bits(Cases(), cases.feeds["x2"], 37, zeros="packed")
+    assert np.linalg.norm(run.arrays(cases.feeds)["y2_0"] - exact) < 0.01 * np.linalg.norm(exact)
+    cases.feeds["x2"][0, 40] = np.nan
+    assert np.isnan(run.arrays(cases.feeds)["y2_0"]).all()
+
+
 def test_dequantized_weights_stay_small():
     cases = Cases()
-    for dtype, low, high in [(ml_dtypes.int4, -8, 7), (ml_dtypes.uint4, 0, 15), (np.int8, -128, 127), (np.uint8, 0, 255)]:
-        def codes(*shape):
-            return np.asarray(integers(np.uint16, *shape).astype(int) % (high - low + 1) + low).astype(dtype)  # noqa: B023
-        for parameters, attrs in [((scales(5, 21), codes(5, 21)), dict(axis=0, block_size=32)), ((scales(21),), {}),
-                                  ((scales(), codes()), {})]:
-            w = cases.add("DequantizeLinear", codes(150, 21), *parameters, keep=False, **attrs)
+
+    def codes(dtype, *shape):
+        bounds = ml_dtypes.iinfo(dtype)
+        return np.random.default_rng(shape).integers(bounds.min, bounds.max + 1, shape).astype(dtype)
+
+    for dtype in (ml_dtypes.int4, ml_dtypes.uint4, *BYTES):
+        for parameters, attrs in [((scales(5, 21), codes(dtype, 5, 21)), dict(axis=0, block_size=32)),
+                                  ((scales(21),), {}), ((scales(), codes(dtype)), {})]:
+            w = cases.add("DequantizeLinear", codes(dtype, 150, 21), *parameters, keep=False, **attrs)
             cases.add("MatMul", cases.feed(normal(2, len(parameters) * 2 - 1, 150)), w)
     assert cases.check(by_reference, atol=1e-4).report().fusions["blocked product"] == 12
 

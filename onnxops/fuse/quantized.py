@@ -99,21 +99,22 @@ def _blocked_product(match: Match) -> str | None:
     if zero or dtype is not None and dtype.name.startswith("u"):
         zeros = match.emit("Expand", zero or np.zeros((), dtype), blocks)
         zero = match.emit("BlockCodes", zeros, domain="onnxops", bits=bits, multiple=8 // bits)
-    return match.emit("MatMulNBits", match["input"], codes, match.emit("Transpose", match.emit("Expand", scale, blocks)),
-                      zero, domain="com.microsoft", K=shape[0], N=shape[1], bits=bits, block_size=size)
+    scale = match.emit("Transpose", match.emit("Expand", scale, blocks))
+    return match.emit("MatMulNBits", match["input"], codes, scale, zero, domain="com.microsoft", K=shape[0], N=shape[1],
+                      bits=bits, block_size=size)
 
 
 def _divide_first(match: Match) -> str | None:
     """Divides a product's scale and bias by the next scale, which spares a division for each element."""
-    constants = [match[key] for key in ("scale", "factor", "bias") if key in match]
+    attrs, constants = match.root.attrs, [match[key] for key in ("scale", "factor", "bias") if key in match]
     if any(match.shape(name) is None or match.dtype(name) != dtypes.FLOAT32 for name in constants):
         return None
-    if match.shape(match["scale"]) != () or not match.read_once(match.root.inputs[0]) or match.root.attrs.get("precision"):
+    if match.shape(match["scale"]) != () or not match.read_once(match.root.inputs[0]) or attrs.get("precision"):
         return None
     steps = match.emit("Mul", match["sums"], match.emit("Div", match["factor"], match["scale"]))
     if "bias" in match:
         steps = match.emit("Add", steps, match.emit("Div", match["bias"], match["scale"]))
-    return match.emit("QuantizeLinear", steps, np.ones((), np.float32), *match.root.inputs[2:], **match.root.attrs)
+    return match.emit("QuantizeLinear", steps, np.ones((), np.float32), *match.root.inputs[2:], **attrs)
 
 
 def _integer_max_pool(match: Match) -> str | None:

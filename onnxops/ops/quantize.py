@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -60,7 +61,7 @@ def _is_single(parameter: Value) -> bool:
     return math.prod(parameter.shape) == 1
 
 
-def spread(parameter: Value, shape: tuple[int, ...], axis: int, block_size: int) -> Value:
+def spread(parameter: Value, shape: tuple[Any, ...], axis: int, block_size: int) -> Value:
     """A scale or zero point for the whole tensor, for each slice or for each block, made to broadcast to `shape`."""
     if parameter is None or _is_single(parameter):
         return parameter if parameter is None else parameter.reshape(())

@@ -1,30 +1,8 @@
-/* Floats times weights that are quantized in blocks along the depth, to BITS bits.
+/* Floats times block-quantized weights, in float32. */
+#include "blocks.h"
 
-   Everything is in gemm.h's panels. A word holds the codes of one column for FIELDS terms, lowest bits first, and each
-   block has a row of scales and, if ZERO names their type, one of zero points. */
-#include "gemm.h"
-
-#define FIELDS (32 / BITS)
 #define FEW 4  /* up to this many rows, unpacking for each product is quicker than going through scratch */
 
-#ifdef ZERO
-INLINE vec zero_points(const void *zeros, i64 at) {
-  typedef ZERO stored __attribute__((vector_size(LANES * sizeof(ZERO)), aligned(1), may_alias));
-  return __builtin_convertvector(*(const stored *)((const ZERO *)zeros + at), vec);
-}
-#else
-INLINE vec zero_points(const void *zeros, i64 at) { return splat(1 << (BITS - 1)); }
-#endif
-
-typedef struct {
-  i64 m, n, k, blocks, block_size;
-  const float *a;
-  i64 a_stride;
-  const i32 *words;
-  const float *scales;
-  const void *zeros;
-  Output out;
-} Blocked;
 typedef struct { const Blocked *p; Grid grid; } BlockedJob;
 
 /* A field is masked where it lies in its half of the word, which saves a shift. This undoes its place. */
@@ -61,7 +39,7 @@ INLINE void few_rows(const Blocked *p, const float *a, i64 panel, float sums[FEW
     vec acc[4][FEW][NV] = {0};
     __builtin_prefetch(p->scales + at + 16 * NR);
     _Pragma("nounroll") for (i64 word = 0; word < words; word++, w += NR, a += FIELDS) {
-      UNROLL for (int j = 0; j < NR; j += 16) __builtin_prefetch(w + j + 512);
+      UNROLL for (int j = 0; j < NR; j += 16) __builtin_prefetch(w + j + WORDS_AHEAD);
       UNROLL for (int field = 0; field < FIELDS; field++)
         EACH acc[field % ways][i][j] += splat(a[i * stride + field]) * in_place(((const ivec *)w)[j], field);
     }
@@ -96,7 +74,7 @@ static void unpack_panel(const Blocked *p, i64 panel, float *to) {
       UNROLL for (int j = 0; j < NR; j += LANES) {
         vec scale = load(p->scales + at + j), zero = zero_points(p->zeros, at + j);
         ivec codes = *(const ivec *)(w + j);
-        __builtin_prefetch(w + j + 512);
+        __builtin_prefetch(w + j + WORDS_AHEAD);
         UNROLL for (int field = 0; field < FIELDS; field++)
           store(to + field * NR + j, (in_place(codes, field) * PLACE(field) - zero) * scale);
       }

@@ -1,52 +1,11 @@
 /* Exact products of 8-bit activations and constant weights: convolutions, and matrix products as ones with no window.
 
-   A step multiplies four bytes of a row by four weights in each of a panel's NR columns. With a dot-product
-   instruction (DOT) the sums are 32 bits wide from the start. Without, they are kept in 16 bits for `run` steps and then
-   widened, and the packer has clipped the weights so that they cannot overflow. What it clipped off is in `extras`.
-   See lower/integer_weights.py. */
+   A step takes four bytes of a row, and four weights in each of a panel's NR columns. Sums are widened after `run`
+   steps, and the packer has clipped the weights so that they cannot overflow before then. What it clipped off is in
+   `extras`. See lower/integer_weights.py. */
 #include "bytes.h"
+#include "dot.h"
 #include "gemm.h"
-
-typedef i16 pairs __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
-typedef u16 unsigned_pairs __attribute__((vector_size(LANES * 4)));
-
-/* KEEP stops the compiler from reordering integer sums, which it does until it is out of registers. */
-#if defined(__AVX512BW__) || defined(__AVX2__) && LANES == 8
-#define KEEP(v) __asm__("" : "+v"(v))
-typedef char bytes __attribute__((vector_size(LANES * 4)));
-#if LANES == 16
-#define X86(name) __builtin_ia32_##name##512
-#else
-#define X86(name) __builtin_ia32_##name##256
-#endif
-#else
-#define KEEP(v)
-#endif
-
-#if DOT
-typedef ivec partial;
-INLINE ivec widened(partial sums) { return sums; }
-INLINE partial step(partial sums, ivec a, ivec w) {
-#if defined(__AVX512VNNI__)
-  __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(w));
-#elif defined(__ARM_FEATURE_DOTPROD)
-  __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(w));
-#else
-  UNROLL for (int i = 0; i < 32; i += 8) sums += (SIGNED_DOT ? a << i >> 24 : a << i >> 24 & 255) * (w << i >> 24);
-#endif
-  return sums;
-}
-#elif defined(X86)
-typedef pairs partial;
-INLINE ivec widened(partial sums) { return X86(pmaddwd)(sums, (pairs){0} + 1); }
-INLINE partial step(partial sums, ivec a, ivec w) { return sums + X86(pmaddubsw)((bytes)a, (bytes)w); }
-#else
-typedef pairs partial;
-INLINE ivec widened(partial sums) { return ((ivec)sums << 16 >> 16) + ((ivec)sums >> 16); }
-INLINE partial step(partial sums, ivec a, ivec w) {
-  return sums + ((pairs)a & 255) * ((pairs)w << 8 >> 8) + (pairs)((unsigned_pairs)a >> 8) * ((pairs)w >> 8);
-}
-#endif
 
 typedef struct { i32 step, vector, weights[LANES]; } Extra;
 typedef struct { i32 run, starts[]; } Index;  /* where each panel's extras start */
@@ -147,20 +106,22 @@ static void product_task(const void *job, i64 index, void *scratch) {
     for (i64 panel = first; panel < first + count; panel++) {
       t.weights = p->weights + panel * size, t.totals = p->totals + panel * NR, t.sums = sums + (panel - first) * NR;
       t.extra = p->extras + p->index->starts[panel], t.extras_end = p->extras + p->index->starts[panel + 1];
-      t.steps = panel < first + together ? 0 : j->steps;
+      t.steps = panel < first + together ? 0 : j->steps;  /* those get only their start and their extras here */
       panels[end - row - 1](&t);
     }
     for (i64 panel = 0; panel < together; panel += ROW_PANELS)
       add_one_row(sums + panel * NR, t.a, p->weights + (first + panel) * size, j->steps, t.run);
-    p->out.epilogue(p->out.args, (float *)sums, SUMS_STRIDE, row, end - row, group * p->filters + block.column, block.columns);
+    i64 column = group * p->filters + block.column;
+    p->out.epilogue(p->out.args, (float *)sums, SUMS_STRIDE, row, end - row, column, block.columns);
   }
 }
 
 #define WEIGHT_BLOCK (LANES * 24576)  /* bytes of weights that a task reads for each of its tiles, from the L2 cache */
 
 KERNEL(integer_product, Product) {
-  i64 m = places_of(&a->image.windows), n = a->filters, k = taps_of(&a->image.windows) * a->channels, wide = CEIL_DIV(n, NR);
+  i64 m = places_of(&a->image.windows), n = a->filters, k = taps_of(&a->image.windows) * a->channels;
   if (!m) return;
+  i64 wide = CEIL_DIV(n, NR);
   i64 wanted = MAX(MIN(MAX(m, 8) * n * k >> 19, team->threads > 1 ? 16 * team->threads : 1) / a->groups, 1);
   Grid g = {m, n, .by_columns = n * k > m * a->channels};
   g.across = CEIL_DIV(wide, MAX(MIN(WEIGHT_BLOCK / (k * NR), MOST_COLUMNS / NR), 1));

@@ -1,4 +1,4 @@
-/* An 8-bit convolution with one filter for each of at least LANES channels. It has so few taps that floats are exact. */
+/* An 8-bit convolution with one filter for each of at least LANES channels. With so few taps, floats are exact. */
 #include "bytes.h"
 
 #define MAX_TAPS 258
@@ -20,7 +20,8 @@ INLINE void filter(const u8 *x, const i64 *offsets, i64 taps, const float *w, i6
   UNROLL for (int j = 0; j < count; j++) acc[j] = -zero * load(w + j * LANES);
   _Pragma("nounroll") for (i64 tap = 0; tap < taps; tap++) {
     w += channels;
-    UNROLL for (int j = 0; j < count; j++) acc[j] += load_bytes(x + offsets[tap] + j * LANES, is_signed) * load(w + j * LANES);
+    UNROLL for (int j = 0; j < count; j++)
+      acc[j] += load_bytes(x + offsets[tap] + j * LANES, is_signed) * load(w + j * LANES);
   }
   UNROLL for (int j = 0; j < count; j++) ((ivec *)sums)[j] = __builtin_convertvector(acc[j], ivec);
 }
@@ -53,7 +54,8 @@ static void depthwise_task(const void *job, i64 index, void *scratch) {
   Place at = place_at(s, row);
   for (i64 count; row < end; row += count) {
     i64 inside = unpadded(&s->d, at.z, 1) && unpadded(&s->h, at.y, 1) ? unpadded(&s->w, at.x, MIN(most, end - row)) : 0;
-    const u8 *x = p->image.x + at.image * s->batch_step + start_of(&s->d, at.z) + start_of(&s->h, at.y) + start_of(&s->w, at.x);
+    const u8 *x = p->image.x + at.image * s->batch_step;
+    x += start_of(&s->d, at.z) + start_of(&s->h, at.y) + start_of(&s->w, at.x);
     count = MAX(inside, 1);
     if (inside) at.x += count - 1, advance(s, &at);
     else copy_windows(&p->image, &at, 1, 0, p->channels, copy, 0), x = copy;

@@ -12,10 +12,12 @@ from ..steps import Output, row_stride
 from ..symbols import product
 from ..tracer import Tracer, lowers
 from ..views import View
+from .integer import dot_defines
 from .matmul import FLOATS, as_rows, pack_matrix
 from .quantize import UINT8
 
 PANEL_BYTES = 3 << 20  # an unpacked panel must fit the scratch
+CHUNK, CHUNK_FLOATS = 32, 10  # the terms in a Chunk of rounded_blocks.c, and its size
 
 
 @host_op("PackCodes", domain="onnxops")
@@ -47,12 +49,18 @@ def matmul_n_bits(t: Tracer, x: View, codes: View, scales: View, zeros: View | N
     if not all(t.key(part) and part.dtype in types and part.size == N * each for part, types, each in expected):
         return NotImplemented
 
-    scales, zeros = (part and t.PackBlockValues(part, domain="onnxops", columns=N, blocks=blocks, bits=bits, panel=panel)
-                     for part in (scales, zeros))
-    unit = Unit.of("blocks", BITS=bits, **{"ZERO": "u8" if zeros.dtype == UINT8 else "float"} if zeros else {})
-    rows, out = as_rows(t, x), t.new((*x.shape[:-1], N), x.dtype)
-    t.call(unit, "blocked_matmul",
-           dict(m=product(x.shape[:-1]), n=N, k=K, blocks=blocks, block_size=block_size, a=rows,
-                a_stride=row_stride(rows), words=t.PackCodes(codes, domain="onnxops", columns=N, panel=panel),
-                scales=scales, zeros=zeros, out=Output(out)), flops=2 * out.size * K)
+    def packed(values: View | None) -> Any:
+        return values and t.PackBlockValues(values, domain="onnxops", columns=N, blocks=blocks, bits=bits, panel=panel)
+
+    defines = {"ZERO": "u8" if zeros.dtype == UINT8 else "float"} if zeros else {}
+    rows, m, out = as_rows(t, x), product(x.shape[:-1]), t.new((*x.shape[:-1], N), x.dtype)
+    args = dict(m=m, n=N, k=K, blocks=blocks, block_size=block_size, a=rows, a_stride=row_stride(rows),
+                words=t.PackCodes(codes, domain="onnxops", columns=N, panel=panel), scales=packed(scales),
+                zeros=packed(zeros), out=Output(out))
+    if accuracy_level == 4 and bits == 4 and block_size % CHUNK == 0:
+        chunks = t.new((m * -(-K // CHUNK) * CHUNK_FLOATS,))
+        t.call(Unit.of("rounded_blocks", **defines, **dot_defines(t)), "rounded_matmul", args | {"chunks": chunks},
+               [chunks], flops=2 * out.size * K)
+    else:
+        t.call(Unit.of("blocks", BITS=bits, **defines), "blocked_matmul", args, flops=2 * out.size * K)
     return out if bias is None else t.Add(out, bias)

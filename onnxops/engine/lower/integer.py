@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ...dtypes import FLOAT32
 from ...ops.quantize import by_row
 from ...ops.window import Axis, Window, conv_window
@@ -13,14 +15,17 @@ from ..steps import RESULT, Expr, Output, row_stride
 from ..symbols import Dim, product, same
 from ..tracer import Tracer, lowers
 from ..views import View
-from .elementwise import convert
 from .quantize import INT8, INT32, UINT8, saturated
-from .windows import has_image_rank, windows
+from .windows import dims, has_image_rank, windows
 
 BYTES = (INT8, UINT8)
-DOT_TARGETS = {"avx512-vnni": UINT8, "neon-dot": INT8}  # the activations that their dot-product instruction takes
 MAX_DEPTH = 1 << 19  # a tile of windows must fit the scratch
 EXACT_DEPTH = 2**24 // 255**2  # float32 adds this many products of bytes without rounding
+
+
+def dot_defines(t: Tracer) -> dict[str, int]:
+    """For dot.h."""
+    return {"DOT": int(t.target.name in ("avx512-vnni", "neon-dot")), "SIGNED_DOT": int(t.target.name == "neon-dot")}
 
 
 def _fits(t: Tracer, x: View, w: View, x_zero: View, w_zero: View, filters: Dim) -> bool:
@@ -31,9 +36,14 @@ def _fits(t: Tracer, x: View, w: View, x_zero: View, w_zero: View, filters: Dim)
                 and 0 < w.size <= MAX_DEPTH * filters)
 
 
-def _image(x: View, window: Window, zero: View) -> list[Any]:
-    """C's `Image`, for an `x` whose channels are last and adjacent."""
+def _image(t: Tracer, x: View, window: Window, zero: View) -> list[Any]:
+    """C's `Image`, for an `x` whose channels are last."""
+    x = x if x.unit(-1) else t.copy(x)
     return [windows(x, window), x, x.dtype == INT8, zero]
+
+
+def _places(x: View, window: Window) -> tuple[Dim, ...]:
+    return (x.shape[0], *(axis.output for axis in window))
 
 
 def _sums(t: Tracer, shape: Sequence[Dim]) -> Output:
@@ -44,32 +54,31 @@ def _product(t: Tracer, x: View, x_zero: View, w: View, w_zero: View, window: Wi
     """`x` has its channels last, and `w` is [group, filter, depth]. With no `window`, `x` is a stack of rows."""
     groups, filters, depth = w.shape
     if window:
-        x = x if x.unit(-1) else t.copy(x)
-        image, out = _image(x, window, x_zero), _sums(t, (x.shape[0], *(axis.output for axis in window), groups * filters))
+        image, places = _image(t, x, window, x_zero), _places(x, window)
     else:
         x, rows = x if row_stride(x) is not None else t.copy(x), product(x.shape[:-1])
         matrix = replace(x, shape=(1, rows, x.shape[-1]), strides=(0, row_stride(x), 1))
-        image, out = _image(matrix, (Axis(1, 1, 1, 0, 0, rows),), x_zero), _sums(t, (*x.shape[:-1], groups * filters))
-    dot = DOT_TARGETS.get(t.target.name)
+        image, places = _image(t, matrix, (Axis(1, 1, 1, 0, 0, dims(matrix)[1]),), x_zero), x.shape[:-1]
+    out, dot = _sums(t, (*places, groups * filters)), dot_defines(t)
     packed = t.PackIntegers(w, w_zero, domain="onnxops", outputs=4, panel=t.target.panel, lanes=t.target.lanes,
-                            dot=int(dot is not None))
-    t.call(Unit.of("integer", DOT=int(dot is not None), SIGNED_DOT=int(dot is INT8)), "integer_product",
+                            dot=dot["DOT"])
+    t.call(Unit.of("integer", **dot), "integer_product",
            dict(image=image, is_matrix=not window, groups=groups, channels=x.shape[-1] // groups, filters=filters,
                 packed=packed, out=out), flops=2 * out.view.size * depth)
     return out.view
 
 
 def _depthwise(t: Tracer, x: View, x_zero: View, w: View, w_zero: View, window: Window) -> View:
-    x, channels = x if x.unit(-1) else t.copy(x), w.shape[0]
-    out = _sums(t, (x.shape[0], *(axis.output for axis in window), channels))
+    out, packed = _sums(t, (*_places(x, window), w.shape[0])), t.PackDepthwiseIntegers(w, w_zero, domain="onnxops")
     t.call(Unit("integer_depthwise"), "integer_depthwise",
-           dict(image=_image(x, window, x_zero), channels=channels, weights=t.PackDepthwiseIntegers(w, w_zero, domain="onnxops"),
-                out=out), flops=2 * out.view.size * w.shape[2])
+           dict(image=_image(t, x, window, x_zero), channels=w.shape[0], weights=packed, out=out),
+           flops=2 * out.view.size * w.shape[2])
     return out.view
 
 
-def _in_floats(t: Tracer, a: View, b: View, a_zero: View, b_zero: View) -> Any:
-    return t.MatMul(*(t.Sub(t.Cast(x, to=1), t.Cast(zero, to=1)) for x, zero in ((a, by_row(a_zero)), (b, b_zero))))
+def _centered(t: Tracer, a: View, b: View, a_zero: View, b_zero: View) -> list[View]:
+    """Two run-time operands are multiplied in floats, as packing one on each call would cost more than it saves."""
+    return [t.Sub(t.Cast(x, to=1), t.Cast(zero, to=1)) for x, zero in ((a, by_row(a_zero)), (b, b_zero))]
 
 
 def _has_weights(t: Tracer, a: View, b: View, a_zero: View, b_zero: View) -> bool:
@@ -82,9 +91,14 @@ def matmul_integer(t: Tracer, a: View, b: View, a_zero: View | None = None, b_ze
     a_zero, b_zero = a_zero or t.literal(0, a.dtype), b_zero or t.literal(0, b.dtype)
     if _has_weights(t, a, b, a_zero, b_zero):
         return _product(t, a, a_zero, t.Unsqueeze(t.Transpose(b), [0]), b_zero)
-    if a.dtype not in BYTES or b.dtype not in BYTES or not a.ndim or a.shape[-1] > EXACT_DEPTH:
+    if a.dtype not in BYTES or b.dtype not in BYTES or not a.ndim or a.shape[-1] > 15 * EXACT_DEPTH:
         return NotImplemented
-    return convert(t, _in_floats(t, a, b, a_zero, b_zero), INT32)
+    a, b = _centered(t, a, b, a_zero, b_zero)
+    if a.shape[-1] <= EXACT_DEPTH:
+        return t.elementwise("{0}", INT32, t.MatMul(a, b))
+    high = t.Floor(t.Mul(b, np.float32(1 / 16)))  # halves of a byte keep longer sums exact
+    low = t.Sub(b, t.Mul(high, np.float32(16)))
+    return t.elementwise("16 * (i32){0} + (i32){1}", INT32, t.MatMul(a, high), t.MatMul(a, low))
 
 
 def _requantized(t: Tracer, sums: View, x_scale: View, w_scale: View, y_scale: View, y_zero: View) -> View:
@@ -100,15 +114,16 @@ def qlinear_matmul(t: Tracer, a: View, a_scale: View, a_zero: View, b: View, b_s
         return NotImplemented
     if not all(same(x.size, 1) and x.ndim < 2 for x in (a_scale, y_scale, y_zero)):
         return NotImplemented
-    multiply = matmul_integer if _has_weights(t, a, b, a_zero, b_zero) else _in_floats
-    return _requantized(t, multiply(t, a, b, a_zero, b_zero), a_scale, b_scale, y_scale, y_zero)
+    operands = a, b, a_zero, b_zero
+    sums = matmul_integer(t, *operands) if _has_weights(t, *operands) else t.MatMul(*_centered(t, *operands))
+    return _requantized(t, sums, a_scale, b_scale, y_scale, y_zero)
 
 
 @lowers("ConvInteger")
 def conv_integer(t: Tracer, x: View, w: View, x_zero: View | None = None, w_zero: View | None = None, *, group: int = 1,
                  **attrs: Any) -> Any:
     x_zero, w_zero = x_zero or t.literal(0, x.dtype), w_zero or t.literal(0, w.dtype)
-    window = conv_window(x.shape, w.shape, group=group, **attrs)
+    window = conv_window(dims(x), dims(w), group=group, **attrs)
     if not has_image_rank(x) or not _fits(t, x, w, x_zero, w_zero, w.shape[0]):
         return NotImplemented
     x, taps = x.move(1, -1), product(w.shape[2:])
