@@ -18,7 +18,8 @@ from ..views import View
 from .windows import new_image, windows
 
 ROOTS = {4: (1,), 6: (0.6875, 1.5), 8: (0.5, 1, 2)}  # for each number of points; these keep the error lowest
-PATCHES = ((1, 8), (4, 4), (6, 6))  # points down and across; 8 by 8 would round too much
+PATCHES = ((1, 6), (1, 8), (4, 4), (6, 6))  # points down and across; 8 by 8 would round too much
+MAX_OUTPUTS = 5  # of a tile along one axis; the error grows with each
 MIN_WORK = 1 << 22  # multiply-adds; a smaller layer would save too little time to be worth the rounding
 MAX_KERNEL = 256  # taps; the matrix that transforms a filter grows with their square
 MAX_PATCH = 1 << 16  # floats, so that a dozen fit in scratch
@@ -42,6 +43,7 @@ def _cut(kernel: int, points: int) -> Cut:
     if points == 1:
         return Cut(1, 1, kernel)
     cuts = [Cut(points, points + 1 - taps, -(-kernel // taps)) for taps in range(2, points)]
+    cuts = [cut for cut in cuts if cut.outputs <= MAX_OUTPUTS]
     return min(cuts, key=lambda cut: cut.pieces / cut.outputs)
 
 
