@@ -35,7 +35,8 @@ INLINE void point_at_windows(const Windows *s, const float *x, const float *zero
         u64 size = (u64)iz < d.size && (u64)iy < h.size ? w.size : 0;
         _Pragma("nounroll") for (i64 kx = 0, ix = left; kx < w.kernel; kx++, ix += w.dilation, entry += width) {
           *entry = (u64)ix < size ? line + ix * w.step : zeros;
-          if (run > 1) UNROLL for (int j = 1; j < width; j++) entry[j] = *entry + j * (size ? w.stride * w.step : 0);
+          if (run > 1) UNROLL for (int j = 1; j < width; j++)
+            if (j < run) entry[j] = *entry + j * (size ? w.stride * w.step : 0);
         }
       }
     at->x += run - 1;

@@ -87,8 +87,9 @@ def pack_winograd(w: np.ndarray, *, cuts: list[Cut], panel: int, span: int) -> n
     points, pieces, taps = transform.shape
     packed = aligned_empty((-(-filters // span), points, span // panel, pieces, channels, panel), FLOAT32)
     for start in range(0, filters, panel):
-        part = w[start:start + panel].reshape(-1, channels, taps).T.astype(np.float64, order="C")
-        values = (transform.reshape(-1, taps) @ part.reshape(taps, -1)).reshape(points, pieces, channels, -1)
+        # A small product for each channel: one large one would wake BLAS's threads, which then spin.
+        part = w[start:start + panel].reshape(-1, channels, taps).transpose(1, 2, 0).astype(np.float64, order="C")
+        values = (transform.reshape(-1, taps) @ part).swapaxes(0, 1).reshape(points, pieces, channels, -1)
         packed[start // span, :, start % span // panel, ..., :part.shape[-1]] = values
     return packed
 
