@@ -4,6 +4,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from . import limits
@@ -29,6 +30,9 @@ def open_peer(name: str, source: Any, threads: int | None = None, as_written: bo
     """The model on the CPU of another runtime. `as_written` keeps onnxruntime from rewriting the graph."""
     if not installed(name):
         raise PeerError(f"comparing with {name} needs `pip install {PACKAGES[name]}`")
+    spec = find_spec(PACKAGES[name])
+    if spec and spec.origin and Path(spec.origin).resolve().is_relative_to(Path(__file__).resolve().parent):
+        raise PeerError(f"onnxops stands in for {name} in this process, and cannot be its own oracle")
     local, threads = resolve(source), threads or limits.cpu_count()
     with _blaming(name, "load"):
         call = open_runtime(name, local.path or local.content, local.folder, threads, as_written)

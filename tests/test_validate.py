@@ -1,5 +1,6 @@
 """`onnxops.validate`: what it passes, and whom it blames."""
 import json
+import sys
 
 import numpy as np
 import onnx
@@ -147,6 +148,12 @@ def test_with_no_oracle_hazards_are_named(op, value, kind, no_onnxruntime):
                         node("Neg", "b")], x, weights={"mask": np.array([-np.inf, 0], np.float32)})
     result = onnxops.validate(model, x)
     assert (result.ok, result.kind, result.node) == (not kind, kind, kind and "it")
+
+
+def test_our_stand_in_for_onnxruntime_is_no_oracle(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", onnxops.ort)
+    with pytest.raises(onnxops.OnnxError, match="its own oracle"):
+        onnxops.validate(layers(), X, against="onnxruntime")
 
 
 def test_bad_arguments_are_refused(no_onnxruntime):
