@@ -79,6 +79,43 @@ def test_a_long_run_of_host_nodes_takes_few_stages():
     assert run.report().placement == {"host": 2001} and len(run._shared.code.plans()) < 20
 
 
+@pytest.mark.parametrize("reader", ["later stage", "loop body"])
+def test_an_update_that_reshapes_a_folded_value_reaches_all_its_readers(reader):
+    inner = [node("Shape", "part", "size"), node("Reshape", "part size", "same"), node("Add", "x same", "sum")]
+    body = helper.make_graph(inner, "body", [ValueInfoProto(name=name) for name in ("i", "go")],
+                             [ValueInfoProto(name=name) for name in ("go", "sum")])
+    nodes = {"later stage": [node("Unique", "x", "u"), node("Add", "u part")],
+             "loop body": [node("Loop", ["once", ""], body=body)]}[reader]
+    feeds, weights = {"x": normal(1)}, {"w": normal(9), "start": ints(0), "end": ints(8), "once": np.array(1)}
+    run = onnxops.load(make_model([node("Slice", "w start end", "part"), *nodes], feeds, weights=weights))
+    for end in (8, 2, 9, 8):
+        run.update_weights({"end": ints(end)})
+        assert run.arrays(feeds)["y"].ravel().tolist() == (feeds["x"] + weights["w"][:end]).tolist()
+
+
+def test_reading_the_shape_of_a_weight_does_not_bake_its_values():
+    nodes, feeds = [node("Shape", "w", "s"), node("Reshape", "x s", "r"), node("Add", "r w")], {"x": normal(6)}
+    run = onnxops.load(make_model(nodes, feeds, weights={"w": normal(2, 3)}))
+    for w in (normal(2, 3), normal(2, 3, seed=1)):
+        run.update_weights({"w": w})
+        assert run.arrays(feeds)["y"].tolist() == (feeds["x"].reshape(2, 3) + w).tolist()
+    assert run.report().compiles == 1
+
+
+def test_the_longest_steps_take_one_element():
+    feeds = [{"x": normal(4, 5), "end": ints(end), "step": ints(step)}
+             for end, step in [(9, 2), (9, 2**63 - 1), (-9, -2), (-9, -2**63)]]
+    model = make_model([node("Slice", "x start end axis step")], feeds[0], weights={"start": ints(2), "axis": ints(0)},
+                       dynamic=True)
+    check(model, *feeds, oracle=lambda _, feed: [feed["x"][2::feed["step"].item()]], paths=COMPILED)
+
+
+def test_a_concat_of_many_open_sizes_has_a_plan_of_linear_size():
+    feeds = [{f"x{i}": normal((i + shift) % 5, 3, seed=i) for i in range(300)} for shift in (0, 1)]
+    run = check(make_model([node("Concat", list(feeds[0]), axis=0)], feeds[0], dynamic=True), *feeds, paths=COMPILED)
+    assert run.report().compiles == 1 and len(run._shared.code.plans()[0].binder) < 300 * 500
+
+
 def test_a_long_chain():
     nodes = [node("Neg" if i % 2 else "Add", f"v{i}" if i % 2 else f"v{i} one", f"v{i + 1}") for i in range(4001)]
     compiled(nodes, [{"v0": normal(9)}], ["v4001"], {"one": np.ones((), np.float32)})

@@ -81,11 +81,13 @@ def make_plan(t: Tracer) -> Plan:
 
     dims = stage.dims | {name: _hints(value.shape) for name, value in values.items() if isinstance(value, View | Ints)}
     elements = {name: _hints(value.array.flat) for name, value in ints.items()}
-    bodies = [body for plan in stage.plans for step in plan.host for body in step.bodies.values()]
+    # Constants that were folded from other weights may have had other shapes, which the stages after them rely on.
+    earlier = [plan for plan in stage.plans if t.constants.digests(plan.baked) == plan.baked]
+    bodies = [body for plan in earlier for step in plan.host for body in step.bodies.values()]
     host_steps = tuple(HostStep(node, {
         key: _stage(body.nodes, [info.name for info in body.outputs], keys, dims | _declared(body.inputs), elements, bodies)
         for key, body in node.graphs.items()}) for node in host)
-    rest = _stage(later, stage.outputs, keys, dims, elements, [plan.rest for plan in stage.plans]) if later else None
+    rest = _stage(later, stage.outputs, keys, dims, elements, [plan.rest for plan in earlier]) if later else None
     if rest and not steps:
         rest.idle = stage.idle + 1
     loaded = [name for node in host for name in node.inputs] + list(() if later else stage.outputs)

@@ -114,7 +114,7 @@ class Engine:
     def plans(self) -> list[Plan]:
         """Those that are compiled, and suit these weights."""
         return [plan for program in self.shared.code.programs if self._holds(program.baked)
-                for plan in program.plans() if self._holds(plan.baked)]
+                for plan in program.plans(lambda plan: self._holds(plan.baked))]
 
     def used_constants(self) -> dict[str, Value]:
         """What `plans` need besides the initializers."""

@@ -5,6 +5,7 @@ kernel calls, then the nodes that need Python, then the next stage. Most graphs 
 """
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -98,10 +99,11 @@ class Program:
     fusions: dict[str, int]
     root: Stage
 
-    def plans(self) -> list[Plan]:
+    def plans(self, valid: Callable[[Plan], bool] | None = None) -> list[Plan]:
+        """Those that can be reached through `valid` ones."""
         found, stages, seen = [], [self.root], {self.root}
         for stage in stages:
-            for plan in stage.plans:
+            for plan in filter(valid, stage.plans):
                 found.append(plan)
                 following = [plan.rest, *(body for step in plan.host for body in step.bodies.values())]
                 stages += [later for later in following if later and later not in seen]

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 Terms: TypeAlias = Mapping[tuple[int, ...], int]  # a sorted product of atoms -> its coefficient
 Dim: TypeAlias = "int | Sym"
+_MANY_TERMS = 8
 
 
 class Symbols:
@@ -62,7 +63,7 @@ def _comparison(holds: str, fails: str, test: Callable[[int, int], bool]) -> Cal
     def compare(self: Sym, other: Any) -> bool:
         if not isinstance(other, Sym) and not hasattr(other, "__index__"):
             return NotImplemented  # type: ignore[no-any-return]
-        gap = self - other
+        gap = 0 if self is other else self - other
         result = test(hint(gap), 0)
         if isinstance(gap, Sym):
             lowest = gap.terms.get((), 0)
@@ -180,7 +181,7 @@ def same(a: Dim, b: Dim) -> bool:
 
 def known_equal(a: Dim, b: Dim) -> bool:
     """As `same`, but it also goes by the guards so far."""
-    gap = a - b
+    gap = 0 if a is b else a - b
     return gap in gap.symbols.equal if isinstance(gap, Sym) else gap == 0
 
 
@@ -205,6 +206,13 @@ def largest(*values: Dim) -> Dim:
 def smallest(*values: Dim) -> Dim:
     """As `min`, with no guard."""
     return -largest(*(-value for value in values))
+
+
+def shortened(value: Dim) -> Dim:
+    """The same value, as one atom if it has many terms. Long running sums would cost quadratic time."""
+    if not isinstance(value, Sym) or len(value.terms) <= _MANY_TERMS:
+        return value
+    return value.symbols.atom(formula(value), value.hint, value.signed)
 
 
 def ceil_div(a: Dim, b: Dim) -> Dim:

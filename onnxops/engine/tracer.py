@@ -31,6 +31,7 @@ from .views import View
 _F = TypeVar("_F", bound=Callable[..., Any])
 LOWERINGS: dict[tuple[str, str], dict[int, Form]] = defaultdict(dict)
 BEST_ON_HOST = {"DFT"}  # numpy's is quicker than generated kernels, and serves any length
+_MEASURES = ("Shape", "Size")  # folded, they would seem to depend on a weight's values
 SPECIALISED_PLANS = 3  # from this many plans on, an op that needs a plan for each shape goes to numpy if it can
 
 
@@ -168,7 +169,8 @@ class Tracer(Emitter):
         given = [arg for arg in args if arg is not None]
         if op.main.random or node.op in BEST_ON_HOST and not op.custom:
             raise NeedsHost
-        if not (op.custom or node.graphs or op.host and op.host.random) and all(map(self.key, given)):
+        measures = node.op in _MEASURES and isinstance(args[0], View)
+        if not (op.custom or node.graphs or measures or op.host and op.host.random) and all(map(self.key, given)):
             return self._fold(node, op, args)
         if any(isinstance(arg, Opaque) for arg in given):
             raise NeedsHost

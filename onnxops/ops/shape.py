@@ -161,6 +161,8 @@ def slice_(x: Value, starts: Const[list[int]], ends: Const[list[int]], axes: Con
         size = x.shape[axis]
         if step == 0:
             raise ValueError("a step is 0")
+        if abs(step) > 2**31 and size < 2**31:  # it takes one element, and times a stride it could overflow
+            step = size + 1 if step > 0 else -size - 1
         start, end = (bound + size if bound < 0 else bound for bound in (start, end))
         if step > 0:
             start = min(max(start, 0), size)

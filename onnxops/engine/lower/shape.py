@@ -1,6 +1,7 @@
 """Shapes, branches and joins. The ops that only rearrange elements need nothing here: they make views."""
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from ...dtypes import INT64
 from ...graph import Graph, Value
 from ...ops.shape import concat_axis, expand, range_count
 from ..steps import load
-from ..symbols import product, same
+from ..symbols import product, same, shortened
 from ..tracer import Tracer, lowers
 from ..views import View
 
@@ -59,12 +60,12 @@ def concat(t: Tracer, *xs: View, axis: int = 1) -> View:
     parts = [x for x in xs if not same(x.shape[axis], 0)] or [xs[0]]
     if len(parts) == 1:
         return parts[0]
-    shape = [sum(x.shape[axis] for x in parts) if a == axis else size for a, size in enumerate(xs[0].shape)]
+    ends = list(accumulate((x.shape[axis] for x in parts), lambda start, size: shortened(start + size)))
+    shape = [ends[-1] if a == axis else size for a, size in enumerate(xs[0].shape)]
     orders = [x.memory_order() for x in parts]
     order = orders[0] if all(order == orders[0] for order in orders) or axis == orders[0][-1] else None
-    out, start = t.new(shape, xs[0].dtype, order), 0
-    for x in parts:
+    out = t.new(shape, xs[0].dtype, order)
+    for x, start in zip(parts, [0, *ends]):
         place = out.narrow(axis, start, x.shape[axis])
         t.map(load(x.expand(place.shape)), place)
-        start += x.shape[axis]
     return out
