@@ -48,7 +48,7 @@ def _guard(after):
     def place(steps, outside):
         buffers = list(usual_place(steps, outside)[0])
         assert len(buffers) <= ROOMS
-        return {buffer: (index + 1) * ROOM - PAGE - buffer.size * buffer.dtype.itemsize if after else index * ROOM + PAGE
+        return {buffer: index * ROOM + (ROOM - PAGE - buffer.size * buffer.dtype.itemsize if after else PAGE)
                 for index, buffer in enumerate(buffers)}, len(buffers) * ROOM
 
     class Workspace:

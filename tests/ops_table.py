@@ -19,13 +19,14 @@ Every op of ONNX's own domains runs in every version. "From" lists the opsets at
 | how | meaning |
 |---|---|
 | Tensor | On the walk it is lazy tinygrad algebra, on any device. |
-| kernel | Compiled to our C kernels, with sizes given at run time. Rare types and attributes fall back to `generated`. |
+| kernel | Compiled to our C kernels, with sizes given at run time. Rare types and attributes are `generated`. |
 | view | Compiled to strides, with no kernel. |
-| generated | Compiled by tinygrad from the Tensor form, for one shape. After three shapes, an op marked * moves to numpy. |
-| host | Runs in numpy or Python, between two compiled stages. So does any op on strings, sequences, or a type that tinygrad lacks (float8, 6-bit, 4-bit, 2-bit, complex). |
+| generated | Compiled by tinygrad from the Tensor form, for one shape. With *, numpy takes over after three shapes. |
+| host | Runs in numpy or Python, between two compiled stages. |
 | walk | Runs its Tensor form between two compiled stages. |
 | body | Replaced at load by its ONNX function body. |
 
+Any op on strings, sequences, or a type that tinygrad lacks (float8, 6-bit, 4-bit, 2-bit, complex) runs on the host.
 Any op whose inputs are all constant is computed once, and integer arithmetic on shapes launches no kernel.
 `run.report().placement` says where the nodes of a call ran.
 """
@@ -57,8 +58,9 @@ def table():
     lines = [HEAD.rstrip()]
     for domain in sorted({domain for domain, _ in versions} - {"onnxops"}):
         lines += ["", f"## {domain or 'ai.onnx'}", "", "| op | from | walk | compiled |", "|---|---|---|---|"]
-        lines += [f"| {name} | {', '.join(map(str, sorted(versions[domain, name])))} | {' | '.join(how(domain, name))} |"
-                  for own, name in sorted(versions) if own == domain]
+        rows = [(name, ", ".join(map(str, sorted(versions[domain, name]))), *how(domain, name))
+                for own, name in sorted(versions) if own == domain]
+        lines += [f"| {' | '.join(row)} |" for row in rows]
     return "\n".join(lines) + "\n"
 
 

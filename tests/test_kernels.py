@@ -49,7 +49,8 @@ def test_attention_with_grouped_heads_and_rows_that_are_all_masked():
         return [node("Unsqueeze", f"{name} two", f"{name}1"), node("Expand", f"{name}1 groups", f"{name}2"),
                 node("Reshape", f"{name}2 heads", f"{name}3")]
     nodes = [*repeated("k"), *repeated("v"), node("Transpose", "k3", "kt", perm=[0, 1, 3, 2]),
-             node("Transpose", "q", "qt", perm=[0, 2, 1, 3]), node("MatMul", "qt kt", "s"), node("Mul", "s scale", "s1"),
+             node("Transpose", "q", "qt", perm=[0, 2, 1, 3]), node("MatMul", "qt kt", "s"),
+             node("Mul", "s scale", "s1"),
              node("Add", "s1 mask", "s2"), node("Softmax", "s2", "p"), node("IsNaN", "p", "nan"),
              node("Where", "nan zero p", "p1"), node("MatMul", "p1 v3", "o"), node("Transpose", "o", perm=[0, 2, 1, 3])]
     weights = {"two": ints(2), "groups": ints(1, 1, 3, 1, 1), "heads": ints(0, 6, -1, 20),
@@ -111,7 +112,8 @@ def test_norms_across_rows_and_along_them():
     one_plan(nodes, feeds, "yz", {"s": normal(300), "b": normal(300, seed=1)}, atol=1e-3)
 
 
-@pytest.mark.parametrize(("op", "gates", "attrs"), [("LSTM", 4, {}), ("GRU", 3, {}), ("GRU", 3, {"linear_before_reset": 1})])
+@pytest.mark.parametrize(("op", "gates", "attrs"),
+                         [("LSTM", 4, {}), ("GRU", 3, {}), ("GRU", 3, {"linear_before_reset": 1})])
 @pytest.mark.parametrize("hidden", [5, 260])
 def test_recurrent_layers_whose_last_states_go_unused(op, gates, attrs, hidden):
     scale = np.float32(hidden**-0.5)
@@ -129,7 +131,8 @@ def test_pads_gathers_and_scatters():
              node("Gather", "x at", "rows", axis=1), node("Unsqueeze", "at last", "tuples"),
              node("GatherND", "x tuples", "picked"), node("ScatterND", "x tuples picked", "summed", reduction="add"),
              node("Einsum", "x x", "gram", equation="ij,kj->ik"), node("Trilu", "x", "lower", upper=0)]
-    feeds = [{"x": normal(*shape), "at": ints(*at)} for shape, at in [((4, 5), [0, -1, 0]), ((70, 3), [2]), ((3, 90), [1, -3])]]
+    feeds = [{"x": normal(*shape), "at": ints(*at)}
+             for shape, at in [((4, 5), [0, -1, 0]), ((70, 3), [2]), ((3, 90), [1, -3])]]
     outputs = [made.output[0] for made in nodes]
     model = make_model(nodes, feeds[0], outputs, {"pads": ints(2, 1, 1, 2), "last": ints(1)}, dynamic=True)
     assert check(model, *feeds, atol=1e-4, paths=COMPILED).report().compiles == 1

@@ -22,18 +22,20 @@ def test_shape_arithmetic_launches_no_kernel():
 
 
 def test_the_values_of_shape_like_inputs_are_variables():
-    feeds = [{"x": normal(40, 3), "start": ints(start), "end": ints(start + size)} for start, size in [(1, 4), (7, 30), (2, 1)]]
+    feeds = [{"x": normal(40, 3), "start": ints(start), "end": ints(start + size)}
+             for start, size in [(1, 4), (7, 30), (2, 1)]]
     assert compiled([node("Slice", "x start end", "s"), node("Exp", "s")], feeds).compiles == 1
 
 
 def test_dims_that_were_equal_by_chance_are_guarded():
-    shapes = [((3, 3), (3, 3)), ((3, 1), (3, 3)), ((1, 1), (1, 1)), ((2, 5), (1, 5)), ((0, 5), (1, 1)), ((4, 4), (4, 4))]
+    shapes = [((3, 3), (3, 3)), ((3, 1), (3, 3)), ((1, 1), (1, 1)), ((2, 5), (1, 5)), ((0, 5), (1, 1)),
+              ((4, 4), (4, 4))]
     compiled([node("Add", "a b")], [{"a": normal(*a), "b": normal(*b, seed=1)} for a, b in shapes])
 
 
 def test_a_size_that_depends_on_data_cuts_the_graph_and_compiles_once():
-    nodes = [node("Greater", "x zero", "positive"), node("NonZero", "positive", "places"), node("Transpose", "places", "at"),
-             node("GatherND", "x at", "kept"), node("Sqrt", "kept")]
+    nodes = [node("Greater", "x zero", "positive"), node("NonZero", "positive", "places"),
+             node("Transpose", "places", "at"), node("GatherND", "x at", "kept"), node("Sqrt", "kept")]
     report = compiled(nodes, [{"x": normal(n, 7)} for n in (5, 9, 30)], weights={"zero": np.zeros((), np.float32)})
     assert (report.compiles, report.placement) == (1, {"compiled": 4, "host": 1})
 
@@ -42,7 +44,8 @@ def test_a_branch_gets_the_same_fusions():
     def body(name, activation):
         nodes = [node("MatMul", "x w", f"{name}p"), node(activation, f"{name}p", name)]
         return helper.make_graph(nodes, name, [], [ValueInfoProto(name=name)])
-    nodes = [node("Equal", "rate high", "fast"), node("If", "fast", then_branch=body("a", "Relu"), else_branch=body("b", "Tanh"))]
+    nodes = [node("Equal", "rate high", "fast"),
+             node("If", "fast", then_branch=body("a", "Relu"), else_branch=body("b", "Tanh"))]
     feeds = [{"x": normal(n, 8), "rate": np.array(rate)} for n, rate in [(2, 16), (3, 8), (5, 16), (1, 4)]]
     report = compiled(nodes, feeds, weights={"w": normal(8, 8), "high": np.array(16)})
     assert (report.compiles, [kernel.ops for kernel in report.kernels]) == (2, [("MatMul", "Tanh")])
@@ -67,8 +70,8 @@ def test_a_spelled_out_log_softmax_keeps_a_small_probability():
     nodes = [node("ReduceMax", "x axes", "peak"), node("Sub", "x peak", "d"), node("Exp", "d", "e"),
              node("ReduceSum", "e axes", "sum"), node("Log", "sum", "log"), node("Sub", "d log")]
     feeds = {"x": np.array([[0, -30]], np.float32)}
-    check(make_model(nodes, feeds, weights={"axes": ints(1)}), feeds, oracle=[np.array([[-np.exp(-30), -30]], np.float32)],
-          rtol=1e-5, atol=0, paths=COMPILED)
+    check(make_model(nodes, feeds, weights={"axes": ints(1)}), feeds,
+          oracle=[np.array([[-np.exp(-30), -30]], np.float32)], rtol=1e-5, atol=0, paths=COMPILED)
 
 
 def test_a_long_run_of_host_nodes_takes_few_stages():

@@ -108,8 +108,8 @@ class RandomGraph:
 
     def split(self, x, shape, axis):
         doubled = self.add("Tile", [x, self.constant(ints(*(1 + (a == axis) for a in range(len(shape)))))], None)
-        self.nodes.append(node("Split", [self.add("Sin", [doubled], None)], [f"h{len(self.nodes)}", f"v{len(self.nodes)}"],
-                               axis=axis, num_outputs=2))
+        self.nodes.append(node("Split", [self.add("Sin", [doubled], None)],
+                               [f"h{len(self.nodes)}", f"v{len(self.nodes)}"], axis=axis, num_outputs=2))
         self.shapes[self.nodes[-1].output[1]] = shape
 
     def pad(self, x, shape, axis):
@@ -121,7 +121,8 @@ class RandomGraph:
 
     def scatter(self, x, shape, axis):
         row = self.add("Gather", [self.add("Cos", [x], None), self.constant(ints(0))], None)
-        self.add("ScatterND", [x, self.constant(ints(-1).reshape(1, 1)), row], shape, reduction=pick(self.rng, ["none", "add"]))
+        self.add("ScatterND", [x, self.constant(ints(-1).reshape(1, 1)), row], shape,
+                 reduction=pick(self.rng, ["none", "add"]))
 
     def cumsum(self, x, shape, axis):
         self.add("CumSum", [x, self.constant(np.array(axis))], shape, exclusive=int(self.rng.integers(2)),
@@ -159,12 +160,13 @@ class RandomGraph:
         if len(shape) in (3, 4) and isinstance(shape[1], int):
             filters, size = pick(self.rng, [5, 16, 24]), pick(self.rng, [1, 3])
             kernel = self.weight((filters, shape[1], *[size] * (len(shape) - 2)))
-            self.add("Conv", [x, kernel, self.weight((filters,))], [shape[0], filters, *shape[2:]], auto_pad="SAME_UPPER")
+            self.add("Conv", [x, kernel, self.weight((filters,))], [shape[0], filters, *shape[2:]],
+                     auto_pad="SAME_UPPER")
 
     def recur(self, x, shape, axis):
         if len(shape) == 3 and isinstance(shape[2], int):
             op, gates = pick(self.rng, [("LSTM", 4), ("GRU", 3)])
-            weights = [self.weight((2, gates * 5, shape[2])), self.weight((2, gates * 5, 5)), self.weight((2, gates * 10))]
+            weights = list(map(self.weight, [(2, gates * 5, shape[2]), (2, gates * 5, 5), (2, gates * 10)]))
             self.add(op, [x, *weights], [shape[0], 2, shape[1], 5], hidden_size=5, direction="bidirectional")
 
     def branch(self, x, shape, axis):

@@ -30,7 +30,8 @@ def imports(path):
             yield from (alias.name.split(".") for alias in statement.names)
         elif isinstance(statement, ast.ImportFrom):
             base = package[:len(package) + 1 - statement.level] if statement.level else []
-            yield from ([*base, *filter(None, (statement.module or "").split(".")), alias.name] for alias in statement.names)
+            module = [*base, *filter(None, (statement.module or "").split("."))]
+            yield from ([*module, alias.name] for alias in statement.names)
 
 
 def layer_of(path):
@@ -75,7 +76,8 @@ def test_every_version_of_every_standard_op_has_a_function_that_takes_its_attrib
             lacking.append((schema.name, schema.since_version))
         for form in filter(None, (found.tensor, found.host) if found and not schema.deprecated else ()):
             if all(parameter.kind != parameter.VAR_KEYWORD for parameter in form.parameters.values()):
-                lacking += [(schema.name, schema.since_version, key) for key in schema.attributes if key not in form.parameters]
+                lacking += [(schema.name, schema.since_version, key)
+                            for key in schema.attributes if key not in form.parameters]
     assert not lacking
 
 

@@ -20,8 +20,8 @@ pytestmark = pytest.mark.skipif(bool(DEVICE), reason="the kernels are the CPU's"
 
 @pytest.mark.parametrize(("name", "guard"), [("", "after"), ("portable", "before"), ("wide", "after")])
 def test_the_kernels_stay_within_their_buffers(name, guard):
-    done = subprocess.run([sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *KERNEL_TESTS], text=True,
-                          capture_output=True, env=os.environ | {"TEST_TARGET": name, "TEST_GUARD": guard})
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *KERNEL_TESTS],
+                          text=True, capture_output=True, env=os.environ | {"TEST_TARGET": name, "TEST_GUARD": guard})
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[:4000]
 
 

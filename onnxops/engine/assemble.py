@@ -46,8 +46,8 @@ def place(steps: Sequence[Step], outside: dict[Buffer, int]) -> tuple[dict[Buffe
 
 
 def _misfit(size: Dim, others: list[Dim]) -> float:
-    room = max(map(hint, others))
-    return -1 if any(same(size, other) for other in others) else abs(room - hint(size)) * (1 if room >= hint(size) else 2)
+    spare = max(map(hint, others)) - hint(size)
+    return -1 if any(same(size, other) for other in others) else spare if spare >= 0 else -2 * spare
 
 
 class Assembler:
@@ -73,10 +73,11 @@ class Assembler:
 
     @property
     def addresses(self) -> tuple[str | tuple[Unit, str], ...]:
-        names, units = sorted(self._generated), {}
+        names, units = sorted(self._generated), dict[str, Unit]()
         for start in range(0, len(names), FUNCTIONS_PER_UNIT):
             group = names[start:start + FUNCTIONS_PER_UNIT]
-            units |= dict.fromkeys(group, Unit(prelude='#include "scalar.h"\n' + "".join(map(self._generated.__getitem__, group))))
+            source = "".join(self._generated[name] for name in group)
+            units |= dict.fromkeys(group, Unit(prelude='#include "scalar.h"\n' + source))
         return tuple(entry if isinstance(entry, str) else (units.get(entry[1], entry[0]), entry[1])
                      for entry in self._addresses)
 

@@ -151,11 +151,12 @@ def _write(expr: Expr, out: View, groups: list[list[int]], stores: bool, transpo
     def indented(lines: list[str], depth: int) -> str:
         return "".join(f"{'  ' * depth}{line}\n" for line in lines)
 
+    run = f"{sizes[-1]} - i{len(sizes) - 1}"  # the rows left before an outer index moves
     body = f"""(const void *args, float *block, i64 stride, i64 row, i64 rows, i64 column, i64 columns) {{
   i64 *a = (i64 *)args;
   i32 fault = 0;
 {indented(setup, 1)}  for (i64 r = 0; r < rows;) {{
-{indented(starts, 2)}    for (i64 end = MIN(rows, r + {sizes[-1]} - i{len(sizes) - 1}); r < end; {", ".join(advance)}) {{
+{indented(starts, 2)}    for (i64 end = MIN(rows, r + {run}); r < end; {", ".join(advance)}) {{
 {indented(rows, 3)}      {"EACH_LONG" if cost(expr) > _LONG else "EACH_SHORT"}(c, columns,
 {indented(inner, 4)}      )
     }}

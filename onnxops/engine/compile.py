@@ -85,7 +85,8 @@ def make_plan(t: Tracer) -> Plan:
     earlier = [plan for plan in stage.plans if t.constants.digests(plan.baked) == plan.baked]
     bodies = [body for plan in earlier for step in plan.host for body in step.bodies.values()]
     host_steps = tuple(HostStep(node, {
-        key: _stage(body.nodes, [info.name for info in body.outputs], keys, dims | _declared(body.inputs), elements, bodies)
+        key: _stage(body.nodes, [out.name for out in body.outputs], keys, dims | _declared(body.inputs), elements,
+                    bodies)
         for key, body in node.graphs.items()}) for node in host)
     rest = _stage(later, stage.outputs, keys, dims, elements, [plan.rest for plan in earlier]) if later else None
     if rest and not steps:
@@ -105,8 +106,8 @@ def _trace(t: Tracer) -> tuple[dict[str, Value], list[Node], list[Node], int]:
             values[name] = t.constant(t.stage.constants[name]) if name in t.stage.constants else t.input(name)
         return values.get(name)
 
-    pending, host, later, waiting, count = deque(t.stage.nodes), [], [], set[str](), 0
-    postponed: set[str] = set()
+    pending, host, later, count = deque(t.stage.nodes), list[Node](), list[Node](), 0
+    waiting, postponed = set[str](), set[str]()
     # A long run of host nodes would take a stage each. Once it is seen to be one, it goes in ever larger batches.
     batch = 2 ** t.stage.idle if t.stage.idle >= _IDLE_STAGES else 0
     while pending:

@@ -82,7 +82,9 @@ class Emitter:
 
     def key(self, value: Value) -> str | None:
         """Its key, if it is a constant."""
-        return value.constant if isinstance(value, Opaque) else value.buffer.constant if self.is_natural(value) else None
+        if isinstance(value, Opaque):
+            return value.constant
+        return value.buffer.constant if self.is_natural(value) else None
 
     def peek(self, value: Value) -> np.ndarray | None:
         """A constant's elements. The plan then relies on them, so updating their initializers compiles again."""

@@ -57,7 +57,8 @@ def _one_function(kernels: Sequence[Kernel], checks: Sequence[int]) -> tuple[str
     lines = [f"#define {own} {name}_{index}\n{source}\n#undef {own}" for (own, source), index in numbers.items()]
     calls = [f"  {name}_{numbers[k.name, k.source]}({', '.join(f'a[{b}]' for b in k.buffers)});" for k in kernels]
     calls += [f"  if (*(u8 *)a[{check}]) team->fault = 1;" for check in checks]
-    return name, "\n".join([*lines, '#include "kernel.h"', f"EXPORT void {name}(void **a, Team *team) {{", *calls, "}\n"])
+    lines += ['#include "kernel.h"', f"EXPORT void {name}(void **a, Team *team) {{", *calls, "}\n"]
+    return name, "\n".join(lines)
 
 
 def _unreadable(*args: Any) -> Any:

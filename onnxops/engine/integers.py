@@ -47,22 +47,18 @@ def compute(t: Tracer, node: Node, op: Op, args: Sequence[Value]) -> Any:
         arrays = [arg if arg is None else t.read(arg, symbolic=False) if op.host.const(at) or node.op == "Gather" and at
                   else t.as_ints(arg) for at, arg in enumerate(args)]
         values = [convert(a) if a is not None and (convert := op.host.const(at)) else a for at, a in enumerate(arrays)]
-        results = op.host.call(node, values, {"ctx": _Outputs(node)} if "ctx" in op.host.parameters else {})
+        results = op.host.call(node, values, t.context(node, op.host))
         return [t.literal(np.asarray(result, object), args[0].dtype) for result in results]
     result, dtype = _calculate(node, [t.as_ints(arg) for arg in data], data[-1].dtype)
     if result is None or result.size > SMALL:
         return NotImplemented
-    result = np.array([item if isinstance(item, Sym) else int(item) for item in result.flat], object).reshape(result.shape)
+    items = [item if isinstance(item, Sym) else int(item) for item in result.flat]
+    result = np.array(items, object).reshape(result.shape)
     if dtype.kind != "b" and dtype != dtypes.INT64:  # a kernel would wrap around
         bounds = np.iinfo(dtype)
         if not all(bounds.min <= item <= bounds.max for item in result.flat):
             return NotImplemented
     return [t.literal(result, dtype)] if all(-2**63 <= hint(item) < 2**63 for item in result.flat) else NotImplemented
-
-
-class _Outputs:
-    def __init__(self, node: Node) -> None:
-        self.node = node
 
 
 def _can_know(t: Tracer, value: Value) -> bool:

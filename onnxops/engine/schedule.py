@@ -81,12 +81,15 @@ def _only_read(expr: Expr, buffer: Buffer) -> View | None:
     reads = [part for part in expr.parts() if part.view and part.view.buffer is buffer]
     view = reads[0].view
     assert view
-    return view if view.whole and all(not read.args and read.view and read.view.same_as(view) for read in reads) else None
+    alike = all(not read.args and read.view and read.view.same_as(view) for read in reads)
+    return view if alike and view.whole else None
 
 
 def _translated(expr: Expr, source: View, target: View) -> Expr | None:
     def change(part: Expr) -> Expr | None:
-        return part if not part.view else (view := translate(part.view, source, target)) and replace(part, view=view)
+        if not part.view:
+            return part
+        return replace(part, view=view) if (view := translate(part.view, source, target)) else None
     return expr if source.same_as(target) else expr.rewrite(change)
 
 
@@ -131,7 +134,8 @@ def _become_epilogue(step: Map, flow: _Flow, order: dict[Step, int]) -> Call | N
             continue
         view, expr = translate(step.out, read, out.view), _translated(step.expr, read, out.view)
         if view and expr and (view.unit(-1) if out.strided or out.staged else row_stride(view) is not None):
-            out.view, out.epilogue, call.nodes = view, _substitute(_unrounded(expr), buffer, out.epilogue), call.nodes + step.nodes
+            out.view, out.epilogue = view, _substitute(_unrounded(expr), buffer, out.epilogue)
+            call.nodes = call.nodes + step.nodes
             flow.merge(step, call)
             return call
     return None

@@ -48,11 +48,11 @@ def lowers(*names: str, since: int = 1, domain: str = "", raw: bool = False) -> 
     return register
 
 
-class NeedsValue(Exception):  # noqa: N818
+class NeedsValue(Exception):
     """The node needs a value in Python that this plan's kernels have yet to compute."""
 
 
-class NeedsHost(Exception):  # noqa: N818
+class NeedsHost(Exception):
     """No kernel can compute the node."""
 
 
@@ -73,7 +73,8 @@ class Tracer(Emitter):
         labels = {variable: label for label, variable in self._labelled.items()}
         for a, b in self.symbols.equal.values():
             if a in labels and (not isinstance(b, Sym) or b in labels):
-                first, second = fresh._merged_label(labels[a]), fresh._merged_label(labels[b] if isinstance(b, Sym) else None)
+                first = fresh._merged_label(labels[a])
+                second = fresh._merged_label(labels[b] if isinstance(b, Sym) else None)
                 if first != second:
                     fresh._merged[first or second] = second if first else None  # type: ignore[index]
         return fresh if fresh._merged else None
@@ -210,12 +211,15 @@ class Tracer(Emitter):
                   for at, arg in enumerate(args, len(first))]
         while values and values[-1] is None:
             values.pop()
-        extra = {"ctx": Context(node, "CPU", _needs_host, _needs_host)} if "ctx" in form.parameters else {}
-        result = form.function(*first, *values, **node.attrs, **extra)
+        result = form.function(*first, *values, **node.attrs, **self.context(node, form))
         if result is NotImplemented:
             return result
         return [self.literal(value) if isinstance(value, np.ndarray) else value
                 for value in (result if isinstance(result, tuple) else (result,))]
+
+    def context(self, node: Node, form: Form) -> dict[str, Context]:
+        """The keyword `ctx`, if `form` takes it. Asking it for draws or other values sends the node to the host."""
+        return {"ctx": Context(node, "CPU", _needs_host, _needs_host)} if "ctx" in form.parameters else {}
 
 
 _form_of = functools.cache(Form)

@@ -108,7 +108,8 @@ class View:
             if piece.start is not None:
                 step = 1 if piece.step is None else piece.step
                 span = (-1 if piece.stop is None else piece.stop) - piece.start
-                view = view.narrow(axis, piece.start, ceil_div(span, step) if step > 0 else ceil_div(-span, -step), step)
+                count = ceil_div(span, step) if step > 0 else ceil_div(-span, -step)
+                view = view.narrow(axis, piece.start, count, step)
         return view
 
     def runs(self) -> list[tuple[Dim, Dim]]:

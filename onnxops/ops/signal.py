@@ -2,7 +2,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 from tinygrad import Tensor
@@ -86,8 +85,7 @@ def dft(x: Value, dft_length: Const[int | None] = None, axis: Const[int] = -2, *
 def _dft_array(x: np.ndarray, n: int, axis: int, inverse: int, onesided: int) -> np.ndarray:
     parts = x if x.dtype == np.float64 else x.astype(np.float32)
     z = parts[..., 0] if x.shape[-1] == 1 else np.ascontiguousarray(parts).view(f"c{2 * parts.itemsize}")[..., 0]
-    transform: Any = [[np.fft.fft, np.fft.rfft], [np.fft.ifft, np.fft.irfft]][bool(inverse)][bool(onesided)]
-    z = transform(z, n, axis)
+    z = getattr(np.fft, "i" * bool(inverse) + "r" * bool(onesided) + "fft")(z, n, axis)
     return np.stack([z] if inverse and onesided else [z.real, z.imag], -1).astype(x.dtype)
 
 

@@ -52,8 +52,8 @@ def check_node(node: Node, attributes: Mapping[str, AttributeProto], schema: def
     for key, attribute in attributes.items():
         got, want = attribute_type(attribute), types.get(key)
         if want is not None and got != want and not _serves_as(attribute, want):
-            name = AttributeProto.AttributeType.Name
-            raise ModelError(f"attribute '{key}' of {node} must be of type {name(want)}, got {name(got)}")
+            kind = AttributeProto.AttributeType.Name
+            raise ModelError(f"attribute '{key}' of {node} must be of type {kind(want)}, got {kind(got)}")
 
 
 ATTRIBUTE_FIELDS: dict[int, str] = {

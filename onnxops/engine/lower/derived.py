@@ -44,7 +44,8 @@ def einsum(t: Tracer, *xs: View, equation: str) -> Any:
     result, held = xs[0], inputs[0]
     for index, (x, labels) in enumerate(zip(xs[1:], inputs[1:]), 2):
         needed = set(output).union(*inputs[index:])
-        batch, summed = ([label for label in held if label in labels and (label in needed) == kept] for kept in (True, False))
+        batch, summed = ([label for label in held if label in labels and (label in needed) == kept]
+                         for kept in (True, False))
         rows, columns = ([label for label in own if label in needed and label not in other]
                          for own, other in ((held, labels), (labels, held)))
         result = t.MatMul(matrices(result, held, batch, rows, summed), matrices(x, labels, batch, summed, columns))

@@ -25,7 +25,9 @@ def kind(x: View) -> str:
 def number(value: float) -> str:
     """A float literal."""
     value = float(np.float32(value))
-    return f"({value.hex()}f)" if math.isfinite(value) else "(INF - INF)" if value != value else f"({value:+.0f})".upper()
+    if math.isfinite(value):
+        return f"({value.hex()}f)"
+    return "INF" if value > 0 else "(-INF)" if value < 0 else "(INF - INF)"
 
 
 def _simple(name: str, codes: dict[str, str], result: np.dtype | None = None, **defaults: float) -> None:
@@ -45,7 +47,7 @@ def _from_libm(name: str) -> dict[str, str]:
 
 for _name, _symbol in {"Add": "+", "Sub": "-", "Mul": "*"}.items():
     _simple(_name, {_NUMBER: f"{{0}} {_symbol} {{1}}"})
-for _name, _symbol in {"Equal": "==", "Less": "<", "Greater": ">", "LessOrEqual": "<=", "GreaterOrEqual": ">="}.items():
+for _name, _symbol in dict(Equal="==", Less="<", Greater=">", LessOrEqual="<=", GreaterOrEqual=">=").items():
     _simple(_name, {_NUMBER + _BOOL: f"{{0}} {_symbol} {{1}}"}, BOOL)
 for _name, _symbol in {"And": "&", "Or": "|", "Xor": "^"}.items():
     _simple(_name, {_BOOL: f"{{0}} {_symbol} {{1}}"})
@@ -159,14 +161,17 @@ def mod(t: Tracer, a: View, b: View, *, fmod: int = 0) -> Any:
                                            a.dtype, rest, b)
 
 
+_SHORT_POWERS = {1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}", 4: "{0} * {0} * ({0} * {0})", -1: "1 / {0}",
+                 0.5: "{0} == -INF ? INF : __builtin_sqrt({0})",
+                 0.75: "{0} == -INF ? INF : __builtin_sqrt({0}) * __builtin_sqrt(__builtin_sqrt({0}))"}
+
+
 @lowers("Pow")
 def power(t: Tracer, x: View, y: View) -> Any:
     if kind(x) not in (_FLOAT, _DOUBLE):
         return NotImplemented
     exponent = t.peek(y) if y.size == 1 else None
-    short = {1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}", 4: "{0} * {0} * ({0} * {0})", -1: "1 / {0}",
-             0.5: "{0} == -INF ? INF : __builtin_sqrt({0})",
-             0.75: "{0} == -INF ? INF : __builtin_sqrt({0}) * __builtin_sqrt(__builtin_sqrt({0}))"}.get(math.nan if exponent is None else exponent.item())
+    short = None if exponent is None else _SHORT_POWERS.get(exponent.item())
     short = short.replace("sqrt", "sqrtf") if short and kind(x) == _FLOAT else short
     return t.elementwise(short or f"__builtin_pow{'f' * (kind(x) == _FLOAT)}({{0}}, {{1}})", x.dtype, x, y)
 

@@ -76,7 +76,8 @@ def _unrepeated(b: View) -> View | None:
     if not source or source.ndim < 3 or not b.whole or not any(same(source.strides[a], 0) for a in source.axes):
         return None
     for order in ([-2, -1], [-1, -2]):
-        if (laid := b.permute([*range(b.ndim - 2), *order])).contiguous and all_same(laid.shape[-2:], source.shape[-2:]):
+        laid = b.permute([*range(b.ndim - 2), *order])
+        if laid.contiguous and all_same(laid.shape[-2:], source.shape[-2:]):
             return source.permute([*range(source.ndim - 2), *order])
     return None
 
@@ -103,8 +104,8 @@ def _batched(t: Tracer, a: View, b: View, batch: tuple[Any, ...]) -> Any:
     distinct = product(size for size, stride in zip(b.shape[:-2], b.strides) if not same(stride, 0))
     room = t.new((distinct * ceil_div(n, t.target.panel) * t.target.panel * k,))
     t.call(Unit("attention"), "batched_matmul",
-           dict(batch=a.shape[:-2], m=m, n=n, k=k, a=Strided(a), b=Strided(b), packed=room, out=Output(out, strided=True)),
-           [room], flops=2 * out.size * k)
+           dict(batch=a.shape[:-2], m=m, n=n, k=k, a=Strided(a), b=Strided(b), packed=room,
+                out=Output(out, strided=True)), [room], flops=2 * out.size * k)
     return out.reshape(shape)
 
 

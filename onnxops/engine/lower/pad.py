@@ -19,7 +19,7 @@ def pad(t: Tracer, x: View, pads: Const[list[int]], value: View | None = None, a
     axes = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
     if len(pads) != 2 * len(axes) or value is not None and (value.size != 1 or value.dtype != x.dtype):
         return NotImplemented
-    borders: dict[int, tuple[Dim, Dim]] = {}
+    borders: dict[int, tuple[Any, Any]] = {}
     for axis, before, after in zip(axes, pads, pads[len(axes):]):
         start, cut = -before if before < 0 else 0, -after if after < 0 else 0
         if start + cut > x.shape[axis]:
@@ -29,8 +29,8 @@ def pad(t: Tracer, x: View, pads: Const[list[int]], value: View | None = None, a
             borders[axis] = before + start, after + cut
     if mode == "constant":
         return _framed(t, x, borders, t.literal(np.zeros((), x.dtype)) if value is None else value.reshape(()))
-    for axis, (before, after) in borders.items():
-        size = x.shape[axis]
+    for axis in borders:
+        (before, after), size = borders[axis], x.shape[axis]
         if mode == "edge" and size > 0:
             sides = x.narrow(axis, 0, before, 0), x.narrow(axis, size - 1, after, 0)
         elif mode == "reflect" and before < size and after < size:

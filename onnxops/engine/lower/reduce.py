@@ -39,7 +39,8 @@ def in_three(t: Tracer, x: View, axes: Sequence[int]) -> tuple[View, list[int], 
     inner = [] if between else [axis for axis in order[max(places):] if axis not in axes]
     outer = [axis for axis in order if axis not in axes and axis not in inner]
     order = [*outer, *(axis for axis in order if axis in axes), *inner]
-    sizes = {name: product(x.shape[axis] for axis in group) for name, group in dict(outer=outer, n=axes, inner=inner).items()}
+    sizes = {name: product(x.shape[axis] for axis in group)
+             for name, group in dict(outer=outer, n=axes, inner=inner).items()}
     return t.dense(x, order), order, sizes
 
 

@@ -52,7 +52,8 @@ def scatter_nd(t: Tracer, x: View, indices: View, updates: View, *, reduction: s
             or updates.shape != (*indices.shape[:-1], *x.shape[depth:]):
         return NotImplemented
     y = t.copy(x)
-    return _scatter(t, y, tuple_offset(t, y, 0, indices, indices.shape[:-1]), updates, product(x.shape[depth:]), reduction)
+    offset = tuple_offset(t, y, 0, indices, indices.shape[:-1])
+    return _scatter(t, y, offset, updates, product(x.shape[depth:]), reduction)
 
 
 @lowers("TopK")
