@@ -55,7 +55,7 @@ def test_only_one_layer_knows_tinygrads_internals():
 
 def test_protobuf_and_the_oracles_stay_at_the_edge():
     order = layers()
-    inner = set(order[:order.index("__init__")])
+    inner = set(order[:order.index("backend")])
     outside = {"onnx", "google", "onnxruntime", "openvino", "torch", "ray"}
     assert {(layer_of(path), name[0]) for path in MODULES for name in imports(path)
             if name[0] in outside and layer_of(path) in inner} <= {("parse", "onnx"), ("parse", "google")}
