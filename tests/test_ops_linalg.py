@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from batches import NAN, SEEDS, case, check_cases, check_refused, draw, draw_shape, narrowed, pick
-from support import normal
+from support import check_op, normal
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -47,3 +47,14 @@ def test_grouped_matmul_selects_weights_and_biases():
     want = np.einsum("mk,msnk->msn", x, weights[groups]) + bias[groups]
     check_cases([case("GroupedMatMul", x, weights, groups, bias, transB=1, want=want)], opset=29)
     check_refused(case("GroupedMatMul", x, weights, -groups, transB=1), "out of range", opset=29)
+
+
+@pytest.mark.parametrize("constant", [(), (1, 2)])
+def test_half_precision_does_not_round_the_factors_of_a_product(constant):
+    a, c = normal(4, 64, dtype=np.float16) * 100, normal(4, dtype=np.float16) / 1e4
+    product = a.astype(np.float64) @ a.T * 1e-7
+    check_op("Gemm", a, a, c, alpha=1e-7, beta=7e4, transB=1, constant=constant,
+             oracle=[(product + 7e4 * c.astype(np.float64)).astype(np.float16)])
+    check_op("Gemm", a, a, alpha=1e-7, transB=1, constant=constant[:1], oracle=[product.astype(np.float16)])
+    check_op("FusedMatMul", a, a, alpha=1e-7, transB=1, domain="com.microsoft", constant=constant[:1],
+             oracle=[product.astype(np.float16)])

@@ -116,8 +116,11 @@ def fused_matmul(b: Builder, left: Value, right: Value, *, alpha: float = 1.0, t
             order[-2:] = order[-2:][::-1]
         return x if x.ndim < 2 else b.Transpose(x, perm=order)
 
-    y = b.MatMul(arranged(left, transBatchA, transA), arranged(right, transBatchB, transB))
-    return y if alpha == 1 else b.Mul(y, like(b, alpha, y))
+    left, right = arranged(left, transBatchA, transA), arranged(right, transBatchB, transB)
+    if alpha == 1:
+        return b.MatMul(left, right)
+    y = b.MatMul(widen(b, left), widen(b, right))  # half precision may hold neither this nor alpha
+    return cast(b, b.Mul(y, like(b, alpha, y)), b.dtype(left))
 
 
 def _activate(b: Builder, x: Value, name: str, attrs: dict[str, float]) -> Value:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, HALVES
+from ...ops.composite import cast, widen
 from ...ops.shape import broadcast_shapes
 from ...registry import host_op
 from ..constants import aligned_empty
@@ -115,9 +116,15 @@ def gemm(t: Tracer, a: View, b: View, c: View | None = None, *, alpha: float = 1
     if a.dtype not in FLOATS or a.ndim != 2 or b.ndim != 2:
         return NotImplemented
     y = t.MatMul(t.Transpose(a) if transA else a, t.Transpose(b) if transB else b)
-    y = y if alpha == 1 else t.Mul(y, np.array(alpha, a.dtype))
+    y = _times(t, y, alpha)
     if c is None or beta == 0:
-        return y
+        return cast(t, y, a.dtype)
     if any(size != own for size, own in zip(broadcast_shapes(y.shape, c.shape), y.shape, strict=True)):
         return NotImplemented
-    return t.Add(y, c if beta == 1 else t.Mul(c, np.array(beta, a.dtype)))
+    c = _times(t, c, beta)
+    return cast(t, t.Add(y, c) if y.dtype == c.dtype else t.Add(widen(t, y), widen(t, c)), a.dtype)
+
+
+def _times(t: Tracer, x: View, factor: float) -> Any:
+    """In float32, as half precision may hold neither the factor nor the product."""
+    return x if factor == 1 else t.Mul(widen(t, x), np.float32(factor))
