@@ -5,6 +5,7 @@ use only `shape`, `reshape`, slicing and the two helpers below, and compare dims
 """
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -186,7 +187,7 @@ def split(x: Value, split: Const[list[int] | None] = None, *, axis: int = 0, num
     sizes = [int(part) if isinstance(part, float) else part for part in split]
     if len(sizes) != count or sum(sizes) != size or any(part < 0 for part in sizes):
         raise ValueError(f"cannot split {size} into {sizes} for {count} outputs")
-    starts = [sum(sizes[:index]) for index in range(count)]
+    starts = itertools.accumulate(sizes, initial=0)
     return tuple(_along(x, axis, slice(start, start + part)) for start, part in zip(starts, sizes))
 
 
