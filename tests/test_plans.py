@@ -56,6 +56,12 @@ def test_a_stream_of_shapes_stops_compiling_for_an_op_without_a_kernel():
     assert compiled([node("MatMul", "x x")], feeds).compiles <= 4
 
 
+def test_a_stream_of_shapes_stops_as_soon_for_a_series_of_such_ops():
+    nodes = [node("MatMul", f"v{i} w", f"v{i + 1}") for i in range(6)]
+    feeds = [{"v0": normal(n, 3, dtype=np.float64)} for n in range(2, 12)]
+    assert compiled(nodes, feeds, ["v6"], {"w": normal(3, 3, dtype=np.float64)}).compiles <= 4
+
+
 def test_a_fault_in_a_fused_kernel_names_its_node_and_spares_the_model():
     nodes = [node("Gather", "table at", "rows", name="lookup"), node("Div", "rows by", name="ratio")]
     feeds = {"at": ints(0, -3), "by": ints(1, -1)}

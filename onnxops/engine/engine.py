@@ -23,6 +23,7 @@ from .plan import Code, HostStep, Kernel, Plan, Program, Stage
 from .replay import Bound, Linked
 
 MAX_PLANS = 32  # for one stage, and programs for one model; past it the oldest goes
+SPECIALISED_PLANS = 3  # from this many plans on, an op that needs a plan for each shape goes to numpy if it can
 MAX_SHAPES = 256  # remembered for one stage; another only costs running the plans' `bind`
 
 
@@ -52,8 +53,8 @@ class Shared:
 
 class Call:
     """One call of a model: how to run it, and then what it did."""
-    __slots__ = ("compiled", "draws", "host_times", "kernels", "placement", "plans", "program", "stop", "threads",
-                 "times", "whole")
+    __slots__ = ("compiled", "draws", "host_times", "kernels", "most_plans", "placement", "plans", "program", "stop",
+                 "threads", "times", "whole")
 
     def __init__(self, threads: int, draws: Draws) -> None:
         self.threads, self.draws = threads, draws
@@ -61,6 +62,7 @@ class Call:
         self.program: Program | None = None
         self.whole: Bound | None = None  # set if that alone made the outputs, and would for any inputs of these shapes
         self.plans: dict[Plan, int] = {}  # how often each ran
+        self.most_plans = 0  # that any stage so far has
         self.placement: Counter[str] | None = None  # of the nodes outside plans
         self.stop: Callable[[], None] | None = None  # called before each stage; it raises to end the call
         self.times: list[tuple[Bound, np.ndarray]] | None = None  # a list collects each kernel's nanoseconds
@@ -164,6 +166,7 @@ class Engine:
             bound = self._find(stage, values) or self._compile(program, stage, values, call)
             plan, linked, times = bound.plan, bound.linked, 0
             call.plans[plan] = call.plans.get(plan, 0) + 1
+            call.most_plans = max(call.most_plans, len(stage.plans))
             if call.times is not None:
                 call.times.append((bound, np.zeros(len(plan.kernels), np.int64)))
                 times = call.times[-1][1].ctypes.data
@@ -228,8 +231,10 @@ class Engine:
                 return bound
             from .compile import make_plan
             from .tracer import Tracer
+            # An op that goes to numpy makes a new stage of the rest, which must not begin to count shapes anew.
+            shapes_vary = len(stage.plans) >= SPECIALISED_PLANS or call.most_plans > SPECIALISED_PLANS
             plan = make_plan(Tracer(stage, values, program.shape_like, shared.operators, self.constants, shared.target,
-                                    shared.precision, shared.cache))
+                                    shared.precision, shared.cache, shapes_vary))
             bound = self._link(stage, plan).bind(values)
             assert bound, "a plan covers the call that it was traced on"
             stage.plans, call.compiled = (*stage.plans[1 - MAX_PLANS:], plan), True

@@ -32,7 +32,6 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 LOWERINGS: dict[tuple[str, str], dict[int, Form]] = defaultdict(dict)
 BEST_ON_HOST = {"DFT"}  # numpy's is quicker than generated kernels, and serves any length
 _MEASURES = ("Shape", "Size")  # folded, they would seem to depend on a weight's values
-SPECIALISED_PLANS = 3  # from this many plans on, an op that needs a plan for each shape goes to numpy if it can
 
 
 def lowers(*names: str, since: int = 1, domain: str = "", raw: bool = False) -> Callable[[_F], _F]:
@@ -58,9 +57,10 @@ class NeedsHost(Exception):
 
 class Tracer(Emitter):
     def __init__(self, stage: Stage, given: dict[str, Value], shape_like: frozenset[str], operators: Operators,
-                 constants: Constants, target: Target, precision: str | None, cache: Any) -> None:
+                 constants: Constants, target: Target, precision: str | None, cache: Any, shapes_vary: bool) -> None:
         super().__init__(constants, target, precision)
         self.stage, self.given, self.shape_like, self.cache = stage, given, shape_like, cache
+        self.shapes_vary = shapes_vary  # then a plan for just these shapes does not pay
         self.inputs: dict[str, Input] = {}
         self.operators, self._standard = operators, Operators()
         self._labelled: dict[tuple[str, int], Dim] = {}
@@ -69,7 +69,7 @@ class Tracer(Emitter):
     def with_equal_variables_merged(self) -> Tracer | None:
         """A fresh tracer, if this one found that variables must be equal. Knowing so from the start, more fuses."""
         fresh = Tracer(self.stage, self.given, self.shape_like, self.operators, self.constants, self.target,
-                       self.precision, self.cache)
+                       self.precision, self.cache, self.shapes_vary)
         labels = {variable: label for label, variable in self._labelled.items()}
         for a, b in self.symbols.equal.values():
             if a in labels and (not isinstance(b, Sym) or b in labels):
@@ -178,7 +178,7 @@ class Tracer(Emitter):
         native = all(arg.dtype in dtypes.NATIVE for arg in given)
         results = NotImplemented if op.custom else self._lower(node, op, args, native)
         if results is NotImplemented and native and op.tensor and not op.tensor.structural:
-            if not op.host or len(self.stage.plans) < SPECIALISED_PLANS:
+            if not (op.host and self.shapes_vary):
                 results = generic.generate(self, node, op.tensor, args)
         if results is NotImplemented:
             raise NeedsHost
