@@ -88,6 +88,7 @@ class Op:
 Table = dict[tuple[str, str], dict[int, Form]]
 TENSOR_FORMS: Table = defaultdict(dict)
 HOST_FORMS: Table = defaultdict(dict)
+GAPS: dict[tuple[str, str], Mapping[str, Callable[[Node], object]]] = {}
 
 
 def _registrar(table: Table, names: Sequence[str], since: int, domain: str, **traits: bool) -> Callable[[_F], _F]:
@@ -108,6 +109,11 @@ def op(*names: str, since: int = 1, domain: str = "", structural: bool = False,
 def host_op(*names: str, since: int = 1, domain: str = "", random: bool = False) -> Callable[[_F], _F]:
     """Registers an op on numpy arrays. It never writes to its inputs."""
     return _registrar(HOST_FORMS, names, since, domain, random=random)
+
+
+def lacks(name: str, domain: str, **features: Callable[[Node], object]) -> None:
+    """Registers what an op of ours cannot do. Each function tells whether a node uses that feature."""
+    GAPS[domain, name] = features
 
 
 class Operators:
@@ -144,7 +150,10 @@ class Operators:
             title = f"{node.domain + ':' if node.domain else ''}{node.op} (opset {node.version})"
             if not self.find(node.domain, node.op, node.version):
                 problems.append(title)
-            elif all(p.kind != p.VAR_KEYWORD for p in self[node].main.parameters.values()):
+                continue
+            gaps = {} if self[node].custom else GAPS.get((node.domain, node.op), {})
+            problems += [f"this {feature} of {title}" for feature, uses in gaps.items() if uses(node)]
+            if all(p.kind != p.VAR_KEYWORD for p in self[node].main.parameters.values()):
                 known = self[node].main.parameters.keys() - {"ctx"}
                 problems += [f"attribute '{key}' of {title}" for key in node.attrs if key not in known]
         return [printable(problem) for problem in dict.fromkeys(problems)]

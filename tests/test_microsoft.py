@@ -2,7 +2,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import PATHS, by_onnxruntime, check, check_op, ints, make_model, node, normal
+from support import by_onnxruntime, check, check_op, ints, make_model, node, normal
 
 import onnxops
 
@@ -152,8 +152,14 @@ def test_qlinear_family(dtype):
         check(make_model([softmax], feeds, weights=inputs), feeds)
 
 
-@pytest.mark.parametrize("jit", PATHS.values())
-def test_an_unknown_activation_is_refused(jit):
-    model = make_model([node("FusedGemm", "x x", domain="com.microsoft", activation="Shape")], {"x": normal(2, 2)})
-    with pytest.raises(onnxops.NodeError, match="activation"):
-        onnxops.load(model, jit=jit).arrays([normal(2, 2)])
+def test_load_lists_the_variants_that_are_not_covered():
+    variants = [("FusedGemm", 2, {"activation": "Shape"}), ("Attention", 3, {"num_heads": 1, "do_rotary": 1}),
+                ("RotaryEmbedding", 4, {"scale": 2.0}), ("MultiHeadAttention", 10, {"num_heads": 1}),
+                ("GroupQueryAttention", 7, {"num_heads": 1, "kv_num_heads": 1, "k_quant_type": "PER_TENSOR"}),
+                ("MatMulNBits", 3, {"K": 16, "N": 1, "block_size": 16, "weight_prepacked": 1})]
+    nodes = [node(op, ["x"] * count, op, domain="com.microsoft", **attrs) for op, count, attrs in variants]
+    model = make_model(nodes, {"x": X}, [op for op, _, _ in variants])
+    with pytest.raises(onnxops.UnsupportedError,
+                       match=r"activation.*do_rotary.*scale.*cache_indirection.*k_quant_type.*weight_prepacked"):
+        onnxops.load(model)
+    onnxops.load(model, ops={op: lambda *inputs, **attrs: inputs[0] for op, _, _ in variants})

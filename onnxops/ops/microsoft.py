@@ -1,14 +1,14 @@
 """onnxruntime's fused norms, activations and linear layers."""
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import dtypes
-from ..graph import Value
-from ..registry import Context
+from ..graph import Node, Value
+from ..registry import Context, lacks
 from .common import axis_of
 from .composite import Builder, cast, composite, like, widen
 
@@ -20,11 +20,15 @@ _ACTIVATIONS = {
     "Selu": ("alpha", "gamma")}
 
 
-def refuse(**features: object) -> None:
-    """Fails if the node uses one of `features`, which would change its result."""
-    for name, used in features.items():
-        if used:
-            raise ValueError(f"onnxops does not support this {name}")
+def other_than(**covered: Sequence[object]) -> dict[str, Callable[[Node], bool]]:
+    """For `lacks`: attributes, each with the values that are covered."""
+    def test(name: str) -> Callable[[Node], bool]:
+        return lambda node: name in node.attrs and node.attrs[name] not in covered[name]
+    return {name: test(name) for name in covered}
+
+
+lacks("FusedGemm", DOMAIN, **other_than(activation=["", *_ACTIVATIONS]))
+lacks("FusedConv", DOMAIN, **other_than(activation=["", "Clip", *_ACTIVATIONS]))
 
 
 def add_bias(b: Builder, x: Value, bias: Value) -> Value:
@@ -124,7 +128,6 @@ def fused_matmul(b: Builder, left: Value, right: Value, *, alpha: float = 1.0, t
 
 
 def _activate(b: Builder, x: Value, name: str, attrs: dict[str, float]) -> Value:
-    refuse(activation=name and name not in _ACTIVATIONS)
     return getattr(b, name)(x, **attrs) if name else x
 
 

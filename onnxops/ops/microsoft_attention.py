@@ -8,6 +8,7 @@ import numpy as np
 from .. import dtypes
 from ..consts import Const
 from ..graph import Value
+from ..registry import lacks
 from .attention import (
     Attended,
     attend,
@@ -21,14 +22,20 @@ from .attention import (
     split_heads,
 )
 from .composite import Builder, cast, composite, widen
-from .microsoft import DOMAIN, refuse
+from .microsoft import DOMAIN, other_than
 from .microsoft_quantized import matmul_integer_to_float
+
+lacks("RotaryEmbedding", DOMAIN, **other_than(scale=[1], is_packed_batching=[0]))
+lacks("Attention", DOMAIN, **other_than(do_rotary=[0]))
+lacks("QAttention", DOMAIN, **other_than(do_rotary=[0], past_present_share_buffer=[0]))
+lacks("MultiHeadAttention", DOMAIN, cache_indirection=lambda node: any(node.inputs[9:10]))
+lacks("GroupQueryAttention", DOMAIN, local_window_size=lambda node: node.attrs.get("local_window_size") == 0,
+      **other_than(k_quant_type=["NONE"], v_quant_type=["NONE"], sliding_window_cache=[0]))
 
 
 @composite("RotaryEmbedding", domain=DOMAIN)
 def rotary(b: Builder, x: Value, positions: Value, cos: Value, sin: Value, *, interleaved: int = 0, num_heads: int = 0,
            rotary_embedding_dim: int = 0, scale: float = 1.0, is_packed_batching: int = 0) -> Value:
-    refuse(scale=scale != 1, is_packed_batching=is_packed_batching)
     if positions.ndim < 2:  # the position of the first token
         positions = b.Add(b.Reshape(positions, [1, 1]), b.Range(0, x.shape[-2], 1))
     if x.ndim == 3 and not num_heads:
@@ -105,7 +112,6 @@ def projected_attention(b: Builder, x: Value, weights: Value, bias: Value = None
                         num_heads: int, qkv_hidden_sizes: list[int] | None = None, unidirectional: int = 0,
                         scale: float = 0.0, mask_filter_value: float = -10000.0, past_present_share_buffer: int = 0,
                         do_rotary: int = 0, rotary_embedding_dim: int = 0) -> tuple[Value, ...]:
-    refuse(do_rotary=do_rotary)
     if past_present_share_buffer and past is not None and past_length is None:
         raise ValueError("past_present_share_buffer needs the input past_sequence_length")
     projected = b.MatMul(x, weights) if bias is None else b.Add(b.MatMul(x, weights), bias)
@@ -120,7 +126,6 @@ def quantized_attention(b: Builder, x: Value, weights: Value, bias: Value, x_sca
                         num_heads: int, unidirectional: int = 0, scale: float = 0.0,
                         mask_filter_value: float = -10000.0, past_present_share_buffer: int = 0,
                         do_rotary: int = 0) -> tuple[Value, ...]:
-    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     projected = matmul_integer_to_float(b, x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
     return _self_attention(b, projected, None, num_heads, mask, past, None, None, unidirectional=unidirectional,
                            scale=scale, mask_filter_value=mask_filter_value)
@@ -139,7 +144,6 @@ def multi_head_attention(b: Builder, q: Value, k: Value = None, v: Value = None,
                          past_length: Const[int | None] = None, cache_indirection: Value = None, *, num_heads: int,
                          unidirectional: int = 0, scale: float = 0.0,
                          mask_filter_value: float = -10000.0) -> tuple[Value, ...]:
-    refuse(cache_indirection=cache_indirection is not None)
     if k is None:
         q, k, v = _unpack(b, q)
     elif v is None:
@@ -197,8 +201,6 @@ def group_query_attention(
         q_norm_epsilon: float | None = None, k_norm_epsilon: float | None = None, sliding_window_cache: int = 0,
         k_quant_type: str = "NONE", v_quant_type: str = "NONE", kv_cache_bit_width: int = 0) -> tuple[Value, ...]:
     """Batch entries differ in length: `last_indices` tells each one's, so caches may have spare rows at the end."""
-    refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE",
-           sliding_window_cache=sliding_window_cache, local_window_size=local_window_size == 0)
     if k is None:
         q, k, v = b.Split(split_heads(b, q, num_heads + 2 * kv_num_heads), [num_heads, kv_num_heads, kv_num_heads],
                           axis=1, outputs=3)

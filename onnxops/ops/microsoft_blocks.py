@@ -6,10 +6,10 @@ from tinygrad import Tensor
 
 from .. import dtypes, tiny
 from ..graph import Value
-from ..registry import host_op, op
+from ..registry import host_op, lacks, op
 from .common import axis_of, in_float32
 from .composite import Builder, cast, composite, like
-from .microsoft import DOMAIN, refuse
+from .microsoft import DOMAIN, other_than
 
 
 def _shifts(bits: int) -> np.ndarray:
@@ -23,13 +23,15 @@ def _unpack_rows(packed: Tensor, rows: int, bits: int) -> Tensor:
     return (fields & (2**bits - 1)).flatten(1).float()
 
 
+lacks("MatMulNBits", DOMAIN, **other_than(weight_prepacked=[0]))
+
+
 @op("MatMulNBits", domain=DOMAIN)
 @in_float32
 def matmul_n_bits(x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | None = None, groups: Tensor | None = None,
                   bias: Tensor | None = None, *, K: int, N: int, block_size: int, bits: int = 4,
                   accuracy_level: int = 0, weight_prepacked: int = 0) -> Tensor:
     """`accuracy_level` only permits rounding `x`, which this form never does."""
-    refuse(weight_prepacked=weight_prepacked)
     blocks = -(-K // max(block_size, 1))
     sizes = x.shape[-1], weight.numel() * len(_shifts(bits)), scales.numel()
     if sizes != (K, N * blocks * block_size, N * blocks):
