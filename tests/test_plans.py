@@ -62,6 +62,31 @@ def test_a_stream_of_shapes_stops_as_soon_for_a_series_of_such_ops():
     assert compiled(nodes, feeds, ["v6"], {"w": normal(3, 3, dtype=np.float64)}).compiles <= 4
 
 
+@pytest.mark.parametrize(("op", "opset", "mode"), [("Upsample", 9, "nearest"), ("Resize", 10, "linear"),
+                                                   ("Resize", 19, "cubic")])
+def test_scales_that_are_computed_from_shapes_are_variables(op, opset, mode):
+    nodes = [node("Shape", "x", "s"), node("Cast", "s", "size", to=1), node("Div", "goal size", "scales"),
+             node(op, ["x", *[""] * (opset > 10), "scales"], mode=mode)]
+    feeds = [{"x": normal(1, 2, *sizes)} for sizes in [(3, 5), (7, 9), (11, 4), (13, 17), (19, 21), (10, 10), (5, 14)]]
+    model = make_model(nodes, feeds[0], weights={"goal": np.float32([1, 2, 23, 41])}, opset=opset, dynamic=True)
+    assert check(model, *feeds, paths=COMPILED, atol=1e-4).report().compiles == 1
+
+
+def test_variable_scales_are_guarded():
+    feeds = [{"x": normal(1, 1, 10, 10), "scales": np.float32([1, 1, *scales])}
+             for scales in [(2, 2), (0.7, 1.3), (1, 3), (0.3, 1), (1.7, 0.9)]]
+    run = check(make_model([node("Resize", "x scales")], feeds[0], opset=10), *feeds, paths=COMPILED)
+    for wrong in (np.nan, np.inf, 0, -1):
+        with pytest.raises(onnxops.NodeError, match="scales"):
+            run.arrays(feeds[0] | {"scales": np.float32([1, 1, 2, wrong])})
+
+
+def test_a_stream_of_shapes_stops_compiling_for_a_resize_by_tables():
+    feeds = [{"x": normal(1, 2, n, 9)} for n in range(5, 14)]
+    resize = node("Resize", ["x", "", "", "sizes"], mode="linear", antialias=1)
+    assert compiled([resize], feeds, weights={"sizes": ints(1, 2, 4, 4)}).compiles <= 4
+
+
 def test_a_fault_in_a_fused_kernel_names_its_node_and_spares_the_model():
     nodes = [node("Gather", "table at", "rows", name="lookup"), node("Div", "rows by", name="ratio")]
     feeds = {"at": ints(0, -3), "by": ints(1, -1)}

@@ -32,6 +32,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 LOWERINGS: dict[tuple[str, str], dict[int, Form]] = defaultdict(dict)
 BEST_ON_HOST = {"DFT"}  # numpy's is quicker than generated kernels, and serves any length
 _MEASURES = ("Shape", "Size")  # folded, they would seem to depend on a weight's values
+ONE = 1 << 40  # in fixed point
+_LEAST = 2.0**-16  # from here on, that holds a float32 exactly
 
 
 def lowers(*names: str, since: int = 1, domain: str = "", raw: bool = False) -> Callable[[_F], _F]:
@@ -121,6 +123,22 @@ class Tracer(Emitter):
         shape = tuple(map(int, value.shape))
         numbers = [int(number) for number in self.given[name].flat]
         return np.array(self._variables(name, 1, numbers, self.stage.elements.get(name, ())), object).reshape(shape)
+
+    def as_fixed_point(self, value: View) -> list[Dim] | None:
+        """A few positive floats that this stage was given, as variables that count in steps of 1 / ONE."""
+        name = value.buffer.input
+        if name is None or not self.is_natural(value) or value.dtype != dtypes.FLOAT32 or hint(value.size) > SMALL:
+            return None
+        numbers = self.given[name].ravel().tolist()
+        if not all(_LEAST <= number < 1 / _LEAST for number in numbers):
+            return None
+        tuple(map(int, value.shape))  # guards them
+        self.inputs[name] = replace(self.inputs[name], elements=True)
+        places = [f"v[{list(self.inputs).index(name)}][1][{index}]" for index in range(len(numbers))]
+        for place in places:
+            self.symbols.guard(f"{_LEAST} <= {place} < {1 / _LEAST}")
+        return [self.symbols.atom(f"int({place} * {ONE})", int(number * ONE), signed=False)
+                for place, number in zip(places, numbers)]
 
     def read(self, value: Value, symbolic: bool = True) -> np.ndarray:
         """The elements of an input that an op needs in Python. If `symbolic`, they may be Syms."""

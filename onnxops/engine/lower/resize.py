@@ -15,7 +15,7 @@ from ...ops.common import axes_of
 from ...ops.interpolation import OLD_RULES, resize_tables
 from ..steps import Expr, load
 from ..symbols import Dim, Sym, formula, hint
-from ..tracer import Tracer, lowers
+from ..tracer import ONE, Tracer, lowers
 from ..views import POSITIONS, View
 from .elementwise import number
 from .matmul import FLOATS
@@ -42,13 +42,18 @@ class Taps(NamedTuple):
 
 
 @lowers("Resize", since=11)
-def resize(t: Tracer, x: View, roi: Const[list[float] | None] = None, scales: Const[list[float] | None] = None,
+def resize(t: Tracer, x: View, roi: Const[list[float] | None] = None, scales: View | None = None,
            sizes: Const[list[int] | None] = None, *, extrapolation_value: float = 0.0, **attrs: Any) -> Any:
     if x.dtype not in FLOATS and attrs.get("mode", "nearest") != "nearest" or x.size == 0:
         return NotImplemented
-    tables = _computed_taps(t, x.shape, scales, sizes, **attrs)
+    # Before opset 11, exporters ask for a size by computing scales, which then change with each shape.
+    factors = scales and (t.as_fixed_point(scales) or t.read(scales, symbolic=False).ravel().tolist())
+    tables = _computed_taps(t, x.shape, factors, sizes, **attrs)
     if tables is None:
-        known = resize_tables(list(map(int, x.shape)), roi, scales, sizes and list(map(int, sizes)), **attrs)
+        if t.shapes_vary and any(isinstance(size, Sym) for size in (*x.shape, *(sizes or ()), *(factors or ()))):
+            return NotImplemented
+        factors = scales and t.read(scales, symbolic=False).ravel().tolist()
+        known = resize_tables(list(map(int, x.shape)), roi, factors, sizes and list(map(int, sizes)), **attrs)
         if any(table.indices.shape[1] > MAX_TAPS or table.outside.any() and x.dtype not in FLOATS
                for table in known.values()):
             return NotImplemented
@@ -68,7 +73,8 @@ def resize(t: Tracer, x: View, roi: Const[list[float] | None] = None, scales: Co
 
 @lowers("Resize", since=10)
 @lowers("Upsample", since=7)
-def resize_10(t: Tracer, x: View, scales: Const[list[float]], *, mode: str = "nearest") -> Any:
+def resize_10(t: Tracer, x: View, scales: View | list[float], *, mode: str = "nearest") -> Any:
+    scales = scales if isinstance(scales, View) else t.literal(np.array(scales, FLOAT32))
     return resize(t, x, None, scales, mode="linear" if mode == "bilinear" else mode, **OLD_RULES)
 
 
@@ -98,30 +104,34 @@ def _gather(t: Tracer, x: View, tables: dict[int, Taps], dtype: np.dtype, order:
     return t.map(total, t.new(shape, dtype, order))
 
 
-def _computed_taps(t: Tracer, shape: tuple[Dim, ...], scales: list[float] | None, sizes: list[Any] | None, *,
+def _computed_taps(t: Tracer, shape: tuple[Dim, ...], scales: list[Any] | None, sizes: list[Any] | None, *,
                    mode: str = "nearest", nearest_mode: str = "round_prefer_floor", cubic_coeff_a: float = -0.75,
                    coordinate_transformation_mode: str = "half_pixel", exclude_outside: int = 0, antialias: int = 0,
                    axes: list[int] | None = None, keep_aspect_ratio_policy: str = "stretch") -> dict[int, Taps] | None:
-    """None for rare modes, and for arguments that are wrong."""
+    """None for rare modes, and for arguments that are wrong. `scales` are floats, or Syms in fixed point."""
+    one = ONE if scales and isinstance(scales[0], Sym) else 1
     changed, source = axes_of(axes or range(len(shape)), len(shape)), _SOURCES.get(coordinate_transformation_mode)
     if (not source or exclude_outside or antialias or keep_aspect_ratio_policy != "stretch"
             or mode not in ("nearest", "linear", "cubic") or nearest_mode not in (*_ROUNDINGS, "by_scale")
             or bool(scales) == bool(sizes) or len(scales or sizes or ()) != len(changed)
-            or not all(0 < value < MAX_LENGTH for value in scales or sizes or ())):
+            or not all(0 < value < MAX_LENGTH * one for value in scales or sizes or ())):
         return None
     tables = {}
     for at, axis in enumerate(changed):
         size = shape[axis]
-        if scales[at] == 1 if scales else size == (sizes or [])[at]:
+        if scales[at] == one if scales else size == (sizes or [])[at]:
             continue
         length = _scaled(t, size, scales[at]) if scales else (sizes or [])[at]
         if length >= MAX_LENGTH:
             return None
-        numbers = (t.positions((length,), 0), t.positions((), start=size), t.positions((), start=length))
-        scale = f"({float(scales[at]).hex()})" if scales else "((double){2} / {1})"
+        numbers = [t.positions((length,), 0), t.positions((), start=size), t.positions((), start=length)]
+        if scales and one == ONE:
+            numbers, scale = [*numbers, t.positions((), start=scales[at])], f"({{3}} / {ONE}.0)"
+        else:
+            scale = f"({float(scales[at]).hex()})" if scales else "((double){2} / {1})"
         place = t.elementwise(source.format(x="{0}", size="{1}", length="{2}", scale=scale), FLOAT64, *numbers)
         if mode == "nearest":
-            by_scale = "ceil" if scales and scales[at] < 1 else "floor"
+            by_scale = "ceil" if scales and nearest_mode == "by_scale" and scales[at] < one else "floor"
             rounded = _ROUNDINGS.get(nearest_mode, _ROUNDINGS[by_scale]).format(
                 f="f" * bool(scales), x=f"({'float' if scales else 'double'})(__builtin_rint({{0}} * 1e9) / 1e9)")
             tables[axis] = Taps([_clamped(t, rounded, place, size)], [])
@@ -132,9 +142,9 @@ def _computed_taps(t: Tracer, shape: tuple[Dim, ...], scales: list[float] | None
     return tables
 
 
-def _scaled(t: Tracer, size: Dim, scale: float) -> Dim:
+def _scaled(t: Tracer, size: Dim, scale: float | Sym) -> Dim:
     """The whole part of their product in float32, where 10 * 0.7 is 7, for results below MAX_LENGTH."""
-    top, bottom = float(scale).as_integer_ratio()
+    top, bottom = (scale, ONE) if isinstance(scale, Sym) else float(scale).as_integer_ratio()
     if top < 1 << 8 and size * top < 1 << 24:  # then nothing is rounded
         return size * top // bottom
     exact = size * top
