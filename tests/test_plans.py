@@ -87,6 +87,45 @@ def test_a_stream_of_shapes_stops_compiling_for_a_resize_by_tables():
     assert compiled([resize], feeds, weights={"sizes": ints(1, 2, 4, 4)}).compiles <= 4
 
 
+def on_images(dtype=np.float32, channels=3):
+    return lambda n: {"x": (normal(n - 2, channels, n, n + 3) * 2).round().astype(dtype)}  # with many ties
+
+
+POOL = {"kernel_shape": [3, 2], "strides": [2, 2]}
+STREAMS = {
+    "celu": ([node("Celu", "x", alpha=0.7)], on_images()),
+    "shrink": ([node("Shrink", "x", bias=0.3, lambd=1.0)], on_images()),
+    "hardmax": ([node("Hardmax", "x", axis=2)], on_images()),
+    "double softmax": ([node("Softmax", "x", "p", axis=2), node("LogSoftmax", "x")], on_images(np.float64)),
+    "double norm": ([node("LayerNormalization", "x w", axis=1)], lambda n: {
+        "x": normal(n, 3, dtype=np.float64), "w": normal(3, dtype=np.float64)}),
+    "statistics": ([node("LayerNormalization", "x w", "y mean inverse")], lambda n: {
+        "x": normal(n, 3), "w": normal(3)}),
+    "broadcast einsum": ([node("Einsum", "x w", equation="bij,bjk->bik")], lambda n: {
+        "x": normal(n, 2, n + 1), "w": normal(1, n + 1, 2)}),
+    "float one-hot": ([node("OneHot", "x depth values")], lambda n: {
+        "x": np.float32([0, 2, -1] * n), "depth": np.float32([5]), "values": np.float32([2, 5])}),
+    "pool indices": ([node("MaxPool", "x", "y at", pads=[1, 1, 1, 0], ceil_mode=1, **POOL)], on_images(channels=16)),
+    "pool columns": ([node("MaxPool", "x", "y at", storage_order=1, dilations=[1, 2], **POOL)], on_images(np.int8)),
+    "unpool": ([node("MaxPool", "x", "p at", **POOL), node("MaxUnpool", "p at", **POOL)],
+               lambda n: {"x": normal(n, 2, 2 * n + 1, 2 * n)}),
+    "col2im": ([node("Col2Im", "x image block", pads=[1, 0, 2, 1], strides=[1, 2], dilations=[2, 1])], lambda n: {
+        "x": normal(n, 12, (n + 1) * n), "image": ints(n, 2 * n), "block": ints(2, 3)}),
+    **{f"grid {rank} {corners}": ([node("AffineGrid", "x size", align_corners=corners)], lambda n, rank=rank: {
+        "x": normal(n, rank, rank + 1), "size": ints(n, 2, *range(n, n + rank))}) for rank, corners in [(2, 0), (3, 1)]},
+    "features": ([node("ArrayFeatureExtractor", "x at", domain="ai.onnx.ml")], lambda n: {
+        "x": normal(n + 4), "at": np.arange(n)[::-1, None].copy()}),
+}
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_one_plan_serves_a_stream_of_shapes(name):
+    nodes, feed = STREAMS[name]
+    feeds, outputs = [feed(n) for n in (4, 5, 6, 7, 9)], [name for one in nodes for name in one.output]
+    model = make_model(nodes, feeds[0], outputs, opset={"": 21}, dynamic=True)
+    assert check(model, *feeds, paths=COMPILED).report().compiles <= 2
+
+
 def test_a_fault_in_a_fused_kernel_names_its_node_and_spares_the_model():
     nodes = [node("Gather", "table at", "rows", name="lookup"), node("Div", "rows by", name="ratio")]
     feeds = {"at": ints(0, -3), "by": ints(1, -1)}

@@ -9,10 +9,11 @@ import numpy as np
 from ...consts import Const
 from ...dtypes import BOOL, FLOAT32, INT64
 from ...ops.common import axis_of
+from ...ops.composite import cast
 from ...ops.linalg import einsum_labels
-from ...ops.shape import broadcast_shapes
+from ...ops.shape import broadcast_shapes, flatten
 from ...registry import Context
-from ..symbols import product
+from ..symbols import Dim, product
 from ..tracer import Tracer, lowers
 from ..views import View
 from .matmul import FLOATS
@@ -24,10 +25,15 @@ _LONGEST_FRAME = 1024  # up to here a product with the Fourier matrix is about a
 @lowers("Einsum")
 def einsum(t: Tracer, *xs: View, equation: str) -> Any:
     inputs, output = einsum_labels(equation, [x.ndim for x in xs])
-    sizes = {label: size for x, labels in zip(xs, inputs) for label, size in zip(labels, x.shape)}
-    if xs[0].dtype not in FLOATS or any(len(set(labels)) < len(labels) or x.dtype != xs[0].dtype or x.shape != tuple(
-            map(sizes.get, labels)) for x, labels in zip(xs, inputs)):
+    if xs[0].dtype not in FLOATS or any(len(set(labels)) < len(labels) or x.dtype != xs[0].dtype
+                                        for x, labels in zip(xs, inputs)):
         return NotImplemented
+    sizes: dict[str, Dim] = {}
+    for x, labels in zip(xs, inputs):
+        for label, size in zip(labels, x.shape):
+            sizes[label], = broadcast_shapes([sizes.get(label, 1)], [size])
+    xs = tuple(x if x.shape == (shape := tuple(sizes[label] for label in labels)) else x.expand(shape)
+               for x, labels in zip(xs, inputs))
 
     def arranged(x: View, labels: list[str], *groups: list[str]) -> Any:
         """`x` summed over the labels that no group has, with the others in the groups' order."""
@@ -75,8 +81,9 @@ def stft(t: Tracer, signal: View, frame_step: Const[int], window: View | None = 
 @lowers("OneHot", since=11)
 def one_hot(t: Tracer, indices: View, depth: Const[int], values: View, *, axis: int = -1) -> Any:
     depth = int(depth) if isinstance(depth, float) else depth
-    if depth < 0 or values.shape != (2,) or indices.dtype.kind != "i":
+    if depth < 0 or values.shape != (2,):
         return NotImplemented
+    indices = indices if indices.dtype.kind == "i" else t.Cast(indices, to=7)
     axis = axis_of(axis, indices.ndim + 1)
     indices = indices.reshape((*indices.shape[:axis], 1, *indices.shape[axis:]))
     shape = broadcast_shapes(indices.shape, (depth, *(1,) * (indices.ndim - 1 - axis)))
@@ -103,3 +110,29 @@ def lrn(t: Tracer, x: View, *, size: int, alpha: float = 1e-4, beta: float = 0.7
     squares = t.Pad(t.Mul(x, x), [(size - 1) // 2, size // 2], None, [1])
     total = t.Sum(*(squares.narrow(1, start, x.shape[1]) for start in range(size)))
     return t.Div(x, t.Pow(t.Add(t.Mul(total, np.float32(alpha / size)), np.float32(bias)), np.float32(beta)))
+
+
+@lowers("Hardmax", since=13)
+def hardmax(t: Tracer, x: View, *, axis: int = -1) -> Any:
+    axis = axis_of(axis, x.ndim)
+    if x.shape[axis] == 0:
+        return x
+    return t.elementwise("{0} == {1}", x.dtype, t.positions(x.shape, axis), t.ArgMax(x, axis=axis))
+
+
+@lowers("Hardmax")
+def hardmax_from_axis_on(t: Tracer, x: View, *, axis: int = 1) -> Any:
+    return hardmax(t, flatten(x, axis=axis)).reshape(x.shape)
+
+
+@lowers("AffineGrid", since=20)
+def affine_grid(t: Tracer, theta: View, size: Const[list[int]], *, align_corners: int = 0) -> Any:
+    rank = len(size) - 2
+    if theta.dtype not in FLOATS or theta.shape != (size[0], rank, rank + 1) or any(n < 0 for n in size):
+        return NotImplemented
+    *slopes, grid = (theta.narrow(2, at, 1).reshape((size[0], *(1,) * rank, rank)) for at in range(rank + 1))
+    place = "2.0 * {0} / MAX({1} - 1, 1) - 1" if align_corners else "(2.0 * {0} + 1) / {1} - 1"
+    for at, (slope, count) in enumerate(zip(slopes, size[:1:-1])):
+        line = t.elementwise(place, FLOAT32, t.positions((count, *(1,) * (at + 1)), 0), t.positions((), start=count))
+        grid = t.elementwise("{0} * {1} + {2}", FLOAT32, slope, line, grid)
+    return cast(t, grid, theta.dtype)

@@ -79,6 +79,8 @@ _simple("HardSigmoid", {_FLOAT: "at_most(relu({0} * {alpha} + {beta}), 1)"}, alp
 _simple("LeakyRelu", {_FLOAT: "{0} < 0 ? {0} * {alpha} : {0}"}, alpha=0.01)
 _simple("ThresholdedRelu", {_FLOAT: "{0} > {alpha} ? {0} : 0"}, alpha=1)
 _simple("Elu", {_FLOAT: "{0} < 0 ? {alpha} * expm1_f(at_most({0}, 0)) : {0}"}, alpha=1)
+_simple("Celu", {_FLOAT: "{0} < 0 ? {alpha} * expm1_f(at_most({0} / {alpha}, 88)) : {0}"}, alpha=1)
+_simple("Shrink", {_FLOAT: "{0} < -{lambd} ? {0} + {bias} : {0} > {lambd} ? {0} - {bias} : 0"}, bias=0, lambd=0.5)
 
 
 @lowers("Selu", since=6)

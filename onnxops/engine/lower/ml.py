@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...dtypes import FLOAT32
+from ...dtypes import FLOAT32, INT64
 from ...graph import Graph, Node, Value, ValueInfo
 from ...ops.forest import LEAF, MEMBER, forest_of
 from ...ops.scores import ML
@@ -25,6 +25,14 @@ def scaler(t: Tracer, x: View, *, offset: list[float] | None = None, scale: list
     if x.dtype != FLOAT32 or any(values.ndim and values.shape != x.shape[-1:] for values in factors):
         return NotImplemented
     return t.Mul(t.Sub(x, factors[0]), factors[1])
+
+
+@lowers("ArrayFeatureExtractor", domain=ML)
+def array_feature_extractor(t: Tracer, x: View, indices: View) -> Any:
+    if not x.ndim or indices.dtype != INT64:
+        return NotImplemented
+    places = t.elementwise("{0} < 0 ? {1} : {0}", INT64, indices, t.positions((), start=x.shape[-1]))  # out of range
+    return t.Gather(x if x.ndim > 1 else x.reshape((1, x.size)), places.reshape([indices.size]), axis=-1)
 
 
 @lowers(*FINISH, domain=ML)

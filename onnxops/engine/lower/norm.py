@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ...dtypes import FLOAT32
+from ...dtypes import FLOAT32, is_float
 from ...ops.common import axes_of, axis_of
+from ...ops.composite import like, widen
 from ...ops.shape import flatten
 from ...registry import Context
 from ..native import Unit
@@ -36,6 +37,14 @@ def _along_rows(t: Tracer, name: str, x: View, axes: Sequence[int], **options: A
 
 @lowers("Softmax", "LogSoftmax", since=13)
 def softmax(t: Tracer, x: View, *, axis: int = -1, ctx: Context) -> Any:
+    if x.dtype == np.float64:
+        shifted = t.Sub(x, t.ReduceMax(x, [axis]))
+        if ctx.node.op == "Softmax":
+            return t.Div(weights := t.Exp(shifted), t.ReduceSum(weights, [axis]))
+        # The peaks' 1 is kept out of the sum, where it would swallow the small terms.
+        others = t.ReduceSum(t.elementwise("{0} == 0 ? 0 : __builtin_exp({0})", x.dtype, shifted), [axis])
+        peaks = t.ReduceSum(t.elementwise("{0} == 0", x.dtype, shifted), [axis])
+        return t.Sub(shifted, t.elementwise("__builtin_log1p({0} + ({1} - 1))", x.dtype, others, peaks))
     return _along_rows(t, "softmax", x, [axis_of(axis, x.ndim)], log=ctx.node.op == "LogSoftmax")
 
 
@@ -43,12 +52,19 @@ def softmax(t: Tracer, x: View, *, axis: int = -1, ctx: Context) -> Any:
 def softmax_from_axis_on(t: Tracer, x: View, *, axis: int = 1, ctx: Context) -> Any:
     if axis in (-1, x.ndim - 1):
         return softmax(t, x, ctx=ctx)
-    return softmax(t, flatten(x, axis=axis), ctx=ctx).reshape(x.shape) if x.dtype in FLOATS else NotImplemented
+    return softmax(t, flatten(x, axis=axis), ctx=ctx).reshape(x.shape) if is_float(x.dtype) else NotImplemented
+
+
+def _deviation(t: Tracer, centered: View, axes: list[int], epsilon: float) -> Any:
+    return t.Sqrt(t.Add(t.ReduceMean(t.Mul(centered, centered), axes), like(t, epsilon, centered)))
 
 
 @lowers("Normalize", domain="onnxops")
 def normalize(t: Tracer, x: View, *, axes: list[int], epsilon: float, center: int) -> Any:
     axes = axes_of(axes, x.ndim)
+    if x.dtype == np.float64 and axes:
+        x = t.Sub(x, t.ReduceMean(x, axes)) if center else x
+        return t.Div(x, _deviation(t, x, axes, epsilon))
     if x.dtype not in FLOATS or not x.axes or any(x.unit(axis) for axis in axes if axis in x.axes):
         return _along_rows(t, "normalize", x, axes, center=center, epsilon=float(epsilon))
     x, order, sizes = in_three(t, x, axes)  # such as an instance norm after a convolution: leave the layout alone
@@ -73,9 +89,15 @@ def _from_axis(x: View, axis: int) -> list[int]:
 @lowers("LayerNormalization")
 def layer_norm(t: Tracer, x: View, scale: View, bias: View | None = None, *, axis: int = -1, epsilon: float = 1e-5,
                stash_type: int = 1, ctx: Context) -> Any:
-    if any(ctx.node.outputs[1:]) or scale.dtype != x.dtype:
+    if scale.dtype != x.dtype:
         return NotImplemented
-    return _affine(t, normalize(t, x, axes=_from_axis(x, axis), epsilon=epsilon, center=1), scale, bias)
+    axes = _from_axis(x, axis)
+    y = _affine(t, normalize(t, x, axes=axes, epsilon=epsilon, center=1), scale, bias)
+    if y is NotImplemented or not any(ctx.node.outputs[1:]):
+        return y
+    mean = t.ReduceMean(wide := widen(t, x), axes)  # these cost nothing if they are named and never read
+    inverse_deviation = t.Reciprocal(_deviation(t, t.Sub(wide, mean), axes, epsilon))
+    return y, t.Cast(mean, to=stash_type), t.Cast(inverse_deviation, to=stash_type)
 
 
 @lowers("RMSNormalization")

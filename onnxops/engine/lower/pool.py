@@ -2,22 +2,26 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ...consts import Const
 from ...dtypes import FLOAT32, INT64
-from ...ops.window import Window, sliding_window
+from ...ops.composite import cast, widen
+from ...ops.window import Window, sliding_window, transposed_window
 from ...registry import Context
 from ..codegen import c_type
 from ..native import Unit
 from ..steps import Expr, Output, load
-from ..symbols import product, same
+from ..symbols import Dim, product, same
 from ..tracer import Tracer, lowers
-from ..views import View
+from ..views import View, row_major
 from .elementwise import number
 from .matmul import FLOATS
-from .windows import dims, has_image_rank, is_narrow, new_image, shifts, windows
+from .windows import MAX_SHIFTS, dims, has_image_rank, is_narrow, new_image, shifts, windows
 
 
 def _pool(t: Tracer, x: View, window: Window, sums: bool) -> View:
@@ -46,9 +50,60 @@ def _pool_by_axis(t: Tracer, x: View, window: Window, sums: bool) -> View:
 @lowers("MaxPool")
 def max_pool(t: Tracer, x: View, *, ctx: Context, storage_order: int = 0, kernel_shape: Any = None,
              **attrs: Any) -> Any:
-    if any(ctx.node.outputs[1:]) or not has_image_rank(x) or x.dtype not in (*FLOATS, np.int8, np.uint8):
+    if not has_image_rank(x) or x.dtype not in (*FLOATS, np.int8, np.uint8):
         return NotImplemented
-    return _pool(t, x, sliding_window(dims(x)[2:], kernel_shape, **attrs), sums=False)
+    window = sliding_window(dims(x)[2:], kernel_shape, **attrs)
+    if not any(ctx.node.outputs[1:]):
+        return _pool(t, x, window, sums=False)
+    if product(axis.kernel for axis in window) > MAX_SHIFTS:
+        return NotImplemented
+    peaks = _pool(t, x, window, sums=False)
+    order = [0, 1, *range(x.ndim - 1, 1, -1)] if storage_order else list(range(x.ndim))
+    places = _counted(t, x.permute(order).shape).permute(order)
+    axes, first = dict(enumerate(window, 2)), load(t.positions(peaks.shape, start=-1))
+    for value, place in reversed(list(zip(shifts(t, x, axes, 0), shifts(t, places, axes, -1)))):
+        first = Expr("({0} == {1} | {0} != {0}) & {2} >= 0 ? {2} : {3}", INT64,
+                     (load(value), load(peaks), load(place), first))
+    return peaks, t.map(first, t.new(peaks.shape, INT64))
+
+
+def _counted(t: Tracer, shape: Sequence[Dim]) -> View:
+    return replace(t.positions(shape), strides=row_major(shape))
+
+
+def _scattered(t: Tracer, x: View, places: View, shape: Sequence[Dim], reduction: str) -> Any:
+    """Zeros, with `x` at these flat `places`."""
+    zeros = t.literal(np.zeros((), x.dtype)).expand([product(shape)])
+    return t.ScatterElements(zeros, places.reshape([x.size]), x.reshape([x.size]), reduction=reduction).reshape(shape)
+
+
+@lowers("MaxUnpool", since=9)
+def max_unpool(t: Tracer, x: View, indices: View, output_shape: Const[list[int] | None] = None, *, kernel_shape: Any,
+               **attrs: Any) -> Any:
+    shape = output_shape or [*x.shape[:2], *(a.output for a in transposed_window(dims(x)[2:], kernel_shape, **attrs))]
+    if len(shape) != x.ndim or any(size < 0 for size in shape) or indices.shape != x.shape or indices.dtype != INT64:
+        return NotImplemented
+    places = t.elementwise("{0} < 0 ? {1} : {0}", INT64, indices, t.positions((), start=product(shape)))  # out of range
+    return _scattered(t, x, places, shape, "none")
+
+
+@lowers("Col2Im", since=18)
+def col2im(t: Tracer, x: View, image_shape: Const[list[int]], block_shape: Const[list[int]], **attrs: Any) -> Any:
+    block = list(map(int, block_shape))
+    window = sliding_window(image_shape, block, **attrs)
+    if x.dtype not in FLOATS or x.ndim != 3 or x.shape[1] % product(block) != 0 or any(n < 0 for n in image_shape) \
+            or x.shape[2] != product(axis.output for axis in window):
+        return NotImplemented
+    outer = x.shape[0], x.shape[1] // product(block)
+    shape = (*outer, *(axis.before + size + axis.after for size, axis in zip(image_shape, window)))
+    strides = row_major(shape)
+    places = replace(t.positions((*outer, *block, *(axis.output for axis in window))), strides=(
+        *strides[:2], *(axis.dilation * step for axis, step in zip(window, strides[2:])),
+        *(axis.stride * step for axis, step in zip(window, strides[2:]))))
+    image = _scattered(t, widen(t, x), places, shape, "add")
+    for at, (size, axis) in enumerate(zip(image_shape, window), 2):
+        image = image.narrow(at, axis.before, size)
+    return cast(t, image, x.dtype)
 
 
 @lowers("AveragePool")
