@@ -1,7 +1,7 @@
 """RNN, GRU and LSTM, against onnxruntime."""
 import numpy as np
 import pytest
-from support import by_onnxruntime, check_op, make_model, node, normal
+from support import by_onnxruntime, check, check_op, make_model, node, normal
 from tinygrad import Tensor
 
 import onnxops
@@ -60,3 +60,15 @@ def test_gradients_flow_through_every_step():
 def test_bad_values_are_named(lengths, attrs, cause):
     with pytest.raises(onnxops.NodeError, match=cause):
         check_op("RNN", normal(2, 2, 3), *weights("RNN", 1), np.int32(lengths), oracle=[], **attrs)
+
+
+@pytest.mark.parametrize(("direction", "activations"), [("forward", ["Tanh"]), ("reverse", ["Relu"]),
+                                                        ("bidirectional", ["Tanh", "Tanh"])])
+def test_a_plain_rnn_compiles_once_for_all_lengths(direction, activations):
+    ways = len(activations)
+    weights = {"w": normal(ways, 19, 3), "r": normal(ways, 19, 19) / 8, "b": normal(ways, 38)}
+    feeds = [{"x": normal(steps, batch, 3), "lengths": np.arange(batch, dtype=np.int32) % steps + 1,
+              "h": normal(ways, batch, 19)} for steps, batch in [(4, 2), (1, 1), (9, 30)]]
+    rnn = node("RNN", "x w r b lengths h", "y last", hidden_size=19, direction=direction, activations=activations)
+    run = check(make_model([rnn], feeds[0], ["y", "last"], weights, dynamic=True), *feeds, paths=["compiled"])
+    assert run.report().compiles == 1

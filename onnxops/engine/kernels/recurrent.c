@@ -1,7 +1,7 @@
-/* The steps of an LSTM or a GRU, once the inputs' part of the gates is known. */
+/* The steps of an LSTM, a GRU or a plain RNN, once the inputs' part of the gates is known. */
 #include "gemm.h"
 
-enum { LSTM, GRU_RESET_AFTER, GRU_RESET_BEFORE };
+enum { LSTM, GRU_RESET_AFTER, GRU_RESET_BEFORE, RNN_TANH, RNN_RELU };
 typedef struct {
   i64 kind, steps, batch, hidden, ways, reverse;
   const float *given;       /* [steps][batch][ways][gates * hidden], with the biases */
@@ -32,7 +32,8 @@ static void recall(Recall job, Team *team) {
 }
 
 static void run_rows(const Recurrent *p, i64 way, i64 first, i64 rows, Team *team) {
-  const i64 n = p->hidden, width = (p->kind == LSTM ? 4 : 3) * n, recalled = p->kind == LSTM ? 4 * n : 2 * n;
+  const int gru = p->kind == GRU_RESET_AFTER || p->kind == GRU_RESET_BEFORE;
+  const i64 n = p->hidden, width = (p->kind == LSTM ? 4 : gru ? 3 : 1) * n, recalled = gru ? 2 * n : width;
   const weight *r = p->r + way * CEIL_DIV(recalled, NR) * NR * n;
   float *hs = p->h + (way * p->batch + first) * n, *cs = p->c + (way * p->batch + first) * n;
   float *sums = p->sums + (way * p->batch + first) * width;
@@ -40,7 +41,7 @@ static void run_rows(const Recurrent *p, i64 way, i64 first, i64 rows, Team *tea
     i64 time = way || p->reverse ? p->steps - 1 - step : step, at = (time * p->batch + first) * p->ways + way;
     const float *given = p->given + at * width;
     recall((Recall){hs, rows, n, r, recalled, .out = {sums, width, 0, given, p->ways * width}}, team);
-    if (p->kind != LSTM) {
+    if (gru) {
       int before = p->kind == GRU_RESET_BEFORE;
       for (i64 i = 0; i < rows; i++) {
         EACH_LONG(j, 2 * n, sums[i * width + j] = sigmoid_f(sums[i * width + j]);)
@@ -57,6 +58,10 @@ static void run_rows(const Recurrent *p, i64 way, i64 first, i64 rows, Team *tea
         EACH_LONG(j, 3 * n, sum[j] = sigmoid_f(sum[j]);)
         EACH_LONG(j, n, c[j] = sum[2 * n + j] * c[j] + sum[j] * tanh_f(sum[3 * n + j]);)
         EACH_LONG(j, n, y[j] = h[j] = sum[n + j] * tanh_f(c[j]);)
+      } else if (p->kind == RNN_TANH) {
+        EACH_LONG(j, n, y[j] = h[j] = tanh_f(sum[j]);)
+      } else if (p->kind == RNN_RELU) {
+        VECTORIZE for (i64 j = 0; j < n; j++) y[j] = h[j] = relu(sum[j]);
       } else {
         const float *input = given + i * p->ways * width + 2 * n;
         VECTORIZE for (i64 j = 0; j < n; j++) {

@@ -1,4 +1,4 @@
-"""LSTM and GRU with their usual activations: one product for all the inputs, then one kernel for all the steps."""
+"""LSTM, GRU and RNN with their usual activations: one product for all the inputs, then one kernel for all steps."""
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -11,7 +11,8 @@ from ..tracer import Tracer, lowers
 from ..views import View
 from .matmul import FLOATS, pack
 
-_LSTM, _GRU_RESET_AFTER, _GRU_RESET_BEFORE = range(3)  # as in recurrent.c
+_LSTM, _GRU_RESET_AFTER, _GRU_RESET_BEFORE, _RNN_TANH, _RNN_RELU = range(5)  # as in recurrent.c
+_GATES = {_LSTM: 4, _GRU_RESET_AFTER: 3, _GRU_RESET_BEFORE: 3, _RNN_TANH: 1, _RNN_RELU: 1}
 
 
 @lowers("LSTM")
@@ -35,6 +36,17 @@ def gru(t: Tracer, x: View, w: View, r: View, bias: View | None = None, lengths:
     return results if results is NotImplemented else results[:2]
 
 
+@lowers("RNN")
+def rnn(t: Tracer, x: View, w: View, r: View, bias: View | None = None, lengths: View | None = None,
+        initial_h: View | None = None, *, hidden_size: int | None = None, direction: str = "forward", layout: int = 0,
+        activations: Sequence[str] = ()) -> Any:
+    if not any(_usual(activations, [name], direction) for name in ("tanh", "relu")):
+        return NotImplemented
+    kind = _RNN_TANH if _usual(activations, ["tanh"], direction) else _RNN_RELU
+    results = _recurrent(t, kind, x, w, r, bias, lengths, [initial_h, None], hidden_size, direction, layout)
+    return results if results is NotImplemented else results[:2]
+
+
 def _usual(names: Sequence[str], defaults: list[str], direction: str) -> bool:
     return not names or [name.lower() for name in names] == defaults * (1 + (direction == "bidirectional"))
 
@@ -47,7 +59,7 @@ def _recurrent(t: Tracer, kind: int, x: View, w: View, r: View, bias: View | Non
     if layout:
         x, initial = x.move(0, 1), [state and state.move(0, 1) for state in initial]
     (steps, batch, features), hidden = x.shape, hidden_size or r.shape[-1]
-    width = (4 if kind == _LSTM else 3) * hidden
+    width = _GATES[kind] * hidden
     expected = [(w, (ways, width, features)), (r, (ways, width, hidden)), (bias, (ways, 2 * width)),
                 *((state, (ways, batch, hidden)) for state in initial)]
     if not hidden or any(given and (given.shape != shape or given.dtype != x.dtype) for given, shape in expected) \
@@ -65,7 +77,7 @@ def _recurrent(t: Tracer, kind: int, x: View, w: View, r: View, bias: View | Non
             new_bias = t.dense(part(recalled, 2 * hidden, width))
             recalled = t.Pad(part(recalled, 0, 2 * hidden), [0, 0, 0, hidden])
         given = t.Add(t.Cast(given, to=1), t.Reshape(t.Add(part(bias, 0, width), recalled), [-1]))
-    gates = [r] if kind == _LSTM else [part(r, 0, 2 * hidden), part(r, 2 * hidden, width)]
+    gates = [r] if _GATES[kind] != 3 else [part(r, 0, 2 * hidden), part(r, 2 * hidden, width)]
     packed, units = zip(*(pack(t, t.Transpose(weights, perm=[0, 2, 1]), "recurrent") for weights in gates))
     zero = t.literal(np.zeros((), x.dtype)).expand((ways, batch, hidden))
     h, c = (t.map(load((state or zero).expand(zero.shape)), t.new(zero.shape, x.dtype)) for state in initial)
