@@ -12,7 +12,7 @@ from .graph import Definition, Value
 from .model import Model, restore, share, start_engine
 from .options import Ops, Options
 from .registry import Operators
-from .source import Source, resolve
+from .source import Source, cache_root, resolve
 from .store import folder
 from .store.cache import Entry, read_definition
 
@@ -23,7 +23,7 @@ def load(source: Any, *, device: str | None = None, threads: int | None = None, 
          precision: str | None = None, ops: Ops | None = None, cache: Folder = None, seed: int | None = None) -> Model:
     """Loads an ONNX model from a path, a URL, an hf:// address, bytes, a binary file or a ModelProto."""
     options = Options(device, threads, jit, precision, ops, cache, seed)
-    operators, root = Operators(ops), folder.folder(cache)
+    operators, root = Operators(ops), cache_root(cache)
     local = resolve(source, root)
 
     def read(source: Source) -> Definition:

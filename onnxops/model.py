@@ -21,7 +21,8 @@ from .graph import Definition, Value, ValueInfo
 from .options import Options, debug_level, may_debug, setting
 from .paths import Version, layout
 from .registry import Operators
-from .store import folder, memory
+from .source import cache_root
+from .store import memory
 from .store.cache import Entry, Units
 from .weights import Weights
 
@@ -264,7 +265,7 @@ class Model:
 
 def share(definition: Definition, operators: Operators, options: Options) -> Shared:
     """The weights are left out, so that they can be freed."""
-    root = folder.folder(options.cache)
+    root = cache_root(options.cache)
     return Shared(replace(definition, weights={}), operators, options.precision, root or False,
                   binaries=Units(root) if root else {})
 

@@ -1,4 +1,4 @@
-"""Where a model comes from: a path, bytes, a file, a ModelProto, a URL or the Hugging Face Hub."""
+"""Where a model comes from (a path, bytes, a file, a ModelProto, a URL or the Hugging Face Hub), and the cache."""
 from __future__ import annotations
 
 import hashlib
@@ -7,6 +7,7 @@ import os
 import posixpath
 import re
 import stat
+import sys
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -50,6 +51,18 @@ class Source:
         if self.downloaded and self.path:
             with suppress(OSError):
                 self.path.unlink()
+
+
+def cache_root(cache: Any = None) -> Path | None:
+    """The folder that `load`'s `cache` stands for, or None if there is to be no cache."""
+    chosen = os.environ.get("ONNXOPS_CACHE") if cache is None or cache is True else cache
+    if chosen is False or chosen == "0":
+        return None
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    path = Path(os.path.expanduser(chosen or Path(os.environ.get("XDG_CACHE_HOME") or usual, "onnxops")))
+    with suppress(OSError):  # the working folder may be gone
+        return path.absolute()
+    return None
 
 
 def resolve(source: Any, cache_folder: Path | None = None) -> Source:

@@ -13,6 +13,7 @@ from serving import assert_answers, expected, layer, python, resident, weights
 from support import assert_same, make_model, node, normal
 
 import onnxops
+from onnxops.source import cache_root
 from onnxops.store import cache, container, folder, identity
 
 START = """
@@ -153,7 +154,7 @@ def test_no_cache_writes_nothing(root, monkeypatch):
     monkeypatch.setenv("ONNXOPS_CACHE", "0")
     assert compiles(layer(), None) == 1 and not root.exists()
     monkeypatch.delenv("ONNXOPS_CACHE")
-    assert folder.folder() == root / "onnxops"
+    assert cache_root() == root / "onnxops"
 
 
 def test_the_least_recently_used_model_goes(root, monkeypatch):

@@ -112,7 +112,8 @@ STREAMS = {
     "col2im": ([node("Col2Im", "x image block", pads=[1, 0, 2, 1], strides=[1, 2], dilations=[2, 1])], lambda n: {
         "x": normal(n, 12, (n + 1) * n), "image": ints(n, 2 * n), "block": ints(2, 3)}),
     **{f"grid {rank} {corners}": ([node("AffineGrid", "x size", align_corners=corners)], lambda n, rank=rank: {
-        "x": normal(n, rank, rank + 1), "size": ints(n, 2, *range(n, n + rank))}) for rank, corners in [(2, 0), (3, 1)]},
+        "x": normal(n, rank, rank + 1), "size": ints(n, 2, *range(n, n + rank))})
+       for rank, corners in [(2, 0), (3, 1)]},
     "features": ([node("ArrayFeatureExtractor", "x at", domain="ai.onnx.ml")], lambda n: {
         "x": normal(n + 4), "at": np.arange(n)[::-1, None].copy()}),
 }

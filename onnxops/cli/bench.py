@@ -15,8 +15,7 @@ from ..errors import InputError, OnnxError, printable
 from ..graph import Value
 from ..options import Options
 from ..parse import parse
-from ..source import resolve
-from ..store.folder import folder as cache_folder
+from ..source import cache_root, resolve
 from . import FAILED, OK, explain
 from .arguments import add_running, add_source, load_data, load_model, whole
 from .bench_rounds import Contestant, Job, turns
@@ -121,7 +120,7 @@ def _start(variant: _Variant, args: argparse.Namespace, stack: ExitStack, advanc
         with load_model(own) as model:
             data, file = load_data(own, model._definition), None
     else:
-        local = resolve(source, cache_folder(None))
+        local = resolve(source, cache_root())
         data, file = load_data(own, parse(local, lambda *key: key[2] > 0, read_weights=False)), local.path
         if not file:  # a download that no cache keeps
             file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.onnx")

@@ -12,8 +12,7 @@ from .. import ops as ops  # importing them registers them
 from ..graph import Definition, ValueInfo
 from ..parse import parse
 from ..registry import Operators
-from ..source import resolve
-from ..store import folder
+from ..source import cache_root, resolve
 from . import OK, arguments, output
 
 
@@ -23,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     operators = Operators()
-    definition = parse(resolve(datasets.model_in(args.source), folder.folder()),
+    definition = parse(resolve(datasets.model_in(args.source), cache_root()),
                        lambda *key: operators.find(*key) is not None, read_weights=False)
     facts = _facts(definition, operators)
     if args.json:

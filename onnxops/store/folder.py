@@ -1,10 +1,9 @@
-"""The cache folder: where it is, how large, and what leaves it. Any failure in it costs only time."""
+"""The cache folder: how large it is, and what leaves it. Any failure in it costs only time."""
 from __future__ import annotations
 
 import os
 import re
 import shutil
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..options import setting
+from ..source import cache_root
 from . import codec
 from .container import Reader, Writer, replace_file
 
@@ -25,18 +25,6 @@ _OURS = {"compiled": r"[0-9a-f]{32}\.(files|model|code|pack|unit|part)|swept", "
 _unswept: Counter[Path] = Counter()  # bytes that this process has written
 
 
-def folder(cache: Any = None) -> Path | None:
-    """The folder that `load`'s `cache` stands for, or None if there is to be no cache."""
-    chosen = os.environ.get("ONNXOPS_CACHE") if cache is None or cache is True else cache
-    if chosen is False or chosen == "0":
-        return None
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    path = Path(os.path.expanduser(chosen or Path(os.environ.get("XDG_CACHE_HOME") or usual, "onnxops")))
-    with suppress(OSError):  # the working folder may be gone
-        return path.absolute()
-    return None
-
-
 def limit() -> int:
     megabytes = setting("ONNXOPS_CACHE_MB")
     return (DEFAULT_MEGABYTES if megabytes is None else megabytes) * 10**6
@@ -44,12 +32,12 @@ def limit() -> int:
 
 def size(cache: Any = None) -> int:
     """The bytes in the cache."""
-    return sum(status.st_size for _, status in _files(folder(cache)))
+    return sum(status.st_size for _, status in _files(cache_root(cache)))
 
 
 def clear(cache: Any = None) -> int:
     """Removes our files and no others, and returns their bytes. Models that are running are not affected."""
-    root = folder(cache)
+    root = cache_root(cache)
     freed = sum(_remove(path) * status.st_size for path, status in list(_files(root)))
     for pattern in (*_OURS, "downloads"):
         for path in root.glob(pattern) if root else ():

@@ -8,7 +8,6 @@ import os
 import pickle
 import re
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -28,6 +27,7 @@ from tinygrad.uop.ops import Ops, UOp
 from .. import dtypes
 from ..compiler import ADVICE, clang
 from ..errors import OnnxError
+from ..source import cache_root
 from .locking import IN_SESSION, in_session, state
 
 _FLAGS = ("-x", "c", "-O2", "-fPIC", "-ffreestanding", "-fno-math-errno", "-nostdlib", "-fno-ident")
@@ -105,21 +105,13 @@ def _fingerprint(command: tuple[str, ...]) -> bytes:
     return hashlib.sha256(ours + tinygrads + (_run((*command, "-E", "-dM")) if command else b"")).digest()
 
 
-def _folder() -> Path | None:
-    chosen = os.environ.get("ONNXOPS_CACHE") if state.cache in (None, True) else state.cache
-    if chosen is False or chosen == "0":
-        return None
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual)
-    return Path(chosen or Path(home, "onnxops"), "tinygrad")  # type: ignore[arg-type]
-
-
 def _lower_with_cache(ast: UOp, renderer: Renderer) -> UOp:
     """Lowering a kernel takes longer than compiling it, so the disk keeps the outcome of both."""
-    if not isinstance(renderer, ClangRenderer) or ast.op is not Ops.SINK or not (folder := _folder()):
+    if not isinstance(renderer, ClangRenderer) or ast.op is not Ops.SINK or not (root := cache_root(state.cache)):
         return _lower(ast, renderer)
     command = _command(renderer.compiler) if isinstance(renderer.compiler, ClangCompiler) else ()
     key = hashlib.sha256(_fingerprint(command) + repr((codegen.to_program_key(ast, renderer), ast.tag)).encode())
+    folder = root / "tinygrad"
     path = folder / key.hexdigest()[:_SLOT_DIGITS]
     with contextlib.suppress(OSError):
         stored = path.read_bytes()

@@ -14,8 +14,7 @@ from ..graph import Definition, Value
 from ..inputs import check_inputs
 from ..loading import load
 from ..model import Model
-from ..source import Source, resolve
-from ..store import folder as cache
+from ..source import Source, cache_root, resolve
 from . import protos
 from .blame import Finding, Labels, Search
 from .hazards import walk_through
@@ -41,7 +40,7 @@ class Validator:
         if against is not None and against not in ORACLES:
             raise InputError(f"against must be one of {', '.join(map(repr, ORACLES))}, got {against!r}")
         self._folder, self._against, self._options = source, against, options
-        self._source = resolve(datasets.model_in(source), cache.folder(options.get("cache")))
+        self._source = resolve(datasets.model_in(source), cache_root(options.get("cache")))
         self.model = load(self._source, **options)
         written = self._load(precision=None) if options.get("precision") == "float32" else self.model
         self._cutter = Cutter(self.model, written._definition)
