@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 from batches import INF, NAN, case, check_cases, check_refused, floats
 from onnx import TensorProto as Types
-from support import check, ints, make_model, node
+from support import DEVICE, assert_same, check, ints, make_model, node
+from tinygrad import Tensor
+
+import onnxops
 
 
 def check_nodes(nodes, x, want, **weights):
@@ -93,3 +96,20 @@ def test_functions_hold_at_the_extremes():
 def test_results_have_the_types_of_the_spec():
     big = ints(2**53 + 1, 2**40)
     check_cases([case("ArgMin", big), case("Div", big, ints(1)), case("ReduceSum", big, want=ints(big.sum()))])
+
+
+@pytest.mark.parametrize(("op", "inputs", "x", "want"), [
+    ("Softmax", "x", floats(-INF, -INF), floats(0, 0)), ("ReduceMax", "x", floats(1, NAN), floats(0)),
+    ("Acosh", "x", floats(0, 1), floats(0, 0)), ("Pow", "x half", floats(-1, 1), floats(0, 1))])
+def test_a_nan_that_an_op_makes_is_seen_by_the_next(op, inputs, x, want):
+    """PyTorch's attention zeroes its fully masked rows in this way."""
+    model = make_model([node(op, inputs, "made"), node("IsNaN", "made", "bad"), node("Where", "bad zero made")],
+                       {"x": x}, weights={"half": np.float32(0.5), "zero": np.float32(0)})
+    run = check(model, {"x": x}, oracle=[want])
+    assert_same((run({"x": Tensor(x, device=DEVICE or "CPU")})["y"] * 2).numpy(), want * 2)
+
+
+def test_a_constant_nan_differs_from_itself():
+    model = make_model([node("Neg", "x", "made"), node("IsNaN", "made")], {"x": floats(1, -1)})
+    run = onnxops.load(model, jit=False, device=DEVICE, ops={"Neg": lambda x: (x < 0).where(NAN, x)})
+    assert run.arrays([floats(1, -1)])["y"].tolist() == [False, True]

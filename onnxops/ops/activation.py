@@ -135,7 +135,8 @@ def swiglu(gate: Tensor, x: Tensor, *, alpha: float = 1.0) -> Tensor:
 def softmax(x: Tensor, axis: int) -> Tensor:
     peak = x.max(axis, keepdim=True).detach()
     weights = (x - peak).exp()
-    return peak.isfinite().where(weights / total(weights, (axis % x.ndim,)), math.nan)  # tinygrad makes w / w into 1
+    shares = weights / total(weights, (axis % x.ndim,))
+    return peak.isfinite().where(shares, special.nan_for(x))  # tinygrad makes w / w into 1
 
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:

@@ -40,7 +40,9 @@ def total(x: Tensor, axes: Axes, longest: int = 4096) -> Tensor:
 
 
 def _with_nan(x: Tensor, axes: Axes, result: Tensor) -> Tensor:
-    return x.isnan().any(axes, keepdim=True).where(math.nan, result) if x.is_floating_point() else result
+    if not x.is_floating_point():
+        return result
+    return x.isnan().any(axes, keepdim=True).where(special.nan_for(result), result)
 
 
 def largest(x: Tensor, axes: Axes) -> Tensor:

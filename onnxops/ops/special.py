@@ -25,6 +25,11 @@ def opaque(x: Tensor) -> Tensor:
     return x.isnan().where(-x, x)
 
 
+def nan_for(x: Tensor) -> Tensor:
+    """A NaN in memory. tinygrad takes a constant one to equal itself, which hides it from a later `isnan`."""
+    return beside(x, math.nan, dtype_of(x))  # type: ignore[no-any-return]
+
+
 def divide(a: Tensor, b: Tensor | float) -> Tensor:
     """A correctly rounded quotient. tinygrad multiplies by a constant's reciprocal, and merges two divisions."""
     if not isinstance(b, Tensor):
@@ -123,7 +128,7 @@ def asinh(x: Tensor) -> Tensor:
 
 
 def acosh(x: Tensor) -> Tensor:
-    excess = (x < 1).where(math.nan, x - 1)
+    excess = (x < 1).where(nan_for(x), x - 1)
     return _by_size(excess, _HUGE, lambda t: log1p(t + (t * (t + 2)).sqrt()), lambda t: (t + 1).log() + _LN2)
 
 
@@ -219,7 +224,7 @@ def power(x: Tensor, y: Tensor) -> Tensor:
 
     size = small.where(1, absolute(x))
     general = y.eq(0.5).where(size.sqrt(), (size.eq(1) & ~y.isfinite()).where(1, (y * size.log2()).exp2()))
-    negated = whole.where(is_odd(y).where(-general, general), x.isfinite().where(math.nan, general))
+    negated = whole.where(is_odd(y).where(-general, general), x.isfinite().where(nan_for(general), general))
 
     fixed = y.eq(0.5).where(y, count)  # the exact results do not depend on y, so a factor of 1 carries its gradient
     one = 1 + (fixed - fixed.detach()) * (x.isfinite() & x.ne(0)).where(fold(x), 1).log()

@@ -3,6 +3,7 @@ their order. A cast to float16 always rounds, and OpenCL divides where it would 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from tinygrad import dtypes
 from tinygrad.codegen.late.coalesce import pm_simplify_add_image
 from tinygrad.dtype import Invalid
 from tinygrad.renderer.cstyle import ClangRenderer, CStyleLanguage, OpenCLRenderer
+from tinygrad.uop import ops
 from tinygrad.uop.ops import Ops, PatternMatcher, UOp, UPat
 from tinygrad.uop.symbolic import sym
 
@@ -66,4 +68,7 @@ def _spellings(language: type[CStyleLanguage]) -> Iterator[Override]:
 
 
 _rewrite = PatternMatcher.rewrite
-IN_SESSION.extend([(PatternMatcher, "rewrite", _rewrite_exactly), *_spellings(CStyleLanguage)])
+# tinygrad's constants are floats whose NaN equals itself, also when it folds a comparison.
+_FOLDING = ops.python_alu | {Ops.CMPNE: lambda x, y: x != y or isinstance(x, float) and math.isnan(x)}
+IN_SESSION.extend([(PatternMatcher, "rewrite", _rewrite_exactly), (ops, "python_alu", _FOLDING),
+                   *_spellings(CStyleLanguage)])
