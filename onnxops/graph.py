@@ -16,6 +16,7 @@ from .errors import NodeError, printable
 
 # What flows along an edge: a Tensor, a numpy array, a list (sequence), a dict (map) or None (empty optional).
 Value = Any
+NEWEST = 1 << 30  # the opset of nodes that onnxops adds; a user's op never replaces one
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import numpy as np
 
 from .consts import Const, Converter, converter
 from .errors import InputError, ModelError, UnsupportedError, printable
-from .graph import Graph, Node, Value
+from .graph import NEWEST, Graph, Node, Value
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 SMALL = 64  # a shape-like value has at most this many elements
@@ -134,7 +134,7 @@ class Operators:
         if (domain, name, version) not in self._found:
             tables = [table.get((domain, name), {}) for table in (TENSOR_FORMS, HOST_FORMS)]
             tensor, host = (t.get(max((since for since in t if since <= version), default=-1)) for t in tables)
-            custom = self._custom.get((domain, name)) or self._custom.get(("*", name))
+            custom = version != NEWEST and (self._custom.get((domain, name)) or self._custom.get(("*", name)))
             self._found[domain, name, version] = custom or (Op(tensor, host) if tensor or host else None)
         return self._found[domain, name, version]
 

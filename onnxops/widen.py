@@ -8,11 +8,10 @@ import numpy as np
 
 from .dtypes import BY_CODE, FLOAT32, HALVES
 from .errors import UnsupportedError
-from .graph import Definition, Graph, Node, ValueInfo
+from .graph import NEWEST, Definition, Graph, Node, ValueInfo
 
 _CODES = {dtype: code for code, dtype in BY_CODE.items()}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")
-_CAST_OPSET = 21
 
 
 def widen(definition: Definition) -> Definition:
@@ -37,7 +36,7 @@ def widen(definition: Definition) -> Definition:
     wide = {name: name + suffix for name in (*sources, *results)}
 
     def cast(source: str, result: str, dtype: Any) -> Node:
-        return Node("Cast", (source,), (result,), {"to": _CODES[dtype]}, version=_CAST_OPSET)
+        return Node("Cast", (source,), (result,), {"to": _CODES[dtype]}, version=NEWEST)
 
     nodes = (*(cast(name, wide[name], FLOAT32) for name in sources if name in graph.last_use),
              *(_node(node, wide) for node in graph.nodes),

@@ -249,3 +249,14 @@ def test_a_long_compile_shows_progress_only_on_a_terminal(terminal, monkeypatch)
     monkeypatch.setenv("TERM", "xterm")
     onnxops.load(layer(), ops={"Relu": slow}).compile([normal(3, 8)])
     assert re.search("Compiling the model", sys.stderr.getvalue()) if terminal else not sys.stderr.getvalue()
+
+
+@both_paths
+def test_a_users_op_leaves_alone_the_nodes_that_onnxops_adds(jit):
+    x = normal(3, dtype=np.float16)
+    branches = {key: helper.make_graph([node(op, "x", "r")], key, [], [onnx.ValueInfoProto(name="r")])
+                for key, op in (("then_branch", "Neg"), ("else_branch", "Abs"))}
+    model = make_model([node("If", "c", **branches)], {"x": x, "c": np.array(True)})
+    run = onnxops.load(model, jit=jit, precision="float32",
+                       ops={"Identity": lambda x: x + 1, "Cast": lambda x, *, to: x + 1})
+    assert_same(run.arrays([x, True])["y"].astype(x.dtype), -x)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ..fuse import fuse
-from ..graph import Definition, Graph, Node, Value, ValueInfo
+from ..graph import NEWEST, Definition, Graph, Node, Value, ValueInfo
 from ..registry import Operators
 from . import lower as lower  # importing them registers them
 from .assemble import Assembler
@@ -123,7 +123,7 @@ def _trace(t: Tracer) -> tuple[dict[str, Value], list[Node], list[Node], int]:
             postponed.update(node.outputs if isinstance(obstacle, NeedsValue) else ())
             continue
         if results and isinstance(branch := results[0], Graph):  # it stands for the node from here on
-            links = [Node("Identity", (info.name,), (name,), name=node.label, place=node.place)
+            links = [Node("Identity", (info.name,), (name,), version=NEWEST, name=node.label, place=node.place)
                      for info, name in zip(branch.outputs, node.outputs) if name]
             pending.extendleft(reversed([*branch.nodes, *links]))
             count += 1 - len(links)

@@ -16,8 +16,7 @@ import numpy as np
 
 from .. import dtypes
 from ..errors import OnnxError
-from ..graph import Graph, Node, Value
-from ..ops.composite import NEWEST
+from ..graph import NEWEST, Graph, Node, Value
 from ..ops.shape import VIEWS
 from ..registry import SMALL, Context, Form, Op, Operators
 from . import generic, integers

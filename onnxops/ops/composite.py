@@ -14,11 +14,10 @@ import numpy as np
 from tinygrad import Tensor
 
 from .. import dtypes, tiny
-from ..graph import Node, Value
+from ..graph import NEWEST, Node, Value
 from ..registry import Context, Form, Operators, op
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-NEWEST = 1 << 30  # an opset
 # These read an element many times, and tinygrad would compute it anew each time, in a kernel that is slow to compile.
 _REREADING = ("Gather", "MatMul", "Softmax")
 

@@ -12,7 +12,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTen
 
 from .. import limits
 from ..errors import ModelError, printable
-from ..graph import Graph, Node, ValueInfo
+from ..graph import NEWEST, Graph, Node, ValueInfo
 from .files import Files
 from .functions import HasOp, Key, OwnFunctions, key_of, standard_body
 from .order import defined_names, initializer_names, running_order
@@ -152,8 +152,8 @@ class Builder:
             if not (name := scope.look_up(formal, f"an output of {scope.place}")):
                 raise ModelError(f"{call} asks for an output that is an omitted input")
             if name != actual:  # the function hands back an input, or one value twice
-                copy = Node("Identity", (name,), (actual,), version=onnx.defs.onnx_opset_version(), place=scope.place)
-                self._types.pending.append((copy, {}))
+                copy = Node("Identity", (name,), (actual,), version=NEWEST, place=scope.place)
+                self._types.pending.append((replace(copy, version=onnx.defs.onnx_opset_version()), {}))
                 yield copy
 
     def _attribute(self, node: Node, key: str, attribute: AttributeProto, home: Scope, scope: Scope) -> Any:
