@@ -120,6 +120,11 @@ class Definition:
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
 
+def has_odd_bools(array: np.ndarray) -> bool:
+    """Whether a True is stored as more than 1, as in Pillow's 1-bit images. Kernels count on 0 or 1."""
+    return bool(np.asarray(array).view(np.uint8).max(initial=0) > 1)
+
+
 def describe(value: Value) -> str:
     """A value's type and shape, such as `float32[2, 3]`."""
     if isinstance(value, list | dict):

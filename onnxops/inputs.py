@@ -10,7 +10,7 @@ import numpy as np
 
 from . import dtypes
 from .errors import InputError, printable
-from .graph import Definition, Value, ValueInfo, describe
+from .graph import Definition, Value, ValueInfo, describe, has_odd_bools
 
 
 class _Mismatch(Exception):
@@ -101,6 +101,8 @@ def _convert(info: ValueInfo, value: Any, keep_tensors: bool) -> Value:
     _check_shape(info, array)
     if array.dtype != info.dtype or array.dtype.hasobject:
         array = _cast(array, _own_dtype(array) if info.dtype is None else info.dtype)
+    if array.dtype == dtypes.BOOL and has_odd_bools(array):
+        array = np.asarray(array.view(np.uint8) != 0)
     return array if array.flags.c_contiguous and array.flags.aligned else np.array(array, order="C")
 
 

@@ -12,7 +12,7 @@ from . import forking
 from .engine.engine import Call, Engine, detached
 from .engine.replay import Bound
 from .errors import InputError
-from .graph import Graph, Value, ValueInfo
+from .graph import Graph, Value, ValueInfo, has_odd_bools
 from .options import output_names, setting
 from .weights import Weights
 
@@ -134,12 +134,14 @@ def _is_ready(info: ValueInfo, value: Any) -> bool:
         return False
     fits = info.shape is None or len(info.shape) == value.ndim and all(
         type(want) is not int or want == got for want, got in zip(info.shape, value.shape))
-    return fits and value.dtype == info.dtype and value.flags.c_contiguous and value.flags.aligned
+    return fits and value.dtype == info.dtype and value.flags.c_contiguous and value.flags.aligned \
+        and not (value.dtype.kind == "b" and has_odd_bools(value))
 
 
 def layout(inputs: dict[str, Any]) -> tuple[Any, ...] | None:
     """All that the checks and a plan look at, of arrays. The flags say whether one is contiguous and aligned."""
     try:
-        return tuple([(name, type(a), a.shape, a.dtype, a.flags.num) for name, a in inputs.items()])
+        return tuple([(name, type(a), a.shape, a.dtype, a.flags.num, a.dtype.kind == "b" and has_odd_bools(a))
+                      for name, a in inputs.items()])
     except AttributeError:
         return None

@@ -143,3 +143,12 @@ def test_tensors_follow_the_same_rules():
     step(Tensor([1, 2], device="CPU"))
     with pytest.raises(InputError, match="cast it yourself"):
         step(Tensor([1, 2], device="CPU"))
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_any_byte_but_zero_is_true(path):
+    plain, odd = np.array([True, False, True]), np.uint8([255, 0, 2]).view(bool)
+    model = make_model([node("Not", "x"), node("Cast", "x", "z", to=TensorProto.FLOAT)], {"x": plain}, "yz")
+    run = onnxops.load(model, jit=PATHS[path])
+    for x in (odd, plain, plain, plain, odd, odd, odd):
+        assert_same(list(run.arrays({"x": x}).values()), [~plain, plain.astype(np.float32)])
