@@ -1,7 +1,7 @@
 """Pooling over windows and regions."""
 import numpy as np
 import pytest
-from support import check_op, ints, normal
+from support import check, check_op, ints, make_model, node, normal
 
 import onnxops
 
@@ -61,6 +61,13 @@ def test_global_lp_pool_takes_a_fractional_p_in_opset_1():
 def test_empty_batch():
     check_op("MaxPool", normal(0, 2, 5), kernel_shape=[2], outputs=2, oracle=[normal(0, 2, 4), ints().reshape(0, 2, 4)])
     check_op("AveragePool", normal(0, 2, 5), kernel_shape=[2], oracle=[normal(0, 2, 4)])
+
+
+@pytest.mark.parametrize("channels", [3, 20])
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])
+def test_an_image_that_is_smaller_than_the_window(op, channels):
+    feeds = [{"x": normal(1, channels, height, 6)} for height in (3, 2, 7, 1)]
+    check(make_model([node(op, "x", kernel_shape=[3, 2], strides=[3, 2])], feeds[0], dynamic=True), *feeds)
 
 
 def test_max_unpool():

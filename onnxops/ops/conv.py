@@ -98,7 +98,8 @@ def causal_conv_with_state(x: Tensor, w: Tensor, bias: Tensor | None = None, pas
 @in_float32
 def col2im(x: Tensor, image_shape: Const[list[int]], block_shape: Const[list[int]], *, strides: Ints = None,
            dilations: Ints = None, pads: Ints = None) -> Tensor:
-    window = sliding_window(image_shape, block_shape, strides=strides, dilations=dilations, pads=pads)
+    window = sliding_window(image_shape, block_shape, strides=strides, dilations=dilations, pads=pads,
+                            may_overhang=False)
     positions = [axis.output for axis in window]
     if x.ndim != 3 or x.shape[1] % math.prod(block_shape) or x.shape[2] != math.prod(positions):
         raise ValueError(f"the input is not {math.prod(positions)} blocks of shape {block_shape}")

@@ -122,7 +122,8 @@ def stft(signal: Tensor, frame_step: Const[int], window: Tensor | None = None, f
         frame_length = length if window is None else shape_of(window)[0]
     if window is not None and window.shape != (frame_length,):
         raise ValueError(f"the window has shape {window.shape}, and frame_length is {frame_length}")
-    frames = patches(signal.transpose(1, 2), sliding_window([length], [frame_length], strides=[frame_step]))
+    frames = patches(signal.transpose(1, 2),
+                     sliding_window([length], [frame_length], strides=[frame_step], may_overhang=False))
     frames = frames if window is None else frames * window
     if signal.shape[-1] not in ((1,) if onesided else (1, 2)):
         raise ValueError("the last axis must hold one real part or, unless onesided, two complex ones")

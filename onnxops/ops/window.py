@@ -29,8 +29,10 @@ Window = tuple[Axis, ...]  # one for each spatial axis
 
 
 def sliding_window(sizes: Sequence[int], kernel_shape: Ints, *, strides: Ints = None, dilations: Ints = None,
-                   pads: Ints = None, auto_pad: str = "NOTSET", ceil_mode: int = 0) -> Window:
-    """The window of a pool or a convolution over the spatial `sizes`."""
+                   pads: Ints = None, auto_pad: str = "NOTSET", ceil_mode: int = 0,
+                   may_overhang: bool = True) -> Window:
+    """The window of a pool or a convolution over the spatial `sizes`. A pool's only window may overhang the input by
+    less than a stride: ONNX's shape inference and onnxruntime both round the count of windows towards zero."""
     window = []
     for size, axis in zip(sizes, _declared(len(sizes), kernel_shape, strides, dilations, pads, auto_pad)):
         if auto_pad in _SAME:
@@ -39,6 +41,9 @@ def sliding_window(sizes: Sequence[int], kernel_shape: Ints, *, strides: Ints = 
             window.append(axis._replace(before=before, after=after, output=(size - 1) // axis.stride + 1))
             continue
         round_up = axis.stride - 1 if ceil_mode and auto_pad != "VALID" else 0
+        overhang = axis.span - (size + axis.before + axis.after)
+        if may_overhang and not round_up and axis.stride > 1 and 0 < overhang < axis.stride and size > 0:
+            axis = axis._replace(after=axis.after + overhang)
         output = (size + axis.before + axis.after - axis.span + round_up) // axis.stride + 1
         may_start_in_padding = ceil_mode and axis.after + round_up >= axis.span
         if may_start_in_padding and (output - 1) * axis.stride >= size + axis.before:
@@ -78,7 +83,8 @@ def conv_window(x: Sequence[int], w: Sequence[int], *, group: int = 1, kernel_sh
     kernel = _kernel(x, w, group, kernel_shape)
     if x[1] != w[1] * group:
         raise ValueError(f"the input has {x[1]} channels, and the weights are for {group} group(s) of {w[1]}")
-    return sliding_window(x[2:], kernel, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad)
+    return sliding_window(x[2:], kernel, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad,
+                          may_overhang=False)
 
 
 def conv_transpose_window(x: Sequence[int], w: Sequence[int], *, group: int = 1, kernel_shape: Ints = None,
