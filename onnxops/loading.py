@@ -27,7 +27,6 @@ def load(source: Any, *, device: str | None = None, threads: int | None = None, 
     local = resolve(source, root)
 
     def read(source: Source) -> Definition:
-        from . import ops as _ops  # noqa: F401  # importing them registers them
         from .parse import parse
         definition = parse(source, lambda *key: operators.find(*key) is not None)
         operators.bind(definition.graph)

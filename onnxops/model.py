@@ -287,7 +287,6 @@ def restore(file: BinaryIO, title: str, options: Options) -> Model:
         options = replace(options, precision=precision)
         shared = share(definition, operators, options)
         if not compiled or _uses_custom_ops(shared, options):
-            from . import ops  # noqa: F401
             operators.bind(definition.graph)
             return Model(Engine(shared, definition.weights), options, device)
         shared.code = compiled.code

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from . import forking
 from .consts import Const, Converter, converter
 from .errors import InputError, ModelError, UnsupportedError, printable
 from .graph import NEWEST, Graph, Node, Value
@@ -132,6 +133,7 @@ class Operators:
     def find(self, domain: str, name: str, version: int) -> Op | None:
         """The newest forms at or below `version`."""
         if (domain, name, version) not in self._found:
+            forking.imported("ops")  # importing them registers them; a warm start may never need to
             tables = [table.get((domain, name), {}) for table in (TENSOR_FORMS, HOST_FORMS)]
             tensor, host = (t.get(max((since for since in t if since <= version), default=-1)) for t in tables)
             custom = version != NEWEST and (self._custom.get((domain, name)) or self._custom.get(("*", name)))

@@ -10,7 +10,6 @@ import numpy as np
 from tinygrad import Tensor
 
 from . import dtypes, tiny
-from . import ops as ops  # importing them registers them
 from .consts import ConstCache
 from .debug import Debug
 from .draws import Draws

@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 import pytest
 from serving import assert_answers, expected, layer, python, resident, weights
-from support import assert_same, make_model, node, normal
+from support import assert_same, by_onnxruntime, make_model, node, normal
+from test_ops_ml import ML, trees
 
 import onnxops
 from onnxops.source import cache_root
@@ -53,6 +54,27 @@ def test_a_warm_start_needs_no_compiler_and_imports_neither_tinygrad_nor_onnx(ex
     *facts, total = python(START, path, root, ONNXOPS_CC="/no/compiler", DEV="").split()
     assert facts == ["0", "False", "False"]
     assert float(total) == pytest.approx(expected(np.ones((10, 8))).sum(), 1e-5)
+
+
+FIRST_THING = {
+    "arrays": "run.arrays([x])['y']",
+    "walk": "run.arrays([x], debug=1)['y']",
+    "tensors": "run([x])['y'].numpy()",
+    "saved": "onnxops.load_compiled(sys.argv[3]).arrays([x])['y']",
+    "validate": "run.arrays([x])['y'] if onnxops.validate(sys.argv[1], [x], against='none', cache=sys.argv[2]) else 0"}
+
+
+@pytest.mark.parametrize("use", FIRST_THING)
+def test_a_warm_process_finds_the_ops_that_run_outside_kernels(use, tmp_path, root):
+    x = normal(40, 4)
+    model = make_model([node("TreeEnsembleRegressor", "x", domain=ML, n_targets=1, **trees(0, "target", 1))], {"x": x},
+                       opset={"": 21, ML: 3})
+    onnx.save(model, path := tmp_path / "m.onnx")
+    onnxops.load(path, cache=root).save(saved := tmp_path / "m.onnxops")
+    np.save(file := tmp_path / "x.npy", x)
+    python("import sys, numpy as np, onnxops; run = onnxops.load(sys.argv[1], cache=sys.argv[2]); "
+           f"x = np.load(sys.argv[4]); np.save(sys.argv[4], {FIRST_THING[use]})", path, root, saved, file, DEV="")
+    assert_same(np.load(file), by_onnxruntime(model, {"x": x})[0])
 
 
 def test_the_key_is_the_content_the_options_and_the_release(tmp_path, root, monkeypatch):

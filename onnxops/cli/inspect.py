@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from .. import datasets
-from .. import ops as ops  # importing them registers them
 from ..graph import Definition, ValueInfo
 from ..parse import parse
 from ..registry import Operators

@@ -68,3 +68,14 @@ def finish_classifier(node: Node, scores: np.ndarray, dtype: np.dtype) -> tuple[
     if forest.voted[0] == 1:
         return winners, transformed(scores, transform)
     return winners, for_two_classes(score, transform, int(forest.never_negative))
+
+
+@host_op("TreeScores", domain="onnxops")
+def tree_scores_array(x: np.ndarray, *, ensemble: Node) -> np.ndarray:
+    """The compiled path cuts an ensemble into this step, which has a kernel, and the next."""
+    return forest_of(ensemble).evaluate(x)
+
+
+@host_op("TreeOutputs", domain="onnxops")
+def tree_outputs(scores: np.ndarray, *, ensemble: Node) -> Value:
+    return FINISH[ensemble.op](ensemble, scores, np.dtype(np.float32))

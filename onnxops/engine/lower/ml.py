@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from ...dtypes import FLOAT32, INT64
-from ...graph import Graph, Node, Value, ValueInfo
+from ...graph import Graph, Node, ValueInfo
 from ...ops.forest import LEAF, MEMBER, forest_of
 from ...ops.scores import ML
 from ...ops.trees import FINISH
-from ...registry import host_op
 from ..native import Unit
 from ..tracer import Tracer, lowers
 from ..views import View
@@ -64,13 +63,3 @@ def tree_scores(t: Tracer, x: View, *, ensemble: Node) -> View:
         tables=[t.literal(table) for table in (forest.roots, nodes, starts, forest.vote_target[counts],
                                                forest.vote_weight[counts])], scores=scores), [scores])
     return t.Div(scores, np.float64(len(forest.roots))) if forest.aggregate == "AVERAGE" else scores  # type: ignore[no-any-return]
-
-
-@host_op("TreeScores", domain="onnxops")
-def tree_scores_array(x: np.ndarray, *, ensemble: Node) -> np.ndarray:
-    return forest_of(ensemble).evaluate(x)
-
-
-@host_op("TreeOutputs", domain="onnxops")
-def tree_outputs(scores: np.ndarray, *, ensemble: Node) -> Value:
-    return FINISH[ensemble.op](ensemble, scores, FLOAT32)

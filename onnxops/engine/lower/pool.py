@@ -80,7 +80,8 @@ def _scattered(t: Tracer, x: View, places: View, shape: Sequence[Dim], reduction
 @lowers("MaxUnpool", since=9)
 def max_unpool(t: Tracer, x: View, indices: View, output_shape: Const[list[int] | None] = None, *, kernel_shape: Any,
                **attrs: Any) -> Any:
-    shape = output_shape or [*x.shape[:2], *(a.output for a in transposed_window(dims(x)[2:], kernel_shape, **attrs))]
+    shape: Sequence[Dim] = output_shape or [
+        *x.shape[:2], *(axis.output for axis in transposed_window(dims(x)[2:], kernel_shape, **attrs))]
     if len(shape) != x.ndim or any(size < 0 for size in shape) or indices.shape != x.shape or indices.dtype != INT64:
         return NotImplemented
     places = t.elementwise("{0} < 0 ? {1} : {0}", INT64, indices, t.positions((), start=product(shape)))  # out of range
@@ -90,7 +91,7 @@ def max_unpool(t: Tracer, x: View, indices: View, output_shape: Const[list[int] 
 @lowers("Col2Im", since=18)
 def col2im(t: Tracer, x: View, image_shape: Const[list[int]], block_shape: Const[list[int]], **attrs: Any) -> Any:
     block = list(map(int, block_shape))
-    window = sliding_window(image_shape, block, **attrs)
+    window = sliding_window(image_shape, block, may_overhang=False, **attrs)
     if x.dtype not in FLOATS or x.ndim != 3 or x.shape[1] % product(block) != 0 or any(n < 0 for n in image_shape) \
             or x.shape[2] != product(axis.output for axis in window):
         return NotImplemented

@@ -47,7 +47,7 @@ def resize(t: Tracer, x: View, roi: Const[list[float] | None] = None, scales: Vi
     if x.dtype not in FLOATS and attrs.get("mode", "nearest") != "nearest" or x.size == 0:
         return NotImplemented
     # Before opset 11, exporters ask for a size by computing scales, which then change with each shape.
-    factors = scales and (t.as_fixed_point(scales) or t.read(scales, symbolic=False).ravel().tolist())
+    factors: Any = scales and (t.as_fixed_point(scales) or t.read(scales, symbolic=False).ravel().tolist())
     tables = _computed_taps(t, x.shape, factors, sizes, **attrs)
     if tables is None:
         if t.shapes_vary and any(isinstance(size, Sym) for size in (*x.shape, *(sizes or ()), *(factors or ()))):
