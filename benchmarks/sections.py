@@ -110,16 +110,20 @@ class Suite:
         return {OURS: ours.summary()}
 
     def update(self, name: str) -> Result:
-        self._fill_cache(name)
-        with self._ready(name, [ours := self._contestant(name)]):
-            if answer := ours.ask("apply", WORKLOADS, "update_weights", ours.job.source):
+        """In a process that has just compiled the model, and then in one that starts from that cache."""
+        cache = self.caches / "update"
+        return {label: self._update(name, cache) for label in ("cold", OURS)}
+
+    def _update(self, name: str, cache: Path) -> Result:
+        with self._ready(name, [ours := self._contestant(name, cache=cache)]):
+            if answer := ours.ask("apply", WORKLOADS, "update_weights"):
                 (ours.facts["seconds"], changed), (ours.facts["seconds_again"], restored) = answer
                 ours.compare(restored, self._data(name).outputs, tolerance_for(self.models / name))
                 if all(np.array_equal(changed[key], restored[key]) for key in restored):
                     ours.wrong = "new weights left the outputs as they were"
                 if ours.ask("describe")["compiles"] > ours.facts["compiles"]:
                     ours.wrong = "new weights cost a compile"
-        return {OURS: ours.summary()}
+        return ours.summary()
 
     def limits(self, name: str) -> Result:
         return {"work": limits.count_work(self.models / name / "model.onnx", self._data(name).inputs),

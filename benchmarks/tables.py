@@ -64,9 +64,8 @@ def targets(results: Results) -> Iterator[Target]:
                  ["resnet50"], worst=1.3, label=f"{OURS} busy", peer=f"{PEER} busy")
     yield target("what `run(...)` adds to `run.arrays`, for each output", "tensors", FIRST,
                  lambda row: 1e3 * row["seconds"], worst=1, form="{:.2f} ms")
-    compiling = results.get("cold", {}).get("resnet50", {}).get(OURS, {}).get("first_call_seconds")
-    yield target("`resnet50`: updating every weight, over its cold compile", "update" if compiling else "",
-                 ["resnet50"], lambda row: row["seconds"] / compiling, worst=0.2)
+    yield target("`resnet50`: updating every weight, over the cold compile in the same process", "update", ["resnet50"],
+                 lambda row: row["seconds"] / row["first_call_seconds"], worst=0.2, label="cold")
 
 
 def _digest(figures: dict[str, float | None], models: Sequence[str], form: str, with_mean: bool) -> str:
@@ -138,10 +137,11 @@ def _details(results: Results) -> Iterator[str]:
                   for _, row in rows("threads") for engine in ENGINES))
     yield _table("Tensors in place of arrays", "", ["model", "what `run(...)` adds to `run.arrays`, for each output"],
                  ([model, _cell(row[OURS], "seconds", duration)] for model, row in rows("tensors")))
-    yield _table("New weights", "`update_weights` of all of them and the next call, in a warm process.",
-                 ["model", "the first time", "again"],
-                 ([model, *(_cell(row[OURS], key, duration) for key in ("seconds", "seconds_again"))]
-                  for model, row in rows("update")))
+    yield _table("New weights", "`update_weights` of all of them and the next call. After a warm start, the first "
+                 "update also imports the ops.", ["model", "start", "first call", "first update", "second update"],
+                 ([model, start, *(_cell(row[label], key, duration)
+                                   for key in ("first_call_seconds", "seconds", "seconds_again"))]
+                  for model, row in rows("update") for label, start in (("cold", "cold"), (OURS, "warm"))))
     yield _table("`precision=`", "Errors are those of the worst output, against the stored float32 results.",
                  ["model", "precision", "median", "over float32's", "largest error", "relative L2 error"],
                  ([model, precision, _cell(one, "median_seconds", duration), _cell(one, "ratio"),

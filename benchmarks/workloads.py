@@ -58,14 +58,12 @@ def tensor_cost(bench: Any, calls: int) -> float:
     return float(np.median(costs))
 
 
-def update_weights(bench: Any, path: str) -> list[tuple[float, Values]]:
+def update_weights(bench: Any) -> list[tuple[float, Values]]:
     """Changes every weight, then changes it back. Each time includes the next call, whose outputs come with it."""
-    import onnx
-
     def update(weights: Values) -> Values:
         bench.model.update_weights(weights)
         return bench.call(bench.feeds)
 
-    old = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer}
+    old = dict(bench.model.weights.arrays)
     new = {name: array * np.float32(0.99) if array.dtype == np.float32 else array for name, array in old.items()}
     return [timed(update, new), timed(update, old)]

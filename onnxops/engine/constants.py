@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 
 from ..graph import Node, Value
+from .parallel import map_all
 
 _WEIGHT = "weight:"
 _WORTH_KEEPING = 4096  # bytes; a larger value that no plan uses is made again if it is needed
+_WORTH_THREADS = 1 << 22  # bytes to pack
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,13 @@ class Constants:
                 self.values.update(made)
             pending.pop()
         return known[key]
+
+    def pack_all(self, keys: Iterable[str]) -> None:
+        """Makes the packed weights among `keys` on several threads. They need only numpy, once their inputs exist."""
+        packed = [key for key in keys if key not in self.values and key in self.recipes
+                  and self.recipes[key].node.op.startswith("Pack")]
+        if sum(self[name].nbytes for key in packed for name in self.recipes[key].node.inputs if name) > _WORTH_THREADS:
+            map_all(self.__getitem__, packed)
 
     def dense(self, key: str) -> np.ndarray:
         """The value, laid out for a kernel."""

@@ -108,10 +108,11 @@ class Engine:
 
     def _link_all(self, others: weakref.WeakKeyDictionary[Stage, dict[Plan, Linked]]) -> None:
         valid = set(self.plans())
-        for reference in others.keyrefs():  # a copy, as other threads may add to it
-            if stage := reference():
-                for plan in valid.intersection(others[stage].copy()):
-                    self._link(stage, plan)
+        stages = filter(None, [reference() for reference in others.keyrefs()])  # a copy: other threads may add to it
+        used = [(stage, plan) for stage in stages for plan in valid.intersection(others[stage].copy())]
+        self.constants.pack_all({key for _, plan in used for key in plan.addresses if isinstance(key, str)})
+        for stage, plan in used:
+            self._link(stage, plan)
 
     def plans(self) -> list[Plan]:
         """Those that are compiled, and suit these weights."""

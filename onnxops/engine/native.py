@@ -9,12 +9,12 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable, MutableMapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import compiler, limits, progress
+from .. import compiler
 from ..errors import OnnxError
+from .parallel import map_all
 from .target import Target
 
 KERNELS = Path(__file__).with_name("kernels")
@@ -105,18 +105,6 @@ def build(unit: Unit, target: Target, link: bool = True) -> bytes:
         raise OnnxError(f"the C compiler {clang[0]} failed; {compiler.ADVICE}. It said: {error}") from None
 
 
-def _build_all(units: list[Unit], target: Target) -> list[bytes]:
-    with ExitStack() as stack:
-        try:
-            from concurrent.futures import ThreadPoolExecutor
-            pool = ThreadPoolExecutor(limits.cpu_count())
-            stack.callback(pool.shutdown, cancel_futures=True)
-            binaries = pool.map(build, units, [target] * len(units))
-        except RuntimeError:  # no pool starts once the main thread has ended, though a server's threads go on
-            binaries = (build(unit, target) for unit in units)
-        return list(progress.track(binaries, len(units)))
-
-
 _loaded: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
 _recent: deque[Library] = deque(maxlen=64)  # kept for the next model that needs them
 
@@ -127,7 +115,7 @@ def libraries(units: Iterable[Unit], target: Target, binaries: MutableMapping[st
     found = {unit: library for unit, key in keys.items() if (library := _loaded.get(key))}
     code = {unit: binaries.get(key) for unit, key in keys.items() if unit not in found}
     if missing := [unit for unit, binary in code.items() if binary is None]:
-        code.update(zip(missing, _build_all(missing, target)))
+        code.update(zip(missing, map_all(lambda unit: build(unit, target), missing)))
     for unit, binary in code.items():
         found[unit] = _loaded.setdefault(keys[unit], Library(binary or b""))
         _recent.append(found[unit])
