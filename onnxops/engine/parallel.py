@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from .. import limits, progress
 
-_T, _R = TypeVar("_T"), TypeVar("_R")
+_T = TypeVar("_T")
+_R = TypeVar("_R")
 
 
 def map_all(function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
