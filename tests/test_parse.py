@@ -82,6 +82,18 @@ def test_large_weights_are_copied_once(tmp_path):
     assert_same(list(got.values()), list(weights.values()), 0, 0)
 
 
+@pytest.mark.parametrize("stale", [False, True])
+def test_a_model_that_once_had_external_data(stale, tmp_path):
+    """`onnx.load` leaves `data_location` set, and other tools leave `external_data` too."""
+    w, path = normal(200, 200), tmp_path / "m.onnx"
+    onnx.save(make_model([node("Neg", "x")], X, weights={"w": w}), path, save_as_external_data=True, location="data")
+    model = onnx.load(path)
+    (tmp_path / "data").unlink()
+    if stale:
+        model.graph.initializer[0].external_data.add(key="location", value="data")
+    assert_same(parsed(model.SerializeToString()).weights["w"], w, 0, 0)
+
+
 def test_placeholders_need_no_data(tmp_path):
     onnx.save(make_model([node("Add", "x w")], X, weights={"w": normal(2, 3)}), tmp_path / "m.onnx",
               save_as_external_data=True, location="data", size_threshold=0)

@@ -15,10 +15,11 @@ _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # wire types
 def without_large_data(file: BinaryIO, start: int, end: int, stand_in: Callable[[int, int], bytes],
                        route: tuple[int, ...] = _RAW_DATA) -> bytes:
     """The message in `file[start:end]`, with `stand_in(offset, size)` for each large field at the end of `route`.
+    That goes last in its message, so that no field of the file's own overrides it.
 
     Raises EOFError if a field runs past its message, and ValueError for what is not protobuf.
     """
-    parts, copied, position = [], start, start
+    parts, last, copied, position = [], b"", start, start
     while position < end:
         file.seek(position)
         number, kind = divmod(_read_varint(file), 8)
@@ -35,11 +36,11 @@ def without_large_data(file: BinaryIO, start: int, end: int, stand_in: Callable[
                 inner = without_large_data(file, body, body + size, stand_in, route[1:])
                 parts += [_varint(number * 8 + _SIZED), _varint(len(inner)), inner]
             else:
-                parts.append(stand_in(body, size))
+                last = stand_in(body, size)
             copied = body + size
         position = body + size
     file.seek(copied)
-    return b"".join([*parts, file.read(end - copied)])
+    return b"".join([*parts, file.read(end - copied), last])
 
 
 def _read_varint(file: BinaryIO) -> int:
