@@ -41,7 +41,7 @@ def how(domain, name):
     if form.function in VIEWS:
         return walk, "view"
     if (domain, name) in LOWERINGS or hasattr(form.function, "expansion"):
-        return walk, "kernel, then host" if name.startswith("TreeEnsemble") else "kernel"
+        return walk, "kernel, then host" if name.startswith(("TreeEnsemble", "NonMax")) else "kernel"
     if name == "Constant":
         return walk, "view"
     if walk == "host" or form.structural:

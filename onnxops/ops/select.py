@@ -90,6 +90,22 @@ def unique(x: np.ndarray, *, axis: int | None = None, sorted: int = 1) -> tuple[
 def non_max_suppression(boxes: np.ndarray, scores: np.ndarray, limit: np.ndarray | None = None,
                         iou_threshold: np.ndarray | None = None, score_threshold: np.ndarray | None = None, *,
                         center_point_box: int = 0) -> np.ndarray:
+    return list_picks(*pick_boxes(boxes, scores, limit, iou_threshold, score_threshold,
+                                  center_point_box=center_point_box))
+
+
+@host_op("ListPicks", domain="onnxops")
+def list_picks(picks: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """A row of image, class and box for each pick."""
+    images, classes, at = np.nonzero(np.arange(counts.max(initial=0)) < counts[..., None])
+    return np.stack([images, classes, picks[images, classes, at]], 1, dtype=np.int64)
+
+
+@host_op("PickBoxes", domain="onnxops")
+def pick_boxes(boxes: np.ndarray, scores: np.ndarray, limit: np.ndarray | None = None,
+               iou_threshold: np.ndarray | None = None, score_threshold: np.ndarray | None = None, *,
+               center_point_box: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """For each image and class, the boxes that stay, at the start of a row; and how many they are."""
     if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
         raise ValueError("it needs boxes of [batches, boxes, 4] and scores of [batches, classes, boxes]")
     most, overlap, floor = _scalar(limit, 0), _scalar(iou_threshold, 0.0), _scalar(score_threshold, None)
@@ -99,14 +115,14 @@ def non_max_suppression(boxes: np.ndarray, scores: np.ndarray, limit: np.ndarray
     if center_point_box:
         first, second = first - second / 2, first + second / 2
     corners = np.concatenate([np.minimum(first, second), np.maximum(first, second)], 1)
-    scores, found = _comparable(scores), [np.empty((0, 3), np.int64)]
+    scores, picks, counts = _comparable(scores), np.empty(scores.shape, np.int32), np.zeros(scores.shape[:2], np.int64)
     passing = scores == scores if floor is None else scores > floor
     for batch, kind in np.argwhere(passing.any(2)) if most > 0 else ():
         candidates = np.flatnonzero(passing[batch, kind])
         candidates = candidates[np.argsort(-scores[batch, kind, candidates], kind="stable")]
         kept = _survivors(corners[batch], candidates, most, overlap)
-        found.append(np.stack(np.broadcast_arrays(batch, kind, kept), 1))
-    return np.concatenate(found, dtype=np.int64)
+        picks[batch, kind, :len(kept)], counts[batch, kind] = kept, len(kept)
+    return picks, counts
 
 
 def _scalar(x: np.ndarray | None, default: Value) -> Value:

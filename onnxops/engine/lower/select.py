@@ -1,11 +1,14 @@
-"""Scatter and TopK."""
+"""Scatter, TopK and NonMaxSuppression."""
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ...consts import Const
-from ...dtypes import INT64, is_float
+from ...dtypes import FLOAT32, INT64, is_float
+from ...graph import Graph, ValueInfo
 from ...ops.common import axis_of
 from ...ops.index import elements_axis
 from ..codegen import c_type
@@ -19,6 +22,7 @@ from .reduce import COMBINE
 
 _REDUCTIONS = {"none": "(b)", "add": COMBINE["sum"], "mul": COMBINE["product"], "max": COMBINE["max"],
                "min": COMBINE["min"]}
+MAX_BOXES = 1 << 17  # each takes 28 bytes of scratch
 
 
 def _covers(x: View, indices: View, updates: View, reduction: str) -> bool:
@@ -69,3 +73,31 @@ def top_k(t: Tracer, x: View, k: Const[int], *, axis: int = -1, largest: int = 1
                                          indices=indices), [indices], flops=x.size)
     indices = indices.move(-1, axis)
     return t.GatherElements(x, indices, axis=axis), indices
+
+
+@lowers("NonMaxSuppression", since=10)
+def non_max_suppression(t: Tracer, *inputs: View, **attrs: Any) -> Graph:
+    """A kernel picks the boxes, and the host lists them, since their number is a shape."""
+    *picks, rows = (f"{t.node.outputs[0]}\0{step}" for step in range(3))
+    step = replace(t.node, domain="onnxops", name=t.node.label)
+    return Graph((replace(step, op="PickBoxes", outputs=tuple(picks)),
+                  replace(step, op="ListPicks", inputs=tuple(picks), outputs=(rows,), attrs={})),
+                 (), (ValueInfo(rows),))
+
+
+@lowers("PickBoxes", domain="onnxops")
+def pick_boxes(t: Tracer, boxes: View, scores: View, limit: View | None = None, overlap: View | None = None,
+               floor: View | None = None, *, center_point_box: int = 0) -> Any:
+    typed = zip((boxes, scores, limit, overlap, floor), (FLOAT32, FLOAT32, INT64, FLOAT32, FLOAT32))
+    if any(x and x.dtype != dtype for x, dtype in typed) or any(x and x.size != 1 for x in (limit, overlap, floor)):
+        return NotImplemented
+    if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4) or scores.shape[2] > MAX_BOXES \
+            or center_point_box not in (0, 1):
+        return NotImplemented
+    picks, picked = t.new(scores.shape, np.dtype(np.int32)), t.new(scores.shape[:2], INT64)
+    t.call(Unit("suppress"), "suppress", dict(
+        sizes=list(scores.shape), centered=center_point_box, boxes=t.dense(boxes), scores=t.dense(scores),
+        overlap=t.dense(overlap or t.literal(np.float32(0))), floor=floor and t.dense(floor),
+        most=t.dense(limit or t.literal(0)), picks=picks, picked=picked), [picks, picked], scores.size,
+        {1: "iou_threshold must lie in [0, 1]"})
+    return picks, picked
