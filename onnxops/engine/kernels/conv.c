@@ -12,6 +12,15 @@ typedef struct {
 } Conv;
 typedef struct { const Conv *p; i64 bundle; Grid grid; } ConvJob;  /* a task takes a block of `bundle` groups */
 
+/* Marks the taps at which all `count` windows of a tile lie in the padding. With a long dilation most do. */
+INLINE void mark_padding(const float **table, i64 taps, i64 count, const float *zeros) {
+  for (const float **end = table + taps * MR; table < end; table += MR) {
+    i64 i = 0;
+    while (i < count && table[i] == zeros) i++;
+    if (i == count) table[0] = 0;
+  }
+}
+
 static void conv_task(const void *job, i64 index, void *scratch) {
   const ConvJob *j = job;
   const Conv *p = j->p;
@@ -23,9 +32,11 @@ static void conv_task(const void *job, i64 index, void *scratch) {
   const float **table = scratch;
   for (i64 done = 0; done < block.rows; done += most) {
     i64 rows = MIN(most, block.rows - done), entries = tile_count(rows) * taps * MR;
-    for (i64 tile = 0; tile < tile_count(rows); tile++)
-      point_at_windows(&p->windows, p->x + first * channels, p->zeros, &at,
-                       tile_start(rows, tile + 1) - tile_start(rows, tile), table + tile * taps * MR, MR);
+    for (i64 tile = 0; tile < tile_count(rows); tile++) {
+      i64 count = tile_start(rows, tile + 1) - tile_start(rows, tile);
+      point_at_windows(&p->windows, p->x + first * channels, p->zeros, &at, count, table + tile * taps * MR, MR);
+      if (j->bundle == 1) mark_padding(table + tile * taps * MR, taps, count, p->zeros);
+    }
     for (i64 group = first; group < end; group++) {
       if (group > first) for (i64 i = 0; i < entries; i++) table[i] += channels;
       multiply(table, rows, taps, channels, p->w + (group * padded + block.column) * taps * channels,

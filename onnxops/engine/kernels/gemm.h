@@ -35,7 +35,7 @@ typedef float weight;
 enum { AHEAD_BYTES = 2 * NR * sizeof(weight) };  /* the most for four terms: two tiles can fetch the next panel */
 
 typedef struct {
-  const float *const *rows;  /* [taps][MR] */
+  const float *const *rows;  /* [taps][MR]; a tap whose first is null is all zeros */
   i64 taps, depth, offset;   /* `offset` floats are skipped in each run */
   const weight *b;
   const char *ahead;  /* fetched into cache meanwhile, `ahead_step` bytes for every four terms */
@@ -67,6 +67,7 @@ INLINE void tile_body(const Tile *t, const int mr, const int nv) {
   const char *ahead = t->ahead;
   const i64 depth = t->depth, step = t->ahead_step;
   for (const float *const *rows = t->rows, *const *end = rows + t->taps * MR; rows < end; rows += MR) {
+    if (!rows[0]) { b += depth * NR; continue; }
     const float *a[MR];
     UNROLL for (int i = 0; i < mr; i++) a[i] = rows[i] + t->offset + depth;
 #define TERM(k) { \
@@ -165,7 +166,7 @@ static void multiply(const float *const *table, i64 m, i64 taps, i64 depth, cons
                      i64 row, i64 column) {
   i64 count = tile_count(m), blocks = MAX(CEIL_DIV(taps * depth, DEPTH_BLOCK), 1), panel = taps * depth * NR;
   i64 tap_step = CEIL_DIV(taps, blocks), depth_step = taps > 1 ? depth : CEIL_DIV(depth, blocks * 4) * 4;
-  for (; m == 1 && taps == 1 && depth && n >= ROW_COLUMNS; n -= ROW_COLUMNS, column += ROW_COLUMNS, b += ROW_PANELS * panel)
+  for (; m == 1 && taps == 1 && table[0] && depth && n >= ROW_COLUMNS; n -= ROW_COLUMNS, column += ROW_COLUMNS, b += ROW_PANELS * panel)
     one_row(table[0], depth, depth_step, b, out, row, column);
   i64 starts[count + 1];
   for (i64 tile = 0; tile <= count; tile++) starts[tile] = tile_start(m, tile);
