@@ -101,6 +101,24 @@ def test_transposed_convolutions(rank, seed):
     layers.check(*shapes(rank), kernels=["conv", "depthwise", "matmul"])
 
 
+@pytest.mark.parametrize("width", [14, 19])
+def test_depthwise_windows_that_share_pixels(width):
+    layers = Layers(width)
+    for channels, kernel, stride in [(48, 3, 1), (21, 5, 2), (35, 7, 1)]:
+        y = layers.conv(channels, channels, [3, kernel], group=channels, strides=[stride] * 2, dilations=[2, 1],
+                        pads=[5, kernel // 2, 2, kernel // 2], keep=False)
+        layers.apply("Tanh" if stride > 1 else "Relu", y, keep=True)
+    layers.check((2, 9, width), (1, 1, 1), (3, 4, 41), (0, 3, 3), kernels=["depthwise"])
+
+
+def test_taps_that_lie_in_the_padding():
+    layers = Layers()
+    layers.conv(20, 70, [3, 3], dilations=[12, 12], pads=[12] * 4)
+    layers.conv(20, 300, [1, 1], pads=[1, 1, 0, 0], strides=[30, 30])
+    layers.conv(32, 130, [3, 3], dilations=[5, 9], pads=[5, 9, 5, 9], group=2)
+    layers.check((2, 10, 13), (1, 1, 1), (1, 25, 7), kernels=["conv"])
+
+
 def test_winograd_on_images():
     layers = Layers()
     layers.conv(64, 64, [3, 3], pads=[1] * 4)

@@ -14,7 +14,8 @@ KERNEL_TESTS = sorted(map(str, Path(__file__).parent.glob("test_kernels*.py")))
 FOREIGN = {"avx512-vnni": "x86_64-linux-gnu", "neon-dot": "aarch64-linux-gnu"}
 DEFINES = {"blocks": {"BITS": 4}, "pool": {"ELEMENT": "float", "FLOATS": 1, "SUMS": 0, "START": "-INF"},
            "reduce": {"T": "float", "WIDE": "double", "NEUTRAL": 0, "COMBINE(a, b)": "((a) + (b))"},
-           "winograd": {"HIGH": 6, "WIDE": 6, "ROOTS": "0.5, 2"}, "matmul": {"WEIGHT": "half"}}
+           "winograd": {"HIGH": 6, "WIDE": 6, "ROOTS": "0.5, 2"}, "matmul": {"WEIGHT": "half"},
+           "sliding": {"ACROSS": 7, "STRIDE": 2, "PLACES": 8}}
 pytestmark = pytest.mark.skipif(bool(DEVICE), reason="the kernels are the CPU's")
 
 

@@ -1,9 +1,8 @@
 /* Convolution in which each channel has its own filter, so a vector is neighbouring channels of one pixel. */
-#include "window.h"
+#include "depthwise.h"
 
-enum { PLACES = 6, SPAN = 2 * LANES };  /* a tile; the weights are in panels of SPAN channels, each [tap][SPAN] */
+enum { PLACES = 6 };  /* a tile is so many windows, by SPAN channels */
 
-typedef struct { Windows windows; i64 channels; const float *x, *zeros, *w; Output out; } Depthwise;
 typedef struct { const Depthwise *p; i64 rows; } DepthwiseJob;
 
 /* `vectors` vectors of n channels each, from `column` on. */

@@ -36,7 +36,8 @@ INLINE float exp_parts(float x, i32 *n) {
   float shifted = x * 1.44269504f + ROUNDER, whole = shifted - ROUNDER;
   float r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
   *n = bits_of(shifted) - bits_of(ROUNDER);
-  return r + r * r * (0.5f + r * (0.166665453f + r * (0.04166629f + r * (0.00836636536f + r * 0.0013946033f))));
+  float s = r * r;
+  return r + s * ((0.5f + r * 0.166665453f) + s * ((0.04166629f + r * 0.00836636536f) + s * 0.0013946033f));
 }
 
 INLINE float two_to(i32 n) { return from_bits((u32)(n + 127) << 23); }

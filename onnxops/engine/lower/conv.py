@@ -22,6 +22,7 @@ from .winograd import choose_cuts, winograd
 
 MAX_TAPS = 1 << 16  # so that the pointers for one tile fit in scratch
 MAX_PHASE_RUNS = 64  # each is a kernel; more come only from a dilation and a long stride together
+MAX_ACROSS, MAX_ROWS = 7, 4096  # in sliding.c, a row of taps must fit the registers, and all their pointers scratch
 FEW_CHANNELS = 16  # with fewer, one tap is too short a run for a matrix product
 
 
@@ -192,6 +193,15 @@ def _narrow_depthwise(t: Tracer, x: View, w: View, window: Window) -> View:
     return t.map(total, t.new(taps[0].shape, x.dtype))
 
 
+def _depthwise_unit(window: Window) -> Unit:
+    """Either serves any size; the choice is for today's."""
+    axis, rows = window[-1], math.prod(axis.kernel for axis in window[:-1])
+    width, overlap = hint(axis.output), axis.dilation == 1 and axis.stride < min(axis.kernel, 3)
+    if not overlap or axis.kernel > MAX_ACROSS or rows > MAX_ROWS or width < 6:
+        return Unit("depthwise")
+    return Unit.of("sliding", ACROSS=axis.kernel, STRIDE=axis.stride, PLACES=8 if width % 7 else 7)
+
+
 def _depthwise(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
     """Also for groups too narrow for a matrix product. A copy of the input then puts each channel under every filter
     that reads it, and a group's channels along one more axis of the window."""
@@ -205,7 +215,7 @@ def _depthwise(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
     else:
         x = x.reshape((x.shape[0], *x.shape[2:]))
     packed = _panels(t, t.Transpose(t.Reshape(w, [1, filters, -1]), perm=[0, 2, 1]), 2 * t.target.lanes)
-    t.call(Unit("depthwise"), "depthwise",
+    t.call(_depthwise_unit(window), "depthwise",
            dict(windows=windows(x, window), channels=filters, x=x, zeros=t.ConstantOfShape([filters]), w=packed,
                 out=Output(out, fused=True)), flops=2 * out.size * (w.size // filters))
     return out

@@ -1,0 +1,6 @@
+/* The arguments that depthwise.c and sliding.c share. */
+#pragma once
+#include "window.h"
+
+enum { SPAN = 2 * LANES };  /* the weights are in panels of SPAN channels, each [tap][SPAN] */
+typedef struct { Windows windows; i64 channels; const float *x, *zeros, *w; Output out; } Depthwise;
