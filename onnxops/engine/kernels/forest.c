@@ -40,6 +40,7 @@ static void forest_task(const void *job, i64 index, void *scratch) {
       UNROLL for (int i = 0; i < WALKS; i++) {
         const Branch *node = p->nodes + at[i];
         u32 next = node->next[passes(x[i][node->test >> 4], node)];
+        __asm__("" : "+r"(next));  /* or clang makes vector gathers of the walks, which are slower */
         moved |= next ^ at[i];
         at[i] = next;
       }
