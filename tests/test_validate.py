@@ -93,6 +93,14 @@ def test_drift_blames_no_node():
     assert "'v3'" in result.reason
 
 
+def test_a_kernel_that_magnifies_rounding_is_not_blamed():
+    # At these phases, one ulp in the interpolation moves the sine by 1e-3.
+    feeds = {"x": normal(1, 4, 64) * np.float32(1e4)}
+    model = make_model([node("Resize", ["x", "", "scales"], "phase", mode="linear"), node("Sin", "phase")], feeds,
+                       weights={"scales": np.float32([1, 1, 30])})
+    assert onnxops.validate(model, feeds, device="CPU").kind == "drift"
+
+
 def test_a_faulty_kernel_names_its_nodes(faulty_tanh_kernel, tmp_path):
     result = onnxops.validate(layers(), X, cache=False, device="CPU")
     assert (result.kind, result.nodes) == ("kernel", ("product0", "sum0", "tanh0"))

@@ -18,6 +18,7 @@ Labels = tuple[str, ...]
 _ROUNDING = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 _NOISE = 1e-6  # absolute: what is left where inputs of about 1 cancel, or a function's tail is approximated
 _FLIPS = 5e-3  # the relative L2 error of a quantised result in which a few near-ties went the other way
+_ULPS = 64  # how far rounding may move a value between two nodes of a piece
 _MASKS = 1e30  # a larger value stands for infinity
 
 
@@ -96,9 +97,22 @@ class Search:
         quantises = any(re.search("(?<!De)[Qq]uantize|QLinear|QGemm", node.op) for node in piece.graph.nodes)
         for name in piece.outputs:
             difference = compare(got[name], expected[name], self._own_tolerance(expected[name], piece))
-            if not difference.ok and not (quantises and difference.l2 < _FLIPS):
+            if difference.ok or quantises and difference.l2 < _FLIPS:
+                continue
+            if len(piece.graph.nodes) == 1 or not difference.error < _ULPS * self._sensitivity(piece, name):
                 return printable(f"in '{name}', {difference.problem}")
         return ""
+
+    def _sensitivity(self, piece: Piece, name: str) -> float:
+        """How far one ulp in float32 inputs moves a result. A node may magnify another's rounding, as Sin does."""
+        rng = np.random.default_rng(0)
+        nudged = replace(piece, feeds={key: _nudge(value, rng) for key, value in piece.feeds.items()})
+        try:
+            before, after = (self._cutter.run(one, compiled=False)[name] for one in (piece, nudged))
+        except NodeError:
+            return 0
+        moved = compare(after, before, self._tolerance).error
+        return moved if np.isfinite(moved) else 0
 
     def _own_tolerance(self, expected: Value, piece: Piece) -> Tolerance:
         """The user's, scaled down for small values, but never tighter than rounding."""
@@ -114,6 +128,14 @@ class Search:
 
 def _is_float(value: Value) -> bool:
     return isinstance(value, np.ndarray) and dtypes.is_float(value.dtype)
+
+
+def _nudge(value: Value, rng: np.random.Generator) -> Value:
+    """Whole numbers stay, since they are masks, counts and scales that are meant exactly."""
+    if not isinstance(value, np.ndarray) or value.dtype != np.float32:
+        return value
+    towards = rng.choice(np.array([-np.inf, np.inf], np.float32), value.shape)
+    return np.where(value == np.rint(value), value, np.nextafter(value, towards))
 
 
 def _peak(array: np.ndarray) -> float:
