@@ -30,6 +30,11 @@ def offset_along(t: Tracer, x: View, axis: int, indices: View) -> Expr:
                 check=Check("(u64){0} >= (u64){1}", "an index is out of range", t.node))
 
 
+def never_from_end(t: Tracer, indices: View, size: Dim) -> View:
+    """For ops that take no negative index: it becomes `size`, which `offset_along` finds out of range."""
+    return t.elementwise("{0} < 0 ? {1} : {0}", INT64, indices, t.positions((), start=size))
+
+
 def tuple_offset(t: Tracer, x: View, first: int, indices: View, shape: Sequence[Dim]) -> Expr:
     """The same for the tuples along the last axis of `indices`, which address the axes of `x` from `first` on."""
     columns = [indices.narrow(-1, at, 1).reshape(indices.shape[:-1]) for at in range(int(indices.shape[-1]))]

@@ -14,6 +14,7 @@ from ...ops.trees import FINISH
 from ..native import Unit
 from ..tracer import Tracer, lowers
 from ..views import View
+from .index import never_from_end
 
 _PASSING = np.array([0b011, 0b001, 0b110, 0b100, 0b010, 0b101, 0, 0], np.uint32)  # for each of forest.MODES
 
@@ -30,7 +31,7 @@ def scaler(t: Tracer, x: View, *, offset: list[float] | None = None, scale: list
 def array_feature_extractor(t: Tracer, x: View, indices: View) -> Any:
     if not x.ndim or indices.dtype != INT64:
         return NotImplemented
-    places = t.elementwise("{0} < 0 ? {1} : {0}", INT64, indices, t.positions((), start=x.shape[-1]))  # out of range
+    places = never_from_end(t, indices, x.shape[-1])
     return t.Gather(x if x.ndim > 1 else x.reshape((1, x.size)), places.reshape([indices.size]), axis=-1)
 
 

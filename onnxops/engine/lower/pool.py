@@ -20,6 +20,7 @@ from ..symbols import Dim, product, same
 from ..tracer import Tracer, lowers
 from ..views import View, row_major
 from .elementwise import number
+from .index import never_from_end
 from .matmul import FLOATS
 from .windows import MAX_SHIFTS, dims, has_image_rank, is_narrow, new_image, shifts, windows
 
@@ -84,8 +85,7 @@ def max_unpool(t: Tracer, x: View, indices: View, output_shape: Const[list[int] 
         *x.shape[:2], *(axis.output for axis in transposed_window(dims(x)[2:], kernel_shape, **attrs))]
     if len(shape) != x.ndim or any(size < 0 for size in shape) or indices.shape != x.shape or indices.dtype != INT64:
         return NotImplemented
-    places = t.elementwise("{0} < 0 ? {1} : {0}", INT64, indices, t.positions((), start=product(shape)))  # out of range
-    return _scattered(t, x, places, shape, "none")
+    return _scattered(t, x, never_from_end(t, indices, product(shape)), shape, "none")
 
 
 @lowers("Col2Im", since=18)
