@@ -3,8 +3,10 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, wait
 from typing import Any
 
 from . import limits
@@ -13,8 +15,51 @@ _pending: dict[Future[Any], object] = {}  # and who submitted each
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(max(4, limits.cpu_count()), 32), "onnxops")
+def _thread_count() -> int:
+    return min(max(4, limits.cpu_count()), 32)
+
+
+@functools.cache
+def _pool() -> Executor:
+    from concurrent.futures import ThreadPoolExecutor  # even this is refused once the main thread has ended
+    return ThreadPoolExecutor(_thread_count(), "onnxops")
+
+
+class _LatePool:
+    """Stands in for the executor once the main thread has ended, as a server's threads may go on.
+
+    Nothing would tell its threads to stop, so each ends when it finds no work.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._threads = 0
+
+    def submit(self, job: Callable[[], Any]) -> Future[Any]:
+        future: Future[Any] = Future()
+        with self._lock:
+            if self._threads < _thread_count():
+                threading.Thread(target=self._work, name="onnxops").start()  # a daemon if the caller is one
+                self._threads += 1
+            self._jobs.append((future, job))
+        return future
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._jobs:
+                    self._threads -= 1
+                    return
+                future, job = self._jobs.popleft()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except BaseException as error:
+                    future.set_exception(error)
+
+
+_late_pool = functools.cache(_LatePool)
 
 
 def submit(owner: object, prepare: Callable[[], Callable[[], Any]], in_order: bool) -> Future[Any]:
@@ -31,7 +76,10 @@ def submit(owner: object, prepare: Callable[[], Callable[[], Any]], in_order: bo
         wait(earlier)  # the pool starts jobs in order, so these cannot be waiting for this one's thread
         return job()
 
-    future = _pool().submit(run)
+    try:
+        future = _pool().submit(run)
+    except RuntimeError:
+        future = _late_pool().submit(run)
     _pending[future] = owner
     future.add_done_callback(_pending.pop)
     return future
@@ -46,7 +94,8 @@ def _submitted(owner: object) -> list[Future[Any]]:
 
 
 def _after_fork() -> None:
-    _pool.cache_clear()
+    for cached in _thread_count, _pool, _late_pool:
+        cached.cache_clear()
     _pending.clear()
 
 

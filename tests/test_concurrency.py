@@ -100,6 +100,26 @@ def test_a_thread_can_compile_after_the_main_thread_has_ended(tmp_path):
     assert python(code, tmp_path / "m.onnx") == "1"
 
 
+@pytest.mark.parametrize("earlier", ["", "run.submit([x]).result()"])
+def test_a_thread_can_submit_after_the_main_thread_has_ended(earlier, tmp_path):
+    onnx.save(layer(), tmp_path / "m.onnx")
+    code = f"""if True:
+        import sys, threading, numpy as np, onnxops
+        def serve():
+            threading.main_thread().join()
+            futures = [run.submit([x]) for _ in range(100)]
+            print(threading.active_count() < 40, sum(future.result()["y"].sum() for future in futures) / 100)
+            print(type(run.submit([x], out={{"y": x[:0]}}).exception()).__name__)
+            session = onnxops.ort.InferenceSession(sys.argv[1])
+            session.run_async(None, {{"x": x}}, lambda results, *rest: print(results[0].sum()), None)
+        run, x = onnxops.load(sys.argv[1], seed=0), np.ones((1, 8), np.float32)
+        {earlier}
+        threading.Thread(target=serve).start()"""
+    bounded, submitted, error, unawaited = python(code, tmp_path / "m.onnx").split()
+    assert (bounded, error) == ("True", "InputError")
+    assert [float(submitted), float(unawaited)] == pytest.approx([expected(np.ones((1, 8))).sum()] * 2, 1e-4)
+
+
 def test_the_bits_do_not_depend_on_the_threads():
     x = normal(301, 256)
     results = {onnxops.load(layer(WIDE), threads=threads).arrays([x])["y"].tobytes() for threads in (1, 2, 3, 7)}
