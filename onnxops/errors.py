@@ -1,4 +1,5 @@
 """Every error that onnxops raises on purpose."""
+import re
 
 
 class OnnxError(RuntimeError):
@@ -24,3 +25,12 @@ class NodeError(OnnxError):
 def printable(text: object) -> str:
     """`text` with control characters escaped, so that a name from a model cannot drive a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def without_secrets(text: str) -> str:
+    """A URL, or a text that quotes one, without its login and up to its query. Other text is left as it is."""
+    if not (scheme := re.search(r"[a-zA-Z0-9]{2}:/+", text)):  # a URL that was taken for a path has one slash
+        return text
+    # Where a colon is followed by no port, it starts a password, even one with a slash that was not encoded.
+    rest = re.sub(r"(?s)^([^/:\[]*:(?!\d+/).*|[^/?]*)@", "", text[scheme.end():])
+    return text[:scheme.end()] + rest.partition("?")[0]

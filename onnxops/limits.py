@@ -9,9 +9,19 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from .errors import InputError
+
 MAX_DEPTH = 30  # subgraphs and function calls, one inside another
 MAX_RANK = 32
 MAX_NODES = 500_000  # with subgraphs, and with every function call inlined
+
+
+def setting(name: str) -> int | None:
+    """A number from the environment."""
+    text = os.environ.get(name)
+    if text and not text.strip().isdecimal():
+        raise InputError(f"{name} must be a whole number from 0 up, got {text!r}")
+    return int(text) if text else None
 
 
 @cache

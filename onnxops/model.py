@@ -18,7 +18,8 @@ from .engine import replay, target
 from .engine.engine import Call, Engine, Shared, detached
 from .errors import InputError, NodeError, OnnxError, printable
 from .graph import Definition, Value, ValueInfo
-from .options import Options, debug_level, may_debug, setting
+from .limits import setting
+from .options import Options, debug_level, may_debug
 from .paths import Version, layout
 from .registry import Operators
 from .source import cache_root

@@ -68,16 +68,7 @@ def output_names(outputs: Any) -> tuple[str, ...]:
 
 def debug_level(debug: Any) -> int:
     _require(isinstance(debug, int | np.integer | None) and (debug or 0) >= 0, "debug", debug, "a level from 0 to 4")
-    return int(debug or setting("DEBUGONNX") or 0)
-
-
-def setting(name: str) -> int | None:
-    """A number from the environment."""
-    text = os.environ.get(name)
-    if not text:
-        return None
-    _require(text.strip().isdecimal(), name, text, "a whole number from 0 up")
-    return int(text)
+    return int(debug or limits.setting("DEBUGONNX") or 0)
 
 
 _DEBUG, _LIMIT = (os.environ.encodekey(name) for name in ("DEBUGONNX", "ONNXLIMIT"))

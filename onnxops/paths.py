@@ -13,7 +13,8 @@ from .engine.engine import Call, Engine, detached
 from .engine.replay import Bound
 from .errors import InputError
 from .graph import Graph, Value, ValueInfo, has_odd_bools
-from .options import output_names, setting
+from .limits import setting
+from .options import output_names
 from .weights import Weights
 
 if TYPE_CHECKING:

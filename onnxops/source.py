@@ -15,11 +15,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from . import limits
-from .errors import InputError, ModelError, OnnxError, printable
+from . import caching, forking
+from .errors import InputError, ModelError, OnnxError, printable, without_secrets
 
-TIMEOUT = 30  # seconds that a server may stay silent
 _CHUNK = 1 << 20
+_HUB_ADDRESS = r"hf://(?:(model|dataset|space)s/)?+([^/@:]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.+)"
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,10 @@ class Source:
             return self.path.open("rb")
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
-            raise ModelError(printable(f"cannot read {self.path}: {reason}")) from error
+            shown = without_secrets(str(self.path))  # it may be a URL, given where only a path will do
+            if isinstance(error, OSError):
+                error.filename = shown
+            raise ModelError(printable(f"cannot read {shown}: {reason}")) from error
 
     def read(self) -> bytes:
         with self.open() as file:
@@ -60,7 +63,7 @@ def cache_root(cache: Any = None) -> Path | None:
         return None
     usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
     path = Path(os.path.expanduser(chosen or Path(os.environ.get("XDG_CACHE_HOME") or usual, "onnxops")))
-    with suppress(OSError):  # the working folder may be gone
+    with caching.writing(path):  # the working folder may be gone
         return path.absolute()
     return None
 
@@ -102,33 +105,36 @@ def _from_file(file: Any) -> Source:
 
 
 def _from_url(url: str, cache_folder: Path | None) -> Source:
-    def fetch(location: str) -> Source:
-        from urllib.parse import quote, urljoin
-        return _cached_download(urljoin(url, quote(location)), cache_folder)
-
-    return replace(_cached_download(url, cache_folder), fetch=fetch)
+    return replace(_cached_download(url, "", cache_folder),
+                   fetch=lambda location: _cached_download(url, location, cache_folder))
 
 
-def _cached_download(url: str, cache_folder: Path | None) -> Source:
-    """A copy is named by its checksum, so that a damaged one is downloaded again."""
-    if not cache_folder:
-        return Source(content=_download(url))
-    folder = Path(cache_folder, "downloads", hashlib.sha256(url.encode(errors="replace")).hexdigest()[:32]).absolute()
+def _cached_download(url: str, location: str, root: Path | None) -> Source:
+    """The model, or its data at `location`. A copy is named by its checksum, so a damaged one is downloaded again."""
+    if not root:
+        return _download(url, location)
+    key = f"{url}\0{location}" if location else url
+    folder = Path(root, "downloads", hashlib.sha256(key.encode(errors="replace")).hexdigest()[:32]).absolute()
     with suppress(OSError):
         for path in folder.glob("*.bin"):
             if path.stem == _checksum(Source(path)):
                 return Source(path, downloaded=True)
-    fresh = Source(content=_download(url))
+    fresh = _download(url, location)
     path, partial = folder / f"{_checksum(fresh)}.bin", folder / f"{os.urandom(8).hex()}.part"
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with caching.writing(root):
+        caching.make_room(root, folder, len(fresh.content))
         partial.write_bytes(fresh.content)
         partial.replace(path)
-    except OSError:  # a full or read-only cache costs only time
-        with suppress(OSError):
-            partial.unlink()
-        return fresh
-    return Source(path, downloaded=True)
+        return Source(path, downloaded=True)
+    with suppress(OSError):
+        partial.unlink()
+    return fresh
+
+
+def _download(url: str, location: str) -> Source:
+    with forking.postponed():
+        from .download import download
+    return Source(content=download(url, location))
 
 
 def _checksum(source: Source) -> str:
@@ -140,42 +146,27 @@ def _checksum(source: Source) -> str:
     return ""
 
 
-def _download(url: str) -> bytes:
-    from http.client import HTTPException
-    from urllib.request import Request, urlopen
-    content = io.BytesIO()
-    try:
-        with urlopen(Request(url, headers={"User-Agent": "onnxops"}), timeout=TIMEOUT) as response:
-            promised = int(response.headers.get("Content-Length", 0))
-            while chunk := response.read(_CHUNK):
-                limits.check_allocation(max(promised, content.tell() + len(chunk)))
-                content.write(chunk)
-        if content.tell() < promised:
-            raise ValueError(f"it was cut short at {content.tell():,} of {promised:,} bytes")
-    except (OSError, HTTPException, ValueError, MemoryError) as error:
-        shown = re.sub(r"(?<=//)[^/]*@|\?.*", "", url)  # passwords and signed queries stay out of logs
-        raise ModelError(printable(f"cannot download {shown}: {error}")) from error
-    return content.getvalue()
-
-
 def _from_hub(address: str) -> Source:
-    match = re.fullmatch(r"hf://([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.+)", address)
-    if not match:
-        raise InputError(f"expected hf://org/repo[@revision]/path/model.onnx, got {printable(address)}")
+    from urllib.parse import unquote
+    if not (match := re.fullmatch(_HUB_ADDRESS, address)):
+        raise InputError("expected hf://[models/|datasets/|spaces/]org/repo[@revision]/path/model.onnx, got "
+                         + printable(without_secrets(address)))
     try:
         from huggingface_hub import hf_hub_download
     except ImportError as error:
         raise OnnxError("an hf:// source needs huggingface_hub, which the 'hub' extra installs") from error
-    repo, revision, filename = match.groups()
+    kind, repo, revision, filename = match.groups()
+    revision, options = revision and unquote(revision), {"repo_type": kind} if kind else {}
 
     def download(name: str, revision: str | None) -> Path:
         try:
-            return Path(hf_hub_download(repo_id=repo, filename=name, revision=revision)).absolute()
+            return Path(hf_hub_download(repo_id=repo, filename=name, revision=revision, **options)).absolute()
         except Exception as error:  # the hub's client raises its HTTP library's errors too
-            reason = " ".join(str(error).split())
-            raise ModelError(printable(f"cannot download {name} from {repo}: {reason}")) from error
+            reason = " ".join(map(without_secrets, str(error).split()))
+        # Raised out here, so that it has no chained error: theirs may quote a signed URL.
+        raise ModelError(printable(f"cannot download {name.partition('?')[0]} from {repo}: {reason}"))
 
-    path = download(filename, revision and revision.replace("%2F", "/"))
+    path = download(filename, revision)
     # The data must come from the model's own commit, even if the branch moves meanwhile.
     commit = next((p.name for p in path.parents if p.parent.name == "snapshots"), revision)
     return Source(path, folder=path.parent, fetch=lambda location: Source(

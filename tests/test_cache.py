@@ -3,8 +3,10 @@ import errno
 import gc
 import os
 import shutil
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -21,7 +23,8 @@ START = """
 import sys, numpy as np, onnxops
 run = onnxops.load(sys.argv[1], cache=sys.argv[2])
 total = sum(run.arrays([np.ones((rows, 8), np.float32)])["y"].sum() for rows in (1, 9))
-print(run.report().compiles, "tinygrad" in sys.modules, "ml_dtypes" in sys.modules, total)
+print(run.report().compiles, "tinygrad" in sys.modules, "ml_dtypes" in sys.modules,
+      "logging" in sys.modules, total)
 """
 
 
@@ -52,7 +55,7 @@ def test_a_warm_start_needs_no_compiler_and_imports_neither_tinygrad_nor_onnx(ex
     path = save(weights(), tmp_path / "m.onnx", external)
     assert compiles(path, root) == 1
     *facts, total = python(START, path, root, ONNXOPS_CC="/no/compiler", DEV="").split()
-    assert facts == ["0", "False", "False"]
+    assert facts == ["0", "False", "False", "False"]
     assert float(total) == pytest.approx(expected(np.ones((10, 8))).sum(), 1e-5)
 
 
@@ -151,16 +154,52 @@ def test_files_under_each_others_names_are_not_used(root):
     compiles(layer(), root)
 
 
-def test_an_unusable_or_full_cache_costs_only_time(tmp_path, root, monkeypatch):
-    def write_part(writer, file):
-        file.write(b"onnxops")
-        raise OSError(errno.ENOSPC, "no space left")
+def write_part(writer, file):
+    file.write(b"onnxops")
+    raise OSError(errno.ENOSPC, "no space left")
 
-    (tmp_path / "file").touch()
-    assert compiles(layer(), tmp_path / "file" / "cache") == 1
+
+@pytest.mark.parametrize("cause", ["Not a directory", "no space left", "free disk", "ONNXOPS_CACHE_MB"])
+def test_an_unusable_or_full_cache_costs_time_and_one_warning(cause, root, monkeypatch, caplog):
+    if cause == "Not a directory":
+        root.touch()
+        root /= "cache"
+    elif cause == "no space left":
+        monkeypatch.setattr(container.Writer, "write", write_part)
+    elif cause == "free disk":
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100))
+    else:
+        monkeypatch.setenv("ONNXOPS_CACHE_MB", "0")
+    assert [compiles(layer(), root) for _ in range(2)] == [1, 1] and folder.size(root) == 0
+    [record] = caplog.records
+    assert (record.name, record.levelname) == ("onnxops", "WARNING")
+    assert cause in record.message and str(root) in record.message
+
+
+def test_a_model_whose_files_fit_only_one_at_a_time_gets_a_warning(root, monkeypatch, caplog):
+    monkeypatch.setenv("ONNXOPS_CACHE_MB", "1")
+    x, w = normal(1, 300), normal(300, 300)
+    nodes = [node("MatMul", "x w", "a"), node("Gemm", "x w", "b", transB=1)]
+    run = onnxops.load(make_model(nodes, {"x": x}, "ab", {"w": w}), cache=root)
+    run.arrays([x], outputs=["a"])
+    assert not caplog.records
+    run.arrays([x], outputs=["b"])
+    assert "over ONNXOPS_CACHE_MB" in caplog.text
+
+
+def test_a_read_only_cache_that_has_the_model_gets_no_warning(tmp_path, root, monkeypatch, caplog):
+    compiles(save(weights(), tmp_path / "a.onnx"), root)
     monkeypatch.setattr(container.Writer, "write", write_part)
-    assert compiles(layer(), root) == 1
-    assert folder.size(root) == 0
+    assert compiles(save(weights(), tmp_path / "b.onnx"), root) == 0 and not caplog.records
+
+
+@pytest.mark.parametrize("jit", [True, False])
+def test_the_warning_reaches_a_program_that_sets_up_no_logging(jit, tmp_path):
+    path = save(weights(), tmp_path / "m.onnx")
+    code = f"import sys, onnxops; onnxops.load(sys.argv[1], jit={jit}, device='CPU').compile()"
+    done = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True, check=True,
+                          env=os.environ | {"ONNXOPS_CACHE": str(path / "cache")})
+    assert done.stderr.count("cannot write to its cache") == 1
 
 
 def test_writers_may_race(root):

@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import datasets, peers
 from ..comparison import tolerance_for
-from ..errors import InputError, OnnxError, printable
+from ..errors import InputError, OnnxError, printable, without_secrets
 from ..graph import Value
 from ..options import Options
 from ..parse import parse
@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check_usage(args)
     found = _find_variants(args)
-    variants = found or [_Variant(Path(args.source).name, args.source)]
+    variants = found or [_Variant(Path(without_secrets(args.source)).name, args.source)]
     options = Options(args.device, args.threads)
     job = Job("onnxops", "", options.choose_threads(), device=options.choose_device(), precision=args.precision,
               seed=args.seed, compiled=args.compiled)
@@ -84,7 +84,8 @@ def _find_variants(args: argparse.Namespace) -> list[_Variant]:
     if datasets.is_folder(args.source) and not any(root.glob("*.onnx")) and not args.compiled:
         folders = {path.parent.name: path.parent for path in sorted(root.glob("[!.]*/*.onnx"))}
     if unknown := [name for name in args.variant if name not in folders]:
-        raise InputError(printable(f"{args.source} has no variant {unknown[0]!r}: it has {list(folders) or 'none'}"))
+        shown = without_secrets(args.source)
+        raise InputError(printable(f"{shown} has no variant {unknown[0]!r}: it has {list(folders) or 'none'}"))
     return [_Variant(name, str(folders[name])) for name in dict.fromkeys(args.variant) or folders]
 
 

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import argparse
 
+from .. import caching
 from ..source import cache_root
 from ..store import folder
 from . import OK, output
@@ -13,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     freed = folder.clear() if args.clear else None
-    place, size, limit = cache_root(), folder.size(), folder.limit()
+    place, size, limit = cache_root(), folder.size(), caching.limit()
     if args.json:
         output.print_json({"folder": place, "bytes": size, "limit_bytes": limit, "freed_bytes": freed})
     elif not place:

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ..errors import printable
+from ..errors import printable, without_secrets
 from ..graph import describe
 from . import OK, arguments, output
 from .profile_timing import Run, measure, summarise
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     arguments.check_computes(model)
     data = arguments.load_data(args, model._definition)
     runs = measure(model, data.inputs, args.iterations)
-    name = "/".join(Path(args.source.partition("?")[0]).parts[-2:])  # a URL's query may hold a secret
+    name = "/".join(Path(without_secrets(args.source)).parts[-2:])
     facts = {"model": name, "device": model._device, "threads": model._threads,
              "path": "compiled" if model._device == "CPU" else "walk",
              "inputs": {name: describe(value) for name, value in data.inputs.items()}, **summarise(runs)}

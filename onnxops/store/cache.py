@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from .. import caching
 from ..engine.engine import Engine, Shared
 from ..errors import ModelError
 from ..graph import Definition, Value
@@ -31,8 +32,8 @@ def read_definition(root: Path, source: Source, parse: Callable[[Source], Defini
         return name_of(release(), library_versions(), *filter(None, [content]), *(f.digest for f in files.values()))
 
     def remember(files: dict[str, Fingerprint]) -> None:
-        if files != listed:
-            folder.write(root, listing, [(path, *parts) for path, parts in files.items()])
+        if files != listed:  # a cache that is read-only, and has the model, serves well enough without this
+            folder.write(root, listing, [(path, *parts) for path, parts in files.items()], quiet=True)
 
     before = _fingerprints(own, listed)
     if all(path in before and path in listed and before[path].digest == listed[path].digest for path in own):
@@ -134,3 +135,7 @@ class Entry:
             self._packs.append(name)
             self.constants |= new
         folder.write(self._root, f"{self._key}.code", (shared.code, dict(shared.binaries), self._packs))
+        size = sum(getattr(value, "nbytes", 0) for kept in (engine.constants.weights, self.constants)
+                   for value in kept.values())
+        if size > caching.limit():  # each of its files fits, and pushes out another
+            caching.warn(self._root, f"this model takes {size:,} bytes, which is over ONNXOPS_CACHE_MB")

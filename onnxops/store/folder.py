@@ -3,7 +3,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -11,23 +10,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..options import setting
+from .. import caching
 from ..source import cache_root
 from . import codec
 from .container import Reader, Writer, replace_file
 
-DEFAULT_MEGABYTES = 10_000
 _SWEEP_EVERY = 600  # seconds
 _ABANDONED = 3600  # seconds after which a partial file's writer is taken to be dead
 # The user may name a folder that holds other things, so only files with these names are ever counted or removed.
 _OURS = {"compiled": r"[0-9a-f]{32}\.(files|model|code|pack|unit|part)|swept", "tinygrad": r"[0-9a-f]{4}|tmp\w{8}",
          "downloads/" + "[0-9a-f]" * 32: r"\d+-[0-9a-f]{8}\.bin|[0-9a-f]{16}\.part"}
 _unswept: Counter[Path] = Counter()  # bytes that this process has written
-
-
-def limit() -> int:
-    megabytes = setting("ONNXOPS_CACHE_MB")
-    return (DEFAULT_MEGABYTES if megabytes is None else megabytes) * 10**6
 
 
 def size(cache: Any = None) -> int:
@@ -75,24 +68,25 @@ def read(root: Path, name: str) -> Any:
     return None
 
 
-def write(root: Path, name: str, value: Any) -> int:
-    """Returns about how many bytes it wrote: none if it could not."""
-    with suppress(OSError, TypeError, MemoryError):
+def write(root: Path, name: str, value: Any, quiet: bool = False) -> int:
+    """Returns about how many bytes it wrote: none if it could not, which is a warning unless `quiet`."""
+    with suppress(OSError, MemoryError) if quiet else caching.writing(root):
         writer = Writer()
-        codec.encode(writer, name, value)
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (root / "compiled").mkdir(mode=0o700, exist_ok=True)
-        if writer.size < min(limit(), shutil.disk_usage(root).free) // 2:
-            replace_file(root / "compiled" / name, writer)
-            _unswept[root] += writer.size
-            tidy(root)
-            return writer.size
+        try:
+            codec.encode(writer, name, value)
+        except TypeError as error:
+            raise OSError(f"this model has no stored form: {error}") from error
+        caching.make_room(root, root / "compiled", writer.size)
+        replace_file(root / "compiled" / name, writer)
+        _unswept[root] += writer.size
+        tidy(root)
+        return writer.size
     return 0
 
 
 def tidy(root: Path) -> None:
     """Removes what was used longest ago, until the cache fits its limit. Looking takes time, so it is not often."""
-    marker, room, now = root / "compiled" / "swept", limit(), time.time()
+    marker, room, now = root / "compiled" / "swept", caching.limit(), time.time()
     with suppress(OSError):
         if _unswept[root] < room // 64 and room >= 10**9 and abs(now - marker.stat().st_mtime) < _SWEEP_EVERY:
             return

@@ -24,7 +24,7 @@ from tinygrad.schedule import indexing
 from tinygrad.uop.divandmod import fold_divmod_general
 from tinygrad.uop.ops import Ops, UOp
 
-from .. import dtypes
+from .. import caching, dtypes
 from ..compiler import ADVICE, clang
 from ..errors import OnnxError
 from ..source import cache_root
@@ -119,8 +119,8 @@ def _lower_with_cache(ast: UOp, renderer: Renderer) -> UOp:
             return pickle.loads(stored[32:])
     program = _lower(ast, renderer)
     content = pickle.dumps(program)
-    with contextlib.suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with caching.writing(root):
+        caching.make_room(root, folder, len(content))
         with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
             file.write(hashlib.sha256(key.digest() + content).digest() + content)
         os.replace(file.name, path)
