@@ -9,7 +9,8 @@ from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 from support import assert_same, by_onnxruntime, check, ints, make_model, node, normal
 
 import onnxops.ops  # noqa: F401
-from onnxops.fuse import fuse
+from onnxops.engine.engine import Engine, Shared
+from onnxops.engine.fuse import fuse
 from onnxops.graph import ValueInfo
 from onnxops.parse import parse
 from onnxops.registry import Operators
@@ -48,7 +49,8 @@ def fused(model, ops=None, fed=()):
     operators = Operators(ops)
     definition = parse(model, lambda *key: operators.find(*key) is not None)
     graph = dataclasses.replace(definition.graph, inputs=(*definition.graph.inputs, *map(ValueInfo, fed)))
-    return fuse(graph, definition.weights, operators)
+    engine = Engine(Shared(definition, operators, None, False), definition.weights)
+    return fuse(graph, engine.constants, operators)
 
 
 def as_model(graph, original):
@@ -173,7 +175,7 @@ def test_channel_arithmetic_folds_into_weights(op, group, bias):
     result = check_rewrite(write, {"conv + batch norm": 1, "conv + scale": 2, "conv + bias": 1})
     assert ops_of(result).count(op) == 1
     assert result.graph.nodes[-1].op == op
-    assert len(result.baked) == 1  # Unsqueeze's axes, and no weight
+    assert sum(key.startswith("weight:") for key in result.baked) == 1  # Unsqueeze's axes, and no weight
 
 
 def test_arithmetic_that_is_not_per_channel_stays():
@@ -206,7 +208,7 @@ def test_copies_repeats_and_dead_nodes_go():
         return [s.Add(s.Relu(copy), s.Relu("x")), s.Identity("x"), s.Relu("x")]
     result = check_rewrite(write, {})
     assert ops_of(result) == ["Relu", "Add", "Identity", "Relu"]
-    assert result.baked == {"w1"}
+    assert result.baked == {"weight:w1"}
 
 
 def test_what_differs_is_not_merged():
@@ -222,7 +224,7 @@ def test_what_differs_is_not_merged():
 def test_baked_values_fed_values_and_custom_ops():
     model = build(lambda s: s.Mul(s.Mul(s.Mul(erf_gate(s), "x"), 0.5), 3.0))
     result = fused(model)
-    assert result.baked == {"w0", "w1", "w2"}
+    assert result.baked == {"weight:w0", "weight:w1", "weight:w2"}
     assert set(result.graph.nodes[0].fused) == {"v0", "v1", "v2", "v3", "v4"}
     for other in fused(model, fed=["w2"]), fused(model, {"Erf": lambda x: x}), fused(model, {"Gelu": lambda x: x}):
         assert not other.fusions

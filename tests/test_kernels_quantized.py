@@ -212,7 +212,7 @@ def qdq_network(dtype):
 def test_qdq_graphs_run_on_integers_and_follow_new_shapes_and_weights(dtype):
     cases = qdq_network(dtype)
     run = cases.check(rtol=0, atol=0)
-    wanted = {"integer conv": 3, "integer product": 2, "requantize": 2, "integer max pool": 1,
+    wanted = {"integer conv": 3, "integer product": 2, "integer max pool": 1,
               "gather before dequantize": 1}
     assert wanted.items() <= run.report().fusions.items()
     cases.feeds["x0"] = normal(3, 3, 9, 16)

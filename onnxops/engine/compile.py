@@ -5,17 +5,17 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from ..fuse import fuse
 from ..graph import NEWEST, Definition, Graph, Node, Value, ValueInfo
 from ..registry import Operators
 from . import lower as lower  # importing them registers them
 from .assemble import Assembler
 from .constants import Constants, weight_key
 from .emitter import Ints, Opaque
+from .fuse import fuse
 from .plan import Hints, HostStep, Plan, Program, Result, Stage
 from .schedule import schedule
 from .symbols import Dim, Sym, formula
-from .tracer import NeedsHost, NeedsValue, Tracer
+from .tracer import LOG, NeedsHost, NeedsValue, Tracer
 from .views import Buffer, View
 
 _IDLE_STAGES = 3
@@ -24,7 +24,7 @@ _IDLE_STAGES = 3
 def make_program(definition: Definition, outputs: Sequence[str], overridden: Sequence[str], operators: Operators,
                  constants: Constants) -> Program:
     inputs = (*definition.graph.inputs, *(info for info in definition.overridable if info.name in overridden))
-    fused = fuse(replace(definition.graph.select(outputs), inputs=inputs), constants.weights, operators)
+    fused = fuse(replace(definition.graph.select(outputs), inputs=inputs), constants, operators)
     weights = {name: weight_key(name) for name in fused.graph.captured}
     return Program(tuple(overridden), constants.digests(fused.baked), operators.shape_like(fused.graph),
                    dict(fused.fusions), _stage(fused.graph.nodes, outputs, weights, _declared(inputs), {}))
@@ -58,6 +58,10 @@ def make_plan(t: Tracer) -> Plan:
     if merged := t.with_equal_variables_merged():
         t = merged
         values, host, later, count = _trace(t)
+    for outputs, values_relied_on in t.specialised.items():
+        t.program.specialised.setdefault(outputs, set()).add(values_relied_on)
+    for node in host:
+        LOG.info("%s has no kernel, and runs on the host: %s", node, t.why_on_host.get(node, "so do its inputs"))
     made = {name for node in host for name in node.outputs}
     on_host = [name for node in host for name in node.reads]
     wanted = [name for name in dict.fromkeys([*_free(later, stage.outputs), *on_host]) if name not in made]
@@ -82,7 +86,7 @@ def make_plan(t: Tracer) -> Plan:
     dims = stage.dims | {name: _hints(value.shape) for name, value in values.items() if isinstance(value, View | Ints)}
     elements = {name: _hints(value.array.flat) for name, value in ints.items()}
     # Constants that were folded from other weights may have had other shapes, which the stages after them rely on.
-    earlier = [plan for plan in stage.plans if t.constants.digests(plan.baked) == plan.baked]
+    earlier = [plan for plan in stage.plans if t.constants.match(plan.baked)]
     bodies = [body for plan in earlier for step in plan.host for body in step.bodies.values()]
     host_steps = tuple(HostStep(node, {
         key: _stage(body.nodes, [out.name for out in body.outputs], keys, dims | _declared(body.inputs), elements,

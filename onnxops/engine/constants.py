@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import NodeError
 from ..graph import Node, Value
 from .parallel import map_all
 
@@ -112,10 +113,16 @@ class Constants:
             if key not in used and getattr(value, "nbytes", 0) > _WORTH_KEEPING:
                 self.values.pop(key, None)
 
-    def digests(self, names: Iterable[str]) -> dict[str, str]:
-        """For the initializers whose values something relies on."""
-        return {name: self._digests.get(name) or self._digests.setdefault(name, digest(self.weights[name]))
-                for name in names}
+    def digests(self, keys: Iterable[str]) -> dict[str, str]:
+        """For the constants whose values something relies on. Those that no update can change are left out."""
+        return {key: self._digests.get(key) or self._digests.setdefault(key, digest(self[key]))
+                for key in sorted(keys) if self.sources([key])}
+
+    def match(self, digests: dict[str, str]) -> bool:
+        try:
+            return self.digests(digests) == digests
+        except NodeError:  # under these weights, one of them cannot even be made
+            return False
 
     def updated(self, weights: Mapping[str, np.ndarray], changed: Collection[str]) -> Constants:
         fresh = Constants(weights, self.recipes, self._evaluate)

@@ -14,7 +14,7 @@ from ..ops.shape import broadcast_shapes
 from .constants import Constants
 from .native import Unit
 from .steps import Call, Expr, Map, Step, load
-from .symbols import Dim, Sym, Symbols, all_same, product, same
+from .symbols import Dim, Sym, Symbols, all_same, hint, product, same
 from .target import Target
 from .views import POSITIONS, Buffer, View, inverse, row_major
 
@@ -67,6 +67,11 @@ class Emitter:
         self._natural[view.buffer] = view
         return view
 
+    def specialise(self, sizes: Sequence[Dim]) -> list[int]:
+        """Makes the plan valid for these sizes alone. Ints count too, as an earlier node may have fixed them."""
+        self.symbols.pinned += map(hint, sizes)
+        return list(map(int, sizes))
+
     def is_natural(self, value: Value) -> bool:
         """Whether `value` is an input or a constant just as it is stored."""
         natural = self._natural.get(value.buffer) if isinstance(value, View) else None
@@ -87,10 +92,10 @@ class Emitter:
         return value.buffer.constant if self.is_natural(value) else None
 
     def peek(self, value: Value) -> np.ndarray | None:
-        """A constant's elements. The plan then relies on them, so updating their initializers compiles again."""
+        """A constant's elements. The plan then relies on them, so an update that changes them compiles again."""
         if not isinstance(value, View) or not (key := self.key(value)):
             return None
-        self.baked |= self.constants.sources([key])
+        self.baked.add(key)
         return self.constants[key]  # type: ignore[no-any-return]
 
     def literal(self, values: Any, dtype: np.dtype | None = None) -> Any:

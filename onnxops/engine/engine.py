@@ -13,7 +13,8 @@ import numpy as np
 
 from .. import forking, progress
 from ..draws import Draws
-from ..graph import Definition, Graph, Node, Value
+from ..errors import printable
+from ..graph import Definition, Graph, Node, Value, describe
 from ..registry import Operators
 from ..weights import Weights
 from . import target
@@ -23,7 +24,6 @@ from .plan import Code, HostStep, Kernel, Plan, Program, Stage
 from .replay import Bound, Linked
 
 MAX_PLANS = 32  # for one stage, and programs for one model; past it the oldest goes
-SPECIALISED_PLANS = 3  # from this many plans on, an op that needs a plan for each shape goes to numpy if it can
 MAX_SHAPES = 256  # remembered for one stage; another only costs running the plans' `bind`
 
 
@@ -53,7 +53,7 @@ class Shared:
 
 class Call:
     """One call of a model: how to run it, and then what it did."""
-    __slots__ = ("compiled", "draws", "host_times", "kernels", "most_plans", "placement", "plans", "program", "stop",
+    __slots__ = ("compiled", "draws", "host_times", "kernels", "placement", "plans", "program", "stop",
                  "threads", "times", "whole")
 
     def __init__(self, threads: int, draws: Draws) -> None:
@@ -62,7 +62,6 @@ class Call:
         self.program: Program | None = None
         self.whole: Bound | None = None  # set if that alone made the outputs, and would for any inputs of these shapes
         self.plans: dict[Plan, int] = {}  # how often each ran
-        self.most_plans = 0  # that any stage so far has
         self.placement: Counter[str] | None = None  # of the nodes outside plans
         self.stop: Callable[[], None] | None = None  # called before each stage; it raises to end the call
         self.times: list[tuple[Bound, np.ndarray]] | None = None  # a list collects each kernel's nanoseconds
@@ -121,7 +120,8 @@ class Engine:
 
     def used_constants(self) -> dict[str, Value]:
         """What `plans` need besides the initializers."""
-        keys = {key for plan in self.plans() for key in (*plan.addresses, *plan.loads.values())}
+        keys = {key for program in self.shared.code.programs if self._holds(program.baked) for key in program.baked}
+        keys = keys.union(*(plan.constants for plan in self.plans()))
         return {key: self.constants[key] for key in self.shared.code.recipes.copy() if key in keys}
 
     def program(self, outputs: tuple[str, ...], overridden: tuple[str, ...], call: Call) -> Program:
@@ -167,7 +167,6 @@ class Engine:
             bound = self._find(stage, values) or self._compile(program, stage, values, call)
             plan, linked, times = bound.plan, bound.linked, 0
             call.plans[plan] = call.plans.get(plan, 0) + 1
-            call.most_plans = max(call.most_plans, len(stage.plans))
             if call.times is not None:
                 call.times.append((bound, np.zeros(len(plan.kernels), np.int64)))
                 times = call.times[-1][1].ctypes.data
@@ -231,11 +230,10 @@ class Engine:
             if bound := self._find(stage, values):  # another thread has just compiled it
                 return bound
             from .compile import make_plan
-            from .tracer import Tracer
-            # An op that goes to numpy makes a new stage of the rest, which must not begin to count shapes anew.
-            shapes_vary = len(stage.plans) >= SPECIALISED_PLANS or call.most_plans > SPECIALISED_PLANS
-            plan = make_plan(Tracer(stage, values, program.shape_like, shared.operators, self.constants, shared.target,
-                                    shared.precision, shared.cache, shapes_vary))
+            from .tracer import LOG, Tracer
+            LOG.info("compiling: %s", _why(stage, values))
+            plan = make_plan(Tracer(program, stage, values, shared.operators, self.constants, shared.target,
+                                    shared.precision, shared.cache))
             bound = self._link(stage, plan).bind(values)
             assert bound, "a plan covers the call that it was traced on"
             stage.plans, call.compiled = (*stage.plans[1 - MAX_PLANS:], plan), True
@@ -246,13 +244,20 @@ class Engine:
             return bound
 
     def _holds(self, baked: dict[str, str]) -> bool:
-        return self.constants.digests(baked) == baked
+        return self.constants.match(baked)
 
     def _link(self, stage: Stage, plan: Plan) -> Linked:
         linked = self._linked.setdefault(stage, {})
         if plan not in linked:
             linked[plan] = Linked(plan, self.constants, self.shared.target, self.shared.binaries)
         return linked[plan]
+
+
+def _why(stage: Stage, values: dict[str, Value]) -> str:
+    inputs = ", ".join(f"{printable(name)}: {describe(values[name])}" for name in stage.needs if name in values)
+    if stage.plans:
+        return f"none of the {len(stage.plans)} plans so far covers these weights and ({inputs})"
+    return f"there is no plan yet for ({inputs})"
 
 
 def _folder(shared: Shared) -> Callable[[Node, list[Value]], Sequence[Value]]:

@@ -34,7 +34,7 @@ def generate(t: Tracer, node: Node, form: Form, args: Sequence[Value]) -> Any:
     if not rendered or any(isinstance(output, list | dict) for output in rendered.outputs):
         return NotImplemented
     for view in data.values():
-        tuple(map(int, view.shape))  # guards them
+        t.specialise(view.shape)
     inputs = [t.dense(view, stored=view.dtype) for view in data.values()]
     outputs = {output.buffer: t.new(output.shape, output.dtype, stored=output.dtype)
                for output in rendered.outputs if isinstance(output, Output)}

@@ -54,11 +54,9 @@ def compute(t: Tracer, node: Node, op: Op, args: Sequence[Value]) -> Any:
         return NotImplemented
     items = [item if isinstance(item, Sym) else int(item) for item in result.flat]
     result = np.array(items, object).reshape(result.shape)
-    if dtype.kind != "b" and dtype != dtypes.INT64:  # a kernel would wrap around
-        bounds = np.iinfo(dtype)
-        if not all(bounds.min <= item <= bounds.max for item in result.flat):
-            return NotImplemented
-    return [t.literal(result, dtype)] if all(-2**63 <= hint(item) < 2**63 for item in result.flat) else NotImplemented
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1))
+    fits = all(low <= item <= high for item in result.flat)  # guarded, as only a kernel wraps around
+    return [t.literal(result, dtype)] if fits else NotImplemented
 
 
 def _can_know(t: Tracer, value: Value) -> bool:
@@ -69,7 +67,8 @@ def _can_know(t: Tracer, value: Value) -> bool:
         return False
     if (key := t.key(value)) and not t.constants.sources([key]):
         return True
-    return not t.shape_like.isdisjoint(t.node.outputs) and (bool(key) or value.ndim < 2 and hint(value.size) <= 16)
+    makes_a_shape = not t.program.shape_like.isdisjoint(t.node.outputs)
+    return makes_a_shape and (bool(key) or value.ndim < 2 and hint(value.size) <= 16)
 
 
 def _calculate(node: Node, arrays: list[Any], dtype: np.dtype) -> tuple[np.ndarray | None, np.dtype]:

@@ -63,7 +63,7 @@ class HostStep:
 @dataclass(frozen=True, eq=False)
 class Plan:
     inputs: tuple[Input, ...]
-    baked: dict[str, str]  # initializer -> the digest of the value that was relied on
+    baked: dict[str, str]  # a constant's key -> the digest of the value that was relied on
     binder: str  # Python source: `bind(variables)` returns the sizes, the arena's first, or None if a guard fails
     table: np.ndarray
     patches: np.ndarray  # rows of (word, source, index)
@@ -76,6 +76,10 @@ class Plan:
     rest: Stage | None
     nodes: int  # how many of the model's nodes the table and its constants account for
     fusions: dict[str, int]
+
+    @property
+    def constants(self) -> set[str]:
+        return {key for key in (*self.addresses, *self.loads.values(), *self.baked) if isinstance(key, str)}
 
 
 @dataclass(eq=False)
@@ -98,6 +102,8 @@ class Program:
     shape_like: frozenset[str]
     fusions: dict[str, int]
     root: Stage
+    # For each node, by its outputs: the sizes or values that it has needed plans of their own for.
+    specialised: dict[tuple[str, ...], set[str]] = field(default_factory=dict)
 
     def plans(self, valid: Callable[[Plan], bool] | None = None) -> list[Plan]:
         """Those that can be reached through `valid` ones."""
@@ -122,4 +128,4 @@ class Code:
 
     def constants(self) -> set[str]:
         """The keys of those that plans use."""
-        return {key for plan in self.plans() for key in (*plan.addresses, *plan.loads.values()) if isinstance(key, str)}
+        return {key for program in self.programs for key in program.baked}.union(*(p.constants for p in self.plans()))

@@ -25,6 +25,7 @@ class Symbols:
         self._lines: dict[str, None] = {}
         self._atoms: dict[str, Dim] = {}
         self._interned: dict[frozenset[Any], Sym] = {}
+        self.pinned: list[int | bytes] = []  # the values that the plan is valid for alone
         self.equal: dict[Sym, tuple[Sym, Dim]] = {}  # the pairs that a guard holds equal, by their difference
 
     def atom(self, formula: str, hint: int, signed: bool) -> Dim:
@@ -124,6 +125,7 @@ class Sym:
     def __index__(self) -> int:
         """Its value now, which the plan is then valid for alone."""
         self.symbols.guard(f"{formula(self)} == {self.hint}")
+        self.symbols.pinned.append(self.hint)
         return self.hint
 
     def __repr__(self) -> str:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,15 +21,17 @@ from ..graph import NEWEST, Graph, Node, Value
 from ..ops.shape import VIEWS
 from ..registry import SMALL, Context, Form, Op, Operators
 from . import generic, integers
-from .constants import Constants
+from .constants import Constants, digest
 from .emitter import Emitter, Ints, Opaque
-from .plan import Input, Stage
+from .plan import Input, Program, Stage
 from .symbols import Dim, Sym, formula, hint
 from .target import Target
 from .views import View
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 LOWERINGS: dict[tuple[str, str], dict[int, Form]] = defaultdict(dict)
+LOG = logging.getLogger("onnxops")
+MOST_SPECIALISED = 3  # plans for one node's exact sizes or values; after that it runs on the host
 BEST_ON_HOST = {"DFT"}  # numpy's is quicker than generated kernels, and serves any length
 _MEASURES = ("Shape", "Size")  # folded, they would seem to depend on a weight's values
 ONE = 1 << 40  # in fixed point
@@ -57,11 +60,12 @@ class NeedsHost(Exception):
 
 
 class Tracer(Emitter):
-    def __init__(self, stage: Stage, given: dict[str, Value], shape_like: frozenset[str], operators: Operators,
-                 constants: Constants, target: Target, precision: str | None, cache: Any, shapes_vary: bool) -> None:
+    def __init__(self, program: Program, stage: Stage, given: dict[str, Value], operators: Operators,
+                 constants: Constants, target: Target, precision: str | None, cache: Any) -> None:
         super().__init__(constants, target, precision)
-        self.stage, self.given, self.shape_like, self.cache = stage, given, shape_like, cache
-        self.shapes_vary = shapes_vary  # then a plan for just these shapes does not pay
+        self.program, self.stage, self.given, self.cache = program, stage, given, cache
+        self.specialised: dict[tuple[str, ...], str] = {}  # as in `Program`, for this trace
+        self.why_on_host: dict[Node, str] = {}
         self.inputs: dict[str, Input] = {}
         self.operators, self._standard = operators, Operators()
         self._labelled: dict[tuple[str, int], Dim] = {}
@@ -69,8 +73,8 @@ class Tracer(Emitter):
 
     def with_equal_variables_merged(self) -> Tracer | None:
         """A fresh tracer, if this one found that variables must be equal. Knowing so from the start, more fuses."""
-        fresh = Tracer(self.stage, self.given, self.shape_like, self.operators, self.constants, self.target,
-                       self.precision, self.cache, self.shapes_vary)
+        fresh = Tracer(self.program, self.stage, self.given, self.operators, self.constants, self.target,
+                       self.precision, self.cache)
         labels = {variable: label for label, variable in self._labelled.items()}
         for a, b in self.symbols.equal.values():
             if a in labels and (not isinstance(b, Sym) or b in labels):
@@ -150,20 +154,29 @@ class Tracer(Emitter):
         name = value.buffer.input
         tuple(map(int, value.shape))  # guards them
         self.inputs[name] = replace(self.inputs[name], content=self.given[name].tobytes())
+        self.symbols.pinned.append(self.given[name].tobytes())
         return self.given[name]  # type: ignore[no-any-return]
 
     def apply(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
         """The outputs of one of the model's nodes."""
-        self.node = node
+        self.node, pinned = node, self.symbols.pinned
+        pinned.clear()
         try:
+            if len(self.program.specialised.get(node.outputs, ())) >= MOST_SPECIALISED:
+                raise NeedsHost("it would need a plan for each size or value")
             results = self._apply(node, self.operators[node], args)
             if any(node.outputs[len(results):]) and not isinstance(results[0], Graph):
                 raise ValueError(f"it gives {len(results)} outputs, and the node asks for {len(node.outputs)}")
-        except (OnnxError, NeedsValue, NeedsHost):
+        except NeedsHost as obstacle:
+            self.why_on_host[node] = str(obstacle) or "no kernel takes these attributes or sizes"
+            raise
+        except (OnnxError, NeedsValue):
             raise
         except Exception as error:
             raise node.error([self.given.get(arg.input or "") if isinstance(arg, Opaque) else arg for arg in args],
                              error) from error
+        if pinned:
+            self.specialised[node.outputs] = digest(np.array(pinned, object))
         return results
 
     def dtype(self, value: Value) -> np.dtype:
@@ -186,25 +199,25 @@ class Tracer(Emitter):
     def _apply(self, node: Node, op: Op, args: Sequence[Value]) -> Sequence[Value]:
         given = [arg for arg in args if arg is not None]
         if op.main.random or node.op in BEST_ON_HOST and not op.custom:
-            raise NeedsHost
+            raise NeedsHost("it draws random numbers" if op.main.random else "numpy's is quicker")
         measures = node.op in _MEASURES and isinstance(args[0], View)
         if not (op.custom or node.graphs or measures or op.host and op.host.random) and all(map(self.key, given)):
             return self._fold(node, op, args)
         if any(isinstance(arg, Opaque) for arg in given):
-            raise NeedsHost
+            raise NeedsHost("no kernel reads strings, sequences, maps or types that tinygrad lacks")
         native = all(arg.dtype in dtypes.NATIVE for arg in given)
         results = NotImplemented if op.custom else self._lower(node, op, args, native)
         if results is NotImplemented and native and op.tensor and not op.tensor.structural:
-            if not (op.host and self.shapes_vary):
-                results = generic.generate(self, node, op.tensor, args)
+            LOG.info("%s has no kernel of ours for these inputs, so tinygrad generates one for their shapes", node)
+            results = generic.generate(self, node, op.tensor, args)
         if results is NotImplemented:
-            raise NeedsHost
+            raise NeedsHost("the op needs Python for these inputs")
         return results  # type: ignore[no-any-return]
 
     def _fold(self, node: Node, op: Op, args: Sequence[Value]) -> list[Value]:
         keys = [self.key(arg) or "" for arg in args]
         by_value = not op.tensor and node.domain != "onnxops"  # such as NonZero: the result's shape may depend on them
-        self.baked |= self.constants.sources(key for at, key in enumerate(keys) if by_value or op.main.const(at))
+        self.baked.update(key for at, key in enumerate(keys) if key and (by_value or op.main.const(at)))
         return [self.constant(key) if key else None for key in self.constants.define(node, keys)]
 
     def _lower(self, node: Node, op: Op, args: Sequence[Value], native: bool) -> Any:

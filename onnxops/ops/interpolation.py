@@ -61,6 +61,8 @@ def resize_tables(shape: Sequence[int], roi: Sequence[float] | None, scales: Seq
                 weights = weights * ((places >= 0) & (places < size))
             totals = weights.sum(axis=1, keepdims=True)
             weights = weights / np.where(totals == 0, 1, totals)
+            if antialias:  # its rows are padded to one length, with taps that must not spread a NaN
+                places = np.where(weights == 0, source.round()[:, None], places)
         outside = ((source < 0) | (source > size - 1)) & crops
         tables[axis] = Table(places.clip(0, size - 1).astype(np.int32), weights, outside)
     return tables

@@ -1,5 +1,6 @@
 /* Floats times block-quantized weights, in float32. */
 #include "blocks.h"
+#include "dot.h"
 
 #define FEW 4  /* up to this many rows, unpacking for each product is quicker than going through scratch */
 
@@ -7,45 +8,50 @@ typedef struct { const Blocked *p; Grid grid; } BlockedJob;
 
 /* A field is masked where it lies in its half of the word, which saves a shift. This undoes its place. */
 #define PLACE(field) (1.0f / (1 << (field) % (FIELDS / 2) * BITS))
-INLINE vec in_place(ivec word, const int field) {
+
+/* A field in its place, less the zero point, with no rounding. Under the exponent of 2^23, a field's bits are its value as a float,
+   so one subtraction stands for the conversion too. */
+#define UNITS 0x1p23f
+INLINE vec offset_of(vec zero, const int field) { return WHOLE_ZEROS ? zero / PLACE(field) + UNITS : zero / PLACE(field); }
+INLINE vec centered(ivec word, vec offset, const int field) {
+  const i32 mask = ((1 << BITS) - 1) << field % (FIELDS / 2) * BITS;
   ivec half = field < FIELDS / 2 ? word : word >> 16;
-  return __builtin_convertvector(half & ((1 << BITS) - 1) << field % (FIELDS / 2) * BITS, vec);
+  if (!WHOLE_ZEROS) return __builtin_convertvector(half & mask, vec) - offset;
+  half |= (i32)bits_of(UNITS);
+  KEEP(half);
+  return (vec)(half & (mask | (i32)bits_of(UNITS))) - offset;
 }
 
-/* Lays a row out for `few_rows`: each block's terms times their PLACE, and then the negated sum of them. */
+/* Lays a row out for `few_rows`: its terms times their PLACE, and zeros to the end of the last block. */
 static void prepare_row(const Blocked *p, const float *a, float *to) {
   static const float places[16] = {PLACE(0), PLACE(1), PLACE(2), PLACE(3), PLACE(4), PLACE(5), PLACE(6), PLACE(7),
                                    PLACE(0), PLACE(1), PLACE(2), PLACE(3), PLACE(4), PLACE(5), PLACE(6), PLACE(7)};
-  for (i64 k = 0; k < p->blocks * p->block_size; to++) {
-    vec sum = {0};
-    for (i64 end = k + p->block_size; k < end; k += LANES, to += LANES) {
-      vec terms = {0};
-      if (k + LANES <= p->k) terms = load(a + k);
-      else if (k < p->k) memcpy(&terms, a + k, (p->k - k) * 4);
-      store(to, terms * load(places + k % 16));
-      sum -= terms;
-    }
-    *to = sum_of(sum);
+  for (i64 k = 0; k < p->blocks * p->block_size; k += LANES) {
+    vec terms = {0};
+    if (k + LANES <= p->k) terms = load(a + k);
+    else if (k < p->k) memcpy(&terms, a + k, (p->k - k) * 4);
+    store(to + k, terms * load(places + k % 16));
   }
 }
 
 /* One panel, straight from its codes. Few rows make few sums, so each is split in `ways` to keep the adders busy. */
 INLINE void few_rows(const Blocked *p, const float *a, i64 panel, float sums[FEW][NR], const int mr) {
-  const int nv = NV, ways = mr == 1 ? 8 / NV : mr == 2 ? 4 / NV : 1;
-  const i64 words = p->block_size / FIELDS, stride = p->blocks * (p->block_size + 1);
+  const int nv = NV, ways = mr == 1 ? 2 : 1;
+  const i64 words = p->block_size / FIELDS, stride = p->blocks * p->block_size;
   const i32 *w = p->words + panel * p->blocks * words * NR;
   EACH store(sums[i] + j * LANES, (vec){0});
-  for (i64 at = panel * p->blocks * NR, end = at + p->blocks * NR; at < end; at += NR, a++) {
-    vec acc[4][FEW][NV] = {0};
+  for (i64 at = panel * p->blocks * NR, end = at + p->blocks * NR; at < end; at += NR) {
+    vec acc[2][FEW][NV] = {0}, offsets[FIELDS / 2][NV];
+    UNROLL for (int field = 0; field < FIELDS / 2; field++)
+      UNROLL for (int j = 0; j < NV; j++) offsets[field][j] = offset_of(zero_points(p->zeros, at + j * LANES), field);
     __builtin_prefetch(p->scales + at + 16 * NR);
     _Pragma("nounroll") for (i64 word = 0; word < words; word++, w += NR, a += FIELDS) {
       UNROLL for (int j = 0; j < NR; j += 16) __builtin_prefetch(w + j + WORDS_AHEAD);
       UNROLL for (int field = 0; field < FIELDS; field++)
-        EACH acc[field % ways][i][j] += splat(a[i * stride + field]) * in_place(((const ivec *)w)[j], field);
+        EACH acc[field % ways][i][j] += a[i * stride + field] * centered(((const ivec *)w)[j], offsets[field % (FIELDS / 2)][j], field);
     }
     EACH {
-      vec sum = acc[0][i][j] + splat(a[i * stride]) * zero_points(p->zeros, at + j * LANES);
-      UNROLL for (int way = 1; way < ways; way++) sum += acc[way][i][j];
+      vec sum = ways > 1 ? acc[0][i][j] + acc[1][i][j] : acc[0][i][j];
       store(sums[i] + j * LANES, load(sums[i] + j * LANES) + sum * load(p->scales + at + j * LANES));
     }
   }
@@ -76,7 +82,7 @@ static void unpack_panel(const Blocked *p, i64 panel, float *to) {
         ivec codes = *(const ivec *)(w + j);
         __builtin_prefetch(w + j + WORDS_AHEAD);
         UNROLL for (int field = 0; field < FIELDS; field++)
-          store(to + field * NR + j, (in_place(codes, field) * PLACE(field) - zero) * scale);
+          store(to + field * NR + j, centered(codes, offset_of(zero, field), field) * (PLACE(field) * scale));
       }
 }
 
@@ -102,7 +108,7 @@ KERNEL(blocked_matmul, Blocked) {
   Blocked prepared = *a;
   prepared.a = team->scratch;
   for (i64 i = 0; i < a->m; i++)
-    prepare_row(a, a->a + i * a->a_stride, (float *)team->scratch + i * a->blocks * (a->block_size + 1));
+    prepare_row(a, a->a + i * a->a_stride, (float *)team->scratch + i * a->blocks * a->block_size);
   i64 columns = MAX(CEIL_DIV(32768, a->k * NR), CEIL_DIV(a->n, NR * 64 * team->threads)) * NR;
   BlockedJob job = {&prepared, {a->m, a->n, a->m, columns, 1, CEIL_DIV(a->n, columns)}};
   team->parallel(team, few_task, &job, job.grid.across);

@@ -9,11 +9,13 @@
 #define WORDS_AHEAD 512
 
 #ifdef ZERO
+#define WHOLE_ZEROS (sizeof(ZERO) == 1)
 INLINE vec zero_points(const void *zeros, i64 at) {
   typedef ZERO stored __attribute__((vector_size(LANES * sizeof(ZERO)), aligned(1), may_alias));
   return __builtin_convertvector(*(const stored *)((const ZERO *)zeros + at), vec);
 }
 #else
+#define WHOLE_ZEROS 1
 INLINE vec zero_points(const void *zeros, i64 at) { return splat(1 << (BITS - 1)); }
 #endif
 

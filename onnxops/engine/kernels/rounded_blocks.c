@@ -17,7 +17,7 @@ INLINE void round_chunk(const float *x, Chunk *to) {
   const float scale = from_bits(peak) / 127;
   EACH_SHORT(i, CHUNK, sum += whole[i] = quantized(x[i] / scale, 0, -127, 127);)
   UNROLL for (int i = 0; i < CHUNK; i++) ((i8 *)to->terms)[i / 8 * 8 + i % 2 * 4 + i % 8 / 2] = whole[i];
-  to->scale = scale, to->negated_sum = -sum * scale;
+  to->scale = scale, to->negated_sum = -sum;
 }
 
 static void round_task(const void *job, i64 index, void *scratch) {
@@ -50,9 +50,9 @@ INLINE void rounded_tile(const RoundedJob *job, i64 row, i64 panel, const int mr
       }
     }
     EACH {
-      vec sum = a[i * count].negated_sum * zero_points(p->zeros, at + j * LANES);
-      sum += __builtin_convertvector(widened(parts[i][j]), vec) * a[i * count].scale;
-      sums[i][j] += sum * load(p->scales + at + j * LANES);
+      vec sum = __builtin_convertvector(widened(parts[i][j]), vec);
+      sum += a[i * count].negated_sum * zero_points(p->zeros, at + j * LANES);  /* exact, as all are small integers */
+      sums[i][j] += sum * (a[i * count].scale * load(p->scales + at + j * LANES));
     }
     if ((done += CHUNK) == size) done = 0, at += NR;
   }

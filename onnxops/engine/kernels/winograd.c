@@ -13,6 +13,8 @@ typedef struct {
   Windows tiles;
   i64 height, width, channels, filters, span;
   const float *x, *zeros, *w;
+  Windows windows;       /* for the direct way: the plain convolution's, and its [filter][channel][tap] */
+  const float *weights;
   Output out;
 } Winograd;
 
@@ -77,8 +79,27 @@ static void transform_patch(const float *const pixels[HIGH][WIDE], i64 channels,
   }
 }
 
-static void transform_tile(const Batch *b, Place at, float *patch) {
+/* The sum of a pixel's squares, roughly: the last vector may overlap the one before. */
+INLINE float energy_of(const float *pixel, i64 channels) {
+  vec even = load(pixel + channels - LANES), odd = {0};
+  even *= even;
+  i64 c = 0;
+  for (; c + 2 * LANES < channels; c += 2 * LANES) {
+    vec first = load(pixel + c), second = load(pixel + c + LANES);
+    odd += first * first, even += second * second;
+  }
+  if (c + LANES < channels) odd += load(pixel + c) * load(pixel + c);
+  return sum_of(even + odd);
+}
+
+/* Every pixel of a patch leaves its rounding error in every output, also in those that do not read it. That is lost
+   in their own unless the pixel is far larger than others, or not finite. */
+#define MAX_ENERGY_RATIO 0x1p14f
+
+/* Returns whether the tile's pixels are alike enough. */
+static int transform_tile(const Batch *b, Place at, float *patch) {
   const Winograd *p = b->p;
+  float total = 0, least = INF, most = 0;
   const Axis *d = &p->tiles.d, *h = &p->tiles.h, *w = &p->tiles.w;
   for (i64 kz = 0; kz < d->kernel; kz++)
     for (i64 ky = 0; ky < h->kernel; ky++)
@@ -91,11 +112,17 @@ static void transform_tile(const Batch *b, Place at, float *patch) {
             pixels[i][j] = (u64)z < d->size & (u64)y < h->size & (u64)x < w->size
                            ? image + y * h->step + x * w->step : p->zeros;
         transform_patch(pixels, p->channels, patch, b->plane);
+        for (const float *const *pixel = *pixels; pixel < *pixels + POINTS; pixel++) {
+          if (*pixel == p->zeros) continue;
+          float energy = energy_of(*pixel, p->channels);
+          total += energy, least = MIN(least, energy), most = MAX(most, energy);
+        }
       }
+  return total < INF && most <= least * MAX_ENERGY_RATIO;
 }
 
 /* The part of a tile that lies inside the output: its first row in the output's matrix, and its extent. */
-typedef struct { i64 row, high, wide; } Extent;
+typedef struct { i64 row, high, wide, direct; } Extent;
 
 INLINE i64 inside(const Axis *a, i64 start, i64 size) {
   return start + (a->stride - 1) * a->dilation < size ? a->stride : CEIL_DIV(MAX(size - start, 0), a->dilation);
@@ -121,6 +148,29 @@ INLINE void restore(const Winograd *p, const float *products, i64 plane, Extent 
     UNROLL for (int j = 0; j < WIDE; j++) line[j] = rows[i][j];
     UNROLL for (int j = 0; j < WIDE - 1; j++) sums[j] = from_points(line, WIDE, j, wide);
     emit(&p->out, sums, WIDE - 1, tile.wide, tile.row + i * down, across, column, n);
+  }
+}
+
+/* Computes the filters from `column` to `end` for one row of a tile, as plain sums of products. */
+static void compute_directly(const Winograd *p, i64 row, i64 count, i64 column, i64 end, float *scratch) {
+  const i64 taps = taps_of(&p->windows), depth = taps * p->channels, across = p->tiles.w.dilation;
+  for (i64 j = 0; j < count; j++) {
+    const float *pixels[taps];
+    Place at = place_at(&p->windows, row + j * across);
+    point_at_windows(&p->windows, p->x, p->zeros, &at, 1, pixels, 1);
+    for (i64 c = 0; c < p->channels; c++)
+      for (i64 tap = 0; tap < taps; tap++) scratch[j * depth + c * taps + tap] = pixels[tap][c];
+  }
+  for (; column < end; column++) {
+    const float *w = p->weights + column * depth;
+    vec sums[WIDE - 1] = {0};
+    for (i64 k = 0; k < depth; k += LANES) {
+      i64 n = MIN(LANES, depth - k);
+      UNROLL for (int j = 0; j < WIDE - 1; j++)
+        if (j < count) sums[j] += load_first(scratch + j * depth + k, n) * load_first(w + k, n);
+    }
+    UNROLL for (int j = 0; j < WIDE - 1; j++) sums[j] = splat(sum_of(sums[j]));
+    emit(&p->out, sums, WIDE - 1, count, row, across, column, 1);
   }
 }
 
@@ -173,12 +223,15 @@ static void winograd_task(const void *job, i64 index, void *scratch) {
   Extent extents[count];
   Place at = place_at(&p->tiles, first);
   for (i64 tile = 0; tile < count; tile++, advance(&p->tiles, &at)) {
-    transform_tile(&b, at, b.patches + tile * b.depth);
     extents[tile] = extent_of(p, at);
+    extents[tile].direct = !transform_tile(&b, at, b.patches + tile * b.depth);
   }
   i64 start = spans * part / j->parts * p->span, end = MIN(spans * (part + 1) / j->parts * p->span, p->filters);
   for (i64 column = start; column < end; column += p->span)
     multiply_span(&b, extents, column, b.patches + POINTS * b.plane);
+  for (const Extent *tile = extents; tile < extents + count; tile++)
+    for (i64 i = 0; tile->direct && i < tile->high; i++)
+      compute_directly(p, tile->row + i * p->tiles.h.dilation * p->width, tile->wide, start, end, scratch);
   if (p->out.epilogue) finish_tiles(p, extents, count, start, end - start);
 }
 

@@ -135,7 +135,7 @@ def _convolve(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
         if channels >= FEW_CHANNELS and 1 < math.prod(kernel) <= MAX_SHIFTS and is_narrow(t, filters, window) \
                 and all(axis.stride == 1 for axis in window):
             return _few_filters(t, x, w, window)
-        if cuts := choose_cuts(window, channels, filters):
+        if (cuts := choose_cuts(window, channels, filters)) and t.read(t.Moderate(w, domain="onnxops")):
             return winograd(t, t.floats(x, unit=-1), w, window, cuts)
     out = new_image(t, x, window, filters)
     if group == 1 and kernel[-1] > 1 and window[-1].dilation == 1:

@@ -164,7 +164,7 @@ def mod(t: Tracer, a: View, b: View, *, fmod: int = 0) -> Any:
 
 
 _SHORT_POWERS = {1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}", 4: "{0} * {0} * ({0} * {0})", -1: "1 / {0}",
-                 0.5: "{0} == -INF ? INF : __builtin_sqrt({0})",
+                 0.5: "{0} == -INF ? INF : __builtin_sqrt({0}) + 0",
                  0.75: "{0} == -INF ? INF : __builtin_sqrt({0}) * __builtin_sqrt(__builtin_sqrt({0}))"}
 
 

@@ -114,8 +114,7 @@ def qlinear_matmul(t: Tracer, a: View, a_scale: View, a_zero: View, b: View, b_s
         return NotImplemented
     if not all(same(x.size, 1) and x.ndim < 2 for x in (a_scale, y_scale, y_zero)):
         return NotImplemented
-    operands = a, b, a_zero, b_zero
-    sums = matmul_integer(t, *operands) if _has_weights(t, *operands) else t.MatMul(*_centered(t, *operands))
+    sums = t.MatMulInteger(a, b, a_zero, b_zero)
     return _requantized(t, sums, a_scale, b_scale, y_scale, y_zero)
 
 

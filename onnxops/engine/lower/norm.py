@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...dtypes import FLOAT32, is_float
-from ...ops.common import axes_of, axis_of
+from ...ops.common import axis_of
 from ...ops.composite import like, widen
 from ...ops.shape import flatten
 from ...registry import Context
@@ -61,7 +61,7 @@ def _deviation(t: Tracer, centered: View, axes: list[int], epsilon: float) -> An
 
 @lowers("Normalize", domain="onnxops")
 def normalize(t: Tracer, x: View, *, axes: list[int], epsilon: float, center: int) -> Any:
-    axes = axes_of(axes, x.ndim)
+    axes = sorted({axis_of(axis, x.ndim) for axis in axes})
     if x.dtype == np.float64 and axes:
         x = t.Sub(x, t.ReduceMean(x, axes)) if center else x
         return t.Div(x, _deviation(t, x, axes, epsilon))

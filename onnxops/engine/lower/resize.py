@@ -50,10 +50,8 @@ def resize(t: Tracer, x: View, roi: Const[list[float] | None] = None, scales: Vi
     factors: Any = scales and (t.as_fixed_point(scales) or t.read(scales, symbolic=False).ravel().tolist())
     tables = _computed_taps(t, x.shape, factors, sizes, **attrs)
     if tables is None:
-        if t.shapes_vary and any(isinstance(size, Sym) for size in (*x.shape, *(sizes or ()), *(factors or ()))):
-            return NotImplemented
         factors = scales and t.read(scales, symbolic=False).ravel().tolist()
-        known = resize_tables(list(map(int, x.shape)), roi, factors, sizes and list(map(int, sizes)), **attrs)
+        known = resize_tables(t.specialise(x.shape), roi, factors, sizes and list(map(int, sizes)), **attrs)
         if any(table.indices.shape[1] > MAX_TAPS or table.outside.any() and x.dtype not in FLOATS
                for table in known.values()):
             return NotImplemented

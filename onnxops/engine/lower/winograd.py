@@ -105,6 +105,7 @@ def winograd(t: Tracer, x: View, w: View, window: Window, cuts: list[Cut]) -> Vi
     out = new_image(t, x, window, filters)
     t.call(Unit.of("winograd", HIGH=high, WIDE=wide, ROOTS=", ".join(map(str, ROOTS[wide]))), "winograd",
            dict(tiles=windows(x, tiles), height=height, width=width, channels=channels, filters=filters, span=span, x=x,
-                zeros=t.ConstantOfShape([channels]), w=packed, out=Output(out, fused=True)),
+                zeros=t.ConstantOfShape([channels]), w=packed, windows=windows(x, window),
+                weights=t.dense(t.Cast(w, to=1)), out=Output(out, fused=True)),
            flops=2 * out.size * product(w.shape[1:]))
     return out

@@ -16,8 +16,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .. import dtypes
-from ..graph import Graph, Node
+from ... import dtypes
+from ...graph import Graph, Node
+from ...registry import SMALL
 from .clean import map_subgraphs
 from .facts import Facts
 
@@ -101,15 +102,26 @@ class Match:
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         """A constant's shape. None for any other value."""
-        if constant := self._facts.constants.get(name):
-            self.baked |= constant.shape_from
-        return constant.shape if constant else None
+        if (array := self._facts.array(name)) is None:
+            return None
+        self.baked |= self._facts.shaped_by.get(name, frozenset())
+        return array.shape
 
     def value(self, name: str) -> np.ndarray | None:
         """A small constant's elements. If the rule succeeds, updating them means compiling again."""
-        if constant := self._facts.constants.get(name):
-            self.baked |= constant.value_from
-        return constant.array if constant else None
+        if (array := self._facts.array(name)) is None or array.size > SMALL:
+            return None
+        self.baked.add(self._facts.keys[name])
+        return array
+
+    def moderate(self, *names: str) -> bool:
+        """Whether these are constants that may be multiplied in another order: finite, and far from overflow."""
+        if not all(name in self._facts.keys for name in names):
+            return False
+        test = Node("Moderate", names, ("moderate",), domain="onnxops")
+        key, = self._facts.constants.define(test, [self._facts.keys[name] for name in names])
+        self.baked.add(key)
+        return bool(self._facts.constants[key])
 
     def argument(self, node: Node, position: int, attribute: str, default: Any = None) -> np.ndarray | None:
         """An input that was an attribute in old opsets. None if it is not a constant."""
@@ -134,6 +146,8 @@ class Match:
         labels = (label for node in self._found.nodes[::-1] for label in node.fused or (node.label,))
         self.emitted.append(Node(op, names, (name,), attrs, domain, 1 if domain else OPSET, self.root.name,
                                  self.root.place, tuple(dict.fromkeys(labels))))
+        self._scope.readers[name] = 0
+        self._facts.learn(self.emitted[-1])
         return name
 
 
@@ -208,7 +222,7 @@ def _search(pattern: Pattern, name: str, found: Found, scope: Scope) -> Iterator
     elif isinstance(pattern, str):
         if found.names.get(pattern, name) == name:
             yield Found(found.names | {pattern: name}, found.nodes, found.numbers)
-    elif (constant := scope.facts.constants.get(name)) and _is_number(constant.array, pattern):
+    elif _is_number(scope.facts.array(name), pattern):
         yield Found(found.names, found.nodes, (*found.numbers, name))
 
 

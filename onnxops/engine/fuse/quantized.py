@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .. import dtypes
+from ... import dtypes
 from .pattern import Call, Either, Match, Rule
 
 MAX_DEPTH = 2**31 // 255**2  # a longer sum of products might not fit an int32
@@ -18,7 +18,6 @@ _BLOCK_SIZE = 128  # where the model has one scale for a whole column
 _CODE_BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}
 _X = Call("DequantizeLinear", name="x")
 _WEIGHT = Call("DequantizeLinear", "stored", name="weight")
-_SCALED = Call("Mul", Call("Cast", Either(Call("ConvInteger"), Call("MatMulInteger")), name="sums"), "factor")
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def _quantized(match: Match, key: str, shape: tuple[int, ...] = (), axis: int = 
     per_slice = shape and scales == (shape[axis],) and node.attrs.get("axis", 1) in (axis, axis - len(shape))
     if not (per_slice or scales in ((), (1,))) or zero and match.shape(zero) not in (scales, (), (1,)):
         return None
-    return _Quantized(values, scale, zero, dtype)
+    return _Quantized(values, scale, zero, dtype) if match.moderate(scale) else None
 
 
 def _scaled(match: Match, sums: str, x: _Quantized, weight: _Quantized, trailing: int = 0) -> str:
@@ -95,6 +94,8 @@ def _blocked_product(match: Match) -> str | None:
         fitting = [(), (1,), shape[1:]] if axis in (1, -1) else [(), (1,)]
     if match.shape(scale) not in fitting or zero and (match.shape(zero) not in fitting or match.dtype(zero) != dtype):
         return None
+    if not match.moderate(scale):
+        return None
     codes = match.emit("BlockCodes", match["stored"], domain="onnxops", bits=bits, multiple=size)
     if zero or dtype is not None and dtype.name.startswith("u"):
         zeros = match.emit("Expand", zero or np.zeros((), dtype), blocks)
@@ -102,19 +103,6 @@ def _blocked_product(match: Match) -> str | None:
     scale = match.emit("Transpose", match.emit("Expand", scale, blocks))
     return match.emit("MatMulNBits", match["input"], codes, scale, zero, domain="com.microsoft", K=shape[0], N=shape[1],
                       bits=bits, block_size=size)
-
-
-def _divide_first(match: Match) -> str | None:
-    """Divides a product's scale and bias by the next scale, which spares a division for each element."""
-    attrs, constants = match.root.attrs, [match[key] for key in ("scale", "factor", "bias") if key in match]
-    if any(match.shape(name) is None or match.dtype(name) != dtypes.FLOAT32 for name in constants):
-        return None
-    if match.shape(match["scale"]) != () or not match.read_once(match.root.inputs[0]) or attrs.get("precision"):
-        return None
-    steps = match.emit("Mul", match["sums"], match.emit("Div", match["factor"], match["scale"]))
-    if "bias" in match:
-        steps = match.emit("Add", steps, match.emit("Div", match["bias"], match["scale"]))
-    return match.emit("QuantizeLinear", steps, np.ones((), np.float32), *match.root.inputs[2:], **attrs)
 
 
 def _integer_max_pool(match: Match) -> str | None:
@@ -141,7 +129,6 @@ RULES = (
     Rule("integer conv", Call("Conv", _X, _WEIGHT), _integer_conv),
     Rule("integer product", Either(Call("MatMul", _X, _WEIGHT), Call("Gemm", _X, _WEIGHT)), _integer_product),
     Rule("blocked product", Call("MatMul", "input", _WEIGHT), _blocked_product),
-    Rule("requantize", Call("QuantizeLinear", Either(Call("Add", _SCALED, "bias"), _SCALED), "scale"), _divide_first),
     Rule("integer max pool", Call("MaxPool", _X), _integer_max_pool),
     Rule("gather before dequantize", Call("Gather", _X, "indices"), _gather_first),
 )

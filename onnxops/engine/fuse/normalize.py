@@ -1,6 +1,7 @@
 """Layer, RMS and instance norm, as exporters spell them, become `Normalize`. Scale and bias stay outside it."""
 from __future__ import annotations
 
+from ... import dtypes
 from .pattern import Call, Either, Match, Pattern, Rule
 
 
@@ -30,7 +31,7 @@ def _normalize(match: Match) -> str | None:
     axes, epsilon = match.reduced_axes("variance"), match.value(match["epsilon"])
     if not axes or any(match.reduced_axes(mean) != axes for mean in ("mean", "other mean") if mean in match):
         return None
-    if epsilon is None or epsilon.size != 1 or epsilon.dtype.kind in "OU":
+    if epsilon is None or epsilon.size != 1 or not dtypes.is_float(epsilon.dtype):
         return None
     if match.number_rank > 1 and axes[-1] >= 0:  # an exponent of high rank would shift the axes
         return None
@@ -41,6 +42,8 @@ def _normalize(match: Match) -> str | None:
 
 
 def _normalize_scale_shift(match: Match) -> str | None:
+    if match.shape(match["scale"]) is not None and not match.moderate(match["scale"]):
+        return None
     result = _normalize(match)
     return result and match.emit("Add", match.emit("Mul", result, match["scale"]), match["bias"])
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
-from ..graph import Graph, Node
-from ..registry import SMALL, Op
+from ... import dtypes
+from ...graph import Graph, Node
+from ...registry import SMALL, Op
 from .facts import Facts
 
 
@@ -66,10 +66,9 @@ def _copies_input(node: Node, facts: Facts) -> bool:
         source = facts.dtypes.get(node.inputs[0])
         return source in dtypes.NATIVE and dtypes.BY_CODE.get(node.attrs["to"], dtypes.STRING) == source
     if node.op == "Dropout" and any(node.inputs[2:]):
-        training = facts.constants.get(node.inputs[2])
-        if not training or training.array is None or training.array.any():
+        if (training := facts.array(node.inputs[2])) is None or training.any():
             return False
-        facts.baked |= training.value_from
+        facts.baked.add(facts.keys[node.inputs[2]])
     return node.op == "Identity" or node.version >= 7 or bool(node.attrs.get("is_test"))
 
 

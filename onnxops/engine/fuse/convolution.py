@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from ..graph import Node
+from ...graph import Node
 from .pattern import Call, Either, Match, Rule
 
 _CONV = Either(Call("Conv", "x", "weight", name="conv"), Call("ConvTranspose", "x", "weight", name="conv"))
@@ -36,6 +36,8 @@ def _layer(match: Match, *operands: str) -> _Layer | None:
     group = node.attrs.get("group", 1)
     if group < 1 or shape[0] % group:
         return None
+    if any(node.inputs[2:]) and not match.moderate(node.inputs[2]):
+        return None
     channels = shape[0] if node.op == "Conv" else shape[1] * group
     return _Layer(node, shape, dtype, channels, node.inputs[2] if any(node.inputs[2:]) else np.zeros(channels, dtype))
 
@@ -59,6 +61,8 @@ def _fold_batch_norm(match: Match) -> str | None:
         return None
     variance = match.emit("Add", match["variance"], np.array(attrs.get("epsilon", 1e-5), layer.dtype))
     scale = match.emit("Div", match["scale"], match.emit("Sqrt", variance))
+    if not match.moderate(match["weight"], scale, match["mean"], match["shift"]):
+        return None
     bias = match.emit("Add", match.emit("Mul", match.emit("Sub", layer.bias, match["mean"]), scale), match["shift"])
     return match.emit(layer.node.op, match["x"], _scaled_weight(match, layer, scale), bias, **layer.node.attrs)
 
@@ -69,6 +73,8 @@ def _fold_arithmetic(op: str, match: Match) -> str | None:
         return None
     batch, channels, *spatial = (1,) * (len(layer.shape) - len(shape)) + shape
     if channels not in (1, layer.channels) or any(size != 1 for size in (batch, *spatial)):
+        return None
+    if not match.moderate(match["weight"], match["operand"]):
         return None
     vector = match.emit("Reshape", match["operand"], [-1])
     weight = _scaled_weight(match, layer, vector) if op == "Mul" else match["weight"]

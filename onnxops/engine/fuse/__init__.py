@@ -2,13 +2,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
-from ..graph import Graph
-from ..registry import Operators
+from ...graph import Graph
+from ...registry import Operators
+from ..constants import Constants
 from . import convolution, gelu, normalize, quantized, softmax
 from .clean import drop_dead, simplify
 from .facts import Facts
@@ -21,13 +19,13 @@ RULES = (*normalize.RULES, *softmax.RULES, *gelu.RULES, *convolution.RULES, *qua
 class Fused:
     graph: Graph
     fusions: Counter[str]
-    baked: frozenset[str]  # the initializers whose values the rewrites relied on
+    baked: frozenset[str]  # the keys of the constants whose values the rewrites relied on
 
 
-def fuse(graph: Graph, weights: Mapping[str, np.ndarray], operators: Operators) -> Fused:
-    """`graph` must be bound to `operators`. Its inputs are not constants, even those that `weights` holds."""
+def fuse(graph: Graph, constants: Constants, operators: Operators) -> Fused:
+    """`graph` must be bound to `operators`. Its inputs are not constants, even those that are initializers."""
     if any(node.op == "Gradient" for node in graph.all_nodes()):  # it names inner values in its attributes
         return Fused(graph, Counter(), frozenset())
-    facts = Facts(graph, weights, operators)
+    facts = Facts(graph, constants, operators)
     graph, fusions = rewrite(drop_dead(simplify(graph, facts)), RULES, facts)
     return Fused(drop_dead(graph) if fusions else graph, fusions, frozenset(facts.baked))

@@ -1,0 +1,126 @@
+"""Silently wrong numbers that the compiled path is prone to: shortcuts that hold only for ordinary values."""
+
+import logging
+
+import numpy as np
+import onnx.parser
+import pytest
+from support import DEVICE, assert_same, by_onnxruntime, by_reference, check, normal
+
+import onnxops
+
+on_the_cpu = pytest.mark.skipif(bool(DEVICE), reason="plans are the CPU's")
+
+
+def model(text, opset=21, **weights):
+    made = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1]> g {text}')
+    made.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(w), name) for name, w in weights.items())
+    return made
+
+
+@pytest.mark.parametrize("sizes", [(1, 2, 3), (3, 2, 1)])
+@pytest.mark.parametrize(("kind", "factor"), [(np.int64, 6364136223846793005), (np.int32, 1664525000)])
+def test_shape_arithmetic_wraps_whichever_call_came_first(kind, factor, sizes):
+    name, code = kind.__name__, onnx.helper.np_dtype_to_tensor_dtype(np.dtype(kind))
+    made = model(f"""(float[n] x) => ({name}[1] y) {{ s = Shape(x)  n = Cast<to = {code}>(s)
+        f = Constant<value = {name}[1] {{{factor}}}>()  p = Constant<value = {name}[1] {{1000}}>()
+        h = Mul(n, f)  y = Mod(h, p) }}""")
+    check(
+        made,
+        *({"x": normal(size)} for size in sizes),
+        oracle=lambda _, feeds: [kind([feeds["x"].size]) * kind([factor]) % 1000],
+    )
+
+
+@pytest.mark.parametrize("odd", [-1e9, 1e4, np.inf, np.nan])
+@pytest.mark.parametrize(
+    ("shape", "kernel", "attrs"),
+    [
+        ((1, 64, 400), (5,), "pads=[4,0]"),
+        ((2, 40, 500), (11,), "pads=[15,15], dilations=[3]"),
+        ((1, 36, 30, 29), (3, 3), "pads=[1,1,1,1]"),
+    ],
+)
+def test_a_convolution_ignores_the_values_that_it_does_not_read(shape, kernel, attrs, odd):
+    w = normal(44, shape[1], *kernel) / np.float32(17)
+    made = model(f"(float{list(shape)} x) => (y) {{ c = Conv<{attrs}>(x, w, b)  y = LeakyRelu(c) }}", w=w, b=normal(44))
+    run, x = onnxops.load(made, device=DEVICE), normal(*shape)
+    x[0, 3, ..., -8] = odd
+    (want,) = by_onnxruntime(made, {"x": x})
+    assert_same(run.arrays([x])["y"], want, 1e-3, 1e-4)
+    assert DEVICE or "winograd" in [kernel.name for kernel in run.report().kernels]
+
+
+@on_the_cpu
+def test_an_update_to_an_infinite_factor_undoes_its_fold():
+    text = "(float[1,3,5,5] x) => (float[1,4,4,4] y) { c = Conv(x, w)  y = Mul(c, k) }"
+    w, feeds = normal(4, 3, 2, 2), {"x": normal(1, 3, 5, 5)}
+    run = onnxops.load(model(text, w=w, k=normal(4, 1, 1)))
+    run.arrays(feeds)
+    for factor, compiles in ((3, 1), (np.inf, 2), (3e38, 2), (5, 2)):
+        k = np.full((4, 1, 1), factor, np.float32)
+        run.update_weights({"k": k})
+        assert_same(run.arrays(feeds)["y"], by_onnxruntime(model(text, w=w, k=k), feeds)[0])
+        assert run.report().compiles == compiles
+
+
+def test_huge_scales_leave_a_product_of_zeros_at_zero():
+    made = model(
+        """(int8[2,4] x) => (float[2,3] y) {
+        a = DequantizeLinear(x, s)  b = DequantizeLinear(w, s)  y = MatMul(a, b) }""",
+        w=np.ones((4, 3), np.int8),
+        s=np.float32(1e30),
+    )
+    check(made, {"x": np.zeros((2, 4), np.int8)})
+
+
+@pytest.mark.parametrize("rows", [1, 3, 9])
+@pytest.mark.parametrize("zeros", [None, np.uint8, np.float32])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_huge_input_with_zero_weights_cancels_nothing(bits, zeros, rows):
+    zero = 2 ** (bits - 1) if zeros is None else 5
+    codes, x = np.random.default_rng(0).integers(0, 2**bits, (24, 64), np.uint8), normal(rows, 64)
+    codes[:, 7], x[:, 7] = zero, 1e12
+    weights = {
+        "w": (codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4).reshape(24, 2, -1),
+        "s": np.full((24, 2), 0.01, np.float32),
+    }
+    if zeros:
+        weights["z"] = (
+            np.full((24, 1), 0x55, zeros) if (zeros, bits) == (np.uint8, 4) else np.full((24, 2), zero, zeros)
+        )
+    made = model(
+        f"""(float[m,64] x) => (float[m,24] y) {{
+        y = com.microsoft.MatMulNBits<K=64, N=24, bits={bits}, block_size=32>(x, {", ".join(weights)}) }}""",
+        **weights,
+    )
+    check(
+        made, {"x": x}, oracle=[(x @ (codes.T - float(zero)) / 100).astype(np.float32)], atol=1e-4, paths=["compiled"]
+    )
+
+
+def test_gelu_of_minus_infinity_is_nan():
+    made = model("(float[4] x) => (float[4] y) { y = Gelu(x) }")
+    check(made, {"x": np.float32([-np.inf, np.inf, -3e38, 3e38])}, oracle=[np.float32([np.nan, np.inf, 0, 3e38])])
+
+
+def test_antialiasing_spreads_a_nan_only_where_its_filter_reaches():
+    made = model('(float[1,12] x) => (float[1,4] y) { y = Resize<mode="linear", antialias=1>(x, , , s) }', s=[1, 4])
+    x = normal(1, 12)
+    (want,) = by_reference(made, {"x": x})
+    x[0, 4], want[0, 1] = np.nan, np.nan
+    check(made, {"x": x}, oracle=[want])
+
+
+@on_the_cpu
+def test_a_stream_of_crop_boxes_stops_compiling(caplog):
+    made = model(
+        """(float[1,3,64,64] x, float[8] roi) => (float[1,3,32,32] y) {
+        y = Resize<mode="linear", coordinate_transformation_mode="tf_crop_and_resize">(x, roi, , sizes) }""",
+        sizes=[1, 3, 32, 32],
+    )
+    feeds = [{"x": normal(1, 3, 64, 64), "roi": np.float32([0, 0, step / 50, 0, 1, 1, 1, 1])} for step in range(12)]
+    with caplog.at_level(logging.INFO, "onnxops"):
+        assert check(made, *feeds, atol=1e-4, paths=["compiled"]).report().compiles <= 4
+    assert "none of the 3 plans so far" in caplog.text
+    assert "(Resize) has no kernel, and runs on the host: it would need a plan for each" in caplog.text
