@@ -39,7 +39,7 @@ def check_inputs(definition: Definition, inputs: Any, needed: Collection[str] | 
     return feeds | {info.name: None for info in absent if info.optional} if absent else feeds
 
 
-def check_array(name: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+def check_array(name: str, value: Any, dtype: np.dtype | None, shape: tuple[int, ...] | None) -> np.ndarray:
     """A new value for an initializer, by the rules for inputs. It may share the caller's memory."""
     return _check("weight", ValueInfo(name, dtype, shape), value, keep_tensors=False)
 
@@ -143,7 +143,7 @@ def _check_shape(info: ValueInfo, value: Any) -> None:
 def _to_array(value: Any, dtype: np.dtype | None) -> np.ndarray:
     try:
         if _is_instance(value, "torch"):
-            return _from_torch(value)
+            return from_torch(value)
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
             try:
                 return np.from_dlpack(value)
@@ -160,7 +160,7 @@ def _to_array(value: Any, dtype: np.dtype | None) -> np.ndarray:
         raise _Mismatch(f"{type(value).__name__}, which gives no array: {error}") from None
 
 
-def _from_torch(tensor: Any) -> np.ndarray:
+def from_torch(tensor: Any) -> np.ndarray:
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     dtype = dtypes.BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
     if dtype is None or dtype.type.__module__ == "numpy":

@@ -2,13 +2,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from . import forking
 from .errors import InputError
-from .graph import Definition, Value
+from .graph import Definition, Value, ValueInfo
 from .model import Model, restore, share, start_engine
 from .options import Ops, Options
 from .registry import Operators
@@ -46,6 +47,20 @@ def load(source: Any, *, device: str | None = None, threads: int | None = None, 
         shared = share(definition, operators, options)
         entry = Entry(root, key, shared) if root and key else None
         return Model(start_engine(shared, definition.weights, entry), options, device, entry)
+
+
+def with_any_rank(model: Model, names: Collection[str]) -> Model:
+    """The same model, in which these inputs declare no shape."""
+    def opened(infos: Sequence[ValueInfo]) -> tuple[ValueInfo, ...]:
+        return tuple(replace(info, shape=None) if info.name in names else info for info in infos)
+
+    with forking.postponed():
+        old = model._definition
+        graph = replace(old.graph, inputs=opened(old.graph.inputs))
+        shared = share(replace(old, graph=graph, overridable=opened(old.overridable)), model._shared.operators,
+                       model._options)
+        entry = model._entry and model._entry.variant(shared, "any rank", *names)
+        return Model(start_engine(shared, old.weights, entry), model._options, model._device, entry)
 
 
 def load_compiled(path: str | os.PathLike[str], *, device: str | None = None, threads: int | None = None,

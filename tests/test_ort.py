@@ -45,6 +45,7 @@ MIXED = content("""mixed (seq(float[n]) s, optional(float[2]) p, string[k] t, fl
     m = ai.onnx.ml.ZipMap <classlabels_int64s = [4, 5]> (x) }""")
 X, W = normal(3, 2), np.array([1, 2], np.float32)
 Y = X + W
+CPU = "CPUExecutionProvider"
 
 
 @pytest.fixture(params=[onnxruntime, onnxops.ort], ids=["theirs", "ours"])
@@ -128,6 +129,77 @@ def test_sequences_maps_strings_and_optionals(ort):
     s, p, t, c, m = ort.InferenceSession(MIXED).run(None, {"s": [W], "t": ["é"], "c": np.array(2, np.float32), "x": X})
     assert_same([s, p, t, c], [[W], None, np.array(["é"], object), np.float32(2)])
     assert m == [{4: first, 5: second} for first, second in X.tolist()] and type(m[0][4]) is float
+
+
+@pytest.mark.parametrize(("kind", "value"), [
+    ("int64", np.int64([16000])), ("int64", [[1, 2], [3, 4]]), ("optional(float)", W),
+    ("string[n]", np.array(["a", None, np.nan, 3], object)), ("string[n]", ["a", 1.5, None]), ("string", ["a", 1]),
+    ("seq(string[n])", [np.array(["a", None], object)])], ids=str)
+def test_loose_inputs_give_the_same_results(kind, value):
+    model = content(f"g ({kind} x) => ({kind} y) {{ y = Identity(x) }}")
+    assert_same(*(ort.InferenceSession(model).run(None, {"x": value}) for ort in (onnxops.ort, onnxruntime)))
+
+
+def test_a_scalar_input_takes_one_shape_after_another(ort):
+    model = content("""g (float[n, 2] x, float k) => (float[n, 2] y) <float[2] w = {1, 2}> {
+        s = Add(x, w)
+        y = Mul(s, k) }""")
+    for _ in range(2):
+        session = ort.InferenceSession(model)
+        for k in np.array(2, np.float32), W[1:], W, X, np.array(3, np.float32):
+            assert_same(session.run(None, {"x": X, "k": k}, ort.RunOptions()), [Y * k])
+    assert session.get_inputs()[1].shape == []
+    assert ort is onnxruntime or session._any_rank.report().compiles == 0  # the second session has it from the cache
+
+
+def test_none_stands_for_an_input_that_is_not_needed(ort):
+    session = ort.InferenceSession(content(ADDER.replace("float[2] w)", "float[2] w, int64[k, 3] unread)")))
+    assert_same(session.run(["y"], {"x": X, "w": None, "unread": None, "unknown": None}), [Y])
+    with pytest.raises((state(ort).Fail, state(ort).InvalidArgument)):
+        session.run(["y"], {"x": None, "unread": None})
+
+
+@pytest.mark.parametrize("names", [lambda: np.array(["z"]), lambda: (name for name in "z"), lambda: {"z": 0}.keys(),
+                                   lambda: [b"z"]], ids=["array", "generator", "keys", "bytes"])
+def test_output_names_come_in_any_iterable(ort, names):
+    options, calls = ort.SessionOptions(), queue.Queue()
+    options.intra_op_num_threads = np.int64(2)
+    session, feeds = ort.InferenceSession(MODEL, options), {"x": ort.OrtValue.ortvalue_from_numpy(X)}
+    assert_same(session.run(names(), feeds), [-Y])
+    assert_same([value.numpy() for value in session.run_with_ort_values(names(), feeds)], [-Y])
+    session.run_async(names(), {"x": X}, lambda results, *rest: calls.put(results), None)
+    assert_same(calls.get(timeout=300), [-Y])
+
+
+@pytest.mark.filterwarnings("ignore:.*provider")
+@pytest.mark.parametrize(("providers", "options"), [
+    (CPU, None), ("CUDAExecutionProvider", None), ([CPU], {"a": 1}), ([CPU], [{}, {}]), (None, [{}]), ([CPU], {}),
+    ((CPU, {}), None), ([[CPU, {}]], None), ([None], None), ({CPU}, None)], ids=str)
+def test_providers_come_in_any_form(ort, providers, options):
+    assert ort.InferenceSession(MODEL, None, providers, options).get_providers() == [CPU]
+
+
+def test_a_dlpack_capsule_shares_its_memory(ort):
+    x = X.copy()
+    value = ort.OrtValue.from_dlpack(x.__dlpack__())
+    value.update_inplace(Y)
+    assert_same([x, value.numpy()], [Y, Y])
+
+
+def test_the_optimised_model_is_written_from_a_hugging_face_cache(ort, tmp_path):
+    model, snapshot = text_model(ADDER.replace(", float[2] w)", ")")), tmp_path / "snapshots" / "commit"
+    model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(W, "w"))
+    for folder in snapshot, tmp_path / "blobs":
+        folder.mkdir(parents=True)
+    onnx.save(model, tmp_path / "blobs" / "m.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    for name in "m.onnx", "data":
+        (tmp_path / "blobs" / name).rename(tmp_path / "blobs" / name.encode().hex())
+        (snapshot / name).symlink_to(f"../../blobs/{name.encode().hex()}")
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "o.onnx")
+    assert_same(ort.InferenceSession(snapshot / "m.onnx", options).run(["y"], {"x": X}), [Y])
+    if ort is not onnxruntime:  # its file names the data, and does not hold it
+        assert_same(onnxruntime.InferenceSession(tmp_path / "o.onnx").run(["y"], {"x": X}), [Y])
 
 
 def run_on(model, names, **feeds):

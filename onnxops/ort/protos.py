@@ -3,13 +3,16 @@ from __future__ import annotations
 
 import os
 import posixpath
+from collections.abc import Iterator
 from dataclasses import replace
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError, Message
 from onnx import external_data_helper, numpy_helper
 
 from ..graph import ValueInfo, describe
+from ..parse.files import Files
+from ..parse.tensors import read_tensor
 from ..parse.values import read_type
 from ..parse.wire import without_large_data
 from ..source import Source
@@ -47,11 +50,25 @@ def edited(source: Source, options: SessionOptions) -> Source:
 def save(source: Source, path: str) -> None:
     """Writes the model with its data inside, as a client that asks for an optimised model loads it later."""
     model = _read(source)
-    onnx.load_external_data_for_model(model, str(source.folder))
     try:
+        with Files(source) as files:  # ONNX's own reader refuses links, of which a Hugging Face cache is made
+            for tensor in _tensors(model):
+                if tensor.data_location == tensor.EXTERNAL:
+                    tensor.CopyFrom(numpy_helper.from_array(read_tensor(tensor, files), tensor.name))
         onnx.save(model, path, "protobuf")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, EncodeError) as error:
         raise errors.Fail(f"cannot write optimized_model_filepath: {error}") from error
+
+
+def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    """Wherever they are: in subgraphs, functions and attributes too."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for inner in [value] if isinstance(value, Message) else value:
+                yield from _tensors(inner)
 
 
 def inferred_outputs(source: Source) -> dict[str, ValueInfo]:

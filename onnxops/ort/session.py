@@ -4,17 +4,19 @@ from __future__ import annotations
 import operator
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from numpy import ndarray
 
+from .. import forking
 from ..engine.engine import Call
 from ..errors import OnnxError
 from ..graph import Value, ValueInfo
-from ..loading import load
+from ..loading import load, with_any_rank
+from ..model import Model
 from ..source import Source, resolve
 from . import errors
 from .binding import IOBinding
@@ -22,12 +24,12 @@ from .descriptions import ModelMetadata, NodeArg, describe_model, describe_outpu
 from .memory import CPU_MEMORY, OrtMemoryInfo
 from .options import RunOptions, SessionOptions
 from .profile import Profile
-from .values import OrtValue, to_feed
+from .values import OrtValue, placeholder, to_feed
 
 CPU = "CPUExecutionProvider"
 Feed = Mapping[str, Any]
-Names = Sequence[str] | None
-Providers = Sequence[str | tuple[str, Mapping[Any, Any]]] | None
+Names = Iterable[str] | None
+Providers = str | Iterable[str | tuple[str, Mapping[Any, Any]]] | None
 
 
 @dataclass
@@ -56,24 +58,28 @@ class InferenceSession:
     def __init__(self, path_or_bytes: str | bytes | os.PathLike[str], sess_options: SessionOptions | None = None,
                  providers: Providers = None, provider_options: Sequence[Mapping[Any, Any]] | None = None,
                  **kwargs: Any) -> None:
-        """The other keywords tune onnxruntime's optimiser and fallbacks, and change nothing here."""
+        """`provider_options` and the other keywords tune onnxruntime's internals, and change nothing here."""
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, got {type(path_or_bytes).__name__}")
-        if not isinstance(sess_options, SessionOptions | None):
+        if sess_options and not isinstance(sess_options, SessionOptions):
             raise TypeError(f"sess_options must be onnxops.ort's SessionOptions, got {type(sess_options)}")
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
         self._sess_options = options = sess_options or SessionOptions()
         self._providers = [CPU]
-        _check_providers(providers or options._providers, provider_options)
+        _check_providers(options._providers if providers is None else providers)
         threads = options.intra_op_num_threads if options.use_per_session_threads else _defaults.shared_threads
         try:
             source = _prepared(resolve(Path(self._model_path) if self._model_path is not None else path_or_bytes),
                                options)
-            self._runner = runner = load(source, device="CPU", threads=max(threads, 0) or None, seed=_defaults.seed)
+            self._runner = runner = load(source, device="CPU", threads=max(int(threads), 0) or None,
+                                         seed=_defaults.seed)
             if given := {name: value.numpy() for name, value in options._initializers.items()
                          if name in runner.weights}:
                 runner.update_weights(given)
+            if options.optimized_model_filepath:
+                from .protos import save
+                save(source, os.fsdecode(options.optimized_model_filepath))
         except OnnxError as error:
             raise errors.translated(error) from None
         definition = runner._definition
@@ -82,7 +88,11 @@ class InferenceSession:
         self._overridable_initializers = [NodeArg(info) for info in definition.overridable]
         self._model_meta = describe_model(definition.metadata)
         self._feedable = {info.name: info for info in (*definition.graph.inputs, *definition.overridable)}
-        self._dtypes = {name: info.dtype for name, info in self._feedable.items()}
+        self._ready = {name: info.dtype for name, info in self._feedable.items()  # such an array goes in as it is
+                       if info.dtype is not None and not info.dtype.hasobject}
+        self._scalars = [name for name, info in self._feedable.items() if info.shape == () and info.kind == "tensor"]
+        self._any_rank: Model | None = None
+        self._lock = forking.Lock()
         self._output_names = [info.name for info in definition.graph.outputs]
         self._profile = Profile(options.profile_file_prefix) if options.enable_profiling else None
 
@@ -92,25 +102,42 @@ class InferenceSession:
     def _run(self, output_names: Names, input_feed: Feed, run_options: RunOptions | None) -> list[Value]:
         """Apart from `run`, which subclasses replace."""
         names, selected = self._output_names, None
-        if output_names and output_names != names:
-            names = self._check_outputs(output_names)
+        if output_names is not None and (names := self._check_outputs(output_names)) != self._output_names:
             selected = None if len(set(names)) == len(self._runner.outputs) else names
-        feeds, dtypes = dict(input_feed), self._dtypes
-        for name, value in feeds.items():
-            if type(value) is not ndarray or value.dtype is not dtypes.get(name):
-                feeds[name] = to_feed(value, self._input_info(name))
+        feeds, ready = dict(input_feed), self._ready
+        for name, value in [*feeds.items()]:
+            if value is None and name not in self._runner.inputs:  # as if it were left out
+                del feeds[name]
+            elif type(value) is not ndarray or value.dtype is not ready.get(name):
+                feeds[name] = self._feed(name, value)
         try:
+            runner = self._runner_for(feeds) if self._scalars else self._runner
             if run_options is None and self._profile is None:
-                results = self._runner.arrays(feeds, outputs=selected)
+                results = runner.arrays(feeds, outputs=selected)
             else:
-                results = self._watched(feeds, selected, run_options)
+                results = self._watched(runner, feeds, selected, run_options)
         except OnnxError as error:
             raise errors.translated(error) from None
         return [results[name] for name in names]
 
-    def _watched(self, feeds: Feed, selected: Names, run_options: RunOptions | None) -> dict[str, Value]:
+    def _feed(self, name: str, value: Any) -> Value:
+        info = self._input_info(name)
+        if value is None and not info.optional and name not in self._runner._shared.definition.graph.last_use:
+            return placeholder(info)
+        return to_feed(value, info)
+
+    def _runner_for(self, feeds: Feed) -> Model:
+        """onnxruntime takes any shape for an input that is declared as a scalar, and so does a second runner."""
+        if not any(getattr(feeds.get(name), "ndim", 0) for name in self._scalars):
+            return self._runner
+        with self._lock:
+            self._any_rank = self._any_rank or with_any_rank(self._runner, self._scalars)
+            return self._any_rank
+
+    def _watched(self, runner: Model, feeds: Feed, selected: list[str] | None,
+                 run_options: RunOptions | None) -> dict[str, Value]:
         """A run that can be stopped or timed."""
-        runner, profile = self._runner, self._profile
+        profile = self._profile
         call = Call(runner._threads, runner._draws)
         if run_options is not None:
             run_options._stop_if_asked()
@@ -124,15 +151,15 @@ class InferenceSession:
 
     def run_with_ort_values(self, output_names: Names, input_dict_ort_values: Feed,
                             run_options: RunOptions | None = None) -> list[OrtValue]:
-        results = self._run(output_names, input_dict_ort_values, run_options)
-        return [OrtValue(value, self._runner.outputs[name].notation)
-                for name, value in zip(output_names or self._output_names, results)]
+        names = self._check_outputs(output_names)
+        results = self._run(names, input_dict_ort_values, run_options)
+        return [OrtValue(value, self._runner.outputs[name].notation) for name, value in zip(names, results)]
 
     def run_async(self, output_names: Names, input_feed: Feed, callback: Callable[[list[Value], Any, str], Any],
                   user_data: Any, run_options: RunOptions | None = None) -> None:
         """Calls `callback(results, user_data, error)` on another thread. `error` is a message, or ""."""
         from .. import background
-        names, feeds = output_names and output_names[:], dict(input_feed)
+        names, feeds = self._listed(output_names), dict(input_feed)
 
         def job() -> None:
             try:
@@ -155,10 +182,17 @@ class InferenceSession:
             raise errors.InvalidArgument(f"the model has no input {name!r}: it takes {list(self._runner.inputs)}")
         return self._feedable[name]
 
-    def _check_outputs(self, names: Sequence[str]) -> list[str]:
-        if isinstance(names, str):
+    def _listed(self, names: Names) -> list[str]:
+        """From any iterable, such as an array. No names stand for all."""
+        if isinstance(names, str) and names:
             raise TypeError(f"output_names must be a list or None, got {names!r}")
-        for name in (names := list(names)):
+        given = names if isinstance(names, Iterable) else names or ()
+        return [name.decode() if isinstance(name, bytes) else str(name) for name in given] or self._output_names
+
+    def _check_outputs(self, names: Names) -> list[str]:
+        if type(names) is list and names == self._output_names:
+            return names
+        for name in (names := self._listed(names)):
             if name not in self._runner.outputs:
                 raise errors.InvalidArgument(f"the model has no output {name!r}: it gives {self._output_names}")
         return names
@@ -192,7 +226,7 @@ class InferenceSession:
 
     def set_providers(self, providers: Providers = None,
                       provider_options: Sequence[Mapping[Any, Any]] | None = None) -> None:
-        _check_providers(providers, provider_options)
+        _check_providers(providers)
 
     def disable_fallback(self) -> None:
         """There is no other provider to fall back on."""
@@ -211,11 +245,11 @@ class InferenceSession:
         return profile.write() if profile else ""
 
 
-def _check_providers(providers: Providers, provider_options: Sequence[Mapping[Any, Any]] | None) -> None:
-    if isinstance(providers, str) or provider_options and len(provider_options) != len(providers or ()):
-        raise errors.InvalidArgument("providers must be a list, and provider_options None or a list of the same length")
-    for provider in providers or ():
-        if (name := provider if isinstance(provider, str) else provider[0]) != CPU:
+def _check_providers(providers: Providers) -> None:
+    """onnxruntime falls back on the CPU for whatever it cannot make sense of, so nothing here is an error."""
+    for provider in providers if isinstance(providers, Iterable) and not isinstance(providers, str) else [providers]:
+        name = provider[0] if isinstance(provider, tuple | list) and provider else provider
+        if name and name != CPU:
             warnings.warn(f"the provider {name!r} is not available, so the model runs on {CPU}", stacklevel=3)
 
 
@@ -231,7 +265,4 @@ def _prepared(source: Source, options: SessionOptions) -> Source:
     if options._dims or options._external or options._files:
         from .protos import edited
         source = edited(source, options)
-    if options.optimized_model_filepath:
-        from .protos import save
-        save(source, options.optimized_model_filepath)
     return source

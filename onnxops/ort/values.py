@@ -4,7 +4,10 @@
 """
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
+from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -45,7 +48,10 @@ class OrtValue:
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
-        return cls.ortvalue_from_numpy(np.from_dlpack(data))
+        """Takes an object with `__dlpack__`, or the capsule that this returns."""
+        from ..inputs import check_array
+        array = check_array("data", data, None, None) if hasattr(data, "__dlpack__") else _from_capsule(data)
+        return cls.ortvalue_from_numpy(array)
 
     def numpy(self) -> np.ndarray:
         if not self.is_tensor():
@@ -100,11 +106,34 @@ class OrtValue:
         return False
 
 
+def _from_capsule(capsule: Any) -> np.ndarray:
+    try:
+        array = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **options: capsule))
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise errors.InvalidArgument(f"expected an unused DLPack capsule of a type that numpy has: {error}") from None
+    if "versioned" in repr(capsule):
+        return array
+    # The older kind of capsule cannot say that it is writable. onnxruntime takes it to be, and numpy does not.
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+
+
+def placeholder(info: ValueInfo) -> Value:
+    """For an input that nothing reads."""
+    if info.kind != "tensor":
+        return [] if info.kind == "sequence" else {}
+    shape = [size if isinstance(size, int) else 0 for size in info.shape or ()]
+    return to_feed(np.zeros(shape, info.dtype), info)
+
+
 def to_feed(value: Any, info: ValueInfo) -> Value:
-    """onnxruntime converts lists to the declared type, and never casts an array."""
+    """onnxruntime converts lists to the declared type, and never casts an array but for one of objects, to strings."""
     if isinstance(value, OrtValue):
         value = value._value
-    if info.kind != "tensor" or info.dtype is None or info.dtype.hasobject:
+    if info.dtype is not None and info.dtype.hasobject and info.kind != "map":
+        is_sequence = info.kind == "sequence" and isinstance(value, list)
+        return [_texts(item) for item in value] if is_sequence else _texts(value)
+    if info.kind != "tensor" or info.dtype is None:
         return value
     if isinstance(value, list):
         try:
@@ -114,6 +143,17 @@ def to_feed(value: Any, info: ValueInfo) -> Value:
     if isinstance(value, np.ndarray) and value.dtype != info.dtype:
         raise errors.InvalidArgument(f"input {info.name!r} must be {info}, got {describe(value)}")
     return value
+
+
+def _texts(value: Any) -> Any:
+    """Any object counts as its text, such as the None or NaN in a column with gaps. Bytes are decoded later."""
+    if not (isinstance(value, list) or isinstance(value, np.ndarray) and value.dtype == object):
+        return value
+    array = np.asarray(value, object)
+    if isinstance(value, list) and any(isinstance(item, list) for item in array.flat):
+        return value  # its rows differ in length, which is refused
+    texts = [item if isinstance(item, bytes) else str(item) for item in array.flat]
+    return np.array(texts, object).reshape(array.shape)
 
 
 def tensor_type(dtype: np.dtype) -> str:
@@ -139,6 +179,7 @@ def stored_dtype(element_type: Any) -> np.dtype:
 
 
 def check_shape(shape: Any) -> tuple[int, ...]:
-    if shape is None or not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
-        raise errors.InvalidArgument(f"a shape is a list of whole numbers from 0 up, got {shape!r}")
-    return tuple(map(int, shape))
+    with suppress(TypeError):
+        if min(sizes := tuple(map(operator.index, shape)), default=0) >= 0:
+            return sizes
+    raise errors.InvalidArgument(f"a shape is a list of whole numbers from 0 up, got {shape!r}")

@@ -119,6 +119,10 @@ class Entry:
                 shared.code = code
             dict.update(shared.binaries, binaries)  # type: ignore[arg-type]
 
+    def variant(self, shared: Shared, *changes: str) -> Entry:
+        """The entry of the same model after `changes`."""
+        return Entry(self._root, name_of(self._key, changes), shared)
+
     def store(self, engine: Engine) -> None:
         """Called after each compile under the original weights, with the model's lock held."""
         shared, values = engine.shared, engine.constants.values.copy()
