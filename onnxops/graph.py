@@ -139,3 +139,8 @@ _SPELLINGS = {  # tinygrad names its types as C does
     "float": "float32", "half": "float16", "double": "float64", "__bf16": "bfloat16", "signed char": "int8",
     "short": "int16", "int": "int32", "long": "int64", "unsigned char": "uint8", "unsigned short": "uint16",
     "unsigned int": "uint32", "unsigned long": "uint64", "object": "string"}
+
+
+def leaves(value: Value) -> list[Value]:
+    """The tensors of a sequence, or the value itself."""
+    return [leaf for item in value for leaf in leaves(item)] if isinstance(value, list | tuple) else [value]

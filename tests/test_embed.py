@@ -51,7 +51,7 @@ def test_results_are_not_copied(torch, dtype, monkeypatch):
 
 
 def test_a_module_behaves_like_torchs_own(torch):
-    module = onnxops.torch.Module(make_model([node("Neg", "x")], {"x": normal(3)}), threads=1)
+    module = onnxops.torch.Module(make_model([node("Neg", "x")], {"x": normal(3)}), threads=1, gradients=False)
     x = torch.arange(3.0, requires_grad=True)
     assert not module(x).requires_grad and not list(module.parameters())
     for other in copy.deepcopy(module), pickle.loads(pickle.dumps(module)), torch.compile(module, backend="eager"):

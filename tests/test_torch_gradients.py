@@ -1,0 +1,146 @@
+"""Gradients through `onnxops.torch.Module`: equal to torch's own, or refused, and never dropped without a word."""
+import pickle
+import warnings
+
+import numpy as np
+import onnx.parser
+import pytest
+from support import normal
+
+import onnxops
+
+pytestmark = pytest.mark.embed
+HEADER = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]> g '
+LOOP = """y = Loop(three, "", x) <body = b (int64 i, bool go, float[2, 3] a) => (bool again, float[2, 3] c) {
+    again = Identity(go)  %s }>"""
+
+
+@pytest.fixture
+def torch():
+    import torch
+    return torch
+
+
+def module(body, signature="(float[2, 3] x, float[2, 3] k) => (float[] y)", gradients=True, **options):
+    constants = """<float step = {0.1}, int64 three = {3}, int64[1] zero = {0}, int64[1] one = {1},
+                    float[2, 3] w = {1, 2, 3, 4, 5, 6}>"""
+    model = onnx.parser.parse_model(f"{HEADER} {signature} {constants} {{ {body} }}")
+    return onnxops.torch.Module(model, gradients=gradients, **options)
+
+
+def pair(torch):
+    return [torch.tensor(normal(2, 3, seed=seed), requires_grad=True) for seed in (0, 1)]
+
+
+RIGHT = {
+    "y = Mul(x, x)": lambda x, k: x * x,
+    "y = Identity(x)": lambda x, k: x,
+    "y = Neg(w)": lambda x, k: -x.new_tensor([[1, 2, 3], [4, 5, 6]]),
+    "s = Softmax(x)  y = Gemm<transB=1>(s, k)": lambda x, k: x.softmax(-1) @ k.T,
+    "s = Shape(x)  e = Reshape(k, s)  f = Floor(x)  g = Sign(x)  y = Sum(e, f, g)":
+        lambda x, k: k + x.floor() + x.sign(),
+    "i = Cast<to=7>(x)  f = CastLike(i, k)  y = Mul(x, f)": lambda x, k: x * x.long(),
+    "v, i = TopK(x, one)  g = GatherElements<axis=1>(k, i)  y = Mul(v, g)":
+        lambda x, k: x.amax(1, True) * k.gather(1, x.argmax(1, True)),
+    "q = QuantizeLinear(w, step)  d = DequantizeLinear(q, step)  y = Mul(x, d)":
+        lambda x, k: x * x.new_tensor([[1, 2, 3], [4, 5, 6]]),
+    "a = Less(x, k)  b = Less(k, w)  c = And(a, b)  f = Cast<to=1>(c)  y = Mul(x, f)":
+        lambda x, k: x * ((x < k) & (k < x.new_tensor([[1, 2, 3], [4, 5, 6]]))),
+    LOOP % "u = Unsqueeze(i, zero)  f = Cast<to=1>(u)  c = Add(a, f)": lambda x, k: x + 3,
+    LOOP % "c = Mul(a, k)": lambda x, k: x * k ** 3,
+    """e = Exp(x)  s = ReduceSum<keepdims=0>(e)  c = Greater(s, step)
+       y = If(c) <then_branch = t () => (float[] a) { a = Mul(e, s) },
+                  else_branch = f () => (float[] b) { b = Neg(k) }>""": lambda x, k: x.exp() * x.exp().sum()}
+
+
+@pytest.mark.parametrize("body", RIGHT, ids=range(len(RIGHT)))
+def test_gradients_equal_torchs(torch, body):
+    def outcome(function):
+        x, k = pair(torch)
+        y = function(x, k)
+        loss = (y * torch.tensor(normal(*y.shape, seed=2))).sum() + (x + k).sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return y.detach(), x.grad, k.grad
+    torch.testing.assert_close(outcome(module(body)), outcome(RIGHT[body]))
+
+
+LOST = {
+    "Cast": "e = Cast<to=17>(x)  y = Cast<to=1>(e)",
+    "QuantizeLinear": "q = QuantizeLinear(x, step)  d = DequantizeLinear(q, step)  y = Add(d, x)",
+    "DynamicQuantizeLinear": "q, s, z = DynamicQuantizeLinear(x)  y = Cast<to=1>(q)",
+    "DynamicQuantizeMatMul": """t = Transpose(w)  q = Cast<to=3>(t)
+                                y = com.microsoft.DynamicQuantizeMatMul(x, q, step)""",
+    "Det": "s = Gemm<transB=1>(x, x)  y = Det(s)",
+    "Abs": LOOP % "b = Abs(a)  c = Add(a, b)",
+    "Neg": "y = Neg(x)"}
+OPS = {"Abs": lambda x: (x.abs() + 0).contiguous().realize(), "Neg": lambda x: -x.detach(),
+       "Det": lambda x: type(x)(np.linalg.det(x.numpy()).reshape(1))}
+
+
+@pytest.mark.parametrize("op", LOST)
+def test_a_lost_gradient_raises_in_backward(torch, op):
+    x, k = pair(torch)
+    y = module(LOST[op], ops=OPS)(x, k)
+    with pytest.raises(onnxops.UnsupportedError, match=rf"'x' wants a gradient.*\({op}\)"):
+        y.sum().backward()
+
+
+def test_only_a_gradient_that_is_needed_counts_as_lost(torch):
+    both = module("e = Cast<to=17>(x)  lost = Cast<to=1>(e)  y = Mul(lost, k)  z = Exp(x)  n = ArgMax(x)",
+                  "(float[2, 3] x, float[2, 3] k) => (float[] y, float[] z, int64[] n)")
+    x, k = pair(torch)
+    both(x, k)[1].sum().backward()
+    both(x.detach(), k)[0].sum().backward()
+    torch.testing.assert_close((x.grad, k.grad), (x.exp(), x.to(torch.float8_e4m3fn).float()))
+
+
+def test_backward_sees_the_draws_inputs_and_weights_of_its_call(torch):
+    noisy, (x, k) = module("r = RandomNormalLike(x)  s = Mul(r, w)  t = Mul(s, k)  y = Mul(t, x)"), pair(torch)
+    y = noisy(x, k := k.detach())
+    noisy.model.update_weights({"w": np.zeros((2, 3), np.float32)})
+    k.zero_()
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, y / x)
+
+
+def test_sequences_and_other_dtypes_get_gradients(torch):
+    joined = module("c = ConcatFromSequence<axis=0>(xs)  d = Mul(c, c)  ys = SequenceConstruct(c, d)",
+                    "(seq(float[2, 3]) xs) => (seq(float[]) ys)")
+    xs = [torch.ones(2, 3, dtype=dtype, requires_grad=True) for dtype in (torch.float64, torch.bfloat16)]
+    joined([*xs, torch.ones(2, 3)])[1].sum().backward()
+    torch.testing.assert_close([x.grad for x in xs], [2 * x for x in xs])
+
+
+def test_other_kinds_of_gradient_are_refused(torch):
+    square, (x, k) = module("y = Mul(x, x)"), pair(torch)
+    with pytest.raises(onnxops.UnsupportedError, match="create_graph"):
+        torch.autograd.grad(square(x, k).sum(), x, create_graph=True)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        square(torch.autograd.forward_ad.make_dual(x.detach(), k.detach()), k.detach())
+    with pytest.raises(onnxops.InputError):
+        module("y = Mul(x, x)", gradients="yes")
+
+
+def test_a_call_that_needs_no_gradient_stays_compiled(torch):
+    square = pickle.loads(pickle.dumps(module("y = Mul(x, x)")))
+    with torch.no_grad():
+        square(*pair(torch))
+    assert square.model.report().placement == {"compiled": 1}
+    assert torch.compile(square, backend="eager")(*pair(torch)).requires_grad
+
+
+@pytest.mark.parametrize("gradients", [None, False, "pickled before there were any"])
+def test_by_default_a_dropped_gradient_warns_once(torch, gradients):
+    square, (x, k) = module("y = Mul(x, x)", gradients=gradients and None), pair(torch)
+    if gradients:
+        del square.gradients
+        square = pickle.loads(pickle.dumps(square))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        square(x.detach(), k.detach())
+        with torch.no_grad():
+            square(x, k)
+        assert not caught
+        assert not any(square(x, k).requires_grad for _ in range(2))
+    assert [(one.category, one.filename) for one in caught] == [(UserWarning, __file__)] * (gradients is not False)
