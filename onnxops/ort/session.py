@@ -104,14 +104,16 @@ class InferenceSession:
         names, selected = self._output_names, None
         if output_names is not None and (names := self._check_outputs(output_names)) != self._output_names:
             selected = None if len(set(names)) == len(self._runner.outputs) else names
-        feeds, ready = dict(input_feed), self._ready
-        for name, value in [*feeds.items()]:
-            if value is None and name not in self._runner.inputs:  # as if it were left out
+        feeds, ready, runner = dict(input_feed), self._ready, self._runner
+        for name, value in feeds.copy().items():
+            if value is None and name not in runner.inputs:  # as if it were left out
                 del feeds[name]
             elif type(value) is not ndarray or value.dtype is not ready.get(name):
                 feeds[name] = self._feed(name, value)
         try:
-            runner = self._runner_for(feeds) if self._scalars else self._runner
+            for name in self._scalars:
+                if getattr(feeds.get(name), "ndim", 0):
+                    runner = self._any_rank_runner()
             if run_options is None and self._profile is None:
                 results = runner.arrays(feeds, outputs=selected)
             else:
@@ -126,10 +128,8 @@ class InferenceSession:
             return placeholder(info)
         return to_feed(value, info)
 
-    def _runner_for(self, feeds: Feed) -> Model:
+    def _any_rank_runner(self) -> Model:
         """onnxruntime takes any shape for an input that is declared as a scalar, and so does a second runner."""
-        if not any(getattr(feeds.get(name), "ndim", 0) for name in self._scalars):
-            return self._runner
         with self._lock:
             self._any_rank = self._any_rank or with_any_rank(self._runner, self._scalars)
             return self._any_rank
