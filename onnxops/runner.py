@@ -115,9 +115,11 @@ class Walk:
                         run_body: Callable[[Graph, dict[str, Value]], list[Value]]) -> Any:
         device = tiny.device_for(args, self.device)
         results = self._call(form, node, args, run_body, lambda value: tiny.to_tensor(value, device))
-        if results is NotImplemented or form.structural or tiny.device_for(results, device) == device:
+        if results is NotImplemented:
             return results
-        return self._call(form, node, args, run_body, lambda value: tiny.to_tensor(value, "CPU"))
+        if not form.structural and tiny.device_for(results, device) != device:
+            results = self._call(form, node, args, run_body, lambda value: tiny.to_tensor(value, "CPU"))
+        return [tiny.isolated(result) for result in results]
 
     def _call(self, form: Form, node: Node, args: Sequence[Value],
               run_body: Callable[[Graph, dict[str, Value]], list[Value]], move: Callable[[Value], Value]) -> Any:

@@ -35,6 +35,6 @@ def in_float32(function: _F) -> _F:
 
         def narrow(value: Any) -> Any:
             wide = isinstance(value, Tensor) and value.dtype == dtypes.float32
-            return value.cast(args[0].dtype).contiguous() if wide else value  # tinygrad skips a cast that is undone
+            return value.cast(args[0].dtype) if wide else value
         return tuple(map(narrow, result)) if isinstance(result, tuple) else narrow(result)
     return cast(_F, widened)

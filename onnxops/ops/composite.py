@@ -98,7 +98,8 @@ class _TensorBuilder:
                 raise TypeError(f"{name} has no form for these types")
             with np.errstate(all="ignore"):
                 results = self._call(found.host, node, args, tiny.to_numpy)
-        results = [np.asarray(result) if isinstance(result, np.generic) else result for result in results]
+        results = [np.asarray(result) if isinstance(result, np.generic) else tiny.isolated(result)
+                   for result in results]
         return results[0] if outputs == 1 else tuple(results[:outputs])
 
     def _call(self, form: Form, node: Node, args: list[Value], move: Callable[[Value], Value]) -> Any:

@@ -4,25 +4,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tinygrad import Tensor, dtypes
-
 from ..graph import Value
 from ..registry import host_op, op
 from .common import axis_of, in_float32
 from .shape import broadcast_shapes
 
 Function = Callable[..., Value]
-
-
-def in_own_type(function: Function) -> Function:
-    """Rounds halves, and wraps short integers, after this very op. C would carry a wider value to the next."""
-    widened = in_float32(function)
-
-    def stored(*args: Any, **attrs: Any) -> Value:
-        result = widened(*args, **attrs)
-        short = isinstance(result, Tensor) and dtypes.is_int(result.dtype) and result.dtype.itemsize < 4
-        return result.contiguous() if short else result
-    return stored
 
 
 def check_operands(*xs: Value) -> None:
@@ -39,7 +26,7 @@ def aligned(a: Value, b: Value, broadcast: int, axis: int | None) -> Value:
 
 
 def _register(name: str, wrap: Callable[[Function], Function], tensor: Function, host: Function | None) -> None:
-    op(name)(wrap(in_own_type(tensor)))
+    op(name)(wrap(in_float32(tensor)))
     if host:
         host_op(name)(wrap(host))
 

@@ -59,7 +59,7 @@ def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
     outside = (y < 0) | (y > 8 * x.dtype.itemsize - 1)  # C leaves these shifts undefined
     count = outside.where(0, y)
     if _is_left(direction):
-        return outside.where(0, x << count).contiguous()  # storing it drops the bits that were shifted out
+        return outside.where(0, x << count)
     return outside.where(-(x < 0).cast(x.dtype), x >> count)
 
 

@@ -15,7 +15,7 @@ from . import special
 from .cast import convert, widen
 from .common import in_float32
 from .either import dtype_of
-from .elementwise import Function, binary, check_operands, in_own_type, unary, variadic
+from .elementwise import Function, binary, check_operands, unary, variadic
 
 unary("Abs", special.absolute, np.abs)
 unary("Neg", operator.neg, np.negative)
@@ -111,7 +111,7 @@ def _float_remainder(a: Tensor, b: Tensor, fmod: int) -> Tensor:
     return rest.eq(0).where((b < 0).where(rest.const_like(-0.0), 0.0), (rest < 0).ne(b < 0).where(rest + b, rest))
 
 
-@in_own_type
+@in_float32
 def _remainder(a: Tensor, b: Tensor, fmod: int) -> Tensor:
     if a.is_floating_point():
         return _float_remainder(a, b, fmod)

@@ -12,17 +12,13 @@ from fractions import Fraction
 import numpy as np
 from tinygrad import Tensor, dtypes
 
+from ..tiny import opaque
 from .either import beside, dtype_of
 
 Unary = Callable[[Tensor], Tensor]
 _LN2 = math.log(2)
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510")
 _HUGE = 1e8  # from here on, x * x + 1 is x * x even in float64
-
-
-def opaque(x: Tensor) -> Tensor:
-    """`x`, hidden from the algebra that makes (x + y) - y into x. It is on when a caller realises a lazy result."""
-    return x.isnan().where(-x, x)
 
 
 def nan_for(x: Tensor) -> Tensor:

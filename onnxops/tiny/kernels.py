@@ -28,9 +28,10 @@ from .. import caching, dtypes
 from ..compiler import ADVICE, clang
 from ..errors import OnnxError
 from ..source import cache_root
+from .arithmetic import exact_renderer
 from .locking import IN_SESSION, in_session, state
 
-_FLAGS = ("-x", "c", "-O2", "-fPIC", "-ffreestanding", "-fno-math-errno", "-nostdlib", "-fno-ident")
+_FLAGS = ("-x", "c", "-O2", "-fPIC", "-ffreestanding", "-fno-math-errno", "-nostdlib", "-fno-ident", "-fwrapv")
 _SLOT_DIGITS = 4  # a kernel's file is named by this much of its key, which bounds the folder with no need to sweep it
 
 
@@ -52,7 +53,8 @@ _MEMO_SIZE = 4096
 
 def repaired(source: str) -> str:
     """A slice of a buffer may start anywhere, so no vector is aligned. bfloat16, which a kernel only loads and stores,
-    becomes its bits: clang would call a library for it that tinygrad does not link."""
+    becomes its bits: clang would call a library for it that tinygrad does not link. No product is fused into a sum."""
+    source = source.replace(") {\n", ") {\n#pragma clang fp contract(off)\n", 1)
     source = re.sub(r"aligned\(\d+\),ext_vector_type", "aligned(1),ext_vector_type", source)
     source = re.sub(r'\(__bf16\)\((-?)(?:([\d.]+(?:e[-+]?\d+)?)f?|__builtin_(inf|nan)f\("*\))\)', _bits, source)
     return re.sub(r"\b__bf16\b", "unsigned short", source)
@@ -100,7 +102,7 @@ def _worker_pool() -> Any:
 @functools.cache
 def _fingerprint(command: tuple[str, ...]) -> bytes:
     """All that a kernel depends on, besides its own key. The compiler's macros name its version and the real CPU."""
-    ours = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("floats.py", "kernels.py"))
+    ours = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("arithmetic.py", "kernels.py"))
     tinygrads = Path(codegen.__file__).read_bytes()
     return hashlib.sha256(ours + tinygrads + (_run((*command, "-E", "-dM")) if command else b"")).digest()
 
@@ -129,7 +131,7 @@ def _lower_with_cache(ast: UOp, renderer: Renderer) -> UOp:
 
 def _lower(ast: UOp, renderer: Renderer) -> UOp:
     state.compiled += 1
-    program = _hosts_lower(ast, renderer)
+    program = _hosts_lower(ast, exact_renderer(renderer))
     if not isinstance(renderer, ClangRenderer):
         return program
     sink, linear, *code = program.src

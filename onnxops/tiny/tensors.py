@@ -38,7 +38,9 @@ def is_tensor(value: Any) -> bool:
 def to_tensor(value: Any, device: Any) -> Any:
     """A Tensor on `device`, with its own copy of an array. What no Tensor can hold is returned as it is."""
     if isinstance(value, Tensor):
-        return value if device is None else value.to(device)
+        if device is None:
+            return value
+        return value.to(device) if value.device else value.clone(device)  # tinygrad would fold a constant inexactly
     if isinstance(value, list):
         return [to_tensor(item, device) for item in value]
     if not isinstance(value, np.ndarray | np.generic):
