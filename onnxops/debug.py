@@ -47,6 +47,8 @@ class Debug:
 
     def after(self, node: Node, results: Sequence[Value], consts: ConstCache) -> None:
         measured = self._level >= 4 and tiny.can_read()
+        if measured and not tiny.must_stay_lazy():
+            tiny.realize(results)  # or each later node would compute these again
         arrays = [tiny.to_numpy(result) if measured else None for result in results]
         seconds = time.perf_counter() - self._started[-1]
         if self._level >= 3 and consts.misses > self._misses:

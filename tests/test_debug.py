@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 from onnx import ValueInfoProto, helper
-from support import assert_same, ints, make_model, node
+from support import assert_same, ints, make_model, node, normal
+from tinygrad import GlobalCounters, Tensor
 
 import onnxops
 
@@ -36,6 +37,15 @@ def test_each_level_adds_to_the_one_before(capsys, level, lines):
     assert set(lines) <= set(after) - set(before)
     assert all(any(line.startswith(old) for line in after) for old in before)
     assert sum(line.startswith("    time: ") for line in after) == (3 if level == 4 else 0)
+
+
+@pytest.mark.parametrize("given", [np.asarray, lambda x: Tensor(x, device="CPU")], ids=["arrays", "tensors"])
+def test_level_4_computes_each_node_once(given):
+    nodes = [node("MatMul", "x x", "a"), node("Relu", "a", "b"), node("Neg", "b", "c"), node("Abs", "c")]
+    run = onnxops.load(make_model(nodes, {"x": normal(64, 64)}), device="CPU")
+    before = GlobalCounters.global_ops
+    run([given(normal(64, 64))], debug=4)
+    assert 1 <= (GlobalCounters.global_ops - before) / (2 * 64**3) < 1.5
 
 
 def test_a_shape_that_is_read_from_the_device_is_a_cache_miss(capsys):

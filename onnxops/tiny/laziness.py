@@ -42,7 +42,7 @@ def keeping_gradients() -> Iterator[None]:
 
     Otherwise tinygrad replaces each value that it stores on the way by its buffer, where gradients end as zeros.
     """
-    with session(), overriding((Tensor, "_buffer", _read_copy)):
+    with session(), overriding((Tensor, "_buffer", _read_copy), (state, "computed", weakref.WeakKeyDictionary())):
         yield
 
 
@@ -57,13 +57,15 @@ def _read_copy(tensor: Tensor) -> Any:
     # A pending assignment will run again when the caller realises, so here it writes to a copy of its buffer.
     written = {_target(uop) for uop in tensor.uop.toposort() if uop.op is Ops.AFTER and not uop.is_bound_var}
     copies = {uop: uop.clone() for uop in written if uop.realized is not None}
-    copy = Tensor(tensor.uop.substitute(copies, walk=True).clone())
+    copy = Tensor(tensor.uop.substitute({**state.computed, **copies}, walk=True).clone())
 
     def replace_copy(buffers: dict[UOp, UOp], name: str) -> None:
         copy.uop = buffers[copy.uop]
 
     with overriding((tensor_module, "_apply_map_to_tensors", replace_copy)):
         copy.realize()
+    if not copies:
+        state.computed[tensor.uop] = copy.uop
     return guarded_read(copy)
 
 
@@ -75,6 +77,7 @@ def _target(uop: UOp) -> UOp:
 
 def _replace(buffers: dict[UOp, UOp], name: str) -> None:
     """tinygrad searches every live Tensor each time, so a model's time would grow as its nodes times its weights."""
+    state.computed.clear()  # an assignment may change what they were computed from
     if any(uop.has_buffer_identity() for uop in buffers):
         return _hosts_replace(buffers, name)
     live = (reference() for reference in list(tensor_module.all_tensors))

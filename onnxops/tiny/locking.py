@@ -4,11 +4,11 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tinygrad import Tensor, helpers
+from tinygrad import Tensor, UOp, helpers
 from tinygrad.engine import realize
 
 Override = tuple[Any, str, Any]  # an object, one of its attributes, and a value for it
@@ -27,6 +27,7 @@ class _State:
     tracing: bool = False
     compiled: int = 0
     checks: list[Tensor] | None = None
+    computed: MutableMapping[UOp, UOp] = field(default_factory=dict)  # lazy values that were read, and their copies
     undo: list[Override] = field(default_factory=list)
 
 
