@@ -5,6 +5,7 @@ import pytest
 from onnx import TensorProto
 from support import DEVICE, assert_same, by_onnxruntime, ints, make_model, node, normal
 from tinygrad import Context, Device, dtypes
+from tinygrad.engine.jit import GraphRunner
 
 import onnxops
 from onnxops.engine import jit
@@ -100,6 +101,33 @@ def test_division_is_exact_in_each_float_type(device, dtype):
     x = np.array([41, 47, 55, 3], dtype)
     run = onnxops.load(make_model([node("Div", "a b")], {"a": x, "b": x}), device=device)
     assert_same(run.arrays([x, x])["y"], np.ones(4, dtype), rtol=0, atol=0)
+
+
+def test_division_is_exact_where_tinygrad_multiplies_by_a_reciprocal():
+    """PYTHON does, as do CUDA, NV, METAL, HIP and WEBGPU."""
+    a, b = np.float32([41, 47, 55, 1, 0, 1e-30]), np.float32([41, 47, 55, 0, 0, 1e-40])
+    run = onnxops.load(make_model([node("Div", "a b")], {"a": a, "b": b}), device="PYTHON")
+    with np.errstate(all="ignore"):
+        assert_same(run.arrays([a, b])["y"], a / b, rtol=0, atol=0)
+
+
+def test_a_replay_reads_this_calls_inputs(monkeypatch):
+    class AsOnAGpu(GraphRunner):
+        """It swaps the arguments that are an input itself, and never a view of one."""
+
+        def __call__(self, inputs, values, wait=False):
+            for (_, program, buffers, _), kernel, swaps in zip(self.calls, self.runtimes, self.uop_replace):
+                buffers = dict(enumerate(buffers)) | {at: inputs[slot].buffer for at, slot in swaps}
+                size, local = program.arg.launch_dims({})
+                kernel(*[buffers[at]._buf for at in program.arg.globals], global_size=size,
+                       local_size=local or (1, 1, 1))
+
+    monkeypatch.setattr(Device["PYTHON"], "graph", AsOnAGpu)
+    nodes = [node("Slice", "x start end", "half"), node("Gather", "half at", "rows"), node("Relu", "rows")]
+    model = make_model(nodes, {"x": normal(8, 4), "at": ints(0, 2)}, weights={"start": ints(4), "end": ints(8)})
+    run = onnxops.load(model, device="PYTHON")
+    for seed in range(3):
+        agree(run, model, {"x": normal(8, 4, seed=seed), "at": ints(0, 2)})
 
 
 def test_float64_runs_on_the_cpu_where_the_device_lacks_it(device, monkeypatch):

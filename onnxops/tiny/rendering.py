@@ -15,6 +15,7 @@ from tinygrad.uop.ops import Ops
 
 from .kernels import repaired, trim_caches
 from .locking import Cache, Unreadable, deferring_checks, in_session, overriding, session, state
+from .replay import NO_VIEWS
 from .tensors import numpy_dtype, tiny_dtype
 
 Spec = tuple[Sequence[int], np.dtype]
@@ -70,7 +71,7 @@ def render(function: Callable[..., Any], specs: Sequence[Spec], cache: Cache = N
     """
     plain = [(setting, "value", 0) for setting in (helpers.IMAGE, helpers.FLOAT16, helpers.CAPTURING)]
     with session(cache), overriding(*plain, (helpers.NO_MEMORY_PLANNER, "value", 1), (state, "tracing", True),
-                                    (UOp, "contiguous_view", _no_view), (tensor_module, "run_linear", _no_run)):
+                                    NO_VIEWS, (tensor_module, "run_linear", _no_run)):
         inputs = [UOp.new_buffer("CPU", int(np.prod(shape)), tiny_dtype(dtype)) for shape, dtype in specs]
         try:
             with deferring_checks() as checks:
@@ -132,15 +133,10 @@ def _data(uop: UOp) -> np.ndarray | None:
     return None if buffer is None else np.frombuffer(buffer.as_memoryview(), np.uint8)
 
 
-def _no_view(uop: UOp) -> Any:
-    """A kernel takes whole buffers, so a slice of one is indexed or copied."""
-    return None if in_session() else _view(uop)
-
-
 def _no_run(*args: Any, **options: Any) -> None:
     if in_session():
         raise Unreadable("nothing runs while a function is rendered")
     _run(*args, **options)
 
 
-_view, _run = UOp.contiguous_view, tensor_module.run_linear
+_run = tensor_module.run_linear

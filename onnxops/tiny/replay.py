@@ -8,8 +8,12 @@ from tinygrad import Device, Tensor, TinyJit, helpers
 from tinygrad.uop.ops import Ops, UOp
 
 from .hardware import is_null
-from .locking import deferring_checks, overriding, session
+from .locking import deferring_checks, in_session, overriding, session
 from .tensors import to_numpy
+
+# A kernel takes whole buffers, so a slice of one is indexed or copied. A GPU would replay a view of the first input.
+_view = UOp.contiguous_view
+NO_VIEWS = UOp, "contiguous_view", lambda uop: None if in_session() else _view(uop)
 
 
 class Replay:
@@ -18,10 +22,12 @@ class Replay:
 
     def __init__(self, function: Callable[[], list[Any]], inputs: Sequence[Tensor], device: str) -> None:
         def record(*_: Tensor) -> list[Tensor]:
-            with deferring_checks() as checks:
+            with overriding(NO_VIEWS), deferring_checks() as checks:
                 self._outputs = store(function())
-            self._failed = store(Tensor.stack(*(check.to(device) for check in checks)).any()) if checks else False
-            return stored or [Tensor(False).clone(device)]  # TinyJit refuses a function with no kernel
+                self._failed = store(Tensor.stack(*(check.to(device) for check in checks)).any()) if checks else False
+                results = stored or [Tensor(False).clone(device)]  # TinyJit refuses a function with no kernel
+                Tensor.realize(*results)
+            return results
 
         def store(value: Any) -> Any:
             if isinstance(value, list):
@@ -34,7 +40,8 @@ class Replay:
         stored: list[Tensor] = []
         jit = TinyJit(record)
         jit.cnt = 1  # skips the call that it would only run
-        with session(), overriding((helpers.JIT, "value", helpers.JIT.value or 1), (helpers.CAPTURING, "value", 1)):
+        settings = (helpers.JIT, "value", helpers.JIT.value or 1), (helpers.CAPTURING, "value", 1)
+        with session(), overriding(*settings):
             jit(*inputs)
             if hasattr(allocator := Device[device].allocator, "free_cache"):
                 allocator.free_cache()  # it keeps freed buffers by size, so each new shape would add to them
