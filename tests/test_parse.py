@@ -4,7 +4,7 @@ import tracemalloc
 import numpy as np
 import onnx
 import pytest
-from onnx import AttributeProto, TensorProto, helper, numpy_helper
+from onnx import AttributeProto, TensorProto, external_data_helper, helper, numpy_helper
 from support import assert_same, by_onnxruntime, by_reference, check, ints, make_model, node, normal
 
 import onnxops
@@ -55,6 +55,18 @@ def test_every_storage_form(code, shape, tmp_path):
     for got in [*weights, parsed(tmp_path / "m.onnx").weights["raw"]]:
         assert (got.dtype, got.shape, got.tolist()) == (dtype, shape, want.tolist())
         assert not got.flags.writeable
+
+
+@pytest.mark.parametrize("size", [3, 100_000])
+def test_external_data_counts_beside_raw_data(size, tmp_path):
+    """A large raw_data is left in the file while the rest is parsed."""
+    tensor = numpy_helper.from_array(np.zeros(size, np.float32), "w")
+    external_data_helper.set_external_data(tensor, "data")
+    normal(size).tofile(tmp_path / "data")
+    (tmp_path / "m.onnx").write_bytes(holding(tensor).SerializeToString())
+    assert_same(parsed(tmp_path / "m.onnx").weights["w"], normal(size))
+    tensor.data_location = TensorProto.DEFAULT
+    assert not parsed(holding(tensor)).weights["w"].any()
 
 
 def test_a_bool_is_zero_or_one():

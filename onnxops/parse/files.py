@@ -86,13 +86,19 @@ class Files:
         raise ModelError(f"{title} is not an ONNX model: it is {other}" if other else f"{title} {problem}")
 
     def _reference(self, offset: int, size: int) -> bytes:
-        """Fields that turn a tensor into one with external data, which lies in the model's own file."""
-        entries = {"location": self._itself, "offset": str(offset), "length": str(size)}
-        return TensorProto(data_location=TensorProto.EXTERNAL, external_data=[
-            StringStringEntryProto(key=key, value=value) for key, value in entries.items()]).SerializeToString()
+        """A field that says where a tensor's raw data lies in the model's own file."""
+        entry = StringStringEntryProto(key=self._itself, value=f"{offset} {size}")
+        return TensorProto(external_data=[entry]).SerializeToString()
+
+    def holds(self, tensor: TensorProto) -> bool:
+        """Whether its data is still to be read. External data counts, even beside raw data."""
+        return tensor.data_location == TensorProto.EXTERNAL or any(
+            entry.key == self._itself for entry in tensor.external_data)
 
     def read_data(self, tensor: TensorProto, nbytes: int) -> np.ndarray:
         entries = {entry.key: text(entry.value) for entry in tensor.external_data}
+        if tensor.data_location != TensorProto.EXTERNAL:
+            entries = dict(zip(("offset", "length"), entries[self._itself].split()), location=self._itself)
         location, offset = entries.get("location", ""), _count(entries, "offset")
         if (length := _count(entries, "length") or nbytes) != nbytes:
             raise ValueError(f"its shape {list(tensor.dims)} needs {nbytes} bytes, and it holds {length}")

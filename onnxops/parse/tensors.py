@@ -60,10 +60,10 @@ def _elements(proto: TensorProto, dtype: np.dtype, count: int, files: Files) -> 
     bits = _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize)
     nbytes = -(-count * bits // 8)
     field, storage = _FIELDS.get(dtype.name, ("int32_data", "i4"))
-    if raw := proto.raw_data:
-        data = np.frombuffer(raw, np.uint8)
-    elif proto.data_location == TensorProto.EXTERNAL:
+    if files.holds(proto):
         data = files.read_data(proto, nbytes)
+    elif raw := proto.raw_data:
+        data = np.frombuffer(raw, np.uint8)
     else:
         values = np.array(getattr(proto, field), storage)
         if bits == 6:  # these are packed only in raw data
