@@ -5,6 +5,7 @@ across all subgraphs, and all initializers stand in one table.
 """
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -32,7 +33,10 @@ class ValueInfo:
     def __str__(self) -> str:
         dims = "..." if self.shape is None else ", ".join("?" if d is None else printable(d) for d in self.shape)
         text = f"{'?' if self.dtype is None else 'string' if self.dtype.hasobject else self.dtype.name}[{dims}]"
-        text = text if self.kind == "tensor" else f"{self.kind} of {text}"
+        layers = re.findall(r"seq\(|map\((\w+),", self.notation)  # the key's type for a map, and "" for a sequence
+        if layers and layers[-1] and not self.shape:  # a map holds single values
+            text = text.partition("[")[0]
+        text = "".join(f"map from {key} to " if key else "sequence of " for key in layers) + text
         return f"optional {text}" if self.optional else text
 
 

@@ -70,6 +70,14 @@ def test_inspect_needs_neither_the_ops_nor_the_weights(cli, save):
     assert "my:Rare (opset 1)" in cli("inspect", "m.onnx")
 
 
+def test_inspect_describes_a_sequence_of_maps(cli, save):
+    model = make_model([node("ZipMap", "x", domain="ai.onnx.ml", classlabels_strings=list("abcd"))], {"x": X})
+    scores = onnx.helper.make_map_type_proto(onnx.TensorProto.STRING, onnx.helper.make_tensor_type_proto(1, None))
+    model.graph.output[0].type.CopyFrom(onnx.helper.make_sequence_type_proto(scores))
+    onnx.save(model, "m.onnx")
+    assert cli("inspect", "m.onnx", "--json")["outputs"][0]["type"] == "sequence of map from string to float32"
+
+
 def test_every_form_of_input_gives_the_same_outputs(cli, path):
     np.save("x é.npy", X)
     np.savez("all.npz", x=X)
