@@ -1,7 +1,7 @@
 """If, Loop, Scan, sequences and optionals."""
 import numpy as np
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, parser
 from support import check, check_op, ints, make_model, node, normal
 from tinygrad import Tensor, TinyJit
 
@@ -76,6 +76,43 @@ def test_scan_axes_and_directions(axis, direction):
 def test_scan_over_nothing():
     check_op("Scan", normal(2), normal(0, 2), normal(0, 2), outputs=2, body=SCAN_BODY, num_scan_inputs=2,
              scan_output_axes=[1], oracle=[normal(2), normal(2, 0)])
+
+
+def from_text(text, opset=16):
+    return parser.parse_model(f'<ir_version: 8, opset_import: ["" : {opset}]> test {text}')
+
+
+@pytest.mark.parametrize("state, row, nodes", [
+    ("float[2,3] s", "row", "row = Cast<to=7>(s)"),
+    ("s", "row", "row = IsNaN(s)"),
+    ("float[2,3] s", "float[?,?] row", "row = Transpose(s)"),
+    ("float[2,3] s", "row", "row = Reshape(turned, flat)"),
+    ("float[2,3] s", "row", "row = Gather(open, i)"),
+    ("float[2,3] s", "row", "k = Constant<value_ints=[0]>() row = Unsqueeze(s, k)"),
+    ("float[2,3] s", "row", "row = If(c)<then_branch=a()=>(p){p=Neg(turned)}, else_branch=b()=>(q){q=Abs(turned)}>")])
+def test_after_no_trips_a_scan_output_has_its_inferred_type(state, row, nodes):
+    model = from_text(f"""(int64 n, float[2,3] x, double[?,4] open) => (last, pile) <int64[1] flat = {{-1}}> {{
+        turned = Transpose(x)
+        last, pile = Loop(n, "", x) <body = step(int64 i, bool c, {state}) => (bool more, next, {row}) {{
+            more = Identity(c)  next = Neg(s)  {nodes} }}> }}""")
+    check(model, {"n": np.array(0), "x": normal(2, 3), "open": np.zeros((0, 4))})
+
+
+@pytest.mark.parametrize("opset, scan, state, xs, pile", [
+    (16, "(s, x) <scan_input_axes=[-1], scan_output_axes=[1],", (2,), (2, 0), (2, 0)),
+    (8, '("", s, x) <', (3, 2), (3, 0, 2), (3, 0, 2)), (8, '("", s, x) <', (0, 2), (0, 4, 2), (0, 4, 2))])
+def test_a_scan_over_nothing_infers_its_outputs(opset, scan, state, xs, pile):
+    """onnxruntime refuses to scan nothing."""
+    model = from_text(f"""(float{list(state)} s, float{list(xs)} x) => (last, pile) {{
+        last, pile = Scan{scan} num_scan_inputs=1, body = step(a, b) => (c, row) {{
+            c = Add(a, b)  row = Cast<to=7>(b) }}> }}""", opset)
+    check(model, {"s": normal(*state), "x": normal(*xs)}, oracle=[normal(*state), np.zeros(pile, np.int64)])
+
+
+def test_a_map_over_an_empty_sequence_is_empty():
+    check(from_text("""(float[2] x) => (y) { none = SequenceEmpty()
+        y = SequenceMap(none, x) <body = each(float[2] p, float[2] q) => (float[2] r) { r = Add(p, q) }> }""", 17),
+          {"x": normal(2)}, oracle=[[]])
 
 
 def test_scan_8_has_batches_and_lengths():

@@ -3,6 +3,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -44,7 +45,7 @@ def _trip(body: Body, args: Sequence[Value], carried: int) -> list[Value]:
 
 
 def _stack(pile: Sequence[Value], info: ValueInfo, axis: int = 0) -> Value:
-    """A scan output. After no trips, only the body's declared type tells what it would have held."""
+    """A scan output. After no trips, only the type that parsing gave the body tells what it would have held."""
     if pile:
         return join(pile, axis, new_axis=True)
     shape = [size if isinstance(size, int) else 0 for size in info.shape or ()]
@@ -134,7 +135,8 @@ def scan_batches(lengths: Const[np.ndarray | None], *values: Value, body: Body, 
         column = [row[at] for row in rows]
         if at >= carried:  # zeros follow the end of a short sequence
             column = [pad(part, [0, longest - part.shape[0]], None, [0]) for part in column]
-        results.append(_stack(column, info))
+            info = info if info.shape is None else replace(info, shape=(longest, *info.shape))
+        results.append(values[at] if at < carried and not rows else _stack(column, info))
     return tuple(results)
 
 

@@ -8,8 +8,9 @@ from onnx import AttributeProto, FunctionProto, NodeProto
 
 from .. import limits
 from ..graph import Node
+from .inference import Types
 from .order import subgraphs
-from .schemas import REFUSALS, Types, as_proto
+from .schemas import REFUSALS, as_proto
 from .values import read_domain, text
 
 HasOp = Callable[[str, str, int], bool]

@@ -15,8 +15,9 @@ from ..errors import ModelError, printable
 from ..graph import NEWEST, Graph, Node, ValueInfo
 from .files import Files
 from .functions import HasOp, Key, OwnFunctions, key_of, standard_body
+from .inference import Types
 from .order import defined_names, initializer_names, running_order
-from .schemas import ATTRIBUTE_FIELDS, Types, attribute_type, check_node, find_schema
+from .schemas import ATTRIBUTE_FIELDS, attribute_type, check_node, find_schema
 from .tensors import read_tensor, stored_part
 from .values import read_domain, read_opsets, read_type, text
 
@@ -53,7 +54,7 @@ class Builder:
         self.weights: dict[str, np.ndarray] = {}
         self._model, self._has_op, self._files, self._read_weights = model, has_op, files, read_weights
         self._functions = OwnFunctions(model.functions, has_op)
-        self._types = Types()
+        self._types = Types(self.weights)
         self._taken = Counter(map(text, defined_names(model.graph)))
         self._node_count = 0
 
@@ -134,8 +135,7 @@ class Builder:
                     body := standard_body(node, protos, schema, self._types)):
                 return self._inline(node, body, attributes, scope)
         attrs = {name: self._attribute(node, name, value, home, scope) for name, (value, home) in attributes.items()}
-        self._types.pending.append((node, protos))
-        return [replace(node, attrs=attrs)]
+        return [self._types.add(replace(node, attrs=attrs), protos)]
 
     def _inline(self, call: Node, function: FunctionProto, attributes: Attributes, outer: Scope) -> Iterator[Node]:
         if any(call.inputs[len(function.input):]) or any(call.outputs[len(function.output):]):
@@ -153,7 +153,7 @@ class Builder:
                 raise ModelError(f"{call} asks for an output that is an omitted input")
             if name != actual:  # the function hands back an input, or one value twice
                 copy = Node("Identity", (name,), (actual,), version=NEWEST, place=scope.place)
-                self._types.pending.append((replace(copy, version=onnx.defs.onnx_opset_version()), {}))
+                self._types.add(replace(copy, version=onnx.defs.onnx_opset_version()), {})
                 yield copy
 
     def _attribute(self, node: Node, key: str, attribute: AttributeProto, home: Scope, scope: Scope) -> Any:

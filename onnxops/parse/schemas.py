@@ -1,12 +1,11 @@
-"""What the standard says of a node: its signature, and the types of its outputs."""
+"""What the standard says of a node: its signature."""
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from onnx import AttributeProto, NodeProto, TypeProto, checker, defs, helper, shape_inference
+from onnx import AttributeProto, NodeProto, checker, defs, shape_inference
 
 from ..errors import ModelError, UnsupportedError
 from ..graph import Node
@@ -84,24 +83,3 @@ def as_proto(node: Node, attributes: Mapping[str, AttributeProto]) -> NodeProto:
         proto.attribute.append(attribute)
         proto.attribute[-1].name = key
     return proto
-
-
-class Types:
-    """The types of values. Few function bodies depend on them, so they are inferred only once one asks."""
-
-    def __init__(self) -> None:
-        self.known: dict[str, TypeProto] = {}  # declared at first; an inferred type replaces a declared one
-        self.pending: list[tuple[Node, Mapping[str, AttributeProto]]] = []
-
-    def of_inputs(self, node: Node) -> list[TypeProto]:
-        for earlier, attributes in self.pending:
-            schema = find_schema(earlier.domain, earlier.op, earlier.version)
-            if schema and all(name in self.known for name in earlier.inputs if name):
-                with suppress(*REFUSALS):
-                    inferred = shape_inference.infer_node_outputs(
-                        schema, as_proto(earlier, attributes),
-                        {name: self.known.get(name, TypeProto()) for name in earlier.inputs},
-                        opset_imports=[helper.make_opsetid(earlier.domain, earlier.version)])
-                    self.known.update({name: kind for name, kind in inferred.items() if name and kind.ByteSize()})
-        self.pending.clear()
-        return [self.known.get(name, TypeProto()) for name in node.inputs]
