@@ -21,6 +21,8 @@ from .graph import NEWEST, Graph, Node, Value
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 SMALL = 64  # a shape-like value has at most this many elements
+_FOR_ONE_CPU = ("the ops of com.microsoft.nchwc, which onnxruntime writes when it optimises a file for one CPU: load "
+                "the original model instead")
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,7 @@ class Operators:
         for node in graph.all_nodes():
             title = f"{node.domain + ':' if node.domain else ''}{node.op} (opset {node.version})"
             if not self.find(node.domain, node.op, node.version):
-                problems.append(title)
+                problems.append(_FOR_ONE_CPU if node.domain == "com.microsoft.nchwc" else title)
                 continue
             gaps = {} if self[node].custom else GAPS.get((node.domain, node.op), {})
             problems += [f"this {feature} of {title}" for feature, uses in gaps.items() if uses(node)]

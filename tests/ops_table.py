@@ -1,13 +1,15 @@
 """Prints docs/ops.md from the registry: python tests/ops_table.py > docs/ops.md"""
+import textwrap
 from collections import defaultdict
 
 from onnx import defs
+from onnxruntime.capi._pybind_state import get_all_opkernel_def
 
 from onnxops import ops  # noqa: F401
 from onnxops.engine import lower  # noqa: F401
 from onnxops.engine.tracer import BEST_ON_HOST, LOWERINGS
 from onnxops.ops.shape import VIEWS
-from onnxops.registry import HOST_FORMS, TENSOR_FORMS, Operators
+from onnxops.registry import GAPS, HOST_FORMS, TENSOR_FORMS, Operators
 
 NEWEST = 1 << 30
 HEAD = """# Ops
@@ -30,6 +32,14 @@ Any op on strings, sequences, or a type that tinygrad lacks (float8, 6-bit, 4-bi
 Any op whose inputs are all constant is computed once, and integer arithmetic on shapes launches no kernel.
 `run.report().placement` says where the nodes of a call ran.
 """
+MISSING = """\
+`com.microsoft.nchwc` is missing as a whole. onnxruntime writes it when it optimises a file for one CPU, so load the
+original model instead.
+
+Some values of these attributes and inputs are missing too.
+
+| op | attributes and inputs |
+|---|---|"""
 
 
 def how(domain, name):
@@ -49,6 +59,17 @@ def how(domain, name):
     return walk, "walk" if form.random or name == "Gradient" else "generated" + "*" * bool(found.host)
 
 
+def missing():
+    """What onnxruntime runs on a CPU and we do not."""
+    theirs = {kernel.op_name for kernel in get_all_opkernel_def()
+              if (kernel.domain, kernel.provider) == ("com.microsoft", "CPUExecutionProvider")}
+    lacking = sorted(name for name in theirs if not Operators().find("com.microsoft", name, NEWEST))
+    summary = (f"`load` names what a model needs of these in its `UnsupportedError`. Of the {len(theirs)} "
+               f"`com.microsoft` ops that onnxruntime runs on a CPU, {len(lacking)} are missing: {', '.join(lacking)}.")
+    return ["", "## Missing", "", *textwrap.wrap(summary, 120), "", MISSING,
+            *(f"| {name} | {', '.join(features)} |" for (_, name), features in sorted(GAPS.items()))]
+
+
 def table():
     versions = defaultdict(set)
     for key, forms in (*TENSOR_FORMS.items(), *HOST_FORMS.items()):
@@ -61,7 +82,7 @@ def table():
         rows = [(name, ", ".join(map(str, sorted(versions[domain, name]))), *how(domain, name))
                 for own, name in sorted(versions) if own == domain]
         lines += [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, *missing()]) + "\n"
 
 
 if __name__ == "__main__":

@@ -109,6 +109,21 @@ def test_group_query_attention_step():
     check_gqa(*step, int32([3, 1]), int32(4), *ANGLES, do_rotary=1, local_window_size=2)  # a buffer with spare rows
 
 
+def test_only_a_first_prompt_counts_up_from_its_first_position():
+    def feeds(past, length):
+        return {"q": Q[:1, :length], "k": K[:1, :length], "v": V[:1, :length], "pk": PAST[0][:1, :, :past].copy(),
+                "pv": PAST[1][:1, :, :past].copy(), "last": int32([past + length - 1]), "total": int32(past + length),
+                "cos": ANGLES[0], "sin": ANGLES[1], "places": ints(4, 9, 2)[None, :length]}
+    attention = node("GroupQueryAttention", list(feeds(0, 1)), "y a b", domain="com.microsoft", num_heads=4,
+                     kv_num_heads=2, do_rotary=1)
+    check(make_model([attention], feeds(0, 1), "yab", dynamic=True), feeds(0, 3), feeds(2, 3), feeds(0, 2))
+
+
+def test_a_padded_chunk_is_never_a_first_prompt():
+    check_gqa(Q, K, V, *(past[:, :, :3] for past in PAST), int32([2, 2]), int32(3), *ANGLES,
+              ints(4, 9, 2, 1, 0, 7).reshape(2, 3), *[None] * 6, int32([3, 3]), do_rotary=1)
+
+
 @pytest.mark.parametrize("qk_output", [1, 2])
 def test_group_query_attention_scores(qk_output):
     check_gqa(Q[:1], K[:1], V[:1], PAST[0][:1], PAST[1][:1], int32([7]), int32(8), outputs=4, qk_output=qk_output)

@@ -1,7 +1,9 @@
 """The com.microsoft ops, but for attention, against onnxruntime."""
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
+from onnxruntime import quantization
 from support import by_onnxruntime, check, check_op, ints, make_model, node, normal
 
 import onnxops
@@ -150,6 +152,113 @@ def test_qlinear_family(dtype):
         softmax = node("QLinearSoftmax", "a b c d e", domain="com.microsoft", axis=2, opset=opset)
         feeds = {"a": inputs.pop("a")}
         check(make_model([softmax], feeds, weights=inputs), feeds)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("segmented", [True, False])
+def test_quantized_embed_layer_norm(dtype, segmented):
+    ids, mask = integers(2, 3, dtype=np.int32, low=0, high=5), np.array([[1, 1, 0], [1, 0, 0]], np.int32)
+    tables = [integers(*shape, dtype=dtype, seed=i) for i, shape in enumerate([(5, 8), (6, 8), (2, 8), (8,), (8,)])]
+    scales, zeros = [scale(0.01 * i) for i in range(1, 6)], list(integers(5, dtype=dtype))
+    if not segmented:
+        tables[2] = scales[2] = zeros[2] = None
+    check_ms("QEmbedLayerNormalization", ids, ids % 2 if segmented else None, *tables, mask if segmented else None,
+             *scales, *zeros, outputs=2, epsilon=0.1, constant=[*range(2, 7), *range(8, 18)])
+
+
+def test_an_optimised_bert_after_quantize_dynamic(tmp_path):
+    fused = {"domain": "com.microsoft"}
+    nodes = [node("EmbedLayerNormalization", "ids types words places kinds g b mask", "e lengths", **fused),
+             node("Attention", "e qkv qkv_bias lengths", "a", num_heads=2, **fused), node("MatMul", "a w", "p"),
+             node("SkipLayerNormalization", "p e g b", **fused)]
+    shapes = {"words": (20, 16), "places": (9, 16), "kinds": (2, 16), "g": (16,), "b": (16,), "qkv": (16, 48),
+              "qkv_bias": (48,), "w": (16, 16)}
+    feeds = [{"ids": integers(*shape, dtype=np.int32, low=0, high=20), "mask": np.ones(shape, np.int32),
+              "types": integers(*shape, dtype=np.int32, low=0, high=2)} for shape in [(2, 5), (3, 7)]]
+    weights = {name: normal(*shape, seed=i) / 4 for i, (name, shape) in enumerate(shapes.items())}
+    quantization.quantize_dynamic(make_model(nodes, feeds[0], weights=weights, dynamic=True), tmp_path / "q.onnx",
+                                  weight_type=quantization.QuantType.QUInt8,
+                                  extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT})
+    model = onnx.load(tmp_path / "q.onnx")
+    assert {"QEmbedLayerNormalization", "QAttention"} <= {step.op_type for step in model.graph.node}
+    assert check(model, *feeds).report().placement.keys() == {"compiled"}
+
+
+@pytest.mark.parametrize(("quant_type", "depth", "block_size"), [(0, 32, 16), (1, 32, 64), (1, 7, 16)])
+def test_matmul_bnb4(quant_type, depth, block_size):
+    """With a depth of 7, blocks span rows, the last is short, and the last byte is half used."""
+    codes, scales = integers(-(-5 * depth // 2)), normal(-(-5 * depth // block_size))
+    run = check_ms("MatMulBnb4", normal(2, 3, depth), codes, scales, K=depth, N=5, block_size=block_size,
+                   quant_type=quant_type, constant=[1, 2])
+    assert len(run.report().kernels) == 1
+
+
+def test_matmul_bnb4_backward_and_in_half_precision():
+    """onnxruntime has these on GPUs only, so the oracle is the weight that it gives for an identity."""
+    weights, attrs = {"w": integers(40), "s": scale([1, 2, 0.5, 1, 4])}, dict(K=16, N=5, block_size=16, quant_type=0)
+    eye = {"x": np.eye(16, dtype=np.float32)}
+    weight, = by_onnxruntime(make_model([node("MatMulBnb4", "x w s", domain="com.microsoft", **attrs)], eye,
+                                        weights=weights), eye)
+    check_ms("MatMulBnb4", normal(3, 5), *weights.values(), transB=0, oracle=[normal(3, 5) @ weight.T], **attrs)
+    check_ms("MatMulBnb4", np.float16(eye["x"]), weights["w"], np.float16(weights["s"]), constant=[1, 2],
+             oracle=[np.float16(weight)], **attrs)
+
+
+GRID = normal(2, 2, 3, 2)
+CONVOLVED = integers(2, 4, 5, 4), scale(0.02), np.uint8(120), integers(6, 2, 2, 2), np.abs(normal(6)) / 100
+CONVOLVED += np.uint8(128), scale(0.05), np.uint8(100), integers(6, dtype=np.int32) >> 22
+
+
+@pytest.mark.parametrize(("op", "inputs", "options"), [
+    ("TransposeMatMul", [X, normal(2, 5, 3)], {"transA": 1, "transB": 1, "alpha": 0.5}),
+    ("MatMulInteger16", [integers(3, 4, dtype=np.int16) >> 2, integers(4, 2, dtype=np.int16) >> 2], {}),
+    ("GridSample", [normal(2, 3, 4, 5), GRID], {}),
+    ("GridSample", [normal(2, 3, 4, 5), GRID], {"mode": "bicubic", "padding_mode": "border", "align_corners": 1}),
+    ("GridSample", [normal(2, 3, 4, 5), GRID], {"mode": "nearest", "padding_mode": "reflection"}),
+    ("Trilu", [X], {}),
+    ("Trilu", [X, np.int64(-1)], {"upper": 0}),
+    ("GatherND", [X, np.int32([[1, -1], [0, 2]])], {}),
+    ("ExpandDims", [X, np.int32(-2)], {}),
+    ("ExpandDims", [np.array(["a", "b"], object), np.int32(0)], {"constant": [1]}),
+    ("Pad", [X, ints(0, 1, 2, 0, 0, -1), scale([1.5])], {}),
+    ("Pad", [X, ints(0, 1, 2, 0, 0, 1).reshape(1, 6)], {"mode": "reflect"}),
+    ("ConvTransposeWithDynamicPads", [normal(1, 2, 3, 3), normal(2, 3, 3, 3), ints(1, 0, 1, 2), normal(3)],
+     {"strides": [2, 2], "constant": [1, 3]}),
+    ("QLinearConv", CONVOLVED, {"group": 2, "pads": [1, 0, 0, 1], "constant": range(1, 9)}),
+    ("QLinearConv", CONVOLVED, {"group": 2, "strides": [2, 1], "channels_last": 1, "constant": range(1, 9)}),
+    ("NhwcMaxPool", [integers(2, 5, 4, 3)], {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1}),
+    ("Range", [np.int32([2]), np.int32([7])], {}),
+    ("Range", [scale(2), scale(-1), scale(-0.75)], {}),
+    ("Unique", [scale([2, 1, 1, 3, 4, 3])], {"outputs": 3}),
+    ("Inverse", [normal(2, 3, 3)], {}),
+    ("Inverse", [np.float16([[2, 1], [1, 3]])], {}),
+    ("CDist", [X[0], normal(5, 8)], {"metric": "sqeuclidean"}),
+    ("CDist", [np.float64(X[0]), np.float64(normal(5, 8))], {"metric": "euclidean"})])
+def test_twins_of_standard_ops(op, inputs, options):
+    check_ms(op, *inputs, **options)
+
+
+def test_the_distance_of_close_points_does_not_cancel():
+    check_ms("CDist", scale([[1e4, 1e4]]), scale([[1e4 + 3, 1e4 - 4], [1e4, 1e4]]), metric="euclidean",
+             oracle=[scale([[5, 0]])])
+
+
+def test_a_file_optimised_for_one_cpu_asks_for_the_original():
+    nodes = [node("ReorderInput", "x", "r", domain="com.microsoft.nchwc"),
+             node("ReorderOutput", "r", domain="com.microsoft.nchwc", channels=3)]
+    with pytest.raises(onnxops.UnsupportedError, match="for one CPU: load the original"):
+        onnxops.load(make_model(nodes, {"x": X}))
+
+
+def test_blocks_are_gathered_from_a_table_of_open_size():
+    feeds = {"table": integers(6, 16), "at": ints(5, 0), "scales": normal(6, 2)}
+    gather = node("GatherBlockQuantized", list(feeds), domain="com.microsoft", block_size=16)
+    check(make_model([gather], feeds, dynamic=True), feeds)
+
+
+def test_one_scale_serves_every_row_of_a_float8_table():
+    check_ms("GatherBlockQuantized", integers(4, 20, high=16).astype(ml_dtypes.float8_e4m3fn), ints(3, 1),
+             normal(1, 1), block_size=0, constant=[0, 2])
 
 
 def test_load_lists_the_variants_that_are_not_covered():

@@ -1,7 +1,9 @@
 """Normalizations and losses."""
 import numpy as np
 import pytest
-from support import by_reference, check_op, ints, normal
+from onnx import helper
+from support import PATHS, by_reference, check, check_op, ints, make_model, node, normal
+from tinygrad import Tensor
 
 import onnxops
 
@@ -85,6 +87,52 @@ def test_an_ignored_infinity_adds_no_loss():
              oracle=[np.float32(2)])
 
 
-def test_a_class_out_of_range_is_refused():
-    with pytest.raises(onnxops.NodeError, match="class 4"):
-        check_op("NegativeLogLikelihoodLoss", normal(2, 4), ints(0, 4), oracle=[])
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("target", [4, -1])
+def test_a_class_out_of_range_is_refused(path, target):
+    with pytest.raises(onnxops.NodeError, match="out of range"):
+        check_op("NegativeLogLikelihoodLoss", normal(2, 4), ints(0, target), oracle=[], paths=[path])
+
+
+def test_a_small_loss_keeps_its_digits():
+    check_op("SoftmaxCrossEntropyLoss", np.float32([[20, 0]]), ints(0), oracle=[np.float32(np.exp(-20))], atol=0)
+
+
+def test_half_precision_losses_are_summed_wider():
+    check_op("NegativeLogLikelihoodLoss", np.full((3, 2), -4e4, np.float16), ints(0, 1, 0), oracle=[np.float16(4e4)])
+
+
+def test_the_gradient_of_cross_entropy():
+    x, labels = np.float32([[1, 2, 0], [3, 3, -1], [0, 1, 5]]), ints(2, 0, -1)
+    model = make_model([node("SoftmaxCrossEntropyLoss", "x t", ignore_index=-1)], {"x": x, "t": labels})
+    scores = Tensor(x, device="CPU")
+    got, = onnxops.load(model, jit=False, device="CPU")({"x": scores, "t": labels})["y"].gradient(scores)
+    want = np.exp(x) / np.exp(x).sum(1, keepdims=True) - np.eye(3)[labels]
+    np.testing.assert_allclose(got.numpy(), want * [[0.5], [0.5], [0]], atol=1e-6)
+
+
+@pytest.mark.parametrize("op, inputs, attrs", [
+    ("MeanVarianceNormalization", "x", {"axes": [0, 2]}), ("NegativeLogLikelihoodLoss", "x t", {"reduction": "sum"}),
+    ("SoftmaxCrossEntropyLoss", "x t w", {"ignore_index": 1})])
+def test_a_stream_of_sizes_compiles_once(op, inputs, attrs):
+    feeds = [{"x": normal(n, classes, 9 - n), "t": np.int32(normal(n, 9 - n) > 0), "w": abs(normal(classes))}
+             for n, classes in [(2, 3), (3, 5), (4, 2), (7, 4)]]
+    feeds = [{name: one[name] for name in inputs.split()} for one in feeds]
+    model = make_model([node(op, inputs, **attrs)], feeds[0], dynamic=True)
+    report = check(model, *feeds, oracle=by_reference, paths=["compiled"]).report()
+    assert (report.compiles, report.placement) == (1, {"compiled": 1})
+
+
+@pytest.mark.parametrize("op", ["LayerNormalization", "SimplifiedLayerNormalization"])
+@pytest.mark.parametrize("dtype, scale_dtype", [(np.float16, np.float32), (np.float32, np.float16)])
+def test_onnxruntimes_norms_give_the_scales_type(op, dtype, scale_dtype):
+    feeds, weights = {"x": normal(2, 8, dtype=dtype)}, {"g": normal(8, dtype=scale_dtype)}
+    back = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))  # a cast that must not be taken for a copy
+    check(make_model([node(op, "x g", "n"), node("Cast", "n", "c", to=back), node("Neg", "c")], feeds, "ny", weights,
+                     opset=12), feeds, rtol=2e-3)
+
+
+def test_rms_norm_of_half_precision_gives_the_scales_type():
+    x, scale = normal(2, 8, dtype=np.float16), normal(8)
+    check_op("RMSNormalization", x, scale, opset=23,
+             oracle=[x / np.sqrt((np.float32(x) ** 2).mean(1, keepdims=True) + 1e-5) * scale])

@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import dtypes
 from ..graph import Value
-from .composite import Builder, cast, composite, like, widen
+from .composite import Builder, cast, check_shape, composite, in_range, like, widen
 
 
 def split_heads(b: Builder, x: Value, heads: int | None) -> Value:
@@ -63,6 +63,8 @@ def attend(b: Builder, q: Value, k: Value, v: Value, bias: Value, scale: float |
     if not q.ndim == k.ndim == v.ndim == 4 or k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0:
         raise ValueError(f"cannot match the heads of {list(q.shape)}, {list(k.shape)} and {list(v.shape)}")
     batch, heads, length, size = q.shape
+    check_shape("the keys", k, [batch, None, None, size])
+    check_shape("the values", v, [*k.shape[:3], None])
 
     def grouped(x: Value) -> Value:
         first, count, *rest = (1,) * (4 - x.ndim) + tuple(x.shape)
@@ -125,11 +127,20 @@ def attention(b: Builder, q: Value, k: Value, v: Value, mask: Value = None, past
     return cast(b, merge_heads(b, y) if packed else y, dtype), k, v, cast(b, scores, dtype)
 
 
+def angles_at(b: Builder, cos: Value, sin: Value, positions: Value) -> tuple[Value, Value]:
+    check_shape("cos_cache", cos, [None, None])
+    check_shape("sin_cache", sin, cos.shape)
+    positions = in_range(b, positions, cos.shape[0], "position")
+    return b.Gather(cos, positions), b.Gather(sin, positions)
+
+
 def rotate(b: Builder, x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     """Turns pairs of the first elements of each head. `cos` and `sin` are [batch or 1, length, pairs]."""
     pairs, size, dtype = cos.shape[-1], x.shape[3], b.dtype(x)
     if cos.ndim != 3 or 2 * pairs > size:
         raise ValueError(f"angles of shape {list(cos.shape)} do not fit heads of size {size}")
+    check_shape("the cosines", cos, [x.shape[0], x.shape[2], None], [1, x.shape[2], None])
+    check_shape("the sines", sin, cos.shape)
     # Each element's partner comes from reversing an axis of two, which copies nothing.
     axis, layout = (4, [pairs, 2]) if interleaved else (3, [2, pairs])
     turning = b.Reshape(widen(b, b.Slice(x, [0], [2 * pairs], [3])), [*x.shape[:3], *layout], allowzero=1)
@@ -149,7 +160,7 @@ def rotary_embedding(b: Builder, x: Value, cos: Value, sin: Value, positions: Va
     if width % 2 != 0 or cos.shape[-1] < width // 2:
         raise ValueError(f"cannot rotate {width} elements with {cos.shape[-1]} angles")
     if positions is not None:
-        cos, sin = b.Gather(cos, positions), b.Gather(sin, positions)
+        cos, sin = angles_at(b, cos, sin, positions)
     cos, sin = (b.Slice(table, [0], [width // 2], [-1]) for table in (cos, sin))
     y = rotate(b, heads, cos, sin, interleaved)
     return y if x.ndim == 4 else merge_heads(b, y)

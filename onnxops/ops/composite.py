@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -19,7 +19,7 @@ from ..registry import Context, Form, Operators, op
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 # These read an element many times, and tinygrad would compute it anew each time, in a kernel that is slow to compile.
-_REREADING = ("Gather", "MatMul", "Softmax")
+_REREADING = ("Gather", "GatherElements", "LogSoftmax", "MatMul", "Softmax")
 
 
 class Builder(Protocol):
@@ -65,6 +65,24 @@ def cast(b: Builder, value: Value, dtype: np.dtype) -> Value:
 def widen(b: Builder, value: Value) -> Value:
     """`value` in float32, if it is in half precision."""
     return cast(b, value, dtypes.FLOAT32) if value is not None and b.dtype(value) in dtypes.HALVES else value
+
+
+def in_range(b: Builder, indices: Value, size: Value, what: str) -> Value:
+    """`indices`, checked to lie in [0, size), for an op in which none counts from the end."""
+    return b.InRange(indices, size, domain="onnxops", what=what)
+
+
+def check_shape(name: str, value: Value, *shapes: Sequence[object]) -> None:
+    """Raises unless `value` is omitted or has one of `shapes`, in which None stands for any size.
+
+    The standard ops in a composite broadcast, and would find an answer for inputs that do not belong together.
+    """
+    def fits(shape: Sequence[object]) -> bool:
+        return value.ndim == len(shape) and all(want is None or size == want for size, want in zip(value.shape, shape))
+
+    if value is not None and not any(map(fits, shapes)):
+        wanted = (f"[{', '.join('?' if size is None else str(size) for size in shape)}]" for shape in shapes)
+        raise ValueError(f"{name} must have shape {' or '.join(dict.fromkeys(wanted))}, and has {list(value.shape)}")
 
 
 class _TensorBuilder:

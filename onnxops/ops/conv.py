@@ -9,6 +9,7 @@ from tinygrad import Tensor
 from ..consts import Const
 from ..registry import op
 from .common import in_float32
+from .composite import check_shape
 from .either import dtype_of, filled
 from .patches import overlap_add, shape_of
 from .quantize import centered, saturated
@@ -62,6 +63,8 @@ def conv_transpose(x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: i
 def conv_integer(x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, *, group: int = 1,
                  kernel_shape: Ints = None, strides: Ints = None, dilations: Ints = None, pads: Ints = None,
                  auto_pad: str = "NOTSET") -> Tensor:
+    if w_zero is not None:
+        check_shape("w_zero_point", w_zero.flatten(), [1], w.shape[:1])
     x = centered(x, None if x_zero is None else x_zero.reshape(1), np.dtype(np.int32))
     w = centered(w, None if w_zero is None else _along(w_zero, 0, w.ndim), np.dtype(np.int32))
     return conv(x.contiguous(), w.contiguous(), group=group, kernel_shape=kernel_shape, strides=strides,
@@ -73,6 +76,7 @@ def qlinear_conv(x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale:
                  y_scale: Tensor, y_zero: Tensor, bias: Tensor | None = None, *, group: int = 1,
                  kernel_shape: Ints = None, strides: Ints = None, dilations: Ints = None, pads: Ints = None,
                  auto_pad: str = "NOTSET") -> Tensor:
+    check_shape("w_scale", w_scale.flatten(), [1], w.shape[:1])
     sums = conv_integer(x, w, x_zero, w_zero, group=group, kernel_shape=kernel_shape, strides=strides,
                         dilations=dilations, pads=pads, auto_pad=auto_pad)
     factor = (x_scale.reshape(1) * _along(w_scale, 1, x.ndim) / y_scale.reshape(1)).contiguous()

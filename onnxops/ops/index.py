@@ -19,6 +19,12 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     return take(x, from_front(indices, x.shape[axis]), axis)
 
 
+@both("InRange", domain="onnxops")
+def in_range(indices: Value, size: Const[int], *, what: str) -> Value:
+    check_range(as_int64(indices), 0, size - 1, what)
+    return as_int64(indices)
+
+
 def elements_axis(x: Value, indices: Value, axis: int) -> int:
     """`axis` from the front, once `indices` is seen to lie within `x` on all the others."""
     axis = axis_of(axis, x.ndim)

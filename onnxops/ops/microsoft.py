@@ -10,7 +10,7 @@ from .. import dtypes
 from ..graph import Node, Value
 from ..registry import Context, lacks
 from .common import axis_of
-from .composite import Builder, cast, composite, like, widen
+from .composite import Builder, cast, check_shape, composite, in_range, like, widen
 
 DOMAIN = "com.microsoft"
 # The activations that a fused op may name, and the order of their parameters.
@@ -35,6 +35,14 @@ def add_bias(b: Builder, x: Value, bias: Value) -> Value:
     return x if bias is None else b.Add(x, cast(b, bias, b.dtype(x)))
 
 
+def channels_first(b: Builder, function: Callable[[Value], Value], x: Value, channels_last: int) -> Value:
+    """Applies a function on standard images to `x`, whose channels may be last."""
+    if not channels_last:
+        return function(x)
+    y = function(b.Transpose(x, perm=[0, x.ndim - 1, *range(1, x.ndim - 1)]))
+    return b.Transpose(y, perm=[0, *range(2, x.ndim), 1])
+
+
 def _norm(b: Builder, x: Value, scale: Value, bias: Value, axes: list[int], epsilon: float, center: int) -> Value:
     normalized = b.Normalize(x, domain="onnxops", axes=axes, epsilon=epsilon, center=center)
     return add_bias(b, b.Mul(normalized, cast(b, scale, b.dtype(x))), bias)
@@ -46,6 +54,9 @@ def _inverse_deviation(b: Builder, x: Value, axes: list[int], epsilon: float) ->
 
 def _skip_norm(b: Builder, x: Value, skip: Value, scale: Value, shift: Value, bias: Value, epsilon: float,
                ctx: Context, center: int) -> tuple[Value, ...]:
+    check_shape("skip", skip, x.shape, [1, *x.shape[1:]], x.shape[-2:])
+    for name, vector in ("gamma", scale), ("beta", shift), ("bias", bias):
+        check_shape(name, vector, x.shape[-1:])
     total = b.Add(add_bias(b, widen(b, x), bias), widen(b, skip))
     y, mean, inverse = _norm(b, total, scale, shift, [-1], epsilon, center), None, None
     if any(ctx.node.outputs[1:3]):
@@ -72,35 +83,65 @@ def simplified_layer_norm(b: Builder, x: Value, scale: Value, *, axis: int = -1,
                           stash_type: int = 1, ctx: Context) -> tuple[Value, Value]:
     axes, x = list(range(axis_of(axis, x.ndim), x.ndim)), widen(b, x)
     y = _norm(b, x, scale, None, axes, epsilon, center=0)
+    check_shape("the input, once scaled,", y, x.shape)
     inverse = _inverse_deviation(b, x, axes, epsilon) if any(ctx.node.outputs[1:]) else None
     return cast(b, y, b.dtype(scale)), cast(b, inverse, dtypes.from_code(stash_type))
+
+
+def embed(b: Builder, ids: Value, segments: Value, positions: Value, mask: Value, tables: Sequence[Value], scale: Value,
+          shift: Value, epsilon: float, restore: Callable[[int, Value], Value]) -> tuple[Value, Value, Value]:
+    """The normalised embeddings, the mask's lengths, and the sum before the norm.
+
+    `tables` are those of words, positions and segments. `restore` makes floats of rows from the table at that place.
+    """
+    check_shape("input_ids", ids, [None, None])
+    check_shape("segment_ids", segments, ids.shape)
+    check_shape("mask", mask, ids.shape)
+    check_shape("position_ids", positions, ids.shape, [1, ids.shape[1]])
+    check_shape("gamma", scale, [None])
+    check_shape("beta", shift, scale.shape)
+    for table in tables:
+        check_shape("an embedding table", table, [None, *scale.shape])
+    if (segments is None) != (tables[2] is None):
+        raise ValueError("segment_ids and segment_embedding go together")
+    if positions is None and ids.shape[1] > tables[1].shape[0]:
+        raise ValueError(f"{ids.shape[1]} tokens are more than the {tables[1].shape[0]} positions of the model")
+
+    def rows(at: int, indices: Value, what: str) -> Value:
+        return restore(at, b.Gather(tables[at], in_range(b, indices, tables[at].shape[0], what)))
+
+    if positions is None:
+        placed = restore(1, b.Slice(tables[1], [0], [ids.shape[1]]))
+    else:
+        placed = rows(1, positions, "position")
+    total = b.Add(rows(0, ids, "word index"), placed)
+    if segments is not None:
+        total = b.Add(total, rows(2, segments, "segment index"))
+    if mask is None:
+        lengths = b.Expand(np.zeros((), np.int32), [ids.shape[0]])
+    else:
+        lengths = b.ReduceSum(cast(b, b.Equal(mask, like(b, 1, mask)), np.dtype(np.int32)), [1], keepdims=0)
+    return _norm(b, total, scale, shift, [-1], epsilon, center=1), lengths, total
 
 
 @composite("EmbedLayerNormalization", domain=DOMAIN)
 def embed_layer_norm(b: Builder, ids: Value, segments: Value, word_table: Value, position_table: Value,
                      segment_table: Value, scale: Value, shift: Value, mask: Value = None, positions: Value = None, *,
                      epsilon: float = 1e-12, mask_index_type: int = 1) -> tuple[Value, ...]:
-    if positions is None and ids.shape[1] > position_table.shape[0]:
-        raise ValueError(f"{ids.shape[1]} tokens are more than the {position_table.shape[0]} positions of the model")
-    placed = b.Slice(position_table, [0], [ids.shape[1]]) if positions is None else b.Gather(position_table, positions)
-    total = b.Add(widen(b, b.Gather(word_table, ids)), widen(b, placed))
-    if segments is not None:
-        total = b.Add(total, widen(b, b.Gather(segment_table, segments)))
-    if mask is None:
-        lengths = b.Expand(np.zeros((), np.int32), [ids.shape[0]])
-    else:
-        lengths = b.ReduceSum(cast(b, b.Equal(mask, like(b, 1, mask)), np.dtype(np.int32)), [1], keepdims=0)
-    y = _norm(b, total, scale, shift, [-1], epsilon, center=1)
+    y, lengths, total = embed(b, ids, segments, positions, mask, [word_table, position_table, segment_table], scale,
+                              shift, epsilon, lambda _, rows: widen(b, rows))
     return cast(b, y, b.dtype(word_table)), lengths, cast(b, total, b.dtype(word_table))
 
 
 @composite("Gelu", "BiasGelu", domain=DOMAIN)
 def bias_gelu(b: Builder, x: Value, bias: Value = None) -> Value:
+    check_shape("bias", bias, x.shape[-1:])
     return b.Gelu(add_bias(b, x, bias))
 
 
 @composite("FastGelu", domain=DOMAIN)
 def fast_gelu(b: Builder, x: Value, bias: Value = None) -> Value:
+    check_shape("bias", bias, x.shape[-1:])
     return b.Gelu(add_bias(b, x, bias), approximate="tanh")
 
 
@@ -120,6 +161,8 @@ def fused_matmul(b: Builder, left: Value, right: Value, *, alpha: float = 1.0, t
             order[-2:] = order[-2:][::-1]
         return x if x.ndim < 2 else b.Transpose(x, perm=order)
 
+    if (transBatchA or transBatchB) and not left.ndim == right.ndim > 2:
+        raise ValueError("transBatchA and transBatchB need inputs of one rank, 3 or more")
     left, right = arranged(left, transBatchA, transA), arranged(right, transBatchB, transB)
     if alpha == 1:
         return b.MatMul(left, right)
@@ -144,7 +187,9 @@ def fused_gemm(b: Builder, left: Value, right: Value, addend: Value = None, *, a
 @composite("FusedConv", domain=DOMAIN)
 def fused_conv(b: Builder, x: Value, weight: Value, bias: Value = None, residual: Value = None, *,
                activation: str = "", activation_params: Sequence[float] = (), **attrs: Any) -> Value:
-    y = add_bias(b, b.Conv(x, weight, bias, **attrs), residual)
+    y = b.Conv(x, weight, bias, **attrs)
+    check_shape("Z", residual, y.shape)
+    y = add_bias(b, y, residual)
     if activation == "Clip":
         return b.Clip(y, *(like(b, bound, y) for bound in activation_params))
     return _activate(b, y, activation, dict(zip(_ACTIVATIONS.get(activation, ()), activation_params)))

@@ -11,6 +11,7 @@ from ..graph import Value
 from ..registry import lacks
 from .attention import (
     Attended,
+    angles_at,
     attend,
     band,
     merge_heads,
@@ -21,7 +22,7 @@ from .attention import (
     rotate,
     split_heads,
 )
-from .composite import Builder, cast, composite, widen
+from .composite import Builder, cast, check_shape, composite, in_range, widen
 from .microsoft import DOMAIN, other_than
 from .microsoft_quantized import matmul_integer_to_float
 
@@ -36,12 +37,13 @@ lacks("GroupQueryAttention", DOMAIN, local_window_size=lambda node: node.attrs.g
 @composite("RotaryEmbedding", domain=DOMAIN)
 def rotary(b: Builder, x: Value, positions: Value, cos: Value, sin: Value, *, interleaved: int = 0, num_heads: int = 0,
            rotary_embedding_dim: int = 0, scale: float = 1.0, is_packed_batching: int = 0) -> Value:
+    check_shape("position_ids", positions, [x.shape[0], x.shape[-2]], [1], [])
     if positions.ndim < 2:  # the position of the first token
         positions = b.Add(b.Reshape(positions, [1, 1]), b.Range(0, x.shape[-2], 1))
     if x.ndim == 3 and not num_heads:
         num_heads = x.shape[2] // (2 * cos.shape[1])
     return rotary_embedding(b, x, cos, sin, positions, interleaved=interleaved, num_heads=num_heads,
-                            rotary_embedding_dim=rotary_embedding_dim or 2 * cos.shape[1])
+                            rotary_embedding_dim=rotary_embedding_dim)
 
 
 def _padding_conditions(b: Builder, mask: Value, batch: Any, length: Any, keys: Value) -> list[Value]:
@@ -54,8 +56,7 @@ def _padding_conditions(b: Builder, mask: Value, batch: Any, length: Any, keys: 
         elif mask.shape[0] != batch and mask.shape[0] != 3 * batch + 2:
             raise ValueError(f"a mask of {mask.shape[0]} indices does not fit a batch of {batch}")
         return conditions
-    if mask.ndim == 2 and mask.shape[1] != total and mask.shape[1] == 1:  # the same for every key
-        return []
+    check_shape("the mask", mask, [batch, total], [batch, length, total], [batch, 1, mask.shape[-1], mask.shape[-1]])
     if mask.ndim == 4:  # a square for the longest sequence
         mask = b.Slice(mask, [total - length, 0], [total, total], [2, 3])
     else:
@@ -68,6 +69,7 @@ def _attend_masked(b: Builder, q: Value, k: Value, v: Value, offset: Any, mask: 
     q, k, v = widen(b, q), widen(b, k), widen(b, v)
     (batch, _, length, _), dtype = q.shape, b.dtype(q)
     keys, bias = b.Range(0, k.shape[2], 1), None
+    check_shape("attention_bias", extra_bias, [None, None, length, k.shape[2]])
     if mask is not None:
         bias = restrict(b, None, _padding_conditions(b, mask, batch, length, keys), np.array(mask_filter_value, dtype))
     # A lone query is the newest token, and sees every key.
@@ -95,6 +97,10 @@ def _remember(b: Builder, past: Value, new: Value, used: int | None) -> tuple[Va
 def _self_attention(b: Builder, projected: Value, sizes: list[int] | None, heads: int, mask: Value, past: Value,
                     extra_bias: Value, used: int | None, **attrs: Any) -> tuple[Value, ...]:
     """`projected` holds queries, keys and values side by side, and `past` stacks keys on values."""
+    check_shape("past", past, [2, None, None, None, None])
+    if mask is not None and mask.ndim == 2 and mask.shape[1] == 1:  # it stands for every key, so it changes nothing
+        check_shape("the mask", mask, [projected.shape[0], 1], [1, 1])
+        mask = None
     parts = b.Split(projected, list(sizes or [projected.shape[2] // 3] * 3), axis=2, outputs=3)
     q, k, v = (split_heads(b, part, heads) for part in parts)
     pasts = [None if past is None else b.Squeeze(b.Slice(past, [i], [i + 1]), [0]) for i in range(2)]
@@ -114,6 +120,8 @@ def projected_attention(b: Builder, x: Value, weights: Value, bias: Value = None
                         do_rotary: int = 0, rotary_embedding_dim: int = 0) -> tuple[Value, ...]:
     if past_present_share_buffer and past is not None and past_length is None:
         raise ValueError("past_present_share_buffer needs the input past_sequence_length")
+    check_shape("weights", weights, [None, None])
+    check_shape("bias", bias, weights.shape[1:])
     projected = b.MatMul(x, weights) if bias is None else b.Add(b.MatMul(x, weights), bias)
     return _self_attention(b, projected, qkv_hidden_sizes, num_heads, mask, past, extra_bias,
                            past_length if past_present_share_buffer else None, unidirectional=unidirectional,
@@ -126,6 +134,9 @@ def quantized_attention(b: Builder, x: Value, weights: Value, bias: Value, x_sca
                         num_heads: int, unidirectional: int = 0, scale: float = 0.0,
                         mask_filter_value: float = -10000.0, past_present_share_buffer: int = 0,
                         do_rotary: int = 0) -> tuple[Value, ...]:
+    for name, single in ("input_scale", x_scale), ("input_zero_point", x_zero):
+        check_shape(name, single, [], [1])
+    check_shape("weight_scale", weight_scale, [], [1], weights.shape[1:])
     projected = matmul_integer_to_float(b, x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
     return _self_attention(b, projected, None, num_heads, mask, past, None, None, unidirectional=unidirectional,
                            scale=scale, mask_filter_value=mask_filter_value)
@@ -148,6 +159,8 @@ def multi_head_attention(b: Builder, q: Value, k: Value = None, v: Value = None,
         q, k, v = _unpack(b, q)
     elif v is None:
         k, v = _unpack(b, k)
+    check_shape("value", v, [None] * k.ndim)
+    check_shape("bias", bias, [2 * q.shape[2] + (v.shape[2] if v.ndim == 3 else v.shape[1] * v.shape[3])])
 
     def heads(x: Value, start: int) -> Value:
         if x.ndim == 4:  # a cache, which holds its bias already
@@ -206,18 +219,32 @@ def group_query_attention(
                           axis=1, outputs=3)
     else:
         q, k, v = split_heads(b, q, num_heads), split_heads(b, k, kv_num_heads), split_heads(b, v, kv_num_heads)
+    batch, _, length, size = q.shape
+    check_shape("the keys", k, [batch, kv_num_heads, length, size], [batch, kv_num_heads, 0, size])
+    check_shape("the values", v, k.shape)
+    if (past_key is None) != (past_value is None) or past_key is not None and past_key.shape != past_value.shape:
+        raise ValueError("past_key and past_value go together, and have one shape")
+    check_shape("seqlens_k", b.Reshape(last_indices, [-1]), [batch])
+    check_shape("query_seqlens", query_lengths, [batch])
+    check_shape("attention_bias", extra_bias, [None, None, length, total])
+    check_shape("head_sink", head_sink, [num_heads])
     if q_norm_weight is not None:
         q = _rms_norm(b, q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
         k = _rms_norm(b, k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
-    length, dtype, ends = q.shape[2], b.dtype(q), b.Add(per_batch(b, last_indices), 1)
+    dtype, ends = b.dtype(q), in_range(b, b.Add(per_batch(b, last_indices), 1), total + 1, "sequence length")
 
     def start_of(x: Value) -> Value:
         return b.Max(b.Sub(ends, x.shape[2] if query_lengths is None else per_batch(b, query_lengths)), 0)
 
     queries = query_positions(b, length, start_of(q))
     if do_rotary:
-        places = b.Squeeze(queries, [1, 3]) if positions is None else positions
-        angles = b.Gather(cos, places), b.Gather(sin, places)
+        if positions is None:
+            positions = b.Squeeze(queries, [1, 3])
+        elif positions.ndim != 2 or positions.shape[0] != batch or positions.shape[1] < length:
+            raise ValueError(f"position_ids must have shape {[batch, length]}, and has {list(positions.shape)}")
+        elif query_lengths is None and length == total:  # a first prompt counts up from the first id
+            positions = b.Add(b.Slice(positions, [0, 0], [1, 1]), b.Range(0, length, 1))
+        angles = angles_at(b, cos, sin, positions)
         q = rotate(b, q, *angles, rotary_interleaved)
         k = k if k.shape[2] == 0 else rotate(b, k, *angles, rotary_interleaved)
     capacity = total if past_key is None else max(total, past_key.shape[2])
@@ -226,8 +253,7 @@ def group_query_attention(
     q, k, v = widen(b, q), *(widen(b, b.Slice(cache, [0], [total], [2])) for cache in present)
     keys = b.Range(0, total, 1)
     conditions = band(b, queries, keys, local_window_size - 1, 0) if causal else [b.Less(keys, ends)]
-    bias = None if extra_bias is None else widen(b, b.Slice(extra_bias, [0], [total], [3]))
-    bias = restrict(b, bias, conditions, np.array(-np.inf, b.dtype(q)))
+    bias = restrict(b, widen(b, extra_bias), conditions, np.array(-np.inf, b.dtype(q)))
     if head_sink is not None or smooth_softmax == 1:
         k, v, bias = _with_sink(b, k, v, bias, np.zeros(1, dtypes.FLOAT32) if head_sink is None else head_sink, length)
     result = attend(b, q, k, v, bias, scale or None, softcap)

@@ -1,4 +1,7 @@
-"""onnxruntime's ops on weights that are quantized in blocks. A byte may pack several elements, lowest bits first."""
+"""onnxruntime's ops on weights that are quantized in blocks.
+
+A byte may pack several elements: lowest bits first, but for MatMulBnb4.
+"""
 from __future__ import annotations
 
 import numpy as np
@@ -8,8 +11,14 @@ from .. import dtypes, tiny
 from ..graph import Value
 from ..registry import host_op, lacks, op
 from .common import axis_of, in_float32
-from .composite import Builder, cast, composite, like
+from .composite import Builder, cast, check_shape, composite, like, widen
 from .microsoft import DOMAIN, other_than
+
+# What each 4-bit code of bitsandbytes stands for, by `quant_type`: FP4, then NF4.
+_BNB4_LEVELS = np.array([
+    [sign * twelfths / 12 for sign in (1, -1) for twelfths in (0, 1 / 16, 8, 12, 4, 6, 2, 3)],
+    [-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0,
+     0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1]], np.float32)
 
 
 def _shifts(bits: int) -> np.ndarray:
@@ -36,6 +45,11 @@ def matmul_n_bits(x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | Non
     sizes = x.shape[-1], weight.numel() * len(_shifts(bits)), scales.numel()
     if sizes != (K, N * blocks * block_size, N * blocks):
         raise ValueError(f"the shapes do not fit K={K} and N={N} in blocks of {block_size} with {bits} bits")
+    if zeros is not None:
+        each = blocks if zeros.is_floating_point() else -(-blocks * bits // 8)
+        check_shape("zero_points", zeros.flatten(), [N * each])
+    check_shape("g_idx", groups, [K], [blocks * block_size])
+    check_shape("bias", bias, [N])
 
     def spread(values: Tensor) -> Tensor:
         if groups is None:
@@ -59,12 +73,44 @@ def block_codes(values: np.ndarray, *, bits: int, multiple: int) -> np.ndarray:
     return np.ascontiguousarray(packed.T)
 
 
+lacks("MatMulBnb4", DOMAIN, **other_than(quant_type=[0, 1]))
+
+
+@composite("MatMulBnb4", domain=DOMAIN)
+def matmul_bnb4(b: Builder, x: Value, codes: Value, scales: Value, *, K: int, N: int, block_size: int, quant_type: int,
+                transB: int = 1, training_mode: int = 0) -> Value:
+    """The blocks run through the flattened [N, K] weight. Compiled, it folds into a matrix of floats."""
+    if min(K, N, block_size) < 1:
+        raise ValueError("K, N and block_size must be positive")
+    blocks, count = -(-N * K // block_size), -(-N * K // 2)
+    codes, scales = b.Reshape(codes, [-1]), b.Reshape(scales, [-1])
+    check_shape("B", codes, [count])
+    check_shape("absmax", scales, [blocks])
+    pairs = _BNB4_LEVELS[quant_type][np.stack(np.divmod(np.arange(256), 16), axis=1)]
+    levels = b.Reshape(b.Gather(pairs, cast(b, codes, np.dtype(np.int32))), [-1])
+    if spare := blocks * block_size - 2 * count:
+        levels = b.Pad(levels, [0, spare])
+    values = b.Mul(b.Reshape(levels, [blocks, block_size]), b.Unsqueeze(widen(b, scales), [1]))
+    weight = cast(b, b.Reshape(b.Slice(b.Reshape(values, [-1]), [0], [N * K]), [N, K]), b.dtype(x))
+    return b.MatMul(x, b.Transpose(weight) if transB else weight)
+
+
 def _as_floats(b: Builder, x: Value, bits: int) -> Value:
     if bits == 8:
         return cast(b, x, dtypes.FLOAT32)
     fields = (np.arange(256)[:, None] >> _shifts(bits)) & (2**bits - 1)
     unpacked = b.Gather(fields.astype(np.float32), cast(b, x, dtypes.INT64))
     return b.Reshape(unpacked, [*x.shape[:-1], x.shape[-1] * fields.shape[1]], allowzero=1)
+
+
+def _check_blocks(b: Builder, table: Value, scales: Value, zeros: Value, blocked: int, block_size: int,
+                  per_byte: int) -> None:
+    sizes = [*table.shape[:-1], table.shape[-1] * per_byte]
+    sizes[blocked] = (sizes[blocked] + block_size - 1) // block_size if block_size else 1
+    if dtypes.is_float(b.dtype(table)):  # one scale may then serve a whole axis that is not in blocks
+        sizes = [1 if axis != blocked and scales.shape[axis] == 1 else size for axis, size in enumerate(sizes)]
+    check_shape("scales", scales, sizes)
+    check_shape("zero_points", zeros, [*scales.shape[:-1], (scales.shape[-1] + per_byte - 1) // per_byte])
 
 
 @composite("GatherBlockQuantized", domain=DOMAIN)
@@ -78,6 +124,7 @@ def gather_block_quantized(b: Builder, table: Value, indices: Value, scales: Val
         table, zeros, bits, default_zero = cast(b, table, native), cast(b, zeros, native), 8, 0
     elif bits != 8 and axis in (blocked, table.ndim - 1):
         raise ValueError("cannot gather along an axis that is packed or quantized")
+    _check_blocks(b, table, scales, zeros, blocked, block_size, 8 // bits)
     count, indices = table.shape[axis], cast(b, indices, dtypes.INT64)
     indices = b.Where(b.Less(indices, 0), b.Add(indices, count), indices)
     valid = b.And(b.GreaterOrEqual(indices, 0), b.Less(indices, count))
@@ -90,7 +137,7 @@ def gather_block_quantized(b: Builder, table: Value, indices: Value, scales: Val
         chosen = b.Gather(per_block, b.Mul(indices, int(per_block.shape[axis] != 1)), axis=axis)
         moved = blocked if blocked < axis else blocked + indices.ndim - 1
         size = values.shape[moved]
-        return b.Gather(_as_floats(b, chosen, packing), np.arange(size) // (block_size or size), axis=moved)
+        return b.Gather(_as_floats(b, chosen, packing), b.Div(b.Range(0, size, 1), block_size or size), axis=moved)
 
     centered = b.Sub(values, like(b, default_zero, values) if zeros is None else for_each_value(zeros, bits))
     y = b.Mul(centered, for_each_value(scales, 8))

@@ -4,14 +4,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from tinygrad import Tensor
 
 from .. import tiny
-from ..dtypes import from_code
+from ..dtypes import FLOAT32, from_code
+from ..graph import Value
 from ..registry import Context, op
 from . import reduce
 from .cast import widen
 from .common import axes_of, axis_of, in_float32
+from .composite import Builder, cast, composite, like
 from .patches import patches, shape_of
 from .pool import lp_norm
 from .window import sliding_window
@@ -19,6 +22,10 @@ from .window import sliding_window
 
 def _like(y: Tensor, x: Tensor) -> Tensor:
     return y if y.dtype == x.dtype else y.cast(x.dtype).contiguous()  # tinygrad skips a cast that is undone
+
+
+def _wide_type(b: Builder, *values: Value) -> np.dtype:
+    return np.dtype(np.float64) if any(b.dtype(value) == np.float64 for value in values) else FLOAT32
 
 
 def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -94,7 +101,7 @@ def group_norm_18(x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, ep
     return group_norm(x, scale, bias, num_groups=num_groups, epsilon=epsilon)
 
 
-@op("LayerNormalization")  # onnxruntime's optimizer writes it into models of any opset
+@op("LayerNormalization", since=17)
 def layer_norm(x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5,
                stash_type: int = 1) -> tuple[Tensor, Tensor, Tensor]:
     mean, var = _moments(widen(x), _trailing(axis, x))
@@ -103,17 +110,40 @@ def layer_norm(x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: in
     return _like(_affine((widen(x) - mean) * inverse, scale, bias), x), mean.cast(stash), inverse.cast(stash)
 
 
+@composite("LayerNormalization")
+def layer_norm_1(b: Builder, x: Value, scale: Value, bias: Value = None, *, axis: int = -1, epsilon: float = 1e-5,
+                 stash_type: int = 1) -> tuple[Value, ...]:
+    """What onnxruntime's optimizer writes into models of older opsets. Its result has the scale's type."""
+    wide = _wide_type(b, x, scale)
+    y, *statistics = b.LayerNormalization(*(cast(b, value, wide) for value in (x, scale, bias)), outputs=3, axis=axis,
+                                          epsilon=epsilon, stash_type=stash_type)
+    return cast(b, y, b.dtype(scale)), *statistics
+
+
 @op("RMSNormalization", since=23)
 def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
     power = reduce.mean(widen(x).square(), _trailing(axis, x))
     return _like(_affine(widen(x) / (power + epsilon).sqrt(), scale), scale)
 
 
-@op("MeanVarianceNormalization", since=9)
-@in_float32
-def mean_variance_norm(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
-    mean, var = _moments(x, axes_of(axes or range(x.ndim), x.ndim))
-    return (x - mean) / (var.sqrt() + epsilon)
+def _centered(b: Builder, x: Value, axes: list[int]) -> Value:
+    wide = cast(b, x, _wide_type(b, x))
+    return b.Sub(wide, b.ReduceMean(wide, axes))
+
+
+@composite("MeanVarianceNormalization", since=9)
+def mean_variance_norm(b: Builder, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    axes = axes_of(axes or range(x.ndim), x.ndim)
+    centered = _centered(b, x, axes)
+    deviation = b.Sqrt(b.ReduceMean(b.Mul(centered, centered), axes))
+    return cast(b, b.Div(centered, b.Add(deviation, like(b, epsilon, centered))), b.dtype(x))
+
+
+@composite("MeanVarianceNormalization")
+def mean_variance_norm_1(b: Builder, x: Value, *, across_channels: int = 0, normalize_variance: int = 1) -> Value:
+    """The experimental form. As in onnxruntime, its statistics span the batch."""
+    axes = [axis for axis in range(x.ndim) if across_channels or axis != 1]
+    return mean_variance_norm(b, x, axes=axes) if normalize_variance else cast(b, _centered(b, x, axes), b.dtype(x))
 
 
 @op("LpNormalization")

@@ -14,7 +14,7 @@ from ..constants import Constants, weight_key
 ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Pow"})
 _KEEPS_DTYPE = ARITHMETIC | frozenset("""
     Abs AveragePool BatchNormalization Clip Concat Conv ConvTranspose Cos Erf Exp Expand Flatten Gather Gelu Gemm
-    Identity LayerNormalization LeakyRelu Log MatMul Max MaxPool Min Neg Pad Reciprocal ReduceMean ReduceSum Relu
+    Identity LeakyRelu Log MatMul Max MaxPool Min Neg Pad Reciprocal ReduceMean ReduceSum Relu
     Reshape Sigmoid Sin Slice Softmax Split Sqrt Squeeze Tanh Tile Transpose Unsqueeze""".split())
 _QUANTIZERS = {"DequantizeLinear": 1, "QuantizeLinear": 2}  # the input whose dtype the result has
 _FOLDED = {*ARITHMETIC, *_QUANTIZERS, "Cast", "Constant", "Reshape", "Sqrt", "Transpose", "Unsqueeze"}
@@ -63,6 +63,9 @@ class Facts:
             self.dtypes[name] = dtypes.BY_CODE[node.attrs["to"]]
         elif node.op in _KEEPS_DTYPE and node.inputs and node.inputs[0] in self.dtypes:
             self.dtypes[name] = self.dtypes[node.inputs[0]]
+        elif node.op == "LayerNormalization":  # before opset 17, it has its scale's dtype
+            if (model := node.inputs[node.version < 17]) in self.dtypes:
+                self.dtypes[name] = self.dtypes[model]
         elif node.op in _QUANTIZERS and not node.attrs.get("output_dtype"):
             if (model := "".join(node.inputs[_QUANTIZERS[node.op]:][:1])) in self.dtypes:
                 self.dtypes[name] = self.dtypes[model]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ...ops.composite import check_shape
 from ...ops.microsoft import DOMAIN
 from ...registry import host_op
 from ..native import Unit
@@ -40,6 +41,7 @@ def matmul_n_bits(t: Tracer, x: View, codes: View, scales: View, zeros: View | N
                   weight_prepacked: int = 0) -> Any:
     if groups or weight_prepacked or bits not in (2, 4, 8) or min(K, N, block_size) < 1 or block_size % 16:
         return NotImplemented
+    check_shape("bias", bias, [N])
     blocks, panel = -(-K // block_size), t.target.panel
     if x.dtype not in FLOATS or not x.ndim or x.shape[-1] != K or blocks * block_size * panel * 4 > PANEL_BYTES:
         return NotImplemented

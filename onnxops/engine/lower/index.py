@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from ...consts import Const
 from ...dtypes import INT64
 from ...ops.common import axis_of
 from ...ops.index import elements_axis
@@ -94,3 +95,12 @@ def trilu(t: Tracer, x: View, k: View | None = None, *, upper: int = 1) -> Any:
     diagonal = replace(t.positions(x.shape[-2:]), strides=(-1, 1))
     k = t.literal(0) if k is None else k.reshape(())
     return t.elementwise(f"{{1}} {'>=' if upper else '<='} {{2}} ? {{0}} : 0", x.dtype, x, diagonal, k)
+
+
+@lowers("InRange", domain="onnxops")
+def in_range(t: Tracer, indices: View, size: Const[int], *, what: str) -> Any:
+    if indices.dtype.kind != "i":
+        return NotImplemented
+    checked = Expr("{0}", INT64, (load(indices), load(t.positions(indices.shape, start=size))),
+                   check=Check("(u64){0} >= (u64){1}", f"a {what} is out of range", t.node))
+    return t.map(checked, t.new(indices.shape, INT64))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...dtypes import FLOAT32, is_float
 from ...ops.common import axis_of
-from ...ops.composite import like, widen
+from ...ops.composite import check_shape, like, widen
 from ...ops.shape import flatten
 from ...registry import Context
 from ..native import Unit
@@ -78,8 +78,10 @@ def normalize(t: Tracer, x: View, *, axes: list[int], epsilon: float, center: in
 def _affine(t: Tracer, y: Any, scale: View, bias: View | None) -> Any:
     if y is NotImplemented or scale.ndim > y.ndim or bias is not None and bias.ndim > y.ndim:
         return NotImplemented
-    y = t.elementwise("{0} * {1}", scale.dtype, y, scale)
-    return y if bias is None else t.elementwise("{0} + {1}", scale.dtype, y, bias)
+    result = t.elementwise("{0} * {1}", scale.dtype, y, scale)
+    result = result if bias is None else t.elementwise("{0} + {1}", scale.dtype, result, bias)
+    check_shape("the input, once scaled and shifted,", result, y.shape)
+    return result
 
 
 def _from_axis(x: View, axis: int) -> list[int]:
@@ -102,6 +104,7 @@ def layer_norm(t: Tracer, x: View, scale: View, bias: View | None = None, *, axi
 
 @lowers("RMSNormalization")
 def rms_norm(t: Tracer, x: View, scale: View, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Any:
+    x = x if x.dtype == scale.dtype else widen(t, x)
     return _affine(t, normalize(t, x, axes=_from_axis(x, axis), epsilon=epsilon, center=0), scale, None)
 
 

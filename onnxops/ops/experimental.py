@@ -1,0 +1,56 @@
+"""The experimental ops that ONNX dropped at opset 10. Models converted from Core ML and Caffe2 hold them."""
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..consts import Const
+from ..graph import Value
+from .composite import Builder, cast, check_shape, composite, like, widen
+
+
+@composite("Affine")
+def affine(b: Builder, x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
+    wide = widen(b, x)
+    return cast(b, b.Add(b.Mul(wide, like(b, alpha, wide)), like(b, beta, wide)), b.dtype(x))
+
+
+@composite("Scale")
+def scaled(b: Builder, x: Value, *, scale: float = 1.0) -> Value:
+    wide = widen(b, x)
+    return cast(b, b.Mul(wide, like(b, scale, wide)), b.dtype(x))
+
+
+@composite("ScaledTanh")
+def scaled_tanh(b: Builder, x: Value, *, alpha: float, beta: float) -> Value:
+    return cast(b, scaled(b, b.Tanh(scaled(b, widen(b, x), scale=beta)), scale=alpha), b.dtype(x))
+
+
+@composite("ParametricSoftplus")
+def parametric_softplus(b: Builder, x: Value, *, alpha: float, beta: float) -> Value:
+    return cast(b, scaled(b, b.Softplus(scaled(b, widen(b, x), scale=beta)), scale=alpha), b.dtype(x))
+
+
+@composite("ImageScaler")
+def image_scaler(b: Builder, x: Value, *, scale: float = 1.0, bias: Sequence[float] = ()) -> Value:
+    check_shape("the image", x, [None, len(bias) or None, None, None])
+    y = scaled(b, widen(b, x), scale=scale)
+    return cast(b, b.Add(y, like(b, bias, y).reshape(-1, 1, 1)) if bias else y, b.dtype(x))
+
+
+@composite("Crop")
+def crop(b: Builder, x: Value, *, border: Sequence[int], scale: Sequence[int] = ()) -> Value:
+    """`border` is left, top, right and bottom. A `scale` of height and width takes the place of the last two."""
+    check_shape("the image", x, [None] * 4)
+    if len(border) != 4 or len(scale) not in (0, 2):
+        raise ValueError("border needs 4 entries, and scale 2 or none")
+    (left, top, right, bottom), (height, width) = border, x.shape[2:]
+    starts, ends = [top, left], [top + scale[0], left + scale[1]] if scale else [height - bottom, width - right]
+    if not all(0 <= start <= end <= size for start, end, size in zip(starts, ends, (height, width))):
+        raise ValueError(f"the crop from {starts} to {ends} does not lie within the image")
+    return b.Slice(x, starts, ends, [2, 3])
+
+
+@composite("DynamicSlice")
+def dynamic_slice(b: Builder, x: Value, starts: Const[list[int]], ends: Const[list[int]],
+                  axes: Const[list[int] | None] = None) -> Value:
+    return b.Slice(x, starts, ends, axes)
