@@ -3,6 +3,7 @@ from __future__ import annotations
 
 import io
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -43,6 +44,8 @@ class Model:
     def __init__(self, engine: Engine, options: Options, device: str, entry: Entry | None = None) -> None:
         self._shared, self._options, self._device, self._entry = engine.shared, options, device, entry
         self._threads, self._jit = options.choose_threads(), options.jit
+        if "tinygrad" in sys.modules:  # a warm start does not import it just to lend it a compiler
+            forking.imported("tiny").lend_compiler()
         self._draws = Draws(None if options.seed is None else int(options.seed))
         self._version: Version | None = Version(Weights(engine.constants.weights, device), engine)
         self._closed_weights: Weights | None = None

@@ -51,7 +51,8 @@ class Walk:
         """The outputs of `graph`: Tensors, or arrays where they were computed on the host."""
         with tiny.keeping_gradients() if self.lazy else tiny.session():
             results = self._run(graph, {name: self._enter(name, value) for name, value in feeds.items()}, {})
-            tiny.hand_out(results)
+            if self.lazy:
+                tiny.hand_out(results)
             return results
 
     def _enter(self, name: str, value: Value) -> Value:

@@ -78,7 +78,7 @@ def test_floats_follow_ieee():
                     [*cases(x), x.astype(np.float16).astype(np.float32)], rtol=0, atol=0)
 
 
-def test_a_factor_still_moves_out_of_a_sum():
+def test_sums_of_products_lower_without_algebra():
     x = normal(5, 3)
     assert_same(computed(lambda x: (x * x[:, :1] / x[:, 1:2]).sum(1), x), (x * x[:, :1] / x[:, 1:2]).sum(1))
     assert_same(computed(lambda x: (x.abs() ** 2).sum(), x), (x * x).sum())
@@ -91,7 +91,7 @@ def test_bfloat16_constants_keep_their_values():
     assert_same(computed(lambda x: x.cast("bfloat16"), ints(3, -1)), np.array([3, -1], dtypes.BFLOAT16))
 
 
-def test_a_session_leaves_the_host_as_it_was():
+def test_a_session_leaves_tinygrads_settings_as_they_were():
     def settings():
         return {key: setting.value for key, setting in ContextVar._cache.items()}, dict(os.environ)
 
@@ -153,7 +153,7 @@ def test_a_fork_in_another_threads_session_shares_neither_lock_nor_memory():
         """, CACHELEVEL="2")
 
 
-def test_the_compiler_is_lent_to_a_host_with_none(tmp_path):
+def test_the_compiler_is_lent_to_a_tinygrad_with_none(tmp_path):
     (tmp_path / "file").touch()
     in_new_process("""
         from tinygrad import Device
@@ -167,7 +167,7 @@ def test_the_compiler_is_lent_to_a_host_with_none(tmp_path):
 
 def test_kernels_are_kept_on_disk_and_damage_costs_only_time(tmp_path):
     def lowerings():
-        kernels._programs.clear()
+        kernels.programs.clear()
         count = tiny.kernels_compiled()
         assert computed(lambda x: x * 7, ints(1, 2), cache=tmp_path).tolist() == [7, 14]
         return tiny.kernels_compiled() - count
@@ -186,9 +186,9 @@ def test_a_failing_compiler_says_what_to_do(monkeypatch):
 
 
 def test_caches_in_memory_are_bounded(monkeypatch):
-    caches = kernels._schedules, kernels._programs, kernels._runtimes
-    for cache in caches:
-        monkeypatch.setattr(cache, "_size", 1)
+    caches = kernels.schedules, kernels.programs, kernels.loaded
+    monkeypatch.setattr(kernels, "_MAX_SCHEDULES", 1)
+    monkeypatch.setattr(kernels, "_MAX_KERNELS", 1)
     for size in 2, 3, 4:
         assert computed(lambda x: (x + 1).contiguous().sum(), np.ones(size, np.int32)) == 2 * size
     assert [len(cache) <= 3 for cache in caches] == [True] * 3
@@ -242,6 +242,13 @@ def test_rendered_kernels_compute_the_function(tmp_path):
     outputs, failed = run_rendered(rendered, [a, b], tmp_path)
     assert_same(outputs, [a, product, product, a.sum(), a[:0], None, np.int32([1, 2]), np.ones(2, np.float32)])
     assert failed == [False] and run_rendered(rendered, [a * 1000, b], tmp_path)[1] == [True]
+
+
+def test_rendering_leaves_the_callers_lazy_tensors_to_be_computed():
+    table = Tensor(np.float32([1, 2, 3]), device="CPU")
+    assert tiny.render(lambda x: (x + table,), [((3,), dtypes.FLOAT32)])
+    assert tiny.render(lambda x: ((x + table).realize(),), [((3,), dtypes.FLOAT32)]) is None
+    assert table.tolist() == [1, 2, 3]
 
 
 @pytest.mark.parametrize("function", [lambda x: NotImplemented, lambda x: (x.numpy(),), lambda x: (tiny.to_numpy(x),),

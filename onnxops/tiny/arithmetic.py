@@ -1,14 +1,14 @@
 """Arithmetic as the hardware does it: each float operation rounds, and each integer one wraps around.
 
 tinygrad and C take both for exact numbers. `isolated` keeps them from merging two nodes, whoever compiles the graph
-and for any device. The rest keeps them from such algebra inside a node, in a session.
+and for any device. The rest, which patches.py puts to use, keeps such algebra out of a node too.
 """
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from tinygrad import Tensor, dtypes
@@ -22,14 +22,14 @@ from tinygrad.runtime import ops_python
 from tinygrad.uop import ops, symbolic
 from tinygrad.uop.ops import Ops, PatternMatcher, UOp, UPat
 
-from .locking import IN_SESSION
-
+_Value = TypeVar("_Value")
 _ARITHMETIC = frozenset((Ops.ADD, Ops.MUL, Ops.RECIPROCAL))
 _STORED = frozenset((Ops.BUFFER, Ops.AFTER, Ops.CONTIGUOUS, Ops.COPY, Ops.PARAM))
 _FLOATS, _INTEGERS = frozenset(dtypes.floats), frozenset(dtypes.ints)  # not the types of indices, which are exact
 # The operations that tinygrad does algebra at, and the types of operand for which that is wrong.
 _UNSAFE = dict.fromkeys((Ops.CAST, Ops.CMPNE), _FLOATS) | dict.fromkeys(
     (*_ARITHMETIC, Ops.CMPLT, Ops.FLOORDIV, Ops.REDUCE), _FLOATS | _INTEGERS)
+_exact_bounds = vars(UOp)["_min_max"].func
 
 
 def opaque(x: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def opaque(x: Tensor) -> Tensor:
     return x.isnan().where(-x, x)
 
 
-def isolated(value: Any) -> Any:
+def isolated(value: _Value) -> _Value | Tensor:
     """A node's result, rounded or wrapped to its type before any other node reads it."""
     if not isinstance(value, Tensor) or value.dtype == dtypes.bool:
         return value
@@ -75,26 +75,30 @@ def _without_algebra(matcher: PatternMatcher) -> PatternMatcher:
     return exact
 
 
-def _rewrite_exactly(matcher: PatternMatcher, uop: UOp, ctx: Any = None) -> Any:
+def rewrite(original: Callable[..., object], matcher: PatternMatcher, uop: UOp, ctx: object = None) -> object:
     if (types := _UNSAFE.get(uop.op)) and any(source.dtype in types for source in uop.src):
         matcher = _without_algebra(matcher)
-    return _rewrite(matcher, uop, ctx)
+    return original(matcher, uop, ctx)
 
 
-def _wrapped_bounds(uop: UOp) -> tuple[PyConst, PyConst]:
+def bounds(uop: UOp) -> tuple[PyConst, PyConst]:
     """The least and the greatest value. An integer that may overflow can be anything."""
-    if not (bounds := uop.__dict__.get("wrapped_bounds")):
-        bounds = _bounds(uop)
-        low, high = uop.src[0]._min_max if uop.op is Ops.CAST else bounds
+    if not (found := vars(uop).get("wrapped_bounds")):
+        found = _exact_bounds(uop)
+        low, high = bounds(uop.src[0]) if uop.op is Ops.CAST else found
         if uop.dtype in _INTEGERS and uop.op is not Ops.CONST and (low < uop.dtype.min or high > uop.dtype.max):
-            bounds = uop.dtype.min, uop.dtype.max
-        uop.__dict__["wrapped_bounds"] = bounds
-    return bounds
+            found = uop.dtype.min, uop.dtype.max
+        vars(uop)["wrapped_bounds"] = found
+    return found
 
 
 def _divide(a: float, b: float) -> float:
     with np.errstate(all="ignore"):
         return float(np.divide(a, b))
+
+
+IN_PYTHON = ops.python_alu | {
+    Ops.FDIV: _divide, Ops.CMPNE: lambda x, y: x != y or isinstance(x, float) and math.isnan(x)}
 
 
 def exact_renderer(renderer: Renderer) -> Renderer:
@@ -118,17 +122,10 @@ def _divide_in_ptx(out: str, a: str, b: str, dtype: DType, name: str) -> str:
     return f"div.rn.{name} {out}, {a}, {b};"
 
 
-def _spell_in_c(renderer: CStyleLanguage, spell: Callable[..., str], first: str, *rest: Any) -> str:
+def _spell_in_c(renderer: CStyleLanguage, spell: Callable[..., str], first: str, *rest: str | DType) -> str:
     """tinygrad writes a + (b + c) with no brackets, and C computes with types under 4 bytes in wider ones."""
     *others, dtype = rest
+    assert isinstance(dtype, DType)
     text = spell(first, *(f"({other})" for other in others), dtype)
     promoted = dtype.itemsize < 4 and not isinstance(renderer, WGSLRenderer)
     return f"(({renderer.render_dtype(dtype)}){text})" if promoted else text
-
-
-_rewrite, _bounds = PatternMatcher.rewrite, vars(UOp)["_min_max"].func
-# tinygrad's constants are floats whose NaN equals itself, also when it folds a comparison.
-_IN_PYTHON = ops.python_alu | {
-    Ops.FDIV: _divide, Ops.CMPNE: lambda x, y: x != y or isinstance(x, float) and math.isnan(x)}
-IN_SESSION.extend([(PatternMatcher, "rewrite", _rewrite_exactly), (UOp, "_min_max", property(_wrapped_bounds)),
-                   (ops, "python_alu", _IN_PYTHON)])

@@ -3,7 +3,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from tinygrad import Device, Tensor, dtypes
@@ -11,7 +10,9 @@ from tinygrad.device import ALL_DEVICES
 from tinygrad.helpers import DEV
 
 from ..errors import InputError, printable
-from .locking import session
+from .patches import session
+
+Place = str | tuple[str, ...] | None  # as `Tensor.device`: one device, several, or none for a constant
 
 
 def default_device() -> str:
@@ -41,14 +42,14 @@ def synchronize(device: str) -> None:
     Device[device].synchronize()
 
 
-def device_for(values: Iterable[Any], device: Any) -> Any:
+def device_for(values: Iterable[object], device: Place) -> Place:
     """Where to compute with `values`: the CPU if `device` lacks float64. tinygrad emulates any other missing type."""
     if device == "CPU" or not isinstance(device, str) or not any(map(_is_double, values)):
         return device
     return device if dtypes.float64 in Device[device].renderer.supported_dtypes() else "CPU"
 
 
-def _is_double(value: Any) -> bool:
+def _is_double(value: object) -> bool:
     if isinstance(value, Tensor):
         return value.dtype == dtypes.float64
     return isinstance(value, np.ndarray) and value.dtype == np.float64

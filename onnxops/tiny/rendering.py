@@ -4,19 +4,17 @@ from __future__ import annotations
 import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-from tinygrad import Tensor, UOp, codegen, helpers
-from tinygrad import tensor as tensor_module
-from tinygrad.device import Compiler
-from tinygrad.renderer.cstyle import ClangRenderer
+from tinygrad import Context, Tensor, UOp, device, helpers
+from tinygrad.schedule import create_linear_with_vars
+from tinygrad.tensor import transform_to_call
 from tinygrad.uop.ops import Ops
 
-from .kernels import repaired, trim_caches
-from .locking import Cache, Unreadable, deferring_checks, in_session, overriding, session, state
-from .replay import NO_VIEWS
-from .tensors import numpy_dtype, tiny_dtype
+from .kernels import CpuRenderer, program_for, trim_caches
+from .patches import session
+from .state import Cache, Unreadable, changed_state
+from .tensors import Value, numpy_dtype, tiny_dtype
 
 Spec = tuple[Sequence[int], np.dtype]
 
@@ -42,7 +40,7 @@ class Kernel:
     """`source` defines `void name(...)`, which takes a `restrict` pointer to each of `buffers`, aligned or not.
 
     It includes no header, and its vector typedefs (`float4`, ...) may be repeated in one file, as C11 allows.
-    Compile it with -fno-math-errno, and without -ffast-math. Different kernels may have the same name.
+    Compile it with -fno-math-errno and -fwrapv, and without -ffast-math. Different kernels may share a name.
     """
     source: str
     name: str
@@ -52,30 +50,29 @@ class Kernel:
 @dataclass
 class Rendered:
     buffers: list[Buffer] = field(default_factory=list)
-    outputs: list[Any] = field(default_factory=list)  # an Output for each Tensor with elements, else the value itself
+    outputs: list[Value] = field(default_factory=list)  # an Output for each Tensor with elements, else the value itself
     kernels: list[Kernel] = field(default_factory=list)  # in running order
     checks: list[int] = field(default_factory=list)  # buffers of one byte: not 0 where a `defer_check` failed
 
 
-class _SourceRenderer(ClangRenderer):
+class _SourceRenderer(CpuRenderer):
     def __init__(self) -> None:
         arch = "arm64" if platform.machine().lower() in ("arm64", "aarch64") else "x86_64"
         super().__init__(helpers.Target("CPU", "CLANG", f"{arch},native"))
-        self.compiler = Compiler()
+        self.compiler = device.Compiler()  # it returns the source as it is
 
 
-def render(function: Callable[..., Any], specs: Sequence[Spec], cache: Cache = None) -> Rendered | None:
+def render(function: Callable[..., Value], specs: Sequence[Spec], cache: Cache = None) -> Rendered | None:
     """The kernels of `function`, for inputs of the given shapes and dtypes.
 
     None if it returns NotImplemented, or needs a Tensor's values.
     """
-    plain = [(setting, "value", 0) for setting in (helpers.IMAGE, helpers.FLOAT16, helpers.CAPTURING)]
-    with session(cache), overriding(*plain, (helpers.NO_MEMORY_PLANNER, "value", 1), (state, "tracing", True),
-                                    NO_VIEWS, (tensor_module, "run_linear", _no_run)):
+    checks: list[Tensor] = []
+    with (session(cache), Context(IMAGE=0, FLOAT16=0, CAPTURING=0, NO_MEMORY_PLANNER=1),
+          changed_state(rendering=True, viewless=True, checks=checks)):
         inputs = [UOp.new_buffer("CPU", int(np.prod(shape)), tiny_dtype(dtype)) for shape, dtype in specs]
         try:
-            with deferring_checks() as checks:
-                results = function(*(Tensor(uop.reshape(tuple(shape))) for uop, (shape, _) in zip(inputs, specs)))
+            results = function(*(Tensor(uop.reshape(tuple(shape))) for uop, (shape, _) in zip(inputs, specs)))
         except Exception as error:
             if isinstance(error, Unreadable) or isinstance(error.__cause__, Unreadable):
                 return None
@@ -84,7 +81,7 @@ def render(function: Callable[..., Any], specs: Sequence[Spec], cache: Cache = N
         return None if results is NotImplemented else _schedule(inputs, results, checks)
 
 
-def _schedule(inputs: list[UOp], results: Sequence[Any], checks: list[Tensor]) -> Rendered | None:
+def _schedule(inputs: list[UOp], results: Sequence[Value], checks: list[Tensor]) -> Rendered | None:
     rendered, indices = Rendered(), dict[UOp, int]()
 
     def index(uop: UOp) -> int:
@@ -103,24 +100,25 @@ def _schedule(inputs: list[UOp], results: Sequence[Any], checks: list[Tensor]) -
             rendered.outputs.append(np.empty(shape, dtype))
             continue
         storage = UOp.new_buffer("CPU", int(result.numel()), tiny_dtype(dtype))
-        stores.append(Tensor(storage.reshape(shape)).assign(result.cast(storage.dtype)))
+        stores.append(Tensor(storage.reshape(shape)).assign(result.cast(storage.dtype)).uop)
         rendered.outputs.append(Output(index(storage), shape, dtype))
     rendered.checks = [rendered.outputs.pop().buffer for _ in checks]
 
     renderer = _SourceRenderer()
-    for call in Tensor.schedule_linear(*stores).src if stores else ():
+    whole, _ = transform_to_call(UOp.sink(*stores))  # `Tensor.schedule_linear` would mark the caller's Tensors computed
+    for call in create_linear_with_vars(whole)[0].src if stores else ():
         ast, *operands = call.src
         if ast.op is Ops.COPY and (data := _data(operands[1])) is not None:  # from `Tensor(array)` or `Tensor(list)`
             rendered.buffers[index(operands[0])].data = data
             continue
         if ast.op is not Ops.SINK or any(uop.op is not Ops.BUFFER or uop.device != "CPU" for uop in operands):
             return None
-        program = codegen.to_program(ast, renderer)
+        program = program_for(ast, renderer)
         written = [rendered.buffers[index(operands[slot])] for slot in program.arg.outs]
         if any(buffer.input is not None or buffer.data is not None for buffer in written):
             return None
         buffers = tuple(index(operands[slot]) for slot in program.arg.globals)
-        rendered.kernels.append(Kernel(repaired(program.src[2].arg), program.arg.function_name, buffers))
+        rendered.kernels.append(Kernel(program.src[2].arg, program.arg.function_name, buffers))
 
     for position, output in enumerate(rendered.outputs):
         if isinstance(output, Output) and (data := rendered.buffers[output.buffer].data) is not None:
@@ -129,14 +127,5 @@ def _schedule(inputs: list[UOp], results: Sequence[Any], checks: list[Tensor]) -
 
 
 def _data(uop: UOp) -> np.ndarray | None:
-    buffer: Any = uop.realized
-    return None if buffer is None else np.frombuffer(buffer.as_memoryview(), np.uint8)
-
-
-def _no_run(*args: Any, **options: Any) -> None:
-    if in_session():
-        raise Unreadable("nothing runs while a function is rendered")
-    _run(*args, **options)
-
-
-_run = tensor_module.run_linear
+    buffer = uop.realized
+    return np.frombuffer(buffer.as_memoryview(), np.uint8) if isinstance(buffer, device.Buffer) else None

@@ -2,34 +2,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
-from tinygrad import Device, Tensor, TinyJit, helpers
+from tinygrad import Context, Device, Tensor, TinyJit, helpers
 from tinygrad.uop.ops import Ops, UOp
 
 from .hardware import is_null
-from .locking import deferring_checks, in_session, overriding, session
-from .tensors import to_numpy
-
-# A kernel takes whole buffers, so a slice of one is indexed or copied. A GPU would replay a view of the first input.
-_view = UOp.contiguous_view
-NO_VIEWS = UOp, "contiguous_view", lambda uop: None if in_session() else _view(uop)
+from .patches import session
+from .state import changed_state
+from .tensors import Value, to_numpy
 
 
 class Replay:
     """`function` takes no arguments: it computes a list of values from `inputs`, which are distinct, realised and
     not empty. It is called once, and raises `Unreadable` if it needs a Tensor's values."""
 
-    def __init__(self, function: Callable[[], list[Any]], inputs: Sequence[Tensor], device: str) -> None:
+    def __init__(self, function: Callable[[], list[Value]], inputs: Sequence[Tensor], device: str) -> None:
         def record(*_: Tensor) -> list[Tensor]:
-            with overriding(NO_VIEWS), deferring_checks() as checks:
+            with changed_state(viewless=True, checks=checks):
                 self._outputs = store(function())
                 self._failed = store(Tensor.stack(*(check.to(device) for check in checks)).any()) if checks else False
                 results = stored or [Tensor(False).clone(device)]  # TinyJit refuses a function with no kernel
                 Tensor.realize(*results)
             return results
 
-        def store(value: Any) -> Any:
+        def store(value: Value) -> Value:
             if isinstance(value, list):
                 return [store(item) for item in value]
             if isinstance(value, Tensor) and value.numel():
@@ -38,10 +34,10 @@ class Replay:
             return value
 
         stored: list[Tensor] = []
+        checks: list[Tensor] = []
         jit = TinyJit(record)
         jit.cnt = 1  # skips the call that it would only run
-        settings = (helpers.JIT, "value", helpers.JIT.value or 1), (helpers.CAPTURING, "value", 1)
-        with session(), overriding(*settings):
+        with session(), Context(JIT=helpers.JIT.value or 1, CAPTURING=1):
             jit(*inputs)
             if hasattr(allocator := Device[device].allocator, "free_cache"):
                 allocator.free_cache()  # it keeps freed buffers by size, so each new shape would add to them
@@ -57,7 +53,7 @@ class Replay:
         """The name and the source of each kernel that a run launches, in order."""
         return [(program.arg.function_name, program.src[2].arg) for program in _programs(self._kernels._linear)]
 
-    def results(self) -> list[Any] | None:
+    def results(self) -> list[Value] | None:
         """The last run's values as arrays, or None if a deferred check failed. On NULL, each value is None."""
         if is_null(self._device):
             return [None] * len(self._outputs)

@@ -7,10 +7,11 @@ none is empty. An index outside `x` reads 0 and writes nothing.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from tinygrad import Tensor, UOp, dtypes
 from tinygrad.uop.ops import AxisType, KernelInfo
+
+from .hardware import Place
 
 _COMBINE: dict[str, Callable[[UOp, UOp], UOp]] = {
     "none": lambda old, new: new,
@@ -83,5 +84,5 @@ def _row(index: UOp, x: UOp) -> tuple[UOp, UOp]:
     return row.cast(dtypes.weakint), row.eq(index)
 
 
-def _stored(value: Tensor, device: Any) -> Tensor:
+def _stored(value: Tensor, device: Place) -> Tensor:
     return value.contiguous() if value.device else value.clone(device)

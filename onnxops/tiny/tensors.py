@@ -1,27 +1,35 @@
-"""Moves values between numpy and tinygrad."""
+"""Moves values between numpy and tinygrad, and computes Tensors."""
 from __future__ import annotations
 
+import contextlib
 import functools
+import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeGuard, cast
 
 import numpy as np
-from tinygrad import Device, Tensor, UOp
+from numpy.typing import DTypeLike
+from tinygrad import Tensor, UOp
 from tinygrad import dtypes as tiny_dtypes
+from tinygrad.device import Buffer, canonicalize_device
 from tinygrad.dtype import DType, strong_dtype
 from tinygrad.uop.ops import Ops, shape_to_shape_arg
 
 from .. import dtypes
-from . import memory
-from .locking import is_tracing, session
+from ..errors import InputError
+from . import memory, patches
+from .hardware import Place, is_null
+from .patches import session
+from .state import changed_state, state
 
+Value = Any  # a Tensor, an array, a list of them, a map or None, as in a graph
 _TINY: dict[np.dtype, DType] = {dtype: getattr(tiny_dtypes, dtype.name) for dtype in dtypes.NATIVE}
 _NUMPY = {tiny: dtype for dtype, tiny in _TINY.items()} | {
     getattr(tiny_dtypes, name.replace("float8_", "fp8").removesuffix("fn")): dtypes.BY_NAME[name]
     for name in ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")}
 
 
-def tiny_dtype(dtype: Any) -> DType:
+def tiny_dtype(dtype: DTypeLike) -> DType:
     if np.dtype(dtype) not in _TINY:
         raise TypeError(f"a Tensor cannot hold {np.dtype(dtype).name}")
     return _TINY[np.dtype(dtype)]
@@ -31,11 +39,11 @@ def numpy_dtype(dtype: DType) -> np.dtype:
     return _NUMPY[strong_dtype(dtype)]
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor)
 
 
-def to_tensor(value: Any, device: Any) -> Any:
+def to_tensor(value: Value, device: Place) -> Value:
     """A Tensor on `device`, with its own copy of an array. What no Tensor can hold is returned as it is."""
     if isinstance(value, Tensor):
         if device is None:
@@ -49,22 +57,28 @@ def to_tensor(value: Any, device: Any) -> Any:
     return adopt(np.array(value, dtype, order="C"), device) if dtype in _TINY else value
 
 
-def adopt(array: Any, device: Any) -> Any:
+def adopt(array: Value, device: Place) -> Value:
     """As `to_tensor`, for a fresh array that nothing else will use: on the CPU, the Tensor takes over its memory."""
     if isinstance(array, list):
         return [adopt(item, device) for item in array]
     if not isinstance(array, np.ndarray) or array.dtype not in _TINY:
         return to_tensor(array, device)
-    storage = UOp.new_buffer(Device.canonicalize(device), array.size, _TINY[array.dtype])
-    if array.size:
-        memory.give(storage.buffer, array)
+    patches.lend_compiler()
+    storage = UOp.new_buffer(canonicalize_device(device), array.size, _TINY[array.dtype])
+    buffer = cast(Buffer, storage.buffer)
+    if array.size and buffer.device == "CPU":
+        memory.give(buffer, array)
+        patches.repair_when_needed(storage)
+    elif array.size:
+        with session():
+            buffer.allocate().allocator._copyin(buffer._buf, _bytes(np.require(array, requirements=["C", "W"])))
     return Tensor(storage if array.ndim == 1 else UOp(Ops.RESHAPE, src=(storage, _shape(array.shape))))
 
 
 _shape = functools.lru_cache(maxsize=256)(shape_to_shape_arg)  # `reshape` would take most of the time of `adopt`
 
 
-def to_numpy(value: Any) -> Any:
+def to_numpy(value: Value) -> Value:
     """A fresh array with a Tensor's elements. Other values are returned as they are."""
     if isinstance(value, list):
         return [to_numpy(item) for item in value]
@@ -73,18 +87,37 @@ def to_numpy(value: Any) -> Any:
     with session():
         array = np.empty(value.shape, numpy_dtype(value.dtype))  # type: ignore[arg-type]
         if array.size:
-            memory.read(value.cast(strong_dtype(value.dtype))._buffer(), array)
+            buffer = value.cast(strong_dtype(value.dtype))._buffer()
+            if is_null(buffer.device):
+                raise InputError("the NULL device computes nothing, so it has no values to read")
+            buffer.allocator._copyout(_bytes(array), buffer._buf)
         return array
 
 
-def realize(values: Iterable[Any]) -> None:
+def _bytes(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def realize(values: Iterable[object]) -> None:
     """Computes the Tensors among `values`, and in lists among them."""
     with session():
-        if not is_tracing() and (pending := [t for t in tensors_in(values) if t.dtype in _NUMPY and t.numel()]):
+        if not state.rendering and (pending := [t for t in tensors_in(values) if t.dtype in _NUMPY and t.numel()]):
             Tensor.realize(*pending)
 
 
-def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+@contextlib.contextmanager
+def keeping_gradients() -> Iterator[None]:
+    """A session in which reading a Tensor leaves it, and all that it is computed from, lazy."""
+    with session(), changed_state(copies=weakref.WeakKeyDictionary()):
+        yield
+
+
+def hand_out(values: Iterable[object]) -> None:
+    """Prepares lazy results for the caller, who computes them after the session has ended."""
+    patches.realize_in_session(tensors_in(values))
+
+
+def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, list):
             yield from tensors_in(value)

@@ -1,0 +1,64 @@
+"""What this thread is doing with tinygrad. `patches.session` starts and ends it."""
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import threading
+import traceback
+from collections.abc import Iterator, MutableMapping
+
+from tinygrad import Tensor, UOp
+from tinygrad.engine import jit, realize
+
+Cache = str | os.PathLike[str] | bool | None  # as `load` takes it
+_JIT_CALL = inspect.unwrap(jit._TinyJit.__call__).__code__
+
+
+class Unreadable(RuntimeError):
+    """A Tensor's data was asked for while its computation was only being recorded."""
+
+
+class _State(threading.local):
+    in_session = False
+    cache: Cache = None
+    jits: list[object]  # the TinyJit that is recording on this thread, if any
+    settings: dict[str, object]  # its own values for some of tinygrad's ContextVars
+    rendering = False  # kernels become source text, and none runs
+    viewless = False  # a slice of a buffer is indexed or copied, and is never a kernel's argument
+    checks: list[Tensor] | None = None
+    copies: MutableMapping[UOp, UOp] | None = None  # while gradients are kept: each lazy value read so far, computed
+
+
+state = _State()
+
+
+@contextlib.contextmanager
+def changed_state(**fields: object) -> Iterator[None]:
+    before = {name: getattr(state, name, None) for name in fields}
+    try:
+        vars(state).update(fields)
+        yield
+    finally:
+        vars(state).update(before)
+
+
+def capturing() -> bool:
+    """Whether a TinyJit is recording on this thread. tinygrad knows only that one is recording on some thread."""
+    return bool(realize.capturing) and any(frame.f_code is _JIT_CALL for frame, _ in traceback.walk_stack(None))
+
+
+def can_read() -> bool:
+    """Whether a Tensor's data may be read now."""
+    return not (state.rendering or capturing())
+
+
+def must_stay_lazy() -> bool:
+    """Whether gradients or a TinyJit may depend on values not being computed yet."""
+    return state.copies is not None or not can_read()
+
+
+def defer_check(wrong: Tensor) -> None:
+    """For an op that cannot read its values now: the compiled path fails any call in which `wrong` holds a True."""
+    if state.checks is not None and wrong.numel():
+        state.checks.append(wrong.any())
