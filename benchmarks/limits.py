@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxops.engine import native, target
+from onnxops.engine.cpu import native, target
 
 STEPS = 10_000_000  # about 20 ms
 STREAMED_FLOATS = 2**28  # 1 GiB, which no cache holds

@@ -19,11 +19,12 @@ import tables
 from sections import CPU_ONLY, ENGINES, SECTIONS, SMALL, Suite
 
 import onnxops
-from onnxops import limits, peers
 from onnxops.cli.arguments import whole
 from onnxops.cli.output import to_json
-from onnxops.engine import target
-from onnxops.options import Options
+from onnxops.core.options import Options
+from onnxops.engine.cpu import target
+from onnxops.system import limits
+from onnxops.validation import peers
 
 HERE = Path(__file__).absolute().parent
 

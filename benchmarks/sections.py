@@ -17,10 +17,10 @@ from typing import Any
 import limits
 import numpy as np
 
-from onnxops import datasets
 from onnxops.cli.bench_rounds import Contestant, Job, turns
-from onnxops.comparison import Tolerance, tolerance_for
-from onnxops.parse import parse
+from onnxops.core.parse import parse
+from onnxops.validation import datasets
+from onnxops.validation.comparison import Tolerance, tolerance_for
 
 FIRST = ["minilm", "resnet50", "dinov2", "distilgpt2", "smollm2"]
 OTHERS = ["minilm_int8", "resnet50_qdq", "smollm2_q4", "minilm_fp16", "minilm_fused", "lstm", "piper", "kokoro"]

@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from . import forking
+from .core.graph import Definition, Value, ValueInfo
+from .core.options import Ops, Options
+from .core.registry import Operators
 from .errors import InputError
-from .graph import Definition, Value, ValueInfo
 from .model import Model, restore, share, start_engine
-from .options import Ops, Options
-from .registry import Operators
-from .source import Source, cache_root, resolve
 from .store import folder
 from .store.cache import Entry, read_definition
+from .system import forking
+from .system.source import Source, cache_root, resolve
 
 Folder = str | os.PathLike[str] | bool | None
 
@@ -28,7 +28,7 @@ def load(source: Any, *, device: str | None = None, threads: int | None = None, 
     local = resolve(source, root)
 
     def read(source: Source) -> Definition:
-        from .parse import parse
+        from .core.parse import parse
         definition = parse(source, lambda *key: operators.find(*key) is not None)
         operators.bind(definition.graph)
         return definition
@@ -42,7 +42,7 @@ def load(source: Any, *, device: str | None = None, threads: int | None = None, 
         if root and not key:
             folder.tidy(root)  # the walk's kernels and downloads count too
         if precision == "float32":
-            from .widen import widen
+            from .core.widen import widen
             definition = widen(definition)
         shared = share(definition, operators, options)
         entry = Entry(root, key, shared) if root and key else None

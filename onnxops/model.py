@@ -12,26 +12,26 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from . import forking
-from .destinations import check_destinations, fill
-from .draws import Draws
-from .engine import replay, target
+from .calls.destinations import check_destinations, fill
+from .calls.paths import Version, layout
+from .core.draws import Draws
+from .core.graph import Definition, Value, ValueInfo
+from .core.options import Options, debug_level, may_debug
+from .core.registry import Operators
+from .core.weights import Weights
+from .engine.cpu import replay, target
 from .engine.engine import Call, Engine, Shared, detached
 from .errors import InputError, NodeError, OnnxError, printable
-from .graph import Definition, Value, ValueInfo
-from .limits import setting
-from .options import Options, debug_level, may_debug
-from .paths import Version, layout
-from .registry import Operators
-from .source import cache_root
 from .store import memory
 from .store.cache import Entry, Units
-from .weights import Weights
+from .system import forking
+from .system.limits import setting
+from .system.source import cache_root
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from .report import Report
+    from .calls.report import Report
     from .store.container import Writer
 
 Results = dict[str, Value]
@@ -75,7 +75,7 @@ class Model:
         """The outputs by name, as Tensors."""
         tiny = forking.imported("tiny")
         try:
-            lazy = forking.imported("inputs").holds_tensor(inputs) or tiny.capturing()
+            lazy = forking.imported("core.inputs").holds_tensor(inputs) or tiny.capturing()
         except RecursionError:
             raise InputError("the inputs are nested too deeply") from None
         if lazy:
@@ -107,7 +107,7 @@ class Model:
 
         version = self._open()
         self._submitted = True
-        return forking.imported("background").submit(self, prepare, in_order=self._draws.seed is not None)
+        return forking.imported("system.background").submit(self, prepare, in_order=self._draws.seed is not None)
 
     def _prepare(self, version: Version, outputs: Any, out: Any, debug: Any) -> Callable[[Any], Results]:
         """Checks all the arguments but the inputs, and returns the function of those."""
@@ -146,7 +146,7 @@ class Model:
 
     def compile(self, inputs: Any = None, *, dims: Mapping[str, int | tuple[int, int]] | None = None) -> Model:
         """Compiles now, by running the model on `inputs`, and on made-up ones that span the ranges in `dims`."""
-        from .samples import corners, has_open_dims, sample_inputs
+        from .calls.samples import corners, has_open_dims, sample_inputs
         version, definition = self._open(), self._definition
         names = version.names(None)
 
@@ -186,7 +186,7 @@ class Model:
             self._version, self._entry = Version(weights, engine, old.jits), None if changed else self._entry
 
     def report(self) -> Report:
-        from .report import make_report
+        from .calls.report import make_report
         return make_report(self._shared, self._last, self._compiles)
 
     def clone(self) -> Model:
@@ -205,7 +205,7 @@ class Model:
             self._version = None
             del version, weights
         if self._submitted:
-            forking.imported("background").finish(self)
+            forking.imported("system.background").finish(self)
         if self._entry:
             memory.drop_pages(self._entry.constants)
         replay.idle.clear()
@@ -256,11 +256,11 @@ class Model:
         return _unpickle, (content.getvalue(), vars(self._options))
 
     def __repr__(self) -> str:
-        from .report import signature
+        from .calls.report import signature
         return f"<{self._title()}: {signature(self._shared.definition.graph)}>"
 
     def _repr_html_(self) -> str:
-        from .report import table
+        from .calls.report import table
         return table(self._shared.definition.graph, self._title())
 
     def _title(self) -> str:

@@ -16,7 +16,8 @@ from onnx.backend.test.runner import Runner
 from support import DEVICE, PATHS, assert_same
 from workers import run_jobs
 
-from onnxops import backend, limits
+from onnxops import backend
+from onnxops.system import limits
 
 SUITES = ("node", "simple", "real")
 

@@ -17,7 +17,7 @@ from test_cases import KINDS, read_tensors
 from workers import run_jobs
 
 import onnxops
-from onnxops import limits
+from onnxops.system import limits
 
 # How far a mutant is taken. A container is a saved compiled model, and is itself what gets mutated.
 TARGETS = ("load", "walk", "compiled", "container")

@@ -9,8 +9,8 @@ import types
 
 import numpy as np
 
-from onnxops.engine import replay, target
 from onnxops.engine.constants import Constants
+from onnxops.engine.cpu import replay, target
 
 PAGE, ROOM, ROOMS = mmap.PAGESIZE, 1 << 26, 512  # each temporary gets a room of address space to itself
 
@@ -28,7 +28,7 @@ def _forbid(address):
 
 
 def _guard(after):
-    from onnxops.engine import assemble
+    from onnxops.engine.cpu import assemble
 
     def empty(shape, dtype):
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize

@@ -6,10 +6,10 @@ from onnx import defs
 from onnxruntime.capi._pybind_state import get_all_opkernel_def
 
 from onnxops import ops  # noqa: F401
-from onnxops.engine import lower  # noqa: F401
-from onnxops.engine.tracer import BEST_ON_HOST, LOWERINGS
+from onnxops.core.registry import GAPS, HOST_FORMS, TENSOR_FORMS, Operators
+from onnxops.engine.cpu import lower  # noqa: F401
+from onnxops.engine.trace.tracer import BEST_ON_HOST, LOWERINGS
 from onnxops.ops.shape import VIEWS
-from onnxops.registry import GAPS, HOST_FORMS, TENSOR_FORMS, Operators
 
 NEWEST = 1 << 30
 HEAD = """# Ops

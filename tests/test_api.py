@@ -15,8 +15,9 @@ from serving import assert_answers, expected, layer, python, weights
 from support import PATHS, assert_same, ints, make_model, node, normal
 
 import onnxops
-from onnxops import InputError, OnnxError, progress, tiny
-from onnxops.samples import sample_inputs
+from onnxops import InputError, OnnxError, tiny
+from onnxops.calls.samples import sample_inputs
+from onnxops.system import progress
 
 both_paths = pytest.mark.parametrize("jit", PATHS.values(), ids=PATHS)
 SIGNATURES = {

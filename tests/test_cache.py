@@ -16,8 +16,8 @@ from support import assert_same, by_onnxruntime, make_model, node, normal
 from test_ops_ml import ML, trees
 
 import onnxops
-from onnxops.source import cache_root
 from onnxops.store import cache, container, folder, identity
+from onnxops.system.source import cache_root
 
 START = """
 import sys, numpy as np, onnxops

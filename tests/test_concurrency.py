@@ -16,7 +16,7 @@ from serving import assert_answers, expected, layer, python, resident, weights
 from support import assert_same, make_model, node, normal
 
 import onnxops
-from onnxops.engine import replay
+from onnxops.engine.cpu import replay
 
 WIDE = weights(256)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")

@@ -8,7 +8,7 @@ from tinygrad import Context, Device, dtypes
 from tinygrad.engine.jit import GraphRunner
 
 import onnxops
-from onnxops.engine import jit
+from onnxops.engine import device as jit
 
 
 @pytest.fixture(scope="module")

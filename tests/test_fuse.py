@@ -9,11 +9,11 @@ from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 from support import assert_same, by_onnxruntime, check, ints, make_model, node, normal
 
 import onnxops.ops  # noqa: F401
+from onnxops.core.graph import ValueInfo
+from onnxops.core.parse import parse
+from onnxops.core.registry import Operators
 from onnxops.engine.engine import Engine, Shared
-from onnxops.engine.fuse import fuse
-from onnxops.graph import ValueInfo
-from onnxops.parse import parse
-from onnxops.registry import Operators
+from onnxops.engine.rewrite import fuse
 
 X = normal(2, 4, 6) * 2 + 1
 

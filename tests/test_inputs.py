@@ -7,8 +7,8 @@ from tinygrad import Tensor, TinyJit
 
 import onnxops
 from onnxops import InputError
-from onnxops.inputs import check_inputs
-from onnxops.parse import parse
+from onnxops.core.inputs import check_inputs
+from onnxops.core.parse import parse
 
 
 def echo(dtype, shape=None):

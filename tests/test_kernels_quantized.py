@@ -8,7 +8,7 @@ import pytest
 from support import assert_same, by_onnxruntime, by_reference, make_model, node, normal
 
 import onnxops
-from onnxops.engine import target
+from onnxops.engine.cpu import target
 
 BYTES = (np.uint8, np.int8)
 MICROSOFT = "com.microsoft"

@@ -4,7 +4,7 @@ import pytest
 from support import by_onnxruntime, by_reference, check_op, ints, normal
 
 import onnxops
-from onnxops.ops.window import sliding_window
+from onnxops.ops.lib.window import sliding_window
 
 
 def draw_window(rng, rank):

@@ -8,8 +8,8 @@ from onnx import AttributeProto, TensorProto, external_data_helper, helper, nump
 from support import assert_same, by_onnxruntime, by_reference, check, ints, make_model, node, normal
 
 import onnxops
-from onnxops import dtypes
-from onnxops.parse import parse
+from onnxops.core import dtypes
+from onnxops.core.parse import parse
 
 X = {"x": normal(2, 3)}
 

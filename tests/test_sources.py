@@ -20,8 +20,9 @@ from test_bad_files import W, put, write_external
 from test_parse import X, parsed
 
 import onnxops
-from onnxops import cli, download
-from onnxops.source import resolve
+from onnxops import cli
+from onnxops.system import download
+from onnxops.system.source import resolve
 
 MODEL = make_model([node("Add", "x w")], X, weights={"w": W})
 DATA = MODEL.SerializeToString()

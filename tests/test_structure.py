@@ -8,7 +8,7 @@ import pytest
 from onnx import defs
 
 import onnxops
-from onnxops.registry import Operators
+from onnxops.core.registry import Operators
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = Path(onnxops.__file__).parent
@@ -20,6 +20,9 @@ def layers():
     rows = (ROOT / "docs/architecture.md").read_text().partition("## Layers")[2].partition("\n## ")[0]
     return [name.strip("/").removesuffix(".py") for row in re.findall(r"^\| (`.*?) \|", rows, re.M)
             for name in re.findall("`(.*?)`", row)]
+
+
+LAYERS = layers()
 
 
 def imports(path):
@@ -34,16 +37,17 @@ def imports(path):
             yield from ([*module, alias.name] for alias in statement.names)
 
 
-def layer_of(path):
-    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+def layer_of(parts):
+    """The longest entry of the table that a module's path or dotted name starts with."""
+    parts = parts.relative_to(PACKAGE).with_suffix("").parts if isinstance(parts, Path) else parts[1:]
+    return next((name for count in (2, 1) if (name := "/".join(parts[:count])) in LAYERS), "__init__")
 
 
 def test_a_module_imports_only_earlier_layers():
-    order = layers()
-    assert sorted(order) == sorted({layer_of(path) for path in MODULES})
-    backward = {(layer_of(path), name[1]) for path in MODULES for name in imports(path)
-                if name[0] == "onnxops" and len(name) > 1 and name[1] in order
-                and order.index(name[1]) > order.index(layer_of(path))}
+    assert {layer_of(path) for path in MODULES} | {"core/run"} == set(LAYERS)
+    backward = {(str(path), ".".join(name)) for path in MODULES for name in imports(path)
+                if name[0] == "onnxops" and name != ["onnxops", "__version__"]
+                and LAYERS.index(layer_of(name)) > LAYERS.index(layer_of(path))}
     assert not backward
 
 
@@ -54,17 +58,16 @@ def test_only_one_layer_knows_tinygrads_internals():
 
 
 def test_protobuf_and_the_oracles_stay_at_the_edge():
-    order = layers()
-    inner = set(order[:order.index("backend")])
+    inner = set(LAYERS[:LAYERS.index("backend")])
     outside = {"onnx", "google", "onnxruntime", "openvino", "torch", "ray"}
-    assert {(layer_of(path), name[0]) for path in MODULES for name in imports(path)
+    assert {(path.parent.name, name[0]) for path in MODULES for name in imports(path)
             if name[0] in outside and layer_of(path) in inner} <= {("parse", "onnx"), ("parse", "google")}
 
 
 @pytest.mark.parametrize("name", ["graph", "consts", "registry", "debug", "runner"])
 def test_the_core_names_no_op(name):
     names = {schema.name for schema in defs.get_all_schemas()}
-    tree = ast.parse((PACKAGE / f"{name}.py").read_text())
+    tree = ast.parse((PACKAGE / f"core/{name}.py").read_text())
     assert not names & {part.value for part in ast.walk(tree) if isinstance(part, ast.Constant)}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import DEVICE
 
-from onnxops.engine import native, target
+from onnxops.engine.cpu import native, target
 
 KERNEL_TESTS = sorted(map(str, Path(__file__).parent.glob("test_kernels*.py")))
 FOREIGN = {"avx512-vnni": "x86_64-linux-gnu", "neon-dot": "aarch64-linux-gnu"}

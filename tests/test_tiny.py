@@ -14,8 +14,9 @@ from support import assert_same, ints, normal
 from tinygrad import Context, GlobalCounters, Tensor, TinyJit, codegen
 from tinygrad.helpers import ContextVar
 
-from onnxops import OnnxError, dtypes, tiny
-from onnxops.compiler import clang
+from onnxops import OnnxError, tiny
+from onnxops.core import dtypes
+from onnxops.system.compiler import clang
 from onnxops.tiny import kernels
 
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")

@@ -9,11 +9,11 @@ from onnx import helper
 from support import by_onnxruntime, make_model, node, normal
 
 import onnxops
-from onnxops import peers
-from onnxops.comparison import Tolerance, compare
-from onnxops.engine import lower as lower  # importing it fills LOWERINGS
-from onnxops.engine.tracer import LOWERINGS
-from onnxops.registry import Form
+from onnxops.core.registry import Form
+from onnxops.engine.cpu import lower as lower  # importing it fills LOWERINGS
+from onnxops.engine.trace.tracer import LOWERINGS
+from onnxops.validation import peers
+from onnxops.validation.comparison import Tolerance, compare
 
 X = {"x": normal(4, 8)}
 WEIGHTS = {"w": normal(8, 8) / 3, "b": normal(8)}

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .. import datasets
+from ..core.graph import Definition, Value
 from ..errors import InputError
-from ..graph import Definition, Value
 from ..loading import load, load_compiled
 from ..model import Model
+from ..validation import datasets
 
 
 def whole(least: int) -> Callable[[str], int]:

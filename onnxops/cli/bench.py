@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from .. import datasets, peers
-from ..comparison import tolerance_for
+from ..core.graph import Value
+from ..core.options import Options
+from ..core.parse import parse
 from ..errors import InputError, OnnxError, printable, without_secrets
-from ..graph import Value
-from ..options import Options
-from ..parse import parse
-from ..source import cache_root, resolve
+from ..system.source import cache_root, resolve
+from ..validation import datasets, peers
+from ..validation.comparison import tolerance_for
 from . import FAILED, OK, explain
 from .arguments import add_running, add_source, load_data, load_model, whole
 from .bench_rounds import Contestant, Job, turns

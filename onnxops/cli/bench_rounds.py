@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from ..comparison import Tolerance, compare_outputs
-from ..graph import Value
+from ..core.graph import Value
+from ..validation.comparison import Tolerance, compare_outputs
 
 WORKER = Path(__file__).with_name("bench_worker.py")
 ROUND_SECONDS = 0.1

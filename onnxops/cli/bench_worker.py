@@ -103,7 +103,7 @@ def _load(job: dict[str, Any]) -> Any:
 
 
 def _open_peer(job: dict[str, Any]) -> Callable[[Values], Values]:
-    runtimes, path = _module_at(str(Path(__file__).parents[1] / "runtimes.py")), Path(job["source"])
+    runtimes, path = _module_at(str(Path(__file__).parents[1] / "validation/runtimes.py")), Path(job["source"])
     return runtimes.open_runtime(job["engine"], path, path.parent, job["threads"], job["as_written"])
 
 

@@ -2,9 +2,9 @@ from __future__ import annotations
 
 import argparse
 
-from .. import caching
-from ..source import cache_root
 from ..store import folder
+from ..system import caching
+from ..system.source import cache_root
 from . import OK, output
 
 

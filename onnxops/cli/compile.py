@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .. import datasets
-from ..comparison import compare_outputs, tolerance_for
 from ..loading import load_compiled
 from ..model import Model
+from ..validation import datasets
+from ..validation.comparison import compare_outputs, tolerance_for
 from . import FAILED, OK, arguments, output
 
 _LIMITS = {"kernels": "kernels", "image_reads": "image reads", "gated_image_reads": "gated image reads"}

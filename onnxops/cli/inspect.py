@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import datasets
-from ..graph import Definition, ValueInfo
-from ..parse import parse
-from ..registry import Operators
-from ..source import cache_root, resolve
+from ..core.graph import Definition, ValueInfo
+from ..core.parse import parse
+from ..core.registry import Operators
+from ..system.source import cache_root, resolve
+from ..validation import datasets
 from . import OK, arguments, output
 
 

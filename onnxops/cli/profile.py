@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from ..core.graph import describe
 from ..errors import printable, without_secrets
-from ..graph import describe
 from . import OK, arguments, output
 from .profile_timing import Run, measure, summarise
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
+from ..core.graph import Node, Value
 from ..engine.engine import Call
-from ..graph import Node, Value
 from ..model import Model
 
 _USUAL_CALLS, _USUAL_SECONDS = 50, 2.0

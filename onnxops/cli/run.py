@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
+from ..core import dtypes
+from ..core.graph import Value, describe
 from ..errors import InputError
-from ..graph import Value, describe
 from . import OK, arguments, output
 
 _SHOWN = 4  # elements in a table

@@ -2,8 +2,8 @@ from __future__ import annotations
 
 import argparse
 
-from ..validation import ORACLES, Validation, Validator
 from ..validation.protos import check_destination
+from ..validation.verdict import ORACLES, Validation, Validator
 from . import FAILED, OK, arguments, output
 
 

@@ -5,18 +5,18 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from ..graph import NEWEST, Definition, Graph, Node, Value, ValueInfo
-from ..registry import Operators
-from . import lower as lower  # importing them registers them
-from .assemble import Assembler
+from ..core.graph import NEWEST, Definition, Graph, Node, Value, ValueInfo
+from ..core.registry import Operators
 from .constants import Constants, weight_key
-from .emitter import Ints, Opaque
-from .fuse import fuse
+from .cpu import lower as lower  # importing them registers them
+from .cpu.assemble import Assembler
+from .cpu.schedule import schedule
 from .plan import Hints, HostStep, Plan, Program, Result, Stage
-from .schedule import schedule
-from .symbols import Dim, Sym, formula
-from .tracer import LOG, NeedsHost, NeedsValue, Tracer
-from .views import Buffer, View
+from .rewrite import fuse
+from .trace.emitter import Ints, Opaque
+from .trace.symbols import Dim, Sym, formula
+from .trace.tracer import LOG, NeedsHost, NeedsValue, Tracer
+from .trace.views import Buffer, View
 
 _IDLE_STAGES = 3
 

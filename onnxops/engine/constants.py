@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from ..core.graph import Node, Value
 from ..errors import NodeError
-from ..graph import Node, Value
-from .parallel import map_all
+from ..system.parallel import map_all
 
 _WEIGHT = "weight:"
 _WORTH_KEEPING = 4096  # bytes; a larger value that no plan uses is made again if it is needed

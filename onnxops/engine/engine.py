@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from .. import forking, progress
-from ..draws import Draws
+from ..core.draws import Draws
+from ..core.graph import Definition, Graph, Node, Value, describe
+from ..core.registry import Operators
+from ..core.weights import Weights
 from ..errors import printable
-from ..graph import Definition, Graph, Node, Value, describe
-from ..registry import Operators
-from ..weights import Weights
-from . import target
+from ..system import forking, progress
 from .constants import Constants
-from .native import RUNTIME
+from .cpu import target
+from .cpu.native import RUNTIME
+from .cpu.replay import Bound, Linked
 from .plan import Code, HostStep, Kernel, Plan, Program, Stage
-from .replay import Bound, Linked
 
 MAX_PLANS = 32  # for one stage, and programs for one model; past it the oldest goes
 MAX_SHAPES = 256  # remembered for one stage; another only costs running the plans' `bind`
@@ -230,7 +230,7 @@ class Engine:
             if bound := self._find(stage, values):  # another thread has just compiled it
                 return bound
             from .compile import make_plan
-            from .tracer import LOG, Tracer
+            from .trace.tracer import LOG, Tracer
             LOG.info("compiling: %s", _why(stage, values))
             plan = make_plan(Tracer(program, stage, values, shared.operators, self.constants, shared.target,
                                     shared.precision, shared.cache))
@@ -262,7 +262,7 @@ def _why(stage: Stage, values: dict[str, Value]) -> str:
 
 def _folder(shared: Shared) -> Callable[[Node, list[Value]], Sequence[Value]]:
     def fold(node: Node, args: list[Value]) -> Sequence[Value]:
-        forking.imported("engine.lower")  # packing is done by ops that it registers
+        forking.imported("engine.cpu.lower")  # packing is done by ops that it registers
         return _apply(shared, {}, node, args, Draws(None), Counter(), None, Operators())
     return fold
 
@@ -270,7 +270,7 @@ def _folder(shared: Shared) -> Callable[[Node, list[Value]], Sequence[Value]]:
 def _apply(shared: Shared, weights: Mapping[str, np.ndarray], node: Node, args: list[Value], draws: Draws,
            placement: Counter[str], run_body: Any, operators: Operators | None = None) -> list[Value]:
     """One node, as the walk runs it: in numpy if it can be, and then without tinygrad's lock."""
-    tiny, Walk = forking.imported("tiny"), forking.imported("runner").Walk
+    tiny, Walk = forking.imported("tiny"), forking.imported("core.runner").Walk
     operators = operators or shared.operators
     op = operators[node]
     walk = Walk(shared.definition.graph, operators, frozenset(), Weights(weights, "CPU"), draws, "CPU",

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..graph import Node
+from ..core.graph import Node
 from .constants import Recipe
-from .native import Unit
+from .cpu.native import Unit
 
 # The sources of a patch, as runtime.c numbers them.
 SIZE, ADDRESS, ARRAY, TABLE, ARENA = range(5)

@@ -1,6 +1,37 @@
 """The ops, one file a family. Importing this package registers them all."""
-import importlib
-import pkgutil
-
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+from . import (  # noqa: F401
+    activation,
+    attention,
+    cast,
+    control,
+    conv,
+    experimental,
+    fused,
+    gguf,
+    image,
+    index,
+    linalg,
+    logic,
+    loss,
+    math,
+    microsoft,
+    ml,
+    norm,
+    packed,
+    pad,
+    pool,
+    quantize,
+    random,
+    recurrent,
+    reduce,
+    resize,
+    roi,
+    sample,
+    scatter,
+    select,
+    sequence,
+    shape,
+    signal,
+    text,
+    training,
+)

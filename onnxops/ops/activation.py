@@ -7,10 +7,10 @@ from typing import Any
 
 from tinygrad import Tensor
 
-from ..registry import op
-from . import special
-from .common import axis_of, in_float32
-from .elementwise import aligned, check_operands, unary
+from ..core.registry import op
+from .lib import special
+from .lib.common import axis_of, in_float32
+from .lib.elementwise import aligned, check_operands, unary
 from .reduce import indices_along, largest, position_of, total
 from .shape import flatten
 

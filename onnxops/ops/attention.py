@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
-from ..graph import Value
-from .composite import Builder, cast, check_shape, composite, in_range, like, widen
+from ..core import dtypes
+from ..core.graph import Value
+from .lib.composite import Builder, cast, check_shape, composite, in_range, like, widen
 
 
 def split_heads(b: Builder, x: Value, heads: int | None) -> Value:

@@ -7,10 +7,11 @@ import ml_dtypes
 import numpy as np
 from tinygrad import Tensor
 
-from .. import dtypes, tiny
-from ..graph import Value
-from ..registry import Context
-from .either import both, dtype_of
+from .. import tiny
+from ..core import dtypes
+from ..core.graph import Value
+from ..core.registry import Context
+from .lib.either import both, dtype_of
 
 _E8M0 = dtypes.BY_NAME["float8_e8m0fnu"]
 _SPELLED = {"FLOAT": "float32", "DOUBLE": "float64", "STRING": "object"}  # opset 1 names its target in words

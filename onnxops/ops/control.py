@@ -9,12 +9,13 @@ from typing import Protocol
 import numpy as np
 from tinygrad import Tensor
 
-from .. import dtypes, tiny
-from ..consts import Const
-from ..graph import Graph, Value, ValueInfo
-from ..registry import op
-from .common import axis_of
-from .either import check_range
+from .. import tiny
+from ..core import dtypes
+from ..core.consts import Const
+from ..core.graph import Graph, Value, ValueInfo
+from ..core.registry import op
+from .lib.common import axis_of
+from .lib.either import check_range
 from .pad import pad
 from .sequence import for_slicing, join
 

@@ -6,14 +6,14 @@ import math
 import numpy as np
 from tinygrad import Tensor
 
-from ..consts import Const
-from ..registry import op
-from .common import in_float32
-from .composite import check_shape
-from .either import dtype_of, filled
-from .patches import overlap_add, shape_of
+from ..core.consts import Const
+from ..core.registry import op
+from .lib.common import in_float32
+from .lib.composite import check_shape
+from .lib.either import dtype_of, filled
+from .lib.patches import overlap_add, shape_of
+from .lib.window import Ints, conv_transpose_window, conv_window, sliding_window
 from .quantize import centered, saturated
-from .window import Ints, conv_transpose_window, conv_window, sliding_window
 
 
 def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:

@@ -3,9 +3,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..consts import Const
-from ..graph import Value
-from .composite import Builder, cast, check_shape, composite, like, widen
+from ..core.consts import Const
+from ..core.graph import Value
+from .lib.composite import Builder, cast, check_shape, composite, like, widen
 
 
 @composite("Affine")

@@ -4,8 +4,8 @@ from __future__ import annotations
 import numpy as np
 from tinygrad import Tensor
 
-from ..registry import host_op, op
-from .common import axis_of, in_float32
+from ..core.registry import host_op, op
+from .lib.common import axis_of, in_float32
 
 
 @op("Normalize", domain="onnxops")

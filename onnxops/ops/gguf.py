@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .. import dtypes
-from ..registry import host_op
+from ..core import dtypes
+from ..core.registry import host_op
 from ..tiny.codebooks import codebook
 from .cast import convert
 

@@ -5,12 +5,25 @@ import math
 
 import numpy as np
 
-from .. import dtypes, limits
-from ..consts import Const
-from ..graph import Value
-from ..registry import op
-from .common import axis_of
-from .either import as_int64, both, cast, check_range, dtype_of, filled, from_front, positions, take, take_along, where
+from ..core import dtypes
+from ..core.consts import Const
+from ..core.graph import Value
+from ..core.registry import op
+from ..system import limits
+from .lib.common import axis_of
+from .lib.either import (
+    as_int64,
+    both,
+    cast,
+    check_range,
+    dtype_of,
+    filled,
+    from_front,
+    positions,
+    take,
+    take_along,
+    where,
+)
 
 
 @both("Gather")

@@ -7,12 +7,12 @@ from collections import Counter
 import numpy as np
 from tinygrad import Tensor
 
-from ..graph import Value
-from ..registry import host_op, op
-from . import special
+from ..core.graph import Value
+from ..core.registry import host_op, op
 from .cast import convert, widen
-from .common import in_float32
-from .either import both, check_range, dtype_of, take
+from .lib import special
+from .lib.common import in_float32
+from .lib.either import both, check_range, dtype_of, take
 from .reduce import indices_along, largest, position_of, total
 from .shape import broadcast_shapes, transpose
 

@@ -7,13 +7,13 @@ import operator
 import numpy as np
 from tinygrad import Tensor
 
-from ..dtypes import BOOL
-from ..graph import Value
-from ..registry import host_op, op
+from ..core.dtypes import BOOL
+from ..core.graph import Value
+from ..core.registry import host_op, op
 from .cast import convert
-from .common import in_float32
-from .either import both, where
-from .elementwise import binary, check_operands, unary
+from .lib.common import in_float32
+from .lib.either import both, where
+from .lib.elementwise import binary, check_operands, unary
 from .shape import broadcast_shapes
 
 binary("Equal", Tensor.eq, np.equal)

@@ -1,9 +1,9 @@
 """Classification losses."""
 from __future__ import annotations
 
-from .. import dtypes
-from ..graph import Value
-from .composite import Builder, cast, check_shape, composite, in_range, like, widen
+from ..core import dtypes
+from ..core.graph import Value
+from .lib.composite import Builder, cast, check_shape, composite, in_range, like, widen
 
 
 @composite("NegativeLogLikelihoodLoss", since=12)

@@ -9,13 +9,13 @@ import numpy as np
 from tinygrad import Tensor, dtypes
 
 from .. import tiny
-from ..graph import Value
-from ..registry import host_op, op
-from . import special
+from ..core.graph import Value
+from ..core.registry import host_op, op
 from .cast import convert, widen
-from .common import in_float32
-from .either import dtype_of
-from .elementwise import Function, binary, check_operands, unary, variadic
+from .lib import special
+from .lib.common import in_float32
+from .lib.either import dtype_of
+from .lib.elementwise import Function, binary, check_operands, unary, variadic
 
 unary("Abs", special.absolute, np.abs)
 unary("Neg", operator.neg, np.negative)

@@ -8,16 +8,16 @@ import numpy as np
 from tinygrad import Tensor
 
 from .. import tiny
-from ..dtypes import FLOAT32, from_code
-from ..graph import Value
-from ..registry import Context, op
+from ..core.dtypes import FLOAT32, from_code
+from ..core.graph import Value
+from ..core.registry import Context, op
 from . import reduce
 from .cast import widen
-from .common import axes_of, axis_of, in_float32
-from .composite import Builder, cast, composite, like
-from .patches import patches, shape_of
+from .lib.common import axes_of, axis_of, in_float32
+from .lib.composite import Builder, cast, composite, like
+from .lib.patches import patches, shape_of
+from .lib.window import sliding_window
 from .pool import lp_norm
-from .window import sliding_window
 
 
 def _like(y: Tensor, x: Tensor) -> Tensor:

@@ -3,10 +3,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from .. import dtypes
-from ..consts import Const
-from ..registry import host_op
-from .common import axis_of
+from ..core import dtypes
+from ..core.consts import Const
+from ..core.registry import host_op
+from .lib.common import axis_of
 
 
 def _grouping(bits: int | None, radix: int | None, group_size: int | None) -> tuple[int, int, int]:

@@ -6,11 +6,11 @@ import math
 import numpy as np
 from tinygrad import Tensor
 
-from .. import limits
-from ..consts import Const
-from ..graph import Value
-from .common import axes_of
-from .either import beside, both, cast, dtype_of, filled, take
+from ..core.consts import Const
+from ..core.graph import Value
+from ..system import limits
+from .lib.common import axes_of
+from .lib.either import beside, both, cast, dtype_of, filled, take
 
 
 @both("Pad", since=11)

@@ -7,15 +7,15 @@ import math
 import numpy as np
 from tinygrad import Tensor
 
-from ..consts import Const
-from ..registry import Context, op
-from .common import in_float32
-from .either import beside, check_range, dtype_of, filled, positions
-from .patches import patches, shape_of
+from ..core.consts import Const
+from ..core.registry import Context, op
+from .lib.common import in_float32
+from .lib.either import beside, check_range, dtype_of, filled, positions
+from .lib.patches import patches, shape_of
+from .lib.special import absolute
+from .lib.window import Axis, Ints, Window, sliding_window, transposed_window
 from .reduce import largest, mean, total
 from .scatter import scatter_elements
-from .special import absolute
-from .window import Axis, Ints, Window, sliding_window, transposed_window
 
 
 def _taps(window: Window) -> tuple[int, ...]:

@@ -8,14 +8,14 @@ import ml_dtypes
 import numpy as np
 from tinygrad import Tensor
 
-from .. import dtypes
-from ..dtypes import FLOAT32
-from ..graph import Value
-from ..registry import op
-from . import special
+from ..core import dtypes
+from ..core.dtypes import FLOAT32
+from ..core.graph import Value
+from ..core.registry import op
 from .cast import convert, widen
-from .common import axis_of
-from .either import both, dtype_of, where
+from .lib import special
+from .lib.common import axis_of
+from .lib.either import both, dtype_of, where
 from .linalg import matmul
 from .reduce import largest, smallest
 from .shape import expand, slice_

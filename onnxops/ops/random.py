@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 from tinygrad import Tensor
 
-from .. import dtypes, limits, tiny
-from ..consts import Const
-from ..graph import Value
-from ..registry import Context, host_op, op
+from .. import tiny
+from ..core import dtypes
+from ..core.consts import Const
+from ..core.graph import Value
+from ..core.registry import Context, host_op, op
+from ..system import limits
 from .activation import softmax
 from .cast import convert, widen
-from .either import beside, dtype_of, filled, take_along, where
+from .lib.either import beside, dtype_of, filled, take_along, where
 from .reduce import cum_sum
 
 

@@ -9,11 +9,12 @@ import numpy as np
 from tinygrad import Tensor
 
 from .. import tiny
-from ..registry import op
-from . import activation, special
-from .common import in_float32
-from .either import beside, check_range, filled, take
-from .patches import shape_of
+from ..core.registry import op
+from . import activation
+from .lib import special
+from .lib.common import in_float32
+from .lib.either import beside, check_range, filled, take
+from .lib.patches import shape_of
 
 Activation = Callable[[Tensor], Tensor]
 # Takes the direction, its activations, its input times W plus the biases, and the states. Gives the next states.

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from tinygrad import Tensor, dtypes
 
-from ..consts import Const
-from ..graph import Value
-from ..registry import op
-from . import special
+from ..core.consts import Const
+from ..core.graph import Value
+from ..core.registry import op
 from .cast import convert, widen
-from .common import axis_of, in_float32
-from .either import beside, both, dtype_of, positions
+from .lib import special
+from .lib.common import axis_of, in_float32
+from .lib.either import beside, both, dtype_of, positions
 
 Axes = tuple[int, ...]
 Reducer = Callable[[Any, Axes], Any]  # it keeps the reduced dims, with size 1

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..consts import Const
-from ..graph import Value
-from .either import beside, both, cast, dtype_of, take, where
-from .interpolation import OLD_RULES, Table, resize_tables
+from ..core.consts import Const
+from ..core.graph import Value
+from .lib.either import beside, both, cast, dtype_of, take, where
+from .lib.interpolation import OLD_RULES, Table, resize_tables
 
 
 @both("Resize", since=11)

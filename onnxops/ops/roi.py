@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from tinygrad import Tensor, dtypes
 
-from .. import limits
-from ..registry import host_op, op
-from .common import in_float32
-from .either import beside, both, check_range, dtype_of, take
+from ..core.registry import host_op, op
+from ..system import limits
+from .lib.common import in_float32
+from .lib.either import beside, both, check_range, dtype_of, take
 
 
 def _check(x: Any, rois: Any, columns: int, images: Any) -> None:

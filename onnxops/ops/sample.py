@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from tinygrad import Tensor, dtypes
 
-from ..consts import Const
-from ..registry import op
-from .common import in_float32
+from ..core.consts import Const
+from ..core.registry import op
 from .conv import conv
-from .either import beside, dtype_of, filled, take
-from .interpolation import cubic
-from .patches import shape_of
+from .lib.common import in_float32
+from .lib.either import beside, dtype_of, filled, take
+from .lib.interpolation import cubic
+from .lib.patches import shape_of
+from .lib.window import Ints, conv_window
 from .resize import blendable, rounded_to
-from .window import Ints, conv_window
 
 _FAR = 2 ** 30  # beyond any image, and within int32
 

@@ -6,11 +6,12 @@ import math
 import numpy as np
 from tinygrad import Tensor
 
-from .. import dtypes
-from ..graph import Value
+from ..core import dtypes
+from ..core.graph import Value
 from ..tiny.rows import put_rows
-from .common import axis_of
-from .either import (
+from .index import addressed_rows, elements_axis
+from .lib.common import axis_of
+from .lib.either import (
     as_int64,
     beside,
     both,
@@ -25,7 +26,6 @@ from .either import (
     take_along,
     where,
 )
-from .index import addressed_rows, elements_axis
 
 _UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 

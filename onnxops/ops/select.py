@@ -6,13 +6,14 @@ import math
 import numpy as np
 from tinygrad import Tensor
 
-from .. import dtypes, tiny
-from ..consts import Const
-from ..graph import Value
-from ..registry import host_op
+from .. import tiny
+from ..core import dtypes
+from ..core.consts import Const
+from ..core.graph import Value
+from ..core.registry import host_op
 from ..tiny.sorting import argsort_rows
-from .common import axis_of
-from .either import beside, both, take_along
+from .lib.common import axis_of
+from .lib.either import beside, both, take_along
 
 _BLOCK = 128  # NonMaxSuppression compares this many candidates with each other at a time
 

@@ -9,11 +9,11 @@ import numpy as np
 from tinygrad import Tensor
 
 from .. import tiny
-from ..consts import Const
-from ..graph import Value
-from ..registry import op
-from .common import axis_of
-from .either import dtype_of
+from ..core.consts import Const
+from ..core.graph import Value
+from ..core.registry import op
+from .lib.common import axis_of
+from .lib.either import dtype_of
 from .shape import concat, concat_arrays, unsqueeze
 
 

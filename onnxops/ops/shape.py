@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 import numpy as np
 from tinygrad import Tensor
 
-from .. import limits
-from ..consts import Const
-from ..graph import Value
-from ..registry import Context, host_op, op
-from .common import axes_of, axis_of
+from ..core.consts import Const
+from ..core.graph import Value
+from ..core.registry import Context, host_op, op
+from ..system import limits
+from .lib.common import axes_of, axis_of
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 VIEWS: set[Callable[..., Any]] = set()

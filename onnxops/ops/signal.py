@@ -6,15 +6,16 @@ import math
 import numpy as np
 from tinygrad import Tensor
 
-from .. import limits, tiny
-from ..consts import Const
-from ..dtypes import from_code
-from ..graph import Value
-from ..registry import host_op, op
-from .common import axis_of, in_float32
-from .either import beside, both, dtype_of, filled
-from .patches import patches, shape_of
-from .window import sliding_window
+from .. import tiny
+from ..core.consts import Const
+from ..core.dtypes import from_code
+from ..core.graph import Value
+from ..core.registry import host_op, op
+from ..system import limits
+from .lib.common import axis_of, in_float32
+from .lib.either import beside, both, dtype_of, filled
+from .lib.patches import patches, shape_of
+from .lib.window import sliding_window
 
 _DIRECT = 64  # up to this length, a transform is one small matmul
 

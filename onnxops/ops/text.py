@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import limits
-from ..registry import Context, host_op
-from .memo import once
-from .patterns import compile_re2
-from .scores import as_rows
+from ..core.registry import Context, host_op
+from ..system import limits
+from .lib.memo import once
+from .lib.patterns import compile_re2
+from .ml.scores import as_rows
 
 
 def _strings(x: np.ndarray) -> list[str]:

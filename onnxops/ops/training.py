@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from tinygrad import Tensor, dtypes
 
-from ..registry import Context, op
+from ..core.registry import Context, op
 
 TRAINING = "ai.onnx.preview.training"
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..destinations import check_destinations, fill
+from ..calls.destinations import check_destinations, fill
+from ..core.graph import Value
 from ..errors import OnnxError
-from ..graph import Value
 from . import errors
 from .memory import require_cpu
 from .values import OrtValue, check_shape, stored_dtype, to_feed

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..graph import ValueInfo
-from ..source import Source
+from ..core.graph import ValueInfo
+from ..system.source import Source
 
 
 class NodeArg:

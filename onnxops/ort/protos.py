@@ -10,12 +10,12 @@ import onnx
 from google.protobuf.message import DecodeError, EncodeError, Message
 from onnx import external_data_helper, numpy_helper
 
-from ..graph import ValueInfo, describe
-from ..parse.files import Files
-from ..parse.tensors import read_tensor
-from ..parse.values import read_type
-from ..parse.wire import without_large_data
-from ..source import Source
+from ..core.graph import ValueInfo, describe
+from ..core.parse.files import Files
+from ..core.parse.tensors import read_tensor
+from ..core.parse.values import read_type
+from ..core.parse.wire import without_large_data
+from ..system.source import Source
 from . import errors
 from .options import SessionOptions
 

@@ -11,13 +11,13 @@ from typing import Any
 
 from numpy import ndarray
 
-from .. import forking
+from ..core.graph import Value, ValueInfo
 from ..engine.engine import Call
 from ..errors import OnnxError
-from ..graph import Value, ValueInfo
 from ..loading import load, with_any_rank
 from ..model import Model
-from ..source import Source, resolve
+from ..system import forking
+from ..system.source import Source, resolve
 from . import errors
 from .binding import IOBinding
 from .descriptions import ModelMetadata, NodeArg, describe_model, describe_outputs
@@ -158,7 +158,7 @@ class InferenceSession:
     def run_async(self, output_names: Names, input_feed: Feed, callback: Callable[[list[Value], Any, str], Any],
                   user_data: Any, run_options: RunOptions | None = None) -> None:
         """Calls `callback(results, user_data, error)` on another thread. `error` is a message, or ""."""
-        from .. import background
+        from ..system import background
         names, feeds = self._listed(output_names), dict(input_feed)
 
         def job() -> None:

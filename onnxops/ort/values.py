@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..graph import Value, ValueInfo, describe
+from ..core.graph import Value, ValueInfo, describe
 from . import errors
 from .memory import OrtMemoryInfo, require_cpu
 
@@ -49,7 +49,7 @@ class OrtValue:
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
         """Takes an object with `__dlpack__`, or the capsule that this returns."""
-        from ..inputs import check_array
+        from ..core.inputs import check_array
         array = check_array("data", data, None, None) if hasattr(data, "__dlpack__") else _from_capsule(data)
         return cls.ortvalue_from_numpy(array)
 
@@ -68,7 +68,7 @@ class OrtValue:
         return self.numpy().__dlpack_device__()
 
     def update_inplace(self, data: Any) -> None:
-        from ..inputs import check_array
+        from ..core.inputs import check_array
         array, new = self.numpy(), np.asarray(data)
         if new.size != array.size:
             raise errors.InvalidArgument(f"cannot update {describe(array)} with {describe(new)}")
@@ -84,7 +84,7 @@ class OrtValue:
         return self.numpy().nbytes
 
     def element_type(self) -> int:
-        from ..dtypes import BY_CODE
+        from ..core.dtypes import BY_CODE
         return next(code for code, dtype in BY_CODE.items() if dtype == self.numpy().dtype)
 
     def data_type(self) -> str:
@@ -163,7 +163,7 @@ def tensor_type(dtype: np.dtype) -> str:
 
 def element_dtype(element_type: Any) -> np.dtype:
     """The numeric dtype for a numpy type, or for a `TensorProto.DataType` number."""
-    from ..dtypes import BY_CODE
+    from ..core.dtypes import BY_CODE
     dtype = BY_CODE.get(element_type) if isinstance(element_type, int) else np.dtype(element_type)
     if element_type is None or dtype is None or dtype not in BY_CODE.values() or dtype.hasobject:
         raise errors.InvalidArgument(f"{element_type!r} is not one of ONNX's numeric types")

@@ -10,11 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .. import caching
+from ..core.graph import Definition, Value
 from ..engine.engine import Engine, Shared
 from ..errors import ModelError
-from ..graph import Definition, Value
-from ..source import Source
+from ..system import caching
+from ..system.source import Source
 from . import folder
 from .container import MAPPED
 from .identity import Fingerprint, fingerprint, library_versions, name_of, release, unchanged_since

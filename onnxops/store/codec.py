@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import graph
+from ..core import graph
 from ..engine import plan
 from .container import Reader, Writer
 
@@ -92,7 +92,7 @@ def _name(dtype: np.dtype) -> str:
 def _dtype(name: str) -> np.dtype:
     if name in np.sctypeDict:
         return np.dtype(name)
-    from ..dtypes import BY_NAME  # it imports ml_dtypes, which takes longer than a whole warm start
+    from ..core.dtypes import BY_NAME  # it imports ml_dtypes, which takes longer than a whole warm start
     return BY_NAME[name]
 
 

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from .. import limits
+from ..system import limits
 
 MAGIC, VERSION = b"onnxops\0", 1
 PAGE = 4096

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .. import caching
-from ..source import cache_root
+from ..system import caching
+from ..system.source import cache_root
 from . import codec
 from .container import Reader, Writer, replace_file
 

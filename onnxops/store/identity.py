@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
-from ..source import Source
+from ..system.source import Source
 
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = ("numpy", "onnx", "tinygrad")

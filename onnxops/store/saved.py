@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+from ..core.graph import Definition, Graph, Node, Value, ValueInfo
+from ..engine.cpu.target import Target
 from ..engine.engine import Shared
 from ..engine.plan import Code
-from ..engine.target import Target
 from ..errors import ModelError, printable
-from ..graph import Definition, Graph, Node, Value, ValueInfo
 from . import codec
 from .container import Damaged, Reader, Writer
 from .identity import release

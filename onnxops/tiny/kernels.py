@@ -22,10 +22,11 @@ from tinygrad.schedule import indexing
 from tinygrad.uop.divandmod import fold_divmod_general
 from tinygrad.uop.ops import Ops, UOp
 
-from .. import caching, dtypes
-from ..compiler import ADVICE, clang
+from ..core import dtypes
 from ..errors import OnnxError
-from ..source import cache_root
+from ..system import caching
+from ..system.compiler import ADVICE, clang
+from ..system.source import cache_root
 from .arithmetic import exact_renderer
 from .state import state
 

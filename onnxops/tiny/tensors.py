@@ -15,7 +15,7 @@ from tinygrad.device import Buffer, canonicalize_device
 from tinygrad.dtype import DType, strong_dtype
 from tinygrad.uop.ops import Ops, shape_to_shape_arg
 
-from .. import dtypes
+from ..core import dtypes
 from ..errors import InputError
 from . import memory, patches
 from .hardware import Place, is_null

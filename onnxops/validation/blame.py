@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .. import dtypes
-from ..comparison import Tolerance, compare, compare_outputs
+from ..core import dtypes
+from ..core.graph import Value
 from ..errors import NodeError, printable
-from ..graph import Value
+from .comparison import Tolerance, compare, compare_outputs
 from .pieces import Cutter, Piece, Values
 
 Labels = tuple[str, ...]

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from .. import dtypes
+from ..core import dtypes
+from ..core.graph import Graph, Node, Value
 from ..errors import NodeError
-from ..graph import Graph, Node, Value
 from .blame import Finding
 from .pieces import Cutter, Values
 

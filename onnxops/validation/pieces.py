@@ -7,11 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
+from ..core.graph import Definition, Graph, Node, Value, ValueInfo
+from ..core.widen import widen
 from ..engine.engine import Engine
 from ..engine.plan import Code
-from ..graph import Definition, Graph, Node, Value, ValueInfo
 from ..model import Model
-from ..widen import widen
 
 Values = Mapping[str, Value]
 

@@ -12,10 +12,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from ..core.graph import Value
+from ..core.parse.order import defined_names
 from ..errors import InputError, printable
-from ..graph import Value
-from ..parse.order import defined_names
-from ..source import Source
+from ..system.source import Source
 from .blame import Case
 from .pieces import Values
 

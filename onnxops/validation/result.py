@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..comparison import Difference
 from ..errors import InputError
+from .comparison import Difference
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Turns a NodeArg's type into numpy's or torch's."""
 from typing import Any
 
-from onnxops.dtypes import BY_NAME  # absolute, as this module is also imported under onnxruntime's name
+from onnxops.core.dtypes import BY_NAME  # absolute, as this module is also imported under onnxruntime's name
 from onnxops.ort.errors import InvalidArgument
 from onnxops.ort.values import tensor_type
 

@@ -1,0 +1,1 @@
+"""From traced steps to machine code on the CPU, and running that."""

@@ -1,0 +1,146 @@
+"""Products and convolutions of 8-bit values. The kernel gives int32 sums, and all scaling becomes its epilogue."""
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ....core.dtypes import FLOAT32
+from ....ops.lib.window import Axis, Window, conv_window
+from ....ops.quantize import by_row
+from ...trace.steps import RESULT, Expr, Output, row_stride
+from ...trace.symbols import Dim, product, same
+from ...trace.tracer import Tracer, lowers
+from ...trace.views import View
+from ..native import Unit
+from .quantize import INT8, INT32, UINT8, saturated
+from .windows import dims, has_image_rank, windows
+
+BYTES = (INT8, UINT8)
+MAX_DEPTH = 1 << 19  # a tile of windows must fit the scratch
+EXACT_DEPTH = 2**24 // 255**2  # float32 adds this many products of bytes without rounding
+
+
+def dot_defines(t: Tracer) -> dict[str, int]:
+    """For dot.h."""
+    return {"DOT": int(t.target.name in ("avx512-vnni", "neon-dot")), "SIGNED_DOT": int(t.target.name == "neon-dot")}
+
+
+def _fits(t: Tracer, x: View, w: View, x_zero: View, w_zero: View, filters: Dim) -> bool:
+    """Whether the kernel takes these operands."""
+    if x.dtype not in BYTES or w.dtype not in BYTES or (x_zero.dtype, w_zero.dtype) != (x.dtype, w.dtype):
+        return False
+    return bool(t.key(w) and t.key(w_zero) and same(x_zero.size, 1) and w_zero.size in (1, filters)
+                and 0 < w.size <= MAX_DEPTH * filters)
+
+
+def _image(t: Tracer, x: View, window: Window, zero: View) -> list[Any]:
+    """C's `Image`, for an `x` whose channels are last."""
+    x = x if x.unit(-1) else t.copy(x)
+    return [windows(x, window), x, x.dtype == INT8, zero]
+
+
+def _places(x: View, window: Window) -> tuple[Dim, ...]:
+    return (x.shape[0], *(axis.output for axis in window))
+
+
+def _sums(t: Tracer, shape: Sequence[Dim]) -> Output:
+    return Output(t.new(shape, INT32), staged=True, epilogue=Expr("bits_of({0})", INT32, (RESULT,)))
+
+
+def _product(t: Tracer, x: View, x_zero: View, w: View, w_zero: View, window: Window = ()) -> View:
+    """`x` has its channels last, and `w` is [group, filter, depth]. With no `window`, `x` is a stack of rows."""
+    groups, filters, depth = w.shape
+    if window:
+        image, places = _image(t, x, window, x_zero), _places(x, window)
+    else:
+        x, rows = x if row_stride(x) is not None else t.copy(x), product(x.shape[:-1])
+        matrix = replace(x, shape=(1, rows, x.shape[-1]), strides=(0, row_stride(x), 1))
+        image, places = _image(t, matrix, (Axis(1, 1, 1, 0, 0, dims(matrix)[1]),), x_zero), x.shape[:-1]
+    out, dot = _sums(t, (*places, groups * filters)), dot_defines(t)
+    packed = t.PackIntegers(w, w_zero, domain="onnxops", outputs=4, panel=t.target.panel, lanes=t.target.lanes,
+                            dot=dot["DOT"])
+    t.call(Unit.of("integer", **dot), "integer_product",
+           dict(image=image, is_matrix=not window, groups=groups, channels=x.shape[-1] // groups, filters=filters,
+                packed=packed, out=out), flops=2 * out.view.size * depth)
+    return out.view
+
+
+def _depthwise(t: Tracer, x: View, x_zero: View, w: View, w_zero: View, window: Window) -> View:
+    out, packed = _sums(t, (*_places(x, window), w.shape[0])), t.PackDepthwiseIntegers(w, w_zero, domain="onnxops")
+    t.call(Unit("integer_depthwise"), "integer_depthwise",
+           dict(image=_image(t, x, window, x_zero), channels=w.shape[0], weights=packed, out=out),
+           flops=2 * out.view.size * w.shape[2])
+    return out.view
+
+
+def _centered(t: Tracer, a: View, b: View, a_zero: View, b_zero: View) -> list[View]:
+    """Two run-time operands are multiplied in floats, as packing one on each call would cost more than it saves."""
+    return [t.Sub(t.Cast(x, to=1), t.Cast(zero, to=1)) for x, zero in ((a, by_row(a_zero)), (b, b_zero))]
+
+
+def _has_weights(t: Tracer, a: View, b: View, a_zero: View, b_zero: View) -> bool:
+    return (a.ndim > 0 and b.ndim == 2 and b_zero.ndim < 2 and a_zero.ndim < 2 and a.shape[-1] == b.shape[0]
+            and _fits(t, a, b, a_zero, b_zero, b.shape[1]))
+
+
+@lowers("MatMulInteger")
+def matmul_integer(t: Tracer, a: View, b: View, a_zero: View | None = None, b_zero: View | None = None) -> Any:
+    a_zero, b_zero = a_zero or t.literal(0, a.dtype), b_zero or t.literal(0, b.dtype)
+    if _has_weights(t, a, b, a_zero, b_zero):
+        return _product(t, a, a_zero, t.Unsqueeze(t.Transpose(b), [0]), b_zero)
+    if a.dtype not in BYTES or b.dtype not in BYTES or not a.ndim or a.shape[-1] > 15 * EXACT_DEPTH:
+        return NotImplemented
+    a, b = _centered(t, a, b, a_zero, b_zero)
+    if a.shape[-1] <= EXACT_DEPTH:
+        return t.elementwise("{0}", INT32, t.MatMul(a, b))
+    high = t.Floor(t.Mul(b, np.float32(1 / 16)))  # halves of a byte keep longer sums exact
+    low = t.Sub(b, t.Mul(high, np.float32(16)))
+    return t.elementwise("16 * (i32){0} + (i32){1}", INT32, t.MatMul(a, high), t.MatMul(a, low))
+
+
+def _requantized(t: Tracer, sums: View, x_scale: View, w_scale: View, y_scale: View, y_zero: View) -> View:
+    x_scale, w_scale, y_scale = (t.Cast(scale, to=1) for scale in (x_scale, w_scale, y_scale))
+    steps = t.elementwise("(float){0} * {1}", FLOAT32, sums, t.Div(t.Mul(x_scale, w_scale), y_scale))
+    return saturated(t, steps, y_zero)
+
+
+@lowers("QLinearMatMul")
+def qlinear_matmul(t: Tracer, a: View, a_scale: View, a_zero: View, b: View, b_scale: View, b_zero: View, y_scale: View,
+                   y_zero: View) -> Any:
+    if any(x.dtype not in BYTES for x in (a, b, y_zero)) or min(a.ndim, b.ndim) < 2:
+        return NotImplemented
+    if not all(same(x.size, 1) and x.ndim < 2 for x in (a_scale, y_scale, y_zero)):
+        return NotImplemented
+    sums = t.MatMulInteger(a, b, a_zero, b_zero)
+    return _requantized(t, sums, a_scale, b_scale, y_scale, y_zero)
+
+
+@lowers("ConvInteger")
+def conv_integer(t: Tracer, x: View, w: View, x_zero: View | None = None, w_zero: View | None = None, *, group: int = 1,
+                 **attrs: Any) -> Any:
+    x_zero, w_zero = x_zero or t.literal(0, x.dtype), w_zero or t.literal(0, w.dtype)
+    window = conv_window(dims(x), dims(w), group=group, **attrs)
+    if not has_image_rank(x) or not _fits(t, x, w, x_zero, w_zero, w.shape[0]):
+        return NotImplemented
+    x, taps = x.move(1, -1), product(w.shape[2:])
+    w = t.Reshape(t.Transpose(w, perm=[0, *range(2, w.ndim), 1]), [group, -1, taps * w.shape[1]])
+    if w.shape[1:] == (1, taps) and group >= t.target.lanes and taps <= EXACT_DEPTH and w.size <= MAX_DEPTH:
+        return _depthwise(t, x, x_zero, w, w_zero, window).move(-1, 1)
+    pointwise = all(axis.kernel == axis.stride == 1 and same(axis.before, 0) and same(axis.after, 0) for axis in window)
+    return _product(t, x, x_zero, w, w_zero, () if pointwise else window).move(-1, 1)
+
+
+@lowers("QLinearConv")
+def qlinear_conv(t: Tracer, x: View, x_scale: View, x_zero: View, w: View, w_scale: View, w_zero: View, y_scale: View,
+                 y_zero: View, bias: View | None = None, **attrs: Any) -> Any:
+    if y_zero.dtype not in BYTES or not all(same(part.size, 1) for part in (x_scale, y_scale, y_zero)):
+        return NotImplemented
+    if (sums := conv_integer(t, x, w, x_zero, w_zero, **attrs)) is NotImplemented:
+        return sums
+    channels = [-1] + [1] * (x.ndim - 2)
+    sums = sums if bias is None else t.Add(sums, t.Reshape(bias, channels))
+    return _requantized(t, sums, t.Reshape(x_scale, []), t.Reshape(w_scale, channels), t.Reshape(y_scale, []),
+                        y_zero.reshape(()))

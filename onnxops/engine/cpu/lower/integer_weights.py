@@ -1,0 +1,84 @@
+"""Packs 8-bit weights for integer.c.
+
+Weights less their zero point may not fit a byte, and sums of them may not fit the 16 bits that most CPUs add bytes in.
+So they are clipped until they do, and the few steps that lose something are repeated with what they lost. The result
+is exact for any weights, and fastest for the usual ones, which are mostly small.
+"""
+from __future__ import annotations
+
+import numpy as np
+
+from ....core.registry import host_op
+from ...constants import aligned_empty
+
+ROOM = 128  # 255 times this fits an int16, on either side of zero
+RUNS = (1, 2, 3, 4, 5, 6, 8)  # how many steps may share a 16-bit sum
+EXTRA_COST = 2.8  # of an extra step, in widenings of a sum
+SAMPLE = 1 << 15  # weights that the run is chosen on
+
+
+def _clipped(steps: np.ndarray, run: int) -> np.ndarray:
+    """As much of [panel, step, 2, lane] as fits. Each lane adds its two products, for `run` steps; 0 sets no limit."""
+    kept = steps.clip(-128, 127)
+    for start in range(run):
+        if not start:
+            above, below = (np.full(kept[:, ::run, 0].shape, room, np.int16) for room in (ROOM, -ROOM))
+        for half in range(2):
+            part = kept[:, start::run, half]
+            high, low = above[:, :part.shape[1]], below[:, :part.shape[1]]
+            np.maximum(np.minimum(part, high, out=part), low, out=part)
+            high -= np.maximum(part, 0)
+            low -= np.minimum(part, 0)
+    return kept
+
+
+def _overflows(steps: np.ndarray, kept: np.ndarray, lanes: int) -> np.ndarray:
+    """For each [panel, step, vector], whether any of its weights was clipped."""
+    return (steps != kept).any(2).reshape(*steps.shape[:2], -1, 2 * lanes).any(3)  # type: ignore[no-any-return]
+
+
+def _best_run(steps: np.ndarray, lanes: int) -> int:
+    sample = steps[::-(-steps.size // SAMPLE)]
+    return min(RUNS, key=lambda run: 1 / run + EXTRA_COST * _overflows(sample, _clipped(sample, run), lanes).mean())
+
+
+def _words(steps: np.ndarray) -> np.ndarray:
+    """[..., 2, lane] as a column's four bytes in each int32."""
+    packed = aligned_empty((*steps.shape[:-2], steps.shape[-1], 2), np.int8)
+    packed[..., 0], packed[..., 1] = steps[..., 0, :], steps[..., 1, :]
+    return packed.reshape(*steps.shape[:-2], 2 * steps.shape[-1]).view(np.int32)
+
+
+@host_op("PackIntegers", domain="onnxops")
+def pack_integers(w: np.ndarray, zero: np.ndarray, *, panel: int, lanes: int, dot: int) -> tuple[np.ndarray, ...]:
+    """`w` is [group, filter, depth]. Returns `weights`, `totals`, `index` and `extras`, as integer.c names them."""
+    groups, filters, depth = w.shape
+    centered = np.zeros((groups, filters + -filters % panel, depth + -depth % 4), np.int16)
+    zero = np.broadcast_to(zero.ravel(), groups * filters).reshape(groups, filters, 1)
+    np.subtract(w, zero, out=centered[:, :filters, :depth], dtype=np.int16)
+    steps = centered.reshape(-1, panel, centered.shape[2] // 4, 2, 2).transpose(0, 2, 4, 1, 3)
+    steps = steps.reshape(*steps.shape[:3], 2 * panel)
+    run = 0 if dot else _best_run(steps, lanes)
+    kept = _clipped(steps, run)
+    places = np.argwhere(_overflows(steps, kept, lanes))
+    chosen = (places[:, 0], places[:, 1], slice(None), places[:, 2])
+    lost = np.subtract(*(part.reshape(*part.shape[:3], -1, 2 * lanes)[chosen] for part in (steps, kept)))
+    found = [np.empty((0, 3 + lanes), np.int32)]
+    while len(lost):
+        part = _clipped(lost[None], 0 if dot else 1)[0]
+        found.append(np.hstack([places.astype(np.int32), _words(part)]))
+        more = (lost != part).any((1, 2))
+        places, lost = places[more], (lost - part)[more]
+    extras = np.concatenate(found)
+    extras = extras[np.argsort(extras[:, 0], kind="stable")]
+    index = np.array([run or steps.shape[1], *np.searchsorted(extras[:, 0], np.arange(len(steps) + 1))], np.int32)
+    return _words(kept), centered.sum(2, np.int32), index, extras[:, 1:].copy()
+
+
+@host_op("PackDepthwiseIntegers", domain="onnxops")
+def pack_depthwise(w: np.ndarray, zero: np.ndarray) -> np.ndarray:
+    """[channel, 1, tap] less its zero point, as floats in [1 + tap, channel]. The first row sums the others."""
+    centered = w[:, 0].T.astype(np.float32) - zero.ravel()
+    packed = aligned_empty((1 + len(centered), len(w)), np.float32)
+    packed[0], packed[1:] = centered.sum(0), centered
+    return packed

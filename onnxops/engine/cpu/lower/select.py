@@ -1,0 +1,103 @@
+"""Scatter, TopK and NonMaxSuppression."""
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ....core.consts import Const
+from ....core.dtypes import FLOAT32, INT64, is_float
+from ....core.graph import Graph, ValueInfo
+from ....ops.index import elements_axis
+from ....ops.lib.common import axis_of
+from ...trace.steps import Expr, load
+from ...trace.symbols import Dim, product
+from ...trace.tracer import Tracer, lowers
+from ...trace.views import View
+from ..codegen import c_type
+from ..native import Unit
+from .index import offset_along, tuple_offset
+from .reduce import COMBINE
+
+_REDUCTIONS = {"none": "(b)", "add": COMBINE["sum"], "mul": COMBINE["product"], "max": COMBINE["max"],
+               "min": COMBINE["min"]}
+MAX_BOXES = 1 << 17  # each takes 28 bytes of scratch
+
+
+def _covers(x: View, indices: View, updates: View, reduction: str) -> bool:
+    return indices.dtype.kind == "i" and updates.dtype == x.dtype and reduction in _REDUCTIONS and (
+        x.dtype.kind != "b" or reduction == "none")
+
+
+def _scatter(t: Tracer, y: View, offset: Expr, updates: View, width: Dim, reduction: str) -> View:
+    offsets = t.map(offset, t.new(offset.views()[0].shape, INT64))
+    t.call(Unit.of("select", T=c_type(y.dtype), **{"COMBINE(a, b)": _REDUCTIONS[reduction]}), "scatter",
+           dict(count=offsets.size, width=width, offsets=offsets, updates=t.dense(updates), y=y), [y], updates.size)
+    return y
+
+
+@lowers("Scatter", "ScatterElements")
+def scatter_elements(t: Tracer, x: View, indices: View, updates: View, *, axis: int = 0,
+                     reduction: str = "none") -> Any:
+    axis = elements_axis(x, indices, axis)
+    if not _covers(x, indices, updates, reduction) or updates.shape != indices.shape:
+        return NotImplemented
+    y = t.copy(x)
+    others = replace(t.positions(indices.shape), strides=tuple(0 if a == axis else s for a, s in enumerate(y.strides)))
+    offset = Expr("{0} + {1}", INT64, (offset_along(t, y, axis, indices), load(others)))
+    return _scatter(t, y, offset, updates, 1, reduction)
+
+
+@lowers("ScatterND")
+def scatter_nd(t: Tracer, x: View, indices: View, updates: View, *, reduction: str = "none") -> Any:
+    depth = int(indices.shape[-1]) if indices.ndim else 0
+    if not _covers(x, indices, updates, reduction) or not 0 < depth <= x.ndim \
+            or updates.shape != (*indices.shape[:-1], *x.shape[depth:]):
+        return NotImplemented
+    y = t.copy(x)
+    offset = tuple_offset(t, y, 0, indices, indices.shape[:-1])
+    return _scatter(t, y, offset, updates, product(x.shape[depth:]), reduction)
+
+
+@lowers("TopK")
+def top_k(t: Tracer, x: View, k: Const[int], *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
+    axis = axis_of(axis, x.ndim)
+    if not 0 <= k <= x.shape[axis]:
+        raise ValueError(f"k is {k}, and axis {axis} has {x.shape[axis]} elements")
+    key = "rank_of({0})" if is_float(x.dtype) else "{0} ^ 1ull << 63" if x.dtype.name == "uint64" else "(i64){0}"
+    rows = x.move(axis, -1)
+    keys = t.map(Expr(key if largest else f"~({key})", INT64, (load(rows),)), t.new(rows.shape, INT64))
+    indices = t.new((*rows.shape[:-1], k), INT64)
+    t.call(Unit("select"), "top_k", dict(rows=product(rows.shape[:-1]), n=rows.shape[-1], k=k, keys=keys,
+                                         indices=indices), [indices], flops=x.size)
+    indices = indices.move(-1, axis)
+    return t.GatherElements(x, indices, axis=axis), indices
+
+
+@lowers("NonMaxSuppression", since=10)
+def non_max_suppression(t: Tracer, *inputs: View, **attrs: Any) -> Graph:
+    """A kernel picks the boxes, and the host lists them, since their number is a shape."""
+    *picks, rows = (f"{t.node.outputs[0]}\0{step}" for step in range(3))
+    step = replace(t.node, domain="onnxops", name=t.node.label)
+    return Graph((replace(step, op="PickBoxes", outputs=tuple(picks)),
+                  replace(step, op="ListPicks", inputs=tuple(picks), outputs=(rows,), attrs={})),
+                 (), (ValueInfo(rows),))
+
+
+@lowers("PickBoxes", domain="onnxops")
+def pick_boxes(t: Tracer, boxes: View, scores: View, limit: View | None = None, overlap: View | None = None,
+               floor: View | None = None, *, center_point_box: int = 0) -> Any:
+    typed = zip((boxes, scores, limit, overlap, floor), (FLOAT32, FLOAT32, INT64, FLOAT32, FLOAT32))
+    if any(x and x.dtype != dtype for x, dtype in typed) or any(x and x.size != 1 for x in (limit, overlap, floor)):
+        return NotImplemented
+    if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4) or scores.shape[2] > MAX_BOXES \
+            or center_point_box not in (0, 1):
+        return NotImplemented
+    picks, picked = t.new(scores.shape, np.dtype(np.int32)), t.new(scores.shape[:2], INT64)
+    t.call(Unit("suppress"), "suppress", dict(
+        sizes=list(scores.shape), centered=center_point_box, boxes=t.dense(boxes), scores=t.dense(scores),
+        overlap=t.dense(overlap or t.literal(np.float32(0))), floor=floor and t.dense(floor),
+        most=t.dense(limit or t.literal(0)), picks=picks, picked=picked), [picks, picked], scores.size,
+        {1: "iou_threshold must lie in [0, 1]"})
+    return picks, picked

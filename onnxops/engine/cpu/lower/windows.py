@@ -1,0 +1,69 @@
+"""What convolutions and pools share. They work on channels-last images, which to other ops is a matter of strides."""
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ....ops.lib.window import Axis, Window
+from ...trace.steps import load
+from ...trace.symbols import Dim, hint, largest, same
+from ...trace.tracer import NeedsHost, Tracer
+from ...trace.views import View
+
+SPATIAL_RANK = 3  # as in window.h
+MAX_SHIFTS = 49  # terms of one expression
+MAX_REACH = 1 << 31  # of a window's attributes, so that C's arithmetic on them cannot overflow
+
+
+def has_image_rank(x: View) -> bool:
+    return 3 <= x.ndim <= SPATIAL_RANK + 2
+
+
+def dims(x: View) -> Any:
+    """Its shape, for ops/window.py, whose arithmetic works on Syms as on ints."""
+    return x.shape
+
+
+def windows(x: View, window: Window) -> list[Any]:
+    """C's `Windows`, over a channels-last `x`."""
+    if any(abs(hint(value)) >= MAX_REACH for axis in window for value in (axis.span, axis.stride, axis.before)):
+        raise NeedsHost
+    axes = [[size, step, axis.kernel, axis.stride, axis.dilation, axis.before, axis.output]
+            for size, step, axis in zip(x.shape[1:], x.strides[1:], window)]
+    return [x.shape[0], x.strides[0], [[1, 0, 1, 1, 1, 0, 1]] * (SPATIAL_RANK - len(window)), axes]
+
+
+def padded(t: Tracer, x: View, pads: dict[int, tuple[Dim, Dim]], fill: float) -> View:
+    """A row-major float32 copy, with so many elements before and after each of the axes in `pads`."""
+    inner = out = t.new([size + sum(pads.get(axis, ())) for axis, size in enumerate(x.shape)], x.dtype)
+    for axis, (before, after) in pads.items():
+        for edge in (inner.narrow(axis, 0, before), inner.narrow(axis, before + x.shape[axis], after)):
+            if not same(edge.size, 0):
+                t.map(load(t.literal(np.float32(fill)).expand(edge.shape)), edge)
+        inner = inner.narrow(axis, before, x.shape[axis])
+    t.map(load(x), inner)
+    return out
+
+
+def is_narrow(t: Tracer, channels: Dim, window: Window) -> bool:
+    """Whether the channels fill so little of a vector that `shifts` is the better way."""
+    return hint(channels) <= t.target.lanes // 2 and all(
+        0 <= hint(axis.before) <= axis.span <= MAX_SHIFTS and 0 <= hint(axis.after) <= axis.span for axis in window)
+
+
+def shifts(t: Tracer, x: View, axes: dict[int, Axis], fill: float) -> list[View]:
+    """What each tap reads, in row-major order. Element-wise work on these has its vectors along the last axis."""
+    pads = {at: (largest(axis.before, 0),
+                 largest((axis.output - 1) * axis.stride + axis.span - axis.before - x.shape[at], 0))
+            for at, axis in axes.items()}
+    views = [x if x.unit(-1) and all(same(sum(pair), 0) for pair in pads.values()) else padded(t, x, pads, fill)]
+    for at, axis in axes.items():
+        views = [view.narrow(at, pads[at][0] - axis.before + tap * axis.dilation, axis.output, axis.stride)
+                 for view in views for tap in range(axis.kernel)]
+    return views
+
+
+def new_image(t: Tracer, x: View, window: Window, channels: Any) -> View:
+    """A channels-last result with a pixel for each window."""
+    return t.new((x.shape[0], *(axis.output for axis in window), channels), x.dtype)

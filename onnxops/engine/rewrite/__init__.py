@@ -1,0 +1,31 @@
+"""Rewrites, Graph -> Graph, that leave the engine fewer and larger ops. Every output keeps its name and value."""
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from ...core.graph import Graph
+from ...core.registry import Operators
+from ..constants import Constants
+from . import convolution, gelu, normalize, quantized, softmax
+from .clean import drop_dead, simplify
+from .facts import Facts
+from .pattern import rewrite
+
+RULES = (*normalize.RULES, *softmax.RULES, *gelu.RULES, *convolution.RULES, *quantized.RULES)
+
+
+@dataclass(frozen=True)
+class Fused:
+    graph: Graph
+    fusions: Counter[str]
+    baked: frozenset[str]  # the keys of the constants whose values the rewrites relied on
+
+
+def fuse(graph: Graph, constants: Constants, operators: Operators) -> Fused:
+    """`graph` must be bound to `operators`. Its inputs are not constants, even those that are initializers."""
+    if any(node.op == "Gradient" for node in graph.all_nodes()):  # it names inner values in its attributes
+        return Fused(graph, Counter(), frozenset())
+    facts = Facts(graph, constants, operators)
+    graph, fusions = rewrite(drop_dead(simplify(graph, facts)), RULES, facts)
+    return Fused(drop_dead(graph) if fusions else graph, fusions, frozenset(facts.baked))

@@ -1,0 +1,169 @@
+"""A tensor during tracing: strides over a buffer. Most shape ops only make another view, and cost nothing."""
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...core.dtypes import INT64
+from .symbols import Dim, all_same, ceil_div, hint, known_equal, product, same
+
+
+@dataclass(eq=False)
+class Buffer:
+    dtype: np.dtype  # as stored: a half-precision value may be kept in float32
+    size: Dim
+    input: str | None = None  # the value that the caller holds it for
+    constant: str | None = None  # its key among the constants
+    copy_of: View | None = None  # what it was filled from, if only so that a reshape was possible
+
+
+POSITIONS = Buffer(INT64, -1)  # takes no memory: each element is its own position
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    buffer: Buffer
+    dtype: np.dtype
+    shape: tuple[Dim, ...]
+    strides: tuple[Dim, ...]
+    offset: Dim
+    copy: Callable[[View], View]  # emits a copy in row-major order
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def axes(self) -> list[int]:
+        """Those that can have more than one element."""
+        return [axis for axis, size in enumerate(self.shape) if not same(size, 1)]
+
+    @property
+    def contiguous(self) -> bool:
+        return self.dense_order() == self.axes
+
+    @property
+    def whole(self) -> bool:
+        """Whether it holds each element of its buffer once."""
+        return same(self.offset, 0) and known_equal(self.size, self.buffer.size) and self.dense_order() is not None
+
+    def dense_order(self) -> list[int] | None:
+        """Its `axes` from the outermost in memory, or None if it has gaps or repeats."""
+        order: list[int] = []
+        left, step = self.axes, product(())
+        while left:
+            axis = next((a for a in reversed(left) if same(self.strides[a], step)), None)
+            if axis is None:
+                return None
+            left.remove(axis)
+            order.insert(0, axis)
+            step = step * self.shape[axis]
+        return order
+
+    def memory_order(self) -> list[int]:
+        """All axes, roughly from the outermost in memory. Those that do not move keep their places."""
+        moving = [axis for axis in self.axes if not same(self.strides[axis], 0)]
+        ranked = iter(sorted(moving, key=lambda axis: -_typical(self.strides[axis])))
+        return [next(ranked) if axis in moving else axis for axis in range(self.ndim)]
+
+    def unit(self, axis: int) -> bool:
+        """Whether elements along `axis` are adjacent."""
+        return same(self.strides[axis], 1) or same(self.shape[axis], 1)
+
+    def same_as(self, other: View) -> bool:
+        return (self.buffer is other.buffer and same(self.offset, other.offset) and all_same(self.shape, other.shape)
+                and all(same(self.strides[axis], other.strides[axis]) for axis in self.axes))
+
+    def permute(self, order: Sequence[int]) -> View:
+        return replace(self, shape=tuple(self.shape[a] for a in order), strides=tuple(self.strides[a] for a in order))
+
+    def move(self, axis: int, to: int) -> View:
+        order = list(range(self.ndim))
+        order.insert(to % self.ndim, order.pop(axis))
+        return self.permute(order)
+
+    def expand(self, shape: Sequence[Dim]) -> View:
+        """Broadcasts to `shape`, which the caller has checked."""
+        extra = len(shape) - self.ndim
+        kept = [0 if same(old, 1) or old != new else stride
+                for old, new, stride in zip(self.shape, shape[extra:], self.strides)]
+        return replace(self, shape=tuple(shape), strides=(0,) * extra + tuple(kept))
+
+    def narrow(self, axis: int, start: Dim, size: Dim, step: Dim = 1) -> View:
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = size, strides[axis] * step
+        return replace(self, shape=tuple(shape), strides=tuple(strides),
+                       offset=self.offset + start * self.strides[axis])
+
+    def __getitem__(self, pieces: tuple[slice, ...]) -> View:
+        """Slices whose bounds are already in range and count from the front."""
+        view = self
+        for axis, piece in enumerate(pieces):
+            if piece.start is not None:
+                step = 1 if piece.step is None else piece.step
+                span = (-1 if piece.stop is None else piece.stop) - piece.start
+                count = ceil_div(span, step) if step > 0 else ceil_div(-span, -step)
+                view = view.narrow(axis, piece.start, count, step)
+        return view
+
+    def runs(self) -> list[tuple[Dim, Dim]]:
+        """Its (size, stride) pairs, once the axes that continue each other are merged."""
+        merged: list[tuple[Dim, Dim]] = []
+        for axis in self.axes:
+            size, stride = self.shape[axis], self.strides[axis]
+            if merged and same(merged[-1][1], stride * size):
+                size = size * merged.pop()[0]
+            merged.append((size, stride))
+        return merged
+
+    def reshaped(self, shape: Sequence[Dim]) -> View | None:
+        """The same elements in `shape`, if strides can express that."""
+        runs = self.runs() or [(1, 1)]
+        strides: list[Dim] = []
+        taken: Dim = 1
+        for size in reversed(shape):
+            if len(runs) > 1 and same(taken, runs[-1][0]):
+                runs.pop()
+                taken = 1
+            strides.insert(0, runs[-1][1] * taken)
+            taken = taken * size
+        return replace(self, shape=tuple(shape), strides=tuple(strides)) if len(runs) == 1 else None
+
+    def reshape(self, shape: Sequence[Dim]) -> View:
+        view = self.reshaped(shape)
+        if view is None:
+            view = self.copy(self)
+            view.buffer.copy_of = self
+        return view.reshaped(shape) or view
+
+
+def row_major(shape: Sequence[Dim]) -> tuple[Dim, ...]:
+    return tuple(product(shape[axis + 1:]) for axis in range(len(shape)))
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def translate(view: View, source: View, target: View) -> View | None:
+    """`view` has the shape of `source`. Returns it with the shape of `target`, another view of that whole buffer,
+    so that elements which lay together in memory still correspond."""
+    old, new = source.dense_order(), target.dense_order()
+    assert old is not None and new is not None
+    old, new = (order + [a for a in range(v.ndim) if a not in order] for order, v in ((old, source), (new, target)))
+    result = view.permute(old).reshaped([target.shape[axis] for axis in new])
+    return result and result.permute(inverse(new))
+
+
+def _typical(stride: Dim) -> float:
+    """A stride's size for ranking, where a run-time dim that is 1 today still counts for more."""
+    if isinstance(stride, int):
+        return abs(stride)
+    return max(abs(hint(stride)), *(abs(factor) * 1.5 ** len(atoms) for atoms, factor in stride.terms.items())) \
+        + 0.01 * max(map(len, stride.terms))

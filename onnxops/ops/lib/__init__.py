@@ -1,0 +1,1 @@
+"""What the ops share. Nothing here registers one."""

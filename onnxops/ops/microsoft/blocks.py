@@ -1,0 +1,146 @@
+"""onnxruntime's ops on weights that are quantized in blocks.
+
+A byte may pack several elements: lowest bits first, but for MatMulBnb4.
+"""
+from __future__ import annotations
+
+import numpy as np
+from tinygrad import Tensor
+
+from ... import tiny
+from ...core import dtypes
+from ...core.graph import Value
+from ...core.registry import host_op, lacks, op
+from ..lib.common import axis_of, in_float32
+from ..lib.composite import Builder, cast, check_shape, composite, like, widen
+from .fused import DOMAIN, other_than
+
+# What each 4-bit code of bitsandbytes stands for, by `quant_type`: FP4, then NF4.
+_BNB4_LEVELS = np.array([
+    [sign * twelfths / 12 for sign in (1, -1) for twelfths in (0, 1 / 16, 8, 12, 4, 6, 2, 3)],
+    [-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0,
+     0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1]], np.float32)
+
+
+def _shifts(bits: int) -> np.ndarray:
+    if bits not in (2, 4, 8):
+        raise ValueError(f"bits must be 2, 4 or 8, got {bits}")
+    return np.arange(0, 8, bits, dtype=np.uint8)
+
+
+def _unpack_rows(packed: Tensor, rows: int, bits: int) -> Tensor:
+    fields = packed.reshape(rows, -1, 1) >> tiny.to_tensor(_shifts(bits), packed.device)
+    return (fields & (2**bits - 1)).flatten(1).float()
+
+
+lacks("MatMulNBits", DOMAIN, **other_than(weight_prepacked=[0]))
+
+
+@op("MatMulNBits", domain=DOMAIN)
+@in_float32
+def matmul_n_bits(x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | None = None, groups: Tensor | None = None,
+                  bias: Tensor | None = None, *, K: int, N: int, block_size: int, bits: int = 4,
+                  accuracy_level: int = 0, weight_prepacked: int = 0) -> Tensor:
+    """`accuracy_level` only permits rounding `x`, which this form never does."""
+    blocks = -(-K // max(block_size, 1))
+    sizes = x.shape[-1], weight.numel() * len(_shifts(bits)), scales.numel()
+    if sizes != (K, N * blocks * block_size, N * blocks):
+        raise ValueError(f"the shapes do not fit K={K} and N={N} in blocks of {block_size} with {bits} bits")
+    if zeros is not None:
+        each = blocks if zeros.is_floating_point() else -(-blocks * bits // 8)
+        check_shape("zero_points", zeros.flatten(), [N * each])
+    check_shape("g_idx", groups, [K], [blocks * block_size])
+    check_shape("bias", bias, [N])
+
+    def spread(values: Tensor) -> Tensor:
+        if groups is None:
+            return values.reshape(N, blocks).repeat_interleave(block_size, dim=1)[:, :K]
+        return values.reshape(N, blocks)[:, groups[:K]]
+
+    if zeros is not None and not zeros.is_floating_point():
+        zeros = _unpack_rows(zeros, N, bits)[:, :blocks]
+    centered = _unpack_rows(weight, N, bits)[:, :K] - (2 ** (bits - 1) if zeros is None else spread(zeros))
+    y = x @ (centered * spread(scales)).contiguous().T  # or it would be unpacked anew for each row of x
+    return y if bias is None else y + bias
+
+
+@host_op("BlockCodes", domain="onnxops")
+def block_codes(values: np.ndarray, *, bits: int, multiple: int) -> np.ndarray:
+    """The columns of an integer matrix as the packed, unsigned rows that MatMulNBits takes, padded to `multiple`."""
+    offset = 0 if values.dtype.name.startswith("u") else 2 ** (bits - 1)
+    codes = np.pad(values.astype(np.uint8) if not offset else values.astype(np.int8).view(np.uint8) + np.uint8(offset),
+                   [(0, -len(values) % multiple), (0, 0)])
+    packed = np.bitwise_or.reduce(codes.reshape(-1, 8 // bits, codes.shape[1]) << _shifts(bits)[:, None], axis=1)
+    return np.ascontiguousarray(packed.T)
+
+
+lacks("MatMulBnb4", DOMAIN, **other_than(quant_type=[0, 1]))
+
+
+@composite("MatMulBnb4", domain=DOMAIN)
+def matmul_bnb4(b: Builder, x: Value, codes: Value, scales: Value, *, K: int, N: int, block_size: int, quant_type: int,
+                transB: int = 1, training_mode: int = 0) -> Value:
+    """The blocks run through the flattened [N, K] weight. Compiled, it folds into a matrix of floats."""
+    if min(K, N, block_size) < 1:
+        raise ValueError("K, N and block_size must be positive")
+    blocks, count = -(-N * K // block_size), -(-N * K // 2)
+    codes, scales = b.Reshape(codes, [-1]), b.Reshape(scales, [-1])
+    check_shape("B", codes, [count])
+    check_shape("absmax", scales, [blocks])
+    pairs = _BNB4_LEVELS[quant_type][np.stack(np.divmod(np.arange(256), 16), axis=1)]
+    levels = b.Reshape(b.Gather(pairs, cast(b, codes, np.dtype(np.int32))), [-1])
+    if spare := blocks * block_size - 2 * count:
+        levels = b.Pad(levels, [0, spare])
+    values = b.Mul(b.Reshape(levels, [blocks, block_size]), b.Unsqueeze(widen(b, scales), [1]))
+    weight = cast(b, b.Reshape(b.Slice(b.Reshape(values, [-1]), [0], [N * K]), [N, K]), b.dtype(x))
+    return b.MatMul(x, b.Transpose(weight) if transB else weight)
+
+
+def _as_floats(b: Builder, x: Value, bits: int) -> Value:
+    if bits == 8:
+        return cast(b, x, dtypes.FLOAT32)
+    fields = (np.arange(256)[:, None] >> _shifts(bits)) & (2**bits - 1)
+    unpacked = b.Gather(fields.astype(np.float32), cast(b, x, dtypes.INT64))
+    return b.Reshape(unpacked, [*x.shape[:-1], x.shape[-1] * fields.shape[1]], allowzero=1)
+
+
+def _check_blocks(b: Builder, table: Value, scales: Value, zeros: Value, blocked: int, block_size: int,
+                  per_byte: int) -> None:
+    sizes = [*table.shape[:-1], table.shape[-1] * per_byte]
+    sizes[blocked] = (sizes[blocked] + block_size - 1) // block_size if block_size else 1
+    if dtypes.is_float(b.dtype(table)):  # one scale may then serve a whole axis that is not in blocks
+        sizes = [1 if axis != blocked and scales.shape[axis] == 1 else size for axis, size in enumerate(sizes)]
+    check_shape("scales", scales, sizes)
+    check_shape("zero_points", zeros, [*scales.shape[:-1], (scales.shape[-1] + per_byte - 1) // per_byte])
+
+
+@composite("GatherBlockQuantized", domain=DOMAIN)
+def gather_block_quantized(b: Builder, table: Value, indices: Value, scales: Value, zeros: Value = None, *,
+                           bits: int = 4, block_size: int = 128, gather_axis: int = 0, quantize_axis: int = 1) -> Value:
+    """An index out of range gives zeros, as its schema says."""
+    axis, blocked = axis_of(gather_axis, table.ndim), axis_of(quantize_axis, table.ndim)
+    default_zero = 2 ** (bits - 1)
+    if b.dtype(table) != np.uint8:  # the narrow types hold one element each, and are widened to one that kernels read
+        native = dtypes.FLOAT16 if dtypes.is_float(b.dtype(table)) else np.dtype(np.int8)
+        table, zeros, bits, default_zero = cast(b, table, native), cast(b, zeros, native), 8, 0
+    elif bits != 8 and axis in (blocked, table.ndim - 1):
+        raise ValueError("cannot gather along an axis that is packed or quantized")
+    _check_blocks(b, table, scales, zeros, blocked, block_size, 8 // bits)
+    count, indices = table.shape[axis], cast(b, indices, dtypes.INT64)
+    indices = b.Where(b.Less(indices, 0), b.Add(indices, count), indices)
+    valid = b.And(b.GreaterOrEqual(indices, 0), b.Less(indices, count))
+    indices = b.Where(valid, indices, 0)
+    values = _as_floats(b, b.Gather(table, indices, axis=axis), bits)
+
+    def for_each_value(per_block: Value, packing: int) -> Value:
+        if axis == blocked:
+            return _as_floats(b, b.Gather(per_block, b.Div(indices, block_size or count), axis=axis), packing)
+        chosen = b.Gather(per_block, b.Mul(indices, int(per_block.shape[axis] != 1)), axis=axis)
+        moved = blocked if blocked < axis else blocked + indices.ndim - 1
+        size = values.shape[moved]
+        return b.Gather(_as_floats(b, chosen, packing), b.Div(b.Range(0, size, 1), block_size or size), axis=moved)
+
+    centered = b.Sub(values, like(b, default_zero, values) if zeros is None else for_each_value(zeros, bits))
+    y = b.Mul(centered, for_each_value(scales, 8))
+    valid = b.Reshape(valid, [*valid.shape, *[1] * (table.ndim - 1 - axis)], allowzero=1)
+    return cast(b, b.Where(valid, y, like(b, 0, y)), b.dtype(scales))

@@ -1,0 +1,97 @@
+"""onnxruntime's own spellings of standard ops, most of them older than the standard's, and two from numpy."""
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ...core.consts import Const
+from ...core.graph import Value
+from ...core.registry import host_op, lacks
+from ..lib.composite import Builder, cast, check_shape, composite
+from ..select import unique
+from ..shape import range_
+from .fused import DOMAIN, channels_first, fused_matmul, other_than
+
+lacks("CDist", DOMAIN, **other_than(metric=["sqeuclidean", "euclidean"]))
+
+
+@composite("TransposeMatMul", domain=DOMAIN)
+def transpose_matmul(b: Builder, left: Value, right: Value, *, alpha: float = 1.0, transA: int = 0,
+                     transB: int = 0) -> Value:
+    return fused_matmul(b, left, right, alpha=alpha, transA=transA, transB=transB)
+
+
+@composite("MatMulInteger16", domain=DOMAIN)
+def matmul_integer_16(b: Builder, left: Value, right: Value) -> Value:
+    wide = np.dtype(np.uint32 if b.dtype(left) == b.dtype(right) == np.uint16 else np.int32)
+    return b.MatMul(cast(b, left, wide), cast(b, right, wide))
+
+
+@composite("GridSample", domain=DOMAIN)
+def grid_sample(b: Builder, x: Value, grid: Value, *, mode: str = "bilinear", padding_mode: str = "zeros",
+                align_corners: int = 0) -> Value:
+    return b.GridSample(x, grid, mode=mode.removeprefix("bi"), padding_mode=padding_mode, align_corners=align_corners)
+
+
+@composite("Trilu", domain=DOMAIN)
+def trilu(b: Builder, x: Value, k: Value = None, *, upper: int = 1) -> Value:
+    return b.Trilu(x, k, upper=upper)
+
+
+@composite("GatherND", domain=DOMAIN)
+def gather_nd(b: Builder, x: Value, indices: Value) -> Value:
+    return b.GatherND(x, indices)
+
+
+@composite("ExpandDims", domain=DOMAIN)
+def expand_dims(b: Builder, x: Value, axis: Const[int]) -> Value:
+    return b.Unsqueeze(x, [axis])
+
+
+@composite("Pad", domain=DOMAIN)
+def pad(b: Builder, x: Value, pads: Const[list[int]], value: Value = None, *, mode: str = "constant") -> Value:
+    return b.Pad(x, pads, value, mode=mode)
+
+
+@composite("ConvTransposeWithDynamicPads", domain=DOMAIN)
+def conv_transpose(b: Builder, x: Value, weight: Value, pads: Const[list[int] | None] = None, bias: Value = None,
+                   **attrs: Any) -> Value:
+    return b.ConvTranspose(x, weight, bias, **attrs, **({"pads": [int(size) for size in pads]} if pads else {}))
+
+
+@composite("QLinearConv", domain=DOMAIN)
+def quantized_conv(b: Builder, x: Value, *operands: Value, channels_last: int = 0, **attrs: Any) -> Value:
+    return channels_first(b, lambda x: b.QLinearConv(x, *operands, **attrs), x, channels_last)
+
+
+@composite("NhwcMaxPool", domain=DOMAIN)
+def max_pool(b: Builder, x: Value, **attrs: Any) -> Value:
+    return channels_first(b, lambda x: b.MaxPool(x, **attrs), x, channels_last=1)
+
+
+@host_op("Range", domain=DOMAIN)
+def steps(start: Const[np.ndarray], limit: Const[np.ndarray], delta: Const[np.ndarray | None] = None) -> np.ndarray:
+    return range_(start, limit, np.ones((), start.dtype) if delta is None else delta)
+
+
+@host_op("Unique", domain=DOMAIN)
+def unique_in_order(x: np.ndarray) -> tuple[np.ndarray, ...]:
+    check_shape("the input", x, [None])
+    values, _, places, counts = unique(x, sorted=0)
+    return values, places, counts
+
+
+@host_op("Inverse", domain=DOMAIN)
+def inverse(x: np.ndarray) -> np.ndarray:
+    return np.linalg.inv(x.astype(np.float64)).astype(x.dtype)
+
+
+@host_op("CDist", domain=DOMAIN)
+def distances(left: np.ndarray, right: np.ndarray, *, metric: str = "sqeuclidean") -> np.ndarray:
+    """As a product, in float64: in float32 the distance of two close points would cancel."""
+    check_shape("A", left, [None, None])
+    check_shape("B", right, [None, left.shape[1]])
+    rows, columns = left.astype(np.float64), right.astype(np.float64).T
+    squares = np.maximum((rows * rows).sum(1, keepdims=True) - 2 * rows @ columns + (columns * columns).sum(0), 0)
+    return (np.sqrt(squares) if metric == "euclidean" else squares).astype(left.dtype)

@@ -1,0 +1,24 @@
+"""Finds the C compiler: `ONNXOPS_CC`, else the clang inside the `ziglang` package, else one on the PATH."""
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+
+from ..errors import OnnxError
+
+ADVICE = "install the `ziglang` package, or set ONNXOPS_CC to a clang of version 16 or later"
+
+
+def clang() -> list[str]:
+    """The command that runs clang."""
+    if chosen := os.environ.get("ONNXOPS_CC"):
+        if found := shutil.which(chosen):
+            return [found]
+        raise OnnxError(f"ONNXOPS_CC is {chosen!r}, which is not a program: unset it, or set it to a clang")
+    spec = importlib.util.find_spec("ziglang")
+    if spec and spec.origin and (found := shutil.which("zig", path=os.path.dirname(spec.origin))):
+        return [found, "clang"]
+    if found := shutil.which("clang"):
+        return [found]
+    raise OnnxError(f"no C compiler was found: {ADVICE}")

@@ -1,0 +1,173 @@
+"""Where a model comes from (a path, bytes, a file, a ModelProto, a URL or the Hugging Face Hub), and the cache."""
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import posixpath
+import re
+import stat
+import sys
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ..errors import InputError, ModelError, OnnxError, printable, without_secrets
+from . import caching, forking
+
+_CHUNK = 1 << 20
+_HUB_ADDRESS = r"hf://(?:(model|dataset|space)s/)?+([^/@:]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.+)"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file on this machine, or its content."""
+    path: Path | None = None
+    content: bytes = field(default=b"", repr=False)  # where there is no path
+    folder: Path | None = None  # where a local model's external data lies
+    fetch: Callable[[str], Source] | None = None  # gets a remote model's external data, by its relative path
+    downloaded: bool = False  # `path` is our copy of a URL
+
+    def open(self) -> BinaryIO:
+        if not self.path:
+            return io.BytesIO(self.content)
+        try:
+            if not stat.S_ISREG(self.path.stat().st_mode):  # a pipe or a device could block, or never end
+                raise ValueError("it is a folder" if self.path.is_dir() else "it is not a regular file")
+            return self.path.open("rb")
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            shown = without_secrets(str(self.path))  # it may be a URL, given where only a path will do
+            if isinstance(error, OSError):
+                error.filename = shown
+            raise ModelError(printable(f"cannot read {shown}: {reason}")) from error
+
+    def read(self) -> bytes:
+        with self.open() as file:
+            return file.read()
+
+    def discard(self) -> None:
+        """Drops a download that proved bad, so that the next load asks the server again."""
+        if self.downloaded and self.path:
+            with suppress(OSError):
+                self.path.unlink()
+
+
+def cache_root(cache: Any = None) -> Path | None:
+    """The folder that `load`'s `cache` stands for, or None if there is to be no cache."""
+    chosen = os.environ.get("ONNXOPS_CACHE") if cache is None or cache is True else cache
+    if chosen is False or chosen == "0":
+        return None
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    path = Path(os.path.expanduser(chosen or Path(os.environ.get("XDG_CACHE_HOME") or usual, "onnxops")))
+    with caching.writing(path):  # the working folder may be gone
+        return path.absolute()
+    return None
+
+
+def resolve(source: Any, cache_folder: Path | None = None) -> Source:
+    """Makes any of `load`'s sources local. With no `cache_folder`, a URL is downloaded afresh."""
+    if isinstance(source, Source):
+        return source
+    if isinstance(source, str) and source.lower().startswith(("http://", "https://")):
+        return _from_url(source, cache_folder)
+    if isinstance(source, str) and source.startswith("hf://"):
+        return _from_hub(source)
+    if isinstance(source, str | os.PathLike):
+        path = Path(os.fsdecode(source)).absolute()
+        return Source(path, folder=path.parent)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return Source(content=bytes(source))
+    if getattr(getattr(source, "DESCRIPTOR", None), "name", None) == "ModelProto":
+        try:
+            return Source(content=source.SerializeToString())
+        except Exception as error:  # its class depends on protobuf's backend
+            raise ModelError(f"cannot serialise the ModelProto ({error}): if it is over 2 GB, save it with "
+                             "external data and load the path") from error
+    if hasattr(source, "read"):
+        return _from_file(source)
+    raise InputError(f"a source is a path, a URL, bytes, a binary file or a ModelProto, got {type(source).__name__}")
+
+
+def _from_file(file: Any) -> Source:
+    if isinstance(file, io.TextIOBase):
+        raise InputError("the model's file is open as text: open it with mode 'rb'")
+    try:
+        content = bytes(file.read())
+    except (OSError, ValueError, TypeError, EOFError) as error:
+        raise ModelError(f"cannot read the model's file: {printable(error)}") from error
+    name = getattr(file, "name", None)
+    on_disk = isinstance(name, str | bytes | os.PathLike) and os.path.isfile(name)
+    return Source(content=content, folder=Path(os.fsdecode(name or "")).absolute().parent if on_disk else None)
+
+
+def _from_url(url: str, cache_folder: Path | None) -> Source:
+    return replace(_cached_download(url, "", cache_folder),
+                   fetch=lambda location: _cached_download(url, location, cache_folder))
+
+
+def _cached_download(url: str, location: str, root: Path | None) -> Source:
+    """The model, or its data at `location`. A copy is named by its checksum, so a damaged one is downloaded again."""
+    if not root:
+        return _download(url, location)
+    key = f"{url}\0{location}" if location else url
+    folder = Path(root, "downloads", hashlib.sha256(key.encode(errors="replace")).hexdigest()[:32]).absolute()
+    with suppress(OSError):
+        for path in folder.glob("*.bin"):
+            if path.stem == _checksum(Source(path)):
+                return Source(path, downloaded=True)
+    fresh = _download(url, location)
+    path, partial = folder / f"{_checksum(fresh)}.bin", folder / f"{os.urandom(8).hex()}.part"
+    with caching.writing(root):
+        caching.make_room(root, folder, len(fresh.content))
+        partial.write_bytes(fresh.content)
+        partial.replace(path)
+        return Source(path, downloaded=True)
+    with suppress(OSError):
+        partial.unlink()
+    return fresh
+
+
+def _download(url: str, location: str) -> Source:
+    with forking.postponed():
+        from .download import download
+    return Source(content=download(url, location))
+
+
+def _checksum(source: Source) -> str:
+    crc = 0
+    with suppress(ModelError), source.open() as file:
+        while chunk := file.read(_CHUNK):
+            crc = zlib.crc32(chunk, crc)
+        return f"{file.tell()}-{crc:08x}"
+    return ""
+
+
+def _from_hub(address: str) -> Source:
+    from urllib.parse import unquote
+    if not (match := re.fullmatch(_HUB_ADDRESS, address)):
+        raise InputError("expected hf://[models/|datasets/|spaces/]org/repo[@revision]/path/model.onnx, got "
+                         + printable(without_secrets(address)))
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError as error:
+        raise OnnxError("an hf:// source needs huggingface_hub, which the 'hub' extra installs") from error
+    kind, repo, revision, filename = match.groups()
+    revision, options = revision and unquote(revision), {"repo_type": kind} if kind else {}
+
+    def download(name: str, revision: str | None) -> Path:
+        try:
+            return Path(hf_hub_download(repo_id=repo, filename=name, revision=revision, **options)).absolute()
+        except Exception as error:  # the hub's client raises its HTTP library's errors too
+            reason = " ".join(map(without_secrets, str(error).split()))
+        # Raised out here, so that it has no chained error: theirs may quote a signed URL.
+        raise ModelError(printable(f"cannot download {name.partition('?')[0]} from {repo}: {reason}"))
+
+    path = download(filename, revision)
+    # The data must come from the model's own commit, even if the branch moves meanwhile.
+    commit = next((p.name for p in path.parents if p.parent.name == "snapshots"), revision)
+    return Source(path, folder=path.parent, fetch=lambda location: Source(
+        download(posixpath.join(posixpath.dirname(filename), location), commit)))

@@ -1,0 +1,130 @@
+"""An ONNX model as a `torch.nn.Module`."""
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ..core.graph import Value, leaves
+from ..errors import InputError, OnnxError, UnsupportedError
+from ..loading import load
+from ..model import Model
+from ..system import forking
+
+if TYPE_CHECKING:
+    from .gradients import Tape
+
+__all__ = ["Module"]
+
+
+class Module(torch.nn.Module):
+    """Takes a `Model`, or the arguments of `load`. It has no parameters.
+
+    With `gradients=True` they flow to the inputs. With False none do; nor with None, which warns if one is wanted.
+    """
+    gradients: bool | None = None  # here, for a Module that was pickled without them
+    _warned = False
+
+    def __init__(self, source: Any, *, gradients: bool | None = None, **options: Any) -> None:
+        super().__init__()
+        if not isinstance(gradients, bool | None):
+            raise InputError(f"gradients must be True, False or None, got {gradients!r}")
+        if isinstance(source, Model) and options:
+            raise InputError(f"the Model is loaded already, so it takes no {', '.join(options)}")
+        self.model = source if isinstance(source, Model) else load(source, **options)
+        self.gradients = gradients
+        self.eval()
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Takes inputs in graph order or by name. Returns the one output, or a tuple in graph order."""
+        if hasattr(torch.jit, "trace") and torch.jit.is_tracing():
+            raise OnnxError("torch cannot trace an onnxops Module: the trace would hold its results as constants")
+        run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
+        return run(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs = dict(zip(self.model.inputs, args))
+        if len(inputs) < len(args):
+            raise InputError(f"got {len(args)} inputs, and the model takes {list(self.model.inputs)}")
+        if twice := [name for name in kwargs if name in inputs]:
+            raise InputError(f"got input {', '.join(map(repr, twice))} both by position and by name")
+        inputs |= kwargs
+        device = next((value.device for value in inputs.values() if isinstance(value, torch.Tensor)), "cpu")
+        if wanted := self._wanted(inputs):
+            results = _differentiable(self.model, inputs, wanted, device)
+        else:
+            results = [_to_torch(value, device) for value in self.model.arrays(inputs).values()]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _wanted(self, inputs: dict[str, Any]) -> list[str]:
+        """The inputs that are to get gradients."""
+        if self.gradients is False or self._warned and not self.gradients:
+            return []
+        wanted = [name for name, value in inputs.items() if _wants_gradient(value)]
+        if wanted and not self.gradients:
+            warnings.warn(f"input {wanted[0]!r} wants a gradient, and this onnxops Module passes none: make it with "
+                          "gradients=True to pass them, or with gradients=False to say that none is needed",
+                          stacklevel=6)  # past torch's frames, to the caller's
+            self._warned = True
+            return []
+        return wanted
+
+    def extra_repr(self) -> str:
+        return f"{list(self.model.inputs)} -> {list(self.model.outputs)}"
+
+
+def _wants_gradient(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_wants_gradient, value))
+    return isinstance(value, torch.Tensor) and (value.requires_grad and torch.is_grad_enabled()
+                                                or torch.autograd.forward_ad.unpack_dual(value).tangent is not None)
+
+
+def _differentiable(model: Model, inputs: dict[str, Any], wanted: list[str], device: Any) -> list[Value]:
+    with forking.postponed():
+        from .gradients import Tape
+    tape = Tape(model, inputs, wanted)
+    given = [leaf for name in wanted for leaf in leaves(inputs[name])]
+    made = iter(_Walked.apply(tape, device, *given))
+    return [_regrouped(value, made) for value in tape.results.values()]
+
+
+def _regrouped(like: Value, items: Iterator[Value]) -> Value:
+    return [_regrouped(item, items) for item in like] if isinstance(like, list) else next(items)
+
+
+class _Walked(torch.autograd.Function):
+    """A tape as one step of torch's graph, which sees tensors only outside of lists."""
+
+    @staticmethod
+    def forward(ctx: Any, tape: Tape, device: Any, *given: Value) -> tuple[Value, ...]:
+        ctx.set_materialize_grads(False)  # an output that is not used needs no gradient
+        ctx.tape, ctx.devices = tape, [getattr(leaf, "device", "cpu") for leaf in given]
+        return tuple(_to_torch(leaf, device) for leaf in leaves(list(tape.results.values())))
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        from ..core.inputs import from_torch
+        if torch.is_grad_enabled():
+            raise UnsupportedError("an onnxops Module has no gradients of gradients, so it refuses create_graph=True")
+        arrays = (None if seed is None else from_torch(seed) for seed in seeds)
+        by_output = {name: [next(arrays) for _ in leaves(value)] for name, value in ctx.tape.results.items()}
+        found = ctx.tape.backward({name: own for name, own in by_output.items() if any(a is not None for a in own)})
+        gradients = zip(leaves(list(found.values())), ctx.devices, ctx.needs_input_grad[2:])
+        return None, None, *(_to_torch(array, device) if needed else None for array, device, needed in gradients)
+
+
+def _to_torch(value: Value, device: Any) -> Value:
+    """A tensor on the array's own memory. Strings, and types that torch cannot compute in, stay arrays."""
+    if isinstance(value, list):
+        return [_to_torch(item, device) for item in value]
+    if not isinstance(value, np.ndarray) or value.dtype.hasobject:
+        return value
+    if value.dtype.type.__module__ == "numpy":
+        return torch.from_numpy(value).to(device)
+    if value.dtype.name.startswith(("bfloat16", "float8")) and hasattr(torch, value.dtype.name):
+        return torch.from_numpy(value.view(f"i{value.itemsize}")).view(getattr(torch, value.dtype.name)).to(device)
+    return value

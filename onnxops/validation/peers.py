@@ -1,0 +1,57 @@
+"""Other runtimes, as oracles for `validate` and as rivals for `bench`. Nothing else runs a model through them."""
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ..core.graph import Value
+from ..errors import InputError, OnnxError, printable
+from ..system import limits
+from ..system.source import resolve
+from .runtimes import Peer, open_runtime
+
+PACKAGES = {"onnxruntime": "onnxruntime", "openvino": "openvino", "torch": "onnx2torch"}
+
+
+class PeerError(OnnxError):
+    """The other runtime is missing, or cannot run this model."""
+
+
+def installed(name: str) -> bool:
+    if name not in PACKAGES:
+        raise InputError(f"the runtimes to compare with are {', '.join(PACKAGES)}, got {name!r}")
+    return find_spec(PACKAGES[name]) is not None
+
+
+def open_peer(name: str, source: Any, threads: int | None = None, as_written: bool = False) -> Peer:
+    """The model on the CPU of another runtime. `as_written` keeps onnxruntime from rewriting the graph."""
+    if not installed(name):
+        raise PeerError(f"comparing with {name} needs `pip install {PACKAGES[name]}`")
+    spec = find_spec(PACKAGES[name])
+    if spec and spec.origin and Path(spec.origin).resolve().is_relative_to(Path(__file__).resolve().parents[1]):
+        raise PeerError(f"onnxops stands in for {name} in this process, and cannot be its own oracle")
+    local, threads = resolve(source), threads or limits.cpu_count()
+    with _blaming(name, "load"):
+        call = open_runtime(name, local.path or local.content, local.folder, threads, as_written)
+
+    def run(feeds: Mapping[str, Value]) -> dict[str, Value]:
+        try:  # a `with` would add to the time of a small model
+            return call(feeds)
+        except Exception as error:
+            raise _failure(name, "run", error) from error
+    return run
+
+
+def _failure(name: str, action: str, error: Exception) -> PeerError:
+    return PeerError(printable(f"{name} cannot {action} the model: {' '.join(str(error).split())[:500]}"))
+
+
+@contextmanager
+def _blaming(name: str, action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _failure(name, action, error) from error
