@@ -50,7 +50,7 @@ def test_string_split(attrs):
 @pytest.mark.parametrize("mark, attrs", [
     (0, {"tokenexp": "[a-zA-Z0-9_]+", "mincharnum": 2}), (1, {"tokenexp": "a|ab|.", "mincharnum": 1}),
     (0, {"tokenexp": r"\b\w\w+\b", "mincharnum": 1}), (1, {"separators": [" +", r"\."], "mincharnum": 2}),
-    (0, {"separators": [""], "mincharnum": 1})])
+    (0, {"tokenexp": "ab|bc a|dé|é.f", "mincharnum": 3}), (0, {"separators": [""], "mincharnum": 1})])
 def test_tokenizer(mark, attrs):
     x = strings("abc a  dé.fg,h", "", " ab")
     check_op("Tokenizer", x, domain="com.microsoft", mark=mark, pad_value="#", **attrs)

@@ -2,16 +2,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..core.registry import Context, host_op
-from ..system import limits
+from ..system import forking, limits
 from .lib.memo import once
-from .lib.patterns import compile_re2
 from .ml.scores import as_rows
+
+if TYPE_CHECKING:
+    from re2 import _Regexp as Pattern
 
 
 def _strings(x: np.ndarray) -> list[str]:
@@ -26,10 +28,30 @@ def string_concat(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.array([a + b for a, b in zip(_strings(x), _strings(y))], object).reshape(x.shape)
 
 
+def _compile(pattern: str) -> Pattern:
+    """For UTF-8 bytes. RE2 is the syntax that ONNX names, and unlike Python's `re` it never takes exponential time."""
+    with forking.postponed():
+        import re2
+    options = re2.Options()
+    options.longest_match, options.log_errors = True, False
+    try:
+        return re2.compile(_utf8(pattern), options)
+    except re2.error as error:
+        raise ValueError(f"the pattern is not valid for RE2: {error.args[0].decode(errors='replace')}") from None
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def _text(utf8: bytes) -> str:
+    return utf8.decode(errors="surrogatepass")
+
+
 @host_op("RegexFullMatch", since=20)
-def regex_full_match(x: np.ndarray, *, pattern: str = "", ctx: Context) -> np.ndarray:
-    longest = once(ctx.node, lambda: compile_re2(pattern))
-    return np.array([longest(text, 0) == len(text) for text in _strings(x)], bool).reshape(x.shape)
+def regex_full_match(x: np.ndarray, *, pattern: str = "") -> np.ndarray:
+    compiled = _compile(pattern)
+    return np.array([bool(compiled.fullmatch(_utf8(text))) for text in _strings(x)], bool).reshape(x.shape)
 
 
 @host_op("StringSplit", since=20)
@@ -46,41 +68,41 @@ def _padded(rows: list[list[str]], shape: tuple[int, ...], filler: str) -> np.nd
 
 @host_op("Tokenizer", domain="com.microsoft")
 def tokenizer(x: np.ndarray, *, mark: int, mincharnum: int, pad_value: str, separators: Sequence[str] = (),
-              tokenexp: str = "", ctx: Context) -> np.ndarray:
+              tokenexp: str = "") -> np.ndarray:
     """What skl2onnx puts in front of TfIdfVectorizer."""
     if not (separators or tokenexp) or mincharnum < 1:
         raise ValueError("it needs separators or tokenexp, and a mincharnum of 1 or more")
-    patterns = once(ctx.node, lambda: [compile_re2(pattern) for pattern in separators or [tokenexp]])
+    patterns = [_compile(pattern) for pattern in separators or [tokenexp]]
 
     def tokens(text: str) -> list[str]:
         if not separators:
-            return [text[start:end] for start, end in _matches(patterns[0], text, mincharnum)]
+            return _split(patterns[0], text, mincharnum)[1::2]
         if list(separators) == [""]:
             return list(text)
         parts = [text]
         for pattern in patterns:
-            parts = [piece for part in parts for piece in _between(pattern, part) if len(piece) >= mincharnum]
+            parts = [piece for part in parts for piece in _split(pattern, part)[::2] if len(piece) >= mincharnum]
         return parts
     rows = [tokens(text) for text in _strings(x)]
     return _padded([["\x02", *row, "\x03"] for row in rows] if mark and any(rows) else rows, x.shape, pad_value)
 
 
-def _matches(longest: Callable[[str, int], int], text: str, shortest: int = 1) -> Iterator[tuple[int, int]]:
-    done = 0
-    for start in range(len(text)):
-        if start >= done and (end := longest(text, start)) >= start + shortest:
-            yield start, (done := end)
-
-
-def _between(longest: Callable[[str, int], int], text: str) -> list[str]:
-    cuts = [0, *(cut for match in _matches(longest, text) for cut in match), len(text)]
-    return [text[start:end] for start, end in zip(cuts[::2], cuts[1::2])]
+def _split(pattern: Pattern, text: str, shortest: int = 1) -> list[str]:
+    """The text between the matches at even positions, and the matches at odd ones. Shorter matches are passed over."""
+    utf8, pieces, done, position = _utf8(text), [], 0, 0
+    while position < len(utf8) and (match := pattern.search(utf8, position)):
+        if len(found := _text(match.group())) >= shortest:
+            pieces += [_text(utf8[done:match.start()]), found]
+            position = done = match.end()
+        else:
+            position = match.start() + 1
+    return [*pieces, _text(utf8[done:])]
 
 
 @host_op("StringNormalizer", since=10)
 def string_normalizer(x: np.ndarray, *, case_change_action: str = "NONE", is_case_sensitive: int = 0,
                       locale: str = "", stopwords: Sequence[str] = ()) -> np.ndarray:
-    actions: dict[str, Any] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
+    actions: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
     if case_change_action not in actions:
         raise ValueError(f"case_change_action '{case_change_action}' is unknown")
     if x.ndim == 0 or x.shape[:-1] not in ((), (1,)):
@@ -124,8 +146,8 @@ def tf_idf_vectorizer(x: np.ndarray, *, mode: str, min_gram_length: int, max_gra
     return counts.reshape(*x.shape[:-1], len(scales))
 
 
-def _pool(pool: Sequence[Any], starts: list[int], indexes: list[int],
-          weights: Sequence[float]) -> tuple[dict[tuple[Any, ...], int], np.ndarray]:
+def _pool(pool: Sequence[int | str], starts: list[int], indexes: list[int],
+          weights: Sequence[float]) -> tuple[dict[tuple[int | str, ...], int], np.ndarray]:
     """Each gram's column, and each column's weight."""
     grams = []
     for length, (start, end) in enumerate(zip(starts, [*starts[1:], len(pool)]), 1):
