@@ -3,6 +3,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator, Sequence
+from graphlib import CycleError, TopologicalSorter
 
 from onnx import GraphProto, NodeProto
 
@@ -27,23 +28,22 @@ def running_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     """Each node comes after those that it reads from, and otherwise as early as the file has it."""
     nodes = list(nodes)
     producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    needs = [{producers[name] for name in _reads(node) if name in producers} for node in nodes]
-    readers: list[list[int]] = [[] for _ in nodes]
-    for index, earlier in enumerate(needs):
-        for producer in earlier:
-            readers[producer].append(index)
-    ready, ordered = [index for index, earlier in enumerate(needs) if not earlier], []
-    while ready:
-        index = heapq.heappop(ready)
-        ordered.append(nodes[index])
-        for reader in readers[index]:
-            needs[reader].remove(index)
-            if not needs[reader]:
-                heapq.heappush(ready, reader)
-    if len(ordered) < len(nodes):
-        node = nodes[_on_cycle(needs)]
+    sorter = TopologicalSorter({index: [producers[name] for name in _reads(node) if name in producers]
+                                for index, node in enumerate(nodes)})
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        node = nodes[min(error.args[1])]
         raise ModelError(printable(f"the graph has a cycle through '{text(next(filter(None, node.output)))}', "
-                                   f"the output of a {text(node.op_type)}"))
+                                   f"the output of a {text(node.op_type)}")) from None
+    ready: list[int] = []
+    ordered = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        earliest = heapq.heappop(ready)
+        ordered.append(nodes[earliest])
+        sorter.done(earliest)
     return ordered
 
 
@@ -52,11 +52,3 @@ def _reads(node: NodeProto) -> Iterator[str]:
     for graph in subgraphs(node):
         read = {name for inner in graph.node for name in _reads(inner)} | {info.name for info in graph.output}
         yield from read - defined_names(graph)
-
-
-def _on_cycle(needs: list[set[int]]) -> int:
-    index, seen = next(index for index, earlier in enumerate(needs) if earlier), set()
-    while index not in seen:
-        seen.add(index)
-        index = min(needs[index])
-    return index
