@@ -8,6 +8,7 @@ from typing import Any
 
 from ..loading import load_compiled
 from ..model import Model
+from ..system.files import draft_beside
 from ..validation import datasets
 from ..validation.comparison import compare_outputs, tolerance_for
 from . import FAILED, OK, arguments, output
@@ -44,8 +45,7 @@ def run(args: argparse.Namespace) -> int:
     problems = _over_limits(args, facts)
     # A build that fails leaves no file, and leaves an earlier one as it was.
     file = Path(os.path.realpath(args.file))
-    draft = file.with_name(f".{os.urandom(8).hex()}.part")
-    try:
+    with draft_beside(file) as draft:
         if not problems:
             model.save(draft)
             facts["file_bytes"] = draft.stat().st_size
@@ -53,8 +53,6 @@ def run(args: argparse.Namespace) -> int:
                 facts["max_error"], problems = _check(args, draft, data)
         if not problems:
             draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
     if args.json:
         output.print_json({"ok": not problems, "file": None if problems else args.file, **facts, "problems": problems})
     else:

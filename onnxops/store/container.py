@@ -7,13 +7,14 @@ import mmap
 import os
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from ..system import limits
+from ..system.files import replacing
+from ..system.memory import CACHE_LINE, aligned
 
 MAGIC, VERSION = b"onnxops\0", 1
 PAGE = 4096
@@ -51,7 +52,7 @@ class Writer:
                 self._bulk += [data, np.zeros(-len(data) % PAGE, np.uint8)]
                 self._bulk_size += len(data) + -len(data) % PAGE
                 return place
-        self._tail += bytes(-len(self._tail) % 64)
+        self._tail += bytes(-len(self._tail) % CACHE_LINE)
         self._tail += memoryview(data)  # type: ignore[arg-type]
         return _TAIL, len(self._tail) - len(data), len(data)
 
@@ -104,11 +105,11 @@ class Reader:
             raise Damaged("is cut short, or damaged")
         mapped = mapped and bulk_size >= MAPPED
         limits.check_allocation(size - bulk_size * mapped)
-        checksum, bulk = hashlib.sha256(), _empty(_BLOCK if mapped else bulk_size)
+        checksum, bulk = hashlib.sha256(), aligned([_BLOCK if mapped else bulk_size])
         file.seek(0)
         for start in range(0, bulk_size, _BLOCK):
             _add_sums(checksum, _fill(file, bulk[0 if mapped else start:][:min(_BLOCK, bulk_size - start)]))
-        tail = _fill(file, _empty(size - bulk_size - _END.size))
+        tail = _fill(file, aligned([size - bulk_size - _END.size]))
         checksum.update(tail.data)
         checksum.update(_END.pack(bulk_size, index, b""))
         if checksum.digest() != expected:
@@ -127,11 +128,6 @@ class Reader:
         return json.loads(self.blob(self._sections[name]).tobytes(), object_pairs_hook=hook)
 
 
-def _empty(size: int) -> np.ndarray:
-    memory = np.empty(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64:][:size]
-
-
 def _fill(file: BinaryIO, array: np.ndarray) -> np.ndarray:
     if file.readinto(array) != len(array):  # type: ignore[attr-defined]
         raise Damaged("was cut short while it was being read")
@@ -140,19 +136,8 @@ def _fill(file: BinaryIO, array: np.ndarray) -> np.ndarray:
 
 def replace_file(path: Path, writer: Writer, durable: bool = False) -> None:
     """Whatever happens, `path` holds all of its old content or all of the new."""
-    partial = path.with_name(f"{os.urandom(16).hex()}.part")
-    try:
-        with open(partial, "xb") as file:
-            writer.write(file)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-                with suppress(FileNotFoundError):
-                    partial.chmod(path.stat().st_mode & 0o777)
-        partial.replace(path)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+    with replacing(path, durable) as file:
+        writer.write(file)
 
 
 def mappings(values: Mapping[str, Any]) -> dict[str, mmap.mmap]:

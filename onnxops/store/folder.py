@@ -18,8 +18,9 @@ from .container import Reader, Writer, replace_file
 _SWEEP_EVERY = 600  # seconds
 _ABANDONED = 3600  # seconds after which a partial file's writer is taken to be dead
 # The user may name a folder that holds other things, so only files with these names are ever counted or removed.
-_OURS = {"compiled": r"[0-9a-f]{32}\.(files|model|code|pack|unit|part)|swept", "tinygrad": r"[0-9a-f]{4}|tmp\w{8}",
-         "downloads/" + "[0-9a-f]" * 32: r"\d+-[0-9a-f]{8}\.bin|[0-9a-f]{16}\.part"}
+_OURS = {"compiled": r"[0-9a-f]{32}\.(files|model|code|pack|unit|part)|swept",
+         "tinygrad": r"[0-9a-f]{4}|[0-9a-f]{32}\.part|tmp\w{8}",
+         "downloads/" + "[0-9a-f]" * 32: r"\d+-[0-9a-f]{8}\.bin|[0-9a-f]{16,32}\.part"}
 _unswept: Counter[Path] = Counter()  # bytes that this process has written
 
 

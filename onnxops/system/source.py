@@ -17,6 +17,7 @@ from typing import Any, BinaryIO
 
 from ..errors import InputError, ModelError, OnnxError, printable, without_secrets
 from . import caching, forking
+from .files import replacing
 
 _CHUNK = 1 << 20
 _HUB_ADDRESS = r"hf://(?:(model|dataset|space)s/)?+([^/@:]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.+)"
@@ -120,14 +121,12 @@ def _cached_download(url: str, location: str, root: Path | None) -> Source:
             if path.stem == _checksum(Source(path)):
                 return Source(path, downloaded=True)
     fresh = _download(url, location)
-    path, partial = folder / f"{_checksum(fresh)}.bin", folder / f"{os.urandom(8).hex()}.part"
+    path = folder / f"{_checksum(fresh)}.bin"
     with caching.writing(root):
         caching.make_room(root, folder, len(fresh.content))
-        partial.write_bytes(fresh.content)
-        partial.replace(path)
+        with replacing(path) as file:
+            file.write(fresh.content)
         return Source(path, downloaded=True)
-    with suppress(OSError):
-        partial.unlink()
     return fresh
 
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import os
 import pickle
 import re
 import subprocess
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +24,7 @@ from ..core import dtypes
 from ..errors import OnnxError
 from ..system import caching
 from ..system.compiler import ADVICE, clang
+from ..system.files import replacing
 from ..system.source import cache_root
 from .arithmetic import exact_renderer
 from .state import state
@@ -128,9 +127,8 @@ def _lower_by_disk(kernel: UOp, renderer: Renderer, key: object, root: Path) -> 
     content = pickle.dumps(program)
     with caching.writing(root):
         caching.make_room(root, path.parent, len(content))
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        with replacing(path) as file:
             file.write(hashlib.sha256(digest + content).digest() + content)
-        os.replace(file.name, path)
     return program
 
 

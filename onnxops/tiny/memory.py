@@ -8,6 +8,8 @@ from tinygrad.helpers import getenv
 from tinygrad.runtime.ops_cpu import CPUAllocator
 from tinygrad.runtime.support.hcq import HCQBuffer, MMIOInterface
 
+from ..system.memory import aligned
+
 ALIGNMENT = 16  # bytes; what tinygrad's own CPU kernels assume
 
 
@@ -33,16 +35,10 @@ _ALLOCATOR = _NumpyAllocator(_UnopenedCPU())  # type: ignore[arg-type]
 def give(buffer: Buffer, array: np.ndarray) -> None:
     """Makes `array` the memory of a CPU `buffer`, or a copy of it if a kernel could not take it."""
     if not (array.flags.c_contiguous and array.flags.writeable) or array.ctypes.data % ALIGNMENT:
-        source, array = array, empty(array.nbytes).view(array.dtype).reshape(array.shape)
+        source, array = array, aligned(array.shape, array.dtype)
         array[...] = source
     address, size = array.ctypes.data, array.nbytes
     buffer.allocator = _ALLOCATOR
     buffer._bufs["CPU"] = HCQBuffer(address, size, meta=array, view=MMIOInterface(address, size), owner=_ALLOCATOR.dev)
     GlobalCounters.mem_used += size
     GlobalCounters.mem_used_per_device["CPU"] += size
-
-
-def empty(size: int) -> np.ndarray:
-    """Bytes that start at a cache line."""
-    memory = np.empty(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64:][:size]

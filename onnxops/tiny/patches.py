@@ -25,6 +25,7 @@ from tinygrad.runtime.support.compiler_cpu import ClangCompiler
 from tinygrad.uop import ops
 from tinygrad.uop.ops import Ops, PatternMatcher, UPat
 
+from ..system.memory import aligned
 from . import arithmetic, kernels, memory
 from .state import Cache, Unreadable, can_read, capturing, changed_state, state
 
@@ -99,7 +100,7 @@ def _schedule(function: UOp) -> UOp | None:
 def _allocate(original: Callable[..., Buffer], buffer: Buffer, *args: object, **options: object) -> Buffer:
     if args or options or buffer.device != "CPU" or buffer.options or buffer.base is not buffer:
         return original(buffer, *args, **options)
-    memory.give(buffer, memory.empty(buffer.nbytes))
+    memory.give(buffer, aligned([buffer.nbytes]))
     return buffer
 
 

@@ -15,11 +15,11 @@ from onnx import ModelProto, StringStringEntryProto, TensorProto
 
 from ...errors import ModelError, printable
 from ...system import limits
+from ...system.memory import aligned
 from ...system.source import Source
 from .values import text
 from .wire import without_large_data
 
-_ALIGNMENT = 64  # a cache line, and the widest vector
 _OTHER_FORMATS = {
     rb"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to get the model",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|!--)": "an HTML page; download the raw file, not its page",
@@ -109,8 +109,7 @@ class Files:
                 raise ValueError(f"external data '{location}' is too short: it has {size:,} bytes, and the tensor "
                                  f"ends at {offset + nbytes:,}")
             limits.check_allocation(self._reserved + nbytes)
-            buffer = np.empty(nbytes + _ALIGNMENT, np.uint8)
-            data = buffer[-buffer.ctypes.data % _ALIGNMENT:][:nbytes]
+            data = aligned([nbytes])
             file.seek(offset)
             if file.readinto(data) != nbytes:  # type: ignore[attr-defined]
                 raise ValueError("its file was cut short while it was being read")
