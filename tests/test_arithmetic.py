@@ -59,16 +59,18 @@ class Chains:
 
     def step(self, x, y):
         is_integer = self.dtype in INTEGERS
-        kind = pick(self.rng, ["arithmetic"] * 4 + ["unary", "divide", "select", "cast", "reduce", "power"])
+        kind = pick(self.rng, ["arithmetic", "divide", "select"] * 2 + ["unary", "cast", "reduce", "power"])
         if kind == "unary":
             return self.add(*pick(self.rng, [("Abs", np.abs), ("Neg", np.negative)]), x)
-        if kind == "divide" and is_integer:
+        if kind == "divide" and is_integer:  # of a multiple, which only an overflow keeps from dividing evenly
             divisor = self.constant(np.array(pick(self.rng, [2, 3, 7, -1, -3])).astype(self.dtype))
-            return self.add(*pick(self.rng, [("Div", truncated_quotient), ("Mod", np.mod)]), x, divisor)
+            multiple = self.add("Mul", np.multiply, x, divisor)
+            return self.add(*pick(self.rng, [("Div", truncated_quotient), ("Mod", np.mod)]), multiple, divisor)
         if kind == "divide":
             return self.add("Div", np.divide, x, y)
         if kind == "select":
-            test = self.add(*pick(self.rng, [("Less", np.less), ("GreaterOrEqual", np.greater_equal)]), x, y)
+            test = self.add(*pick(self.rng, [("Less", np.less), ("GreaterOrEqual", np.greater_equal)]),
+                            self.add("Add", np.add, x, y), y)
             return self.add("Where", np.where, test, x, "c")
         if kind == "cast":
             return self.cast(self.cast(x, pick(self.rng, INTEGERS if is_integer else FLOATS[:3])), self.dtype)

@@ -9,7 +9,6 @@ from unittest import mock
 import numpy as np
 import onnx
 import pytest
-from onnxops.compiler import clang
 from support import make_model, node, normal
 from test_tiny import in_new_process
 from tinygrad import Context, Device, Tensor, UOp, codegen, dtypes, helpers, schedule
@@ -17,6 +16,7 @@ from tinygrad.engine import realize, worker
 from tinygrad.runtime.ops_cpu import CPUDevice
 
 from onnxops import tiny
+from onnxops.system.compiler import clang
 from onnxops.tiny import kernels, patches
 
 FAULTS = {}  # by the name of a patch: whether tinygrad, in a session, shows the fault that it cures

@@ -22,6 +22,8 @@ from tinygrad.runtime import ops_python
 from tinygrad.uop import ops, symbolic
 from tinygrad.uop.ops import Ops, PatternMatcher, UOp, UPat
 
+from .state import state
+
 _Value = TypeVar("_Value")
 _ARITHMETIC = frozenset((Ops.ADD, Ops.MUL, Ops.RECIPROCAL))
 _STORED = frozenset((Ops.BUFFER, Ops.AFTER, Ops.CONTIGUOUS, Ops.COPY, Ops.PARAM))
@@ -75,10 +77,14 @@ def _without_algebra(matcher: PatternMatcher) -> PatternMatcher:
     return exact
 
 
-def rewrite(original: Callable[..., object], matcher: PatternMatcher, uop: UOp, ctx: object = None) -> object:
-    if (types := _UNSAFE.get(uop.op)) and any(source.dtype in types for source in uop.src):
-        matcher = _without_algebra(matcher)
-    return original(matcher, uop, ctx)
+def exact_rewrite(original: Callable[[PatternMatcher, UOp, object], object]) -> Callable[..., object]:
+    """It runs for every node in every pass, so it tests for a session itself, and only where that matters."""
+    def rewrite(matcher: PatternMatcher, uop: UOp, ctx: object = None) -> object:
+        types = _UNSAFE.get(uop.op)
+        if types and (uop.src[0].dtype in types or uop.src[-1].dtype in types) and state.in_session:
+            matcher = _without_algebra(matcher)
+        return original(matcher, uop, ctx)
+    return rewrite
 
 
 def bounds(uop: UOp) -> tuple[PyConst, PyConst]:

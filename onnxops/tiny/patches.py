@@ -146,7 +146,7 @@ _SCHEDULER = PatternMatcher([(UPat(Ops.SINK, name="function"), _schedule)])
 # These hold while a session is open, and on its thread alone: any other thread gets tinygrad's own behaviour.
 IN_SESSION = [
     # Its algebra is that of exact numbers: x - x is 0 even for NaN, and x + 1 < 1 is x < 0 even where x + 1 wraps.
-    _call(PatternMatcher, "rewrite", arithmetic.rewrite),
+    Patch(PatternMatcher, "rewrite", arithmetic.exact_rewrite),
     # It works out the range of an integer as if none overflowed, and drops comparisons and casts by it.
     _property(UOp, "_min_max", arithmetic.bounds),
     # Its constant NaN equals itself, and its PYTHON device cannot divide.
