@@ -47,6 +47,20 @@ def test_the_public_names_and_signatures():
     assert onnxops.backend.__name__ == "onnxops.backend" and not hasattr(onnxops, "nothing")
 
 
+def test_the_adapters_keep_their_released_names():
+    released = {onnxops.backend: "Backend Prepared is_compatible prepare run_model run_node supports_device",
+                onnxops.ort: """
+        ExecutionMode ExecutionOrder GraphOptimizationLevel IOBinding InferenceSession ModelMetadata NodeArg
+        OrtAllocatorType OrtArenaCfg OrtDevice OrtDeviceMemoryType OrtDeviceVendorId
+        OrtExecutionProviderDevicePolicy OrtMemType OrtMemoryInfo OrtValue RunOptions SessionIOBinding
+        SessionOptions create_and_register_allocator create_and_register_allocator_v2 disable_telemetry_events
+        enable_telemetry_events get_all_providers get_available_providers get_build_info get_device
+        get_version_string has_collective_ops install preload_dlls set_default_logger_severity
+        set_default_logger_verbosity set_global_thread_pool_sizes set_seed"""}
+    for module, names in released.items():
+        assert set(module.__all__) == set(names.split()) <= vars(module).keys()
+
+
 def test_importing_imports_nothing_heavy():
     modules = python("import sys, onnxops; print(*sys.modules)").split()
     assert not {"ml_dtypes", "onnx", "rich", "tinygrad", "torch"} & set(modules)

@@ -1,5 +1,6 @@
 """`save` and `load_compiled`."""
 import io
+import pickle
 import random
 import subprocess
 import sys
@@ -152,3 +153,12 @@ def test_version_1_still_opens():
     for flag, y in ((True, table[rows] * -2), (False, np.float32([-1]))):
         results = run.arrays({"rows": rows, "flag": flag})
         assert_same(list(results.values()), [y, np.arange(300), np.array(["één", "x" * 300], object)])
+
+
+def test_a_pickle_of_version_1_still_opens():
+    """Release 0.1.0 wrote it, after an update of the weights and a call, so it holds that release's code too."""
+    run = pickle.loads((Path(__file__).with_name("data") / "version1.pickle").read_bytes())
+    x = normal(5, 3)
+    assert_same(run.arrays([x])["y"], np.maximum(x * np.float32([1, -2, 3]), 0))
+    run.update_weights({"w": np.float32([2, 2, 2])})
+    assert_same(run({"x": x})["y"].numpy(), np.maximum(2 * x, 0))
