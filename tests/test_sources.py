@@ -53,7 +53,8 @@ def test_what_is_no_source(given):
 
 
 def test_resolving_imports_nothing_heavy():
-    code = "import sys, onnxops.system.source; print({'onnx', 'google.protobuf', 'urllib3', 'logging'} & set(sys.modules))"
+    code = "import sys, onnxops.system.source; " \
+           "print({'onnx', 'google.protobuf', 'urllib3', 'logging'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
