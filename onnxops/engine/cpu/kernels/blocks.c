@@ -3,6 +3,8 @@
 #include "dot.h"
 
 #define FEW 4  /* up to this many rows, unpacking for each product is quicker than going through scratch */
+#define FEW_TASK_WEIGHTS 32768  /* a task of few rows takes at least this many */
+#define FEW_TASKS_PER_THREAD 64  /* at most */
 
 typedef struct { const Blocked *p; Grid grid; } BlockedJob;
 
@@ -29,7 +31,7 @@ static void prepare_row(const Blocked *p, const float *a, float *to) {
   for (i64 k = 0; k < p->blocks * p->block_size; k += LANES) {
     vec terms = {0};
     if (k + LANES <= p->k) terms = load(a + k);
-    else if (k < p->k) memcpy(&terms, a + k, (p->k - k) * 4);
+    else if (k < p->k) memcpy(&terms, a + k, (p->k - k) * sizeof(float));
     store(to + k, terms * load(places + k % 16));
   }
 }
@@ -44,9 +46,9 @@ INLINE void few_rows(const Blocked *p, const float *a, i64 panel, float sums[FEW
     vec acc[2][FEW][NV] = {0}, offsets[FIELDS / 2][NV];
     UNROLL for (int field = 0; field < FIELDS / 2; field++)
       UNROLL for (int j = 0; j < NV; j++) offsets[field][j] = offset_of(zero_points(p->zeros, at + j * LANES), field);
-    __builtin_prefetch(p->scales + at + 16 * NR);
+    __builtin_prefetch(p->scales + at + BLOCKS_AHEAD * NR);
     _Pragma("nounroll") for (i64 word = 0; word < words; word++, w += NR, a += FIELDS) {
-      UNROLL for (int j = 0; j < NR; j += 16) __builtin_prefetch(w + j + WORDS_AHEAD);
+      UNROLL for (int j = 0; j < NR; j += LINE_FLOATS) __builtin_prefetch(w + j + WORDS_AHEAD);
       UNROLL for (int field = 0; field < FIELDS; field++)
         EACH acc[field % ways][i][j] += a[i * stride + field] * centered(((const ivec *)w)[j], offsets[field % (FIELDS / 2)][j], field);
     }
@@ -67,7 +69,7 @@ static void few_task(const void *job, i64 index, void *scratch) {
     else if (p->m == 2) few_rows(p, p->a, column / NR, sums, 2);
     else if (p->m == 3) few_rows(p, p->a, column / NR, sums, 3);
     else few_rows(p, p->a, column / NR, sums, 4);
-    for (i64 i = 0; i < p->m; i++) memcpy(out->data + i * out->stride + column, sums[i], MIN(NR, p->n - column) * 4);
+    for (i64 i = 0; i < p->m; i++) memcpy(out->data + i * out->stride + column, sums[i], MIN(NR, p->n - column) * sizeof(float));
   }
   finish(out, 0, p->m, block.column, block.columns);
 }
@@ -109,7 +111,7 @@ KERNEL(blocked_matmul, Blocked) {
   prepared.a = team->scratch;
   for (i64 i = 0; i < a->m; i++)
     prepare_row(a, a->a + i * a->a_stride, (float *)team->scratch + i * a->blocks * a->block_size);
-  i64 columns = MAX(CEIL_DIV(32768, a->k * NR), CEIL_DIV(a->n, NR * 64 * team->threads)) * NR;
+  i64 columns = MAX(CEIL_DIV(FEW_TASK_WEIGHTS, a->k * NR), CEIL_DIV(a->n, NR * FEW_TASKS_PER_THREAD * team->threads)) * NR;
   BlockedJob job = {&prepared, {a->m, a->n, a->m, columns, 1, CEIL_DIV(a->n, columns)}};
   team->parallel(team, few_task, &job, job.grid.across);
 }

@@ -46,8 +46,10 @@ static void conv_task(const void *job, i64 index, void *scratch) {
   finish(&p->out, block.row, block.rows, first * p->filters + block.column, (end - first) * block.columns);
 }
 
+enum { BUNDLE_FILTERS = 64 };  /* small groups share a task and its table, up to this many filters in all */
+
 KERNEL(conv, Conv) {
-  i64 m = places_of(&a->windows), bundle = MIN(MAX(64 / a->filters, 1), a->groups);
+  i64 m = places_of(&a->windows), bundle = MIN(MAX(BUNDLE_FILTERS / a->filters, 1), a->groups);
   if (!m) return;
   i64 bundles = CEIL_DIV(a->groups, bundle);
   ConvJob job = {a, bundle, cut(m, a->filters, taps_of(&a->windows) * a->channels * bundle, a->channels * bundle,

@@ -1,7 +1,7 @@
 /* Convolution in which each channel has its own filter, so a vector is neighbouring channels of one pixel. */
 #include "depthwise.h"
 
-enum { PLACES = 6 };  /* a tile is so many windows, by SPAN channels */
+enum { PLACES = 6 };  /* a tile is so many windows by SPAN channels, whose sums take 12 registers */
 
 typedef struct { const Depthwise *p; i64 rows; } DepthwiseJob;
 
@@ -38,6 +38,6 @@ static void depthwise_task(const void *job, i64 index, void *scratch) {
 }
 
 KERNEL(depthwise, Depthwise) {
-  DepthwiseJob job = {a, CEIL_DIV(4096, a->channels * PLACES) * PLACES};  /* still in cache for the epilogue */
+  DepthwiseJob job = {a, CEIL_DIV(TASK_FLOATS, a->channels * PLACES) * PLACES};
   team->parallel(team, depthwise_task, &job, CEIL_DIV(places_of(&a->windows), job.rows));
 }

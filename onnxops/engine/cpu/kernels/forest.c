@@ -12,7 +12,7 @@ typedef struct {
   const double *vote_weight;
   double *scores;
 } Forest;
-enum { WALKS = 8, ROWS = 32 };
+enum { OUTCOME_BITS = 4, WALKS = 8, ROWS = 32 };  /* WALKS go side by side, and a task takes ROWS rows */
 
 INLINE int passes(float x, const Branch *node) {
 #ifdef ONLY_TEST
@@ -39,7 +39,7 @@ static void forest_task(const void *job, i64 index, void *scratch) {
       moved = 0;
       UNROLL for (int i = 0; i < WALKS; i++) {
         const Branch *node = p->nodes + at[i];
-        u32 next = node->next[passes(x[i][node->test >> 4], node)];
+        u32 next = node->next[passes(x[i][node->test >> OUTCOME_BITS], node)];
         __asm__("" : "+r"(next));  /* or clang makes vector gathers of the walks, which are slower */
         moved |= next ^ at[i];
         at[i] = next;

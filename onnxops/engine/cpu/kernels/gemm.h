@@ -2,13 +2,19 @@
 
    B is packed in panels of NR columns, each [depth][NR], with zeros after the last column. A row of A is a list of
    `taps` runs of floats, so a convolution needs no copy of its windows. The order of each sum depends only on its
-   length, so how the work is shared out never changes a bit. WEIGHT names how B is stored. */
+   length, so how the work is shared out never changes a bit. WEIGHT names how B is stored.
+
+   A size whose comment gives no limit of the hardware is a tuning choice. */
 #pragma once
 #include "scalar.h"
 
+/* A tile of the result is MR rows of NV vectors. Its sums, a row of B and one element of A take 29 of 32 registers,
+   or 15 of 16. */
 #define MR 6
 #define NV (REGISTERS / 8)
 #define NR (NV * LANES)
+
+enum { CACHE_LINE = 64, LINE_FLOATS = CACHE_LINE / sizeof(float) };
 
 #ifdef WEIGHT
 typedef u16 weight;
@@ -32,13 +38,18 @@ typedef float weight;
 #define load_weights load
 #endif
 
-enum { AHEAD_BYTES = 2 * NR * sizeof(weight) };  /* the most for four terms: two tiles can fetch the next panel */
+enum {
+  UNROLLED = 4,  /* terms in one step of a tile's loop */
+  STEP_BYTES = UNROLLED * NR * sizeof(weight),  /* of B, that a step reads */
+  AHEAD_BYTES = STEP_BYTES / 2,  /* that a step prefetches, so two tiles or more can fetch the next panel between them */
+  NEAR_AHEAD_BYTES = 2048,  /* a lone tile cannot, and prefetches its own panel at this distance */
+};
 
 typedef struct {
   const float *const *rows;  /* [taps][MR]; a tap whose first is null is all zeros */
   i64 taps, depth, offset;   /* `offset` floats are skipped in each run */
   const weight *b;
-  const char *ahead;  /* fetched into cache meanwhile, `ahead_step` bytes for every four terms */
+  const char *ahead;  /* where to prefetch from; each step moves it on by `ahead_step` bytes */
   i64 ahead_step;
   float *c;
   i64 stride, resume;  /* `resume`: c holds the sums of earlier terms */
@@ -55,11 +66,12 @@ typedef struct {
 #else
 #define PIN(v) __asm__ volatile("" :: "v"(v))
 #endif
+/* For each vector of a tile. */
 #define EACH UNROLL for (int i = 0; i < mr; i++) UNROLL for (int j = 0; j < nv; j++)
 
 INLINE void tile_body(const Tile *t, const int mr, const int nv) {
   vec acc[MR][NV] = {0};
-  UNROLL for (int i = 0; i < mr; i++) UNROLL for (int j = 0; j < nv * LANES; j += 16) {
+  UNROLL for (int i = 0; i < mr; i++) UNROLL for (int j = 0; j < nv * LANES; j += LINE_FLOATS) {
     __builtin_prefetch(t->c + i * t->stride + j, 1);
     if (t->residual) __builtin_prefetch(t->residual + i * t->residual_stride + j);
   }
@@ -76,9 +88,9 @@ INLINE void tile_body(const Tile *t, const int mr, const int nv) {
       EACH acc[i][j] += splat(a[i][k]) * w[j]; \
       EACH PIN(acc[i][j]); \
       b += NR; }
-    i64 k = -depth;
-    _Pragma("nounroll") for (; k < -3; k += 4, ahead += step) {
-      UNROLL for (int line = 0; line < AHEAD_BYTES; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+    i64 k = -depth;  /* it counts up to 0 from the runs' ends, which saves a register */
+    _Pragma("nounroll") for (; k <= -UNROLLED; k += UNROLLED, ahead += step) {
+      UNROLL for (int line = 0; line < AHEAD_BYTES; line += CACHE_LINE) __builtin_prefetch(ahead + line, 0, 2);  /* to L2 */
       TERM(k) TERM(k + 1) TERM(k + 2) TERM(k + 3)
     }
     _Pragma("nounroll") for (; k < 0; k++) TERM(k)
@@ -107,7 +119,7 @@ static void (*const tiles[NV][MR])(const Tile *) = {NAMES(1), NAMES(2)};
 static void ragged_tile(const Tile *t, i64 mr, i64 columns) {
   float sums[MR][NR] = {0};
   Tile whole = {t->rows, t->taps, t->depth, t->offset, t->b, t->ahead, t->ahead_step, sums[0], NR, t->resume};
-  for (i64 i = 0; i < mr && t->resume; i++) memcpy(sums[i], t->c + i * t->stride, columns * 4);
+  for (i64 i = 0; i < mr && t->resume; i++) memcpy(sums[i], t->c + i * t->stride, columns * sizeof(float));
   tiles[(columns - 1) / LANES][mr - 1](&whole);
   for (i64 i = 0; i < mr; i++)
     _Pragma("clang loop vectorize(disable) unroll(disable)") for (i64 j = 0; j < columns; j++) {
@@ -132,11 +144,13 @@ INLINE void point_at_rows(const float **table, const float *a, i64 stride, i64 m
     for (i64 i = 0, first = tile_start(m, tile); i < MR; i++) *table++ = a + (first + i) * stride;
 }
 
-#define DEPTH_BLOCK (16384 / NR)  /* terms taken at a time: that much of a panel stays in cache beside A */
+/* Terms taken at a time: 64 KB of a float panel, which stays in cache beside A. It sets the order of each sum. */
+#define DEPTH_BLOCK (16384 / NR)
 
 /* A single row reads each weight once, so it takes several panels at a time: that gives enough independent sums,
    and enough streams to draw the memory's whole bandwidth. The sums are those that tiles would make. */
-enum { ROW_PANELS = 4, ROW_AHEAD = 128 / NR, ROW_COLUMNS = ROW_PANELS * NR };
+enum { ROW_PANELS = 4, ROW_COLUMNS = ROW_PANELS * NR };
+enum { ROW_AHEAD = 128 / NR };  /* it prefetches this many terms ahead: 128 weights of each panel */
 
 static void one_row(const float *a, i64 depth, i64 step, const weight *b, const Output *out, i64 row, i64 column) {
   enum { VECTORS = ROW_PANELS * NV };
@@ -146,7 +160,7 @@ static void one_row(const float *a, i64 depth, i64 step, const weight *b, const 
     _Pragma("nounroll") for (i64 k = start; k < MIN(start + step, depth); k++)
       UNROLL for (int v = 0; v < VECTORS; v++) {
         const weight *w = b + (v / NV * depth + k) * NR + v % NV * LANES;
-        if (v % NV * LANES * sizeof(weight) % 64 == 0)
+        if (v % NV * LANES * sizeof(weight) % CACHE_LINE == 0)  /* past a panel's end, from the one that follows it here */
           __builtin_prefetch(k + ROW_AHEAD < depth ? w + ROW_AHEAD * NR : w + (ROW_AHEAD + (ROW_PANELS - 1) * depth) * NR);
         acc[v] += a[k] * load_weights(w);
       }
@@ -165,29 +179,33 @@ static void one_row(const float *a, i64 depth, i64 step, const weight *b, const 
 static void multiply(const float *const *table, i64 m, i64 taps, i64 depth, const weight *b, i64 n, const Output *out,
                      i64 row, i64 column) {
   i64 count = tile_count(m), blocks = MAX(CEIL_DIV(taps * depth, DEPTH_BLOCK), 1), panel = taps * depth * NR;
-  i64 tap_step = CEIL_DIV(taps, blocks), depth_step = taps > 1 ? depth : CEIL_DIV(depth, blocks * 4) * 4;
+  /* A long sum goes in `blocks` passes, each over whole taps or, with one tap, over a part of its run. */
+  i64 tap_step = CEIL_DIV(taps, blocks), depth_step = taps > 1 ? depth : CEIL_DIV(depth, blocks * UNROLLED) * UNROLLED;
   for (; m == 1 && taps == 1 && table[0] && depth && n >= ROW_COLUMNS; n -= ROW_COLUMNS, column += ROW_COLUMNS, b += ROW_PANELS * panel)
     one_row(table[0], depth, depth_step, b, out, row, column);
   i64 starts[count + 1];
   for (i64 tile = 0; tile <= count; tile++) starts[tile] = tile_start(m, tile);
   Tile t = {.stride = out->stride, .residual_stride = out->residual_stride};
-  t.ahead_step = CEIL_DIV(4 * NR * (i64)sizeof(weight), count);
+  t.ahead_step = CEIL_DIV(STEP_BYTES, count);
   for (i64 tap = 0, k = 0, last = 0; !last; taps > 1 ? (tap += tap_step) : (k += depth_step)) {
-    t.taps = MIN(tap_step, taps - tap), t.depth = MIN(depth_step, depth - k), t.offset = k, t.resume = tap || k;
+    t.taps = MIN(tap_step, taps - tap);
+    t.depth = MIN(depth_step, depth - k);
+    t.offset = k;
+    t.resume = tap || k;
     last = tap + t.taps == taps && k + t.depth == depth;
     t.clamp = last ? &out->clamp : 0;
     for (i64 j = 0; j < n; j += NR) {
       i64 columns = MIN(NR, n - j), done = (tap * depth + k) * NR, size = t.taps * t.depth * NR;
       t.b = b + j / NR * panel + done;
-      const weight *next = j + NR < n ? t.b + panel : last ? t.b + size : b + done + size;
+      const weight *next = j + NR < n ? t.b + panel : last ? t.b + size : b + done + size;  /* of B, to be read next */
       t.bias = last && out->bias ? out->bias + column + j : 0;
       for (i64 tile = 0; tile < count; tile++) {
         i64 first = row + starts[tile], mr = starts[tile + 1] - starts[tile];
         t.rows = table + (tile * taps + tap) * MR;
         t.c = out->data + first * out->stride + column + j;
         t.residual = last && out->residual ? out->residual + first * out->residual_stride + column + j : 0;
-        t.ahead = t.ahead_step > AHEAD_BYTES ? (const char *)t.b + 2048
-                                    : (const char *)next + tile * t.ahead_step * (t.taps * (t.depth / 4));
+        t.ahead = t.ahead_step > AHEAD_BYTES ? (const char *)t.b + NEAR_AHEAD_BYTES
+                                    : (const char *)next + tile * t.ahead_step * (t.taps * (t.depth / UNROLLED));
         if (columns % LANES) ragged_tile(&t, mr, columns);
         else tiles[columns / LANES - 1][mr - 1](&t);
       }
@@ -195,24 +213,41 @@ static void multiply(const float *const *table, i64 m, i64 taps, i64 depth, cons
   }
 }
 
-/* An m x n result, cut into tasks of `rows` x `columns`. */
+/* An m x n result, cut into `down` x `across` tasks of `rows` x `columns`. With `by_columns`, tasks count down first. */
 typedef struct { i64 m, n, rows, columns, down, across, by_columns; } Grid;
 typedef struct { i64 row, rows, column, columns; } Block;
+
+enum {
+  TASK_A_FLOATS = LANES * 8192,  /* the most of A that a task keeps in L2: 512 KB with AVX-512, 256 KB with AVX2 */
+  TASK_B_FLOATS = 49152,  /* and of B, where the tasks below read it again: 192 KB */
+  TASK_C_FLOATS = 32768,  /* and of the result, which stays in cache for its epilogue: 128 KB */
+  MAX_TASK_ROWS = 40 * MR,
+  MIN_CACHED = 4,  /* to fit the cache, a task is never cut to fewer tiles or panels than this */
+  MIN_SHARED_ROWS = 8 * MR,  /* nor, to keep threads busy, to fewer rows */
+  MIN_COST_ROWS = 8,  /* fewer rows take as long, since they wait for B to come from memory */
+  TASK_COST_LOG2 = 17,  /* of the multiply-adds that make a task worth handing out */
+  TASKS_PER_THREAD = 12,  /* at most; several, so that a slow thread can leave some to the others */
+  SPARE_PANELS = 8,  /* with this many for each thread, tasks can be rounded up to whole steps of EACH_LONG */
+};
 
 /* `reach` is the floats of A that one more row adds. Threads take neighbouring tasks, and so split whichever of A
    and B is larger. */
 static Grid cut(i64 m, i64 n, i64 k, i64 reach, i64 threads) {
   k = MAX(k, 1);
-  i64 most = MAX(MIN(LANES * 8192 / MAX(MIN(reach, DEPTH_BLOCK), 1), 240) / MR, 4) * MR, panels = CEIL_DIV(n, NR);
-  i64 wanted = MAX(MIN(MAX(m, 8) * n * k >> 17, threads > 1 ? 12 * threads : 1), 1);
-  Grid g = {m, n, .down = CEIL_DIV(m, most), .by_columns = n * k > m * reach};
-  g.down = MAX(g.down, MIN(g.by_columns ? CEIL_DIV(wanted, panels) : wanted, CEIL_DIV(m, 8 * MR)));
-  g.rows = CEIL_DIV(m, g.down * MR) * MR, g.down = CEIL_DIV(m, g.rows);
-  i64 widest = MAX(32768 / (g.rows * NR), 1);  /* a block stays in cache for its epilogue */
-  if (g.by_columns && g.down > 1) widest = MIN(widest, MAX(49152 / (k * NR), 4));
-  g.across = MIN(MAX(CEIL_DIV(wanted, g.down), CEIL_DIV(panels, widest)), panels);
-  i64 unit = m == 1 ? ROW_COLUMNS : panels >= 8 * threads ? 4 * LANES : NR;  /* whole steps for the epilogue */
-  g.columns = CEIL_DIV(n, g.across * unit) * unit;
+  i64 cached_rows = TASK_A_FLOATS / MAX(MIN(reach, DEPTH_BLOCK), 1);
+  i64 max_rows = MAX(MIN(cached_rows, MAX_TASK_ROWS) / MR, MIN_CACHED) * MR, panels = CEIL_DIV(n, NR);
+  i64 tasks = MAX(MIN(MAX(m, MIN_COST_ROWS) * n * k >> TASK_COST_LOG2, threads > 1 ? TASKS_PER_THREAD * threads : 1), 1);
+  Grid g = {m, n, .down = CEIL_DIV(m, max_rows), .by_columns = n * k > m * reach};
+
+  g.down = MAX(g.down, MIN(g.by_columns ? CEIL_DIV(tasks, panels) : tasks, CEIL_DIV(m, MIN_SHARED_ROWS)));
+  g.rows = CEIL_DIV(m, g.down * MR) * MR;
+  g.down = CEIL_DIV(m, g.rows);
+
+  i64 max_panels = MAX(TASK_C_FLOATS / (g.rows * NR), 1);
+  if (g.by_columns && g.down > 1) max_panels = MIN(max_panels, MAX(TASK_B_FLOATS / (k * NR), MIN_CACHED));
+  g.across = MIN(MAX(CEIL_DIV(tasks, g.down), CEIL_DIV(panels, max_panels)), panels);
+  i64 multiple = m == 1 ? ROW_COLUMNS : panels >= SPARE_PANELS * threads ? 4 * LANES : NR;
+  g.columns = CEIL_DIV(n, g.across * multiple) * multiple;
   g.across = CEIL_DIV(n, g.columns);
   return g;
 }

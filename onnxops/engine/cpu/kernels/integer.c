@@ -28,8 +28,8 @@ typedef struct {
   i32 *sums;
 } Panel;
 
-#define MOST_COLUMNS 1024
-#define SUMS_STRIDE (MOST_COLUMNS + 48)  /* the odd lines keep rows from sharing cache sets */
+#define MOST_COLUMNS 1024  /* in a task */
+#define SUMS_STRIDE (MOST_COLUMNS + 3 * LINE_FLOATS)  /* an odd number of cache lines keeps rows from sharing cache sets */
 #define SUM(i, j) ((volatile ivec *)(sums + (i) * SUMS_STRIDE))[j]  /* in memory: the registers hold partial sums */
 
 INLINE void add_step(partial parts[MR][NV], const u8 *a, i64 stride, const i32 *weights, const int mr, const int nv) {
@@ -76,12 +76,14 @@ static void add_one_row(i32 *sums, const u8 *a, const i32 *w, i64 steps, i64 run
     _Pragma("nounroll") for (i64 end = MIN(k + run, steps); k < end; k++)
       UNROLL for (int i = 0; i < mr; i++) {
         const i32 *next = w + (i * steps + k + ROW_AHEAD + (k + ROW_AHEAD < steps ? 0 : (mr - 1) * steps)) * NR;
-        UNROLL for (int j = 0; j < NR; j += 16) __builtin_prefetch(next + j);
+        UNROLL for (int j = 0; j < NR; j += LINE_FLOATS) __builtin_prefetch(next + j);
         add_step(parts[i], a + 4 * k, 0, w + (i * steps + k) * NR, 1, nv);
       }
     EACH SUM(0, i * nv + j) += widened(parts[i][0][j]);
   }
 }
+
+enum { SIGN_BIT = 0x80 };  /* flipping it in the bytes and their zero point gives the signedness that `step` takes */
 
 typedef struct { const Product *p; i64 steps, in_place; Grid grid; } ProductJob;
 
@@ -92,17 +94,17 @@ static void product_task(const void *job, i64 index, void *scratch) {
   Block block = block_of(&j->grid, index % tasks);
   i64 first = group * CEIL_DIV(p->filters, NR) + block.column / NR, count = CEIL_DIV(block.columns, NR);
   i64 tiles = tile_count(block.rows), together = block.rows == 1 ? count / ROW_PANELS * ROW_PANELS : 0;
-  u8 flip = p->image.is_signed != SIGNED_DOT ? 128 : 0, zero = *p->image.zero ^ flip;
+  u8 flip = p->image.is_signed != SIGNED_DOT ? SIGN_BIT : 0, zero = *p->image.zero ^ flip;
   i32 *sums = scratch;
   u8 *copy = (u8 *)(sums + MR * SUMS_STRIDE);
-  Panel t = {copy, CEIL_DIV(j->steps, 16) * 64, j->steps, p->index->run, .zero = SIGNED_DOT ? (i8)zero : zero};
+  Panel t = {copy, CEIL_DIV(j->steps, CACHE_LINE / 4) * CACHE_LINE, j->steps, p->index->run, .zero = SIGNED_DOT ? (i8)zero : zero};
   const Windows *s = &p->image.windows;
   Place at = place_at(s, block.row);
   for (i64 tile = 0, row = block.row, end; tile < tiles; tile++, row = end) {
     end = block.row + tile_start(block.rows, tile + 1);
     if (j->in_place) t.a_stride = s->w.step, t.a = p->image.x + row * t.a_stride + group * p->channels;
     else copy_windows(&p->image, &at, end - row, group * p->channels, p->channels, copy, t.a_stride);
-    if (flip) for (i64 i = 0, bytes = (end - row) * t.a_stride; i < bytes; i++) copy[i] ^= 128;
+    if (flip) for (i64 i = 0, bytes = (end - row) * t.a_stride; i < bytes; i++) copy[i] ^= SIGN_BIT;
     for (i64 panel = first; panel < first + count; panel++) {
       t.weights = p->weights + panel * size, t.totals = p->totals + panel * NR, t.sums = sums + (panel - first) * NR;
       t.extra = p->extras + p->index->starts[panel], t.extras_end = p->extras + p->index->starts[panel + 1];
@@ -116,21 +118,26 @@ static void product_task(const void *job, i64 index, void *scratch) {
   }
 }
 
-#define WEIGHT_BLOCK (LANES * 24576)  /* bytes of weights that a task reads for each of its tiles, from the L2 cache */
+/* As `cut` has them for floats. */
+enum {
+  TASK_WEIGHT_BYTES = LANES * 24576,  /* that a task reads from L2 for each of its tiles: 384 KB with AVX-512 */
+  BYTE_TASK_COST_LOG2 = TASK_COST_LOG2 + 2,  /* a lane does four multiply-adds at once */
+  BYTE_TASKS_PER_THREAD = 16,
+};
 
 KERNEL(integer_product, Product) {
   i64 m = places_of(&a->image.windows), n = a->filters, k = taps_of(&a->image.windows) * a->channels;
   if (!m) return;
-  i64 wide = CEIL_DIV(n, NR);
-  i64 wanted = MAX(MIN(MAX(m, 8) * n * k >> 19, team->threads > 1 ? 16 * team->threads : 1) / a->groups, 1);
+  i64 panel_count = CEIL_DIV(n, NR), worth = MAX(m, MIN_COST_ROWS) * n * k >> BYTE_TASK_COST_LOG2;
+  i64 tasks = MAX(MIN(worth, team->threads > 1 ? BYTE_TASKS_PER_THREAD * team->threads : 1) / a->groups, 1);
   Grid g = {m, n, .by_columns = n * k > m * a->channels};
-  g.across = CEIL_DIV(wide, MAX(MIN(WEIGHT_BLOCK / (k * NR), MOST_COLUMNS / NR), 1));
-  g.down = MIN(CEIL_DIV(wanted, g.across), CEIL_DIV(m, 2 * MR));
-  g.rows = CEIL_DIV(m, g.down * MR) * MR, g.down = CEIL_DIV(m, g.rows);
-  g.across = MIN(MAX(g.across, wanted / 2 / g.down), wide);
-  g.columns = m == 1 ? CEIL_DIV(wide, g.across * ROW_PANELS) * ROW_COLUMNS : CEIL_DIV(wide, g.across) * NR;
+  g.across = CEIL_DIV(panel_count, MAX(MIN(TASK_WEIGHT_BYTES / (k * NR), MOST_COLUMNS / NR), 1));
+  g.down = MIN(CEIL_DIV(tasks, g.across), CEIL_DIV(m, 2 * MR));
+  g.rows = CEIL_DIV(m, g.down * MR) * MR;
+  g.down = CEIL_DIV(m, g.rows);
+  g.across = MIN(MAX(g.across, tasks / 2 / g.down), panel_count);
+  g.columns = m == 1 ? CEIL_DIV(panel_count, g.across * ROW_PANELS) * ROW_COLUMNS : CEIL_DIV(panel_count, g.across) * NR;
   g.across = CEIL_DIV(n, g.columns);
   ProductJob job = {a, CEIL_DIV(k, 4), a->is_matrix && k % 4 == 0 && a->image.is_signed == SIGNED_DOT, g};
   team->parallel(team, product_task, &job, a->groups * g.down * g.across);
 }
-

@@ -1,8 +1,10 @@
 /* An 8-bit convolution with one filter for each of at least LANES channels. With so few taps, floats are exact. */
 #include "bytes.h"
 
-#define MAX_TAPS 258
+#define MAX_TAPS ((1 << 24) / (255 * 255))  /* a float holds a sum of this many products of bytes exactly */
 #define WIDE 4  /* vectors at a time */
+#define TASK_PRODUCTS 65536  /* enough to be worth handing to a thread */
+#define EPILOGUE_SUMS 2048  /* 8 KB go to the epilogue at a time, from L1 */
 
 typedef struct { Image image; i64 channels; const float *weights; Output out; } Depthwise;  /* see pack_depthwise */
 typedef struct { const Depthwise *p; i64 rows, inside[MAX_TAPS], copied[MAX_TAPS]; } DepthwiseJob;
@@ -48,7 +50,7 @@ static void depthwise_task(const void *job, i64 index, void *scratch) {
   const DepthwiseJob *j = job;
   const Depthwise *p = j->p;
   const Windows *s = &p->image.windows;
-  i64 row = index * j->rows, end = MIN(row + j->rows, places_of(s)), most = CEIL_DIV(2048, p->channels);
+  i64 row = index * j->rows, end = MIN(row + j->rows, places_of(s)), most = CEIL_DIV(EPILOGUE_SUMS, p->channels);
   i32 *sums = scratch;
   u8 *copy = (u8 *)(sums + most * p->channels);
   Place at = place_at(s, row);
@@ -69,7 +71,7 @@ static void depthwise_task(const void *job, i64 index, void *scratch) {
 KERNEL(integer_depthwise, Depthwise) {
   const Axis d = a->image.windows.d, h = a->image.windows.h, w = a->image.windows.w;
   DepthwiseJob job;
-  job.p = a, job.rows = CEIL_DIV(65536, a->channels * taps_of(&a->image.windows));
+  job.p = a, job.rows = CEIL_DIV(TASK_PRODUCTS, a->channels * taps_of(&a->image.windows));
   for (i64 z = 0, tap = 0; z < d.kernel; z++)
     for (i64 y = 0; y < h.kernel; y++)
       for (i64 x = 0; x < w.kernel; x++, tap++) {

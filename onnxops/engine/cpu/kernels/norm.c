@@ -4,7 +4,8 @@
 typedef struct { i64 rows, n; const float *x; i64 stride, log; Output out; } Softmax;
 typedef struct { i64 rows, n; const float *x; i64 stride, center; double epsilon; Output out; } Normalize;
 
-INLINE i64 rows_per_task(i64 n) { return CEIL_DIV(6144, n); }
+enum { TASK_FLOATS = 6144 };  /* 24 KB, so that a task's rows are still in cache for its epilogue */
+INLINE i64 rows_per_task(i64 n) { return CEIL_DIV(TASK_FLOATS, n); }
 
 static void softmax_task(const void *job, i64 index, void *scratch) {
   const Softmax *p = job;
@@ -28,7 +29,7 @@ INLINE float moment(const float *x, i64 n, float shift, const int squared) {
   i64 i = 0;
   while (i + 4 * LANES <= n) {
     vec sums[4] = {0};
-    for (i64 end = MIN(n, i + 256 * LANES); i + 4 * LANES <= end; i += 4 * LANES)
+    for (i64 end = MIN(n, i + PARTIAL_SUM); i + 4 * LANES <= end; i += 4 * LANES)
       UNROLL for (int v = 0; v < 4; v++) {
         vec d = load(x + i + v * LANES) - shift;
         sums[v] = squared ? sums[v] + d * d : sums[v] + d;
@@ -57,7 +58,7 @@ KERNEL(normalize, Normalize) {
 
 /* The mean and 1 / deviation of each column of [outer][n][inner], for a norm across rows. Blocks of rows are
    measured while in cache, each about its own mean, and then merged. */
-enum { BLOCK_ROWS = 64, BLOCK_COLUMNS = 256 };
+enum { BLOCK_ROWS = 64, BLOCK_COLUMNS = 256 };  /* 64 KB */
 typedef struct { i64 outer, n, inner; const float *x; i64 center; double epsilon; float *parts, *mean, *scale; } Moments;
 
 static void block_moments(const void *job, i64 index, void *scratch) {

@@ -39,8 +39,10 @@ INLINE Taps taps_inside(const Axis *a, i64 window) {
   }
 POOL(four_vectors, 4 * WIDTH) POOL(one_vector, WIDTH) POOL(one_channel, 1)
 
+#define TASK_TAPS 16384.0  /* enough to be worth handing to a thread; a double, so that the divisions do not round down */
+
 INLINE i64 rows_per_task(const Pool *p) {
-  return 1 + 16384. / p->channels / p->windows.d.kernel / p->windows.h.kernel / p->windows.w.kernel;
+  return 1 + TASK_TAPS / p->channels / p->windows.d.kernel / p->windows.h.kernel / p->windows.w.kernel;
 }
 
 static void pool_task(const void *job, i64 index, void *scratch) {

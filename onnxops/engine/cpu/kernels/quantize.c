@@ -1,7 +1,8 @@
 /* DynamicQuantizeLinear's scale and zero point, from the range of a tensor. */
 #include "scalar.h"
 
-#define MOST_SHARES 32
+#define SHARE_FLOATS 8192  /* enough to be worth handing to a thread */
+#define MOST_SHARES 32  /* their results are on the stack */
 
 typedef struct { i64 size; const float *x; float *scale; u8 *zero; } Range;
 typedef struct { const Range *p; i64 shares; u32 *negative; i32 *positive; } RangeJob;
@@ -22,7 +23,7 @@ static void range_task(const void *job, i64 index, void *scratch) {
 KERNEL(choose_scale, Range) {
   u32 negative[MOST_SHARES];
   i32 positive[MOST_SHARES];
-  RangeJob job = {a, MIN(a->size / 8192 + 1, MOST_SHARES), negative, positive};
+  RangeJob job = {a, MIN(a->size / SHARE_FLOATS + 1, MOST_SHARES), negative, positive};
   team->parallel(team, range_task, &job, job.shares);
   for (i64 i = 1; i < job.shares; i++) *negative = MAX(*negative, negative[i]), *positive = MAX(*positive, positive[i]);
   float low = from_bits(*negative), high = from_bits(*positive);

@@ -13,11 +13,11 @@ typedef struct {
   float *y;      /* [steps][batch][ways][hidden] */
 } Recurrent;
 
-enum { ROWS = 4 * MR };
-typedef struct { const float *a; i64 rows, hidden; const weight *b; i64 n, per_task; Output out; } Recall;
+enum { ROWS = 4 * MR };  /* sequences in a task */
+typedef struct { const float *a; i64 rows, hidden; const weight *b; i64 n, per_task; Output out; } StateProduct;
 
-static void recall_task(const void *job, i64 index, void *scratch) {
-  const Recall *p = job;
+static void product_task(const void *job, i64 index, void *scratch) {
+  const StateProduct *p = job;
   const float *table[ROWS];
   i64 column = index * p->per_task;
   point_at_rows(table, p->a, p->hidden, p->rows);
@@ -25,30 +25,30 @@ static void recall_task(const void *job, i64 index, void *scratch) {
 }
 
 /* States times weights. With a team, each thread keeps its share of the weights in its own cache. */
-static void recall(Recall job, Team *team) {
+static void state_product(StateProduct job, Team *team) {
   job.per_task = team ? CEIL_DIV(job.n, ROW_COLUMNS * team->threads) * ROW_COLUMNS : job.n;
-  if (team) team->parallel(team, recall_task, &job, CEIL_DIV(job.n, job.per_task));
-  else recall_task(&job, 0, 0);
+  if (team) team->parallel(team, product_task, &job, CEIL_DIV(job.n, job.per_task));
+  else product_task(&job, 0, 0);
 }
 
 static void run_rows(const Recurrent *p, i64 way, i64 first, i64 rows, Team *team) {
   const int gru = p->kind == GRU_RESET_AFTER || p->kind == GRU_RESET_BEFORE;
-  const i64 n = p->hidden, width = (p->kind == LSTM ? 4 : gru ? 3 : 1) * n, recalled = gru ? 2 * n : width;
-  const weight *r = p->r + way * CEIL_DIV(recalled, NR) * NR * n;
+  const i64 n = p->hidden, width = (p->kind == LSTM ? 4 : gru ? 3 : 1) * n, from_r = gru ? 2 * n : width;
+  const weight *r = p->r + way * CEIL_DIV(from_r, NR) * NR * n;
   float *hs = p->h + (way * p->batch + first) * n, *cs = p->c + (way * p->batch + first) * n;
   float *sums = p->sums + (way * p->batch + first) * width;
   for (i64 step = 0; step < p->steps; step++) {
     i64 time = way || p->reverse ? p->steps - 1 - step : step, at = (time * p->batch + first) * p->ways + way;
     const float *given = p->given + at * width;
-    recall((Recall){hs, rows, n, r, recalled, .out = {sums, width, 0, given, p->ways * width}}, team);
+    state_product((StateProduct){hs, rows, n, r, from_r, .out = {sums, width, 0, given, p->ways * width}}, team);
     if (gru) {
       int before = p->kind == GRU_RESET_BEFORE;
       for (i64 i = 0; i < rows; i++) {
         EACH_LONG(j, 2 * n, sums[i * width + j] = sigmoid_f(sums[i * width + j]);)
         if (before) VECTORIZE for (i64 j = 0; j < n; j++) cs[i * n + j] = sums[i * width + n + j] * hs[i * n + j];
       }
-      recall((Recall){before ? cs : hs, rows, n, p->r_new + way * CEIL_DIV(n, NR) * NR * n, n,
-                      .out = {sums + 2 * n, width, p->new_bias ? p->new_bias + way * n : 0}}, team);
+      state_product((StateProduct){before ? cs : hs, rows, n, p->r_new + way * CEIL_DIV(n, NR) * NR * n, n,
+                                   .out = {sums + 2 * n, width, p->new_bias ? p->new_bias + way * n : 0}}, team);
     }
     for (i64 i = 0; i < rows; i++) {
       float *h = hs + i * n, *c = cs + i * n, *y = p->y + (at + i * p->ways) * n, *sum = sums + i * width;
@@ -83,11 +83,15 @@ static void rows_task(const void *job, i64 index, void *team) {
 
 static void lone_task(const void *job, i64 index, void *scratch) { rows_task(job, index, 0); }
 
+/* Threads either share each step's product, and wait for each other after it, or each take whole sequences. Sharing
+   pays from so many multiply-adds for a gate: sooner if threads would be idle otherwise, and never with many tasks. */
+enum { SHARE_IF_IDLE = 1 << 14, SHARE_IF_BUSY = 1 << 16, MANY_TASKS_PER_THREAD = 4 };
+
 KERNEL(recurrent, Recurrent) {
   for (i64 i = 0; i < a->batch && a->lengths; i++)
     if (a->lengths[i] < 0 || a->lengths[i] > a->steps) team->fault = 1;
   i64 tasks = a->hidden ? a->ways * CEIL_DIV(a->batch, ROWS) : 0, work = a->hidden * a->hidden * MIN(a->batch, ROWS);
-  if (work >= (tasks < team->threads ? 1 << 14 : 1 << 16) && tasks < 4 * team->threads)
+  if (work >= (tasks < team->threads ? SHARE_IF_IDLE : SHARE_IF_BUSY) && tasks < MANY_TASKS_PER_THREAD * team->threads)
     for (i64 index = 0; index < tasks; index++) rows_task(a, index, team);
   else team->parallel(team, lone_task, a, tasks);
 }

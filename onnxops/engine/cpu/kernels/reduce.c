@@ -3,9 +3,14 @@
 #include "kernel.h"
 
 typedef struct { i64 outer, n, inner; const T *x; T *y; i64 exclusive, reverse; } Reduce;
-enum { COLUMNS = 256, RUN = 128, WAYS = 2 * LANES };  /* RUN terms are combined in T before they join the total */
+enum {
+  COLUMNS = 256,  /* in a strip, which is reduced down its rows */
+  RUN = 128,  /* terms that are combined in T before they join the total, to keep a long sum from drifting */
+  WAYS = 2 * LANES,  /* a lone row is folded into a strip of this many columns */
+  TASK_ELEMENTS = 16384,  /* enough to be worth handing to a thread */
+};
 
-INLINE i64 per_task(const Reduce *p) { return CEIL_DIV(16384, MAX(p->n, 1) * MIN(p->inner, COLUMNS)); }
+INLINE i64 per_task(const Reduce *p) { return CEIL_DIV(TASK_ELEMENTS, MAX(p->n, 1) * MIN(p->inner, COLUMNS)); }
 INLINE i64 strips(const Reduce *p) { return p->outer * CEIL_DIV(p->inner, COLUMNS); }
 
 static void reduce_strip(const T *x, i64 n, i64 stride, i64 columns, WIDE *totals) {
@@ -30,6 +35,7 @@ static T reduce_row(const T *x, i64 n) {
   return total;
 }
 
+/* For each strip of a task: `columns` columns from `first` on, in the matrix `outer`. */
 #define EACH_STRIP \
   const Reduce *p = job; \
   WIDE totals[COLUMNS]; \

@@ -5,6 +5,7 @@
 
 #define CHUNK 32  /* its products just fit 16-bit sums */
 #define ROWS 4  /* in a tile: unpacking the codes needs registers too */
+#define TASK_FLOATS 4096  /* that one task rounds */
 
 /* Of each eight terms the even ones come first, as do the codes in the low halves of a word's bytes. */
 typedef struct { i32 terms[CHUNK / 4]; float scale, negated_sum; } Chunk;
@@ -26,7 +27,7 @@ static void round_task(const void *job, i64 index, void *scratch) {
     for (i64 chunk = 0; chunk < j->count; chunk++) {
       const float *x = j->p->a + row * j->p->a_stride + chunk * CHUNK;
       i64 left = j->p->k - chunk * CHUNK;
-      if (left < CHUNK) x = memcpy(memset(scratch, 0, CHUNK * 4), x, left * 4);
+      if (left < CHUNK) x = memcpy(memset(scratch, 0, CHUNK * sizeof(float)), x, left * sizeof(float));
       round_chunk(x, j->chunks + row * j->count + chunk);
     }
 }
@@ -40,9 +41,9 @@ INLINE void rounded_tile(const RoundedJob *job, i64 row, i64 panel, const int mr
   vec sums[MR][NV] = {0};
   for (i64 chunk = 0, at = panel * p->blocks * NR, done = 0; chunk < count; chunk++, a++) {
     partial parts[MR][NV] = {0};
-    __builtin_prefetch(p->scales + at + 16 * NR);
+    __builtin_prefetch(p->scales + at + BLOCKS_AHEAD * NR);
     _Pragma("nounroll") for (int word = 0; word < CHUNK / FIELDS; word++, w += NR) {
-      UNROLL for (int j = 0; j < NR; j += 16) __builtin_prefetch(w + j + WORDS_AHEAD);
+      UNROLL for (int j = 0; j < NR; j += LINE_FLOATS) __builtin_prefetch(w + j + WORDS_AHEAD);
       UNROLL for (int odd = 0; odd < 2; odd++) EACH {
         ivec codes = ((const ivec *)w)[j] >> 4 * odd & 0x0f0f0f0f;
         parts[i][j] = step(parts[i][j], codes, (ivec){0} + a[i * count].terms[2 * word + odd]);
@@ -59,7 +60,7 @@ INLINE void rounded_tile(const RoundedJob *job, i64 row, i64 panel, const int mr
   float result[MR][NR];
   EACH store(result[i] + j * LANES, sums[i][j]);
   for (int i = 0; i < mr; i++)
-    memcpy(p->out.data + (row + i) * p->out.stride + panel * NR, result[i], MIN(NR, p->n - panel * NR) * 4);
+    memcpy(p->out.data + (row + i) * p->out.stride + panel * NR, result[i], MIN(NR, p->n - panel * NR) * sizeof(float));
 }
 
 #define ROUNDED(mr) static void rounded_##mr(const RoundedJob *j, i64 row, i64 at) { rounded_tile(j, row, at, mr); }
@@ -78,7 +79,7 @@ static void multiply_task(const void *job, i64 index, void *scratch) {
 KERNEL(rounded_matmul, Rounded) {
   const Blocked *p = &a->blocked;
   if (!p->m) return;
-  RoundedJob job = {p, a->chunks, CEIL_DIV(p->k, CHUNK), CEIL_DIV(4096, p->k)};
+  RoundedJob job = {p, a->chunks, CEIL_DIV(p->k, CHUNK), CEIL_DIV(TASK_FLOATS, p->k)};
   job.grid = cut(p->m, p->n, p->k, p->k, team->threads);
   team->parallel(team, round_task, &job, CEIL_DIV(p->m, job.rows));
   team->parallel(team, multiply_task, &job, job.grid.down * job.grid.across);

@@ -15,6 +15,7 @@ KERNEL(scatter, Scatter) {
 }
 #else
 typedef struct { i64 rows, n, k; const i64 *keys; i64 *indices; } TopK;
+enum { TASK_KEYS = 4096 };  /* enough to be worth handing to a thread */
 
 INLINE int worse(const i64 *keys, i64 a, i64 b) { return keys[a] < keys[b] || keys[a] == keys[b] && a > b; }
 
@@ -30,7 +31,7 @@ static void sink(const i64 *keys, i64 *heap, i64 size, i64 at, i64 item) {
 
 static void top_task(const void *job, i64 index, void *scratch) {
   const TopK *p = job;
-  for (i64 k = p->k, rows = CEIL_DIV(4096, p->n), row = index * rows; row < MIN((index + 1) * rows, p->rows); row++) {
+  for (i64 k = p->k, rows = CEIL_DIV(TASK_KEYS, p->n), row = index * rows; row < MIN((index + 1) * rows, p->rows); row++) {
     const i64 *keys = p->keys + row * p->n;
     i64 *heap = p->indices + row * k;
     for (i64 i = k - 1; i >= 0; i--) sink(keys, heap, k, i, i);
@@ -46,6 +47,6 @@ static void top_task(const void *job, i64 index, void *scratch) {
 
 /* The indices of each row's k largest keys, from the largest; of equal ones the first wins. */
 KERNEL(top_k, TopK) {
-  if (a->k) team->parallel(team, top_task, a, CEIL_DIV(a->rows, CEIL_DIV(4096, a->n)));
+  if (a->k) team->parallel(team, top_task, a, CEIL_DIV(a->rows, CEIL_DIV(TASK_KEYS, a->n)));
 }
 #endif

@@ -19,7 +19,7 @@ INLINE void tile(const Depthwise *p, const Line *line, const Line *end, const fl
         if (i >= k && (i - k) % STRIDE == 0 && (i - k) / STRIDE < PLACES) sums[(i - k) / STRIDE] += pixel * taps[k];
     }
   }
-  if (column % 16 == 0) UNROLL for (int i = 0; i < PLACES; i++)  /* the next tile's results */
+  if (column % 16 == 0) UNROLL for (int i = 0; i < PLACES; i++)  /* the next tile's results, once for each cache line */
     __builtin_prefetch(p->out.data + (row + PLACES + i) * p->out.stride + column, 1);
   emit(&p->out, sums, PLACES, count, row, 1, column, n);
 }
@@ -62,6 +62,6 @@ static void sliding_task(const void *job, i64 index, void *scratch) {
 KERNEL(depthwise, Depthwise) {
   i64 places = places_of(&a->windows), width = a->windows.w.output;
   if (!places) return;
-  SlidingJob job = {a, CEIL_DIV(4096, a->channels * PLACES), CEIL_DIV(width, PLACES)};  /* in cache for the epilogue */
+  SlidingJob job = {a, CEIL_DIV(TASK_FLOATS, a->channels * PLACES), CEIL_DIV(width, PLACES)};
   team->parallel(team, sliding_task, &job, CEIL_DIV(places / width * job.across, job.tiles));
 }

@@ -1,15 +1,23 @@
+/* Softmax along one row, for norm.c and attention.c. */
 #pragma once
 #include "scalar.h"
 
-/* e^x in place, for `count` vectors with x <= 0; what would be subnormal is 0. Each step is taken for all of them
-   before the next, so that their chains of arithmetic overlap. */
+#define LOG2_E 1.44269504f
+enum { EXPONENT_BIAS = 127, MANTISSA_BITS = 23 };  /* of a float */
+
+/* e^x in place, for up to four vectors with x <= 0; what would be subnormal is 0. It is 2^whole * 2^rest: the first is
+   written into a float's exponent, and the second is a polynomial on [-0.5, 0.5]. Each step is taken for all the
+   vectors before the next, so that their chains of arithmetic overlap. */
 INLINE void exp_below_zero(vec *x, const int count) {
   static const float terms[] = {0.00967554168f, 0.0555071329f, 0.240221197f, 0.693146967f, 1};
-  vec shifted[4], p[4];
-  UNROLL for (int v = 0; v < count; v++) x[v] = larger(splat(-127), x[v] * 1.44269504f), shifted[v] = x[v] + (ROUNDER + 127);
-  UNROLL for (int v = 0; v < count; v++) x[v] -= shifted[v] - (ROUNDER + 127), p[v] = splat(0.00132764672f);
+  vec whole[4], p[4];
+  UNROLL for (int v = 0; v < count; v++) {
+    x[v] = larger(splat(-EXPONENT_BIAS), x[v] * LOG2_E);
+    whole[v] = x[v] + (ROUNDER + EXPONENT_BIAS);
+  }
+  UNROLL for (int v = 0; v < count; v++) x[v] -= whole[v] - (ROUNDER + EXPONENT_BIAS), p[v] = splat(0.00132764672f);
   UNROLL for (int i = 0; i < 5; i++) UNROLL for (int v = 0; v < count; v++) p[v] = p[v] * x[v] + terms[i];
-  UNROLL for (int v = 0; v < count; v++) x[v] = p[v] * (vec)((ivec)shifted[v] << 23);
+  UNROLL for (int v = 0; v < count; v++) x[v] = p[v] * (vec)((ivec)whole[v] << MANTISSA_BITS);
 }
 
 INLINE vec load_tail(const float *x, i64 n) {
@@ -25,7 +33,7 @@ INLINE float peak_in(const float *x, i64 n, vec tail) {
   return peak_of(larger(even, i + LANES <= n ? larger(load(x + i), odd) : odd));
 }
 
-#define RUN (256 * LANES)  /* partial sums of this many keep a long row from drifting */
+#define PARTIAL_SUM (256 * LANES)  /* summing this many terms at a time keeps a long row from drifting */
 
 /* Softmax, but for the factor that it returns. `y` may be `x`. A NaN or an infinite peak makes the factor NaN. */
 INLINE float exponentials(const float *x, float *y, i64 n) {
@@ -34,7 +42,7 @@ INLINE float exponentials(const float *x, float *y, i64 n) {
   i64 i = 0;
 #define STEPS(count) while (i + count * LANES <= n) { \
     vec part = {0}, e[count]; \
-    for (i64 end = MIN(n, i + RUN); i + count * LANES <= end; i += count * LANES) { \
+    for (i64 end = MIN(n, i + PARTIAL_SUM); i + count * LANES <= end; i += count * LANES) { \
       UNROLL for (int v = 0; v < count; v++) e[v] = load(x + i + v * LANES) - peak; \
       exp_below_zero(e, count); \
       UNROLL for (int v = 0; v < count; v++) store(y + i + v * LANES, e[v]), part += e[v]; \
@@ -57,9 +65,9 @@ INLINE void log_softmax_row(const float *x, float *y, i64 n) {
   vec tail = load_tail(x, n);
   float peak = peak_in(x, n, tail);
   double rest = -1;
-  for (i64 start = 0; start < n; start += RUN) {
+  for (i64 start = 0; start < n; start += PARTIAL_SUM) {
     vec part = {0}, peaks = {0};
-    for (i64 i = start; i < MIN(start + RUN, n); i += LANES) {
+    for (i64 i = start; i < MIN(start + PARTIAL_SUM, n); i += LANES) {
       vec gap = (i + LANES <= n ? load(x + i) : tail) - peak, e = gap;
       exp_below_zero(&e, 1);
       part += choose(gap == 0, (vec){0}, e);

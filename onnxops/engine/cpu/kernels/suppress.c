@@ -16,7 +16,7 @@ enum { RUN = 4 * LANES };  /* kept boxes that a candidate meets between two look
 /* Larger for a higher score, and of equal scores for the earlier box. */
 INLINE i64 key_of(float score, i64 box) {
   i64 size = bits_of(magnitude(score));
-  return (score < 0 ? -size : size) * (1ll << 32) + (0x7fffffff - box);
+  return (score < 0 ? -size : size) * (1ll << 32) + (__INT_MAX__ - box);
 }
 
 static void sink(i64 *heap, i64 size, i64 at, i64 key) {
@@ -60,7 +60,7 @@ static void suppress_task(const void *job, i64 index, void *scratch) {
   for (i64 i = size / 2 - 1; i >= 0; i--) sink(heap, size, i, heap[i]);
   float *kept = (float *)(heap + size), box[FIELDS];
   for (const i64 stride = size; size && picked < *p->most;) {
-    i64 best = 0x7fffffff - (u32)heap[0];
+    i64 best = __INT_MAX__ - (u32)heap[0];
     size--, sink(heap, size, 0, heap[size]);
     read_box(boxes + best * 4, p->centered, box);
     if (overlaps_any(box, kept, stride, picked, *p->overlap)) continue;

@@ -4,7 +4,7 @@
 #include "gemm.h"
 #include "window.h"
 
-enum { POINTS = HIGH * WIDE };
+enum { POINTS = HIGH * WIDE, MAX_SIDE = 8 };  /* neither HIGH nor WIDE is over MAX_SIDE */
 static const float roots[] = {ROOTS};
 
 /* In `tiles`, a kernel counts pieces, a stride is a tile's extent, and an output counts tiles. Those of a dilated axis
@@ -23,12 +23,12 @@ typedef struct { const Winograd *p; i64 depth, count, plane; float *patches; } B
 
 /* Applies the factors x^2 - root^2, but for the one numbered `skip`, to every other element of d. */
 INLINE vec filtered(const vec *d, const int n, const int skip) {
-  vec e[4];
+  vec e[MAX_SIDE / 2];
   int left = n / 2 - (skip >= 0);
-  UNROLL for (int k = 0; k < 4; k++) if (k < left) e[k] = d[2 * k];
+  UNROLL for (int k = 0; k < MAX_SIDE / 2; k++) if (k < left) e[k] = d[2 * k];
   UNROLL for (int j = 0; j < n / 2 - 1; j++) if (j != skip) {
     left--;
-    UNROLL for (int k = 0; k < 3; k++) if (k < left) e[k] = e[k + 1] - roots[j] * roots[j] * e[k];
+    UNROLL for (int k = 0; k < MAX_SIDE / 2 - 1; k++) if (k < left) e[k] = e[k + 1] - roots[j] * roots[j] * e[k];
   }
   return e[0];
 }
@@ -94,7 +94,7 @@ INLINE float energy_of(const float *pixel, i64 channels) {
 
 /* Every pixel of a patch leaves its rounding error in every output, also in those that do not read it. That is lost
    in their own unless the pixel is far larger than others, or not finite. */
-#define MAX_ENERGY_RATIO 0x1p14f
+#define MAX_ENERGY_RATIO 0x1p14f  /* a pixel 128 times as large as another */
 
 /* Returns whether the tile's pixels are alike enough. */
 static int transform_tile(const Batch *b, Place at, float *patch) {
@@ -189,7 +189,7 @@ static void finish_tiles(const Winograd *p, const Extent *tiles, i64 count, i64 
 }
 
 /* An odd number of cache lines, so that the points of one patch do not compete for a set. */
-INLINE i64 padded(i64 floats) { return (CEIL_DIV(floats, 16) | 1) * 16; }
+INLINE i64 padded(i64 floats) { return (CEIL_DIV(floats, LINE_FLOATS) | 1) * LINE_FLOATS; }
 
 static void multiply_span(const Batch *b, const Extent *tiles, i64 column, float *products) {
   const Winograd *p = b->p;
@@ -235,12 +235,22 @@ static void winograd_task(const void *job, i64 index, void *scratch) {
   if (p->out.epilogue) finish_tiles(p, extents, count, start, end - start);
 }
 
+/* A batch is counted in groups of MR tiles. Its patches should stay in cache, but each batch reads all the weights, so
+   many filters want long batches. */
+enum {
+  BATCH_FLOATS = 32768,  /* of patches: 128 KB */
+  FILTERS_PER_TILE = 4,  /* a batch has at least one tile for so many */
+  MIN_BATCH = 6,
+  MAX_BATCH = 10,
+  PLANE_PADDING = 4 * LINE_FLOATS,  /* `padded` adds under two lines to a point's patches, and to its products */
+};
+
 KERNEL(winograd, Winograd) {
   i64 groups = tile_count(places_of(&a->tiles)), depth = taps_of(&a->tiles) * a->channels, threads = team->threads;
   if (!groups) return;
-  /* Patches should stay in cache, but each batch reads all the weights, so large weights want long batches. */
-  i64 fitting = (SCRATCH_BYTES / 4 / POINTS - 64) / (depth + a->span) / MR;
-  i64 most = MIN(MIN(MAX(MAX(32768 / (POINTS * depth), a->filters / 4) / MR, 6), 10), fitting);
+  i64 fitting = (SCRATCH_BYTES / 4 / POINTS - PLANE_PADDING) / (depth + a->span) / MR;
+  i64 wanted_tiles = MAX(BATCH_FLOATS / (POINTS * depth), a->filters / FILTERS_PER_TILE);
+  i64 most = MIN(MIN(MAX(wanted_tiles / MR, MIN_BATCH), MAX_BATCH), fitting);
   WinogradJob job = {a, depth, CEIL_DIV(groups, most)};
   job.parts = MIN(MAX(threads / job.batches, 1), CEIL_DIV(a->filters, a->span));
   i64 sharing = threads / job.parts;
