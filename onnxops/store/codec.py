@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..core import graph
 from ..engine import plan
 from .container import Reader, Writer
 
+Json = None | bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"]
 _CLASSES: dict[str, type] = {name: value for module in (graph, plan) for name, value in vars(module).items()
                              if isinstance(value, type) and dataclasses.is_dataclass(value)}
 _FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _CLASSES.values()}
@@ -24,7 +25,7 @@ _SCALARS = {type(None), bool, int, float}
 _LONG = 256  # a longer text is stored once; a longer list of numbers is stored as an array
 
 
-def encode(writer: Writer, section: str, root: Any) -> None:
+def encode(writer: Writer, section: str, root: object) -> None:
     """Adds a section. Raises TypeError for what it cannot hold."""
     encoder = _Encoder(writer)
     document = [encoder.encode(root)]
@@ -36,10 +37,10 @@ def encode(writer: Writer, section: str, root: Any) -> None:
 class _Encoder:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self.shared: list[Any] = []  # the objects that are compared by identity, and must keep it
-        self._done: dict[Any, tuple[Any, Any]] = {}  # holding a value keeps its id from being reused
+        self.shared: list[object] = []  # the objects that are compared by identity, and must keep it
+        self._done: dict[str | int, tuple[object, Json]] = {}  # holding a value keeps its id from being reused
 
-    def encode(self, value: Any) -> Any:
+    def encode(self, value: Any) -> Json:
         kind = type(value)
         if kind in _SCALARS or kind is str and len(value) < _LONG:
             return value
@@ -58,10 +59,11 @@ class _Encoder:
             self._done[identity] = value, self._once(value)
         return self._done[identity][1]
 
-    def fields(self, value: Any) -> list[Any]:
+    def fields(self, value: object) -> list[Json]:
         return [self.encode(getattr(value, name)) for name in _FIELDS[type(value)]]
 
-    def _once(self, value: Any) -> Any:
+    def _once(self, value: object) -> Json:
+        """The form of a value that is stored only once, however often it is met."""
         if type(value) in _FIELDS:
             self.shared.append(value)
             return {"shared": [type(value).__name__, len(self.shared) - 1]}
@@ -97,30 +99,31 @@ def _dtype(name: str) -> np.dtype:
 
 
 def decode(reader: Reader, section: str) -> Any:
-    shared: dict[int, Any] = {}
+    shared: dict[int, object] = {}
 
-    def shell(name: str, number: int) -> Any:
+    def shell(name: str, number: int) -> object:
+        """A shared object. It is made empty where it is first named, and filled at the end of the section."""
         return shared[number] if number in shared else shared.setdefault(number, object.__new__(_CLASSES[name]))
 
-    def fill(target: Any, values: list[Any]) -> Any:
+    def fill(target: object, values: list[object]) -> object:
         for name, value in zip(_FIELDS[type(target)], values):
             object.__setattr__(target, name, value)
         return target
 
-    def objects(shape: list[int], items: list[Any]) -> np.ndarray:
+    def objects(shape: list[int], items: list[object]) -> np.ndarray:
         array = np.fromiter(items, object, len(items))
         array.flags.writeable = False
         return array.reshape(shape)
 
     text = functools.cache(lambda *place: reader.blob(place).tobytes().decode(errors="surrogatepass"))
-    makers: dict[str, Callable[[Any], Any]] = {
+    makers: dict[str, Callable[[Any], object]] = {
         "tuple": tuple, "frozenset": frozenset, "set": set, "dict": dict, "dtype": _dtype,
         "numbers": np.ndarray.tolist, "scalar": lambda array: array[()], "text": lambda place: text(*place),
         "bytes": lambda place: reader.blob(place).tobytes(), "objects": lambda parts: objects(*parts),
         "array": lambda parts: reader.blob(parts[2]).view(_dtype(parts[0])).reshape(parts[1]),
         "shared": lambda parts: shell(*parts), "fill": lambda parts: fill(shell(parts[0], parts[1]), parts[2])}
 
-    def make(pairs: list[tuple[str, Any]]) -> Any:
+    def make(pairs: list[tuple[str, Any]]) -> object:
         (tag, content), = pairs
         return makers[tag](content) if tag in makers else fill(object.__new__(_CLASSES[tag]), content)
 

@@ -6,7 +6,7 @@ import json
 import mmap
 import os
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,14 +22,14 @@ _START = struct.Struct("<8sI")
 _END = struct.Struct("<QQ32s")  # the size of the bulk, where the index starts in the tail, and the checksum
 _BLOCK = 64 * PAGE  # for the checksum; it fits a core's cache
 _WRITE = 8 * _BLOCK  # the system keeps aligned writes of this size in huge pages
-_BULKY = 16 * PAGE  # a smaller blob goes in the tail
+_BULKY = 16 * PAGE  # an array of this size starts on a page of the bulk; a smaller one goes in the tail
 MAPPED = 8 << 20  # a smaller bulk is always read into memory
 _BULK, _TAIL = range(2)
 Place = Sequence[int]  # the area, the offset and the size of a blob
 
 
 class Damaged(ValueError):
-    """The message goes on from the file's name."""
+    """Its message ends a sentence that starts with the file's name."""
 
 
 class Writer:
@@ -56,7 +56,7 @@ class Writer:
         self._tail += memoryview(data)  # type: ignore[arg-type]
         return _TAIL, len(self._tail) - len(data), len(data)
 
-    def section(self, name: str, document: Any) -> None:
+    def section(self, name: str, document: object) -> None:
         self._sections[name] = self.blob(json.dumps(document, separators=(",", ":")).encode())
 
     def write(self, file: BinaryIO) -> None:
@@ -70,17 +70,19 @@ class Writer:
         file.write(tail + _END.pack(self._bulk_size, len(self._tail), checksum.digest()))
 
     def _pieces(self) -> Iterator[np.ndarray]:
+        """The bulk, in writes of `_WRITE` bytes. All are views of one buffer."""
         piece, filled = np.empty(min(_WRITE, self._bulk_size), np.uint8), 0
         for data in self._bulk:
             while count := min(len(data), len(piece) - filled):
-                piece[filled:filled + count], data = data[:count], data[count:]
-                if (filled := filled + count) == len(piece):
+                piece[filled:filled + count] = data[:count]
+                data, filled = data[count:], filled + count
+                if filled == len(piece):
                     yield piece
                     filled = 0
         yield piece[:filled]
 
 
-def _add_sums(checksum: Any, data: np.ndarray) -> None:
+def _add_sums(checksum: hashlib._Hash, data: np.ndarray) -> None:
     """Sums by rows and by columns run at the speed of memory, where SHA-256 of the bytes would delay every start."""
     for start in range(0, len(data), _BLOCK):
         words = data[start:start + _BLOCK].view("<u8").reshape(-1, PAGE // 8)
@@ -104,11 +106,12 @@ class Reader:
         if not bulk_size or bulk_size % PAGE or bulk_size + index + _END.size > size:
             raise Damaged("is cut short, or damaged")
         mapped = mapped and bulk_size >= MAPPED
-        limits.check_allocation(size - bulk_size * mapped)
+        limits.check_allocation(size - bulk_size if mapped else size)
         checksum, bulk = hashlib.sha256(), aligned([_BLOCK if mapped else bulk_size])
         file.seek(0)
         for start in range(0, bulk_size, _BLOCK):
-            _add_sums(checksum, _fill(file, bulk[0 if mapped else start:][:min(_BLOCK, bulk_size - start)]))
+            block = bulk if mapped else bulk[start:]  # a bulk that will be mapped is only passed through, to be checked
+            _add_sums(checksum, _fill(file, block[:min(_BLOCK, bulk_size - start)]))
         tail = _fill(file, aligned([size - bulk_size - _END.size]))
         checksum.update(tail.data)
         checksum.update(_END.pack(bulk_size, index, b""))
@@ -138,14 +141,3 @@ def replace_file(path: Path, writer: Writer, durable: bool = False) -> None:
     """Whatever happens, `path` holds all of its old content or all of the new."""
     with replacing(path, durable) as file:
         writer.write(file)
-
-
-def mappings(values: Mapping[str, Any]) -> dict[str, mmap.mmap]:
-    """For each value that lies in a mapped file, that mapping."""
-    found = {}
-    for name, owner in values.items():
-        while isinstance(owner, np.ndarray | memoryview):
-            owner = owner.obj if isinstance(owner, memoryview) else owner.base
-        if isinstance(owner, mmap.mmap):
-            found[name] = owner
-    return found

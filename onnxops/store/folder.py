@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from ..system import caching
-from ..system.source import cache_root
+from ..system.source import CacheChoice, cache_root
 from . import codec
 from .container import Reader, Writer, replace_file
 
-_SWEEP_EVERY = 600  # seconds
+_SWEEP_EVERY = 600  # seconds between looks at the whole cache
+_SWEEP_SHARE = 64  # it looks sooner once this process has written 1/64 of the limit
+_SMALL_LIMIT = 10**9  # bytes; and at every write, under a limit below this
 _ABANDONED = 3600  # seconds after which a partial file's writer is taken to be dead
 # The user may name a folder that holds other things, so only files with these names are ever counted or removed.
 _OURS = {"compiled": r"[0-9a-f]{32}\.(files|model|code|pack|unit|part)|swept",
@@ -24,26 +26,28 @@ _OURS = {"compiled": r"[0-9a-f]{32}\.(files|model|code|pack|unit|part)|swept",
 _unswept: Counter[Path] = Counter()  # bytes that this process has written
 
 
-def size(cache: Any = None) -> int:
+def size(cache: CacheChoice = None) -> int:
     """The bytes in the cache."""
-    return sum(status.st_size for _, status in _files(cache_root(cache)))
-
-
-def clear(cache: Any = None) -> int:
-    """Removes our files and no others, and returns their bytes. Models that are running are not affected."""
     root = cache_root(cache)
-    freed = sum(_remove(path) * status.st_size for path, status in list(_files(root)))
+    return sum(status.st_size for _, status in _files(root)) if root else 0
+
+
+def clear(cache: CacheChoice = None) -> int:
+    """Removes our files and no others, and returns their bytes. Models that are running are not affected."""
+    if not (root := cache_root(cache)):
+        return 0
+    freed = sum(status.st_size for path, status in list(_files(root)) if _remove(path))
     for pattern in (*_OURS, "downloads"):
-        for path in root.glob(pattern) if root else ():
+        for path in root.glob(pattern):
             with suppress(OSError):
                 path.rmdir()
     return freed
 
 
-def _files(root: Path | None) -> Iterator[tuple[str, os.stat_result]]:
-    for pattern, names in _OURS.items() if root else ():
+def _files(root: Path) -> Iterator[tuple[str, os.stat_result]]:
+    for pattern, names in _OURS.items():
         with suppress(OSError):
-            for entry in (entry for inner in root.glob(pattern) for entry in os.scandir(inner)):  # type: ignore[union-attr]
+            for entry in (entry for inner in root.glob(pattern) for entry in os.scandir(inner)):
                 with suppress(OSError):
                     if re.fullmatch(names, entry.name) and entry.is_file(follow_symlinks=False):
                         yield entry.path, entry.stat()
@@ -62,14 +66,14 @@ def read(root: Path, name: str) -> Any:
     with suppress(OSError, ValueError, KeyError, MemoryError):
         if path.is_file():
             with open(path, "rb") as file:
-                value = codec.decode(Reader(file, mapped=True), name)  # another's file has no such section
+                value = codec.decode(Reader(file, mapped=True), name)  # a file that was renamed has no such section
             with suppress(OSError):
                 os.utime(path)
             return value
     return None
 
 
-def write(root: Path, name: str, value: Any, quiet: bool = False) -> int:
+def write(root: Path, name: str, value: object, quiet: bool = False) -> int:
     """Returns about how many bytes it wrote: none if it could not, which is a warning unless `quiet`."""
     with suppress(OSError, MemoryError) if quiet else caching.writing(root):
         writer = Writer()
@@ -89,7 +93,8 @@ def tidy(root: Path) -> None:
     """Removes what was used longest ago, until the cache fits its limit. Looking takes time, so it is not often."""
     marker, room, now = root / "compiled" / "swept", caching.limit(), time.time()
     with suppress(OSError):
-        if _unswept[root] < room // 64 and room >= 10**9 and abs(now - marker.stat().st_mtime) < _SWEEP_EVERY:
+        swept_lately = abs(now - marker.stat().st_mtime) < _SWEEP_EVERY
+        if swept_lately and _unswept[root] < room // _SWEEP_SHARE and room >= _SMALL_LIMIT:
             return
     del _unswept[root]
     with suppress(OSError):

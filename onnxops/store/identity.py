@@ -15,6 +15,7 @@ from ..system.source import Source
 
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = ("numpy", "onnx", "tinygrad")
+_MILLISECOND = 10**6  # in nanoseconds
 
 
 def name_of(*parts: object) -> str:
@@ -68,5 +69,6 @@ def unchanged_since(path: str, moment: int) -> bool:
 
 def _settled(status: os.stat_result, moment: int) -> bool:
     """A second write in the same tick of the file system's clock would leave the times as they were."""
-    changed = max(status.st_ctime_ns, status.st_mtime_ns)
-    return changed + (10**8 if status.st_ctime_ns % 10**7 else 3 * 10**9) < moment
+    has_fine_times = status.st_ctime_ns % (10 * _MILLISECOND) != 0  # FAT and others count in whole seconds, or in two
+    tick = (100 if has_fine_times else 3000) * _MILLISECOND
+    return max(status.st_ctime_ns, status.st_mtime_ns) + tick < moment

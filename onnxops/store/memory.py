@@ -6,20 +6,22 @@ import mmap
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+import numpy as np
+
+from ..core.graph import Value
 from . import codec
-from .container import MAPPED, Reader, Writer, mappings
+from .container import MAPPED, Reader, Writer
 
 
-def put_away(values: Mapping[str, Any], folder: Path | None) -> dict[str, Any]:
-    """The same arrays, taking no memory until they are read. Those that are in no file go to one that has no name.
+def put_away(values: Mapping[str, Value], folder: Path | None) -> dict[str, Value]:
+    """The same arrays, taking no memory until they are read. Those not mapped yet move to a temporary file.
 
     Reading the model's own file again would not do: it may be gone or changed by then.
     """
     import tempfile
 
-    result, mapped = dict(values), mappings(values)
+    result, mapped = dict(values), _mappings(values)
     with suppress(OSError, ValueError):  # with no room on disk, they stay in memory
         writer = Writer()
         codec.encode(writer, "arrays", {name: value for name, value in values.items() if name not in mapped})
@@ -31,8 +33,20 @@ def put_away(values: Mapping[str, Any], folder: Path | None) -> dict[str, Any]:
     return result
 
 
-def drop_pages(values: Mapping[str, Any]) -> None:
-    for mapping in set(mappings(values).values()):
+def _mappings(values: Mapping[str, Value]) -> dict[str, mmap.mmap]:
+    """For each value that lies in a mapped file, that mapping."""
+    found = {}
+    for name, owner in values.items():
+        while isinstance(owner, np.ndarray | memoryview):
+            owner = owner.obj if isinstance(owner, memoryview) else owner.base
+        if isinstance(owner, mmap.mmap):
+            found[name] = owner
+    return found
+
+
+def drop_pages(values: Mapping[str, Value]) -> None:
+    """Frees the memory of the values that are mapped from a file. Reading them brings it back."""
+    for mapping in set(_mappings(values).values()):
         with suppress(AttributeError, OSError):
             mapping.madvise(mmap.MADV_DONTNEED)
 

@@ -58,7 +58,7 @@ def _build(target: Target) -> list[str]:
     return [release(), target.key]
 
 
-def _from_info(info: ValueInfo) -> tuple[Any, ...]:
+def _from_info(info: ValueInfo) -> tuple[object, ...]:
     return info.name, info.dtype, info.shape, info.kind, info.optional, info.notation
 
 
@@ -67,7 +67,7 @@ def _to_info(stored: tuple[Any, ...]) -> ValueInfo:
     return ValueInfo(name=name, dtype=dtype, shape=shape, kind=kind, optional=optional, notation=notation)
 
 
-def _from_graph(graph: Graph) -> dict[str, Any]:
+def _from_graph(graph: Graph) -> dict[str, object]:
     nodes = [(node.op, node.domain, node.version, node.name, node.place, node.inputs, node.outputs,
               {key: _from_attribute(value) for key, value in node.attrs.items()}) for node in graph.nodes]
     return {"nodes": nodes, "inputs": [*map(_from_info, graph.inputs)], "outputs": [*map(_from_info, graph.outputs)]}
@@ -80,7 +80,7 @@ def _to_graph(stored: dict[str, Any]) -> Graph:
     return Graph(tuple(nodes), tuple(map(_to_info, stored["inputs"])), tuple(map(_to_info, stored["outputs"])))
 
 
-def _from_attribute(value: Any) -> Any:
+def _from_attribute(value: object) -> object:
     if isinstance(value, list) and value and isinstance(value[0], Graph | ValueInfo):
         return [*map(_from_attribute, value)]
     if isinstance(value, ValueInfo):
@@ -88,7 +88,7 @@ def _from_attribute(value: Any) -> Any:
     return _from_graph(value) if isinstance(value, Graph) else value
 
 
-def _to_attribute(value: Any) -> Any:
+def _to_attribute(value: object) -> object:
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return [*map(_to_attribute, value)]
     if isinstance(value, dict):

@@ -7,10 +7,11 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, wait
-from typing import Any
+from typing import Any, TypeVar
 
 from . import limits
 
+_T = TypeVar("_T")
 _pending: dict[Future[Any], object] = {}  # and who submitted each
 
 
@@ -33,11 +34,11 @@ class _LatePool:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._jobs: deque[tuple[Future[Any], Callable[[], object]]] = deque()
         self._threads = 0
 
-    def submit(self, job: Callable[[], Any]) -> Future[Any]:
-        future: Future[Any] = Future()
+    def submit(self, job: Callable[[], _T]) -> Future[_T]:
+        future: Future[_T] = Future()
         with self._lock:
             if self._threads < _thread_count():
                 threading.Thread(target=self._work, name="onnxops").start()  # a daemon if the caller is one
@@ -62,17 +63,17 @@ class _LatePool:
 _late_pool = functools.cache(_LatePool)
 
 
-def submit(owner: object, prepare: Callable[[], Callable[[], Any]], in_order: bool) -> Future[Any]:
+def submit(owner: object, prepare: Callable[[], Callable[[], _T]], in_order: bool) -> Future[_T]:
     """Calls `prepare` now, and what it returns later. With `in_order`, that waits for the owner's earlier calls."""
     try:
         job = prepare()
     except Exception as error:
-        failed: Future[Any] = Future()
+        failed: Future[_T] = Future()
         failed.set_exception(error)
         return failed
     earlier = _submitted(owner) if in_order else []
 
-    def run() -> Any:
+    def run() -> _T:
         wait(earlier)  # the pool starts jobs in order, so these cannot be waiting for this one's thread
         return job()
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_PATIENCE = 20  # seconds; the other thread may be waiting for the one that forks
+_PATIENCE = 20  # the seconds that a fork waits at most, as the other thread may be waiting for the one that forks
 _gate = threading.RLock()
 _busy: set[int] = set()
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
@@ -31,7 +31,7 @@ class Lock:
     def __enter__(self) -> None:
         self._lock.acquire()
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         self._lock.release()
 
 

@@ -19,6 +19,7 @@ from ..errors import InputError, ModelError, OnnxError, printable, without_secre
 from . import caching, forking
 from .files import replacing
 
+CacheChoice = str | os.PathLike[str] | bool | None  # a folder, False for no cache, or else the default
 _CHUNK = 1 << 20
 _HUB_ADDRESS = r"hf://(?:(model|dataset|space)s/)?+([^/@:]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.+)"
 
@@ -57,7 +58,7 @@ class Source:
                 self.path.unlink()
 
 
-def cache_root(cache: Any = None) -> Path | None:
+def cache_root(cache: CacheChoice = None) -> Path | None:
     """The folder that `load`'s `cache` stands for, or None if there is to be no cache."""
     chosen = os.environ.get("ONNXOPS_CACHE") if cache is None or cache is True else cache
     if chosen is False or chosen == "0":
@@ -93,7 +94,7 @@ def resolve(source: Any, cache_folder: Path | None = None) -> Source:
     raise InputError(f"a source is a path, a URL, bytes, a binary file or a ModelProto, got {type(source).__name__}")
 
 
-def _from_file(file: Any) -> Source:
+def _from_file(file: BinaryIO) -> Source:
     if isinstance(file, io.TextIOBase):
         raise InputError("the model's file is open as text: open it with mode 'rb'")
     try:
