@@ -4,6 +4,7 @@ from __future__ import annotations
 import argparse
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from ..system.source import cache_root, resolve
 from ..validation import datasets, peers
 from ..validation.comparison import tolerance_for
 from . import FAILED, OK, explain
-from .arguments import add_running, add_source, load_data, load_model, whole
+from .arguments import add_running, add_source, add_tolerance, load_data, load_model, whole
 from .bench_rounds import Contestant, Job, turns
 from .output import Styled, duration, print_json, say, size, table, working
 
@@ -43,8 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
                         metavar="NAMES", help=f"other runtimes to time, between commas: {','.join(peers.PACKAGES)}")
     parser.add_argument("--variant", action="append", default=[], metavar="NAME",
                         help="where MODEL is a folder of variants (MODEL/NAME/*.onnx), only this one; may be repeated")
-    parser.add_argument("--rtol", type=float, help="for checking outputs (default: a tolerance.json's, else 1e-3)")
-    parser.add_argument("--atol", type=float, help="(default: a tolerance.json's, else 1e-4)")
+    add_tolerance(parser)
     parser.add_argument("--logs", type=Path, metavar="FOLDER", help="for each process's log (default: a temporary one)")
 
 
@@ -113,7 +113,8 @@ def _measure(variants: list[_Variant], args: argparse.Namespace, job: Job, logs:
              "oracle": variant.oracle} for variant in variants for contestant in variant.contestants]
 
 
-def _start(variant: _Variant, args: argparse.Namespace, stack: ExitStack, advance: Any, alone: bool) -> None:
+def _start(variant: _Variant, args: argparse.Namespace, stack: ExitStack, advance: Callable[[], None],
+           alone: bool) -> None:
     """Takes each engine to its first result, one after another, and checks that result."""
     own = argparse.Namespace(**vars(args) | {"source": variant.source})
     ours, source = variant.contestants[0], str(datasets.model_in(variant.source))

@@ -51,10 +51,10 @@ class Contestant:
     def __enter__(self) -> Contestant:
         return self
 
-    def __exit__(self, kind: Any, *_: Any) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         self.close(kill=kind is not None)
 
-    def start(self, feeds: Mapping[str, Any]) -> None:
+    def start(self, feeds: Mapping[str, Value]) -> None:
         """Takes a new process to its first result."""
         began = time.perf_counter()
         with open(self.log, "ab") as log:  # -P: the worker's neighbours must not shadow other modules
@@ -76,7 +76,7 @@ class Contestant:
             for key, value in ("max_error", difference.error), ("l2_error", difference.l2):
                 self.facts[key] = max(self.facts.get(key, 0), value)
 
-    def ask(self, action: str, *args: Any) -> Any:
+    def ask(self, action: str, *args: object) -> Any:
         """Calls a method of the worker's `Bench`."""
         process = self._process
         if self.error or not (process and process.stdin and process.stdout):
@@ -108,7 +108,7 @@ class Contestant:
         return {"engine": self.job.engine, "status": status, "problem": self.error or self.wrong or None,
                 **self.facts, **self._timing(), "log": str(self.log)}
 
-    def _timing(self) -> dict[str, Any]:
+    def _timing(self) -> dict[str, float]:
         if self.error or not self.rounds:
             return {}
         times = np.concatenate(self.rounds)

@@ -12,9 +12,13 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from onnxops import Model
 
 Values = dict[str, Any]
 
@@ -65,7 +69,7 @@ class Bench:
             times.append(clock() - began)
         return times, resident.enqueues[-len(times):] if resident else []
 
-    def apply(self, path: str, function: str, *args: Any) -> Any:
+    def apply(self, path: str, function: str, *args: object) -> object:
         """Calls a function from another file on this object."""
         return getattr(_module_at(path), function)(self, *args)
 
@@ -73,7 +77,7 @@ class Bench:
 class Resident:
     """The model under TinyJit, with its inputs and outputs left on the device."""
 
-    def __init__(self, model: Any, feeds: Values, device: str) -> None:
+    def __init__(self, model: Model, feeds: Values, device: str) -> None:
         from tinygrad import Device, Tensor, TinyJit
         self._tensors = {name: Tensor(value, device=device).realize() for name, value in feeds.items()
                          if isinstance(value, np.ndarray) and value.size and value.dtype.kind in "biuf"}
@@ -94,7 +98,7 @@ class Resident:
         return {name: tensor.numpy() for name, tensor in self.call({}).items()}
 
 
-def _load(job: dict[str, Any]) -> Any:
+def _load(job: dict[str, Any]) -> Model:
     sys.path.append(str(Path(__file__).parents[2]))  # for a checkout that is not installed
     import onnxops
     if job["compiled"]:
@@ -108,7 +112,7 @@ def _open_peer(job: dict[str, Any]) -> Callable[[Values], Values]:
 
 
 @functools.cache
-def _module_at(path: str) -> Any:
+def _module_at(path: str) -> ModuleType:
     spec: Any = importlib.util.spec_from_file_location(Path(path).stem, path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -1,12 +1,12 @@
 from __future__ import annotations
 
 import argparse
-import re
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
+from ..core.dtypes import stored_bits
 from ..core.graph import Definition, ValueInfo
 from ..core.parse import parse
 from ..core.registry import Operators
@@ -40,7 +40,8 @@ def _facts(definition: Definition, operators: Operators) -> dict[str, Any]:
     types: dict[str, Counter[str]] = {}
     for array in weights:
         name = "string" if array.dtype.hasobject else array.dtype.name
-        types.setdefault(name, Counter()).update(parameters=array.size, bytes=-(-array.size * _bits(array.dtype) // 8))
+        nbytes = -(-array.size * stored_bits(array.dtype) // 8)
+        types.setdefault(name, Counter()).update(parameters=array.size, bytes=nbytes)
     total = sum(types.values(), Counter[str]())
     return {
         "producer": f"{metadata['producer_name']} {metadata['producer_version']}".strip(),
@@ -53,13 +54,7 @@ def _facts(definition: Definition, operators: Operators) -> dict[str, Any]:
         "unsupported": operators.missing(graph)}
 
 
-def _bits(dtype: np.dtype) -> int:
-    """As stored: the smallest types are packed."""
-    packed = re.match(r"(?:u?int|float)([246])(?!\d)", dtype.name)
-    return int(packed[1]) if packed else 8 * dtype.itemsize
-
-
-def _declared(info: ValueInfo) -> dict[str, Any]:
+def _declared(info: ValueInfo) -> dict[str, object]:
     dtype = None if info.dtype is None else "string" if info.dtype.hasobject else info.dtype.name
     return {"name": info.name, "type": str(info), "dtype": dtype, "shape": info.shape}
 

@@ -5,14 +5,17 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, is_dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..errors import printable
+
+if TYPE_CHECKING:
+    from rich.text import Text
 
 
 @dataclass(frozen=True)
@@ -67,13 +70,13 @@ def _align(titles: list[str], right: list[bool], rows: list[list[object]]) -> No
                         for text, width, to_right in zip(line, widths, right)).rstrip())
 
 
-def _rich_text(cell: object) -> Any:
+def _rich_text(cell: object) -> Text:
     from rich.text import Text  # a plain string would be read as markup
     return Text(printable(cell), cell.style if isinstance(cell, Styled) else "")
 
 
 @contextmanager
-def working(message: str, total: int | None = None) -> Iterator[Any]:
+def working(message: str, total: int | None = None) -> Iterator[Callable[[], None]]:
     """Shows a bar on a terminal's standard error. It yields a function to call after each step."""
     if not sys.stderr.isatty():
         yield lambda: None
@@ -86,16 +89,16 @@ def working(message: str, total: int | None = None) -> Iterator[Any]:
         yield lambda: bar.advance(task)
 
 
-def to_json(data: Any, indent: int | None = None) -> str:
+def to_json(data: object, indent: int | None = None) -> str:
     """Strict JSON, in ASCII. It has no NaN or infinity, so those become the strings "nan", "inf" and "-inf"."""
     return json.dumps(_plain(data), indent=indent, allow_nan=False)
 
 
-def print_json(data: Any) -> None:
+def print_json(data: object) -> None:
     print(to_json(data, indent=2))
 
 
-def _plain(data: Any) -> Any:
+def _plain(data: object) -> object:
     if isinstance(data, np.ndarray | np.generic):
         data = data.tolist()
     if is_dataclass(data) and not isinstance(data, type):

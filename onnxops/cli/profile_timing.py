@@ -113,6 +113,6 @@ def summarise(runs: Sequence[Run]) -> dict[str, Any]:
             "ops": sorted(ops, key=lambda row: -row["seconds"]), "nodes": nodes}
 
 
-def _cost(launches: Any, seconds: Any, flops: Any) -> dict[str, Any]:
+def _cost(launches: float, seconds: float, flops: float) -> dict[str, Any]:
     return {"launches": launches, "seconds": seconds, "flops": flops,
             "gflops_per_second": flops / seconds / 1e9 if flops and seconds else None}

@@ -84,7 +84,7 @@ def _summary(value: Value) -> dict[str, Any]:
     return summary | ({"values": array} if array.size <= _LISTED else {})
 
 
-def _short(number: Any) -> str:
+def _short(number: object) -> str:
     return "" if number is None else f"{number:.5g}" if isinstance(number, float | np.floating) else str(number)
 
 

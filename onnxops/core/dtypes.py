@@ -19,6 +19,8 @@ HALVES = (FLOAT16, BFLOAT16)
 # What a Tensor or a kernel computes in. Values of every other type stay in numpy, on the host.
 NATIVE = frozenset(BY_CODE[code] for code in (1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 16))
 _FLOATS = frozenset(dtype for name, dtype in BY_NAME.items() if "float" in name)
+_PACKED_BITS = {"uint2": 2, "int2": 2, "uint4": 4, "int4": 4, "float4_e2m1fn": 4, "float6_e2m3fn": 6,
+                "float6_e3m2fn": 6}
 
 
 def from_code(code: int) -> np.dtype:
@@ -26,6 +28,11 @@ def from_code(code: int) -> np.dtype:
     if code not in BY_CODE:
         raise ValueError(f"{code} is not an ONNX element type")
     return BY_CODE[code]
+
+
+def stored_bits(dtype: np.dtype) -> int:
+    """Of one element in a file, where the smallest types are packed. In an array each takes a byte."""
+    return _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize)
 
 
 def is_float(dtype: np.dtype) -> bool:

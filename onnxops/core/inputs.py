@@ -4,7 +4,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,12 +12,15 @@ from ..errors import InputError, printable
 from . import dtypes
 from .graph import Definition, Value, ValueInfo, describe, has_odd_bools
 
+if TYPE_CHECKING:
+    from tinygrad import Tensor
+
 
 class _Mismatch(Exception):
     """Says what came, for a message that begins with what was expected."""
 
 
-def check_inputs(definition: Definition, inputs: Any, needed: Collection[str] | None = None,
+def check_inputs(definition: Definition, inputs: object, needed: Collection[str] | None = None,
                  keep_tensors: bool = False) -> dict[str, Value]:
     """`inputs` by name, in graph order and with the declared types. Arrays are C-contiguous, and copied only if
     they must be. Inputs outside `needed` may be left out. Tensors are read into arrays unless `keep_tensors`."""
@@ -39,12 +42,12 @@ def check_inputs(definition: Definition, inputs: Any, needed: Collection[str] | 
     return feeds | {info.name: None for info in absent if info.optional} if absent else feeds
 
 
-def check_array(name: str, value: Any, dtype: np.dtype | None, shape: tuple[int, ...] | None) -> np.ndarray:
+def check_array(name: str, value: object, dtype: np.dtype | None, shape: tuple[int, ...] | None) -> np.ndarray:
     """A new value for an initializer, by the rules for inputs. It may share the caller's memory."""
     return _check("weight", ValueInfo(name, dtype, shape), value, keep_tensors=False)
 
 
-def holds_tensor(value: Any) -> bool:
+def holds_tensor(value: object) -> bool:
     """Whether `value` is a tinygrad Tensor, or a mapping or sequence with one inside."""
     if "tinygrad" not in sys.modules or isinstance(value, np.ndarray):
         return False
@@ -55,7 +58,7 @@ def holds_tensor(value: Any) -> bool:
     return _is_instance(value, "tinygrad")
 
 
-def _is_instance(value: Any, library: str) -> bool:
+def _is_instance(value: object, library: str) -> bool:
     """Whether `value` is that library's Tensor. If nobody has imported the library, it cannot be."""
     return isinstance(value, getattr(sys.modules.get(library), "Tensor", ()))
 
@@ -64,7 +67,7 @@ def _listing(infos: Sequence[ValueInfo]) -> str:
     return ", ".join(f"{info.name!r} ({info})" for info in infos) or "no inputs"
 
 
-def _by_name(declared: Sequence[ValueInfo], inputs: Any) -> Mapping[str, Any]:
+def _by_name(declared: Sequence[ValueInfo], inputs: object) -> Mapping[str, object]:
     if isinstance(inputs, Mapping):
         return inputs
     if not isinstance(inputs, Sequence) or isinstance(inputs, str | bytes):
@@ -75,7 +78,7 @@ def _by_name(declared: Sequence[ValueInfo], inputs: Any) -> Mapping[str, Any]:
     return {info.name: value for info, value in zip(declared, inputs)}
 
 
-def _check(role: str, info: ValueInfo, value: Any, keep_tensors: bool) -> Any:
+def _check(role: str, info: ValueInfo, value: object, keep_tensors: bool) -> Value:
     try:
         return _convert(info, value, keep_tensors)
     except _Mismatch as mismatch:
@@ -106,7 +109,7 @@ def _convert(info: ValueInfo, value: Any, keep_tensors: bool) -> Value:
     return array if array.flags.c_contiguous and array.flags.aligned else np.array(array, order="C")
 
 
-def _sequence(info: ValueInfo, value: Any, keep_tensors: bool) -> list[Value]:
+def _sequence(info: ValueInfo, value: object, keep_tensors: bool) -> list[Value]:
     if not isinstance(value, list | tuple):
         raise _Mismatch(f"{type(value).__name__}, which is not a list")
     notation = info.notation.partition("seq(")[2]
@@ -116,7 +119,7 @@ def _sequence(info: ValueInfo, value: Any, keep_tensors: bool) -> list[Value]:
     return [_convert(element, item, keep_tensors) for item in value]
 
 
-def _map(info: ValueInfo, value: Any) -> dict[Any, Value]:
+def _map(info: ValueInfo, value: object) -> dict[str | int, Value]:
     if not isinstance(value, Mapping):
         raise _Mismatch(f"{type(value).__name__}, which is not a mapping")
     key_type = str if "map(string" in info.notation else int
@@ -130,7 +133,7 @@ def _map(info: ValueInfo, value: Any) -> dict[Any, Value]:
     return result
 
 
-def _check_shape(info: ValueInfo, value: Any) -> None:
+def _check_shape(info: ValueInfo, value: np.ndarray | Tensor) -> None:
     if info.shape is None or info.shape == value.shape:
         return
     if len(info.shape) != len(value.shape):
@@ -219,7 +222,7 @@ def _strings(array: np.ndarray) -> np.ndarray:
     return np.array(texts, object).reshape(array.shape)
 
 
-def _cast_tensor(tensor: Any, dtype: np.dtype | None) -> Any:
+def _cast_tensor(tensor: Tensor, dtype: np.dtype | None) -> Tensor:
     from .. import tiny
     source = tiny.numpy_dtype(tensor.dtype)
     dtype = source if dtype is None else dtype

@@ -1,6 +1,4 @@
 """A stand-in for onnxruntime's Python interface: `import onnxops.ort as ort`, or `onnxops.ort.install()`."""
-from typing import Any
-
 from .binding import IOBinding
 from .descriptions import ModelMetadata, NodeArg
 from .memory import (
@@ -55,7 +53,7 @@ def has_collective_ops() -> bool:
     return False
 
 
-def _nothing_to_set(*args: Any, **kwargs: Any) -> None:
+def _nothing_to_set(*args: object, **kwargs: object) -> None:
     """onnxops has no telemetry, logger, arena or GPU library."""
 
 

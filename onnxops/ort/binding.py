@@ -4,7 +4,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from .values import OrtValue, check_shape, stored_dtype, to_feed
 if TYPE_CHECKING:
     from .options import RunOptions
     from .session import InferenceSession
+    from .values import ElementType
 
 
 class IOBinding:
@@ -27,18 +28,18 @@ class IOBinding:
         self._outputs: dict[str, OrtValue] = {}  # as of the last run, in the order of binding
         self._buffers: dict[str, np.ndarray] = {}  # the outputs that have memory of the caller's
 
-    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+    def bind_cpu_input(self, name: str, arr_on_cpu: object) -> None:
         self._inputs[name] = to_feed(arr_on_cpu, self._session._input_info(name))
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         self.bind_cpu_input(name, ortvalue)
 
-    def bind_input(self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int],
+    def bind_input(self, name: str, device_type: str, device_id: int, element_type: ElementType, shape: Sequence[int],
                    buffer_ptr: int) -> None:
         require_cpu(device_type)
         self.bind_cpu_input(name, _array_at(buffer_ptr, element_type, shape))
 
-    def bind_output(self, name: str, device_type: str = "cpu", device_id: int = 0, element_type: Any = None,
+    def bind_output(self, name: str, device_type: str = "cpu", device_id: int = 0, element_type: ElementType = None,
                     shape: Sequence[int] | None = None, buffer_ptr: int | None = None) -> None:
         require_cpu(device_type)
         self.bind_ortvalue_output(name, OrtValue(_array_at(buffer_ptr, element_type, shape) if buffer_ptr else None))
@@ -82,7 +83,7 @@ class IOBinding:
         self._outputs.update(results)
 
 
-def _array_at(address: int, element_type: Any, shape: Sequence[int] | None) -> np.ndarray:
+def _array_at(address: int, element_type: ElementType, shape: Sequence[int] | None) -> np.ndarray:
     """A view of the caller's memory, which the caller keeps alive."""
     dtype, shape = stored_dtype(element_type), check_shape(shape)
     if not (size := math.prod(shape) * dtype.itemsize):

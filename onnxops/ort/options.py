@@ -5,7 +5,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from . import errors
 
@@ -86,7 +86,8 @@ class SessionOptions:
     def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
         self._external.update(zip(names, values, strict=True))
 
-    def add_external_initializers_from_files_in_memory(self, names: Sequence[str], buffers: Sequence[Any],
+    def add_external_initializers_from_files_in_memory(self, names: Sequence[str],
+                                                       buffers: Sequence[bytes | memoryview],
                                                        lengths: Sequence[int]) -> None:
         for name, buffer, length in zip(names, buffers, lengths, strict=True):
             self._files[name] = memoryview(buffer).cast("B")[:length]
@@ -122,7 +123,7 @@ class RunOptions:
     def get_run_config_entry(self, key: str) -> str:
         return _entry(self._entries, key)
 
-    def add_active_adapter(self, adapter: Any) -> None:
+    def add_active_adapter(self, adapter: object) -> None:
         raise errors.NotImplemented("LoRA adapters are not supported: pass their weights as inputs")
 
     def _stop_if_asked(self) -> None:

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from ..engine.engine import Call
 
@@ -16,7 +15,7 @@ MAX_EVENTS = 1_000_000
 class Profile:
     def __init__(self, prefix: str) -> None:
         self.prefix, self.start = prefix, time.time_ns()
-        self.events: list[dict[str, Any]] = []
+        self.events: list[dict[str, object]] = []
 
     @contextmanager
     def timing(self, call: Call) -> Iterator[None]:

@@ -27,9 +27,9 @@ from .profile import Profile
 from .values import OrtValue, placeholder, to_feed
 
 CPU = "CPUExecutionProvider"
-Feed = Mapping[str, Any]
+Feed = Mapping[str, object]
 Names = Iterable[str] | None
-Providers = str | Iterable[str | tuple[str, Mapping[Any, Any]]] | None
+Providers = str | Iterable[str | tuple[str, Mapping[str, object]]] | None
 
 
 @dataclass
@@ -56,8 +56,8 @@ def get_available_providers() -> list[str]:
 
 class InferenceSession:
     def __init__(self, path_or_bytes: str | bytes | os.PathLike[str], sess_options: SessionOptions | None = None,
-                 providers: Providers = None, provider_options: Sequence[Mapping[Any, Any]] | None = None,
-                 **kwargs: Any) -> None:
+                 providers: Providers = None, provider_options: Sequence[Mapping[str, object]] | None = None,
+                 **kwargs: object) -> None:
         """`provider_options` and the other keywords tune onnxruntime's internals, and change nothing here."""
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, got {type(path_or_bytes).__name__}")
@@ -155,8 +155,8 @@ class InferenceSession:
         results = self._run(names, input_dict_ort_values, run_options)
         return [OrtValue(value, self._runner.outputs[name].notation) for name, value in zip(names, results)]
 
-    def run_async(self, output_names: Names, input_feed: Feed, callback: Callable[[list[Value], Any, str], Any],
-                  user_data: Any, run_options: RunOptions | None = None) -> None:
+    def run_async(self, output_names: Names, input_feed: Feed, callback: Callable[[list[Value], Any, str], object],
+                  user_data: object, run_options: RunOptions | None = None) -> None:
         """Calls `callback(results, user_data, error)` on another thread. `error` is a message, or ""."""
         from ..system import background
         names, feeds = self._listed(output_names), dict(input_feed)
@@ -225,7 +225,7 @@ class InferenceSession:
         return {CPU: {}}
 
     def set_providers(self, providers: Providers = None,
-                      provider_options: Sequence[Mapping[Any, Any]] | None = None) -> None:
+                      provider_options: Sequence[Mapping[str, object]] | None = None) -> None:
         _check_providers(providers)
 
     def disable_fallback(self) -> None:
@@ -233,7 +233,7 @@ class InferenceSession:
 
     enable_fallback = disable_fallback
 
-    def get_tuning_results(self) -> list[Any]:
+    def get_tuning_results(self) -> list[object]:
         return []
 
     def get_profiling_start_time_ns(self) -> int:

@@ -8,13 +8,18 @@ import operator
 from collections.abc import Sequence
 from contextlib import suppress
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..core.graph import Value, ValueInfo, describe
 from . import errors
 from .memory import OrtMemoryInfo, require_cpu
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
+
+    ElementType = DTypeLike | int | None  # numpy's, or a `TensorProto.DataType` number
 
 
 class OrtValue:
@@ -40,14 +45,14 @@ class OrtValue:
         return cls(np.asarray(data, order="C").view(dtype))
 
     @classmethod
-    def ortvalue_from_shape_and_type(cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu",
+    def ortvalue_from_shape_and_type(cls, shape: Sequence[int], element_type: ElementType, device_type: str = "cpu",
                                      device_id: int = 0, vendor_id: int = -1,
                                      memory_info: OrtMemoryInfo | None = None) -> OrtValue:
         require_cpu(memory_info.name if memory_info else device_type)
         return cls(np.zeros(check_shape(shape), element_dtype(element_type)))
 
     @classmethod
-    def from_dlpack(cls, data: Any, /) -> OrtValue:
+    def from_dlpack(cls, data: object, /) -> OrtValue:
         """Takes an object with `__dlpack__`, or the capsule that this returns."""
         from ..core.inputs import check_array
         array = check_array("data", data, None, None) if hasattr(data, "__dlpack__") else _from_capsule(data)
@@ -58,16 +63,16 @@ class OrtValue:
             raise errors.InvalidArgument(f"this OrtValue holds {describe(self._value)}, not a tensor")
         return self._value
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.numpy(), dtype, copy=copy)
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: Any) -> object:
         return self.numpy().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.numpy().__dlpack_device__()
 
-    def update_inplace(self, data: Any) -> None:
+    def update_inplace(self, data: ArrayLike) -> None:
         from ..core.inputs import check_array
         array, new = self.numpy(), np.asarray(data)
         if new.size != array.size:
@@ -106,7 +111,7 @@ class OrtValue:
         return False
 
 
-def _from_capsule(capsule: Any) -> np.ndarray:
+def _from_capsule(capsule: object) -> np.ndarray:
     try:
         array = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **options: capsule))
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -126,7 +131,7 @@ def placeholder(info: ValueInfo) -> Value:
     return to_feed(np.zeros(shape, info.dtype), info)
 
 
-def to_feed(value: Any, info: ValueInfo) -> Value:
+def to_feed(value: Value, info: ValueInfo) -> Value:
     """onnxruntime converts lists to the declared type, and never casts an array but for one of objects, to strings."""
     if isinstance(value, OrtValue):
         value = value._value
@@ -145,7 +150,7 @@ def to_feed(value: Any, info: ValueInfo) -> Value:
     return value
 
 
-def _texts(value: Any) -> Any:
+def _texts(value: Value) -> Value:
     """Any object counts as its text, such as the None or NaN in a column with gaps. Bytes are decoded later."""
     if not (isinstance(value, list) or isinstance(value, np.ndarray) and value.dtype == object):
         return value
@@ -161,8 +166,8 @@ def tensor_type(dtype: np.dtype) -> str:
     return f"tensor({special.get(dtype.name, dtype.name.replace('_', ''))})"
 
 
-def element_dtype(element_type: Any) -> np.dtype:
-    """The numeric dtype for a numpy type, or for a `TensorProto.DataType` number."""
+def element_dtype(element_type: ElementType) -> np.dtype:
+    """Only the numeric types have one."""
     from ..core.dtypes import BY_CODE
     dtype = BY_CODE.get(element_type) if isinstance(element_type, int) else np.dtype(element_type)
     if element_type is None or dtype is None or dtype not in BY_CODE.values() or dtype.hasobject:
@@ -170,10 +175,10 @@ def element_dtype(element_type: Any) -> np.dtype:
     return dtype
 
 
-def stored_dtype(element_type: Any) -> np.dtype:
+def stored_dtype(element_type: ElementType) -> np.dtype:
     """As `element_dtype`, for memory that the caller has laid out."""
-    dtype = element_dtype(element_type)
-    if dtype.name.split("_")[0] in ("int2", "uint2", "int4", "uint4", "float4", "float6"):
+    from ..core.dtypes import stored_bits
+    if stored_bits(dtype := element_dtype(element_type)) < 8:
         raise errors.NotImplemented(f"{dtype.name} in packed memory is not supported: pass an ml_dtypes array")
     return dtype
 

@@ -38,7 +38,7 @@ class Tolerance:
         return rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
 
 
-def tolerance_for(source: Any, rtol: float | None = None, atol: float | None = None,
+def tolerance_for(source: object, rtol: float | None = None, atol: float | None = None,
                   precision: str | None = None, definition: Definition | None = None) -> Tolerance:
     """The bounds that are given, over those in the tolerance.json of a test folder, or beside its model.onnx."""
     stored: Any = {}
@@ -116,7 +116,7 @@ def _unlike(problem: str) -> Difference:
     return Difference(math.inf, math.inf, problem)
 
 
-def _first_wrong(wrong: Any, got: np.ndarray, expected: np.ndarray) -> str:
+def _first_wrong(wrong: np.ndarray, got: np.ndarray, expected: np.ndarray) -> str:
     if not (count := np.count_nonzero(wrong)):
         return ""
     place = tuple(map(int, np.unravel_index(np.argmax(wrong), got.shape)))

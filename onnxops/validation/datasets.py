@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from ..core.graph import Definition, Value, ValueInfo
 from ..core.inputs import check_inputs
 from ..errors import InputError, ModelError, OnnxError, printable
 from ..system.source import Source
+
+_Source = TypeVar("_Source")
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,11 @@ class DataSet:
         return DataSet(self.name, inputs, {} if missing else self.outputs)
 
 
-def is_folder(source: Any) -> bool:
+def is_folder(source: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(source, str | os.PathLike) and os.path.isdir(source)
 
 
-def model_in(source: Any) -> Any:
+def model_in(source: _Source) -> _Source | Path:
     """A folder's model; any other source as it is."""
     if not is_folder(source):
         return source
@@ -54,7 +56,7 @@ def model_in(source: Any) -> Any:
     return models[0]
 
 
-def data_sets_in(source: Any) -> list[Path]:
+def data_sets_in(source: object) -> list[Path]:
     return list(_numbered(Path(source), "test_data_set_", "").values()) if is_folder(source) else []
 
 
@@ -110,7 +112,7 @@ def read_value(path: Path, definition: Definition, name: str) -> Value:
             return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path) -> object:
     """Given bytes, `json` tells UTF-8, UTF-16 and UTF-32 apart, with or without a byte-order mark."""
     with _reading(path):
         try:
@@ -124,7 +126,7 @@ def _declared(definition: Definition, name: str) -> ValueInfo:
     return next((info for info in infos if info.name == name), ValueInfo(name))
 
 
-def _from_json(value: Any, info: ValueInfo) -> Value:
+def _from_json(value: object, info: ValueInfo) -> Value:
     if isinstance(value, dict) and "map(int" in info.notation:  # JSON's keys are all strings
         return {int(key) if re.fullmatch("-?[0-9]{1,19}", key) else key: item for key, item in value.items()}
     return value

@@ -1,11 +1,9 @@
 """Other runtimes, as oracles for `validate` and as rivals for `bench`. Nothing else runs a model through them."""
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from ..core.graph import Value
 from ..errors import InputError, OnnxError, printable
@@ -26,7 +24,7 @@ def installed(name: str) -> bool:
     return find_spec(PACKAGES[name]) is not None
 
 
-def open_peer(name: str, source: Any, threads: int | None = None, as_written: bool = False) -> Peer:
+def open_peer(name: str, source: object, threads: int | None = None, as_written: bool = False) -> Peer:
     """The model on the CPU of another runtime. `as_written` keeps onnxruntime from rewriting the graph."""
     if not installed(name):
         raise PeerError(f"comparing with {name} needs `pip install {PACKAGES[name]}`")
@@ -34,11 +32,13 @@ def open_peer(name: str, source: Any, threads: int | None = None, as_written: bo
     if spec and spec.origin and Path(spec.origin).resolve().is_relative_to(Path(__file__).resolve().parents[1]):
         raise PeerError(f"onnxops stands in for {name} in this process, and cannot be its own oracle")
     local, threads = resolve(source), threads or limits.cpu_count()
-    with _blaming(name, "load"):
+    try:
         call = open_runtime(name, local.path or local.content, local.folder, threads, as_written)
+    except Exception as error:
+        raise _failure(name, "load", error) from error
 
     def run(feeds: Mapping[str, Value]) -> dict[str, Value]:
-        try:  # a `with` would add to the time of a small model
+        try:
             return call(feeds)
         except Exception as error:
             raise _failure(name, "run", error) from error
@@ -47,11 +47,3 @@ def open_peer(name: str, source: Any, threads: int | None = None, as_written: bo
 
 def _failure(name: str, action: str, error: Exception) -> PeerError:
     return PeerError(printable(f"{name} cannot {action} the model: {' '.join(str(error).split())[:500]}"))
-
-
-@contextmanager
-def _blaming(name: str, action: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise _failure(name, action, error) from error

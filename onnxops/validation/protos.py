@@ -6,10 +6,10 @@ import os
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import Message
 from onnx import helper, numpy_helper
 
 from ..core.graph import Value
@@ -55,7 +55,7 @@ def save_test(source: Source, weights: Values, case: Case, folder: Path) -> None
         {name: bound for name, bound in vars(case.tolerance).items() if bound is not None}) + "\n")
 
 
-def _serialise(name: str, value: Value) -> Any:
+def _serialise(name: str, value: Value) -> Message:
     if isinstance(value, list):
         return numpy_helper.from_list(value, name)
     if isinstance(value, dict):

@@ -3,7 +3,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ def open_runtime(name: str, model: Path | bytes, folder: Path | None, threads: i
 
 
 @contextmanager
-def _default(mapping: Any, key: str, value: Any) -> Iterator[None]:
+def _default(mapping: MutableMapping[str, Any], key: str, value: object) -> Iterator[None]:
     """Sets an entry for a while, unless it is set already."""
     added = key not in mapping
     mapping.setdefault(key, value)

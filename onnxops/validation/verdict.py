@@ -24,7 +24,7 @@ ORACLES = ("onnxruntime", "torch", "none")
 _WALK = "the walk"
 
 
-def validate(source: Any, inputs: Any = None, *, rtol: float | None = None, atol: float | None = None,
+def validate(source: object, inputs: object = None, *, rtol: float | None = None, atol: float | None = None,
              against: str | None = None, dims: Mapping[str, int] | None = None, **load_options: Any) -> Validation:
     """Checks a model, or a test folder, against its stored outputs or else another runtime. Inputs that are not
     given are made up. docs/cli.md has the rest."""
@@ -34,7 +34,7 @@ def validate(source: Any, inputs: Any = None, *, rtol: float | None = None, atol
 
 
 class Validator:
-    def __init__(self, source: Any, rtol: float | None, atol: float | None, against: str | None,
+    def __init__(self, source: object, rtol: float | None, atol: float | None, against: str | None,
                  options: dict[str, Any]) -> None:
         if against is not None and against not in ORACLES:
             raise InputError(f"against must be one of {', '.join(map(repr, ORACLES))}, got {against!r}")
@@ -52,7 +52,7 @@ class Validator:
         self._notes: list[str] = []
         self.step: Callable[[], None] = lambda: None  # called after each node that a search has checked
 
-    def _load(self, **changes: Any) -> Model:
+    def _load(self, **changes: object) -> Model:
         options: dict[str, Any] = {**self._options, "jit": False, **changes}
         return load(self._source, **options)
 

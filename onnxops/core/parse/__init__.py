@@ -1,8 +1,6 @@
 """Turns a model file into a `Definition`. Nothing after this layer sees protobuf."""
 from __future__ import annotations
 
-from typing import Any
-
 from ...errors import ModelError
 from ...system.source import resolve
 from ..graph import Definition
@@ -14,7 +12,7 @@ from .values import read_opsets, text
 __all__ = ["parse"]
 
 
-def parse(source: Any, has_op: HasOp, read_weights: bool = True) -> Definition:
+def parse(source: object, has_op: HasOp, read_weights: bool = True) -> Definition:
     """Reads a `Source`, or anything that `resolve` takes.
 
     An op for which `has_op(domain, op, version)` is false is replaced by its function body, if it has one. A model's

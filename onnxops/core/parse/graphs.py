@@ -4,7 +4,6 @@ from __future__ import annotations
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import onnx
@@ -156,8 +155,8 @@ class Builder:
                 self._types.add(replace(copy, version=onnx.defs.onnx_opset_version()), {})
                 yield copy
 
-    def _attribute(self, node: Node, key: str, attribute: AttributeProto, home: Scope, scope: Scope) -> Any:
-        def convert(value: Any) -> Any:
+    def _attribute(self, node: Node, key: str, attribute: AttributeProto, home: Scope, scope: Scope) -> object:
+        def convert(value: object) -> object:
             if isinstance(value, GraphProto):
                 inner = replace(home, place=scope.place, depth=scope.depth)
                 inner = inner.inside(f"{key} of '{_short(node.label)}'")

@@ -12,8 +12,6 @@ from .. import dtypes
 from .files import Files
 from .values import text
 
-_PACKED_BITS = {"uint2": 2, "int2": 2, "uint4": 4, "int4": 4, "float4_e2m1fn": 4, "float6_e2m3fn": 6,
-                "float6_e3m2fn": 6}
 # The typed field of each dtype. The rest keep their bit patterns in `int32_data`.
 _FIELDS = {"float32": ("float_data", "f4"), "complex64": ("float_data", "f4"), "float64": ("double_data", "f8"),
            "complex128": ("double_data", "f8"), "int64": ("int64_data", "i8"), "uint32": ("uint64_data", "u8"),
@@ -58,7 +56,7 @@ def _elements(proto: TensorProto, dtype: np.dtype, count: int, files: Files) -> 
 
     if dtype.hasobject:
         return fitting(np.array([text(item) for item in proto.string_data], object), count, "strings")
-    bits = _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize)
+    bits = dtypes.stored_bits(dtype)
     nbytes = -(-count * bits // 8)
     field, storage = _FIELDS.get(dtype.name, ("int32_data", "i4"))
     if files.holds(proto):

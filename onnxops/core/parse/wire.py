@@ -44,6 +44,7 @@ def without_large_data(file: BinaryIO, start: int, end: int, stand_in: Callable[
 
 
 def _read_varint(file: BinaryIO) -> int:
+    """Up to ten bytes of seven bits, lowest first. The top bit says that more follow."""
     value = 0
     for shift in range(0, 70, 7):
         if not (byte := file.read(1)):
