@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from onnxops.engine.cpu import native, target
+from onnxops.engine.units import Unit
 
 STEPS = 10_000_000  # about 20 ms
 STREAMED_FLOATS = 2**28  # 1 GiB, which no cache holds
@@ -22,8 +23,8 @@ TRIES = 40
 
 def measure_machine(threads: int) -> dict[str, float]:
     """The best rates that `threads` threads reach together."""
-    unit = native.Unit(prelude=Path(__file__).with_name("probe.c").read_text())
-    probe = native.Library(native.build(unit, target.host()))
+    unit = Unit(code=Path(__file__).with_name("probe.c").read_text())
+    probe = native.Library(native.build(unit, target.best()))
     cells = [np.zeros(4096, np.float32) for _ in range(threads)]
     parts = [np.ones(STREAMED_FLOATS // threads // 64 * 64, np.float32) for _ in range(threads)]
     return {"flops": _best_rate(probe.handle.multiply_add, cells, STEPS),

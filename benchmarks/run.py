@@ -67,7 +67,7 @@ def describe_setup(args: argparse.Namespace) -> dict[str, Any]:
     with suppress(OSError, IndexError):
         cpu = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t: ")
     versions = {name: metadata.version(name) for name in (*ENGINES[1:], "tinygrad", "numpy")}
-    return {"cpu": cpu, "kernels": target.host().name, "threads": args.threads, "device": args.device,
+    return {"cpu": cpu, "kernels": target.best().name, "threads": args.threads, "device": args.device,
             "versions": {"onnxops": onnxops.__version__, **versions, "Python": platform.python_version()}}
 
 

@@ -7,11 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .core.graph import Definition, Value, ValueInfo
+from .core.graph import Definition, ValueInfo
 from .core.options import Ops, Options
-from .core.registry import Operators
 from .errors import InputError
-from .model import Model, restore, share, start_engine
+from .model import Model, inner_of, restore, share, start_engine
 from .store import folder
 from .store.cache import Entry, read_definition
 from .system import forking
@@ -24,14 +23,12 @@ def load(source: Any, *, device: str | None = None, threads: int | None = None, 
          precision: str | None = None, ops: Ops | None = None, cache: Folder = None, seed: int | None = None) -> Model:
     """Loads an ONNX model from a path, a URL, an hf:// address, bytes, a binary file or a ModelProto."""
     options = Options(device, threads, jit, precision, ops, cache, seed)
-    operators, root = Operators(ops), cache_root(cache)
+    root = cache_root(cache)
     local = resolve(source, root)
 
     def read(source: Source) -> Definition:
-        from .core.parse import parse
-        definition = parse(source, lambda *key: operators.find(*key) is not None)
-        operators.bind(definition.graph)
-        return definition
+        from .core import run
+        return run.read(source, run.Operators(ops))
 
     with forking.postponed():
         device = options.choose_device()
@@ -44,7 +41,7 @@ def load(source: Any, *, device: str | None = None, threads: int | None = None, 
         if precision == "float32":
             from .core.widen import widen
             definition = widen(definition)
-        shared = share(definition, operators, options)
+        shared = share(definition, options)
         entry = Entry(root, key, shared) if root and key else None
         return Model(start_engine(shared, definition.weights, entry), options, device, entry)
 
@@ -55,12 +52,12 @@ def with_any_rank(model: Model, names: Collection[str]) -> Model:
         return tuple(replace(info, shape=None) if info.name in names else info for info in infos)
 
     with forking.postponed():
-        old = model._definition
+        inner = inner_of(model)
+        old = inner.definition
         graph = replace(old.graph, inputs=opened(old.graph.inputs))
-        shared = share(replace(old, graph=graph, overridable=opened(old.overridable)), model._shared.operators,
-                       model._options)
-        entry = model._entry and model._entry.variant(shared, "any rank", *names)
-        return Model(start_engine(shared, old.weights, entry), model._options, model._device, entry)
+        shared = share(replace(old, graph=graph, overridable=opened(old.overridable)), inner.options)
+        entry = inner.entry and inner.entry.variant(shared, "any rank", *names)
+        return Model(start_engine(shared, old.weights, entry), inner.options, inner.device, entry)
 
 
 def load_compiled(path: str | os.PathLike[str], *, device: str | None = None, threads: int | None = None,
@@ -71,11 +68,6 @@ def load_compiled(path: str | os.PathLike[str], *, device: str | None = None, th
         raise InputError(f"load_compiled takes a path, got {type(path).__name__}")
     with Source(Path(os.fsdecode(path))).open() as file:
         return restore(file, os.fsdecode(path), options)
-
-
-def run_onnx(source: Any, inputs: Any, *, outputs: Sequence[str] | None = None, debug: int = 0) -> dict[str, Value]:
-    """Loads a model and walks it once."""
-    return load(source, jit=False)(inputs, outputs=outputs, debug=debug)
 
 
 def devices() -> list[str]:

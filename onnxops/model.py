@@ -13,19 +13,20 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 
 from .calls.destinations import check_destinations, fill
-from .calls.paths import Version, layout
+from .calls.instance import Instance, Results, Snapshot, layout
 from .core.draws import Draws
-from .core.graph import Definition, Value, ValueInfo
+from .core.graph import Definition, ValueInfo, detached
+from .core.interface import Inputs
 from .core.options import Options, debug_level, may_debug
-from .core.registry import Operators
 from .core.weights import Weights
 from .engine.cpu import replay, target
-from .engine.engine import Call, Engine, Shared, detached
+from .engine.engine import Call, Engine
+from .engine.shared import Shared
 from .errors import InputError, NodeError, OnnxError, printable
 from .store import memory
 from .store.cache import Entry, Units
 from .system import forking
-from .system.limits import setting
+from .system.files import replacing
 from .system.source import cache_root
 
 if TYPE_CHECKING:
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
     from .calls.report import Report
     from .store.container import Writer
 
-Results = dict[str, Value]
 _SAMPLE_SIZES = (None, 64, 512, 1)  # for open dims: a model may need a least size, or fit only one
 
 
@@ -42,118 +42,85 @@ class Model:
     """A loaded model. Call it with its inputs; docs/api.md has the rest."""
 
     def __init__(self, engine: Engine, options: Options, device: str, entry: Entry | None = None) -> None:
-        self._shared, self._options, self._device, self._entry = engine.shared, options, device, entry
-        self._threads, self._jit = options.choose_threads(), options.jit
-        if "tinygrad" in sys.modules:  # a warm start does not import it just to lend it a compiler
-            forking.imported("tiny").lend_compiler()
-        self._draws = Draws(None if options.seed is None else int(options.seed))
-        self._version: Version | None = Version(Weights(engine.constants.weights, device), engine)
+        self._inner = Instance(engine, options, device, entry)
         self._closed_weights: Weights | None = None
-        self._lock = forking.Lock()  # for changing `_version`; calls only read it
+        self._lock = forking.Lock()  # for changing the snapshot; calls only read it
         self._submitted = False
-        self._last: Call | None = None
-        self._compiles = 0
-        graph = self._shared.definition.graph
+        graph = engine.shared.definition.graph
         self.inputs: dict[str, ValueInfo] = {info.name: info for info in graph.inputs}
         self.outputs: dict[str, ValueInfo] = {info.name: info for info in graph.outputs}
+        if "tinygrad" in sys.modules:  # a warm start does not import it just to lend it a compiler
+            with forking.postponed():
+                from . import tiny
+            tiny.lend_compiler()
 
     @property
     def weights(self) -> Weights:
-        return self._open().weights
+        return self._inner.open().weights
 
-    @property
-    def _definition(self) -> Definition:
-        """With the current weights."""
-        return replace(self._shared.definition, weights=self.weights.arrays)
-
-    def _open(self) -> Version:
-        if not (version := self._version):
-            raise OnnxError("the model is closed: call reload() to use it again")
-        return version
-
-    def __call__(self, inputs: Any, *, outputs: Sequence[str] | None = None, debug: int = 0) -> Results:
+    def __call__(self, inputs: Inputs, *, outputs: Sequence[str] | None = None, debug: int = 0) -> Results:
         """The outputs by name, as Tensors."""
-        tiny = forking.imported("tiny")
-        try:
-            lazy = forking.imported("core.inputs").holds_tensor(inputs) or tiny.capturing()
-        except RecursionError:
-            raise InputError("the inputs are nested too deeply") from None
-        if lazy:
-            version = self._open()
-            names, level = version.names(outputs), debug_level(debug)
-            return self._record(lambda call: version.walk(inputs, names, call, level, lazy=True))
+        with forking.postponed():
+            from . import tiny
+            from .core.inputs import holds_tensor
+        inner = self._inner
+        if holds_tensor(inputs) or tiny.capturing():
+            snapshot, names, level = inner.open(), inner.interface.names(outputs), debug_level(debug)
+            return inner.record(lambda call: inner.walked(snapshot, inputs, names, call, level, lazy=True))
         results = self.arrays(inputs, outputs=outputs, debug=debug)
-        return {name: tiny.adopt(value, self._device) for name, value in results.items()}
+        return {name: tiny.adopt(value, inner.device) for name, value in results.items()}
 
-    def arrays(self, inputs: Any, *, outputs: Sequence[str] | None = None, out: Mapping[str, np.ndarray] | None = None,
-               debug: int = 0) -> Results:
+    def arrays(self, inputs: Inputs, *, outputs: Sequence[str] | None = None,
+               out: Mapping[str, np.ndarray] | None = None, debug: int = 0) -> Results:
         """The outputs by name, as numpy arrays. Those that `out` names are written into its arrays."""
-        version = self._version or self._open()
+        inner = self._inner
+        snapshot = inner.current or inner.open()
         if outputs is None and out is None and type(inputs) is dict and not debug and not may_debug():
             inputs = inputs.copy()  # kernels read these arrays while other threads run, and may change the dict
-            if shortcut := version.engine.shortcuts.get(layout(inputs)):
-                bound, self._last = shortcut
-                return bound.run(inputs, self._threads)
-        return self._prepare(version, outputs, out, debug)(inputs)
+            if shortcut := snapshot.engine.shortcuts.get(layout(inputs)):
+                bound, inner.last = shortcut
+                return bound.run(inputs, inner.threads)
+        return self._prepare(snapshot, outputs, out, debug)(inputs)
 
-    def submit(self, inputs: Any, *, outputs: Sequence[str] | None = None, out: Mapping[str, np.ndarray] | None = None,
-               debug: int = 0) -> Future[Results]:
+    def submit(self, inputs: Inputs, *, outputs: Sequence[str] | None = None,
+               out: Mapping[str, np.ndarray] | None = None, debug: int = 0) -> Future[Results]:
         """As `arrays`, on another thread. It uses the inputs and the weights as they are now."""
         def prepare() -> Callable[[], Results]:
-            names = version.names(outputs)
-            job = self._prepare(version, None if outputs is None else names, out, debug)
-            feeds = {name: detached(value) for name, value in version.check(inputs, names).items()}
+            names = inner.interface.names(outputs)
+            job = self._prepare(snapshot, None if outputs is None else names, out, debug)
+            feeds = {name: detached(value) for name, value in inner.interface.check(inputs, names).items()}
             return lambda: job(feeds)
 
-        version = self._open()
-        self._submitted = True
-        return forking.imported("system.background").submit(self, prepare, in_order=self._draws.seed is not None)
+        with forking.postponed():
+            from .system import background
+        inner, snapshot, self._submitted = self._inner, self._inner.open(), True
+        return background.submit(self, prepare, in_order=inner.draws.seed is not None)
 
-    def _prepare(self, version: Version, outputs: Any, out: Any, debug: Any) -> Callable[[Any], Results]:
+    def _prepare(self, snapshot: Snapshot, outputs: Sequence[str] | None, out: Mapping[str, np.ndarray] | None,
+                 debug: int) -> Callable[[Inputs], Results]:
         """Checks all the arguments but the inputs, and returns the function of those."""
-        names, walks = version.names(outputs), self._walks(debug)
+        inner = self._inner
+        names, walks = inner.interface.names(outputs), inner.must_walk(debug)
         level = debug_level(debug) if walks else 0
         destinations = None if out is None else check_destinations(out, names)
 
-        def run(inputs: Any) -> Results:
-            results = self._record(lambda call: version.walk(inputs, names, call, level) if walks
-                                   else version.compiled(inputs, names, call))
+        def run(inputs: Inputs) -> Results:
+            results = inner.record(lambda call: inner.walked(snapshot, inputs, names, call, level) if walks
+                                   else inner.compiled(snapshot, inputs, names, call))
             return fill(destinations, results) if destinations else results
         return run
 
-    def _walks(self, debug: Any) -> bool:
-        if debug or may_debug():
-            return bool(debug_level(debug) or setting("ONNXLIMIT") is not None or not self._jit)
-        return not self._jit
-
-    def _compiled(self, inputs: Any, outputs: Sequence[str] | None, call: Call) -> Results:
-        """The compiled path, under a `call` that the caller can time or stop."""
-        version = self._open()
-        return self._record(lambda call: version.compiled(inputs, version.names(outputs), call), call)
-
-    def _record(self, compute: Callable[[Call], Results], call: Call | None = None) -> Results:
-        call = call or Call(self._threads, self._draws)
-        try:
-            results = compute(call)
-        except MemoryError as error:
-            raise NodeError(f"the model ran out of memory: {error}") from None
-        except RecursionError:
-            raise OnnxError("the model is nested too deeply for Python's recursion limit") from None
-        finally:
-            self._compiles += call.compiled
-        self._last = call
-        return results
-
-    def compile(self, inputs: Any = None, *, dims: Mapping[str, int | tuple[int, int]] | None = None) -> Model:
+    def compile(self, inputs: Inputs | None = None, *,
+                dims: Mapping[str, int | tuple[int, int]] | None = None) -> Model:
         """Compiles now, by running the model on `inputs`, and on made-up ones that span the ranges in `dims`."""
         from .calls.samples import corners, has_open_dims, sample_inputs
-        version, definition = self._open(), self._definition
-        names = version.names(None)
+        inner = self._inner
+        snapshot, definition = inner.open(), inner.definition
+        path = inner.compiled if inner.options.jit else inner.walked
 
-        def run(feeds: Any) -> None:
-            self._record(lambda call: version.compiled(feeds, names, call) if self._jit
-                         else version.walk(feeds, names, call),
-                         Call(self._threads, Draws(0)))  # the model's own series of draws is left alone
+        def run(feeds: Inputs) -> None:  # the model's own series of draws is left alone
+            inner.record(lambda call: path(snapshot, feeds, inner.interface.outputs, call),
+                         Call(inner.threads, Draws(0)))
 
         def run_samples(sizes: dict[str, int]) -> None:
             failure = None
@@ -179,35 +146,37 @@ class Model:
     def update_weights(self, mapping: Mapping[str, Any]) -> None:
         """Gives initializers new values: all of them, or none if one does not fit."""
         with self._lock:
-            old = self._open()
+            old = self._inner.open()
             changed = old.weights.changes(mapping)
             weights = old.weights.updated(mapping, changed)
             engine = old.engine.updated(weights.arrays, changed) if changed else old.engine
-            self._version, self._entry = Version(weights, engine, old.jits), None if changed else self._entry
+            self._inner.current = Snapshot(weights, engine, old.recorders)
+            self._inner.entry = None if changed else self._inner.entry
 
     def report(self) -> Report:
         from .calls.report import make_report
-        return make_report(self._shared, self._last, self._compiles)
+        return make_report(self._inner.shared, self._inner.last, self._inner.compiles)
 
     def clone(self) -> Model:
         """Another runner on the same code and weights. An update of either leaves the other as it is."""
         with self._lock:
-            return Model(self._open().engine, self._options, self._device, self._entry)
+            return Model(self._inner.open().engine, self._inner.options, self._inner.device, self._inner.entry)
 
     def close(self) -> None:
         """Finishes what was submitted, and frees the memory."""
         with self._lock:
-            if not (version := self._version):
+            if not (snapshot := self._inner.current):
                 return
-            weights, edited = version.weights, version.weights.edited()
-            self._closed_weights = Weights(memory.put_away(weights.arrays, self._shared.cache or None), self._device,
+            weights, edited = snapshot.weights, snapshot.weights.edited()
+            self._closed_weights = Weights(memory.put_away(weights.arrays, self._inner.shared.cache or None), self._inner.device,
                                            edited)
-            self._version = None
-            del version, weights
+            self._inner.current = None
+            del snapshot, weights
         if self._submitted:
-            forking.imported("system.background").finish(self)
-        if self._entry:
-            memory.drop_pages(self._entry.constants)
+            from .system import background
+            background.finish(self)
+        if self._inner.entry:
+            memory.drop_pages(self._inner.entry.constants)
         replay.idle.clear()
         memory.return_free_memory()
 
@@ -215,12 +184,12 @@ class Model:
         """Comes back after `close`, with the weights as they last were, and without a compile."""
         with self._lock:
             if (weights := self._closed_weights) is not None:
-                self._version = Version(weights, start_engine(self._shared, weights.arrays, self._entry))
+                self._inner.current = Snapshot(weights, start_engine(self._inner.shared, weights.arrays, self._inner.entry))
                 self._closed_weights = None
         return self
 
     def __enter__(self) -> Model:
-        self._open()
+        self._inner.open()
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -228,49 +197,54 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, with the current weights, from which `load_compiled` starts without compiling."""
-        from .store.container import replace_file
         if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
             raise InputError(f"save takes a path, got {path!r}")
-        version, file = self._open(), Path(os.path.realpath(os.fsdecode(path)))
-        if self._jit and self._device == "CPU" and not version.engine.plans():
+        snapshot, file = self._inner.open(), Path(os.path.realpath(os.fsdecode(path)))
+        if self._inner.options.jit and self._inner.device == "CPU" and not snapshot.engine.plans():
             with suppress(OnnxError):  # the file works all the same, and compiles where it is run
                 self.compile()
         try:
             if file.exists() and not file.is_file():
                 raise OSError("it is not a regular file")
-            replace_file(file, self._pack(with_constants=True), durable=True)
+            writer = self._pack(with_constants=True)
+            with replacing(file, durable=True) as draft:
+                writer.write(draft)
         except OSError as error:
             raise OnnxError(printable(f"cannot save {file}: {error.strerror or error}")) from error
 
     def _pack(self, with_constants: bool) -> Writer:
         from .store import saved
-        version = self._open()
-        with self._shared.lock:
-            constants = version.engine.used_constants() if with_constants else {}
-            return saved.pack(replace(self._shared.definition, weights=version.weights.arrays), self._shared,
-                              None if _uses_custom_ops(self._shared, self._options) else constants)
+        snapshot = self._inner.open()
+        with self._inner.shared.lock:
+            constants = snapshot.engine.used_constants() if with_constants else {}
+            return saved.pack(replace(self._inner.shared.definition, weights=snapshot.weights.arrays), self._inner.shared,
+                              None if _uses_custom_ops(self._inner.shared, self._inner.options) else constants)
 
     def __reduce__(self) -> tuple[Any, ...]:
         content = io.BytesIO()
         self._pack(with_constants=False).write(content)  # packing them again is quicker than sending them
-        return _unpickle, (content.getvalue(), vars(self._options))
+        return _unpickle, (content.getvalue(), vars(self._inner.options))
 
     def __repr__(self) -> str:
         from .calls.report import signature
-        return f"<{self._title()}: {signature(self._shared.definition.graph)}>"
+        return f"<{self._title()}: {signature(self._inner.shared.definition.graph)}>"
 
     def _repr_html_(self) -> str:
         from .calls.report import table
-        return table(self._shared.definition.graph, self._title())
+        return table(self._inner.shared.definition.graph, self._title())
 
     def _title(self) -> str:
-        return f"onnxops.Model on {self._device}" + ", closed" * (not self._version)
+        return f"onnxops.Model on {self._inner.device}" + ", closed" * (not self._inner.current)
 
 
-def share(definition: Definition, operators: Operators, options: Options) -> Shared:
+def inner_of(model: Model) -> Instance:
+    return model._inner
+
+
+def share(definition: Definition, options: Options) -> Shared:
     """The weights are left out, so that they can be freed."""
     root = cache_root(options.cache)
-    return Shared(replace(definition, weights={}), operators, options.precision, root or False,
+    return Shared(replace(definition, weights={}), options.ops, options.precision, root or False,
                   binaries=Units(root) if root else {})
 
 
@@ -286,12 +260,12 @@ def restore(file: BinaryIO, title: str, options: Options) -> Model:
     """The model in a saved file."""
     with forking.postponed():
         from .store import saved
-        device, operators = options.choose_device(), Operators(options.ops)
-        definition, precision, compiled = saved.unpack(file, title, target.host())
+        device = options.choose_device()
+        definition, precision, compiled = saved.unpack(file, title, target.best())
         options = replace(options, precision=precision)
-        shared = share(definition, operators, options)
+        shared = share(definition, options)
         if not compiled or _uses_custom_ops(shared, options):
-            operators.bind(definition.graph)
+            shared.operators.bind(definition.graph)
             return Model(Engine(shared, definition.weights), options, device)
         shared.code = compiled.code
         dict.update(shared.binaries, compiled.binaries)  # type: ignore[arg-type]

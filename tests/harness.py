@@ -18,7 +18,7 @@ PAGE, ROOM, ROOMS = mmap.PAGESIZE, 1 << 26, 512  # each temporary gets a room of
 def install(target_name, guard):
     if target_name:
         known = {each.name: each for each in (*target.available(), target.Target("wide", 16, 32))}
-        target.host = lambda: known[target_name]
+        target.best = lambda: known[target_name]
     if guard:
         _guard({"after": True, "before": False}[guard])
 

@@ -8,7 +8,7 @@ from onnxruntime.capi._pybind_state import get_all_opkernel_def
 from onnxops import ops  # noqa: F401
 from onnxops.core.registry import GAPS, HOST_FORMS, TENSOR_FORMS, Operators
 from onnxops.engine.cpu import lower  # noqa: F401
-from onnxops.engine.trace.tracer import BEST_ON_HOST, LOWERINGS
+from onnxops.engine.trace.tracer import LOWERINGS
 from onnxops.ops.shape import VIEWS
 
 NEWEST = 1 << 30
@@ -47,10 +47,10 @@ def how(domain, name):
     if not found:
         return "body", "body"
     form = found.main
-    walk = "Tensor" if found.tensor and name not in BEST_ON_HOST else "host"
+    walk = "Tensor" if found.tensor and name != "DFT" else "host"
     if form.function in VIEWS:
         return walk, "view"
-    if (domain, name) in LOWERINGS or hasattr(form.function, "expansion"):
+    if form.function in LOWERINGS or form.algebra or form.composite:
         return walk, "kernel, then host" if name.startswith(("TreeEnsemble", "NonMax")) else "kernel"
     if name == "Constant":
         return walk, "view"

@@ -17,6 +17,7 @@ from support import assert_same, make_model, node, normal
 
 import onnxops
 from onnxops.engine.cpu import replay
+from onnxops.model import inner_of
 
 WIDE = weights(256)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
@@ -67,7 +68,7 @@ def test_threads_that_meet_a_new_shape_compile_it_once():
     run, barrier = onnxops.load(layer(), cache=False), threading.Barrier(6)
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda _: (barrier.wait(), assert_answers(run)), range(6)))
-    assert len(run._shared.code.plans()) == run.report().compiles == 1
+    assert len(inner_of(run).shared.code.plans()) == run.report().compiles == 1
 
 
 def test_a_warm_call_does_not_wait_for_a_compile():

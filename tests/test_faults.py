@@ -2,6 +2,7 @@
 
 import logging
 
+import ml_dtypes
 import numpy as np
 import onnx.parser
 import pytest
@@ -124,3 +125,70 @@ def test_a_stream_of_crop_boxes_stops_compiling(caplog):
         assert check(made, *feeds, atol=1e-4, paths=["compiled"]).report().compiles <= 4
     assert "none of the 3 plans so far" in caplog.text
     assert "(Resize) has no kernel, and runs on the host: it would need a plan for each" in caplog.text
+
+
+HALVES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+
+
+@pytest.mark.parametrize("kind", HALVES)
+@pytest.mark.parametrize(
+    "made",
+    [
+        "Softmax(x)",
+        "MatMul(x, w)",
+        "Gemm(x, w, b)",
+        "LayerNormalization(x, b)",
+        "CumSum(x, one)",
+        "Gelu(x)",
+        'Einsum<equation="ij,jk->ik">(x, w)',
+        "LogSoftmax(x)",
+    ],
+)
+def test_a_half_precision_value_is_one_number(made, kind):
+    """As in a top-1 router, or a heat map's peaks."""
+    dtype = HALVES[kind]
+    text = f"""({kind}[n,8] x) => (top, gap, wide, picked) {{ c = {made}  m = ReduceMax(c, axes)  top = Equal(c, m)
+        gap = Sub(c, m)  wide = Cast<to=1>(c)  i = ArgMax<axis=1>(c)  picked = GatherElements<axis=1>(gap, i) }}"""
+    run = onnxops.load(
+        model(text, axes=[1], one=1, w=normal(8, 8, dtype=dtype), b=normal(8, dtype=dtype)), device=DEVICE
+    )
+    top, gap, wide, picked = run.arrays([normal(100, 8, dtype=dtype)]).values()
+    assert top.any(axis=1).all() and not picked.any()
+    np.testing.assert_array_equal(top, gap == 0)
+    np.testing.assert_array_equal(wide, wide.astype(dtype).astype(np.float32))
+
+
+def test_float16_max_pool_gives_valid_indices():
+    made = model(
+        """(float16[1,8,h,w] x) => (int64[1,2,?,?] y) {
+        c = Conv(x, w)  m, y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c) }""",
+        w=normal(2, 8, 3, 3, dtype=np.float16),
+    )
+    assert onnxops.load(made, device=DEVICE).arrays([normal(1, 8, 20, 20, dtype=np.float16)])["y"].min() >= 0
+
+
+def test_a_float16_overflow_guard_works_after_a_product():
+    made = model(
+        "(float16[n,8] x) => (float16[n,8] y) { c = MatMul(x, w)  over = IsInf(c)  y = Where(over, most, c) }",
+        w=np.full((8, 8), 200, np.float16),
+        most=np.float16(64000),
+    )
+    check(made, {"x": np.full((2, 8), 100, np.float16)}, oracle=[np.full((2, 8), 64000, np.float16)])
+
+
+@pytest.mark.parametrize("node", ["Gather(x, i)", "GatherElements(x, i)", "ScatterElements(x, i, x)"])
+@pytest.mark.parametrize("jit", [False, True])
+def test_an_index_out_of_range_is_told_with_its_bound(node, jit):
+    run = onnxops.load(model(f"(float[n] x, int64[n] i) => (y) {{ y = {node} }}"), jit=jit, device=DEVICE)
+    for size, index in ((5, 7), (40, -41)):
+        with pytest.raises(onnxops.NodeError, match=rf"index {index} is out of range \[-{size}, {size - 1}\]"):
+            run.arrays([normal(size), np.int64([0] * (size - 1) + [index])])
+
+
+def test_folding_gives_the_answer_that_running_gives():
+    x = np.float32([1e20, 1])
+    check(
+        model("() => (y) { y = ReduceL2(x) }", x=x),
+        {},
+        oracle=by_onnxruntime(model("(float[2] x) => (y) { y = ReduceL2(x) }"), {"x": x}),
+    )

@@ -12,8 +12,9 @@ import onnxops.ops  # noqa: F401
 from onnxops.core.graph import ValueInfo
 from onnxops.core.parse import parse
 from onnxops.core.registry import Operators
-from onnxops.engine.engine import Engine, Shared
+from onnxops.engine.engine import Engine
 from onnxops.engine.rewrite import fuse
+from onnxops.engine.shared import Shared
 
 X = normal(2, 4, 6) * 2 + 1
 
@@ -49,7 +50,7 @@ def fused(model, ops=None, fed=()):
     operators = Operators(ops)
     definition = parse(model, lambda *key: operators.find(*key) is not None)
     graph = dataclasses.replace(definition.graph, inputs=(*definition.graph.inputs, *map(ValueInfo, fed)))
-    engine = Engine(Shared(definition, operators, None, False), definition.weights)
+    engine = Engine(Shared(definition, ops), definition.weights)
     return fuse(graph, engine.constants, operators)
 
 
@@ -175,7 +176,7 @@ def test_channel_arithmetic_folds_into_weights(op, group, bias):
     result = check_rewrite(write, {"conv + batch norm": 1, "conv + scale": 2, "conv + bias": 1})
     assert ops_of(result).count(op) == 1
     assert result.graph.nodes[-1].op == op
-    assert sum(key.startswith("weight:") for key in result.baked) == 1  # Unsqueeze's axes, and no weight
+    assert sum(key.startswith("weight:") for key in result.assumed) == 1  # Unsqueeze's axes, and no weight
 
 
 def test_arithmetic_that_is_not_per_channel_stays():
@@ -208,7 +209,7 @@ def test_copies_repeats_and_dead_nodes_go():
         return [s.Add(s.Relu(copy), s.Relu("x")), s.Identity("x"), s.Relu("x")]
     result = check_rewrite(write, {})
     assert ops_of(result) == ["Relu", "Add", "Identity", "Relu"]
-    assert result.baked == {"weight:w1"}
+    assert result.assumed == {"weight:w1"}
 
 
 def test_what_differs_is_not_merged():
@@ -224,11 +225,11 @@ def test_what_differs_is_not_merged():
 def test_baked_values_fed_values_and_custom_ops():
     model = build(lambda s: s.Mul(s.Mul(s.Mul(erf_gate(s), "x"), 0.5), 3.0))
     result = fused(model)
-    assert result.baked == {"weight:w0", "weight:w1", "weight:w2"}
+    assert result.assumed == {"weight:w0", "weight:w1", "weight:w2"}
     assert set(result.graph.nodes[0].fused) == {"v0", "v1", "v2", "v3", "v4"}
     for other in fused(model, fed=["w2"]), fused(model, {"Erf": lambda x: x}), fused(model, {"Gelu": lambda x: x}):
         assert not other.fusions
-        assert not other.baked
+        assert not other.assumed
 
 
 def test_subgraphs_are_rewritten():

@@ -123,7 +123,7 @@ def test_every_mutation_is_refused(path):
     for seed in range(500):
         if (mutant := mutate_bytes(content, random.Random(seed))) != content:
             with pytest.raises(ModelError):
-                saved.unpack(io.BytesIO(mutant), "it", target.host())
+                saved.unpack(io.BytesIO(mutant), "it", target.best())
 
 
 def test_the_checksum_sees_words_that_trade_places():

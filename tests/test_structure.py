@@ -8,7 +8,7 @@ import pytest
 from onnx import defs
 
 import onnxops
-from onnxops.core.registry import Operators
+from onnxops.ops import Operators
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = Path(onnxops.__file__).parent
@@ -78,9 +78,9 @@ def test_every_version_of_every_standard_op_has_a_function_that_takes_its_attrib
         if not found and not (schema.has_function or schema.has_context_dependent_function):
             lacking.append((schema.name, schema.since_version))
         for form in filter(None, (found.tensor, found.host) if found and not schema.deprecated else ()):
-            if all(parameter.kind != parameter.VAR_KEYWORD for parameter in form.parameters.values()):
+            if all(parameter.kind != parameter.VAR_KEYWORD for parameter in form.signature.parameters.values()):
                 lacking += [(schema.name, schema.since_version, key)
-                            for key in schema.attributes if key not in form.parameters]
+                            for key in schema.attributes if key not in (*form.signature.parameters, "consumed_inputs")]
     assert not lacking
 
 

@@ -1,5 +1,6 @@
 """The kernels on other instruction sets, and between unreadable pages: see harness.py."""
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 from support import DEVICE
 
+import onnxops
+from onnxops.engine import units
 from onnxops.engine.cpu import native, target
 
 KERNEL_TESTS = sorted(map(str, Path(__file__).parent.glob("test_kernels*.py")))
@@ -15,7 +18,7 @@ FOREIGN = {"avx512-vnni": "x86_64-linux-gnu", "neon-dot": "aarch64-linux-gnu"}
 DEFINES = {"blocks": {"BITS": 4}, "pool": {"ELEMENT": "float", "FLOATS": 1, "SUMS": 0, "START": "-INF"},
            "reduce": {"T": "float", "WIDE": "double", "NEUTRAL": 0, "COMBINE(a, b)": "((a) + (b))"},
            "winograd": {"HIGH": 6, "WIDE": 6, "ROOTS": "0.5, 2"}, "matmul": {"WEIGHT": "half"},
-           "sliding": {"ACROSS": 7, "STRIDE": 2, "PLACES": 8}}
+           "scatter": {"T": "float", "COMBINE(a, b)": "(b)"}, "sliding": {"ACROSS": 7, "STRIDE": 2, "PLACES": 8}}
 pytestmark = pytest.mark.skipif(bool(DEVICE), reason="the kernels are the CPU's")
 
 
@@ -31,6 +34,16 @@ def test_the_kernels_build_for_other_machines(name):
     usual = next(each for each in (*target.X86, *target.ARM) if each.name == name)
     foreign = replace(usual, flags=(*usual.flags, f"--target={FOREIGN[name]}"))
     defines = DEFINES | {"integer": {"DOT": 1, "SIGNED_DOT": int(name == "neon-dot")}}
-    for path in native.KERNELS.glob("*.c"):
-        built = native.build(native.Unit.of(path.stem, **defines.get(path.stem, {})), foreign, link=False)
-        assert built.startswith(b"\x7fELF"), path.name
+    for path in units.KERNELS.glob("*.c"):
+        for kernel in re.findall(r"^KERNEL\((\w+)", path.read_text(), re.M):
+            unit = units.Unit.of(path.stem, kernel, **defines.get(kernel, defines.get(path.stem, {})))
+            assert native.build(unit, foreign, link=False).startswith(b"\x7fELF"), kernel
+
+
+def test_arguments_that_do_not_fit_a_kernels_struct_fail_the_build():
+    right = ((".size", "INTEGER"), (".x", "POINTER"), (".scale", "POINTER"), (".zero", "POINTER"))
+    unit = units.Unit.of("quantize", "choose_scale")
+    assert native.build(replace(unit, layout=right), target.best())
+    for wrong in (right[:3], (*right[:2], *right[:1:-1]), ((".size", "REAL"), *right[1:]), (*right[:3], (".one", "POINTER"))):
+        with pytest.raises(onnxops.OnnxError, match="Python passes|no member"):
+            native.build(replace(unit, layout=wrong), target.best())

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..core.graph import Graph, ValueInfo
-from ..engine.engine import Call, Shared
+from ..engine.engine import Call
 from ..engine.plan import Kernel
+from ..engine.shared import Shared
 from ..errors import printable
 
 _SHOWN = 4  # inputs or outputs in a `repr`

@@ -10,7 +10,7 @@ from typing import Any
 from ..core.graph import Definition, Value
 from ..errors import InputError
 from ..loading import load, load_compiled
-from ..model import Model
+from ..model import Model, inner_of
 from ..validation import datasets
 
 
@@ -77,7 +77,7 @@ def check_computes(model: Model) -> None:
 
 
 def is_null(model: Model) -> bool:
-    return model._device.startswith("NULL")
+    return inner_of(model).device.startswith("NULL")
 
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:

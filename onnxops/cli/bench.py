@@ -14,6 +14,7 @@ from ..core.graph import Value
 from ..core.options import Options
 from ..core.parse import parse
 from ..errors import InputError, OnnxError, printable, without_secrets
+from ..model import inner_of
 from ..system.source import cache_root, resolve
 from ..validation import datasets, peers
 from ..validation.comparison import tolerance_for
@@ -120,7 +121,7 @@ def _start(variant: _Variant, args: argparse.Namespace, stack: ExitStack, advanc
     ours, source = variant.contestants[0], str(datasets.model_in(variant.source))
     if args.compiled:
         with load_model(own) as model:
-            data, file = load_data(own, model._definition), None
+            data, file = load_data(own, inner_of(model).definition), None
     else:
         local = resolve(source, cache_root())
         data, file = load_data(own, parse(local, lambda *key: key[2] > 0, read_weights=False)), local.path

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..core.graph import describe
 from ..errors import printable, without_secrets
+from ..model import inner_of
 from . import OK, arguments, output
 from .profile_timing import Run, measure, summarise
 
@@ -24,11 +25,11 @@ def run(args: argparse.Namespace) -> int:
     arguments.check_distinct(args.source, args.trace, args.html)
     model = arguments.load_model(args)
     arguments.check_computes(model)
-    data = arguments.load_data(args, model._definition)
+    data = arguments.load_data(args, inner_of(model).definition)
     runs = measure(model, data.inputs, args.iterations)
     name = "/".join(Path(without_secrets(args.source)).parts[-2:])
-    facts = {"model": name, "device": model._device, "threads": model._threads,
-             "path": "compiled" if model._device == "CPU" else "walk",
+    facts = {"model": name, "device": inner_of(model).device, "threads": inner_of(model).threads,
+             "path": "compiled" if inner_of(model).device == "CPU" else "walk",
              "inputs": {name: describe(value) for name, value in data.inputs.items()}, **summarise(runs)}
     if args.trace:
         Path(args.trace).write_text(output.to_json(_trace(sorted(runs, key=lambda run: run.seconds)[len(runs) // 2])))

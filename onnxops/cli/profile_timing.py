@@ -10,7 +10,7 @@ from typing import Any
 
 from ..core.graph import Node, Value
 from ..engine.engine import Call
-from ..model import Model
+from ..model import Model, inner_of
 
 _USUAL_CALLS, _USUAL_SECONDS = 50, 2.0
 
@@ -40,7 +40,7 @@ class Run:
 
 def measure(model: Model, inputs: Mapping[str, Value], iterations: int | None) -> list[Run]:
     """Without a count of `iterations`, it stops after a few seconds."""
-    once = _compiled if model._device == "CPU" else _walked
+    once = _compiled if inner_of(model).device == "CPU" else _walked
     once(model, inputs)  # compiles
     runs, deadline = [once(model, inputs)], time.perf_counter() + _USUAL_SECONDS
     while len(runs) < (iterations or _USUAL_CALLS) and (iterations or time.perf_counter() < deadline):
@@ -49,10 +49,10 @@ def measure(model: Model, inputs: Mapping[str, Value], iterations: int | None) -
 
 
 def _compiled(model: Model, inputs: Mapping[str, Value]) -> Run:
-    call = Call(model._threads, model._draws)
+    call = inner_of(model).new_call()
     call.times, call.host_times = [], []
     began = time.perf_counter()
-    model._compiled(inputs, None, call)
+    inner_of(model).run(inputs, None, call)
     return Run(time.perf_counter() - began, list(_events(call)))
 
 
@@ -77,15 +77,16 @@ def _walked(model: Model, inputs: Mapping[str, Value]) -> Run:
 
         def after(self, node: Node, results: Sequence[Value], *_: Any) -> None:
             tiny.realize(list(results))
-            tiny.synchronize(model._device)
+            tiny.synchronize(inner_of(model).device)
             if not node.graphs:
                 events.append(Event((node.label,), (node.op,), "walk", time.perf_counter() - self.began))
 
     events: list[Event] = []
     began = time.perf_counter()
-    with tiny.session(model._shared.cache):
-        walker = model._open()._walker(Call(model._threads, model._draws), model._device)
-        walker(model.weights, debug=Stopwatch()).run(model._definition.graph, inputs)
+    with tiny.session(inner_of(model).shared.cache):
+        walk = inner_of(model).new_walk(inner_of(model).open(), inner_of(model).new_call())
+        walk.debug = Stopwatch()  # type: ignore[assignment]
+        walk.run(walk.model, inputs)
     return Run(time.perf_counter() - began, events)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from ..core import dtypes
 from ..core.graph import Value, describe
 from ..errors import InputError
+from ..model import inner_of
 from . import OK, arguments, output
 
 _SHOWN = 4  # elements in a table
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     arguments.check_distinct(args.source, args.file)
     model = arguments.load_model(args)
     arguments.check_computes(model)
-    data = arguments.load_data(args, model._definition)
+    data = arguments.load_data(args, inner_of(model).definition)
     with _limited(args.limit), redirect_stdout(sys.stderr if args.json else sys.stdout):
         results = model.arrays(data.inputs, outputs=args.outputs, debug=args.debug)
     if args.file:

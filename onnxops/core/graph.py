@@ -71,6 +71,12 @@ class Node:
     def __str__(self) -> str:
         return printable(f"node '{self.label}' ({self.op})" + (f" in {self.place}" if self.place else ""))
 
+    def check_results(self, results: Sequence[Value]) -> None:
+        if any(self.outputs[len(results):]):
+            raise ValueError(f"it gives {len(results)} outputs, and the node asks for {len(self.outputs)}")
+        for result in results:
+            getattr(result, "shape", None)  # tinygrad checks a broadcast only when it is asked for the shape
+
     def error(self, inputs: Sequence[Value], cause: object) -> NodeError:
         reason = printable(cause) or type(cause).__name__
         return NodeError(f"{self} failed on inputs ({', '.join(map(describe, inputs))}): {reason}")
@@ -127,6 +133,13 @@ class Definition:
 def has_odd_bools(array: np.ndarray) -> bool:
     """Whether a True is stored as more than 1, as in Pillow's 1-bit images. Kernels count on 0 or 1."""
     return bool(np.asarray(array).view(np.uint8).max(initial=0) > 1)
+
+
+def detached(value: Value) -> Value:
+    """An equal value that shares no array with this one."""
+    if isinstance(value, list):
+        return [detached(item) for item in value]
+    return value.copy() if isinstance(value, np.ndarray | dict) else value
 
 
 def describe(value: Value) -> str:

@@ -51,10 +51,11 @@ def holds_tensor(value: object) -> bool:
     """Whether `value` is a tinygrad Tensor, or a mapping or sequence with one inside."""
     if "tinygrad" not in sys.modules or isinstance(value, np.ndarray):
         return False
-    if isinstance(value, Mapping):
-        return any(map(holds_tensor, value.values()))
-    if isinstance(value, list | tuple):
-        return any(map(holds_tensor, value))
+    try:
+        if isinstance(value, Mapping | list | tuple):
+            return any(map(holds_tensor, value.values() if isinstance(value, Mapping) else value))
+    except RecursionError:
+        raise InputError("the inputs are nested too deeply") from None
     return _is_instance(value, "tinygrad")
 
 

@@ -34,6 +34,9 @@ class Options:
         _require(isinstance(self.precision, str | None) and self.precision in PRECISIONS, "precision", self.precision,
                  "None, 'float16', 'bfloat16' or 'float32'")
         _require(isinstance(self.ops, Mapping | None), "ops", self.ops, "a mapping of names to functions")
+        for key, function in (self.ops or {}).items():
+            if not isinstance(key, str) or not callable(function):
+                raise InputError(f"ops maps 'Name' or 'domain:Name' to a function, got {key!r}: {function!r}")
         _require(isinstance(self.cache, bool | str | os.PathLike | None) and "\0" not in str(self.cache), "cache",
                  self.cache, "a folder, or False")
         _require(self.seed is None or _is_whole(self.seed), "seed", self.seed, "a whole number")

@@ -6,20 +6,21 @@ serves shape arithmetic, constant folding, strings and the types that tinygrad l
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ..errors import InputError, ModelError, UnsupportedError, printable
-from ..system import forking
+from ..errors import ModelError, UnsupportedError, printable
 from .consts import Const, Converter, converter
 from .graph import NEWEST, Graph, Node, Value
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+OpFunction = Callable[..., Value]
+_F = TypeVar("_F", bound=OpFunction)
 SMALL = 64  # a shape-like value has at most this many elements
 _FOR_ONE_CPU = ("the ops of com.microsoft.nchwc, which onnxruntime writes when it optimises a file for one CPU: load "
                 "the original model instead")
@@ -37,30 +38,50 @@ class Context:
 @dataclass(frozen=True, eq=False)
 class Form:
     """One function for an op, and what its signature asks for."""
-    function: Callable[..., Any]
+    function: OpFunction
     structural: bool = False  # takes values as they are, on the host or not, and reads no elements but `Const`s
     random: bool = False
+    rereads: bool = False  # reads each element of its inputs many times
+    algebra: bool = False  # also takes the values that the compiled path traces
+    composite: bool = False  # takes a `Builder` before its inputs
+    defaults: Form | None = None  # the op's own form, if this one is a lowering of it
 
     @cached_property
-    def parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.function).parameters
+    def signature(self) -> inspect.Signature:
+        whole = inspect.signature(self.function)
+        return whole.replace(parameters=list(whole.parameters.values())[self.composite:])
 
     @cached_property
     def _converters(self) -> list[Converter | None]:
         scope = {"Const": Const, "np": np} | getattr(inspect.unwrap(self.function), "__globals__", {})
-        hints = [p.annotation for p in self.parameters.values() if p.kind <= p.VAR_POSITIONAL]
+        hints = [p.annotation for p in self.signature.parameters.values() if p.kind <= p.VAR_POSITIONAL]
         return [converter(_evaluate(hint, scope)) for hint in hints]
 
     def const(self, position: int) -> Converter | None:
         """The converter for an input that is needed in Python."""
         return self._converters[min(position, len(self._converters) - 1)] if self._converters else None
 
-    def call(self, node: Node, args: Sequence[Value], extra: Mapping[str, Any]) -> Any:
-        """Its outputs as a tuple, or NotImplemented. `extra` holds the subgraphs' callables and `ctx`."""
-        args = list(args)
-        while args and not node.inputs[len(args) - 1]:
-            args.pop()
-        result = self.function(*args, **{**node.attrs, **extra})
+    def attributes(self, node: Node) -> dict[str, Any]:
+        """The node's, but for a hint to the first runtimes that means nothing now."""
+        return {key: value for key, value in node.attrs.items()
+                if key != "consumed_inputs" or key in self.signature.parameters}
+
+    def call(self, node: Node, args: Sequence[Value], read: Callable[[Value], np.ndarray],
+             move: Callable[[Value], Value], context: Context, builder: object = None,
+             bodies: Mapping[str, Callable[..., list[Value]]] | None = None) -> Value:
+        """Its outputs as a tuple, or NotImplemented. `read` fetches each `Const`, and `move` any other input."""
+        values = [arg if arg is None else convert(read(arg)) if (convert := self.const(at))
+                  else arg if self.structural else move(arg) for at, arg in enumerate(args)]
+        while values and not node.inputs[len(values) - 1]:
+            values.pop()
+        keywords = self.attributes(node) | dict(bodies or {})
+        if self.defaults:
+            bound = self.defaults.signature.bind_partial(*values, **keywords)
+            bound.apply_defaults()
+            values, keywords = list(bound.args), bound.kwargs
+        if "ctx" in self.signature.parameters:
+            keywords["ctx"] = context
+        result = self.function(*[builder] * self.composite, *values, **keywords)
         return result if isinstance(result, tuple) or result is NotImplemented else (result,)
 
 
@@ -94,7 +115,8 @@ HOST_FORMS: Table = defaultdict(dict)
 GAPS: dict[tuple[str, str], Mapping[str, Callable[[Node], object]]] = {}
 
 
-def _registrar(table: Table, names: Sequence[str], since: int, domain: str, **traits: bool) -> Callable[[_F], _F]:
+def _registrar(table: Table, names: Sequence[str], since: int, domain: str,
+               traits: Mapping[str, Any]) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
         for name in names:
             assert since not in table[domain, name], f"{name} since {since} is registered twice"
@@ -103,15 +125,24 @@ def _registrar(table: Table, names: Sequence[str], since: int, domain: str, **tr
     return register
 
 
-def op(*names: str, since: int = 1, domain: str = "", structural: bool = False,
-       random: bool = False) -> Callable[[_F], _F]:
+def op(*names: str, since: int = 1, domain: str = "", **traits: bool) -> Callable[[_F], _F]:
     """Registers an op on Tensors. It returns a value, a tuple of them, or NotImplemented to use its host form."""
-    return _registrar(TENSOR_FORMS, names, since, domain, structural=structural, random=random)
+    return _registrar(TENSOR_FORMS, names, since, domain, traits)
 
 
-def host_op(*names: str, since: int = 1, domain: str = "", random: bool = False) -> Callable[[_F], _F]:
+def host_op(*names: str, since: int = 1, domain: str = "", **traits: bool) -> Callable[[_F], _F]:
     """Registers an op on numpy arrays. It never writes to its inputs."""
-    return _registrar(HOST_FORMS, names, since, domain, random=random)
+    return _registrar(HOST_FORMS, names, since, domain, traits)
+
+
+def both(*names: str, since: int = 1, domain: str = "", **traits: bool) -> Callable[[_F], _F]:
+    """Registers one function as an op's Tensor form and its host form."""
+    return lambda function: op(*names, since=since, domain=domain, **traits)(
+        host_op(*names, since=since, domain=domain, **traits)(function))
+
+
+algebra = partial(both, algebra=True)  # written with ops/lib's primitives and shape methods, it serves every path
+composite = partial(both, composite=True)  # written as other ops, whose kernels it then gets
 
 
 def lacks(name: str, domain: str, **features: Callable[[Node], object]) -> None:
@@ -120,14 +151,13 @@ def lacks(name: str, domain: str, **features: Callable[[Node], object]) -> None:
 
 
 class Operators:
-    """The ops of one model: ours, under the user's own."""
+    """The ops of one model: those registered so far, under the user's own."""
 
     def __init__(self, custom: Mapping[str, Callable[..., Any]] | None = None) -> None:
         self._custom: dict[tuple[str, str], Op] = {}
         self._found: dict[tuple[str, str, int], Op | None] = {}
+        self._shape_like: weakref.WeakKeyDictionary[Graph, frozenset[str]] = weakref.WeakKeyDictionary()
         for key, function in (custom or {}).items():
-            if not isinstance(key, str) or not callable(function):
-                raise InputError(f"ops maps 'Name' or 'domain:Name' to a function, got {key!r}: {function!r}")
             domain, colon, name = key.rpartition(":")
             scope = "*" if not colon else "" if domain == "ai.onnx" else domain
             self._custom[scope, name] = Op(Form(function), None, custom=True)
@@ -135,7 +165,6 @@ class Operators:
     def find(self, domain: str, name: str, version: int) -> Op | None:
         """The newest forms at or below `version`."""
         if (domain, name, version) not in self._found:
-            forking.imported("ops")  # importing them registers them; a warm start may never need to
             tables = [table.get((domain, name), {}) for table in (TENSOR_FORMS, HOST_FORMS)]
             tensor, host = (t.get(max((since for since in t if since <= version), default=-1)) for t in tables)
             custom = version != NEWEST and (self._custom.get((domain, name)) or self._custom.get(("*", name)))
@@ -157,9 +186,10 @@ class Operators:
                 continue
             gaps = {} if self[node].custom else GAPS.get((node.domain, node.op), {})
             problems += [f"this {feature} of {title}" for feature, uses in gaps.items() if uses(node)]
-            if all(p.kind != p.VAR_KEYWORD for p in self[node].main.parameters.values()):
-                known = self[node].main.parameters.keys() - {"ctx"}
-                problems += [f"attribute '{key}' of {title}" for key in node.attrs if key not in known]
+            form = self[node].main
+            if all(p.kind != p.VAR_KEYWORD for p in form.signature.parameters.values()):
+                known = form.signature.parameters.keys() - {"ctx"}
+                problems += [f"attribute '{key}' of {title}" for key in form.attributes(node) if key not in known]
         return [printable(problem) for problem in dict.fromkeys(problems)]
 
     def bind(self, graph: Graph) -> None:
@@ -170,16 +200,18 @@ class Operators:
         for node in graph.all_nodes():
             form = self[node].main
             count = max((i + 1 for i, name in enumerate(node.inputs) if name), default=0)
-            keywords = (*node.attrs, *({"ctx"} & form.parameters.keys()))
+            keywords = (*form.attributes(node), *({"ctx"} & form.signature.parameters.keys()))
             if (form, count, keywords) not in checked:
                 checked.add((form, count, keywords))
                 try:
-                    inspect.signature(form.function).bind(*range(count), **dict.fromkeys(keywords))
+                    form.signature.bind(*range(count), **dict.fromkeys(keywords))
                 except TypeError as error:
                     raise ModelError(f"{node} has the wrong inputs or attributes: {error}") from None
 
     def shape_like(self, graph: Graph) -> frozenset[str]:
         """The names whose elements reach a `Const` input, directly or through ops that can run on the host."""
+        if graph in self._shape_like:
+            return self._shape_like[graph]
         names: set[str] = set()
         for node in reversed(list(graph.all_nodes())):
             found = self[node]
@@ -189,4 +221,4 @@ class Operators:
             for body in node.graphs.values():  # both lists end with the values that the body hands out
                 names.update(b.name for a, b in zip(node.outputs[::-1], body.outputs[::-1]) if a in names)
             names.discard("")
-        return frozenset(names)
+        return self._shape_like.setdefault(graph, frozenset(names))

@@ -1,56 +1,87 @@
 """The walk: runs a graph node by node."""
 from __future__ import annotations
 
+import functools
 from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from tinygrad import Tensor
 
 from .. import tiny
 from ..errors import OnnxError
+from ..system.limits import setting
 from . import dtypes
+from .builder import Builder
 from .consts import ConstCache
-from .debug import Debug
+from .debug import Debug, limited
 from .draws import Draws
-from .graph import Graph, Node, Value
+from .graph import Graph, Node, Value, detached, leaves
+from .inputs import check_inputs
+from .interface import Inputs, Interface
 from .registry import SMALL, Context, Form, Op, Operators
 from .weights import Weights
 
 REALIZE_EVERY = 32  # nodes; tinygrad's time to schedule grows faster than the length of a lazy chain
+RunBody = Callable[[Graph, dict[str, Value]], list[Value]]
 
 
 @dataclass(frozen=True)
 class Subgraph:
     """How a subgraph reaches an op: call it with its inputs, and get the list of its outputs."""
     graph: Graph
-    run: Callable[[dict[str, Value]], list[Value]]
+    run: RunBody
 
     def __call__(self, *args: Value) -> list[Value]:
         if len(args) != len(self.graph.inputs):
             raise ValueError(f"the subgraph takes {len(self.graph.inputs)} inputs, got {len(args)}")
-        return self.run({info.name: arg for info, arg in zip(self.graph.inputs, args)})
+        return self.run(self.graph, {info.name: arg for info, arg in zip(self.graph.inputs, args)})
+
+
+class NoDraws(Draws):
+    """For a walk that is only being recorded."""
+
+    def generator(self, node: Node) -> np.random.Generator:
+        raise tiny.Unreadable("a replay would repeat the same numbers")
 
 
 @dataclass
 class Walk:
-    """One call of a model. The caller holds tinygrad's lock."""
+    """One call of a model."""
     model: Graph
     operators: Operators
-    shape_like: frozenset[str]
     weights: Weights
     draws: Draws
     device: str
     lazy: bool = False  # realise nothing unasked, so that gradients and TinyJit see the whole model
+    cache: tiny.Cache = None  # where tinygrad's kernels are kept
+    on_host: bool = False  # take and give arrays, and use numpy wherever an op can
     debug: Debug | None = None
     placement: Counter[str] = field(default_factory=Counter)
     consts: ConstCache = field(default_factory=lambda: ConstCache(tiny.to_numpy))
 
+    def call(self, interface: Interface, inputs: Inputs, names: tuple[str, ...], level: int = 0) -> dict[str, Value]:
+        """From a caller's inputs to lazy Tensors, or else to arrays that nothing else holds."""
+        feeds = interface.check(inputs, names, keep_tensors=self.lazy)
+        graph = self.model if names is interface.outputs else interface.select(names)
+        if (limit := setting("ONNXLIMIT")) is not None and limit < len(self.model.nodes):
+            graph = limited(self.model, limit)
+            feeds = check_inputs(interface.definition, feeds, graph.last_use, self.lazy)
+        self.device = next((str(x.device) for x in feeds.values() if isinstance(x, Tensor) and x.device), self.device)
+        with tiny.session(self.cache):
+            if level:
+                self.debug = Debug(level, replace(interface.definition, weights=self.weights.arrays))
+                self.debug.start(feeds)
+            results = self.run(graph, feeds)
+            if not self.lazy:
+                tiny.realize(results)
+            results = detached(tiny.to_tensor(results, self.device) if self.lazy else tiny.to_numpy(results))
+        return {info.name: value for info, value in zip(graph.outputs, results)}
+
     def run(self, graph: Graph, feeds: Mapping[str, Value]) -> list[Value]:
         """The outputs of `graph`: Tensors, or arrays where they were computed on the host."""
-        with tiny.keeping_gradients() if self.lazy else tiny.session():
+        with tiny.keeping_gradients() if self.lazy else tiny.session(self.cache):
             results = self._run(graph, {name: self._enter(name, value) for name, value in feeds.items()}, {})
             if self.lazy:
                 tiny.hand_out(results)
@@ -60,7 +91,7 @@ class Walk:
         return value if self._stays_on_host(name, value) else tiny.to_tensor(value, self.device)
 
     def _stays_on_host(self, name: str, value: Value) -> bool:
-        return name in self.shape_like and isinstance(value, np.ndarray) and value.size <= SMALL
+        return isinstance(value, np.ndarray) and value.size <= SMALL and name in self.operators.shape_like(self.model)
 
     def _run(self, graph: Graph, values: dict[str, Value], outer: Mapping[str, Value]) -> list[Value]:
         scope = ChainMap(values, outer)  # type: ignore[arg-type]
@@ -90,51 +121,48 @@ class Walk:
             self.consts.remember(tensor, array)
         return tensor
 
-    def apply(self, node: Node, args: Sequence[Value],
-              run_body: Callable[[Graph, dict[str, Value]], list[Value]], host: bool = False) -> Sequence[Value]:
-        """One node's outputs. `host` prefers its numpy form, whatever the inputs."""
-        op = self.operators[node]
+    def apply(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
+        """One node's outputs. Any failure becomes a NodeError that names it."""
         try:
-            results = NotImplemented
-            if op.tensor and not (op.host and (host or _belongs_on_host(op, args))):
-                results = self._call_on_device(op.tensor, node, args, run_body)
-                where = "walk" if any(map(_holds_tensor, () if results is NotImplemented else results)) else "host"
-            if results is NotImplemented:
-                if not op.host:
-                    raise TypeError("it has no form for these types")
-                with np.errstate(all="ignore"):
-                    results, where = self._call(op.host, node, args, run_body, self._to_host), "host"
-            if any(node.outputs[len(results):]):
-                raise ValueError(f"it gives {len(results)} outputs, and the node asks for {len(node.outputs)}")
+            results = self.compute(node, args, run_body)
+            node.check_results(results)
         except OnnxError:
             raise
         except Exception as error:
             raise node.error(args, error) from error
-        self.placement[where] += 1
+        in_tinygrad = self.operators[node].custom or any(map(_holds_tensor, results))
+        self.placement["walk" if in_tinygrad else "host"] += 1
+        return results
+
+    def compute(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> list[Value]:
+        """Runs the op's Tensor form or its host form: see `_belongs_on_host`. The first may decline."""
+        op, results = self.operators[node], NotImplemented
+        if op.tensor and not (op.host and (self.on_host or _belongs_on_host(op, args))):
+            results = self.on_device(op.tensor, node, args, run_body)
+        if results is NotImplemented:
+            if not op.host:
+                raise TypeError(f"{node.op} has no form for these types")
+            with np.errstate(all="ignore"):
+                results = self._call(op.host, node, args, run_body, self._to_host)
         return [np.asarray(result) if isinstance(result, np.generic) else result for result in results]
 
-    def _call_on_device(self, form: Form, node: Node, args: Sequence[Value],
-                        run_body: Callable[[Graph, dict[str, Value]], list[Value]]) -> Any:
-        device = tiny.device_for(args, self.device)
-        results = self._call(form, node, args, run_body, lambda value: tiny.to_tensor(value, device))
-        if results is NotImplemented:
-            return results
-        if not form.structural and tiny.device_for(results, device) != device:
-            results = self._call(form, node, args, run_body, lambda value: tiny.to_tensor(value, "CPU"))
-        return [tiny.isolated(result) for result in results]
+    def on_device(self, form: Form, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Value:
+        if form.structural:
+            return self._call(form, node, args, run_body, lambda value: value)
+        with tiny.session(self.cache):
+            for device in dict.fromkeys([tiny.device_for(args, self.device), "CPU"]):
+                results = self._call(form, node, args, run_body, functools.partial(tiny.to_tensor, device=device))
+                if results is NotImplemented:
+                    return results
+                if tiny.device_for(results, device) == device:  # else the device lacks a result's type
+                    break
+            return tiny.to_numpy(list(results)) if self.on_host else [tiny.isolated(result) for result in results]
 
-    def _call(self, form: Form, node: Node, args: Sequence[Value],
-              run_body: Callable[[Graph, dict[str, Value]], list[Value]], move: Callable[[Value], Value]) -> Any:
-        def prepare(position: int, value: Value) -> Value:
-            if value is not None and (convert := form.const(position)):
-                return convert(self.consts.array(value))
-            return value if form.structural else move(value)
-
-        extra: dict[str, Any] = {key: Subgraph(body, lambda feeds, body=body: run_body(body, feeds))  # type: ignore[misc]
-                                 for key, body in node.graphs.items()}
-        if "ctx" in form.parameters:
-            extra["ctx"] = Context(node, self.device, lambda: self.draws.generator(node), self._recompute)
-        return form.call(node, [prepare(position, value) for position, value in enumerate(args)], extra)
+    def _call(self, form: Form, node: Node, args: Sequence[Value], run_body: RunBody | None,
+              move: Callable[[Value], Value]) -> Value:
+        context = Context(node, self.device, lambda: self.draws.generator(node), self._recompute)
+        bodies = {key: Subgraph(body, run_body) for key, body in node.graphs.items() if run_body}
+        return form.call(node, args, self.consts.array, move, context, _Eager(self), bodies)
 
     def _to_host(self, value: Value) -> Value:
         if isinstance(value, list):
@@ -142,20 +170,27 @@ class Walk:
         return self.consts.array(value) if isinstance(value, Tensor) else value
 
     def _recompute(self, feeds: Mapping[str, Value], outputs: Sequence[str]) -> list[Value]:
-        was_lazy, self.lazy = self.lazy, True
-        try:
-            with tiny.keeping_gradients():
-                return self._run(self.model.select(outputs, feeds), dict(feeds), {})
-        finally:
-            self.lazy = was_lazy
+        with tiny.keeping_gradients():
+            return replace(self, lazy=True, on_host=False)._run(self.model.select(outputs, feeds), dict(feeds), {})
+
+
+@dataclass(frozen=True)
+class _Eager(Builder):
+    walk: Walk
+
+    def build(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
+        given = [np.array(arg, np.int64) if isinstance(arg, int | list) else arg for arg in args]
+        if self.walk.operators[node].main.rereads:  # or tinygrad would compute each element anew for every read
+            given = [arg.contiguous() if isinstance(arg, Tensor) else arg for arg in given]
+        return self.walk.compute(node, given)
 
 
 def _belongs_on_host(op: Op, args: Sequence[Value]) -> bool:
-    """The one rule: numpy computes what is on the host already, and what tinygrad cannot hold."""
+    """numpy computes what is on the host already, such as a shape, and what tinygrad cannot hold, such as strings."""
     data = [value for position, value in enumerate(args) if not op.main.const(position)]
     return not any(map(_holds_tensor, data)) or any(
         isinstance(value, np.ndarray) and value.dtype not in dtypes.NATIVE for value in data)
 
 
 def _holds_tensor(value: Value) -> bool:
-    return isinstance(value, Tensor) or isinstance(value, list) and any(map(_holds_tensor, value))
+    return any(isinstance(leaf, Tensor) for leaf in leaves(value))

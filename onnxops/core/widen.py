@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import UnsupportedError
-from .dtypes import BY_CODE, FLOAT32, HALVES
+from .dtypes import BY_CODE, CODES, FLOAT32, HALVES
 from .graph import NEWEST, Definition, Graph, Node, ValueInfo
 
-_CODES = {dtype: code for code, dtype in BY_CODE.items()}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")
 
 
@@ -36,7 +35,7 @@ def widen(definition: Definition) -> Definition:
     wide = {name: name + suffix for name in (*sources, *results)}
 
     def cast(source: str, result: str, dtype: Any) -> Node:
-        return Node("Cast", (source,), (result,), {"to": _CODES[dtype]}, version=NEWEST)
+        return Node("Cast", (source,), (result,), {"to": CODES[dtype]}, version=NEWEST)
 
     nodes = (*(cast(name, wide[name], FLOAT32) for name in sources if name in graph.last_use),
              *(_node(node, wide) for node in graph.nodes),
@@ -64,5 +63,5 @@ def _attribute(key: str, value: Any, wide: dict[str, str]) -> Any:
     if isinstance(value, np.ndarray) and _is_half(value.dtype):
         return value.astype(FLOAT32)
     if key in _TYPE_ATTRIBUTES and isinstance(value, int) and _is_half(BY_CODE.get(value)):
-        return _CODES[FLOAT32]
+        return CODES[FLOAT32]
     return "FLOAT" if key == "to" and value == "FLOAT16" else value  # before opset 6, a type has a name

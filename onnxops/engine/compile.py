@@ -3,20 +3,24 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from ..core.graph import NEWEST, Definition, Graph, Node, Value, ValueInfo
+from ..core.graph import NEWEST, Definition, Graph, Node, Value, ValueInfo, describe
 from ..core.registry import Operators
+from ..errors import printable
 from .constants import Constants, weight_key
 from .cpu import lower as lower  # importing them registers them
 from .cpu.assemble import Assembler
+from .cpu.generic import generate
 from .cpu.schedule import schedule
 from .plan import Hints, HostStep, Plan, Program, Result, Stage
 from .rewrite import fuse
-from .trace.emitter import Ints, Opaque
-from .trace.symbols import Dim, Sym, formula
+from .shared import Shared
+from .trace.emitter import Opaque
+from .trace.integers import Ints
+from .trace.symbols import Dim, Sym
 from .trace.tracer import LOG, NeedsHost, NeedsValue, Tracer
-from .trace.views import Buffer, View
+from .trace.views import View
 
 _IDLE_STAGES = 3
 
@@ -26,7 +30,7 @@ def make_program(definition: Definition, outputs: Sequence[str], overridden: Seq
     inputs = (*definition.graph.inputs, *(info for info in definition.overridable if info.name in overridden))
     fused = fuse(replace(definition.graph.select(outputs), inputs=inputs), constants, operators)
     weights = {name: weight_key(name) for name in fused.graph.captured}
-    return Program(tuple(overridden), constants.digests(fused.baked), operators.shape_like(fused.graph),
+    return Program(tuple(overridden), constants.digests(fused.assumed), operators.shape_like(fused.graph),
                    dict(fused.fusions), _stage(fused.graph.nodes, outputs, weights, _declared(inputs), {}))
 
 
@@ -52,77 +56,98 @@ def _stage(nodes: Sequence[Node], outputs: Sequence[str], constants: Mapping[str
     return next((other for other in known if other and identity(other) == identity(stage)), stage)
 
 
-def make_plan(t: Tracer) -> Plan:
-    stage = t.stage
-    values, host, later, count = _trace(t)
+@dataclass
+class _Trace:
+    values: dict[str, Value] = field(default_factory=dict)
+    host: list[Node] = field(default_factory=list)  # the nodes that run in Python, after the kernels
+    later: list[Node] = field(default_factory=list)  # those that wait for the next stage
+    count: int = 0  # of the model's nodes that were traced
+
+
+def make_plan(shared: Shared, constants: Constants, program: Program, stage: Stage, given: dict[str, Value]) -> Plan:
+    inputs = ", ".join(f"{printable(name)}: {describe(given[name])}" for name in stage.needs if name in given)
+    LOG.info("compiling, as none of the %d plans so far covers these weights and (%s)", len(stage.plans), inputs)
+    trace = _trace(t := Tracer(shared, constants, program, stage, given, generate))
     if merged := t.with_equal_variables_merged():
-        t = merged
-        values, host, later, count = _trace(t)
-    for outputs, values_relied_on in t.specialised.items():
-        t.program.specialised.setdefault(outputs, set()).add(values_relied_on)
-    for node in host:
+        trace = _trace(t := merged)
+    for outputs, sizes in t.specialised.items():
+        program.specialised.setdefault(outputs, set()).add(sizes)
+    for node in trace.host:
         LOG.info("%s has no kernel, and runs on the host: %s", node, t.why_on_host.get(node, "so do its inputs"))
-    made = {name for node in host for name in node.outputs}
-    on_host = [name for node in host for name in node.reads]
-    wanted = [name for name in dict.fromkeys([*_free(later, stage.outputs), *on_host]) if name not in made]
-    keys = stage.constants | {name: key for name in wanted if name in values and (key := t.key(values[name]))}
-    exports = {name: values[name] for name in wanted if name in values and name not in keys and name not in stage.needs}
-    renames = {name: value.input if isinstance(value, Opaque) else value.buffer.input
-               for name, value in exports.items() if isinstance(value, Opaque) or t.is_natural(value)}
-    ints = {name: value for name, value in exports.items() if isinstance(value, Ints)}
-    arrays: dict[str, View] = {}
-    for name, view in exports.items():
-        if name not in renames and name not in ints:
-            arrays[name] = _own_array(t, view, arrays.values())
+
+    # What outlives the kernels is a constant, another name for an input, a few sizes, or an array that they fill.
+    keys, renames, ints, arrays = dict(stage.constants), dict[str, str](), dict[str, Ints](), dict[str, View]()
+    for name in (*_free(trace.later, stage.outputs), *(name for node in trace.host for name in node.reads)):
+        if (value := trace.values.get(name)) is None or name in stage.needs or name in arrays:
+            continue
+        if isinstance(value, Ints):
+            ints[name] = value
+        elif isinstance(value, View) and not t.is_as_given(value):
+            arrays[name] = _own_array(t, value, arrays.values())
+        elif key := t.key(value):
+            keys[name] = key
+        else:
+            renames[name] = str(value.input if isinstance(value, Opaque) else value.buffer.input)
 
     steps = schedule(t, list(arrays.values()))
-    readable = [name for name, spec in t.inputs.items() if spec.dtype is not None]
-    outside: list[Buffer] = [view.buffer for view in (*map(values.__getitem__, readable), *arrays.values())]
-    table = Assembler(steps, {buffer: index for index, buffer in enumerate(outside)})
-    results = [Result(name, view.dtype, tuple(map(table.size, view.shape))) for name, view in arrays.items()]
-    results += [Result(name, value.dtype, tuple(map(table.size, value.shape)), tuple(map(table.size, value.array.flat)))
-                for name, value in ints.items()]
-
-    dims = stage.dims | {name: _hints(value.shape) for name, value in values.items() if isinstance(value, View | Ints)}
-    elements = {name: _hints(value.array.flat) for name, value in ints.items()}
-    # Constants that were folded from other weights may have had other shapes, which the stages after them rely on.
-    earlier = [plan for plan in stage.plans if t.constants.match(plan.baked)]
-    bodies = [body for plan in earlier for step in plan.host for body in step.bodies.values()]
-    host_steps = tuple(HostStep(node, {
-        key: _stage(body.nodes, [out.name for out in body.outputs], keys, dims | _declared(body.inputs), elements,
-                    bodies)
-        for key, body in node.graphs.items()}) for node in host)
-    rest = _stage(later, stage.outputs, keys, dims, elements, [plan.rest for plan in earlier]) if later else None
+    readable = [trace.values[name] for name, spec in t.inputs.items() if spec.dtype is not None]
+    assembler = Assembler(steps, {view.buffer: index for index, view in enumerate([*readable, *arrays.values()])})
+    results = [Result(name, view.dtype, tuple(map(assembler.size, view.shape))) for name, view in arrays.items()]
+    results += [Result(name, value.dtype, tuple(map(assembler.size, value.shape)),
+                       tuple(map(assembler.size, value.array.flat))) for name, value in ints.items()]
+    variables = [(name, part, index) for name, spec in t.inputs.items()
+                 for part, count in (("dim", spec.rank), ("element", spec.elements)) for index in range(count)]
+    host, rest = _following(t, trace, keys, ints)
     if rest and not steps:
         rest.idle = stage.idle + 1
-    loaded = [name for node in host for name in node.inputs] + list(() if later else stage.outputs)
-    return Plan(tuple(t.inputs.values()), t.constants.digests(t.baked), t.symbols.source(table.sizes), table.table,
-                table.patches, table.addresses, tuple(results), table.kernels, renames,  # type: ignore[arg-type]
-                {name: keys[name] for name in loaded if name in keys}, host_steps, rest, count, dict(t.fusions))
+    loaded = [name for node in trace.host for name in node.inputs] + list(() if rest else stage.outputs)
+    return Plan(inputs=tuple(t.inputs.values()), assumed=constants.digests(t.assumed),
+                table=assembler.table(t.symbols.program(variables, assembler.sizes)), results=tuple(results),
+                kernels=assembler.kernels, renames=renames, loads={name: keys[name] for name in loaded if name in keys},
+                host=host, rest=rest, nodes=trace.count, fusions=dict(t.fusions))
 
 
-def _trace(t: Tracer) -> tuple[dict[str, Value], list[Node], list[Node], int]:
-    """Traces all that it can reach. Returns the values, the nodes for the host, those that must wait, and a count."""
-    values: dict[str, Value] = {}
+def _following(t: Tracer, trace: _Trace, keys: Mapping[str, str],
+               ints: Mapping[str, Ints]) -> tuple[tuple[HostStep, ...], Stage | None]:
+    """The host steps and the next stage. They are told which of their sizes were fixed or equal in this trace."""
+    traced = {name: value for name, value in trace.values.items() if isinstance(value, View | Ints)}
+    dims = t.stage.dims | {name: _hints(value.shape) for name, value in traced.items()}
+    elements = {name: _hints(value.array.flat) for name, value in ints.items()}
+    # Constants that were folded from other weights may have had other shapes, which the stages after them rely on.
+    earlier = [plan for plan in t.stage.plans if t.constants.match(plan.assumed)]
+    bodies = [body for plan in earlier for step in plan.host for body in step.bodies.values()]
 
-    def look_up(name: str) -> Value:
-        if name and name not in values:
-            values[name] = t.constant(t.stage.constants[name]) if name in t.stage.constants else t.input(name)
-        return values.get(name)
+    def stage_of(body: Graph) -> Stage:
+        outputs = [info.name for info in body.outputs]
+        return _stage(body.nodes, outputs, keys, dims | _declared(body.inputs), elements, bodies)
 
-    pending, host, later, count = deque(t.stage.nodes), list[Node](), list[Node](), 0
+    host = tuple(HostStep(node, {key: stage_of(body) for key, body in node.graphs.items()}) for node in trace.host)
+    if not trace.later:
+        return host, None
+    return host, _stage(trace.later, t.stage.outputs, keys, dims, elements, [plan.rest for plan in earlier])
+
+
+def _trace(t: Tracer) -> _Trace:
+    """Traces all the nodes that wait for no result of the host's, and for no kernel's result in Python."""
+    trace, pending = _Trace(), deque(t.stage.nodes)
     waiting, postponed = set[str](), set[str]()
     # A long run of host nodes would take a stage each. Once it is seen to be one, it goes in ever larger batches.
     batch = 2 ** t.stage.idle if t.stage.idle >= _IDLE_STAGES else 0
+
+    def look_up(name: str) -> Value:
+        if name and name not in trace.values:
+            trace.values[name] = t.constant(t.stage.constants[name]) if name in t.stage.constants else t.input(name)
+        return trace.values.get(name)
+
     while pending:
         node = pending.popleft()
         try:
             if not waiting.isdisjoint(node.reads):
-                follows = len(host) < batch and postponed.isdisjoint(node.reads) and t.operators[node].host
+                follows = len(trace.host) < batch and postponed.isdisjoint(node.reads) and t.shared.operators[node].host
                 raise NeedsHost if follows else NeedsValue
             results = t.apply(node, [look_up(name) for name in node.inputs])
         except (NeedsValue, NeedsHost) as obstacle:
-            (host if isinstance(obstacle, NeedsHost) else later).append(node)
+            (trace.host if isinstance(obstacle, NeedsHost) else trace.later).append(node)
             waiting.update(node.outputs)
             postponed.update(node.outputs if isinstance(obstacle, NeedsValue) else ())
             continue
@@ -130,11 +155,11 @@ def _trace(t: Tracer) -> tuple[dict[str, Value], list[Node], list[Node], int]:
             links = [Node("Identity", (info.name,), (name,), version=NEWEST, name=node.label, place=node.place)
                      for info, name in zip(branch.outputs, node.outputs) if name]
             pending.extendleft(reversed([*branch.nodes, *links]))
-            count += 1 - len(links)
+            trace.count += 1 - len(links)
         else:
-            values.update((name, result) for name, result in zip(node.outputs, results) if name)
-            count += len(node.fused) or node.domain != "onnxops"
-    return values, host, later, count
+            trace.values.update((name, result) for name, result in zip(node.outputs, results) if name)
+            trace.count += len(node.fused) or node.domain != "onnxops"
+    return trace
 
 
 def _own_array(t: Tracer, view: View, others: Iterable[View]) -> View:
@@ -148,4 +173,4 @@ def _own_array(t: Tracer, view: View, others: Iterable[View]) -> View:
 
 
 def _hints(sizes: Iterable[Dim]) -> Hints:
-    return tuple(formula(size) if isinstance(size, Sym) else size for size in sizes)
+    return tuple(size.name if isinstance(size, Sym) else size for size in sizes)

@@ -40,14 +40,6 @@ def digest(value: Any) -> str:
     return repr([digest(item) for item in value]) if isinstance(value, list | tuple) else repr(value)
 
 
-def aligned_empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
-    """Zeros that start on a cache line, for packed weights."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start:start + size].view(dtype).reshape(shape)
-
-
 class Constants:
     """The constants under one version of the weights. Threads may race here: both make the same value."""
 

@@ -1,54 +1,30 @@
 """Runs a model's stages under one version of its weights, and compiles the plans that are missing."""
 from __future__ import annotations
 
+import functools
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..core.draws import Draws
-from ..core.graph import Definition, Graph, Node, Value, describe
-from ..core.registry import Operators
+from ..core.graph import Graph, Node, Value, detached
 from ..core.weights import Weights
-from ..errors import printable
-from ..system import forking, progress
+from ..errors import NodeError
+from ..system import forking
 from .constants import Constants
-from .cpu import target
-from .cpu.native import RUNTIME
 from .cpu.replay import Bound, Linked
-from .plan import Code, HostStep, Kernel, Plan, Program, Stage
+from .plan import HostStep, Kernel, Plan, Program, Stage
+from .shared import Shared
+
+if TYPE_CHECKING:
+    from ..core.runner import Walk
 
 MAX_PLANS = 32  # for one stage, and programs for one model; past it the oldest goes
-MAX_SHAPES = 256  # remembered for one stage; another only costs running the plans' `bind`
-
-
-@dataclass(eq=False)
-class Shared:
-    """What stays the same when weights change or a model is cloned."""
-    definition: Definition  # its weights are not read
-    operators: Operators
-    precision: str | None
-    cache: Any  # for tinygrad's kernels: a folder, or False
-    code: Code = field(default_factory=Code)
-    binaries: MutableMapping[str, bytes] = field(default_factory=dict)
-    target: target.Target = field(default_factory=lambda: target.host())
-    shape_like: frozenset[str] | None = None  # of the whole graph, once the walk has needed it
-    lock: forking.Lock = field(default_factory=forking.Lock)  # held while compiling
-
-    @contextmanager
-    def compiling(self) -> Iterator[None]:
-        with forking.postponed(), self.lock, progress.compiling():
-            yield
-
-    def drop_unused_binaries(self) -> None:
-        units = {entry[0] for plan in self.code.plans() for entry in plan.addresses if not isinstance(entry, str)}
-        for key in set(self.binaries) - {unit.key(self.target) for unit in (RUNTIME, *units)}:
-            del self.binaries[key]
+MAX_SHAPES = 256  # remembered for one stage; another only costs running the plans' size programs
 
 
 class Call:
@@ -84,7 +60,7 @@ class _Shapes:
 class Engine:
     def __init__(self, shared: Shared, weights: Mapping[str, np.ndarray], constants: Constants | None = None) -> None:
         self.shared = shared
-        self.constants = constants or Constants(weights, shared.code.recipes, _folder(shared))
+        self.constants = constants or Constants(weights, shared.code.recipes, functools.partial(_fold, shared))
         self.after_compile: Callable[[Engine], None] | None = None
         self.shortcuts: dict[Any, tuple[Bound, Call]] = {}  # by the inputs' layout, for calls that are one plan
         self._programs: dict[tuple[Any, ...], Program] = {}
@@ -109,18 +85,18 @@ class Engine:
         valid = set(self.plans())
         stages = filter(None, [reference() for reference in others.keyrefs()])  # a copy: other threads may add to it
         used = [(stage, plan) for stage in stages for plan in valid.intersection(others[stage].copy())]
-        self.constants.pack_all({key for _, plan in used for key in plan.addresses if isinstance(key, str)})
+        self.constants.pack_all({key for _, plan in used for key in plan.table.constants})
         for stage, plan in used:
             self._link(stage, plan)
 
     def plans(self) -> list[Plan]:
         """Those that are compiled, and suit these weights."""
-        return [plan for program in self.shared.code.programs if self._holds(program.baked)
-                for plan in program.plans(lambda plan: self._holds(plan.baked))]
+        return [plan for program in self.shared.code.programs if self._holds(program.assumed)
+                for plan in program.plans(lambda plan: self._holds(plan.assumed))]
 
     def used_constants(self) -> dict[str, Value]:
         """What `plans` need besides the initializers."""
-        keys = {key for program in self.shared.code.programs if self._holds(program.baked) for key in program.baked}
+        keys = {key for program in self.shared.code.programs if self._holds(program.assumed) for key in program.assumed}
         keys = keys.union(*(plan.constants for plan in self.plans()))
         return {key: self.constants[key] for key in self.shared.code.recipes.copy() if key in keys}
 
@@ -131,7 +107,7 @@ class Engine:
 
         def find() -> Program | None:
             return next((p for p in code.programs
-                         if (p.root.outputs, p.overridden) == (outputs, overridden) and self._holds(p.baked)), None)
+                         if (p.root.outputs, p.overridden) == (outputs, overridden) and self._holds(p.assumed)), None)
 
         if not (program := find()):
             with self.shared.compiling():
@@ -197,10 +173,9 @@ class Engine:
             results = self._run(program, stage, given, call, {})
             return [results[name] for name in stage.outputs]
 
-        if call.placement is None:
-            call.placement = Counter()
-        results = _apply(self.shared, self.constants.weights, node, [values.get(name) for name in node.inputs],
-                         call.draws, call.placement, run_body)
+        walk = _on_host(self.shared, self.constants.weights, call.draws)
+        walk.placement = call.placement = Counter() if call.placement is None else call.placement
+        results = walk.apply(node, [values.get(name) for name in node.inputs], run_body)
         values.update((name, _laid_out(result)) for name, result in zip(node.outputs, results) if name)
 
     def _find(self, stage: Stage, values: dict[str, Value]) -> Bound | None:
@@ -216,7 +191,7 @@ class Engine:
         if bound := shapes.bound.get(key):
             return bound
         for plan in reversed(shapes.plans):
-            if self._holds(plan.baked) and (bound := self._link(stage, plan).bind(values)):
+            if self._holds(plan.assumed) and (bound := self._link(stage, plan).bind(values)):
                 if len(shapes.bound) >= MAX_SHAPES:
                     shapes.bound = {}
                 if key is not None:
@@ -230,12 +205,9 @@ class Engine:
             if bound := self._find(stage, values):  # another thread has just compiled it
                 return bound
             from .compile import make_plan
-            from .trace.tracer import LOG, Tracer
-            LOG.info("compiling: %s", _why(stage, values))
-            plan = make_plan(Tracer(program, stage, values, shared.operators, self.constants, shared.target,
-                                    shared.precision, shared.cache))
-            bound = self._link(stage, plan).bind(values)
-            assert bound, "a plan covers the call that it was traced on"
+            plan = make_plan(shared, self.constants, program, stage, values)
+            if not (bound := self._link(stage, plan).bind(values)):  # its guards hold, so a size must have overflowed
+                raise NodeError("the model cannot run: it needs more than 2**63 bytes of memory")
             stage.plans, call.compiled = (*stage.plans[1 - MAX_PLANS:], plan), True
             self._linked[stage] = {kept: linked for kept, linked in self._linked[stage].copy().items()
                                    if kept in stage.plans}
@@ -243,8 +215,8 @@ class Engine:
                 shared.drop_unused_binaries()
             return bound
 
-    def _holds(self, baked: dict[str, str]) -> bool:
-        return self.constants.match(baked)
+    def _holds(self, assumed: dict[str, str]) -> bool:
+        return self.constants.match(assumed)
 
     def _link(self, stage: Stage, plan: Plan) -> Linked:
         linked = self._linked.setdefault(stage, {})
@@ -253,31 +225,18 @@ class Engine:
         return linked[plan]
 
 
-def _why(stage: Stage, values: dict[str, Value]) -> str:
-    inputs = ", ".join(f"{printable(name)}: {describe(values[name])}" for name in stage.needs if name in values)
-    if stage.plans:
-        return f"none of the {len(stage.plans)} plans so far covers these weights and ({inputs})"
-    return f"there is no plan yet for ({inputs})"
+def _on_host(shared: Shared, weights: Mapping[str, np.ndarray], draws: Draws) -> Walk:
+    """A walk that runs single nodes on arrays: in numpy if it can, and then without tinygrad's lock."""
+    with forking.postponed():
+        from ..core.runner import Walk
+    return Walk(shared.definition.graph, shared.operators, Weights(weights, "CPU"), draws, "CPU", cache=shared.cache,
+                on_host=True)
 
 
-def _folder(shared: Shared) -> Callable[[Node, list[Value]], Sequence[Value]]:
-    def fold(node: Node, args: list[Value]) -> Sequence[Value]:
-        forking.imported("engine.cpu.lower")  # packing is done by ops that it registers
-        return _apply(shared, {}, node, args, Draws(None), Counter(), None, Operators())
-    return fold
-
-
-def _apply(shared: Shared, weights: Mapping[str, np.ndarray], node: Node, args: list[Value], draws: Draws,
-           placement: Counter[str], run_body: Any, operators: Operators | None = None) -> list[Value]:
-    """One node, as the walk runs it: in numpy if it can be, and then without tinygrad's lock."""
-    tiny, Walk = forking.imported("tiny"), forking.imported("core.runner").Walk
-    operators = operators or shared.operators
-    op = operators[node]
-    walk = Walk(shared.definition.graph, operators, frozenset(), Weights(weights, "CPU"), draws, "CPU",
-                placement=placement)
-    with nullcontext() if op.host or op.main.structural else tiny.session(shared.cache):
-        return [tiny.to_numpy(result) if tiny.is_tensor(result) or isinstance(result, list) and not op.host
-                and not op.main.structural else result for result in walk.apply(node, args, run_body, host=True)]
+def _fold(shared: Shared, node: Node, args: list[Value]) -> Sequence[Value]:
+    with forking.postponed():
+        from .cpu import lower  # noqa: F401  # weights are packed by ops that it registers
+    return _on_host(shared, {}, Draws(None)).apply(node, args)
 
 
 def _laid_out(value: Value) -> Value:
@@ -285,10 +244,3 @@ def _laid_out(value: Value) -> Value:
                                                            and value.flags.aligned):
         return np.array(value, order="C")
     return value
-
-
-def detached(value: Value) -> Value:
-    """An equal value that shares no array with this one."""
-    if isinstance(value, list):
-        return [detached(item) for item in value]
-    return value.copy() if isinstance(value, np.ndarray | dict) else value

@@ -7,36 +7,73 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 import numpy as np
 
 from ..core.graph import Node
 from .constants import Recipe
-from .cpu.native import Unit
+from .units import Unit
 
-# The sources of a patch, as runtime.c numbers them.
-SIZE, ADDRESS, ARRAY, TABLE, ARENA = range(5)
+FIXED_POINT = 1 << 40  # a float that is a plan's variable counts in steps of one over this
 # For a value's dims or elements: a number that is expected to stay, a label shared by equal ones, or None.
 Hints = tuple[int | str | None, ...]
 
 
+class Source(IntEnum):
+    """What a patch adds to a word of a table. runtime.c's `sources` has this order."""
+    SIZE, ADDRESS, ARRAY, TABLE, ARENA = range(5)
+
+
 @dataclass(frozen=True)
 class Input:
-    """A value that a plan uses. Its dims, and with `elements` its elements, are the plan's variables."""
+    """A value that a plan uses. Its dims, and then its `elements`, are the plan's variables."""
     name: str
     dtype: np.dtype | None  # None: anything that a kernel cannot read
     rank: int = 0
-    elements: bool = False
-    content: bytes | None = None  # baked in
+    elements: int = 0
+    content: bytes | None = None  # the plan is valid for this alone
 
 
 @dataclass(frozen=True)
 class Result:
-    """A value that a plan makes. Its dims, then any `elements`, are sizes that `bind` returns, by position."""
+    """A value that a plan makes. Its dims, then any `elements`, are positions among the plan's sizes."""
     name: str
     dtype: np.dtype
     dims: tuple[int, ...]
     elements: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why a kernel may refuse its inputs. `message` is formatted with the value that it reports, then with `sizes`."""
+    node: str
+    message: str
+    sizes: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Function:
+    unit: Unit
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """What runtime.c runs."""
+    words: np.ndarray  # a record for each kernel call
+    patches: np.ndarray  # rows of (word, `Source`, index)
+    addresses: tuple[str | Function, ...]  # constants by key, and code
+    size_program: np.ndarray  # checks the guards and computes the sizes, the arena's first: see trace/symbols.py
+    size_count: int
+
+    @property
+    def units(self) -> set[Unit]:
+        return {entry.unit for entry in self.addresses if isinstance(entry, Function)}
+
+    @property
+    def constants(self) -> list[str]:
+        return [entry for entry in self.addresses if isinstance(entry, str)]
 
 
 @dataclass(frozen=True)
@@ -47,7 +84,7 @@ class Kernel:
     ops: tuple[str, ...]
     units: tuple[Unit, ...] = field(repr=False)
     flops: int = field(repr=False)  # a position among the sizes
-    faults: dict[int, str] = field(repr=False)
+    faults: dict[int, Fault] = field(repr=False)
 
     @property
     def source(self) -> str:
@@ -63,11 +100,8 @@ class HostStep:
 @dataclass(frozen=True, eq=False)
 class Plan:
     inputs: tuple[Input, ...]
-    baked: dict[str, str]  # a constant's key -> the digest of the value that was relied on
-    binder: str  # Python source: `bind(variables)` returns the sizes, the arena's first, or None if a guard fails
-    table: np.ndarray
-    patches: np.ndarray  # rows of (word, source, index)
-    addresses: tuple[str | tuple[Unit, str], ...]  # constants by key, and functions
+    assumed: dict[str, str]  # a constant's key -> the digest of the value that was relied on
+    table: Table
     results: tuple[Result, ...]
     kernels: tuple[Kernel, ...]
     renames: dict[str, str]  # new name -> the input that it stands for
@@ -79,7 +113,7 @@ class Plan:
 
     @property
     def constants(self) -> set[str]:
-        return {key for key in (*self.addresses, *self.loads.values(), *self.baked) if isinstance(key, str)}
+        return {*self.table.constants, *self.loads.values(), *self.assumed}
 
 
 @dataclass(eq=False)
@@ -98,7 +132,7 @@ class Stage:
 class Program:
     """The model for one choice of outputs and of overridden initializers."""
     overridden: tuple[str, ...]
-    baked: dict[str, str]
+    assumed: dict[str, str]
     shape_like: frozenset[str]
     fusions: dict[str, int]
     root: Stage
@@ -128,4 +162,4 @@ class Code:
 
     def constants(self) -> set[str]:
         """The keys of those that plans use."""
-        return {key for program in self.programs for key in program.baked}.union(*(p.constants for p in self.plans()))
+        return {key for program in self.programs for key in program.assumed}.union(*(p.constants for p in self.plans()))

@@ -1,10 +1,12 @@
 """The ops, one file a family. Importing this package registers them all."""
+from ..core.registry import Operators as Operators
 from . import (  # noqa: F401
     activation,
     attention,
     cast,
     control,
     conv,
+    einsum,
     experimental,
     fused,
     gguf,

@@ -2,167 +2,177 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
 
+import numpy as np
 from tinygrad import Tensor
 
-from ..core.registry import op
+from ..core.builder import Builder
+from ..core.dtypes import FLOAT64, is_float
+from ..core.graph import Value
+from ..core.registry import Context, algebra, composite
+from .cast import convert
 from .lib import special
-from .lib.common import axis_of, in_float32
-from .lib.elementwise import aligned, check_operands, unary
-from .reduce import indices_along, largest, position_of, total
+from .lib.common import axis_of, dtype_of, in_float32
+from .lib.either import positions
+from .lib.elementwise import aligned, check_operands, on_floats, unary
+from .lib.primitives import at_most, equal, multiply_add, primitive, where
+from .math import absolute, exp, expm1, in_python, log1p, tanh
 from .shape import flatten
 
-
-def relu(x: Tensor) -> Tensor:
-    return ((x > 0) | x.isnan()).where(x, 0)
-
-
-unary("Relu", relu)
-unary("Sigmoid", special.sigmoid)
-unary("Softplus", special.softplus)
-unary("Softsign", lambda x: x / (1 + special.absolute(x)))
-unary("Mish", lambda x: x * special.tanh(special.softplus(x)))
+relu = unary("Relu", primitive("Relu", lambda x: ((x > 0) | x.isnan()).where(x, 0), lambda x: np.where(x < 0, 0, x)))
+sigmoid = on_floats("Sigmoid", special.sigmoid, lambda x: np.where(x < 0, np.exp(x), 1) / (1 + np.exp(-np.abs(x))))
+softplus = on_floats("Softplus", special.softplus, lambda x: np.logaddexp(x, 0))
+unary("Softsign", lambda x: x / (1 + absolute(x)))
+unary("Mish", lambda x: x * tanh(softplus(x)))
 
 
-@op("HardSigmoid")
+@algebra("HardSigmoid")
 @in_float32
-def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5, consumed_inputs: Any = None) -> Tensor:
-    ramp = relu(x * alpha + beta)
-    return (ramp > 1).where(1, ramp)
+def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return at_most(relu(multiply_add(x, alpha, beta)), 1)
 
 
 unary("HardSwish", lambda x: x * hard_sigmoid(x, alpha=1 / 6))
 
 
-@op("LeakyRelu")
+@algebra("LeakyRelu")
 @in_float32
-def leaky_relu(x: Tensor, *, alpha: float = 0.01, consumed_inputs: Any = None) -> Tensor:
-    return (x < 0).where(x * alpha, x)
+def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
+    return where(x < 0, x * alpha, x)
 
 
-@op("PRelu", since=7)
+@algebra("PRelu", since=7)
 @in_float32
-def prelu(x: Tensor, slope: Tensor) -> Tensor:
+def prelu(x: Value, slope: Value) -> Value:
     check_operands(x, slope)
-    return (x < 0).where(x * slope, x)
+    return where(x < 0, x * slope, x)
 
 
-@op("PRelu")
-def prelu_by_channel(x: Tensor, slope: Tensor, *, consumed_inputs: Any = None) -> Tensor:
+@algebra("PRelu")
+def prelu_by_channel(x: Value, slope: Value) -> Value:
     """Before opset 7 there is no broadcasting, and a vector holds one slope for each channel."""
     by_channel = slope.ndim == 1 and x.ndim > 1 and slope.shape[0] == x.shape[1]
     return prelu(x, aligned(x, slope, by_channel, 1))
 
 
-@op("ThresholdedRelu")
+@algebra("ThresholdedRelu")
 @in_float32
-def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return (x > alpha).where(x, 0)
+def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
+    return where(x > alpha, x, 0)
 
 
-@op("Shrink")
+@algebra("Shrink")
 @in_float32
-def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
-    wide = x if x.is_floating_point() else x.double()
-    return (wide < -lambd).where(wide + bias, (wide > lambd).where(wide - bias, 0)).cast(x.dtype)
+def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    wide = x if is_float(dtype_of(x)) else convert(x, FLOAT64)
+    return convert(where(wide < -lambd, wide + bias, where(wide > lambd, wide - bias, 0)), dtype_of(x))
 
 
-def _exponential_below_zero(x: Tensor, height: float, rate: float = 1.0) -> Tensor:
-    return (x < 0).where(special.expm1((x < 0).where(x, 0) * rate) * height, x)
+def _exponential_below_zero(x: Value, height: float, rate: float = 1.0) -> Value:
+    return where(x < 0, expm1(where(x < 0, x, 0) * rate) * height, x)
 
 
-@op("Elu")
+@algebra("Elu")
 @in_float32
-def elu(x: Tensor, *, alpha: float = 1.0, consumed_inputs: Any = None) -> Tensor:
+def elu(x: Value, *, alpha: float = 1.0) -> Value:
     return _exponential_below_zero(x, alpha)
 
 
-@op("Celu")
+@algebra("Celu")
 @in_float32
-def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+def celu(x: Value, *, alpha: float = 1.0) -> Value:
     return _exponential_below_zero(x, alpha, 1 / alpha)
 
 
-@op("Selu", since=6)
+@algebra("Selu", since=6)
 @in_float32
-def selu(x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Tensor:
+def selu(x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Value:
     return _exponential_below_zero(x, alpha) * gamma
 
 
-@op("Selu")
-def selu_with_short_defaults(x: Tensor, *, alpha: float = 1.6732, gamma: float = 1.0507,
-                             consumed_inputs: Any = None) -> Tensor:
+@algebra("Selu")
+def selu_with_short_defaults(x: Value, *, alpha: float = 1.6732, gamma: float = 1.0507) -> Value:
     return selu(x, alpha=alpha, gamma=gamma)
 
 
-@op("Gelu")
-@in_float32
-def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    if approximate == "tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z), which does not cancel
-        return x * special.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
-    if approximate != "none":
-        raise ValueError(f"approximate is '{approximate}', not none or tanh")
-    tail = special.erfc(special.fold(x) * math.sqrt(0.5)) * 0.5
+def _gelu_of_tensor(x: Tensor) -> Tensor:
+    tail = special.erfc(special.magnitude(x) * math.sqrt(0.5)) * 0.5
     return x * (x < 0).where(tail, 1 - tail)
 
 
-@op("Swish")
+def _gelu_tanh(x: Value) -> Value:
+    """(1 + tanh(z)) / 2 is sigmoid(2z), which does not cancel."""
+    return x * sigmoid(x * multiply_add(x * x, 0.044715 * math.sqrt(8 / math.pi), math.sqrt(8 / math.pi)))
+
+
+_GELUS = {"none": primitive("Gelu", _gelu_of_tensor, in_python(lambda x: x * math.erfc(-x * math.sqrt(0.5)) / 2)),
+          "tanh": _gelu_tanh}
+
+
+@algebra("Gelu")
 @in_float32
-def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return x * special.sigmoid(x * alpha)
+def gelu(x: Value, *, approximate: str = "none") -> Value:
+    if approximate not in _GELUS or not is_float(dtype_of(x)):
+        raise ValueError(f"it needs floats, and approximate is '{approximate}', not none or tanh")
+    return _GELUS[approximate](x)
 
 
-def _gated(gate: Tensor, x: Tensor) -> Tensor:
+@algebra("Swish")
+@in_float32
+def swish(x: Value, *, alpha: float = 1.0) -> Value:
+    return x * sigmoid(x * alpha)
+
+
+def _gated(gate: Value, x: Value) -> Value:
     if gate.shape != x.shape:
         raise ValueError("the inputs differ in shape")
     return gate * x
 
 
-@op("GeGLU")
+@algebra("GeGLU")
 @in_float32
-def geglu(gate: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
+def geglu(gate: Value, x: Value, *, approximate: str = "none") -> Value:
     return _gated(gelu(gate, approximate=approximate), x)
 
 
-@op("SwiGLU")
+@algebra("SwiGLU")
 @in_float32
-def swiglu(gate: Tensor, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+def swiglu(gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
     return _gated(swish(gate, alpha=alpha), x)
 
 
-def softmax(x: Tensor, axis: int) -> Tensor:
-    peak = x.max(axis, keepdim=True).detach()
-    weights = (x - peak).exp()
-    shares = weights / total(weights, (axis % x.ndim,))
-    return peak.isfinite().where(shares, special.nan_for(x))  # tinygrad makes w / w into 1
+def _less_peak(b: Builder, x: Value, axis: int) -> Value:
+    """The peak cancels in the result, so no gradient needs to pass through it."""
+    return b.Sub(x, b.ReduceMax(x.detach() if isinstance(x, Tensor) else x, [axis]))
 
 
-def log_softmax(x: Tensor, axis: int) -> Tensor:
-    shifted = x - special.opaque(x.max(axis, keepdim=True).detach())
-    peaks, axes = shifted.eq(0).cast(x.dtype), (axis % x.ndim,)
+@composite("Softmax", since=13, rereads=True)
+@in_float32
+def softmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
+    weights = exp(_less_peak(b, x, axis))
+    return b.Div(weights, b.ReduceSum(weights, [axis]))
+
+
+@composite("LogSoftmax", since=13, rereads=True)
+@in_float32
+def log_softmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
+    shifted = _less_peak(b, x, axis)
+    peaks = convert(equal(shifted, 0), dtype_of(x))
     # The peak's 1 is kept out of the sum, where it would swallow the small terms that its own result is made of.
-    others = total(special.opaque(shifted.exp() - peaks), axes) + special.opaque(total(peaks, axes) - 1)
-    return shifted - special.log1p(others)
+    others = b.Add(b.ReduceSum(b.Sub(b.Exp(shifted), peaks), [axis]), b.ReduceSum(peaks, [axis]) - 1)
+    return b.Sub(shifted, log1p(others))
 
 
-def _hardmax(x: Tensor, axis: int) -> Tensor:
-    return indices_along(x, axis).eq(position_of(largest, x, axis)).cast(x.dtype)
+@composite("Hardmax", since=13)
+def hardmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
+    axis = axis_of(axis, x.ndim)
+    if x.shape[axis] == 0:
+        return x
+    return convert(b.Equal(positions(x, x.shape[axis], axis, x.ndim), b.ArgMax(x, axis=axis)), dtype_of(x))
 
 
-def _normaliser(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
-    @op(name, since=13)
-    @in_float32
-    def along_axis(x: Tensor, *, axis: int = -1) -> Tensor:
-        axis = axis_of(axis, x.ndim)
-        return function(x, axis) if x.numel() else x
-
-    @op(name)
-    def from_axis_on(x: Tensor, *, axis: int = 1) -> Tensor:
-        return along_axis(flatten(x, axis=axis)).reshape(x.shape)
-
-
-_normaliser("Softmax", softmax)
-_normaliser("LogSoftmax", log_softmax)
-_normaliser("Hardmax", _hardmax)
+@composite("Softmax", "LogSoftmax", "Hardmax")
+def from_axis_on(b: Builder, x: Value, *, axis: int = 1, ctx: Context) -> Value:
+    """Before opset 13, these take all the axes from `axis` on as one."""
+    function = getattr(b, ctx.node.op)
+    return function(x) if axis in (-1, x.ndim - 1) else function(flatten(x, axis=axis)).reshape(x.shape)

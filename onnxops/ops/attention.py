@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..core import dtypes
+from ..core.builder import Builder
 from ..core.graph import Value
-from .lib.composite import Builder, cast, check_shape, composite, in_range, like, widen
+from ..core.registry import composite
+from .lib.composite import cast, check_shape, in_range, like, widen
 
 
 def split_heads(b: Builder, x: Value, heads: int | None) -> Value:

@@ -10,8 +10,9 @@ from tinygrad import Tensor
 from .. import tiny
 from ..core import dtypes
 from ..core.graph import Value
-from ..core.registry import Context
-from .lib.either import both, dtype_of
+from ..core.registry import Context, algebra, both
+from .lib.common import dtype_of
+from .lib.primitives import Traced
 
 _E8M0 = dtypes.BY_NAME["float8_e8m0fnu"]
 _SPELLED = {"FLOAT": "float32", "DOUBLE": "float64", "STRING": "object"}  # opset 1 names its target in words
@@ -28,9 +29,11 @@ def convert(x: Value, dtype: np.dtype, saturate: int = 1, round_mode: str = "up"
     source = dtype_of(x)
     if source == dtype:
         return x
+    if isinstance(x, Tensor | Traced) and dtype not in dtypes.NATIVE:
+        return NotImplemented
+    if isinstance(x, Traced):
+        return x.cast(dtype)
     if isinstance(x, Tensor):
-        if dtype not in dtypes.NATIVE:
-            return NotImplemented
         if dtypes.is_float(source) and dtype.kind in "iu":
             x = x.trunc()  # or tinygrad would push the cast into a `where`, and fail on a NaN constant there
         result = (x.float() if dtypes.BFLOAT16 in (source, dtype) else x).cast(tiny.tiny_dtype(dtype))
@@ -85,13 +88,13 @@ def _cast(x: Value, dtype: np.dtype, saturate: int, round_mode: str, opset: int)
     return convert(x, dtype, saturate, round_mode)
 
 
-@both("Cast")
+@algebra("Cast")
 def cast(x: Value, *, to: int | str, saturate: int = 1, round_mode: str = "up", ctx: Context) -> Value:
     dtype = dtypes.BY_NAME[_SPELLED.get(to, to.lower())] if isinstance(to, str) else dtypes.from_code(to)
     return _cast(x, dtype, saturate, round_mode, ctx.node.version)
 
 
-@both("CastLike")
+@algebra("CastLike")
 def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up", ctx: Context) -> Value:
     return _cast(x, dtype_of(like), saturate, round_mode, ctx.node.version)
 

@@ -8,9 +8,9 @@ from tinygrad import Tensor
 
 from ..core.consts import Const
 from ..core.registry import op
-from .lib.common import in_float32
+from .lib.common import dtype_of, in_float32
 from .lib.composite import check_shape
-from .lib.either import dtype_of, filled
+from .lib.either import filled
 from .lib.patches import overlap_add, shape_of
 from .lib.window import Ints, conv_transpose_window, conv_window, sliding_window
 from .quantize import centered, saturated

@@ -3,9 +3,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..core.builder import Builder
 from ..core.consts import Const
 from ..core.graph import Value
-from .lib.composite import Builder, cast, check_shape, composite, like, widen
+from ..core.registry import composite
+from .lib.composite import cast, check_shape, like, widen
 
 
 @composite("Affine")

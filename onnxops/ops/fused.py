@@ -2,20 +2,25 @@
 from __future__ import annotations
 
 import numpy as np
-from tinygrad import Tensor
 
-from ..core.registry import host_op, op
-from .lib.common import axis_of, in_float32
+from ..core.builder import Builder
+from ..core.graph import Value
+from ..core.registry import composite, host_op
+from .lib.common import in_float32
+from .lib.composite import like
 
 
-@op("Normalize", domain="onnxops")
+@composite("Normalize", domain="onnxops")
 @in_float32
-def normalize(x: Tensor, *, axes: list[int], epsilon: float, center: int) -> Tensor:
+def normalize(b: Builder, x: Value, *, axes: list[int], epsilon: float, center: int) -> Value:
     """x, less its mean if `center`, over the root of its mean square plus `epsilon`."""
-    over = sorted({axis_of(axis, x.ndim) for axis in axes})
-    if center:
-        x = x - x.mean(over, keepdim=True)
-    return x / ((x * x).mean(over, keepdim=True) + epsilon).sqrt()
+    x = b.Sub(x, b.ReduceMean(x, axes)) if center else x
+    return b.Div(x, deviation(b, x, axes, epsilon))
+
+
+def deviation(b: Builder, centered: Value, axes: list[int], epsilon: float) -> Value:
+    """It takes a second pass over the data, as E[x^2] - E[x]^2 cancels when the mean is large."""
+    return b.Sqrt(b.Add(b.ReduceMean(b.Mul(centered, centered), axes), like(b, epsilon, centered)))
 
 
 @host_op("Moderate", domain="onnxops")

@@ -8,31 +8,19 @@ import numpy as np
 from ..core import dtypes
 from ..core.consts import Const
 from ..core.graph import Value
-from ..core.registry import op
-from ..system import limits
-from .lib.common import axis_of
-from .lib.either import (
-    as_int64,
-    both,
-    cast,
-    check_range,
-    dtype_of,
-    filled,
-    from_front,
-    positions,
-    take,
-    take_along,
-    where,
-)
+from ..core.registry import algebra, both, op
+from .lib.common import axis_of, cast, dtype_of
+from .lib.either import as_int64, check_range, check_room, filled, from_front, positions, take, take_along
+from .lib.primitives import equal, where
 
 
-@both("Gather")
+@both("Gather", rereads=True)
 def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = axis_of(axis, x.ndim)
     return take(x, from_front(indices, x.shape[axis]), axis)
 
 
-@both("InRange", domain="onnxops")
+@algebra("InRange", domain="onnxops")
 def in_range(indices: Value, size: Const[int], *, what: str) -> Value:
     check_range(as_int64(indices), 0, size - 1, what)
     return as_int64(indices)
@@ -46,7 +34,7 @@ def elements_axis(x: Value, indices: Value, axis: int) -> int:
     return axis
 
 
-@both("GatherElements", since=11)
+@both("GatherElements", since=11, rereads=True)
 def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = elements_axis(x, indices, axis)
     x = x[tuple(slice(None if a == axis else size) for a, size in enumerate(indices.shape))]
@@ -72,21 +60,26 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return take(*addressed_rows(x, indices, batch_dims))
 
 
-@both("OneHot", since=11)
+def _whole(depth: float) -> int:
+    """`int` would fix a symbolic one."""
+    return int(depth) if isinstance(depth, float) else depth
+
+
+@algebra("OneHot", since=11)
 def one_hot(indices: Value, depth: Const[int], values: Value, *, axis: int = -1) -> Value:
     wide = cast(indices, np.int64)
     signed = dtype_of(indices).kind != "u"
-    return one_hot_from_front(where(wide < 0, wide + int(depth), wide) if signed else wide, depth, values, axis=axis)
+    return one_hot_from_front(where(wide < 0, wide + _whole(depth), wide) if signed else wide, depth, values, axis=axis)
 
 
-@both("OneHot", since=9)
+@algebra("OneHot", since=9)
 def one_hot_from_front(indices: Value, depth: Const[int], values: Value, *, axis: int = -1) -> Value:
     if depth < 0 or math.prod(values.shape) != 2:
         raise ValueError(f"it needs two values and a depth of 0 or more, got depth {depth}")
-    axis, values = axis_of(axis, indices.ndim + 1), values.reshape(2)
-    limits.check_allocation(max(math.prod(indices.shape) * values.dtype.itemsize, 8) * int(depth))
+    axis, values = axis_of(axis, indices.ndim + 1), values.reshape((2,))
+    check_room(values, max(math.prod(indices.shape), 8) * _whole(depth))
     indices = cast(indices, np.int64).reshape((*indices.shape[:axis], 1, *indices.shape[axis:]))
-    return where(indices == positions(indices, int(depth), axis, indices.ndim), values[1:], values[:1])
+    return where(equal(indices, positions(indices, _whole(depth), axis, indices.ndim)), values[1:2,], values[0:1,])
 
 
 @op("EyeLike", since=9, structural=True)
@@ -96,16 +89,16 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> np.ndarray:
     return np.eye(x.shape[0], x.shape[1], k, dtype_of(x) if dtype is None else dtypes.from_code(dtype))
 
 
-@both("Trilu", since=14)
+@algebra("Trilu", since=14)
 def trilu(x: Value, k: Value = None, *, upper: int = 1) -> Value:
     if x.ndim < 2:
         raise ValueError("the input must have rank 2 or more")
     diagonal = positions(x, x.shape[-1], 1, 2) - positions(x, x.shape[-2], 0, 2)
-    k = 0 if k is None else k.reshape(())
+    k = 0 if k is None else as_int64(k).reshape(())
     return where(diagonal >= k if upper else diagonal <= k, x, filled(x, ()))
 
 
-@both("ReverseSequence", since=10)
+@algebra("ReverseSequence", since=10)
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
     if {batch_axis, time_axis} != {0, 1} or x.ndim < 2 or lengths.shape != (x.shape[batch_axis],):
         raise ValueError("it needs a batch axis and a time axis among the first two, and one length for each batch")

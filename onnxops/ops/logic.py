@@ -5,65 +5,59 @@ import math
 import operator
 
 import numpy as np
-from tinygrad import Tensor
 
 from ..core.dtypes import BOOL
 from ..core.graph import Value
-from ..core.registry import host_op, op
-from .cast import convert
-from .lib.common import in_float32
-from .lib.either import both, where
+from ..core.registry import algebra
+from .cast import convert, widen
+from .lib.common import dtype_of
 from .lib.elementwise import binary, check_operands, unary
+from .lib.primitives import Function, equal, is_nan, primitive, where
 from .shape import broadcast_shapes
 
-binary("Equal", Tensor.eq, np.equal)
-binary("Less", operator.lt, np.less)
-binary("Greater", operator.gt, np.greater)
-binary("LessOrEqual", lambda a, b: (a < b) | a.eq(b), np.less_equal)  # tinygrad's <= is true for NaN
-binary("GreaterOrEqual", lambda a, b: (a > b) | a.eq(b), np.greater_equal)
+
+def _on_bits(function: Function) -> Function:
+    def checked(*xs: Value) -> Value:
+        if dtype_of(xs[0]).kind not in "iub":
+            raise TypeError("the inputs must hold integers or bools")
+        return function(*xs)
+    return checked
+
+
+binary("Equal", equal)
+binary("Less", operator.lt)
+binary("Greater", operator.gt)
+# tinygrad's own <= and >= are true for NaN.
+binary("LessOrEqual", primitive("LessOrEqual", lambda a, b: (a < b) | a.eq(b), np.less_equal))
+binary("GreaterOrEqual", primitive("GreaterOrEqual", lambda a, b: (a > b) | a.eq(b), np.greater_equal))
 for _name, _function in {"And": operator.and_, "Or": operator.or_, "Xor": operator.xor}.items():
-    binary(_name, _function, _function)
-    binary(f"Bitwise{_name}", _function, _function)
-unary("Not", Tensor.logical_not, np.logical_not)
-unary("BitwiseNot", operator.invert, np.invert)
-unary("IsNaN", Tensor.isnan, np.isnan)
+    binary(_name, _on_bits(_function))
+    binary(f"Bitwise{_name}", _on_bits(_function))
+unary("Not", lambda x: ~convert(x, BOOL))
+unary("BitwiseNot", _on_bits(operator.invert))
+unary("IsNaN", is_nan)
 
 
-@op("IsInf")
-@in_float32
-def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
-    return (x.eq(math.inf) & bool(detect_positive)) | (x.eq(-math.inf) & bool(detect_negative))
+@algebra("IsInf")
+def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    x = widen(x)  # a float8 type may have no infinity to compare with
+    return equal(x, math.inf) & bool(detect_positive) | equal(x, -math.inf) & bool(detect_negative)
 
 
-@host_op("IsInf")
-def is_inf_array(x: np.ndarray, *, detect_negative: int = 1, detect_positive: int = 1) -> np.ndarray:
-    return np.isinf(x) & np.where(np.signbit(x), bool(detect_negative), bool(detect_positive))
-
-
-@both("Where")
+@algebra("Where")
 def select(condition: Value, x: Value, y: Value) -> Value:
     check_operands(x, y)
     broadcast_shapes(condition.shape, x.shape, y.shape)
     return where(convert(condition, BOOL), x, y)
 
 
-def _is_left(direction: str) -> bool:
-    if direction not in ("LEFT", "RIGHT"):
-        raise ValueError(f"direction is '{direction}', not LEFT or RIGHT")
-    return direction == "LEFT"
-
-
-@op("BitShift")
-def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
+@algebra("BitShift")
+def bit_shift(x: Value, y: Value, *, direction: str) -> Value:
+    if direction not in ("LEFT", "RIGHT") or dtype_of(x).kind not in "iu":
+        raise ValueError(f"it needs integers, and a direction of LEFT or RIGHT, not '{direction}'")
     check_operands(x, y)
     outside = (y < 0) | (y > 8 * x.dtype.itemsize - 1)  # C leaves these shifts undefined
-    count = outside.where(0, y)
-    if _is_left(direction):
-        return outside.where(0, x << count)
-    return outside.where(-(x < 0).cast(x.dtype), x >> count)
-
-
-@host_op("BitShift")
-def bit_shift_arrays(x: np.ndarray, y: np.ndarray, *, direction: str) -> np.ndarray:
-    check_operands(x, y)
-    return x << y if _is_left(direction) else x >> y
+    count = where(outside, 0, y)
+    if direction == "LEFT":
+        return where(outside, 0, x << count)
+    return where(outside, -convert(x < 0, dtype_of(x)), x >> count)

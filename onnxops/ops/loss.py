@@ -2,8 +2,10 @@
 from __future__ import annotations
 
 from ..core import dtypes
+from ..core.builder import Builder
 from ..core.graph import Value
-from .lib.composite import Builder, cast, check_shape, composite, in_range, like, widen
+from ..core.registry import composite
+from .lib.composite import cast, check_shape, in_range, like, widen
 
 
 @composite("NegativeLogLikelihoodLoss", since=12)

@@ -5,125 +5,109 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from tinygrad import Tensor
 
-from .. import tiny
-from ..core.dtypes import FLOAT32, from_code
+from ..core.builder import Builder
+from ..core.dtypes import FLOAT32, FLOAT64, from_code
 from ..core.graph import Value
-from ..core.registry import Context, op
-from . import reduce
-from .cast import widen
+from ..core.registry import Context, composite
+from .fused import deviation
 from .lib.common import axes_of, axis_of, in_float32
-from .lib.composite import Builder, cast, composite, like
-from .lib.patches import patches, shape_of
-from .lib.window import sliding_window
-from .pool import lp_norm
-
-
-def _like(y: Tensor, x: Tensor) -> Tensor:
-    return y if y.dtype == x.dtype else y.cast(x.dtype).contiguous()  # tinygrad skips a cast that is undone
+from .lib.composite import cast, like
+from .lib.primitives import equal, multiply_add, where
 
 
 def _wide_type(b: Builder, *values: Value) -> np.dtype:
-    return np.dtype(np.float64) if any(b.dtype(value) == np.float64 for value in values) else FLOAT32
+    return FLOAT64 if any(b.dtype(value) == FLOAT64 for value in values) else FLOAT32
 
 
-def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The mean and the variance. Two passes, as E[x^2] - E[x]^2 cancels when the mean is large."""
-    mean = reduce.mean(x, tuple(axes))
-    return mean, reduce.mean((x - mean).square(), tuple(axes))
+def _normalized(b: Builder, x: Value, first_axis: int, epsilon: float, center: int = 1) -> Value:
+    axes = list(range(axis_of(first_axis, x.ndim), x.ndim))
+    return b.Normalize(x, domain="onnxops", axes=axes, epsilon=epsilon, center=center)
 
 
-def _affine(x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
-    y = x * scale.cast(x.dtype) if bias is None else x * scale.cast(x.dtype) + bias.cast(x.dtype)
+def _affine(b: Builder, x: Value, scale: Value, bias: Value = None) -> Value:
+    y = b.Mul(x, cast(b, scale, b.dtype(x)))
+    y = y if bias is None else b.Add(y, cast(b, bias, b.dtype(x)))
     if y.shape != x.shape:
         raise ValueError(f"the scale and the bias must broadcast to the input's shape, {x.shape}")
     return y
 
 
-def _per_channel(values: Tensor, x: Tensor) -> Tensor:
+def _per_channel(b: Builder, values: Value, x: Value) -> Value:
     """`values`, which line up with `x` from its second axis on, ready to broadcast."""
     if values.ndim == 0 or values.shape != (*x.shape[1:], 1)[:values.ndim]:
         raise ValueError(f"a parameter of shape {values.shape} does not match the channels of {x.shape}")
-    return values.cast(x.dtype).reshape(values.shape + (1,) * (x.ndim - 1 - values.ndim))
+    return b.Reshape(cast(b, values, b.dtype(x)), [*values.shape, *(1,) * (x.ndim - 1 - values.ndim)], allowzero=1)
 
 
-def _trailing(axis: int, x: Tensor) -> tuple[int, ...]:
-    return tuple(range(axis_of(axis, x.ndim), x.ndim))
-
-
-@op("BatchNormalization", since=14)
-def batch_norm(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, *, epsilon: float = 1e-5,
-               momentum: float = 0.9, training_mode: int = 0) -> tuple[Tensor, ...]:
-    wide = widen(x)
-    given = used = _per_channel(mean, wide), _per_channel(var, wide)
+@composite("BatchNormalization", since=14)
+def batch_norm(b: Builder, x: Value, scale: Value, bias: Value, mean: Value, var: Value, *, epsilon: float = 1e-5,
+               momentum: float = 0.9, training_mode: int = 0) -> tuple[Value, ...]:
+    wide = cast(b, x, _wide_type(b, x))
+    given = used = _per_channel(b, mean, wide), _per_channel(b, var, wide)
     if training_mode:
-        used = _moments(wide, [0, *range(1 + mean.ndim, x.ndim)])
-    y = _like(_affine((wide - used[0]) / (used[1] + epsilon).sqrt(), _per_channel(scale, wide),
-                      _per_channel(bias, wide)), x)
+        axes = [0, *range(1 + mean.ndim, x.ndim)]
+        centered = _centered(b, wide, axes)
+        used = b.ReduceMean(wide, axes), b.ReduceMean(centered * centered, axes)
+    factor = b.Div(_per_channel(b, scale, wide), b.Sqrt(b.Add(used[1], like(b, epsilon, wide))))
+    y = cast(b, multiply_add(b.Sub(wide, used[0]), factor, _per_channel(b, bias, wide)), b.dtype(x))
     if not training_mode:
         return (y,)
     running = [old * momentum + new * (1 - momentum) for old, new in zip(given, used)]
-    return y, *(_like(statistic.reshape(mean.shape), mean) for statistic in (*running, *used))
+    return y, *(cast(b, statistic.reshape(mean.shape), b.dtype(mean)) for statistic in (*running, *used))
 
 
-@op("BatchNormalization")
-def batch_norm_1(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, *, ctx: Context,
-                 epsilon: float = 1e-5, momentum: float = 0.9, is_test: int | None = None, spatial: int = 1,
-                 consumed_inputs: Sequence[int] = ()) -> tuple[Tensor, ...]:
+@composite("BatchNormalization")
+def batch_norm_1(b: Builder, x: Value, scale: Value, bias: Value, mean: Value, var: Value, *, epsilon: float = 1e-5,
+                 momentum: float = 0.9, is_test: int | None = None, spatial: int = 1, ctx: Context) -> tuple[Value, ...]:
     """The outputs asked for tell the mode, unless `is_test` does. The parameters' shapes tell `spatial`."""
     training = any(ctx.node.outputs[1:]) if is_test is None else not is_test
-    return batch_norm(x, scale, bias, mean, var, epsilon=epsilon, momentum=momentum, training_mode=training)
+    return batch_norm(b, x, scale, bias, mean, var, epsilon=epsilon, momentum=momentum, training_mode=training)
 
 
-@op("InstanceNormalization")
-def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5,
-                  consumed_inputs: Sequence[int] = ()) -> Tensor:
-    return group_norm(x, scale, bias, num_groups=max(shape_of(x)[1], 1), epsilon=epsilon)
+@composite("InstanceNormalization")
+def instance_norm(b: Builder, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    return group_norm(b, x, scale, bias, num_groups=max(x.shape[1], 1), epsilon=epsilon)
 
 
-@op("GroupNormalization", since=21)
+@composite("GroupNormalization", since=21)
 @in_float32
-def group_norm(x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5,
-               stash_type: int = 1) -> Tensor:
-    if num_groups < 1 or x.shape[1] % num_groups:
+def group_norm(b: Builder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5,
+               stash_type: int = 1) -> Value:
+    if num_groups < 1 or x.shape[1] % num_groups != 0:
         raise ValueError(f"num_groups {num_groups} does not divide {x.shape[1]} channels")
-    groups = x.reshape(x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups)
-    mean, var = _moments(groups, [2])
-    return _affine(((groups - mean) / (var + epsilon).sqrt()).reshape(x.shape), _per_channel(scale, x),
-                   _per_channel(bias, x))
+    groups = x.reshape((x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    y = _normalized(b, groups, 2, epsilon).reshape(x.shape)
+    return _affine(b, y, _per_channel(b, scale, x), _per_channel(b, bias, x))
 
 
-@op("GroupNormalization", since=18)
-def group_norm_18(x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5) -> Tensor:
+@composite("GroupNormalization", since=18)
+def group_norm_18(b: Builder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5) -> Value:
     """The scale and the bias are for each group."""
-    scale, bias = (values.repeat_interleave(shape_of(x)[1] // max(shape_of(values)[0], 1)) for values in (scale, bias))
-    return group_norm(x, scale, bias, num_groups=num_groups, epsilon=epsilon)
-
-
-@op("LayerNormalization", since=17)
-def layer_norm(x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5,
-               stash_type: int = 1) -> tuple[Tensor, Tensor, Tensor]:
-    mean, var = _moments(widen(x), _trailing(axis, x))
-    inverse = (var + epsilon).rsqrt()
-    stash = tiny.tiny_dtype(from_code(stash_type))
-    return _like(_affine((widen(x) - mean) * inverse, scale, bias), x), mean.cast(stash), inverse.cast(stash)
+    scale, bias = (b.Reshape(b.Tile(b.Unsqueeze(values, [1]), [1, x.shape[1] // max(values.shape[0], 1)]), [-1])
+                   for values in (scale, bias))
+    return group_norm(b, x, scale, bias, num_groups=num_groups, epsilon=epsilon)
 
 
 @composite("LayerNormalization")
-def layer_norm_1(b: Builder, x: Value, scale: Value, bias: Value = None, *, axis: int = -1, epsilon: float = 1e-5,
-                 stash_type: int = 1) -> tuple[Value, ...]:
-    """What onnxruntime's optimizer writes into models of older opsets. Its result has the scale's type."""
-    wide = _wide_type(b, x, scale)
-    y, *statistics = b.LayerNormalization(*(cast(b, value, wide) for value in (x, scale, bias)), outputs=3, axis=axis,
-                                          epsilon=epsilon, stash_type=stash_type)
-    return cast(b, y, b.dtype(scale)), *statistics
+def layer_norm(b: Builder, x: Value, scale: Value, bias: Value = None, *, axis: int = -1, epsilon: float = 1e-5,
+               stash_type: int = 1, ctx: Context) -> tuple[Value, ...]:
+    """onnxruntime's optimizer also writes it into models before opset 17. There its result has the scale's type."""
+    typed = x if ctx.node.version >= 17 else scale
+    wide = cast(b, x, _wide_type(b, x, typed))
+    y = cast(b, _affine(b, _normalized(b, wide, axis, epsilon), scale, bias), b.dtype(typed))
+    if not any(ctx.node.outputs[1:]):
+        return (y,)
+    axes, stash = list(range(axis_of(axis, x.ndim), x.ndim)), from_code(stash_type)
+    inverse = b.Reciprocal(deviation(b, _centered(b, wide, axes), axes, epsilon))
+    return y, cast(b, b.ReduceMean(wide, axes), stash), cast(b, inverse, stash)
 
 
-@op("RMSNormalization", since=23)
-def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
-    power = reduce.mean(widen(x).square(), _trailing(axis, x))
-    return _like(_affine(widen(x) / (power + epsilon).sqrt(), scale), scale)
+@composite("RMSNormalization", since=23)
+def rms_norm(b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5,
+             stash_type: int = 1) -> Value:
+    wide = cast(b, x, _wide_type(b, x))
+    return cast(b, _affine(b, _normalized(b, wide, axis, epsilon, center=0), scale), b.dtype(scale))
 
 
 def _centered(b: Builder, x: Value, axes: list[int]) -> Value:
@@ -146,16 +130,18 @@ def mean_variance_norm_1(b: Builder, x: Value, *, across_channels: int = 0, norm
     return mean_variance_norm(b, x, axes=axes) if normalize_variance else cast(b, _centered(b, x, axes), b.dtype(x))
 
 
-@op("LpNormalization")
+@composite("LpNormalization")
 @in_float32
-def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
-    norm = lp_norm(x, p, (axis_of(axis, x.ndim),))
-    return x / (norm == 0).where(1, norm)
+def lp_normalization(b: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    if p <= 0:
+        raise ValueError(f"p must be positive, got {p}")
+    norm = b.Pow(b.ReduceSum(b.Pow(b.Abs(x), like(b, p, x)), [axis]), like(b, 1 / p, x))
+    return b.Div(x, where(equal(norm, 0), 1, norm))
 
 
-@op("LRN")
+@composite("LRN")
 @in_float32
-def lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
-    window = sliding_window(shape_of(x)[1:2], [size], auto_pad="SAME_UPPER")
-    power = patches(x.square().transpose(1, -1), window).sum(-1).transpose(1, -1)
-    return x / (bias + alpha / size * power) ** beta
+def lrn(b: Builder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
+    squares = (x * x).reshape((x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
+    power = b.AveragePool(squares, kernel_shape=[size, 1], auto_pad="SAME_UPPER", count_include_pad=1)
+    return b.Div(x, b.Pow(multiply_add(power.reshape(x.shape), alpha, bias), like(b, beta, x)))

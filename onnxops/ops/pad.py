@@ -6,11 +6,13 @@ import math
 import numpy as np
 from tinygrad import Tensor
 
+from ..core.builder import Builder
 from ..core.consts import Const
 from ..core.graph import Value
+from ..core.registry import both, composite
 from ..system import limits
-from .lib.common import axes_of
-from .lib.either import beside, both, cast, dtype_of, filled, take
+from .lib.common import axes_of, cast, dtype_of
+from .lib.either import beside, filled, take
 
 
 @both("Pad", since=11)
@@ -57,21 +59,21 @@ def _pad_constant(x: Value, shape: list[int], borders: list[tuple[int, int]], va
     return result
 
 
-@both("Pad", since=2)
-def pad_by_attributes(x: Value, *, pads: list[int], mode: str = "constant", value: float = 0.0) -> Value:
-    return pad(x, pads, beside(x, value, dtype_of(x)) if value else None, mode=mode)
+@composite("Pad", since=2)
+def pad_by_attributes(b: Builder, x: Value, *, pads: list[int], mode: str = "constant", value: float = 0.0) -> Value:
+    return b.Pad(x, pads, np.array(value).astype(dtype_of(x)) if value else None, mode=mode)
 
 
-@both("Pad")
-def pad_by_paddings(x: Value, *, paddings: list[int], mode: str = "constant", value: float = 0.0) -> Value:
-    return pad_by_attributes(x, pads=paddings, mode=mode, value=value)
+@composite("Pad")
+def pad_by_paddings(b: Builder, x: Value, *, paddings: list[int], mode: str = "constant", value: float = 0.0) -> Value:
+    return pad_by_attributes(b, x, pads=paddings, mode=mode, value=value)
 
 
-@both("CenterCropPad", since=18)
-def center_crop_pad(x: Value, shape: Const[list[int]], *, axes: list[int] | None = None) -> Value:
+@composite("CenterCropPad", since=18)
+def center_crop_pad(b: Builder, x: Value, shape: Const[list[int]], *, axes: list[int] | None = None) -> Value:
     axes = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
     if len(shape) != len(axes):
         raise ValueError(f"shape {shape} does not fit {len(axes)} axes")
     changes = [size - x.shape[axis] for axis, size in zip(axes, shape)]
     before = [change // 2 if change > 0 else -(-change // 2) for change in changes]
-    return pad(x, before + [change - first for change, first in zip(changes, before)], None, axes)
+    return b.Pad(x, before + [change - first for change, first in zip(changes, before)], None, axes)

@@ -3,18 +3,22 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 from tinygrad import Tensor
 
+from ..core.builder import Builder
 from ..core.consts import Const
-from ..core.registry import Context, op
-from .lib.common import in_float32
-from .lib.either import beside, check_range, dtype_of, filled, positions
+from ..core.graph import Value
+from ..core.registry import Context, composite, op
+from .lib.common import dtype_of, in_float32
+from .lib.composite import like
+from .lib.either import beside, check_range, filled, positions
 from .lib.patches import patches, shape_of
 from .lib.special import absolute
 from .lib.window import Axis, Ints, Window, sliding_window, transposed_window
-from .reduce import largest, mean, total
+from .reduce import largest
 from .scatter import scatter_elements
 
 
@@ -23,19 +27,10 @@ def _taps(window: Window) -> tuple[int, ...]:
     return tuple(range(2 + len(window), 2 + 2 * len(window)))
 
 
-def _spatial(x: Tensor) -> tuple[int, ...]:
-    return tuple(range(2, x.ndim))
-
-
 def _powers(x: Tensor, p: float) -> Tensor:
     if p <= 0:
         raise ValueError(f"p must be positive, got {p}")
     return (absolute(x) ** p).contiguous()
-
-
-def lp_norm(x: Tensor, p: float, axes: tuple[int, ...]) -> Tensor:
-    """It keeps the reduced dims."""
-    return total(_powers(x, p), axes) ** (1 / p)
 
 
 @op("MaxPool")
@@ -99,18 +94,23 @@ def lp_pool(x: Tensor, *, kernel_shape: Ints, strides: Ints = None, dilations: I
     return patches(_powers(x, p), window).sum(_taps(window)) ** (1 / p)
 
 
-@op("GlobalMaxPool")
-def global_max_pool(x: Tensor) -> Tensor:
-    return largest(x, _spatial(x))
+def _over_image(reduction: Callable[..., Value], x: Value) -> Value:
+    return reduction(x, list(range(2, x.ndim)), noop_with_empty_axes=1)
 
 
-@op("GlobalAveragePool")
+@composite("GlobalMaxPool")
+def global_max_pool(b: Builder, x: Value) -> Value:
+    return _over_image(b.ReduceMax, x)
+
+
+@composite("GlobalAveragePool")
+def global_average_pool(b: Builder, x: Value) -> Value:
+    return _over_image(b.ReduceMean, x)
+
+
+@composite("GlobalLpPool")
 @in_float32
-def global_average_pool(x: Tensor) -> Tensor:
-    return mean(x, _spatial(x))
-
-
-@op("GlobalLpPool")
-@in_float32
-def global_lp_pool(x: Tensor, *, p: float = 2) -> Tensor:
-    return lp_norm(x, p, _spatial(x))
+def global_lp_pool(b: Builder, x: Value, *, p: float = 2) -> Value:
+    if p <= 0:
+        raise ValueError(f"p must be positive, got {p}")
+    return b.Pow(_over_image(b.ReduceSum, b.Pow(b.Abs(x), like(b, p, x))), like(b, 1 / p, x))

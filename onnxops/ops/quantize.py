@@ -9,18 +9,16 @@ import numpy as np
 from tinygrad import Tensor
 
 from ..core import dtypes
-from ..core.dtypes import FLOAT32
+from ..core.dtypes import FLOAT32, FLOAT64, INT32, UINT8
 from ..core.graph import Value
-from ..core.registry import op
+from ..core.registry import algebra, both, op
 from .cast import convert, widen
 from .lib import special
-from .lib.common import axis_of
-from .lib.either import both, dtype_of, where
+from .lib.common import axis_of, dtype_of
+from .lib.primitives import where
 from .linalg import matmul
 from .reduce import largest, smallest
 from .shape import expand, slice_
-
-_UINT8, _INT32, _FLOAT64 = (dtypes.BY_NAME[name] for name in ("uint8", "int32", "float64"))
 
 
 def _divide(a: Value, b: Value) -> Value:
@@ -44,7 +42,7 @@ def saturated(steps: Value, zero_point: Value, dtype: np.dtype, saturate: int = 
 def quantize(x: Value, scale: Value, zero_point: Value = None) -> Value:
     """x / scale + zero_point, in the zero point's type or else uint8. Both must broadcast to `x`."""
     steps = _divide(convert(x, FLOAT32), convert(scale, FLOAT32))
-    return saturated(steps, zero_point, _UINT8 if zero_point is None else dtype_of(zero_point))
+    return saturated(steps, zero_point, UINT8 if zero_point is None else dtype_of(zero_point))
 
 
 def centered(x: Value, zero_point: Value, dtype: np.dtype) -> Value:
@@ -84,13 +82,13 @@ def quantize_linear(x: Value, scale: Value, zero_point: Value = None, *, axis: i
     if output_dtype and dtype != dtypes.from_code(output_dtype):
         raise TypeError("output_dtype differs from the zero point's type")
     exact = dtypes.from_code(precision) if precision else dtype_of(scale)
-    exact = _FLOAT64 if exact.kind == "i" else exact if exact in dtypes.NATIVE else FLOAT32
+    exact = FLOAT64 if exact.kind == "i" else exact if exact in dtypes.NATIVE else FLOAT32
     scale, zero_point = (spread(parameter, x.shape, axis, block_size) for parameter in (scale, zero_point))
     steps = convert(_divide(widen(convert(x, exact)), widen(convert(scale, exact))), exact)
     return saturated(widen(steps), zero_point, dtype, saturate)
 
 
-@both("DequantizeLinear")
+@algebra("DequantizeLinear")
 def dequantize_linear(x: Value, scale: Value, zero_point: Value = None, *, axis: int = 1, block_size: int = 0,
                       output_dtype: int = 0) -> Value:
     dtype = dtypes.from_code(output_dtype) if output_dtype else dtype_of(scale)
@@ -116,7 +114,7 @@ def by_row(parameter: Value) -> Value:
 
 @both("MatMulInteger")
 def matmul_integer(a: Value, b: Value, a_zero_point: Value = None, b_zero_point: Value = None) -> Value:
-    wide = FLOAT32 if dtypes.is_float(dtype_of(a)) or dtypes.is_float(dtype_of(b)) else _INT32  # for QLinearMatMul
+    wide = FLOAT32 if dtypes.is_float(dtype_of(a)) or dtypes.is_float(dtype_of(b)) else INT32  # for QLinearMatMul
     return matmul(centered(a, by_row(a_zero_point), wide), centered(b, b_zero_point, wide))
 
 

@@ -3,7 +3,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from tinygrad import Tensor
@@ -14,9 +13,10 @@ from ..core.consts import Const
 from ..core.graph import Value
 from ..core.registry import Context, host_op, op
 from ..system import limits
-from .activation import softmax
 from .cast import convert, widen
-from .lib.either import beside, dtype_of, filled, take_along, where
+from .lib.common import dtype_of
+from .lib.either import beside, filled, take_along
+from .lib.primitives import where
 from .reduce import cum_sum
 
 
@@ -88,7 +88,7 @@ def multinomial(logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: f
                 ctx: Context) -> Tensor:
     if logits.ndim != 2 or not logits.shape[1]:
         raise ValueError("the input must have shape [batch, classes], with at least one class")
-    chances = softmax(widen(logits), 1)
+    chances = widen(logits).softmax(1)
     bounds, classes = cum_sum(chances, 1).contiguous(), int(logits.shape[1])
     draws = _near(bounds, _draw(ctx, (int(logits.shape[0]), sample_size))) * (1 - 2.0**-23) * bounds[:, -1:]
     chosen = beside(logits, np.zeros(draws.shape, np.int64))
@@ -123,6 +123,6 @@ def dropout(x: Value, ratio: Const[float | None] = None, training_mode: Const[bo
 
 @op("Dropout")
 @host_op("Dropout", random=True)
-def dropout_by_attribute(x: Value, *, ratio: float = 0.5, is_test: int = 0, consumed_inputs: Any = None,
+def dropout_by_attribute(x: Value, *, ratio: float = 0.5, is_test: int = 0,
                          ctx: Context) -> tuple[Value, ...]:
     return _drop(x, ratio, ctx.node.version < 7 and not is_test, ctx)

@@ -6,15 +6,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from tinygrad import Tensor, dtypes
+from tinygrad import Tensor
 
+from ..core.builder import Builder
 from ..core.consts import Const
+from ..core.dtypes import FLOAT64, INT64, is_float
 from ..core.graph import Value
-from ..core.registry import op
+from ..core.registry import OpFunction, both, composite, op
 from .cast import convert, widen
 from .lib import special
-from .lib.common import axis_of, in_float32
-from .lib.either import beside, both, dtype_of, positions
+from .lib.common import axis_of, dtype_of, in_float32
+from .lib.either import beside, positions
+from .lib.primitives import where
+from .math import absolute, exp, log, quotient, sqrt, whole_quotient
 
 Axes = tuple[int, ...]
 Reducer = Callable[[Any, Axes], Any]  # it keeps the reduced dims, with size 1
@@ -57,19 +61,7 @@ def _product(x: Tensor, axes: Axes) -> Tensor:
     return x.prod(axes, keepdim=True)
 
 
-def mean(x: Tensor, axes: Axes) -> Tensor:
-    count = int(math.prod(x.shape[axis] for axis in axes))
-    if x.is_floating_point():
-        return special.divide(total(x, axes), count)
-    return total(x if x.dtype.itemsize == 8 else x.cast(dtypes.int64), axes).div(count, rounding_mode="trunc")
-
-
-def _as_float(x: Tensor) -> Tensor:
-    return x if x.is_floating_point() else x.double()
-
-
 def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
-    x = _as_float(x)
     peak = x.max(axes, keepdim=True).detach()
     peak = peak.isfinite().where(peak, 0)
     return total((x - peak).exp(), axes).log() + peak
@@ -79,46 +71,72 @@ def _total_array(x: np.ndarray, axes: Axes) -> np.ndarray:
     return x.sum(axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True)
 
 
-def _limits(dtype: np.dtype) -> tuple[Any, Any]:
+def limits_of(dtype: np.dtype) -> tuple[Any, Any]:
     if dtype.kind in "iu":
         return np.iinfo(dtype).min, np.iinfo(dtype).max
     return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
 
 
-def _mean_array(x: np.ndarray, axes: Axes) -> np.ndarray:
-    sums, count = _total_array(x, axes), math.prod(x.shape[axis] for axis in axes)
-    return sums / count if x.dtype.kind == "f" else (sums - np.fmod(sums, count)) // count
+def reduced_axes(x: Value, axes: Sequence[int] | None, noop_with_empty_axes: int) -> list[int]:
+    return sorted({axis_of(axis, x.ndim) for axis in axes or (() if noop_with_empty_axes else range(x.ndim))})
 
 
-def _reduction(name: str, tensor: Reducer, host: Reducer) -> None:
+def reduced_shape(x: Value, axes: Sequence[int], keepdims: int) -> tuple[int, ...]:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes)
+
+
+def _reduction(name: str, tensor: Reducer, host: Reducer) -> OpFunction:
+    @both(name)
+    @in_float32
     def form(x: Value, axes: Const[list[int] | None] = None, *, keepdims: int = 1,
              noop_with_empty_axes: int = 0) -> Value:
-        every: Sequence[int] = () if noop_with_empty_axes else range(x.ndim)
-        chosen, dtype = tuple(sorted({axis_of(axis, x.ndim) for axis in axes or every})), dtype_of(x)
+        chosen, dtype = tuple(reduced_axes(x, axes, noop_with_empty_axes)), dtype_of(x)
         if not isinstance(x, Tensor):
             result = host(widen(x), chosen)
         elif x.numel():
-            result = tensor(widen(x), chosen)
+            result = tensor(x, chosen)
         else:  # the result follows from the shape alone
-            with np.errstate(all="ignore"):
-                result = beside(x, host(widen(np.empty(x.shape, dtype)), chosen).astype(dtype))
-        shape = [1 if axis in chosen else size for axis, size in enumerate(x.shape) if keepdims or axis not in chosen]
-        return convert(result.reshape(tuple(shape)), dtype)
-    both(name)(form)
+            result = beside(x, host(np.empty(x.shape, dtype), chosen).astype(dtype))
+        return convert(result.reshape(reduced_shape(x, chosen, keepdims)), dtype)
+    return form
 
 
-_reduction("ReduceSum", total, _total_array)
-_reduction("ReduceMean", mean, _mean_array)
-_reduction("ReduceProd", _product, lambda x, axes: x.prod(axes))
-_reduction("ReduceMax", largest, lambda x, axes: x.max(axes, initial=_limits(x.dtype)[0]))
-_reduction("ReduceMin", smallest, lambda x, axes: x.min(axes, initial=_limits(x.dtype)[1]))
-_reduction("ReduceL1", lambda x, axes: total(special.absolute(x), axes), lambda x, axes: _total_array(abs(x), axes))
-_reduction("ReduceSumSquare", lambda x, axes: total(x * x, axes), lambda x, axes: _total_array(x * x, axes))
-_reduction("ReduceL2", lambda x, axes: total(_as_float(x).square(), axes).sqrt(),
-           lambda x, axes: np.sqrt(_total_array(np.square(x, dtype=np.float64), axes)))
-_reduction("ReduceLogSum", lambda x, axes: total(_as_float(x), axes).log(),
-           lambda x, axes: np.log(_total_array(x, axes)))
-_reduction("ReduceLogSumExp", _log_sum_exp, lambda x, axes: np.logaddexp.reduce(x.astype(np.float64), axes))
+reduce_sum = _reduction("ReduceSum", total, _total_array)
+reduce_product = _reduction("ReduceProd", _product, lambda x, axes: x.prod(axes))
+reduce_max = _reduction("ReduceMax", largest, lambda x, axes: x.max(axes, initial=limits_of(x.dtype)[0]))
+reduce_min = _reduction("ReduceMin", smallest, lambda x, axes: x.min(axes, initial=limits_of(x.dtype)[1]))
+
+
+def _derived(name: str, function: Callable[[Callable[..., Value], Value], Value], on_floats: bool = False) -> None:
+    """`function(reduce, x)` is given a way to apply a reduction above over the node's axes: by default, their sum."""
+    @composite(name)
+    @in_float32
+    def form(b: Builder, x: Value, axes: Const[list[int] | None] = None, *, keepdims: int = 1,
+             noop_with_empty_axes: int = 0) -> Value:
+        chosen = reduced_axes(x, axes, noop_with_empty_axes)
+        result = function(lambda y, op="ReduceSum": getattr(b, op)(y, chosen, noop_with_empty_axes=1),
+                          convert(x, FLOAT64) if on_floats and not is_float(dtype_of(x)) else x)
+        return convert(result.reshape(reduced_shape(x, chosen, keepdims)), dtype_of(x))
+
+
+def _mean(reduce: Callable[..., Value], x: Value) -> Value:
+    sums = reduce(x if is_float(dtype_of(x)) or x.dtype.itemsize == 8 else convert(x, INT64))
+    count = math.prod(size for size, left in zip(x.shape, sums.shape) if isinstance(left, int) and left == 1)
+    return quotient(sums, count) if is_float(dtype_of(x)) else whole_quotient(sums, max(count, 1))
+
+
+def _log_of_sum_of_exp(reduce: Callable[..., Value], x: Value) -> Value:
+    peak = reduce(x.detach() if isinstance(x, Tensor) else x, "ReduceMax")
+    peak = where(absolute(peak) < math.inf, peak, 0)
+    return log(reduce(exp(x - peak))) + peak
+
+
+_derived("ReduceMean", _mean)
+_derived("ReduceL1", lambda reduce, x: reduce(absolute(x)))
+_derived("ReduceSumSquare", lambda reduce, x: reduce(x * x))
+_derived("ReduceL2", lambda reduce, x: sqrt(reduce(x * x)), on_floats=True)
+_derived("ReduceLogSum", lambda reduce, x: log(reduce(x)), on_floats=True)
+_derived("ReduceLogSumExp", _log_of_sum_of_exp, on_floats=True)
 
 
 def indices_along(x: Tensor, axis: int) -> Tensor:
@@ -134,7 +152,8 @@ def position_of(extreme: Reducer, x: Tensor, axis: int, last: bool = False) -> T
     return found.where(indices_along(x, axis), x.shape[axis] - 1).min(axis, keepdim=True)
 
 
-def _arg_reduction(name: str, extreme: Reducer, host: Callable[..., np.ndarray]) -> None:
+def _arg_reduction(name: str, extreme: Reducer, host: Callable[..., np.ndarray]) -> OpFunction:
+    @both(name)
     def form(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
         axis, x = axis_of(axis, x.ndim), widen(x)
         if not x.shape[axis]:
@@ -147,11 +166,11 @@ def _arg_reduction(name: str, extreme: Reducer, host: Callable[..., np.ndarray])
         else:
             result = host(x, axis, keepdims=True).astype(np.int64)
         return result if keepdims else result.squeeze(axis)
-    both(name)(form)
+    return form
 
 
-_arg_reduction("ArgMax", largest, np.argmax)
-_arg_reduction("ArgMin", smallest, np.argmin)
+arg_max = _arg_reduction("ArgMax", largest, np.argmax)
+arg_min = _arg_reduction("ArgMin", smallest, np.argmin)
 
 
 def _shifted(x: Tensor, neutral: float) -> Tensor:

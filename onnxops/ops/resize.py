@@ -7,8 +7,11 @@ import numpy as np
 
 from ..core.consts import Const
 from ..core.graph import Value
-from .lib.either import beside, both, cast, dtype_of, take, where
+from ..core.registry import both
+from .lib.common import cast, dtype_of
+from .lib.either import beside, take
 from .lib.interpolation import OLD_RULES, Table, resize_tables
+from .lib.primitives import where
 
 
 @both("Resize", since=11)

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from tinygrad import Tensor, dtypes
 
-from ..core.registry import host_op, op
+from ..core.builder import Builder
+from ..core.graph import Value
+from ..core.registry import composite, host_op, op
 from ..system import limits
-from .lib.common import in_float32
-from .lib.either import beside, both, check_range, dtype_of, take
+from .lib.common import dtype_of, in_float32
+from .lib.either import beside, check_range, take
 
 
 def _check(x: Any, rois: Any, columns: int, images: Any) -> None:
@@ -92,13 +94,12 @@ def roi_align_on_host(x: np.ndarray, rois: np.ndarray, images: np.ndarray, *, mo
     return y
 
 
-@both("RoiAlign", since=10)
-def roi_align_10(x: Any, rois: Any, images: Any, *, mode: str = "avg", output_height: int = 1, output_width: int = 1,
-                 sampling_ratio: int = 0, spatial_scale: float = 1.0) -> Any:
-    form: Any = roi_align if isinstance(x, Tensor) else roi_align_on_host
-    return form(x, rois, images, mode=mode, output_height=output_height, output_width=output_width,
-                sampling_ratio=sampling_ratio, spatial_scale=spatial_scale,
-                coordinate_transformation_mode="output_half_pixel")
+@composite("RoiAlign", since=10)
+def roi_align_10(b: Builder, x: Value, rois: Value, images: Value, *, mode: str = "avg", output_height: int = 1,
+                 output_width: int = 1, sampling_ratio: int = 0, spatial_scale: float = 1.0) -> Value:
+    return b.RoiAlign(x, rois, images, mode=mode, output_height=output_height, output_width=output_width,
+                      sampling_ratio=sampling_ratio, spatial_scale=spatial_scale,
+                      coordinate_transformation_mode="output_half_pixel")
 
 
 @host_op("MaxRoiPool")

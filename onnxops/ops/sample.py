@@ -8,12 +8,14 @@ import numpy as np
 from tinygrad import Tensor, dtypes
 
 from ..core.consts import Const
-from ..core.registry import op
+from ..core.graph import Value
+from ..core.registry import algebra, op
 from .conv import conv
-from .lib.common import in_float32
-from .lib.either import beside, dtype_of, filled, take
+from .lib.common import cast, dtype_of, in_float32
+from .lib.either import beside, filled, positions, take
 from .lib.interpolation import cubic
 from .lib.patches import shape_of
+from .lib.primitives import multiply_add
 from .lib.window import Ints, conv_window
 from .resize import blendable, rounded_to
 
@@ -35,7 +37,7 @@ def _taps(position: Tensor, mode: str) -> tuple[Tensor, Tensor]:
     return places.cast(dtypes.int32), weights
 
 
-def _fold(index: Tensor, size: int, padding: str, align_corners: int) -> Tensor:
+def _into_image(index: Tensor, size: int, padding: str, align_corners: int) -> Tensor:
     """Brings indices into the image, unless `padding` is zeros."""
     if padding == "reflection":
         period = max(2 * size - 2, 1) if align_corners else 2 * size
@@ -53,7 +55,7 @@ def _interpolate(x: Tensor, positions: list[Tensor], mode: str = "linear", paddi
     weight, inside = row.const_like(1).cast(positions[0].dtype), row.const_like(1).bool()
     for position, size in zip(positions, sizes):  # every tap so far, with every tap of this axis
         index, share = (t.unsqueeze(-2) for t in _taps(position, mode))
-        index = _fold(index, size, padding, align_corners)
+        index = _into_image(index, size, padding, align_corners)
         row = (row.unsqueeze(-1) * size + index.clip(0, size - 1)).flatten(-2)
         inside = (inside.unsqueeze(-1) & (index >= 0) & (index < size)).flatten(-2)
         weight = (weight.unsqueeze(-1) * share).flatten(-2)
@@ -82,15 +84,17 @@ def grid_sample(x: Tensor, grid: Tensor, *, mode: str = "linear", padding_mode: 
     return y.reshape(x.shape[:2] + grid.shape[1:-1])
 
 
-@op("AffineGrid", since=20)
+@algebra("AffineGrid", since=20)
 @in_float32
-def affine_grid(theta: Tensor, size: Const[list[int]], *, align_corners: int = 0) -> Tensor:
+def affine_grid(theta: Value, size: Const[list[int]], *, align_corners: int = 0) -> Value:
     rank = len(size) - 2
-    if theta.shape[1:] != (rank, rank + 1) or theta.shape[0] != size[0]:
+    if rank < 1 or theta.shape != (size[0], rank, rank + 1) or min(size) < 0:
         raise ValueError(f"theta has shape {theta.shape}, which does not fit the size {size}")
-    lines = [np.linspace(-1, 1, n) * (1 if align_corners else 1 - 1 / max(n, 1)) for n in size[2:]]
-    points = np.stack([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(size[2:])], axis=-1)
-    return (_table(points.reshape(-1, rank + 1), theta) @ theta.transpose(1, 2)).reshape(size[0], *size[2:], rank)
+    *slopes, grid = (theta[:, :, at:at + 1].reshape((size[0], *(1,) * rank, rank)) for at in range(rank + 1))
+    for at, (slope, count) in enumerate(zip(slopes, size[:1:-1])):
+        steps = cast(positions(theta, count, 0, at + 2), dtype_of(theta)) * 2
+        grid = multiply_add(slope, (steps / max(count - 1, 1) if align_corners else (steps + 1) / count) - 1, grid)
+    return grid
 
 
 @op("DeformConv", since=19)

@@ -8,24 +8,12 @@ from tinygrad import Tensor
 
 from ..core import dtypes
 from ..core.graph import Value
+from ..core.registry import algebra, both
 from ..tiny.rows import put_rows
 from .index import addressed_rows, elements_axis
-from .lib.common import axis_of
-from .lib.either import (
-    as_int64,
-    beside,
-    both,
-    cast,
-    check_range,
-    dtype_of,
-    filled,
-    from_front,
-    offsets_along,
-    positions,
-    take,
-    take_along,
-    where,
-)
+from .lib.common import axis_of, cast, dtype_of
+from .lib.either import as_int64, beside, check_range, filled, from_front, offsets_along, positions, take, take_along
+from .lib.primitives import where
 
 _UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -89,7 +77,7 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
     return _put(table, rows.reshape(count), updates.reshape((count, width)), reduction).reshape(x.shape)
 
 
-@both("TensorScatter", since=24)
+@algebra("TensorScatter", since=24)
 def tensor_scatter(cache: Value, update: Value, starts: Value = None, *, axis: int = -2, mode: str = "linear") -> Value:
     axis = axis_of(axis, cache.ndim)
     if axis == 0 or mode not in ("linear", "circular"):
@@ -106,7 +94,7 @@ def tensor_scatter(cache: Value, update: Value, starts: Value = None, *, axis: i
             raise ValueError("it needs one write index for each batch")
         if mode == "linear":
             check_range(starts, 0, size - length, "write index")
-        source = source - as_int64(starts).reshape((-1,) + (1,) * (cache.ndim - 1))
+        source = source - as_int64(starts).reshape(cache.shape[:1] + (1,) * (cache.ndim - 1))
     source = source % size if mode == "circular" else source
     written = (source >= 0) & (source < length)
     return where(written, take_along(update, where(written, source, 0), axis), cache)

@@ -10,10 +10,10 @@ from .. import tiny
 from ..core import dtypes
 from ..core.consts import Const
 from ..core.graph import Value
-from ..core.registry import host_op
+from ..core.registry import both, host_op
 from ..tiny.sorting import argsort_rows
 from .lib.common import axis_of
-from .lib.either import beside, both, take_along
+from .lib.either import beside, take_along
 
 _BLOCK = 128  # NonMaxSuppression compares this many candidates with each other at a time
 

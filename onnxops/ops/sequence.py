@@ -12,8 +12,7 @@ from .. import tiny
 from ..core.consts import Const
 from ..core.graph import Value
 from ..core.registry import op
-from .lib.common import axis_of
-from .lib.either import dtype_of
+from .lib.common import axis_of, dtype_of
 from .shape import concat, concat_arrays, unsqueeze
 
 

@@ -15,7 +15,7 @@ from tinygrad import Tensor
 
 from ..core.consts import Const
 from ..core.graph import Value
-from ..core.registry import Context, host_op, op
+from ..core.registry import Context, algebra, host_op, op
 from ..system import limits
 from .lib.common import axes_of, axis_of
 
@@ -26,7 +26,7 @@ VIEWS: set[Callable[..., Any]] = set()
 def view(name: str, since: int = 1) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
         VIEWS.add(function)
-        return op(name, since=since)(host_op(name, since=since)(function))
+        return algebra(name, since=since)(function)
     return register
 
 
@@ -66,7 +66,7 @@ def size_of(x: Value) -> np.ndarray:
 
 
 @view("Reshape")
-def reshape(x: Value, shape: Const[list[int]], *, allowzero: int = 0, consumed_inputs: Any = None) -> Value:
+def reshape(x: Value, shape: Const[list[int]], *, allowzero: int = 0) -> Value:
     sizes = list(shape)
     for axis, size in enumerate(sizes):
         if not allowzero and axis < x.ndim and size is not x.shape[axis] and size == 0:

@@ -10,10 +10,10 @@ from .. import tiny
 from ..core.consts import Const
 from ..core.dtypes import from_code
 from ..core.graph import Value
-from ..core.registry import host_op, op
+from ..core.registry import both, host_op, op
 from ..system import limits
-from .lib.common import axis_of, in_float32
-from .lib.either import beside, both, dtype_of, filled
+from .lib.common import axis_of, dtype_of, in_float32
+from .lib.either import beside, filled
 from .lib.patches import patches, shape_of
 from .lib.window import sliding_window
 

@@ -12,10 +12,9 @@ from typing import Any
 from numpy import ndarray
 
 from ..core.graph import Value, ValueInfo
-from ..engine.engine import Call
 from ..errors import OnnxError
 from ..loading import load, with_any_rank
-from ..model import Model
+from ..model import Model, inner_of
 from ..system import forking
 from ..system.source import Source, resolve
 from . import errors
@@ -82,7 +81,7 @@ class InferenceSession:
                 save(source, os.fsdecode(options.optimized_model_filepath))
         except OnnxError as error:
             raise errors.translated(error) from None
-        definition = runner._definition
+        definition = inner_of(runner).definition
         self._inputs_meta = [NodeArg(info) for info in definition.graph.inputs]
         self._outputs_meta = describe_outputs(definition.graph.outputs, source)
         self._overridable_initializers = [NodeArg(info) for info in definition.overridable]
@@ -124,7 +123,7 @@ class InferenceSession:
 
     def _feed(self, name: str, value: Any) -> Value:
         info = self._input_info(name)
-        if value is None and not info.optional and name not in self._runner._shared.definition.graph.last_use:
+        if value is None and not info.optional and name not in inner_of(self._runner).shared.definition.graph.last_use:
             return placeholder(info)
         return to_feed(value, info)
 
@@ -138,16 +137,16 @@ class InferenceSession:
                  run_options: RunOptions | None) -> dict[str, Value]:
         """A run that can be stopped or timed."""
         profile = self._profile
-        call = Call(runner._threads, runner._draws)
+        call = inner_of(runner).new_call()
         if run_options is not None:
             run_options._stop_if_asked()
             call.stop = run_options._stop_if_asked
-        if runner._walks(0):
+        if inner_of(runner).must_walk():
             return runner.arrays(feeds, outputs=selected)
         if profile is None:
-            return runner._compiled(feeds, selected, call)
+            return inner_of(runner).run(feeds, selected, call)
         with profile.timing(call):
-            return runner._compiled(feeds, selected, call)
+            return inner_of(runner).run(feeds, selected, call)
 
     def run_with_ort_values(self, output_names: Names, input_dict_ort_values: Feed,
                             run_options: RunOptions | None = None) -> list[OrtValue]:
@@ -168,7 +167,7 @@ class InferenceSession:
                 results, message = [], str(error) or type(error).__name__
             callback(results, user_data, message)
 
-        future = background.submit(self, lambda: job, in_order=self._runner._draws.seed is not None)
+        future = background.submit(self, lambda: job, in_order=inner_of(self._runner).draws.seed is not None)
         future.add_done_callback(lambda done: done.result())  # logs what the callback raised
 
     def io_binding(self) -> IOBinding:

@@ -10,7 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..core.graph import Definition, Value
-from ..engine.engine import Engine, Shared
+from ..engine.engine import Engine
+from ..engine.shared import Shared
 from ..errors import ModelError
 from ..system import caching
 from ..system.source import Source

@@ -7,13 +7,11 @@ import mmap
 import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from ..system import limits
-from ..system.files import replacing
 from ..system.memory import CACHE_LINE, aligned
 
 MAGIC, VERSION = b"onnxops\0", 1
@@ -135,9 +133,3 @@ def _fill(file: BinaryIO, array: np.ndarray) -> np.ndarray:
     if file.readinto(array) != len(array):  # type: ignore[attr-defined]
         raise Damaged("was cut short while it was being read")
     return array
-
-
-def replace_file(path: Path, writer: Writer, durable: bool = False) -> None:
-    """Whatever happens, `path` holds all of its old content or all of the new."""
-    with replacing(path, durable) as file:
-        writer.write(file)

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from ..system import caching
+from ..system.files import replacing
 from ..system.source import CacheChoice, cache_root
 from . import codec
-from .container import Reader, Writer, replace_file
+from .container import Reader, Writer
 
 _SWEEP_EVERY = 600  # seconds between looks at the whole cache
 _SWEEP_SHARE = 64  # it looks sooner once this process has written 1/64 of the limit
@@ -82,7 +83,8 @@ def write(root: Path, name: str, value: object, quiet: bool = False) -> int:
         except TypeError as error:
             raise OSError(f"this model has no stored form: {error}") from error
         caching.make_room(root, root / "compiled", writer.size)
-        replace_file(root / "compiled" / name, writer)
+        with replacing(root / "compiled" / name) as file:
+            writer.write(file)
         _unswept[root] += writer.size
         tidy(root)
         return writer.size

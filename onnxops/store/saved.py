@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 from ..core.graph import Definition, Graph, Node, Value, ValueInfo
 from ..engine.cpu.target import Target
-from ..engine.engine import Shared
 from ..engine.plan import Code
+from ..engine.shared import Shared
 from ..errors import ModelError, printable
 from . import codec
 from .container import Damaged, Reader, Writer

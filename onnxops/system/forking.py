@@ -5,15 +5,12 @@ of a `cached_property`, would stay locked there for ever.
 """
 from __future__ import annotations
 
-import functools
-import importlib
 import os
 import threading
 import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 _PATIENCE = 20  # the seconds that a fork waits at most, as the other thread may be waiting for the one that forks
 _gate = threading.RLock()
@@ -48,13 +45,6 @@ def postponed() -> Iterator[None]:
         yield
     finally:
         _busy.discard(thread)
-
-
-@functools.cache
-def imported(name: str) -> Any:
-    """One of our modules that a warm start does without."""
-    with postponed():
-        return importlib.import_module(f"onnxops.{name}")
 
 
 def _before() -> None:

@@ -5,7 +5,7 @@ from .kernels import kernels_compiled
 from .patches import lend_compiler, session
 from .rendering import Rendered, render
 from .replay import Replay
-from .state import Unreadable, can_read, capturing, defer_check, must_stay_lazy
+from .state import Cache, Unreadable, can_read, capturing, defer_check, must_stay_lazy
 from .tensors import (
     adopt,
     hand_out,
@@ -18,7 +18,7 @@ from .tensors import (
     to_tensor,
 )
 
-__all__ = ["Rendered", "Replay", "Unreadable", "adopt", "can_read", "capturing", "check_device", "default_device",
+__all__ = ["Cache", "Rendered", "Replay", "Unreadable", "adopt", "can_read", "capturing", "check_device", "default_device",
            "defer_check", "device_for", "devices", "hand_out", "is_tensor", "isolated", "keeping_gradients",
            "kernels_compiled", "lend_compiler", "must_stay_lazy", "numpy_dtype", "opaque", "realize", "render",
            "session", "synchronize", "tiny_dtype", "to_numpy", "to_tensor"]

@@ -2,7 +2,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,11 +10,11 @@ from tinygrad import Tensor
 
 from .. import tiny
 from ..core import dtypes
-from ..core.graph import Graph, Node, Value, leaves
-from ..core.runner import Walk
-from ..engine.engine import Call, detached
+from ..core.graph import Node, Value, detached, leaves
+from ..core.runner import RunBody, Walk
+from ..engine.engine import Call
 from ..errors import OnnxError, UnsupportedError, printable
-from ..model import Model
+from ..model import Model, inner_of
 from ..tiny.gradients import Watched, reached
 
 # Zero is the true gradient of these ops' inputs, from this position on.
@@ -70,12 +70,11 @@ def _is_whole(value: Value) -> bool:
 class _RecordedWalk(Walk):
     steps: list[_Step] = field(default_factory=list)
 
-    def apply(self, node: Node, args: Sequence[Value],
-              run_body: Callable[[Graph, dict[str, Value]], list[Value]], host: bool = False) -> Sequence[Value]:
+    def apply(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
         before = [Watched(arg) for arg in args]
         # tinygrad would try to pass gradients through integers and bools.
         results = [result.detach() if isinstance(result, Tensor) and (_is_whole(result) or _FLAT.get(node.op) == 0)
-                   else result for result in super().apply(node, args, run_body, host)]
+                   else result for result in super().apply(node, args, run_body)]
         self.steps.append(_Step(node, args, results, self.operators[node].main.structural, before,
                                 [Watched(result) for result in results]))
         return results
@@ -85,12 +84,12 @@ class Tape:
     """One call, kept lazy, so that its gradients see the same weights, branches and random draws as its results."""
 
     def __init__(self, model: Model, inputs: Mapping[str, Value], wanted: Collection[str]) -> None:
-        version, shared = model._open(), model._shared
-        self._cache, self._device, self._wanted = shared.cache, model._device, wanted
-        self._walk = _RecordedWalk(shared.definition.graph, shared.operators, version._shape_like(), version.weights,
-                                   model._draws, self._device, lazy=True)
-        self._feeds = {name: detached(value) for name, value in version.check(inputs, version.names(None)).items()}
-        self.results = model._record(self._forward)
+        inner = inner_of(model)
+        self._cache, self._device, self._wanted = inner.shared.cache, inner.device, wanted
+        self._walk = _RecordedWalk(**vars(inner.new_walk(inner.open(), inner.new_call(), lazy=True)))
+        feeds = inner.interface.check(inputs, inner.interface.outputs)
+        self._feeds = {name: detached(value) for name, value in feeds.items()}
+        self.results = inner.record(self._forward)
 
     def _forward(self, call: Call) -> dict[str, Value]:
         graph = self._walk.model

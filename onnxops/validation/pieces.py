@@ -11,7 +11,7 @@ from ..core.graph import Definition, Graph, Node, Value, ValueInfo
 from ..core.widen import widen
 from ..engine.engine import Engine
 from ..engine.plan import Code
-from ..model import Model
+from ..model import Model, inner_of
 
 Values = Mapping[str, Value]
 
@@ -40,7 +40,7 @@ class Cutter:
         return [name for name in node.outputs if name in self.graph.last_use]
 
     def is_random(self, node: Node) -> bool:
-        operators = self.model._shared.operators
+        operators = inner_of(self.model).shared.operators
         inner = [node, *(inner for body in node.graphs.values() for inner in body.all_nodes())]
         return any(operators[one].main.random or one.op == "Dropout" and self._may_train(one) for one in inner)
 
@@ -82,11 +82,11 @@ class Cutter:
         weights = {name: known[name] for name in piece.graph.captured if name in known}
         definition = Definition(piece.graph, weights, opsets=self.definition.opsets)
         whole = self.model
-        if whole._options.precision == "float32":
+        if inner_of(whole).options.precision == "float32":
             definition = widen(definition)
-        shared = replace(whole._shared, definition=replace(definition, weights={}), code=Code(), shape_like=None)
-        options = replace(whole._options, jit=compiled)
-        return Model(Engine(shared, definition.weights), options, whole._device).arrays(piece.feeds)
+        shared = replace(inner_of(whole).shared, definition=replace(definition, weights={}), code=Code())
+        options = replace(inner_of(whole).options, jit=compiled)
+        return Model(Engine(shared, definition.weights), options, inner_of(whole).device).arrays(piece.feeds)
 
     @cached_property
     def _labelled(self) -> dict[str, list[int]]:

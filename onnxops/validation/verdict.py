@@ -10,7 +10,7 @@ from ..core.graph import Definition, Value
 from ..core.inputs import check_inputs
 from ..errors import InputError, NodeError, UnsupportedError
 from ..loading import load
-from ..model import Model
+from ..model import Model, inner_of
 from ..system.source import Source, cache_root, resolve
 from . import datasets, peers, protos
 from .blame import Finding, Labels, Search
@@ -42,7 +42,7 @@ class Validator:
         self._source = resolve(datasets.model_in(source), cache_root(options.get("cache")))
         self.model = load(self._source, **options)
         written = self._load(precision=None) if options.get("precision") == "float32" else self.model
-        self._cutter = Cutter(self.model, written._definition)
+        self._cutter = Cutter(self.model, inner_of(written).definition)
         self.definition: Definition = self._cutter.definition
         self._tolerance = tolerance_for(source, rtol, atol, options.get("precision"), self.definition)
         # A folder's loose bounds allow for drift over the whole model, and would hide one node's fault.
@@ -86,7 +86,7 @@ class Validator:
             oracle, expected = self._peer_name, {name: values[name] for name in expected}
             computed = [name for name in expected if name not in fed]
             with suppress(NodeError):
-                got = fed | self._cutter.run(self._cutter.cut(computed, fed), self.model._jit)
+                got = fed | self._cutter.run(self._cutter.cut(computed, fed), inner_of(self.model).options.jit)
         if self._record(data, oracle, got, expected):
             return None
         if values := values or self._ask_peer(data.inputs):
@@ -118,7 +118,7 @@ class Validator:
 
     def _groups(self) -> list[Labels]:
         """The nodes of each kernel and each host step, in the order in which they run."""
-        plans = self.model._last.plans if self.model._last else self.model._shared.code.plans()
+        plans = last.plans if (last := inner_of(self.model).last) else inner_of(self.model).shared.code.plans()
         groups: list[Labels] = []
         for plan in plans:
             groups += [kernel.nodes for kernel in plan.kernels]
@@ -175,5 +175,5 @@ class Validator:
             plain = self._load(ops=None, precision=None, device="CPU")
         except UnsupportedError:
             plain = self._load(precision=None, device="CPU")
-        values = walk_through(Cutter(plain, plain._definition), inputs, self.step)[0]
+        values = walk_through(Cutter(plain, inner_of(plain).definition), inputs, self.step)[0]
         return values if self._matches(values, expected) else None

@@ -2,28 +2,31 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...core.graph import Node
-from ..plan import ADDRESS, ARENA, ARRAY, SIZE, TABLE, Kernel
-from ..trace.steps import RESULT, Map, Output, Step, Strided, row_stride
-from ..trace.symbols import Dim, Sym, ceil_div, formula, hint, largest, same
+from ..plan import Fault, Function, Kernel, Source, Table
+from ..trace.expr import RESULT
+from ..trace.steps import Field, Map, Output, Step
+from ..trace.symbols import Dim, Sym, ceil_div, hint, largest, same
 from ..trace.views import POSITIONS, Buffer, View
+from ..units import RUNTIME, Unit
 from . import codegen
-from .native import RUNTIME, Unit
 
 FUNCTIONS_PER_UNIT = 16  # generated functions are compiled in groups: units build in parallel, but each costs a process
+BATCH_RANK = 4  # as in kernel.h
+_LINE = 64  # bytes
+_TRANSPOSING_COST, _TRANSPOSING_TILE = 4, 64  # for an element, as `codegen.cost` counts; columns at a time
 
 
-def place(steps: Sequence[Step], outside: dict[Buffer, int]) -> tuple[dict[Buffer, Dim], Dim]:
+def place(steps: Sequence[Step], outside: Mapping[Buffer, int]) -> tuple[dict[Buffer, Dim], Dim]:
     """Each temporary's offset, and the arena's size. Buffers share a slot when their lives do not overlap."""
     touched = [[view.buffer for view in (*step.writes, *step.reads)] for step in steps]
     last = {buffer: index for index, buffers in enumerate(touched) for buffer in buffers
             if buffer not in outside and buffer.constant is None and buffer is not POSITIONS}
-    slots: list[list[Dim]] = []
+    slots: list[list[Dim]] = []  # the sizes that each must hold
     free: list[int] = []
     taken: dict[Buffer, int] = {}
     for index, buffers in enumerate(touched):
@@ -40,8 +43,8 @@ def place(steps: Sequence[Step], outside: dict[Buffer, int]) -> tuple[dict[Buffe
                 taken[buffer] = slot
         free += [taken[buffer] for buffer in dict.fromkeys(buffers) if last.get(buffer) == index]
     offsets: list[Dim] = [0]
-    for sizes in slots:  # the odd line keeps equal buffers from sharing cache sets
-        offsets.append(offsets[-1] + ceil_div(largest(*sizes), 64) * 64 + 192)
+    for sizes in slots:  # the three odd lines keep equal buffers from sharing cache sets
+        offsets.append(offsets[-1] + (ceil_div(largest(*sizes), _LINE) + 3) * _LINE)
     return {buffer: offsets[slot] for buffer, slot in taken.items()}, offsets[-1]
 
 
@@ -50,133 +53,115 @@ def _misfit(size: Dim, others: list[Dim]) -> float:
     return -1 if any(same(size, other) for other in others) else spare if spare >= 0 else -2 * spare
 
 
+@dataclass(frozen=True)
+class _ArgumentsOf:
+    """As a field: the address of a generated function's arguments, which follow the call's own."""
+    function: codegen.Function
+
+
 class Assembler:
-    def __init__(self, steps: Sequence[Step], outside: dict[Buffer, int]) -> None:
+    def __init__(self, steps: Sequence[Step], outside: Mapping[Buffer, int]) -> None:
         """`outside` numbers the buffers that are arrays of the caller's."""
         self._outside = outside
         self._offsets, arena = place(steps, outside)
-        self.sizes: list[Dim] = [arena]
-        self._size_at: dict[str, int] = {}
+        self.sizes: dict[Dim, int] = {arena: 0}
         self._words: list[int] = []
-        self._patches: list[tuple[int, int, int]] = []
-        self._addresses: dict[str | tuple[Unit, str], int] = {}
+        self._patches: list[tuple[int, Source, int]] = []
+        self._addresses: dict[str | Function, int] = {}
         self._generated: dict[str, str] = {}
+        self._pending: list[tuple[int, codegen.Function]] = []  # the words that are to point at these arguments
         self.kernels = tuple(map(self._step, steps))
 
-    @property
-    def table(self) -> np.ndarray:
-        return np.array(self._words, np.int64)
+    def size(self, value: Dim) -> int:
+        """Its position among the sizes that the plan computes for each shape of its inputs."""
+        return self.sizes.setdefault(value, len(self.sizes))
 
-    @property
-    def patches(self) -> np.ndarray:
-        return np.array(self._patches, np.int32).reshape(-1, 3)
-
-    @property
-    def addresses(self) -> tuple[str | tuple[Unit, str], ...]:
+    def table(self, size_program: np.ndarray) -> Table:
         names, units = sorted(self._generated), dict[str, Unit]()
         for start in range(0, len(names), FUNCTIONS_PER_UNIT):
             group = names[start:start + FUNCTIONS_PER_UNIT]
-            source = "".join(self._generated[name] for name in group)
-            units |= dict.fromkeys(group, Unit(prelude='#include "scalar.h"\n' + source))
-        return tuple(entry if isinstance(entry, str) else (units.get(entry[1], entry[0]), entry[1])
-                     for entry in self._addresses)
-
-    def size(self, value: Dim) -> int:
-        """Its position among the sizes that the plan's `bind` returns."""
-        if formula(value) not in self._size_at:
-            self._size_at[formula(value)] = len(self.sizes)
-            self.sizes.append(value)
-        return self._size_at[formula(value)]
+            units |= dict.fromkeys(group, Unit(code='#include "scalar.h"\n' + "".join(map(self._generated.get, group))))  # type: ignore[arg-type]
+        addresses = tuple(entry if isinstance(entry, str) else Function(units.get(entry.name, entry.unit), entry.name)
+                          for entry in self._addresses)
+        return Table(np.array(self._words, np.int64), np.array(self._patches, np.int32).reshape(-1, 3), addresses,
+                     size_program, len(self.sizes))
 
     def _step(self, step: Step) -> Kernel:
+        """A record of the table: its length, the kernel's address, its struct, and its generated code's arguments."""
         start = len(self._words)
-        self._words.append(0)
-        self._trailers: list[tuple[int, codegen.Function]] = []
+        self._words += [0, 0]
         if isinstance(step, Map):
             function = codegen.for_map(step.expr, step.out)
-            cost = codegen.cost(step.expr) + 4 * function.transposes
-            self._address((RUNTIME, "map"))
-            for value in (function.rows, function.columns, cost, 64 * function.transposes):
-                self._field(value)
-            self._function(function)
-            name, units, flops = function.name, [], step.out.size
-            faults = {at: _fault(check.node, check.message) for at, check in enumerate(function.checks, 1)}
+            unit, name, flops = RUNTIME, function.name, step.out.size
+            self._fields(dict(rows=function.rows, columns=function.columns,
+                              cost=codegen.cost(step.expr) + _TRANSPOSING_COST * function.transposes,
+                              tile=_TRANSPOSING_TILE * function.transposes, code=function, args=_ArgumentsOf(function)))
+            faults = {code: Fault(f"{check.node}", check.message, tuple(map(self.size, check.sizes)))
+                      for code, check in enumerate(function.checks, 1)}
         else:
-            self._address((step.unit, step.name))
-            for value in step.fields():
-                self._field(value)
-            name, units, flops = step.name, [step.unit], step.flops
-            faults = {code: _fault(step.nodes[0], message) for code, message in step.faults.items()}
-        for word, function in self._trailers:
+            unit, name, flops = replace(step.unit, layout=tuple(self._fields(step.args))), step.unit.kernel, step.flops
+            faults = {code: Fault(f"{step.nodes[0]}", message) for code, message in step.faults.items()}
+        self._patch(Source.ADDRESS, self._address(Function(unit, "entry" if unit.file else unit.kernel)), start + 1)
+        units = [unit] * (unit is not RUNTIME) + [Unit(code=function.source) for _, function in self._pending]
+        while self._pending:
+            word, function = self._pending.pop()
             self._words[word] = 8 * len(self._words)
-            for value in function.args:
-                self._field(value)
-            units.append(Unit(prelude=function.source))
+            self._fields(function.args)
         self._words[start] = len(self._words) - start
         nodes = list(dict.fromkeys(step.nodes))
         labels = tuple(dict.fromkeys(label for node in nodes for label in node.fused or [node.label]))
         return Kernel(name, labels, tuple(node.op for node in nodes), tuple(units), self.size(flops), faults)
 
-    def _patch(self, source: int, index: int = 0) -> None:
-        self._patches.append((len(self._words) - 1, source, index))
+    def _fields(self, value: Field | object, path: str = "") -> list[tuple[str, str]]:
+        """Adds a word for each field in `value`. Returns how C names each, and its kind."""
+        if isinstance(value, Output):
+            value = _output_struct(value)
+        if isinstance(value, dict):
+            return [leaf for key, item in value.items() for leaf in self._fields(item, f"{path}.{key}")]
+        if isinstance(value, list | tuple):
+            return [leaf for at, item in enumerate(value) for leaf in self._fields(item, f"{path}[{at}]")]
+        if isinstance(value, float):
+            self._words += struct.unpack("q", struct.pack("d", value))
+            return [(path, "REAL")]
+        if isinstance(value, int | np.integer | Sym):
+            self._integer(value)
+            return [(path, "INTEGER")]
+        self._pointer(value)
+        return [(path, "POINTER")]
 
-    def _address(self, entry: str | tuple[Unit, str], offset: Dim = 0) -> None:
-        self._field(offset)
-        self._patch(ADDRESS, self._addresses.setdefault(entry, len(self._addresses)))
+    def _integer(self, value: Dim | np.integer) -> None:
+        self._words.append(0 if isinstance(value, Sym) else (int(value) + 2**63) % 2**64 - 2**63)
+        if isinstance(value, Sym):
+            self._patch(Source.SIZE, self.size(value))
 
-    def _function(self, function: codegen.Function) -> None:
-        """Its address, and that of its arguments, which follow the call's own."""
-        self._generated[function.name] = function.source
-        self._address((Unit(), function.name))
-        self._trailers.append((len(self._words), function))
-        self._field(0)
-        self._patch(TABLE)
+    def _pointer(self, target: object) -> None:
+        if isinstance(target, View) and (buffer := target.buffer) is not POSITIONS:
+            self._integer(target.offset * buffer.dtype.itemsize + self._offsets.get(buffer, 0))
+            if buffer.constant is not None:
+                self._patch(Source.ADDRESS, self._address(buffer.constant))
+            else:
+                self._patch(Source.ARRAY if buffer in self._outside else Source.ARENA, self._outside.get(buffer, 0))
+            return
+        self._words.append(0)
+        if isinstance(target, codegen.Function):
+            self._generated[target.name] = target.source
+            self._patch(Source.ADDRESS, self._address(Function(Unit(), target.name)))
+        elif isinstance(target, _ArgumentsOf):
+            self._pending.append((len(self._words) - 1, target.function))
+            self._patch(Source.TABLE, 0)
 
-    def _field(self, value: Any) -> None:
-        if isinstance(value, View):
-            self._pointer(value)
-        elif isinstance(value, Strided):
-            for item in (value.view, *_strides(value.view)):
-                self._field(item)
-        elif isinstance(value, Output):
-            self._output(value)
-        elif isinstance(value, Sym):
-            self._words.append(0)
-            self._patch(SIZE, self.size(value))
-        elif isinstance(value, float):
-            self._words.append(struct.unpack("q", struct.pack("d", value))[0])
-        else:
-            self._words.append((int(value or 0) + 2**63) % 2**64 - 2**63)
+    def _address(self, entry: str | Function) -> int:
+        return self._addresses.setdefault(entry, len(self._addresses))
 
-    def _pointer(self, view: View) -> None:
-        buffer, offset = view.buffer, view.offset * view.buffer.dtype.itemsize
-        if buffer is POSITIONS:
-            self._field(None)
-        elif buffer.constant is not None:
-            self._address(buffer.constant, offset)
-        elif buffer in self._outside:
-            self._field(offset)
-            self._patch(ARRAY, self._outside[buffer])
-        else:
-            self._field(offset + self._offsets[buffer])
-            self._patch(ARENA)
-
-    def _output(self, out: Output) -> None:
-        stride = _strides(out.view)[-2] if out.strided else 0 if out.staged else row_stride(out.view)
-        for item in (out.view, stride, out.bias, out.residual, out.residual and row_stride(out.residual), out.relu,
-                     out.low, out.high):
-            self._field(item)
-        if out.epilogue is RESULT and not out.staged:
-            self._words += [0, 0]
-        else:
-            self._function(codegen.for_epilogue(out.epilogue, out.view, out.staged))
-        for stride in _strides(out.view)[:-2] if out.strided else ():
-            self._field(stride)
+    def _patch(self, source: Source, index: int, word: int = -1) -> None:
+        self._patches.append((word % len(self._words), source, index))
 
 
-def _strides(view: View) -> list[Dim]:
-    return [0 if same(size, 1) else stride for size, stride in zip(view.shape, view.strides)]
-
-
-def _fault(node: Node, message: str) -> str:
-    return f"{node} failed: {message}"
+def _output_struct(out: Output) -> dict[str, object]:
+    *batch, stride, _ = out.view.steps if out.batched else [0] * BATCH_RANK + [0 if out.staged else out.view.row_stride, 1]
+    has_epilogue = out.epilogue is not RESULT or out.staged
+    function = codegen.for_epilogue(out.epilogue, out.view, out.staged) if has_epilogue else None
+    return dict(data=out.view, stride=stride, bias=out.bias, residual=out.residual,
+                residual_stride=out.residual.row_stride if out.residual else 0,
+                clamp=dict(relu=out.relu, low=out.low, high=out.high), epilogue=function,
+                args=function and _ArgumentsOf(function), batch=batch)

@@ -3,34 +3,33 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ... import tiny
 from ...core.graph import Node, Value
-from ...core.registry import Context, Form
+from ...core.registry import Form
+from ...core.runner import NoDraws, Walk
+from ...core.weights import Weights
 from ...tiny.rendering import Kernel, Output
 from ..trace.symbols import hint
-from .native import Unit
-
-if TYPE_CHECKING:
-    from ..trace.tracer import Tracer
+from ..trace.tracer import LOG, Tracer
+from ..units import Unit
 
 
-def generate(t: Tracer, node: Node, form: Form, args: Sequence[Value]) -> Any:
+def generate(t: Tracer, node: Node, form: Form, args: Sequence[Value]) -> Value:
     """The node's outputs, or NotImplemented if its function needs more than kernels."""
-    fixed = {at: convert(t.read(arg, symbolic=False)) for at, arg in enumerate(args)
-             if arg is not None and (convert := form.const(at))}
-    data = {at: t.view(arg) for at, arg in enumerate(args) if arg is not None and at not in fixed}
+    known = {at: t.read(arg, symbolic=False) for at, arg in enumerate(args) if arg is not None and form.const(at)}
+    data = {at: t.view(arg) for at, arg in enumerate(args) if arg is not None and at not in known}
 
-    def function(*tensors: Value) -> Any:
-        given = fixed | dict(zip(data, tensors))
-        extra = {"ctx": Context(node, "CPU", _unreadable, _unreadable)} if "ctx" in form.parameters else {}
-        results = form.call(node, [given.get(at) for at in range(len(args))], extra)
+    def function(*tensors: Value) -> Value:
+        given = known | dict(zip(data, tensors))
+        walk = Walk(t.shared.definition.graph, t.shared.operators, Weights({}, "CPU"), NoDraws(None), "CPU")
+        results = walk.on_device(form, node, [given.get(at) for at in range(len(args))])
         return results if results is NotImplemented else [r if name else None for r, name in zip(results, node.outputs)]
 
-    rendered = tiny.render(function, [(tuple(map(hint, v.shape)), v.dtype) for v in data.values()], t.cache)
+    LOG.info("%s has no kernel of ours for these inputs, so tinygrad generates one for their shapes", t.node)
+    rendered = tiny.render(function, [(tuple(map(hint, v.shape)), v.dtype) for v in data.values()], t.shared.cache)
     if not rendered or any(isinstance(output, list | dict) for output in rendered.outputs):
         return NotImplemented
     for view in data.values():
@@ -44,7 +43,7 @@ def generate(t: Tracer, node: Node, form: Form, args: Sequence[Value]) -> Any:
     own = [view for view, buffer in zip(views, rendered.buffers) if buffer.input is None and buffer.data is None]
     if rendered.kernels:
         name, source = _one_function(rendered.kernels, rendered.checks)
-        t.call(Unit(prelude=source), name, {"buffers": views}, own,
+        t.call(Unit(kernel=name, code=source), {"buffers": views}, own,
                faults={1: "an index is out of range, or an integer is divided by zero"})
     return [outputs[output.buffer] if isinstance(output, Output) else output if output is None else t.literal(output)
             for output in rendered.outputs]
@@ -59,7 +58,3 @@ def _one_function(kernels: Sequence[Kernel], checks: Sequence[int]) -> tuple[str
     calls += [f"  if (*(u8 *)a[{check}]) team->fault = 1;" for check in checks]
     lines += ['#include "kernel.h"', f"EXPORT void {name}(void **a, Team *team) {{", *calls, "}\n"]
     return name, "\n".join(lines)
-
-
-def _unreadable(*args: Any) -> Any:
-    raise tiny.Unreadable("this needs the running model")

@@ -9,44 +9,21 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable, MutableMapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from ...errors import OnnxError
 from ...system import compiler
 from ...system.parallel import map_all
+from ..units import KERNELS, Unit, kernels_digest
 from .target import Target
 
-KERNELS = Path(__file__).with_name("kernels")
 FLAGS = ["-O2", "-fPIC", "-ffreestanding", "-fno-math-errno", "-fno-trapping-math", "-fno-stack-protector", "-fwrapv",
          "-fno-strict-aliasing", "-ffp-contract=on", "-fvisibility=hidden", "-Werror=implicit-function-declaration",
          "-Wno-pass-failed", "-Wno-parentheses"]
 
 
-@dataclass(frozen=True)
-class Unit:
-    """What is compiled as one: a file in kernels/, after a `prelude` of #defines or generated code."""
-    file: str = ""
-    prelude: str = ""
-
-    @classmethod
-    def of(cls, file: str, **defines: object) -> Unit:
-        return cls(file, "".join(f"#define {name} {value}\n" for name, value in defines.items()))
-
-    @property
-    def source(self) -> str:
-        return self.prelude + ((KERNELS / f"{self.file}.c").read_text() if self.file else "")
-
-    def key(self, target: Target) -> str:
-        return hashlib.sha256(repr((self, target, target.key, FLAGS, kernels_digest())).encode()).hexdigest()[:32]
-
-
-RUNTIME = Unit("runtime")
-
-
-@functools.cache
-def kernels_digest() -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(KERNELS.glob("*.[ch]")))).hexdigest()
+def key(unit: Unit, target: Target) -> str:
+    return hashlib.sha256(repr((unit, target, target.key, FLAGS, kernels_digest())).encode()).hexdigest()[:32]
 
 
 class Library:
@@ -111,15 +88,15 @@ _recent: deque[Library] = deque(maxlen=64)  # kept for the next model that needs
 
 def libraries(units: Iterable[Unit], target: Target, binaries: MutableMapping[str, bytes]) -> dict[Unit, Library]:
     """Loads each unit, compiling those that neither this process nor `binaries` has."""
-    keys = {unit: unit.key(target) for unit in units}
-    found = {unit: library for unit, key in keys.items() if (library := _loaded.get(key))}
-    code = {unit: binaries.get(key) for unit, key in keys.items() if unit not in found}
+    keys = {unit: key(unit, target) for unit in units}
+    found = {unit: library for unit, name in keys.items() if (library := _loaded.get(name))}
+    code = {unit: binaries.get(name) for unit, name in keys.items() if unit not in found}
     if missing := [unit for unit, binary in code.items() if binary is None]:
         code.update(zip(missing, map_all(lambda unit: build(unit, target), missing)))
     for unit, binary in code.items():
         found[unit] = _loaded.setdefault(keys[unit], Library(binary or b""))
         _recent.append(found[unit])
-    for unit, key in keys.items():
-        if unit in missing or key not in binaries:
-            binaries[key] = found[unit].binary
+    for unit, name in keys.items():
+        if unit in missing or name not in binaries:
+            binaries[name] = found[unit].binary
     return found

@@ -2,13 +2,14 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
 import os
 import struct
-from collections.abc import Callable, MutableMapping
+from array import array
+from collections.abc import MutableMapping
 from contextlib import suppress
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -16,23 +17,24 @@ from ...core.graph import Value
 from ...errors import NodeError
 from ...system import limits
 from ..constants import Constants
-from ..plan import Plan, Stage
-from .native import RUNTIME, Library, Unit, libraries
+from ..plan import FIXED_POINT, Input, Plan, Stage
+from ..units import RUNTIME
+from .native import Library, libraries
 from .target import Target
 
 SCRATCH_BYTES = 4 << 20  # as in kernel.h
 _DATA_OFFSET = object.__basicsize__  # of the data pointer in an ndarray; it is part of numpy's C interface
 _MODEST = 32 << 20  # bytes; a workspace up to this size is always kept
-_pool: list[Library] = []  # the first runtime loaded serves the whole process
+_runtimes: list[Library] = []  # the first one loaded serves the whole process, as it holds the pool of threads
 
 
-def _start(library: Library) -> Callable[[bytes, bytes], int]:
-    if not _pool:
+def _runtime(library: Library) -> ctypes.CDLL:
+    if not _runtimes:
         library.handle.reset()
-        library.handle.replay.restype = ctypes.c_int64
+        library.handle.run_on_arrays.restype = ctypes.c_int64
         os.register_at_fork(after_in_child=library.handle.reset)
-        _pool.append(library)
-    return _pool[0].handle.replay
+        _runtimes.append(library)
+    return _runtimes[0].handle
 
 
 class Workspace:
@@ -57,25 +59,23 @@ class Linked:
     """A plan with its code loaded and its constants in place."""
 
     def __init__(self, plan: Plan, constants: Constants, target: Target, binaries: MutableMapping[str, bytes]) -> None:
-        self.plan, self.last_need = plan, 0
-        units: list[Unit] = [entry[0] for entry in plan.addresses if not isinstance(entry, str)]
-        self._libraries = libraries([RUNTIME, *units] if units else [], target, binaries)
-        self.replay = _start(self._libraries[RUNTIME]) if units else None
-        self._arrays = {key: constants.dense(key) for key in plan.addresses if isinstance(key, str)}
+        self.plan, self.last_need, table = plan, 0, plan.table
+        self._libraries = libraries({RUNTIME, *table.units}, target, binaries)
+        self.runtime = _runtime(self._libraries[RUNTIME])
+        self._arrays = {key: constants.dense(key) for key in table.constants}
         addresses = [self._arrays[entry].ctypes.data if isinstance(entry, str)
-                     else self._libraries[entry[0]].address(entry[1]) for entry in plan.addresses]
-        self._header = np.array([len(plan.table), len(plan.patches), _DATA_OFFSET, plan.table.ctypes.data,
-                                 plan.patches.ctypes.data, *addresses], np.uint64)
+                     else self._libraries[entry.unit].address(entry.name) for entry in table.addresses]
+        parts = [word for part in (table.words, table.patches, table.size_program)
+                 for word in (len(part), part.ctypes.data)]
+        self._header = np.array([*parts, *addresses], np.uint64)  # runtime.c's `Plan`
         self.address = self._header.ctypes.data
         self.loads = {name: constants[key] for name, key in plan.loads.items()}
         self.reads = [spec.name for spec in plan.inputs if spec.dtype is not None]
         self.writes = tuple(result.name for result in plan.results if result.elements is None)
         valued = any(spec.elements or spec.content is not None for spec in plan.inputs)
         self._plain = not (plan.host or plan.rest or valued)
-        self.pack = struct.Struct(f"{4 + len(self.reads) + len(self.writes)}Q").pack
-        scope: dict[str, Any] = {}
-        exec(plan.binder, scope)  # integer arithmetic that symbols.py wrote; no text from a model is in it
-        self._bind = scope["bind"]
+        count = len(self.reads) + len(self.writes)
+        self.request = functools.partial(struct.Struct(f"{6 + count}Q").pack, self.address, _DATA_OFFSET, count)
 
     def makes_all(self, stage: Stage) -> bool:
         """Whether it returns just the stage's outputs, in their order, and relies on no input's elements."""
@@ -83,34 +83,48 @@ class Linked:
 
     def bind(self, values: dict[str, Value]) -> Bound | None:
         """The plan for these very shapes, or None if it does not cover them."""
-        variables: list[Any] = []
+        variables: list[int] = []
         for spec in self.plan.inputs:
-            value = values[spec.name]
-            if spec.dtype is None:
-                from ...core.dtypes import NATIVE  # it imports ml_dtypes, which takes longer than a whole warm start
-                if isinstance(value, np.ndarray) and value.dtype in NATIVE:
-                    return None
-                variables.append(None)
-            elif not isinstance(value, np.ndarray) or value.dtype != spec.dtype or value.ndim != spec.rank or (
-                    spec.content is not None and value.tobytes() != spec.content):
+            if not _fits(spec, value := values[spec.name]):
                 return None
-            else:
-                variables.append((value.shape, value.ravel()[:65].tolist() if spec.elements else None))
-        sizes = self._bind(variables)
-        return None if sizes is None else Bound(self, sizes)
+            variables += value.shape if spec.dtype is not None else ()
+            variables += _elements(value) if spec.elements else ()
+        table = self.plan.table
+        sizes = np.empty(table.size_count + 2 * len(table.size_program), np.int64)  # the rest is room to work in
+        try:
+            covered = self.runtime.compute_sizes(ctypes.c_void_p(self.address), array("q", variables).tobytes(),
+                                                 ctypes.c_void_p(sizes.ctypes.data), table.size_count)
+        except OverflowError:
+            return None
+        return Bound(self, sizes[:table.size_count]) if covered else None
+
+
+def _fits(spec: Input, value: Value) -> bool:
+    if spec.dtype is None:
+        from ...core.dtypes import NATIVE  # it imports ml_dtypes, which takes longer than a whole warm start
+        return not (isinstance(value, np.ndarray) and value.dtype in NATIVE)
+    return (isinstance(value, np.ndarray) and (value.dtype, value.ndim) == (spec.dtype, spec.rank)
+            and spec.elements in (0, value.size) and (spec.content is None or value.tobytes() == spec.content))
+
+
+def _elements(value: np.ndarray) -> list[int]:
+    if value.dtype.kind == "f":  # one that fixed point cannot hold becomes 0, which a guard refuses
+        return [int(number * FIXED_POINT) if abs(number) < 2**16 else 0 for number in value.ravel().tolist()]
+    return value.ravel().tolist()
 
 
 class Bound:
-    def __init__(self, linked: Linked, sizes: list[int]) -> None:
-        plan = linked.plan
+    """A plan for one shape of each input."""
+
+    def __init__(self, linked: Linked, computed: np.ndarray) -> None:
+        plan, sizes, self._packed = linked.plan, computed.tolist(), computed.tobytes()
         self.linked, self.plan, self.sizes = linked, plan, sizes
         self._outputs = [(result.name, tuple([sizes[at] for at in result.dims]), result.dtype)
                          for result in plan.results if result.elements is None]
-        self._need = SCRATCH_BYTES + plan.table.nbytes + 64 + sizes[0]
+        self._need = SCRATCH_BYTES + plan.table.words.nbytes + 64 + sizes[0]
         try:
             limits.check_allocation(self._need + sum(prod(shape) * dtype.itemsize for _, shape, dtype in self._outputs))
-            self._packed = struct.pack(f"{len(sizes)}q", *sizes)
-        except (MemoryError, struct.error) as error:
+        except MemoryError as error:
             largest = max(plan.kernels, key=lambda kernel: sizes[kernel.flops], default=None)
             place = f" at node {largest.nodes[0]!r}" if largest else ""
             raise NodeError(f"the model cannot run{place}: {error}") from None
@@ -123,23 +137,24 @@ class Bound:
         outputs = {}
         for name, shape, dtype in self._outputs:
             outputs[name] = np.empty(shape, dtype)
-        if not linked.replay:
-            return outputs
         try:
             workspace = idle.pop()
         except IndexError:
             workspace = Workspace(need)
         if workspace.size < need:
             workspace = Workspace(need + need // 8)
-        fault = linked.replay(linked.pack(linked.address, threads, workspace.address, times,
-                                          *map(id, map(values.__getitem__, linked.reads)), *map(id, outputs.values())),
-                              self._packed)
+        request = linked.request(threads, workspace.address, times, *map(id, map(values.__getitem__, linked.reads)),
+                                 *map(id, outputs.values()))
+        if failure := linked.runtime.run_on_arrays(request, self._packed):
+            raise self._error(failure, ctypes.c_int64.from_address(workspace.address).value)
         if workspace.size <= _MODEST or self._worth_keeping(workspace):
             idle.append(workspace)
         linked.last_need = need
-        if fault:
-            raise NodeError(self.plan.kernels[(fault >> 32) - 1].faults[fault & 0xFFFFFFFF])
         return outputs
+
+    def _error(self, failure: int, value: int) -> NodeError:
+        fault = self.plan.kernels[(failure >> 32) - 1].faults[failure & 0xFFFFFFFF]
+        return NodeError(f"{fault.node} failed: {fault.message.format(value, *(self.sizes[at] for at in fault.sizes))}")
 
     def _worth_keeping(self, workspace: Workspace) -> bool:
         """Not after one outsized call, nor once it has long been much larger than calls need."""

@@ -4,17 +4,23 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from ...core.dtypes import BOOL, FLOAT32, HALVES
+from ...core.dtypes import FLOAT32
 from ..trace.emitter import Emitter
-from ..trace.steps import AT_LEAST, AT_MOST, RESULT, Call, Expr, Map, Output, Step, Strided, row_stride
+from ..trace.expr import RESULT, Expr
+from ..trace.steps import KernelCall, Map, Output, Step
 from ..trace.symbols import all_same, same
 from ..trace.views import POSITIONS, Buffer, View, translate
+from ..units import Unit
 
-MAX_PARTS = 64  # in one generated expression, which keeps compiling quick
+MAX_PARTS = 96  # in one generated expression, which keeps compiling quick
 MAX_KEYS = 65536  # in fused attention, where a few rows of scores must fit a thread's scratch
+# The primitives whose result a little more precision in an operand changes only a little.
+_SMOOTH = frozenset("""Add Sub Mul Div MulAdd Neg Abs Sqrt Pow Max Min AtLeast AtMost Relu Exp Expm1 Log Log1p Tanh Erf
+    Sigmoid Softplus Gelu Reciprocal Sin Cos""".split())
 
 
 class _Flow:
@@ -47,23 +53,28 @@ class _Flow:
 
 
 def schedule(t: Emitter, results: Sequence[View]) -> list[Step]:
-    steps, fusions = _needed(t.steps, results), t.fusions
+    results = [*results, *t.required]
+    steps = _needed(t.steps, results)
     flow = _Flow(steps, results)
     for step in reversed(steps):
         while isinstance(step, Map) and step not in flow.gone and _inline_one(step, flow):
-            fusions["elementwise"] += 1
+            t.fusions["elementwise"] += 1
     order = {step: index for index, step in enumerate(steps)}
     for step in steps:
         if isinstance(step, Map) and step not in flow.gone and (call := _become_epilogue(step, flow, order)):
             order[call] = order[step]  # the map's other operands may have come after the call
-            fusions["epilogue"] += 1
+            t.fusions["epilogue"] += 1
     for step in steps:
-        if isinstance(step, Call) and _become_attention(step, flow, t):
-            fusions["attention"] += 1
+        if isinstance(step, KernelCall) and _become_attention(step, flow, t):
+            t.fusions["attention"] += 1
     steps = sorted((step for step in steps if step not in flow.gone), key=order.__getitem__)
     for step in steps:
-        if isinstance(step, Call) and step.output and step.output.fused:
-            _peel(step.output)
+        if isinstance(step, Map):
+            step.expr = _without_inner_rounding(step.expr)
+        elif step.output:
+            step.output.epilogue = _without_inner_rounding(step.output.epilogue)
+            while step.output.fused and _peel_one(step.output):
+                pass
     return steps
 
 
@@ -86,17 +97,17 @@ def _only_read(expr: Expr, buffer: Buffer) -> View | None:
 
 
 def _translated(expr: Expr, source: View, target: View) -> Expr | None:
-    def change(part: Expr) -> Expr | None:
-        if not part.view:
-            return part
-        return replace(part, view=view) if (view := translate(part.view, source, target)) else None
-    return expr if source.same_as(target) else expr.rewrite(change)
+    """`expr`, whose views have the shape of `source`, with that of `target`: see `translate`."""
+    if source.same_as(target):
+        return expr
+    views = {view: translate(view, source, target) for view in expr.views()}
+    if not all(views.values()):
+        return None
+    return expr.substitute(lambda part: replace(part, view=views[part.view]) if part.view else None)
 
 
-def _substitute(expr: Expr, buffer: Buffer, value: Expr) -> Expr:
-    result = expr.rewrite(lambda part: value if part.view and part.view.buffer is buffer else part)
-    assert result
-    return result
+def _with_value(expr: Expr, buffer: Buffer, value: Expr) -> Expr:
+    return expr.substitute(lambda part: value if part.view and part.view.buffer is buffer else None)
 
 
 def _inline_one(step: Map, flow: _Flow) -> bool:
@@ -105,23 +116,24 @@ def _inline_one(step: Map, flow: _Flow) -> bool:
         writer = flow.private_writer(buffer, step)
         if not isinstance(writer, Map) or not writer.out.whole or not (read := _only_read(step.expr, buffer)):
             continue
-        transposes = any(not read.unit(axis) for axis in step.out.axes if step.out.unit(axis))
+        transposes = any(not read.adjacent(axis) for axis in step.out.axes if step.out.adjacent(axis))
         if transposes and len(writer.expr.parts()) > 3:  # strided reads would undo its vector code
             continue
-        if len(step.expr.parts()) + len(writer.expr.parts()) <= MAX_PARTS and (
-                value := _translated(writer.expr, writer.out, read)):
-            step.expr, step.nodes = _substitute(step.expr, buffer, value), writer.nodes + step.nodes
+        if len(step.expr.parts()) + len(writer.expr.parts()) > MAX_PARTS:
+            continue
+        if value := _translated(writer.expr, writer.out, read):
+            step.expr, step.nodes = _with_value(step.expr, buffer, value), writer.nodes + step.nodes
             flow.merge(writer, step)
             return True
     return False
 
 
-def _become_epilogue(step: Map, flow: _Flow, order: dict[Step, int]) -> Call | None:
+def _become_epilogue(step: Map, flow: _Flow, order: dict[Step, int]) -> KernelCall | None:
     """Has the kernel that makes an operand of `step` do its work, and write to its buffer."""
-    if any(part.check for part in step.expr.parts()):
+    if any(part.op == "check" for part in step.expr.parts()):
         return None
     writers = {buffer: writer for buffer in dict.fromkeys(view.buffer for view in step.reads)
-               if isinstance(writer := flow.private_writer(buffer, step), Call)}
+               if isinstance(writer := flow.private_writer(buffer, step), KernelCall)}
     for buffer, call in sorted(writers.items(), key=lambda pair: -order[pair[1]]):
         out = call.output
         if not out or out.view.buffer is not buffer or not out.view.whole:
@@ -133,33 +145,50 @@ def _become_epilogue(step: Map, flow: _Flow, order: dict[Step, int]) -> Call | N
         if not (read := _only_read(step.expr, buffer)) or len(out.epilogue.parts()) > MAX_PARTS:
             continue
         view, expr = translate(step.out, read, out.view), _translated(step.expr, read, out.view)
-        if view and expr and (view.unit(-1) if out.strided or out.staged else row_stride(view) is not None):
-            out.view, out.epilogue = view, _substitute(_unrounded(expr), buffer, out.epilogue)
+        if view and expr and (view.adjacent(-1) if out.batched or out.staged else view.row_stride is not None):
+            out.view, out.epilogue = view, _with_value(expr, buffer, out.epilogue)
             call.nodes = call.nodes + step.nodes
             flow.merge(step, call)
             return call
     return None
 
 
-def _unrounded(expr: Expr) -> Expr:
-    """A kernel's sums are float32, and stay so through its epilogue, unless the model casts them."""
-    def change(part: Expr) -> Expr:
-        return replace(part, dtype=FLOAT32) if part.dtype in HALVES and all(
-            arg.dtype in (FLOAT32, BOOL) for arg in part.args) and not part.code.startswith("(float)") else part
-    return expr.rewrite(change) or expr
+def _users(expr: Expr) -> dict[Expr, list[Expr]]:
+    users = defaultdict(list)
+    for part in expr.parts():
+        for arg in dict.fromkeys(part.args):
+            users[arg].append(part)
+    return users
 
 
-def _become_attention(second: Call, flow: _Flow, t: Emitter) -> bool:
+def _without_inner_rounding(expr: Expr, rounded_later: bool = False) -> Expr:
+    """Keeps float32 along a chain of arithmetic that ends in a rounding. A value that is read twice, compared,
+    selected or stored is always rounded, so every reader sees the same number."""
+    users = _users(expr)
+    in_chain = {expr} if rounded_later else set()
+    for part in reversed(expr.parts()):
+        if users[part] and all(user.op == "round" or user.op in _SMOOTH and user in in_chain for user in users[part]):
+            in_chain.add(part)
+    spared = {part for part in in_chain if part.op == "round" and len(users[part]) < 2}
+    return expr.substitute(lambda part: part.args[0] if part in spared else None) if spared else expr
+
+
+def _is_call(step: Step | None, kernel: str) -> bool:
+    return isinstance(step, KernelCall) and step.unit.kernel == kernel
+
+
+def _become_attention(second: KernelCall, flow: _Flow, t: Emitter) -> bool:
     """Merges product, softmax and product, so that the scores stay in cache a few rows at a time."""
-    if second.name != "batched_matmul":
+    if not _is_call(second, "batched_matmul"):
         return False
-    weights = second.args["a"].view
-    softmax = flow.private_writer(weights.buffer, second)
-    if not isinstance(softmax, Call) or softmax.name != "softmax" or softmax.args["log"] or not softmax.output:
+    operand: Any = second.args["a"]
+    weights = operand["data"]
+    softmax: Any = flow.private_writer(weights.buffer, second)
+    if not _is_call(softmax, "softmax") or softmax.args["log"]:
         return False
     scores = softmax.args["x"]
-    first = flow.private_writer(scores.buffer, softmax)
-    if not isinstance(first, Call) or first.name != "batched_matmul" or not first.output:
+    first: Any = flow.private_writer(scores.buffer, softmax)
+    if not _is_call(first, "batched_matmul"):
         return False
     views = [first.output.view, scores, softmax.output.view, weights]
     if not all(view.whole and view.contiguous and same(view.shape[-1], scores.shape[-1]) for view in views):
@@ -171,50 +200,51 @@ def _become_attention(second: Call, flow: _Flow, t: Emitter) -> bool:
         return False
     flow.merge(first, second)
     flow.merge(softmax, second)
-    zeroes_nan = _zeroes_nan(after, t)
-    unstored = replace(weights, buffer=POSITIONS)
-    first.args["out"] = Output(unstored, strided=True, epilogue=first.output.epilogue)
-    second.args = {"first": list(first.args.values()), **second.args, "a": Strided(unstored),
-                   "after": Output(unstored, epilogue=RESULT if zeroes_nan else after), "nan_is_zero": zeroes_nan}
-    second.name, second.flops = "attention", first.flops + second.flops
+    zeroes_nan, unstored = _zeroes_nan(after, t), replace(weights, buffer=POSITIONS)
+    before, after = (_without_inner_rounding(expr, rounded_later=True) for expr in (first.output.epilogue, after))
+    second.args = {
+        "first": first.args | {"out": Output(unstored, batched=True, epilogue=before)},
+        "second": second.args | {"a": operand | {"data": unstored}},
+        "after": Output(unstored, epilogue=RESULT if zeroes_nan else after), "nan_is_zero": zeroes_nan}
+    second.unit, second.flops = Unit("attention", "attention"), first.flops + second.flops
     second.nodes, second.results = first.nodes + softmax.nodes + second.nodes, first.results + second.results
     return True
 
 
 def _zeroes_nan(expr: Expr, t: Emitter) -> bool:
     """Whether it is where(isnan(x), 0, x), which exporters put after a softmax for rows that are all masked."""
-    if expr.code != "{0} ? {1} : {2}":
+    expr = expr.substitute(lambda part: part.args[0] if part.op == "round" else None)
+    if expr.op != "Where":
         return False
     test, zero, otherwise = expr.args
     key = zero.view.buffer.constant if zero.view and same(zero.view.buffer.size, 1) else None
-    return (test.code, test.args, otherwise) == ("{0} != {0}", (RESULT,), RESULT) and key is not None \
-        and not np.any(t.peek(t.constant(key)))
+    if (test.op, test.args, otherwise) != ("IsNaN", (RESULT,), RESULT) or not key:
+        return False
+    return not np.any(t.peek(t.constant(key)))
 
 
-def _peel(out: Output) -> None:
-    """Moves the first steps of the epilogue to where the kernel does them in registers."""
-    while not out.high:
-        users = [part for part in out.epilogue.parts() if RESULT in part.args]
-        if len(users) != 1 or users[0].args.count(RESULT) != 1:
-            return
-        user = users[0]
-        other = next((arg for arg in user.args if arg is not RESULT), None)
-        view = other.view if other and not other.args and other.view and other.view.buffer.dtype == FLOAT32 else None
-        is_bound = view and user.args[0] is RESULT and all(same(view.strides[axis], 0) for axis in view.axes)
-        if user.dtype != FLOAT32:
-            return
-        if user.code == AT_MOST and is_bound:
-            out.high = view
-        elif out.relu or out.low:
-            return
-        elif user.code == AT_LEAST and is_bound:
-            out.low = view
-        elif user.code == "relu({0})":
-            out.relu = True
-        elif user.code != "{0} + {1}" or not view or out.residual or (stride := row_stride(view)) is None:
-            return
-        elif same(stride, 0) and not out.bias:
-            out.bias = view
-        else:
-            out.residual = view
-        out.epilogue = out.epilogue.rewrite(lambda part, user=user: RESULT if part is user else part) or RESULT  # type: ignore[misc]
+def _peel_one(out: Output) -> bool:
+    """Moves the epilogue's first step to where the kernel does it in registers, if it is the next in their order."""
+    users = _users(out.epilogue)[RESULT]
+    if out.high or len(users) != 1 or users[0].args.count(RESULT) != 1:
+        return False
+    user = users[0]
+    other = next((arg for arg in user.args if arg is not RESULT), RESULT)
+    view = other.view if other.view and not other.args and other.view.buffer.dtype == FLOAT32 else None
+    is_bound = view and user.args[0] is RESULT and all(same(view.strides[axis], 0) for axis in view.axes)
+    if user.op == "AtMost" and is_bound:
+        out.high = view
+    elif out.relu or out.low:
+        return False
+    elif user.op == "AtLeast" and is_bound:
+        out.low = view
+    elif user.op == "Relu":
+        out.relu = True
+    elif user.op != "Add" or not view or out.residual or view.row_stride is None:
+        return False
+    elif same(view.row_stride, 0) and not out.bias:
+        out.bias = view
+    else:
+        out.residual = view
+    out.epilogue = out.epilogue.substitute(lambda part: RESULT if part is user else None)
+    return True

@@ -48,5 +48,5 @@ def available() -> list[Target]:
     return [target for target in family if all(map(features.get, target.needs))] + [PORTABLE]
 
 
-def host() -> Target:
+def best() -> Target:
     return available()[0]

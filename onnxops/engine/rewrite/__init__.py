@@ -19,7 +19,7 @@ RULES = (*normalize.RULES, *softmax.RULES, *gelu.RULES, *convolution.RULES, *qua
 class Fused:
     graph: Graph
     fusions: Counter[str]
-    baked: frozenset[str]  # the keys of the constants whose values the rewrites relied on
+    assumed: frozenset[str]  # the keys of the constants whose values the rewrites relied on
 
 
 def fuse(graph: Graph, constants: Constants, operators: Operators) -> Fused:
@@ -28,4 +28,4 @@ def fuse(graph: Graph, constants: Constants, operators: Operators) -> Fused:
         return Fused(graph, Counter(), frozenset())
     facts = Facts(graph, constants, operators)
     graph, fusions = rewrite(drop_dead(simplify(graph, facts)), RULES, facts)
-    return Fused(drop_dead(graph) if fusions else graph, fusions, frozenset(facts.baked))
+    return Fused(drop_dead(graph) if fusions else graph, fusions, frozenset(facts.assumed))

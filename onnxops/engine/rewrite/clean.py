@@ -68,7 +68,7 @@ def _copies_input(node: Node, facts: Facts) -> bool:
     if node.op == "Dropout" and any(node.inputs[2:]):
         if (training := facts.array(node.inputs[2])) is None or training.any():
             return False
-        facts.baked.add(facts.keys[node.inputs[2]])
+        facts.assumed.add(facts.keys[node.inputs[2]])
     return node.op == "Identity" or node.version >= 7 or bool(node.attrs.get("is_test"))
 
 

@@ -10,9 +10,9 @@ from functools import partial
 import numpy as np
 
 from ...core.graph import Node
-from .pattern import Call, Either, Match, Rule
+from .pattern import Applied, Either, Match, Rule
 
-_CONV = Either(Call("Conv", "x", "weight", name="conv"), Call("ConvTranspose", "x", "weight", name="conv"))
+_CONV = Either(Applied("Conv", "x", "weight", name="conv"), Applied("ConvTranspose", "x", "weight", name="conv"))
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def _scaled_weight(match: Match, layer: _Layer, scale: str) -> str:
     return match.emit("Reshape", scaled, list(layer.shape))
 
 
-def _fold_batch_norm(match: Match) -> str | None:
+def _merge_batch_norm(match: Match) -> str | None:
     operands, attrs = ("scale", "shift", "mean", "variance"), match.root.attrs
     training = attrs.get("training_mode", 0) if match.root.version >= 7 else not attrs.get("is_test", 0)
     layer = _layer(match, *operands)
@@ -67,7 +67,7 @@ def _fold_batch_norm(match: Match) -> str | None:
     return match.emit(layer.node.op, match["x"], _scaled_weight(match, layer, scale), bias, **layer.node.attrs)
 
 
-def _fold_arithmetic(op: str, match: Match) -> str | None:
+def _merge_arithmetic(op: str, match: Match) -> str | None:
     layer, shape = _layer(match, "operand"), match.shape(match["operand"])
     if not layer or shape is None or len(shape) > len(layer.shape):
         return None
@@ -100,9 +100,9 @@ def _merge_pad(match: Match) -> str | None:
 
 
 RULES = (
-    Rule("conv + batch norm", Call("BatchNormalization", _CONV, "scale", "shift", "mean", "variance"),
-         _fold_batch_norm),
-    Rule("conv + scale", Call("Mul", _CONV, "operand"), partial(_fold_arithmetic, "Mul")),
-    Rule("conv + bias", Call("Add", _CONV, "operand"), partial(_fold_arithmetic, "Add")),
-    Rule("pad + conv", Call("Conv", Call("Pad", "x", name="pad")), _merge_pad),
+    Rule("conv + batch norm", Applied("BatchNormalization", _CONV, "scale", "shift", "mean", "variance"),
+         _merge_batch_norm),
+    Rule("conv + scale", Applied("Mul", _CONV, "operand"), partial(_merge_arithmetic, "Mul")),
+    Rule("conv + bias", Applied("Add", _CONV, "operand"), partial(_merge_arithmetic, "Add")),
+    Rule("pad + conv", Applied("Conv", Applied("Pad", "x", name="pad")), _merge_pad),
 )

@@ -25,7 +25,7 @@ class Facts:
 
     def __init__(self, graph: Graph, constants: Constants, operators: Operators) -> None:
         self.constants, self.operators = constants, operators
-        self.baked: set[str] = set()
+        self.assumed: set[str] = set()
         fed = {info.name for info in graph.inputs}
         weights = [name for name in graph.captured if name in constants.weights and name not in fed]
         self.keys = {name: weight_key(name) for name in weights}  # of the values that depend on no input

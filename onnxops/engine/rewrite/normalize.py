@@ -2,29 +2,29 @@
 from __future__ import annotations
 
 from ...core import dtypes
-from .pattern import Call, Either, Match, Pattern, Rule
+from .pattern import Applied, Either, Match, Pattern, Rule
 
 
 def _centered(mean: str) -> Pattern:
-    return Call("Sub", "x", Call("ReduceMean", "x", name=mean))
+    return Applied("Sub", "x", Applied("ReduceMean", "x", name=mean))
 
 
 def _padded_variance(deviation: Pattern) -> Pattern:
-    square = Either(Call("Pow", deviation, 2), Call("Mul", deviation, deviation))
-    return Call("Add", Call("ReduceMean", square, name="variance"), "epsilon")
+    square = Either(Applied("Pow", deviation, 2), Applied("Mul", deviation, deviation))
+    return Applied("Add", Applied("ReduceMean", square, name="variance"), "epsilon")
 
 
 def _root(of: Pattern) -> Pattern:
-    return Either(Call("Sqrt", of), Call("Pow", of, 0.5))
+    return Either(Applied("Sqrt", of), Applied("Pow", of, 0.5))
 
 
 def _inverse_root(of: Pattern) -> Pattern:
-    return Either(Call("Reciprocal", _root(of)), Call("Div", 1, _root(of)), Call("Pow", of, -0.5))
+    return Either(Applied("Reciprocal", _root(of)), Applied("Div", 1, _root(of)), Applied("Pow", of, -0.5))
 
 
 def _quotient(numerator: Pattern, deviation: Pattern) -> Pattern:
     variance = _padded_variance(deviation)
-    return Either(Call("Div", numerator, _root(variance)), Call("Mul", _inverse_root(variance), numerator))
+    return Either(Applied("Div", numerator, _root(variance)), Applied("Mul", _inverse_root(variance), numerator))
 
 
 def _normalize(match: Match) -> str | None:
@@ -49,8 +49,8 @@ def _normalize_scale_shift(match: Match) -> str | None:
 
 
 # TensorFlow writes x * factor + (bias - mean * factor).
-_FACTOR = Call("Mul", _inverse_root(_padded_variance(_centered("mean"))), "scale", name="factor")
-_DISTRIBUTED = Call("Add", Call("Sub", "bias", Call("Mul", _FACTOR, "mean")), Call("Mul", "x", "factor"))
+_FACTOR = Applied("Mul", _inverse_root(_padded_variance(_centered("mean"))), "scale", name="factor")
+_DISTRIBUTED = Applied("Add", Applied("Sub", "bias", Applied("Mul", _FACTOR, "mean")), Applied("Mul", "x", "factor"))
 
 RULES = (
     Rule("layer norm", _quotient(_centered("mean"), _centered("other mean")), _normalize),

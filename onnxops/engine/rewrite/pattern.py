@@ -1,7 +1,7 @@
 """Finds patterns in a graph, and puts other nodes in their place.
 
 A pattern describes a value. A string matches any value and gives it that name, so a repeated string means the same
-value. A number matches a constant with that one element. `Call` matches a node's first output.
+value. A number matches a constant with that one element. `Applied` matches a node's first output.
 
 A rule only computes its root's output anew. The nodes that it matched stay for as long as anything else reads them.
 """
@@ -26,7 +26,7 @@ OPSET = 21  # of the nodes that rules emit
 _COMMUTATIVE = ("Add", "Mul")
 
 
-class Call:
+class Applied:
     """A standard op whose first inputs match `inputs`. The rule must look at its other inputs and its attributes."""
 
     def __init__(self, op: str, *inputs: Pattern, name: str = "") -> None:
@@ -39,7 +39,7 @@ class Either:
         self.options = options
 
 
-Pattern = Call | Either | str | int | float
+Pattern = Applied | Either | str | int | float
 
 
 def product(*factors: Pattern) -> Pattern:
@@ -48,7 +48,7 @@ def product(*factors: Pattern) -> Pattern:
         return factors[0]
     first, *rest = factors
     sides = [side for side in itertools.product((True, False), repeat=len(rest)) if not all(side)]
-    return Either(*(Call("Mul", product(first, *(factor for factor, left in zip(rest, side) if left)),
+    return Either(*(Applied("Mul", product(first, *(factor for factor, left in zip(rest, side) if left)),
                          product(*(factor for factor, left in zip(rest, side) if not left))) for side in sides))
 
 
@@ -81,7 +81,7 @@ class Match:
         self._scope, self._facts, self._found = scope, scope.facts, found
         self.root = found.nodes[0]
         self.emitted: list[Node] = []
-        self.baked: set[str] = set()
+        self.assumed: set[str] = set()
         # Constants of shape [1, 1] raise the rank of a result, so a rule must keep this one.
         self.number_rank = max((np.asarray(self.value(name)).ndim for name in found.numbers), default=0)
 
@@ -104,14 +104,14 @@ class Match:
         """A constant's shape. None for any other value."""
         if (array := self._facts.array(name)) is None:
             return None
-        self.baked |= self._facts.shaped_by.get(name, frozenset())
+        self.assumed |= self._facts.shaped_by.get(name, frozenset())
         return array.shape
 
     def value(self, name: str) -> np.ndarray | None:
         """A small constant's elements. If the rule succeeds, updating them means compiling again."""
         if (array := self._facts.array(name)) is None or array.size > SMALL:
             return None
-        self.baked.add(self._facts.keys[name])
+        self.assumed.add(self._facts.keys[name])
         return array
 
     def moderate(self, *names: str) -> bool:
@@ -120,7 +120,7 @@ class Match:
             return False
         test = Node("Moderate", names, ("moderate",), domain="onnxops")
         key, = self._facts.constants.define(test, [self._facts.keys[name] for name in names])
-        self.baked.add(key)
+        self.assumed.add(key)
         return bool(self._facts.constants[key])
 
     def argument(self, node: Node, position: int, attribute: str, default: Any = None) -> np.ndarray | None:
@@ -195,7 +195,7 @@ def _apply(rule: Rule, root: Node, scope: Scope) -> list[Node]:
                 scope.producers[node.outputs[0]] = node
                 scope.readers.update(node.inputs)
                 scope.facts.learn(node)
-            scope.facts.baked |= match.baked
+            scope.facts.assumed |= match.assumed
             return nodes
     return []
 
@@ -203,13 +203,13 @@ def _apply(rule: Rule, root: Node, scope: Scope) -> list[Node]:
 def _roots(pattern: Pattern) -> set[str]:
     if isinstance(pattern, Either):
         return set().union(*map(_roots, pattern.options))
-    assert isinstance(pattern, Call)
+    assert isinstance(pattern, Applied)
     return {pattern.op}
 
 
 def _search(pattern: Pattern, name: str, found: Found, scope: Scope) -> Iterator[Found]:
     """Every way to extend `found` so that the value `name` matches `pattern`."""
-    if isinstance(pattern, Call):
+    if isinstance(pattern, Applied):
         node = scope.producers.get(name)
         if node and node.op == pattern.op and scope.facts.is_standard(node):
             found = Found(found.names, (*found.nodes, node), found.numbers)

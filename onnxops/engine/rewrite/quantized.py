@@ -10,14 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...core import dtypes
-from .pattern import Call, Either, Match, Rule
+from .pattern import Applied, Either, Match, Rule
 
 MAX_DEPTH = 2**31 // 255**2  # a longer sum of products might not fit an int32
 MAX_BLOCKED_DEPTH = 12288  # the kernel of MatMulNBits takes this much on every CPU
 _BLOCK_SIZE = 128  # where the model has one scale for a whole column
 _CODE_BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}
-_X = Call("DequantizeLinear", name="x")
-_WEIGHT = Call("DequantizeLinear", "stored", name="weight")
+_X = Applied("DequantizeLinear", name="x")
+_WEIGHT = Applied("DequantizeLinear", "stored", name="weight")
 
 
 @dataclass(frozen=True)
@@ -126,9 +126,9 @@ def _gather_first(match: Match) -> str | None:
 
 
 RULES = (
-    Rule("integer conv", Call("Conv", _X, _WEIGHT), _integer_conv),
-    Rule("integer product", Either(Call("MatMul", _X, _WEIGHT), Call("Gemm", _X, _WEIGHT)), _integer_product),
-    Rule("blocked product", Call("MatMul", "input", _WEIGHT), _blocked_product),
-    Rule("integer max pool", Call("MaxPool", _X), _integer_max_pool),
-    Rule("gather before dequantize", Call("Gather", _X, "indices"), _gather_first),
+    Rule("integer conv", Applied("Conv", _X, _WEIGHT), _integer_conv),
+    Rule("integer product", Either(Applied("MatMul", _X, _WEIGHT), Applied("Gemm", _X, _WEIGHT)), _integer_product),
+    Rule("blocked product", Applied("MatMul", "input", _WEIGHT), _blocked_product),
+    Rule("integer max pool", Applied("MaxPool", _X), _integer_max_pool),
+    Rule("gather before dequantize", Applied("Gather", _X, "indices"), _gather_first),
 )

@@ -3,11 +3,11 @@ from __future__ import annotations
 
 from functools import partial
 
-from .pattern import Call, Match, Rule
+from .pattern import Applied, Match, Rule
 
-_SHIFTED = Call("Sub", "x", Call("ReduceMax", "x", name="peak"))
-_WEIGHTS = Call("Exp", _SHIFTED)
-_SUM = Call("ReduceSum", _WEIGHTS, name="sum")
+_SHIFTED = Applied("Sub", "x", Applied("ReduceMax", "x", name="peak"))
+_WEIGHTS = Applied("Exp", _SHIFTED)
+_SUM = Applied("ReduceSum", _WEIGHTS, name="sum")
 
 
 def _one_op(op: str, match: Match) -> str | None:
@@ -15,5 +15,5 @@ def _one_op(op: str, match: Match) -> str | None:
     return match.emit(op, match["x"], axis=axes[0]) if len(axes) == 1 and match.reduced_axes("sum") == axes else None
 
 
-RULES = (Rule("softmax", Call("Div", _WEIGHTS, _SUM), partial(_one_op, "Softmax")),
-         Rule("softmax", Call("Sub", _SHIFTED, Call("Log", _SUM)), partial(_one_op, "LogSoftmax")))
+RULES = (Rule("softmax", Applied("Div", _WEIGHTS, _SUM), partial(_one_op, "Softmax")),
+         Rule("softmax", Applied("Sub", _SHIFTED, Applied("Log", _SUM)), partial(_one_op, "LogSoftmax")))

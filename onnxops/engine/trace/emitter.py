@@ -4,34 +4,20 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from ...core.dtypes import FLOAT32, HALVES, INT64
-from ...core.graph import Node, Value
+from ...core.dtypes import CODES, FLOAT32, HALVES, INT64
+from ...core.graph import NEWEST, Node, Value
 from ...ops.shape import broadcast_shapes
 from ..constants import Constants
-from ..cpu.native import Unit
-from ..cpu.target import Target
-from .steps import Call, Expr, Map, Step, load
+from ..units import Unit
+from .expr import RESULT, Check, Expr, load, size
+from .integers import Ints
+from .steps import Field, KernelCall, Map, Output, Step, fields
 from .symbols import Dim, Sym, Symbols, all_same, hint, product, same
 from .views import POSITIONS, Buffer, View, inverse, row_major
-
-
-@dataclass(frozen=True, eq=False)
-class Ints:
-    """A few integers or bools, such as a shape, that are computed from the plan's variables and not by a kernel."""
-    array: np.ndarray  # of ints and Syms
-    dtype: np.dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.array.shape
-
-    @property
-    def ndim(self) -> int:
-        return self.array.ndim
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,14 +28,15 @@ class Opaque:
 
 
 class Emitter:
-    def __init__(self, constants: Constants, target: Target, precision: str | None) -> None:
-        self.constants, self.target, self.precision = constants, target, precision
+    def __init__(self, constants: Constants) -> None:
+        self.constants = constants
         self.symbols = Symbols()
         self.steps: list[Step] = []
+        self.required: list[View] = []  # to be computed for their checks, even if nothing reads them
         self.fusions: Counter[str] = Counter()
-        self.baked: set[str] = set()
-        self.node = Node("", (), ())  # the model's node that is being lowered
-        self._natural: dict[Buffer, View] = {}
+        self.assumed: set[str] = set()  # the keys of the constants whose values the trace relies on
+        self.node = Node("", (), ())  # the model's node that is being traced
+        self._whole: dict[Buffer, View] = {}
         self._constant_views: dict[str, View | Opaque] = {}
 
     def new(self, shape: Sequence[Dim], dtype: np.dtype = FLOAT32, order: Sequence[int] | None = None,
@@ -58,83 +45,108 @@ class Emitter:
         order = range(len(shape)) if order is None else order
         laid = tuple(shape[axis] for axis in order)
         buffer = Buffer(stored or (FLOAT32 if dtype in HALVES else dtype), product(shape))
-        return View(buffer, dtype, laid, row_major(laid), 0, self.copy).permute(inverse(order))
+        return View(buffer, dtype, laid, row_major(laid), 0, self).permute(inverse(order))
 
     def outside(self, shape: Sequence[Dim], dtype: np.dtype, **origin: str) -> View:
         """The view of an `input` or a `constant`."""
         view = self.new(shape, dtype, stored=dtype)
         vars(view.buffer).update(origin)
-        self._natural[view.buffer] = view
+        self._whole[view.buffer] = view
         return view
+
+    def is_as_given(self, value: Value) -> bool:
+        """Whether `value` is an input or a constant just as it is stored."""
+        whole = self._whole.get(value.buffer) if isinstance(value, View) else None
+        return whole is not None and whole.dtype == value.dtype and whole.same_as(value)
 
     def specialise(self, sizes: Sequence[Dim]) -> list[int]:
         """Makes the plan valid for these sizes alone. Ints count too, as an earlier node may have fixed them."""
         self.symbols.pinned += map(hint, sizes)
         return list(map(int, sizes))
 
-    def is_natural(self, value: Value) -> bool:
-        """Whether `value` is an input or a constant just as it is stored."""
-        natural = self._natural.get(value.buffer) if isinstance(value, View) else None
-        return natural is not None and natural.dtype == value.dtype and natural.same_as(value)
-
     def constant(self, key: str) -> Value:
         if key not in self._constant_views:
             value = self.constants[key]
-            is_array = isinstance(value, np.ndarray)
-            self._constant_views[key] = self.outside(value.shape, value.dtype, constant=key) if is_array \
-                else Opaque(constant=key)
+            if isinstance(value, np.ndarray):
+                self._constant_views[key] = self.outside(value.shape, value.dtype, constant=key)
+            else:
+                self._constant_views[key] = Opaque(constant=key)
         return self._constant_views[key]
 
     def key(self, value: Value) -> str | None:
-        """Its key, if it is a constant."""
+        """Its key, if it is a constant. One in half precision keeps its key when it is widened."""
         if isinstance(value, Opaque):
             return value.constant
-        return value.buffer.constant if self.is_natural(value) else None
+        if isinstance(value, View) and value.buffer.constant and self._whole[value.buffer].same_as(value):
+            return value.buffer.constant
+        return None
 
     def peek(self, value: Value) -> np.ndarray | None:
         """A constant's elements. The plan then relies on them, so an update that changes them compiles again."""
         if not isinstance(value, View) or not (key := self.key(value)):
             return None
-        self.baked.add(key)
-        return self.constants[key]  # type: ignore[no-any-return]
+        self.assumed.add(key)
+        return np.asarray(self.constants[key], value.dtype)
 
-    def literal(self, values: Any, dtype: np.dtype | None = None) -> Any:
-        """A constant; or Ints, if there are Syms among `values`."""
-        array = np.asarray(values, object) if not isinstance(values, np.ndarray | np.generic) else np.asarray(values)
+    def is_literal(self, value: Value) -> bool:
+        """Whether it is a constant that no update of the weights can change."""
+        return bool((key := self.key(value)) and not self.constants.sources([key]))
+
+    def literal(self, values: ArrayLike | Dim | Sequence[Dim], dtype: DTypeLike | None = None) -> Value:
+        """A constant; or Ints, if there are Syms among `values`. Python's ints are int64 by default."""
+        typed = isinstance(values, np.ndarray | np.generic)
+        array = np.asarray(values, None if typed else object)
+        dtype = np.dtype(dtype or (array.dtype if typed else INT64))
         if array.dtype.hasobject and any(isinstance(item, Sym) for item in array.flat):
-            return Ints(array, dtype or INT64)
-        array = array.astype(dtype or (array.dtype if isinstance(values, np.ndarray | np.generic) else INT64))
-        return self.constant(self.constants.define(Node("Constant", (), ("value",), {"value": array}), [])[0])
+            return Ints(array, dtype, self)
+        node = Node("Constant", (), ("value",), {"value": array.astype(dtype)})
+        return self.constant(self.constants.define(node, [])[0])
 
-    def view(self, value: Value) -> Any:
+    def view(self, value: Value) -> Value:
         """Puts Ints where a kernel can read them."""
+        if isinstance(value, Ints):
+            value = self.literal(value.array, value.dtype)
         if not isinstance(value, Ints):
             return value
         out = self.new(value.shape, value.dtype)
         for index, item in enumerate(value.array.flat):
-            self.map(Expr("{0}", value.dtype, (load(self.positions((), start=item)),)),
-                     replace(out, shape=(), strides=(), offset=index))
+            self.map(size(item).cast(value.dtype), replace(out, shape=(), strides=(), offset=index))
         return out
 
     def positions(self, shape: Sequence[Dim], axis: int | None = None, start: Dim = 0, step: Dim = 1) -> View:
         """int64 values that count along `axis`, or that all are `start`. They take no memory."""
         strides = tuple(step if a == axis else 0 for a in range(len(shape)))
-        return View(POSITIONS, INT64, tuple(shape), strides, start, self.copy)
+        return View(POSITIONS, INT64, tuple(shape), strides, start, self)
 
     def map(self, expr: Expr, out: View | None = None) -> View:
         """Computes `expr`, whose views all have one shape. A new result is laid out like the first full one."""
         if out is None:
-            views = expr.views()
-            model = min(views, key=lambda view: sum(same(view.strides[axis], 0) for axis in view.axes)
-                        + 0.5 * (view.buffer.constant is not None or view.buffer is POSITIONS))
+            model = min(expr.views(), key=_repetition)
             out = self.new(model.shape, expr.dtype, model.memory_order())
         self.steps.append(Map(out, expr, [self.node]))
         return out
 
-    def elementwise(self, code: str, dtype: np.dtype, *operands: View, **more: Any) -> View:
-        """`code` is C for one element, with {0}, {1}... for the operands, which broadcast."""
-        shape = broadcast_shapes(*(operand.shape for operand in operands))
-        return self.map(Expr(code, dtype, tuple(load(operand.expand(shape)) for operand in operands), **more))
+    def loads(self, *operands: Value) -> list[Value]:
+        """An expression for an element of each, once they are broadcast. Numbers stay as they are."""
+        operands = tuple(self.literal(x) if isinstance(x, np.ndarray | np.generic) else self.view(x) for x in operands)
+        shape = broadcast_shapes(*(x.shape for x in operands if isinstance(x, View)))
+        return [load(x.expand(shape)) if isinstance(x, View) else x for x in operands]
+
+    def elementwise(self, op: str, *operands: Value) -> View:
+        return self.map(RESULT.apply(op, *self.loads(*operands)))
+
+    def converted(self, view: View, dtype: np.dtype, optional: bool = False) -> View:
+        """`view` cast to `dtype`. An `optional` rounding may be left out inside a fused chain of arithmetic."""
+        if view.dtype == dtype or view.dtype in HALVES and dtype == FLOAT32:  # every load gives float32 already
+            return replace(view, dtype=dtype)
+        if key := view.buffer.constant:  # all of it is folded, and then seen in the same way
+            node = Node("Cast", ("input",), ("output",), {"to": CODES[dtype]}, version=NEWEST)
+            return replace(view, buffer=self.constant(self.constants.define(node, [key])[0]).buffer, dtype=dtype)
+        return self.map(load(view).rounded(dtype) if optional else load(view).cast(dtype))
+
+    def checked(self, view: View, failed: Value, message: str, sizes: tuple[Dim, ...]) -> View:
+        value, failed = self.loads(view, failed)
+        return self.map(value.checked_for(value, failed, Check(self.node, message, sizes)))
 
     def copy(self, view: View, order: Sequence[int] | None = None, stored: np.dtype | None = None) -> View:
         return self.map(load(view), self.new(view.shape, view.dtype, order, stored))
@@ -149,16 +161,23 @@ class Emitter:
             laid = replace(laid, strides=row_major(laid.shape))
         return laid if order is None else laid.permute(inverse(order))
 
-    def floats(self, view: View, unit: int | None = None) -> View:
-        """`view` stored in float32 with any strides, but for adjacent elements along the axis `unit`."""
-        if view.buffer.dtype == FLOAT32 and (unit is None or view.unit(unit)):
+    def floats(self, view: View, adjacent: int | None = None) -> View:
+        """`view` stored in float32 with any strides, but for a stride of 1 along the axis `adjacent`."""
+        if view.buffer.dtype == FLOAT32 and (adjacent is None or view.adjacent(adjacent)):
             return view
         order = view.memory_order()
-        if unit is not None:
-            order.append(order.pop(order.index(unit % view.ndim)))
+        if adjacent is not None:
+            order.append(order.pop(order.index(adjacent % view.ndim)))
         return self.copy(view, order, FLOAT32)
 
-    def call(self, unit: Unit, name: str, args: dict[str, Any], results: Sequence[View] = (), flops: Dim = 0,
+    def call(self, unit: Unit, args: dict[str, Field], results: Sequence[View] = (), flops: Dim = 0,
              faults: dict[int, str] | None = None) -> None:
-        """Calls a kernel. It writes `results`, and the `Output` under "out" in `args` if there is one."""
-        self.steps.append(Call(unit, name, args, list(results), [self.node], flops, faults or {}))
+        """Calls a kernel. It writes `results`, and the `Output` among `args` if there is one."""
+        output = next((field for field in fields(args) if isinstance(field, Output)), None)
+        self.steps.append(KernelCall(unit, args, output, list(results), [self.node], flops, faults or {}))
+
+
+def _repetition(view: View) -> float:
+    """Lowest for a view that is a good model for a result's layout: one that is computed, and not broadcast."""
+    made_up = view.buffer.constant is not None or view.buffer is POSITIONS
+    return sum(same(view.strides[axis], 0) for axis in view.axes) + 0.5 * made_up

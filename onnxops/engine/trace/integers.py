@@ -1,86 +1,89 @@
-"""Shape arithmetic on symbolic integers. It launches no kernel: a plan's `bind` computes the results."""
+"""Shape arithmetic on symbolic integers. It launches no kernel: a plan computes the results among its sizes."""
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...core import dtypes
-from ...core.graph import Node, Value
-from ...core.registry import SMALL, Op
-from ...ops.shape import VIEWS
-from .emitter import Ints
-from .symbols import Dim, Sym, hint, largest, smallest
+from ...core.dtypes import BOOL
+from ...core.graph import Value
+from ...core.registry import SMALL
+from ...ops.lib.primitives import Traced
+from .symbols import Dim, Sym, fits, largest, smallest
 
 if TYPE_CHECKING:
-    from .tracer import Tracer
+    from .emitter import Emitter
 
 
-def _truncate(a: Dim, b: Dim) -> Dim:
+def _quotient(a: Dim, b: Dim) -> Dim:
     return a // b if (a < 0) == (b < 0) else -(-a // b)
 
 
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": _truncate, "Mod": operator.mod,
-    "Neg": operator.neg, "Abs": abs, "Max": largest, "Min": smallest, "Where": lambda test, a, b: a if test else b,
-    "Not": operator.not_, "And": lambda a, b: bool(a and b), "Or": lambda a, b: bool(a or b)}
-_COMPARISONS = {"Equal": operator.eq, "Less": operator.lt, "Greater": operator.gt, "LessOrEqual": operator.le,
-                "GreaterOrEqual": operator.ge}
-_REDUCTIONS = {"ReduceSum": operator.add, "ReduceProd": operator.mul, "ReduceMax": largest, "ReduceMin": smallest}
+_PREDICATES: dict[str, Callable[..., Dim]] = {
+    "Equal": operator.eq, "Less": operator.lt, "Greater": operator.gt, "LessOrEqual": operator.le,
+    "GreaterOrEqual": operator.ge}
+_ON_BOOLS: dict[str, Callable[..., Dim]] = {
+    "And": operator.and_, "Or": operator.or_, "Xor": operator.xor, "Not": operator.not_}
+_PRIMITIVES: dict[str, Callable[..., Dim]] = {
+    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Quotient": _quotient, "Modulo": operator.mod,
+    "Neg": operator.neg, "Abs": abs, "Max": largest, "Min": smallest, "AtLeast": largest, "AtMost": smallest,
+    "Where": lambda test, a, b: a if test else b, **_PREDICATES}
 
 
-def compute(t: Tracer, node: Node, op: Op, args: Sequence[Value]) -> Any:
-    """The node's outputs as Ints or constants, or NotImplemented."""
-    moves = op.main.function in VIEWS or node.op in ("Concat", "Gather")
-    known = moves or node.op == "Cast" or any(node.op in table for table in (_ARITHMETIC, _COMPARISONS, _REDUCTIONS))
-    data = [arg for at, arg in enumerate(args) if arg is not None and not op.main.const(at)]
-    if node.domain or not known or not op.host or not all(_can_know(t, arg) for arg in data):
-        return NotImplemented
-    if node.op == "Gather" and not t.key(args[1]):
-        return NotImplemented
-    if moves:
-        if node.op in ("Expand", "Tile") and not (t.key(args[1]) and np.prod(t.read(args[1])) <= SMALL):
-            return NotImplemented
-        arrays = [arg if arg is None else t.read(arg, symbolic=False) if op.host.const(at) or node.op == "Gather" and at
-                  else t.as_ints(arg) for at, arg in enumerate(args)]
-        values = [convert(a) if a is not None and (convert := op.host.const(at)) else a for at, a in enumerate(arrays)]
-        results = op.host.call(node, values, t.context(node, op.host))
-        return [t.literal(np.asarray(result, object), args[0].dtype) for result in results]
-    result, dtype = _calculate(node, [t.as_ints(arg) for arg in data], data[-1].dtype)
-    if result is None or result.size > SMALL:
-        return NotImplemented
-    items = [item if isinstance(item, Sym) else int(item) for item in result.flat]
-    result = np.array(items, object).reshape(result.shape)
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1))
-    fits = all(low <= item <= high for item in result.flat)  # guarded, as only a kernel wraps around
-    return [t.literal(result, dtype)] if fits else NotImplemented
+@dataclass(frozen=True, eq=False)
+class Ints(Traced):
+    """A few integers or bools, such as a shape. What cannot be done on them symbolically is done by a kernel."""
+    array: np.ndarray  # of ints and Syms
+    dtype: np.dtype
+    emitter: Emitter
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
 
-def _can_know(t: Tracer, value: Value) -> bool:
-    """Inputs and initializers are read only for a shape's sake: otherwise they are data, and may often change."""
-    if isinstance(value, Ints):
-        return True
-    if not t.is_natural(value) or value.dtype.kind not in "iub" or hint(value.size) > SMALL:
-        return False
-    if (key := t.key(value)) and not t.constants.sources([key]):
-        return True
-    makes_a_shape = not t.program.shape_like.isdisjoint(t.node.outputs)
-    return makes_a_shape and (bool(key) or value.ndim < 2 and hint(value.size) <= 16)
+    @property
+    def ndim(self) -> int:
+        return self.array.ndim
 
+    def reshape(self, shape: Sequence[int]) -> Ints:
+        return replace(self, array=self.array.reshape(shape))
 
-def _calculate(node: Node, arrays: list[Any], dtype: np.dtype) -> tuple[np.ndarray | None, np.dtype]:
-    function: Callable[..., Any] | None = _ARITHMETIC.get(node.op) if not any(node.attrs.values()) else None
-    if node.op in _COMPARISONS and not node.attrs:
-        function, dtype = _COMPARISONS[node.op], dtypes.BOOL
-    elif node.op == "Cast" and (dtype := dtypes.BY_CODE.get(node.attrs["to"], dtypes.STRING)).kind in "iub":
-        function = bool if dtype.kind == "b" else lambda item: item
-    elif node.op in _REDUCTIONS and arrays[0].ndim == 1 and arrays[0].size and len(node.inputs) == 1:
-        if node.attrs.get("axes", [0]) in ([0], [-1]) and not node.attrs.get("noop_with_empty_axes"):
-            total = np.array(functools.reduce(_REDUCTIONS[node.op], arrays[0]), object)
-            return total.reshape([1] * node.attrs.get("keepdims", 1)), dtype
-    if not function:
-        return None, dtype
-    return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object), dtype
+    def permute(self, order: Sequence[int]) -> Ints:
+        return replace(self, array=self.array.transpose(order))
+
+    def __getitem__(self, pieces: tuple[slice, ...]) -> Ints:
+        return replace(self, array=self.array[pieces])
+
+    def expand(self, shape: Sequence[int]) -> Value:
+        if any(isinstance(size, Sym) for size in shape) or np.prod(shape, dtype=float) > SMALL:
+            return self.emitter.view(self).expand(shape)
+        return replace(self, array=np.broadcast_to(self.array, shape))
+
+    def apply(self, op: str, *operands: Value) -> Value:
+        dtype = next((x.dtype for x in operands[op == "Where":] if isinstance(x, Traced)), self.dtype)
+        function = _PRIMITIVES.get(op) or (_ON_BOOLS.get(op) if dtype == BOOL else None)
+        if function and all(isinstance(x, Ints | int | Sym) for x in operands):
+            arrays = [x.array if isinstance(x, Ints) else np.array(x, object) for x in operands]
+            if np.broadcast(*arrays).size <= SMALL:
+                items = np.frompyfunc(function, len(arrays), 1)(*arrays)
+                if result := self.holding(items, BOOL if op in _PREDICATES else dtype):
+                    return result
+        return self.emitter.elementwise(op, *operands)
+
+    def cast(self, dtype: np.dtype) -> Value:
+        items = np.frompyfunc(bool, 1, 1)(self.array) if dtype == BOOL else self.array
+        return dtype.kind in "iub" and self.holding(items, dtype) or self.emitter.view(self).cast(dtype)
+
+    def checked(self, failed: Value, message: str, *sizes: Dim) -> Value:
+        if isinstance(failed, Ints) and not any(failed.array.flat):
+            return self
+        return self.emitter.view(self).checked(failed, message, *sizes)
+
+    def holding(self, items: Value, dtype: np.dtype) -> Ints | None:
+        """None if they would wrap around in `dtype`, as only a kernel does that."""
+        array = np.array(np.frompyfunc(lambda item: item if isinstance(item, Sym) else int(item), 1, 1)(items), object)
+        low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1))
+        return Ints(array, dtype, self.emitter) if all(fits(item, low, high) for item in array.flat) else None

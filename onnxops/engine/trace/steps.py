@@ -1,69 +1,15 @@
-"""What a trace is made of: element-wise maps, whose C we generate, and calls of kernels."""
+"""What a trace is made of: element-wise maps, whose C is generated, and calls of kernels."""
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
-import numpy as np
-
-from ...core.dtypes import FLOAT32
 from ...core.graph import Node
-from ..cpu.native import Unit
+from ..units import Unit
+from .expr import RESULT, Expr
+from .symbols import Dim
 from .views import View
-
-
-@dataclass(frozen=True, eq=False)
-class Expr:
-    """One element's value. `code` is C with {0}, {1}... for `args`; with a `view`, it is read from there instead,
-    and an argument moves the read by that many elements."""
-    code: str
-    dtype: np.dtype
-    args: tuple[Expr, ...] = ()
-    view: View | None = None
-    check: Check | None = None
-
-    def parts(self) -> list[Expr]:
-        """Itself and all that it is made from, once each, arguments first."""
-        seen: dict[Expr, None] = {}
-
-        def visit(expr: Expr) -> None:
-            if expr not in seen:
-                for arg in expr.args:
-                    visit(arg)
-                seen[expr] = None
-        visit(self)
-        return list(seen)
-
-    def rewrite(self, change: Callable[[Expr], Expr | None]) -> Expr | None:
-        """Passes each part, rebuilt on its changed arguments, through `change`. None if that refuses one."""
-        done: dict[Expr, Expr] = {}
-        for part in self.parts():
-            args = tuple(done[arg] for arg in part.args)
-            changed = change(part if args == part.args else replace(part, args=args))
-            if changed is None:
-                return None
-            done[part] = changed
-        return done[self]
-
-    def views(self) -> list[View]:
-        return [part.view for part in self.parts() if part.view]
-
-
-@dataclass(frozen=True)
-class Check:
-    """Stops the run with `message` if `failed`, C over the same arguments as its Expr, holds for any element."""
-    failed: str
-    message: str
-    node: Node
-
-
-def load(view: View, shift: Expr | None = None) -> Expr:
-    return Expr("", view.dtype, (shift,) if shift else (), view)
-
-
-AT_LEAST, AT_MOST = "{0} < {1} ? {1} : {0}", "{0} > {1} ? {1} : {0}"  # Clip's codes, which kernels can take over
-RESULT = Expr("block[c]", FLOAT32)  # in an epilogue, the element that the kernel has just computed
 
 
 @dataclass(eq=False)
@@ -84,11 +30,13 @@ class Map:
 
 @dataclass(eq=False)
 class Output:
-    """A float32 result that can absorb the element-wise work after it: C's `Output`. Its last axis is the columns
-    and the others are the rows, which have one stride unless the kernel is `strided`."""
+    """A kernel's float32 result, which can take in the element-wise work after it: kernel.h's `Output`.
+
+    The last axis is the columns. The others are the rows, which have one stride unless the kernel is `batched`.
+    """
     view: View
     fused: bool = False  # the kernel applies `bias`, `residual`, `relu` and the bounds itself, before the epilogue
-    strided: bool = False
+    batched: bool = False
     staged: bool = False  # the kernel leaves each block in scratch, and the epilogue stores it in `view`, in any dtype
     bias: View | None = None
     residual: View | None = None
@@ -102,41 +50,23 @@ class Output:
         return [view for view in (self.bias, self.residual, self.low, self.high) if view] + self.epilogue.views()
 
 
-@dataclass(frozen=True, eq=False)
-class Strided:
-    """As an argument: a view's address, then its strides."""
-    view: View
+# A field of a C struct: an i64, a double, a pointer (a View or None), an `Output`, a struct or an array.
+Field: TypeAlias = "Dim | float | View | None | Output | Mapping[str, Field] | Sequence[Field]"
 
 
 @dataclass(eq=False)
-class Call:
-    """`args` are the fields of the kernel's struct, in order: Dims, floats (as doubles), Views and None (as
-    pointers), `Strided`s, `Output`s, and lists of these."""
+class KernelCall:
     unit: Unit
-    name: str
-    args: dict[str, Any]
-    results: list[View]  # the Views among `args` that it writes
+    args: dict[str, Field]  # the fields of the kernel's struct. Their names, order and kinds are checked by the build.
+    output: Output | None  # the one among `args` that it writes
+    results: list[View]  # and the Views
     nodes: list[Node]
-    flops: Any = 0
+    flops: Dim = 0
     faults: dict[int, str] = field(default_factory=dict)  # what each value of `team->fault` means
-
-    def fields(self) -> Iterator[Any]:
-        pending = list(self.args.values())[::-1]
-        while pending:
-            arg = pending.pop()
-            if isinstance(arg, list | tuple):
-                pending += reversed(arg)
-            else:
-                yield arg
-
-    @property
-    def output(self) -> Output | None:
-        return self.args.get("out") if isinstance(self.args.get("out"), Output) else None
 
     @property
     def reads(self) -> list[View]:
-        views = [view for arg in self.fields() for view in (
-            arg.reads if isinstance(arg, Output) else [arg.view] if isinstance(arg, Strided) else [arg])]
+        views = [view for arg in fields(self.args) for view in (arg.reads if isinstance(arg, Output) else [arg])]
         return [view for view in views if isinstance(view, View) and view not in self.results]
 
     @property
@@ -144,12 +74,13 @@ class Call:
         return self.results + ([self.output.view] if self.output else [])
 
 
-Step = Map | Call
+Step = Map | KernelCall
 
 
-def row_stride(view: View) -> Any:
-    """The one stride between the rows of `view`, whose columns are adjacent; None if it is no such matrix."""
-    rows = replace(view, shape=view.shape[:-1], strides=view.strides[:-1]).runs()
-    if len(rows) > 1 or not view.unit(-1):
-        return None
-    return rows[0][1] if rows else 0
+def fields(value: Field) -> Iterator[Field]:
+    """Those inside structs and arrays too."""
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from fields(item)
+    else:
+        yield value

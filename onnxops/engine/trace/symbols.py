@@ -5,39 +5,59 @@ from that value and records a guard, so a plan is valid for just the calls that 
 """
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from enum import IntEnum
 from typing import Any, TypeAlias
+
+import numpy as np
 
 Terms: TypeAlias = Mapping[tuple[int, ...], int]  # a sorted product of atoms -> its coefficient
 Dim: TypeAlias = "int | Sym"
 _MANY_TERMS = 8
 
 
+class Code(IntEnum):
+    """What a row (code, a, b) of a size program does. `a` and `b` are earlier rows. runtime.c has the same list."""
+    VARIABLE, CONSTANT, ADD, MULTIPLY, DIVIDE, MAXIMUM, HALF_ULP, ZERO, NOT_ZERO, NOT_NEGATIVE, RESULT = range(11)
+
+
+# A guard is about a gap, and is kept as one of three tests of it, scaled and shifted so.
+_TESTS = {"==": (Code.ZERO, 1, 0), "!=": (Code.NOT_ZERO, 1, 0), ">=": (Code.NOT_NEGATIVE, 1, 0),
+          ">": (Code.NOT_NEGATIVE, 1, -1), "<=": (Code.NOT_NEGATIVE, -1, 0), "<": (Code.NOT_NEGATIVE, -1, -1)}
+
+
 class Symbols:
-    """The atoms and guards of one trace, as the lines of a Python function."""
+    """The atoms and guards of one trace. An atom is a variable of the call, or what no polynomial can say."""
 
     def __init__(self) -> None:
         self._hints: list[int] = []
         self._signed: list[bool] = []
-        self._lines: dict[str, None] = {}
-        self._atoms: dict[str, Dim] = {}
+        self._atoms: dict[tuple[Code, Hashable, Dim], Dim] = {}
+        self._guards: dict[tuple[Code, Dim], None] = {}
         self._interned: dict[frozenset[Any], Sym] = {}
         self.pinned: list[int | bytes] = []  # the values that the plan is valid for alone
         self.equal: dict[Sym, tuple[Sym, Dim]] = {}  # the pairs that a guard holds equal, by their difference
 
-    def atom(self, formula: str, hint: int, signed: bool) -> Dim:
-        if formula not in self._atoms:
-            self._lines[f"a{len(self._hints)} = {formula}"] = None
+    def variable(self, name: Hashable, hint: int, signed: bool) -> Dim:
+        return self.atom(Code.VARIABLE, name, 0, hint, signed)
+
+    def atom(self, code: Code, a: Hashable, b: Dim, hint: int, signed: bool) -> Dim:
+        if (code, a, b) not in self._atoms:
             self._hints.append(hint)
             self._signed.append(signed)
-            self._atoms[formula] = self.make({(len(self._hints) - 1,): 1})
-        return self._atoms[formula]
+            self._atoms[code, a, b] = self.make({(len(self._hints) - 1,): 1})
+        return self._atoms[code, a, b]
 
-    def guard(self, condition: str) -> None:
-        self._lines[f"if not {condition}: return None"] = None
+    def guard(self, gap: Dim, relation: str) -> None:
+        """The plan is valid only where `gap` stands in this relation to 0."""
+        if isinstance(gap, Sym):
+            code, sign, shift = _TESTS[relation]
+            self._guards[code, gap * sign + shift if (sign, shift) != (1, 0) else gap] = None
 
     def make(self, terms: Terms) -> Dim:
         """Equal polynomials are one object, and constant ones are plain ints."""
@@ -51,9 +71,32 @@ class Symbols:
             self._interned[key] = Sym(self, terms, value, signed)
         return self._interned[key]
 
-    def source(self, results: Iterable[Dim]) -> str:
-        """A function `bind(v)` from a call's variables to `results`, or to None if a guard fails."""
-        return "\n    ".join(["def bind(v):", *self._lines, f"return [{', '.join(map(formula, results))}]"])
+    def program(self, variables: Sequence[Hashable], results: Iterable[Dim]) -> np.ndarray:
+        """The rows that check the guards and compute `results`, from a call's `variables` in this order."""
+        rows: dict[tuple[Code, int, int], int] = {}
+        atoms: list[int] = []
+        places = {name: at for at, name in enumerate(variables)}
+
+        def row(code: Code, a: int, b: int = 0) -> int:
+            return rows.setdefault((code, a, b), len(rows))
+
+        def term(factors: tuple[int, ...], coefficient: int) -> int:
+            coefficient = max(min(coefficient, 2**64 - 2), -2**64)  # a size that large fails all the same
+            parts = [atoms[atom] for atom in factors]
+            if coefficient != 1 or not parts:
+                parts.append(row(Code.CONSTANT, coefficient // 2, coefficient - coefficient // 2))
+            return functools.reduce(functools.partial(row, Code.MULTIPLY), parts)
+
+        def value(dim: Any) -> int:
+            return functools.reduce(functools.partial(row, Code.ADD), itertools.starmap(term, _terms(dim).items()))
+
+        for code, a, b in self._atoms:
+            atoms.append(row(code, places[a]) if code == Code.VARIABLE else row(code, value(a), value(b)))
+        for code, gap in self._guards:
+            row(code, value(gap))
+        for at, result in enumerate(results):
+            row(Code.RESULT, value(result), at)
+        return np.array(list(rows), np.int64)
 
 
 def _terms(value: Any) -> Terms:
@@ -69,7 +112,7 @@ def _comparison(holds: str, fails: str, test: Callable[[int, int], bool]) -> Cal
         if isinstance(gap, Sym):
             lowest = gap.terms.get((), 0)
             if gap.signed or test(lowest, 0) != test(lowest + 1, 0):
-                self.symbols.guard(f"{formula(gap)} {holds if result else fails} 0")
+                self.symbols.guard(gap, holds if result else fails)
                 if (holds if result else fails) == "==":
                     self.symbols.equal[gap] = self.symbols.equal[-gap] = (self, other)  # type: ignore[index]
         return result
@@ -81,6 +124,11 @@ class Sym:
 
     def __init__(self, symbols: Symbols, terms: Terms, hint: int, signed: bool) -> None:
         self.symbols, self.terms, self.hint, self.signed = symbols, terms, hint, signed
+
+    @property
+    def name(self) -> str:
+        """Equal for equal Syms of one trace."""
+        return repr(sorted(self.terms.items()))
 
     def __add__(self, other: Dim) -> Dim:
         total = defaultdict(int, self.terms)
@@ -124,7 +172,7 @@ class Sym:
 
     def __index__(self) -> int:
         """Its value now, which the plan is then valid for alone."""
-        self.symbols.guard(f"{formula(self)} == {self.hint}")
+        self.symbols.guard(self - self.hint, "==")
         self.symbols.pinned.append(self.hint)
         return self.hint
 
@@ -157,7 +205,7 @@ def _divide(symbols: Symbols, top: Dim, bottom: Dim) -> Dim:
     if same(rest, 0) or not isinstance(rest, Sym) and not isinstance(bottom, Sym):
         return quotient + hint(rest) // hint(bottom)
     signed = _signed(top) or _signed(bottom)
-    return symbols.atom(f"({formula(top)}) // ({formula(bottom)})", hint(top) // hint(bottom), signed)
+    return symbols.atom(Code.DIVIDE, top, bottom, hint(top) // hint(bottom), signed)
 
 
 def _signed(value: Dim) -> bool:
@@ -169,11 +217,10 @@ def hint(value: Dim) -> int:
     return value.hint if isinstance(value, Sym) else int(value)
 
 
-def formula(value: Dim) -> str:
-    if not isinstance(value, Sym):
-        return str(int(value))
-    return " + ".join("*".join([str(factor)] * (factor != 1 or not atoms) + [f"a{a}" for a in atoms])
-                      for atoms, factor in sorted(value.terms.items()))
+def fits(value: Dim, low: int, high: int) -> bool:
+    """Only a yes is guarded, so it must be right to act on a no in every call."""
+    simple = not isinstance(value, Sym) or all(abs(factor) < 2**63 for factor in value.terms.values())
+    return simple and low <= hint(value) <= high and low <= value <= high
 
 
 def same(a: Dim, b: Dim) -> bool:
@@ -197,12 +244,12 @@ def product(values: Iterable[Dim]) -> Dim:
 
 def largest(*values: Dim) -> Dim:
     """As `max`, with no guard."""
-    symbolic = {formula(value): value for value in values if isinstance(value, Sym)}
-    if not symbolic or all(same(value, values[0]) for value in values):
-        return max(values) if not symbolic else values[0]
-    fixed = [str(max(numbers))] if (numbers := [v for v in values if not isinstance(v, Sym)]) else []
-    symbols = next(iter(symbolic.values())).symbols
-    return symbols.atom(f"max({', '.join([*symbolic, *fixed])})", max(map(hint, values)), all(map(_signed, values)))
+    def larger(a: Dim, b: Dim) -> Dim:
+        sym = a if isinstance(a, Sym) else b
+        if same(a, b) or not isinstance(sym, Sym):
+            return max(a, b)
+        return sym.symbols.atom(Code.MAXIMUM, a, b, max(hint(a), hint(b)), _signed(a) and _signed(b))
+    return functools.reduce(larger, values)
 
 
 def smallest(*values: Dim) -> Dim:
@@ -214,8 +261,14 @@ def shortened(value: Dim) -> Dim:
     """The same value, as one atom if it has many terms. Long running sums would cost quadratic time."""
     if not isinstance(value, Sym) or len(value.terms) <= _MANY_TERMS:
         return value
-    return value.symbols.atom(formula(value), value.hint, value.signed)
+    return value.symbols.atom(Code.ADD, value, 0, value.hint, value.signed)
 
 
 def ceil_div(a: Dim, b: Dim) -> Dim:
     return (a + b - 1) // b
+
+
+def half_ulp(value: Dim) -> Dim:
+    """Half the gap between float32's neighbours at `value`, which is not negative."""
+    result = (1 << hint(value).bit_length()) >> 25
+    return value.symbols.atom(Code.HALF_ULP, value, 0, result, signed=False) if isinstance(value, Sym) else result

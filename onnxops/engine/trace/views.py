@@ -1,13 +1,19 @@
 """A tensor during tracing: strides over a buffer. Most shape ops only make another view, and cost nothing."""
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...core.dtypes import INT64
+from ...core.graph import Value
+from ...ops.lib.primitives import Traced
 from .symbols import Dim, all_same, ceil_div, hint, known_equal, product, same
+
+if TYPE_CHECKING:
+    from .emitter import Emitter
 
 
 @dataclass(eq=False)
@@ -23,13 +29,26 @@ POSITIONS = Buffer(INT64, -1)  # takes no memory: each element is its own positi
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class View(Traced):
     buffer: Buffer
     dtype: np.dtype
     shape: tuple[Dim, ...]
     strides: tuple[Dim, ...]
     offset: Dim
-    copy: Callable[[View], View]  # emits a copy in row-major order
+    emitter: Emitter
+
+    def apply(self, op: str, *operands: Value) -> View:
+        return self.emitter.elementwise(op, *operands)
+
+    def cast(self, dtype: np.dtype) -> View:
+        return self.emitter.converted(self, dtype)
+
+    def rounded(self, dtype: np.dtype) -> View:
+        return self.emitter.converted(self, dtype, optional=True)
+
+    def checked(self, failed: Value, message: str, *sizes: Dim) -> View:
+        """The same elements. The call fails where `failed` is true: see `Check`."""
+        return self.emitter.checked(self, failed, message, sizes)
 
     @property
     def ndim(self) -> int:
@@ -72,7 +91,20 @@ class View:
         ranked = iter(sorted(moving, key=lambda axis: -_typical(self.strides[axis])))
         return [next(ranked) if axis in moving else axis for axis in range(self.ndim)]
 
-    def unit(self, axis: int) -> bool:
+    @property
+    def steps(self) -> list[Dim]:
+        """Its strides, with 0 for each axis of one element."""
+        return [0 if same(size, 1) else stride for size, stride in zip(self.shape, self.strides)]
+
+    @property
+    def row_stride(self) -> Dim | None:
+        """The one stride between its rows, if its columns are adjacent; None if it is no such matrix."""
+        rows = replace(self, shape=self.shape[:-1], strides=self.strides[:-1]).runs()
+        if len(rows) > 1 or not self.adjacent(-1):
+            return None
+        return rows[0][1] if rows else 0
+
+    def adjacent(self, axis: int) -> bool:
         """Whether elements along `axis` are adjacent."""
         return same(self.strides[axis], 1) or same(self.shape[axis], 1)
 
@@ -138,7 +170,7 @@ class View:
     def reshape(self, shape: Sequence[Dim]) -> View:
         view = self.reshaped(shape)
         if view is None:
-            view = self.copy(self)
+            view = self.emitter.copy(self)
             view.buffer.copy_of = self
         return view.reshaped(shape) or view
 

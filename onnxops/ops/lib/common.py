@@ -2,13 +2,20 @@
 from __future__ import annotations
 
 import functools
+import typing
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
 
-from tinygrad import Tensor, dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+from tinygrad import Tensor
 
-_F = TypeVar("_F", bound=Callable[..., Any])
-HALVES = (dtypes.float16, dtypes.bfloat16)
+from ... import tiny
+from ...core.builder import Builder
+from ...core.dtypes import FLOAT32, HALVES
+from ...core.graph import Value
+from .primitives import Traced
+
+_F = typing.TypeVar("_F", bound=Callable[..., Value])
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -25,16 +32,32 @@ def axes_of(axes: Sequence[int], rank: int) -> list[int]:
     return result
 
 
+def dtype_of(x: Value) -> np.dtype:
+    return tiny.numpy_dtype(x.dtype) if isinstance(x, Tensor) else x.dtype
+
+
+def cast(x: Value, dtype: DTypeLike) -> Value:
+    if isinstance(x, Traced):
+        return x.cast(np.dtype(dtype))
+    return x.cast(tiny.tiny_dtype(dtype)) if isinstance(x, Tensor) else x.astype(dtype, copy=False)
+
+
+def _holds(value: object, *dtypes: np.dtype) -> bool:
+    return isinstance(value, Tensor | Traced | np.ndarray | np.generic) and dtype_of(value) in dtypes
+
+
 def in_float32(function: _F) -> _F:
-    """Computes an op on half-precision Tensors in float32, and rounds its results to the first input's type."""
+    """Computes an op on half-precision values in float32, and rounds its results to the first input's type."""
     @functools.wraps(function)
-    def widened(*args: Any, **attrs: Any) -> Any:
-        result = function(*(a.float() if isinstance(a, Tensor) and a.dtype in HALVES else a for a in args), **attrs)
-        if args[0].dtype not in HALVES:
+    def widened(*args: Value, **attrs: object) -> Value:
+        result = function(*(cast(arg, FLOAT32) if _holds(arg, *HALVES) else arg for arg in args), **attrs)
+        first = args[isinstance(args[0], Builder)]
+        if not _holds(first, *HALVES):
             return result
 
-        def narrow(value: Any) -> Any:
-            wide = isinstance(value, Tensor) and value.dtype == dtypes.float32
-            return value.cast(args[0].dtype) if wide else value
+        def narrow(value: Value) -> Value:
+            if not _holds(value, FLOAT32):
+                return value
+            return value.rounded(first.dtype) if isinstance(value, Traced) else cast(value, dtype_of(first))
         return tuple(map(narrow, result)) if isinstance(result, tuple) else narrow(result)
-    return cast(_F, widened)
+    return typing.cast(_F, widened)

@@ -1,61 +1,52 @@
-"""Steps that work alike on Tensors and on numpy arrays, so that one body can be both forms of an op."""
+"""Steps that work alike on Tensors, numpy arrays and traced values, so that one body can serve every path."""
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 from tinygrad import Tensor
 
 from ... import tiny
 from ...core.graph import Value
-from ...core.registry import host_op, op
 from ...system import limits
 from ...tiny.rows import take_rows
-
-_F = TypeVar("_F", bound=Callable[..., Any])
-
-
-def both(*names: str, since: int = 1, domain: str = "") -> Callable[[_F], _F]:
-    """Registers one function as an op's Tensor form and its host form."""
-    def register(function: _F) -> _F:
-        return op(*names, since=since, domain=domain)(host_op(*names, since=since, domain=domain)(function))
-    return register
+from .common import cast, dtype_of
+from .primitives import Traced, where
 
 
-def dtype_of(x: Value) -> np.dtype:
-    return tiny.numpy_dtype(x.dtype) if isinstance(x, Tensor) else x.dtype
-
-
-def cast(x: Value, dtype: Any) -> Value:
-    return x.cast(tiny.tiny_dtype(dtype)) if isinstance(x, Tensor) else x.astype(dtype, copy=False)
-
-
-def beside(x: Value, values: Any, dtype: Any = None) -> Value:
-    """`values` as an array or, if `x` is a Tensor, as one on its device."""
+def beside(x: Value, values: ArrayLike, dtype: DTypeLike | None = None) -> Value:
+    """`values` as a value of the same kind as `x`: an array, a Tensor on its device, or a traced constant."""
     array = np.asarray(values, dtype)
+    if isinstance(x, Traced):
+        return x.emitter.literal(array)
     return tiny.to_tensor(array, x.device) if isinstance(x, Tensor) else array
 
 
-def where(condition: Value, x: Value, y: Value) -> Value:
-    return condition.where(x, y) if isinstance(condition, Tensor) else np.where(condition, x, y)
+def check_room(x: Value, count: int) -> None:
+    """For so many elements like those of `x`. A plan checks all of its own at once."""
+    if not isinstance(x, Traced):
+        limits.check_allocation(count * x.dtype.itemsize)
 
 
 def filled(x: Value, shape: Sequence[int], value: Value = None) -> Value:
     """A tensor of `x`'s kind and type that holds one value: by default 0, False or the empty string."""
-    limits.check_allocation(math.prod(shape) * x.dtype.itemsize)
+    check_room(x, math.prod(shape))
     if value is None:
         value = beside(x, "" if dtype_of(x).hasobject else 0, dtype_of(x))
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | Traced):
         return value.reshape((1,) * len(shape)).expand(tuple(shape))
     return np.broadcast_to(value.reshape(()), shape)
 
 
 def positions(x: Value, size: int, axis: int = 0, rank: int = 1) -> Value:
     """0, 1, ... along `axis`, ready to broadcast."""
+    shape = tuple(size if a == axis else 1 for a in range(rank))
+    if isinstance(x, Traced):
+        return x.emitter.positions(shape, axis)
     steps = Tensor.arange(size, dtype="int64") if isinstance(x, Tensor) and size else beside(x, np.arange(size))
-    return steps.reshape(tuple(size if a == axis else 1 for a in range(rank)))
+    return steps.reshape(shape)
 
 
 def as_int64(indices: Value) -> Value:
@@ -66,6 +57,10 @@ def as_int64(indices: Value) -> Value:
 
 def check_range(indices: Value, low: int, high: int, what: str) -> None:
     """Raises unless `low <= indices <= high`. If they cannot be read now, the check is left to the compiled code."""
+    if isinstance(indices, Traced):
+        wide, message = as_int64(indices), what.replace("{", "{{").replace("}", "}}") + " {} is out of range [{}, {}]"
+        indices.emitter.required.append(wide.emitter.view(wide.checked((wide < low) | (wide > high), message, low, high)))
+        return
     if 0 in indices.shape:
         return
     if isinstance(indices, Tensor) and not tiny.can_read():
@@ -86,6 +81,8 @@ def from_front(indices: Value, size: int) -> Value:
 
 def take(x: Value, indices: Value, axis: int = 0) -> Value:
     """`numpy.take`, for indices that count from the front."""
+    if isinstance(x, Traced):
+        return x.emitter.Gather(x, indices, axis=axis)
     before, rows, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1:]
     shape = (*before, *indices.shape, *after)
     limits.check_allocation(math.prod(shape) * x.dtype.itemsize)
@@ -107,6 +104,9 @@ def offsets_along(shape: Sequence[int], indices: Value, axis: int, extents: Sequ
 
 def take_along(x: Value, indices: Value, axis: int) -> Value:
     """`numpy.take_along_axis`, for indices that count from the front."""
+    if isinstance(x, Traced):
+        shape = [indices.shape[axis] if a == axis else size for a, size in enumerate(x.shape)]
+        return x.emitter.GatherElements(x, indices.expand(shape), axis=axis)
     if not isinstance(x, Tensor):
         return np.take_along_axis(x, indices, axis)
     return take(x.reshape(math.prod(x.shape)), offsets_along(x.shape, indices, axis, x.shape))  # type: ignore[arg-type]

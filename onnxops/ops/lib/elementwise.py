@@ -1,15 +1,12 @@
-"""Registers element-wise ops, so that each takes one line: its name, its Tensor function and its numpy one."""
+"""Registers element-wise ops, so that each takes one line. Halves are computed in float32, and then rounded."""
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
+from ...core.dtypes import is_float
 from ...core.graph import Value
-from ...core.registry import host_op, op
+from ...core.registry import algebra
 from ..shape import broadcast_shapes
-from .common import axis_of, in_float32
-
-Function = Callable[..., Value]
+from .common import axis_of, dtype_of, in_float32
+from .primitives import Function, primitive
 
 
 def check_operands(*xs: Value) -> None:
@@ -25,38 +22,42 @@ def aligned(a: Value, b: Value, broadcast: int, axis: int | None) -> Value:
     return b.reshape((*b.shape, *(1,) * (a.ndim - axis_of(axis, a.ndim) - b.ndim)))
 
 
-def _register(name: str, wrap: Callable[[Function], Function], tensor: Function, host: Function | None) -> None:
-    op(name)(wrap(in_float32(tensor)))
-    if host:
-        host_op(name)(wrap(host))
+def unary(name: str, function: Function) -> Function:
+    """Returns `function`, for other ops to use."""
+    algebra(name)(in_float32(lambda x: function(x)))
+    return function
 
 
-def unary(name: str, tensor: Function, host: Function | None = None) -> None:
-    def wrap(function: Function) -> Function:
-        def form(x: Value, *, consumed_inputs: Any = None) -> Value:
-            return function(x)
-        return form
-    _register(name, wrap, tensor, host)
+def on_floats(name: str, tensor: Function, host: Function) -> Function:
+    """A unary op that is a primitive of its own."""
+    function = primitive(name, tensor, host)
+
+    def checked(x: Value) -> Value:
+        if not is_float(dtype_of(x)):
+            raise TypeError("the input must hold floats")
+        return function(x)
+    return unary(name, checked)
 
 
-def binary(name: str, tensor: Function, host: Function, same_types: bool = True) -> None:
-    def wrap(function: Function) -> Function:
-        def form(a: Value, b: Value, *, broadcast: int = 0, axis: int | None = None,
-                 consumed_inputs: Any = None) -> Value:
-            b = aligned(a, b, broadcast, axis)
-            if same_types:
-                check_operands(a, b)
-            else:
-                broadcast_shapes(a.shape, b.shape)
-            return function(a, b)
-        return form
-    _register(name, wrap, tensor, host)
+def binary(name: str, function: Function, same_types: bool = True) -> Function:
+    """Returns the op's own function, which takes the attributes of old opsets."""
+    @algebra(name)
+    def form(a: Value, b: Value, *, broadcast: int = 0, axis: int | None = None) -> Value:
+        b = aligned(a, b, broadcast, axis)
+        if same_types:
+            check_operands(a, b)
+        else:
+            broadcast_shapes(a.shape, b.shape)
+        return widened(a, b)
+
+    widened = in_float32(function)
+    return form
 
 
-def variadic(name: str, tensor: Function, host: Function) -> None:
-    def wrap(function: Function) -> Function:
-        def form(first: Value, *others: Value, consumed_inputs: Any = None) -> Value:
-            check_operands(first, *others)
-            return function(first, *others)
-        return form
-    _register(name, wrap, tensor, host)
+def variadic(name: str, function: Function) -> None:
+    @algebra(name)
+    def form(first: Value, *others: Value) -> Value:
+        check_operands(first, *others)
+        return widened(first, *others)
+
+    widened = in_float32(function)

@@ -3,7 +3,8 @@ from __future__ import annotations
 
 from tinygrad import Tensor
 
-from .either import beside, dtype_of, filled
+from .common import dtype_of
+from .either import beside, filled
 from .window import Window
 
 

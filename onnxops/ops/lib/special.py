@@ -13,7 +13,8 @@ import numpy as np
 from tinygrad import Tensor, dtypes
 
 from ...tiny import opaque
-from .either import beside, dtype_of
+from .common import dtype_of
+from .either import beside
 
 Unary = Callable[[Tensor], Tensor]
 _LN2 = math.log(2)
@@ -47,12 +48,12 @@ def is_odd(whole: Tensor) -> Tensor:
 
 def round_to_even(x: Tensor) -> Tensor:
     whole = x.trunc()
-    rest = fold(x - whole)
+    rest = magnitude(x - whole)
     away = (rest > 0.5) | (rest.eq(0.5) & is_odd(whole))
     return away.where((x < 0).where(whole - 1, whole + 1), whole)
 
 
-def fold(x: Tensor) -> Tensor:
+def magnitude(x: Tensor) -> Tensor:
     """|x| with a slope of 1 at zero, for functions that are computed by symmetry."""
     return (x < 0).where(-x, x)
 
@@ -60,7 +61,7 @@ def fold(x: Tensor) -> Tensor:
 def _odd(function: Unary) -> Unary:
     """An odd function, from its values for x >= 0."""
     def extended(x: Tensor) -> Tensor:
-        y = function(fold(x))
+        y = function(magnitude(x))
         return (x < 0).where(-y, y)
     return extended
 
@@ -79,7 +80,7 @@ def _series(x: Tensor, term: Callable[[int], float], count: int) -> Tensor:
 
 
 def _by_size(x: Tensor, limit: float, small: Unary, large: Unary) -> Tensor:
-    near = fold(x) < limit
+    near = magnitude(x) < limit
     return near.where(small(near.where(x, limit)), large(near.where(limit, x)))
 
 
@@ -95,12 +96,12 @@ def log1p(x: Tensor) -> Tensor:
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    decay = (-fold(x)).exp()
+    decay = (-magnitude(x)).exp()
     return (x < 0).where(decay, 1) / (1 + decay)
 
 
 def softplus(x: Tensor) -> Tensor:
-    return (x < 0).where(0, x) + log1p((-fold(x)).exp())
+    return (x < 0).where(0, x) + log1p((-magnitude(x)).exp())
 
 
 @_odd
@@ -115,7 +116,7 @@ def sinh(x: Tensor) -> Tensor:
 
 
 def cosh(x: Tensor) -> Tensor:
-    return _by_size(x, 20, lambda x: (x.exp() + (-x).exp()) * 0.5, lambda x: (fold(x) - _LN2).exp())
+    return _by_size(x, 20, lambda x: (x.exp() + (-x).exp()) * 0.5, lambda x: (magnitude(x) - _LN2).exp())
 
 
 @_odd
@@ -159,7 +160,7 @@ def _less_half_turns(x: Tensor, offset: float) -> tuple[Tensor, Tensor]:
     for step in range(1, 4):  # pi in parts so short that their products with `turns` are exact
         part = Fraction(round(rest * 2 ** (bits * step - 2)), 2 ** (bits * step - 2)) if step < 3 else rest
         angle, rest = opaque(angle - opaque(turns - offset) * float(part)), rest - part
-    return fold(x) < 2.0 ** (bits + 1), is_odd(turns).where(-angle, angle)
+    return magnitude(x) < 2.0 ** (bits + 1), is_odd(turns).where(-angle, angle)
 
 
 def sin(x: Tensor) -> Tensor:
@@ -213,9 +214,9 @@ def whole_power(x: Tensor, count: Tensor, bits: int) -> Tensor:
 def power(x: Tensor, y: Tensor) -> Tensor:
     """C's `pow`. Small whole exponents and 0.5 give exact results where there are any."""
     whole = y.trunc().eq(y)
-    small = whole & (fold(y) < 32)
+    small = whole & (magnitude(y) < 32)
     count = small.where(y, 0)
-    product = whole_power(x, fold(count).cast(dtypes.int32), 5)
+    product = whole_power(x, magnitude(count).cast(dtypes.int32), 5)
     product = (count < 0).where((count < 0).where(product, 1).reciprocal(), product)
 
     size = small.where(1, absolute(x))
@@ -223,5 +224,24 @@ def power(x: Tensor, y: Tensor) -> Tensor:
     negated = whole.where(is_odd(y).where(-general, general), x.isfinite().where(nan_for(general), general))
 
     fixed = y.eq(0.5).where(y, count)  # the exact results do not depend on y, so a factor of 1 carries its gradient
-    one = 1 + (fixed - fixed.detach()) * (x.isfinite() & x.ne(0)).where(fold(x), 1).log()
+    one = 1 + (fixed - fixed.detach()) * (x.isfinite() & x.ne(0)).where(magnitude(x), 1).log()
     return small.where(product, (x < 0).where(negated, general)) * one
+
+
+def subtract(a: Tensor, b: Tensor) -> Tensor:
+    return a - (opaque(b) if b.is_floating_point() else b)
+
+
+def remainder(a: Tensor, b: Tensor, floored: bool) -> Tensor:
+    """Exact for floats too, by long division: float64 holds the product of a float32 and 28 bits of the quotient."""
+    if not a.is_floating_point():
+        return a.mod(b) if floored else a.fmod(b)
+    rest, unit = magnitude(a).double(), magnitude(b).double()
+    for shift in range(252, -1, -28):
+        step = opaque(unit * 2.0**shift)
+        rest = rest - (rest / step).trunc() * step
+    rest = (rest < 0).where(rest + unit, rest).float()
+    rest = (b.isinf() & a.isfinite()).where(a, (a < 0).where(-rest, rest))
+    if not floored:
+        return rest
+    return rest.eq(0).where((b < 0).where(rest.const_like(-0.0), 0.0), (rest < 0).ne(b < 0).where(rest + b, rest))

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from ...core import dtypes
+from ...core.builder import Builder
 from ...core.consts import Const
 from ...core.graph import Value
-from ...core.registry import lacks
+from ...core.registry import composite, lacks
 from ..attention import (
     Attended,
     angles_at,
@@ -22,7 +23,7 @@ from ..attention import (
     rotate,
     split_heads,
 )
-from ..lib.composite import Builder, cast, check_shape, composite, in_range, widen
+from ..lib.composite import cast, check_shape, in_range, widen
 from .fused import DOMAIN, other_than
 from .quantized import matmul_integer_to_float
 

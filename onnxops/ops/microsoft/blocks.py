@@ -9,10 +9,11 @@ from tinygrad import Tensor
 
 from ... import tiny
 from ...core import dtypes
+from ...core.builder import Builder
 from ...core.graph import Value
-from ...core.registry import host_op, lacks, op
+from ...core.registry import composite, host_op, lacks, op
 from ..lib.common import axis_of, in_float32
-from ..lib.composite import Builder, cast, check_shape, composite, like, widen
+from ..lib.composite import cast, check_shape, like, widen
 from .fused import DOMAIN, other_than
 
 # What each 4-bit code of bitsandbytes stands for, by `quant_type`: FP4, then NF4.

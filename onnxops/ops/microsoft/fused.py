@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from ...core import dtypes
+from ...core.builder import Builder
 from ...core.graph import Node, Value
-from ...core.registry import Context, lacks
+from ...core.registry import Context, composite, lacks
+from ..fused import deviation
 from ..lib.common import axis_of
-from ..lib.composite import Builder, cast, check_shape, composite, in_range, like, widen
+from ..lib.composite import cast, check_shape, in_range, like, widen
 
 DOMAIN = "com.microsoft"
 # The activations that a fused op may name, and the order of their parameters.
@@ -48,10 +50,6 @@ def _norm(b: Builder, x: Value, scale: Value, bias: Value, axes: list[int], epsi
     return add_bias(b, b.Mul(normalized, cast(b, scale, b.dtype(x))), bias)
 
 
-def _inverse_deviation(b: Builder, x: Value, axes: list[int], epsilon: float) -> Value:
-    return b.Reciprocal(b.Sqrt(b.Add(b.ReduceMean(b.Mul(x, x), axes), like(b, epsilon, x))))
-
-
 def _skip_norm(b: Builder, x: Value, skip: Value, scale: Value, shift: Value, bias: Value, epsilon: float,
                ctx: Context, center: int) -> tuple[Value, ...]:
     check_shape("skip", skip, x.shape, [1, *x.shape[1:]], x.shape[-2:])
@@ -61,7 +59,7 @@ def _skip_norm(b: Builder, x: Value, skip: Value, scale: Value, shift: Value, bi
     y, mean, inverse = _norm(b, total, scale, shift, [-1], epsilon, center), None, None
     if any(ctx.node.outputs[1:3]):
         mean = b.ReduceMean(total, [-1]) if center else b.Expand(like(b, 0, total), [*total.shape[:-1], 1])
-        inverse = _inverse_deviation(b, b.Sub(total, mean), [-1], epsilon)
+        inverse = b.Reciprocal(deviation(b, b.Sub(total, mean), [-1], epsilon))
     return (cast(b, y, b.dtype(x)), cast(b, mean, dtypes.FLOAT32), cast(b, inverse, dtypes.FLOAT32),
             cast(b, total, b.dtype(x)))
 
@@ -84,7 +82,7 @@ def simplified_layer_norm(b: Builder, x: Value, scale: Value, *, axis: int = -1,
     axes, x = list(range(axis_of(axis, x.ndim), x.ndim)), widen(b, x)
     y = _norm(b, x, scale, None, axes, epsilon, center=0)
     check_shape("the input, once scaled,", y, x.shape)
-    inverse = _inverse_deviation(b, x, axes, epsilon) if any(ctx.node.outputs[1:]) else None
+    inverse = b.Reciprocal(deviation(b, x, axes, epsilon)) if any(ctx.node.outputs[1:]) else None
     return cast(b, y, b.dtype(scale)), cast(b, inverse, dtypes.from_code(stash_type))
 
 

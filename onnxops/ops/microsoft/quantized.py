@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core import dtypes
+from ...core.builder import Builder
 from ...core.graph import Value
+from ...core.registry import composite
 from ..lib.common import axis_of
-from ..lib.composite import Builder, cast, check_shape, composite, like, widen
+from ..lib.composite import cast, check_shape, like, widen
 from .fused import DOMAIN, add_bias, channels_first, embed
 
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ...core.builder import Builder
 from ...core.consts import Const
 from ...core.graph import Value
-from ...core.registry import host_op, lacks
-from ..lib.composite import Builder, cast, check_shape, composite
+from ...core.registry import composite, host_op, lacks
+from ..lib.composite import cast, check_shape
 from ..select import unique
 from ..shape import range_
 from .fused import DOMAIN, channels_first, fused_matmul, other_than

@@ -9,10 +9,12 @@ import numpy as np
 
 from ...core import dtypes
 from ...core.graph import Value
-from ...core.registry import Context, host_op
+from ...core.registry import Context, algebra, both, host_op
 from ...system import limits
-from ..lib.either import as_int64, beside, both, cast, check_range, dtype_of, take, where
+from ..lib.common import cast, dtype_of
+from ..lib.either import as_int64, beside, check_range, take
 from ..lib.memo import once
+from ..lib.primitives import equal, is_nan, where
 from ..pad import pad
 from .scores import ML, as_rows, class_labels, each_row, elementwise
 
@@ -27,7 +29,7 @@ def _per_feature(x: Value, values: Sequence[float], dtype: Any) -> Value:
     return beside(x, values[0] if len(values) == 1 else values, dtype)
 
 
-@both("Scaler", domain=ML)
+@algebra("Scaler", domain=ML)
 def scaler(x: Value, *, offset: Floats = None, scale: Floats = None) -> Value:
     wide = np.float64 if dtype_of(x) == np.float64 else np.float32
     centred = cast(x, wide) - _per_feature(x, offset or [0], wide)
@@ -40,14 +42,14 @@ def binarizer(x: Value, *, threshold: float = 0.0) -> Value:
     return cast(x > limit, dtype_of(x))
 
 
-@both("Imputer", domain=ML)
+@algebra("Imputer", domain=ML)
 def imputer(x: Value, *, imputed_value_floats: Floats = None, imputed_value_int64s: Ints = None,
             replaced_value_float: float = 0.0, replaced_value_int64: int = 0) -> Value:
     floats = dtypes.is_float(dtype_of(x))
     new, old = (imputed_value_floats, replaced_value_float) if floats else (imputed_value_int64s, replaced_value_int64)
     if not new:
         raise ValueError(f"it has no imputed values for {dtype_of(x).name}")
-    return where(elementwise("isnan", x) if math.isnan(old) else x == old, _per_feature(x, new, dtype_of(x)), x)
+    return where(is_nan(x) if math.isnan(old) else equal(x, old), _per_feature(x, new, dtype_of(x)), x)
 
 
 @both("Normalizer", domain=ML)
@@ -64,11 +66,11 @@ def normalizer(x: Value, *, norm: str = "MAX") -> Value:
     return (rows / where(size == 0, 1, size)).reshape(x.shape)
 
 
-@both("ArrayFeatureExtractor", domain=ML)
+@algebra("ArrayFeatureExtractor", domain=ML)
 def array_feature_extractor(x: Value, indices: Value) -> Value:
     x = as_rows(x) if x.ndim < 2 else x
     check_range(indices, 0, x.shape[-1] - 1, "index")
-    return take(x, as_int64(indices).reshape(math.prod(indices.shape)), x.ndim - 1)
+    return take(x, as_int64(indices).reshape((math.prod(indices.shape),)), x.ndim - 1)
 
 
 @host_op("FeatureVectorizer", domain=ML)

@@ -7,8 +7,9 @@ import numpy as np
 
 from ... import tiny
 from ...core.graph import Value
-from ...core.registry import Context, host_op
-from ..lib.either import beside, both, cast, filled
+from ...core.registry import Context, both, host_op
+from ..lib.common import cast
+from ..lib.either import beside, filled
 from ..lib.memo import once
 from .scores import ML, as_rows, class_labels, for_two_classes, labelled, transformed
 

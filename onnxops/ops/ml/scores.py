@@ -10,7 +10,9 @@ import numpy as np
 from tinygrad import Tensor
 
 from ...core.graph import Value
-from ..lib.either import beside, cast, take, where
+from ..lib.common import cast
+from ..lib.either import beside, take
+from ..lib.primitives import where
 
 ML = "ai.onnx.ml"
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")

@@ -15,6 +15,7 @@ from .scores import ML, TRANSFORMS, as_rows, class_labels, for_two_classes, tran
 Finish = Callable[[Node, np.ndarray, np.dtype], Value]
 # For each op, the step from `Forest.evaluate`'s scores and the input's type to its outputs.
 FINISH: dict[str, Finish] = {}
+ENSEMBLES: list[Callable[..., Value]] = []
 _SHARED = ("post_transform nodes_modes nodes_featureids nodes_truenodeids nodes_falsenodeids nodes_hitrates "
            "nodes_missing_value_tracks_true ")
 _BY_IDS = ("nodes_treeids nodes_nodeids nodes_values nodes_values_as_tensor nodes_hitrates_as_tensor base_values "
@@ -31,7 +32,7 @@ def _ensemble(name: str, attributes: str, since: int = 1) -> Callable[[Finish], 
         keywords = [ctx.replace(name=key, default=None) for key in (_SHARED + attributes).split()]
         run.__signature__ = inspect.Signature([x, ctx, *keywords])  # type: ignore[attr-defined]
         FINISH[name] = finish
-        host_op(name, since=since, domain=ML)(run)
+        ENSEMBLES.append(host_op(name, since=since, domain=ML)(run))
         return finish
     return register
 

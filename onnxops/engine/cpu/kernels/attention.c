@@ -2,14 +2,13 @@
 #include "gemm.h"
 #include "softmax.h"
 
-enum { BATCH_RANK = 4, FEW_ROWS = 3, LONG_SUM = 32768, QUERY_ROWS = 8 * MR };
+enum { FEW_ROWS = 3, LONG_SUM = 32768, QUERY_ROWS = 8 * MR };
 typedef struct { const float *data; i64 batch[BATCH_RANK], row, column; } Operand;
 typedef struct {
   i64 batch[BATCH_RANK], m, n, k;
   Operand a, b;   /* a's columns are adjacent */
   float *packed;  /* room for each distinct b */
   Output out;
-  i64 out_batch[BATCH_RANK];
 } Product;
 typedef struct { Product first, second; Output after; i64 nan_is_zero; } Attention;  /* the scores have no memory */
 
@@ -26,7 +25,7 @@ static Matrices matrices(const Product *p, i64 index) {
     if (p->batch[d] == 1) continue;
     i64 i = index % p->batch[d];
     index /= p->batch[d];
-    at.a += i * p->a.batch[d], at.b += i * p->b.batch[d], at.out += i * p->out_batch[d];
+    at.a += i * p->a.batch[d], at.b += i * p->b.batch[d], at.out += i * p->out.batch[d];
     if (p->b.batch[d]) at.packed += i * size, size *= p->batch[d];
   }
   return at;

@@ -23,6 +23,7 @@ typedef unsigned long long u64;
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define LOWEST ((i64)(1ull << 63))
 #define INF __builtin_inff()
 #define memcpy __builtin_memcpy
 #define memset __builtin_memset
@@ -49,14 +50,30 @@ typedef struct Team {
   i64 threads;
   void *scratch;  /* the calling thread's */
   volatile i64 fault;  /* a kernel sets it to refuse its inputs; the run stops after that kernel */
+  i64 wrong_value;     /* for the fault's message */
 } Team;
 
 /* A kernel's arguments are a struct of 8-byte fields: pointers, i64 and double. Any size may be 0. */
-#define KERNEL(name, Args) EXPORT void name(const Args *a, Team *team)
+#define KERNEL(name, Args) \
+  typedef Args name##_arguments; \
+  static __attribute__((unused)) void name(const Args *a, Team *team)
+
+/* A unit ends with these, which export one kernel, and hold its struct to the words that Python fills it with. */
+enum { INTEGER = __builtin_classify_type(0), REAL = __builtin_classify_type(0.0), POINTER = __builtin_classify_type("" + 0) };
+#define FIELD(name, path, word, kind) \
+  _Static_assert(__builtin_offsetof(name##_arguments, path) == 8 * word && \
+                 __builtin_classify_type(((name##_arguments *)0)->path) == kind, #path " is not as Python passes it");
+#define FIELD_COUNT(name, count) _Static_assert(sizeof(name##_arguments) == 8 * count, "Python passes other fields");
+#define ENTRY(name) EXPORT void entry(const name##_arguments *a, Team *team) { name(a, team); }
 
 /* Generated element-wise code that a kernel applies, in place, to a finished block of its output while that is
    still in cache. The output is seen as a matrix, and the block is given in its rows and columns. */
 typedef void Epilogue(const void *args, float *block, i64 stride, i64 row, i64 rows, i64 column, i64 columns);
+
+/* Such code reports a failed check in the first two words of its arguments. Of several threads, one does. */
+INLINE void report_fault(i64 *args, i64 fault, i64 wrong_value) {
+  if (__sync_bool_compare_and_swap(args, 0, fault)) args[1] = wrong_value;
+}
 
 /* Relu, or Clip with either bound absent. NaN goes through. */
 typedef struct { i64 relu; const float *low, *high; } Clamp;
@@ -66,6 +83,8 @@ INLINE void clamp(const Clamp *c, vec *v, const int count) {
   if (c->low) UNROLL for (int i = 0; i < count; i++) v[i] = larger(splat(*c->low), v[i]);
   if (c->high) UNROLL for (int i = 0; i < count; i++) v[i] = choose(v[i] > *c->high, splat(*c->high), v[i]);
 }
+
+enum { BATCH_RANK = 4 };
 
 /* Where a kernel's result goes, and the work that was fused after it: add `bias` along the columns, add `residual`,
    apply `clamp`, in that order, and then call `finish`. The first three are set only for kernels that ask for them. */
@@ -77,6 +96,7 @@ typedef struct {
   Clamp clamp;
   Epilogue *epilogue;
   const void *args;
+  i64 batch[BATCH_RANK];  /* the strides between the matrices of a batched product */
 } Output;
 
 INLINE void finish(const Output *out, i64 row, i64 rows, i64 column, i64 columns) {

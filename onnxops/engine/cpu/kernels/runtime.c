@@ -3,9 +3,9 @@
 
 #define LOAD(p) __atomic_load_n(p, __ATOMIC_SEQ_CST)
 #define STORE(p, v) __atomic_store_n(p, v, __ATOMIC_SEQ_CST)
-#define ADD(p, v) __atomic_fetch_add(p, v, __ATOMIC_SEQ_CST)
+#define FETCH_ADD(p, v) __atomic_fetch_add(p, v, __ATOMIC_SEQ_CST)
 #define LINE __attribute__((aligned(64)))
-enum { MAX_THREADS = 128, MAX_CALLERS = 32, SPIN_NS = 20000, PATIENCE_NS = 400000 };
+enum { MAX_THREADS = 128, MAX_CALLERS = 32, SPIN_NS = 20000, PARK_AFTER_NS = 400000 };
 
 /* From the C library that the process already has. Opaque is larger than any system's mutex or condition. */
 typedef struct { i64 space[32]; } Opaque;
@@ -16,21 +16,21 @@ int pthread_cond_init(Opaque *, const void *), pthread_cond_wait(Opaque *, Opaqu
 int sched_yield(void), nanosleep(const Time *, Time *), timespec_get(Time *, int);
 void *malloc(unsigned long), free(void *);
 
-/* Where a caller offers its tasks. `turn` is odd while they are on offer. */
+/* A calling thread's queue of tasks. `generation` is odd while workers may take them; `active` counts those that do. */
 typedef struct {
-  LINE i64 turn;
+  LINE i64 generation;
   Task *task;
   const void *job;
   i64 threads;
-  LINE i64 helpers;
+  LINE i64 active;
   LINE i64 taken;
   struct { LINE i64 next; i64 end; } ranges[MAX_THREADS];
-} Desk;
+} Slot;
 
-typedef struct { Team team; Desk *desk; } Caller;
+typedef struct { Team team; Slot *slot; } Caller;
 
-static Desk desks[MAX_CALLERS];
-static LINE i64 desks_used, workers, parked, wakings;
+static Slot slots[MAX_CALLERS];
+static LINE i64 slots_used, workers, parked, wakings;
 static Opaque mutex, wake;
 
 static i64 now(void) {
@@ -40,20 +40,20 @@ static i64 now(void) {
 }
 
 /* One round of waiting that began at `since`. False once it has gone on so long that sleeping is better. */
-static int linger(i64 since) {
+static int keep_waiting(i64 since) {
   u64 waited = now() - since;
   if (waited > SPIN_NS) sched_yield();  /* the thread we wait for may need this core */
 #ifdef __x86_64__
   __builtin_ia32_pause();
 #endif
-  return waited < PATIENCE_NS;
+  return waited < PARK_AFTER_NS;
 }
 
-static void drain(Desk *desk, i64 seat, void *scratch) {
-  for (i64 i = 0; i < desk->threads; i++) {
-    __auto_type range = &desk->ranges[(seat + i) % desk->threads];
-    for (i64 index; LOAD(&range->next) < range->end && (index = ADD(&range->next, 1)) < range->end;)
-      desk->task(desk->job, index, scratch);
+static void run_tasks(Slot *slot, i64 thread, void *scratch) {
+  for (i64 i = 0; i < slot->threads; i++) {
+    __auto_type range = &slot->ranges[(thread + i) % slot->threads];
+    for (i64 index; LOAD(&range->next) < range->end && (index = FETCH_ADD(&range->next, 1)) < range->end;)
+      slot->task(slot->job, index, scratch);
   }
 }
 
@@ -66,33 +66,33 @@ static void park(void) {
 
 /* A worker that parks just as tasks are offered misses them, which is safe: their caller does what nobody takes. */
 static void *work(void *memory) {
-  i64 seat = *(i64 *)memory, seen[MAX_CALLERS] = {0};
+  i64 thread = *(i64 *)memory, seen[MAX_CALLERS] = {0};
   void *scratch = (void *)(((u64)memory + 63) & ~63ull);
   for (i64 idle_since = now();;) {
-    for (i64 d = 0; d < LOAD(&desks_used); d++) {
-      Desk *desk = &desks[d];
-      i64 turn = LOAD(&desk->turn);
-      if (turn % 2 == 0 || turn == seen[d]) continue;
-      seen[d] = turn;
-      ADD(&desk->helpers, 1);
-      int needed = LOAD(&desk->turn) == turn && seat < desk->threads;
-      if (needed) drain(desk, seat, scratch);
-      ADD(&desk->helpers, -1);
+    for (i64 d = 0; d < LOAD(&slots_used); d++) {
+      Slot *slot = &slots[d];
+      i64 generation = LOAD(&slot->generation);
+      if (generation % 2 == 0 || generation == seen[d]) continue;
+      seen[d] = generation;
+      FETCH_ADD(&slot->active, 1);
+      int needed = LOAD(&slot->generation) == generation && thread < slot->threads;
+      if (needed) run_tasks(slot, thread, scratch);
+      FETCH_ADD(&slot->active, -1);
       if (needed) idle_since = now();
     }
-    if (!linger(idle_since)) park(), idle_since = now();
+    if (!keep_waiting(idle_since)) park(), idle_since = now();
   }
 }
 
-static void rouse(i64 threads) {
+static void wake_workers(i64 threads) {
   pthread_mutex_lock(&mutex);
   while (workers < threads - 1) {
-    void *thread;
+    void *handle;
     i64 *memory = malloc(SCRATCH_BYTES + 64);
     if (memory) *memory = workers + 1;
-    if (!memory || pthread_create(&thread, 0, work, memory)) { free(memory); break; }
-    pthread_detach(thread);
-    ADD(&workers, 1);
+    if (!memory || pthread_create(&handle, 0, work, memory)) { free(memory); break; }
+    pthread_detach(handle);
+    FETCH_ADD(&workers, 1);
   }
   STORE(&parked, 0);
   wakings++;
@@ -100,11 +100,11 @@ static void rouse(i64 threads) {
   pthread_mutex_unlock(&mutex);
 }
 
-static Desk *take_desk(void) {
+static Slot *take_slot(void) {
   for (i64 d = 0; d < MAX_CALLERS; d++)
-    if (!__atomic_exchange_n(&desks[d].taken, 1, __ATOMIC_SEQ_CST)) {
-      __atomic_fetch_max(&desks_used, d + 1, __ATOMIC_SEQ_CST);
-      return &desks[d];
+    if (!__atomic_exchange_n(&slots[d].taken, 1, __ATOMIC_SEQ_CST)) {
+      __atomic_fetch_max(&slots_used, d + 1, __ATOMIC_SEQ_CST);
+      return &slots[d];
     }
   return 0;
 }
@@ -112,60 +112,105 @@ static Desk *take_desk(void) {
 static void parallel(Team *team, Task *task, const void *job, i64 count) {
   Caller *caller = (Caller *)team;
   i64 threads = MIN(team->threads, count);
-  if (threads > 1 && !caller->desk) caller->desk = take_desk();
-  Desk *desk = caller->desk;
-  if (threads < 2 || !desk) {
+  if (threads > 1 && !caller->slot) caller->slot = take_slot();
+  Slot *slot = caller->slot;
+  if (threads < 2 || !slot) {
     for (i64 index = 0; index < count; index++) task(job, index, team->scratch);
     return;
   }
-  desk->task = task, desk->job = job, desk->threads = threads;
+  slot->task = task, slot->job = job, slot->threads = threads;
   for (i64 i = 0; i < threads; i++)
-    desk->ranges[i].next = count * i / threads, desk->ranges[i].end = count * (i + 1) / threads;
-  ADD(&desk->turn, 1);
-  if (LOAD(&parked) || LOAD(&workers) < threads - 1) rouse(threads);
-  drain(desk, 0, team->scratch);
-  ADD(&desk->turn, 1);
-  /* Sleeping frees this core for a helper that lost its own in the middle of a task. */
-  for (i64 since = LOAD(&desk->helpers) ? now() : 0; LOAD(&desk->helpers);)
-    if (!linger(since)) nanosleep(&(Time){0, 30000}, 0);
+    slot->ranges[i].next = count * i / threads, slot->ranges[i].end = count * (i + 1) / threads;
+  FETCH_ADD(&slot->generation, 1);
+  if (LOAD(&parked) || LOAD(&workers) < threads - 1) wake_workers(threads);
+  run_tasks(slot, 0, team->scratch);
+  FETCH_ADD(&slot->generation, 1);
+  /* Sleeping frees this core for a worker that lost its own in the middle of a task. */
+  for (i64 since = LOAD(&slot->active) ? now() : 0; LOAD(&slot->active);)
+    if (!keep_waiting(since)) nanosleep(&(Time){0, 30000}, 0);
 }
 
 /* Called once, and again in the child of a fork, which has none of the threads. */
 EXPORT void reset(void) {
-  for (i64 d = 0; d < desks_used; d++) memset(&desks[d], 0, sizeof(Desk));
-  desks_used = workers = parked = 0;
+  for (i64 d = 0; d < slots_used; d++) memset(&slots[d], 0, sizeof(Slot));
+  slots_used = workers = parked = 0;
   pthread_mutex_init(&mutex, 0);
   pthread_cond_init(&wake, 0);
 }
 
-/* A plan: a table of [length, kernel, arguments...] records, then patches that each add a value to one word. */
+/* A plan: a table of [length, kernel, arguments...] records, patches that each add a value to one of its words, and a
+   program that computes its sizes. */
 typedef struct { i32 word, source, index; } Patch;
-typedef struct { i64 words, patches, data_offset; const i64 *table; const Patch *patch; i64 addresses[]; } Linked;
-typedef struct { const Linked *plan; i64 threads; char *memory; i64 *times; const char *arrays[]; } Request;
-enum { SIZE, ADDRESS, ARRAY, TABLE, ARENA };
+typedef struct { i64 code, a, b; } Row;
+typedef struct {
+  i64 word_count; const i64 *words;
+  i64 patch_count; const Patch *patches;
+  i64 row_count; const Row *rows;
+  i64 addresses[];
+} Plan;
+enum { VARIABLE, CONSTANT, ADD, MULTIPLY, DIVIDE, MAXIMUM, HALF_ULP, ZERO, NOT_ZERO, NOT_NEGATIVE, RESULT };
 
-/* Returns 0, or (the call's number + 1) << 32 | its fault. `memory` holds scratch, the arena, then the table. */
-EXPORT i64 replay(const Request *request, const i64 *sizes) {
-  const Linked *plan = request->plan;
-  i64 *arena = (i64 *)(request->memory + SCRATCH_BYTES), *table = arena + sizes[0] / 8;
-  memcpy(table, plan->table, plan->words * 8);
-  for (const Patch *p = plan->patch; p < plan->patch + plan->patches; p++)
-    table[p->word] += p->source == SIZE ? sizes[p->index] : p->source == ADDRESS ? plan->addresses[p->index]
-                    : p->source == ARRAY ? *(const i64 *)(request->arrays[p->index] + plan->data_offset)
-                    : (i64)(p->source == TABLE ? table : arena);
-
-  Caller caller = {{parallel, MIN(request->threads, MAX_THREADS), request->memory}};
-  i64 count = 0;
-  for (i64 *call = table; call < table + plan->words && !caller.team.fault; call += call[0], count++) {
-    i64 start = request->times ? now() : 0;
-    ((void (*)(const void *, Team *))call[1])(call + 2, &caller.team);
-    if (request->times) request->times[count] = now() - start;
+/* Returns 0 if a guard fails or a size overflows. `sizes` has room for `count`, and then for two words a row. */
+EXPORT int compute_sizes(const Plan *plan, const i64 *variables, i64 *sizes, int count) {
+  typedef __int128 wide __attribute__((aligned(8)));  /* so that sums on the way to a guard cannot overflow */
+  wide *values = (wide *)(sizes + count), *value = values;
+  for (const Row *row = plan->rows; row < plan->rows + plan->row_count; row++, value++) {
+    if (row->code <= CONSTANT) {
+      *value = row->code == VARIABLE ? variables[row->a] : (wide)row->a + row->b;
+      continue;
+    }
+    wide a = values[row->a], b = row->code < HALF_ULP ? values[row->b] : 0;
+    i64 x = a, y = b;
+    int narrow = x == a && y == b;
+    switch (row->code) {
+      case ADD: *value = a + b; break;
+      case MAXIMUM: *value = MAX(a, b); break;
+      case MULTIPLY: if (!narrow) return 0; *value = (wide)x * y; break;
+      case DIVIDE: if (!narrow || !y) return 0; *value = y == -1 ? -a : x / y - (x % y && (x < 0) != (y < 0)); break;
+      case HALF_ULP: if (!narrow) return 0; *value = x >> 24 > 0 ? 1ll << (39 - __builtin_clzll(x)) : 0; break;
+      case ZERO: if (a) return 0; break;
+      case NOT_ZERO: if (!a) return 0; break;
+      case NOT_NEGATIVE: if (a < 0) return 0; break;
+      case RESULT: if (!narrow) return 0; sizes[row->b] = x; break;
+    }
   }
-  if (caller.desk) STORE(&caller.desk->taken, 0);
+  return 1;
+}
+
+/* `memory` holds scratch, the arena and then the table. `times`, if set, gets each kernel's nanoseconds. */
+typedef struct { i64 threads; char *memory; i64 *times; } Run;
+
+/* The entry of a plan. `data` points to its inputs and then to its outputs. It returns 0, or
+   (the kernel's number + 1) << 32 | its fault, with the wrong value in the first word of `memory`. */
+EXPORT i64 run_plan(const Plan *plan, const i64 *sizes, void *const *data, const Run *run) {
+  i64 *arena = (i64 *)(run->memory + SCRATCH_BYTES), *table = arena + sizes[0] / 8;
+  memcpy(table, plan->words, plan->word_count * 8);
+  const i64 *sources[] = {sizes, plan->addresses, (const i64 *)data, (const i64 *)&table, (const i64 *)&arena};
+  for (const Patch *p = plan->patches; p < plan->patches + plan->patch_count; p++)
+    table[p->word] += sources[p->source][p->index];
+
+  Caller caller = {{parallel, MIN(run->threads, MAX_THREADS), run->memory}};
+  i64 count = 0;
+  for (i64 *call = table; call < table + plan->word_count && !caller.team.fault; call += call[0], count++) {
+    i64 start = run->times ? now() : 0;
+    ((void (*)(const void *, Team *))call[1])(call + 2, &caller.team);
+    if (run->times) run->times[count] = now() - start;
+  }
+  if (caller.slot) STORE(&caller.slot->taken, 0);
+  *(i64 *)run->memory = caller.team.wrong_value;
   return caller.team.fault ? count << 32 | caller.team.fault : 0;
 }
 
-/* Runs generated element-wise code over a matrix. That reports a fault in the first word of its arguments. */
+/* The same for Python, where asking for an array's address would cost more than a small model's kernels. */
+typedef struct { const Plan *plan; i64 data_offset, count; Run run; const char *objects[]; } Request;
+
+EXPORT i64 run_on_arrays(const Request *request, const i64 *sizes) {
+  void *data[request->count + 1];
+  for (i64 i = 0; i < request->count; i++) data[i] = *(void **)(request->objects[i] + request->data_offset);
+  return run_plan(request->plan, sizes, data, &request->run);
+}
+
+/* Runs generated element-wise code over a matrix. */
 typedef struct { i64 rows, columns, cost, tile; Epilogue *code; i64 *args; } Map;
 typedef struct { const Map *map; i64 rows, columns, across; } MapJob;
 
@@ -185,5 +230,5 @@ KERNEL(map, Map) {
   job.rows = MAX(rows, share / job.columns);
   job.across = CEIL_DIV(a->columns, job.columns);
   team->parallel(team, map_task, &job, CEIL_DIV(a->rows, job.rows) * job.across);
-  team->fault = a->args[0];
+  team->fault = a->args[0], team->wrong_value = a->args[1];
 }

@@ -48,11 +48,10 @@ INLINE float exp_f(float x) {
   return (1 + rest) * two_to(n >> 1) * two_to(n - (n >> 1));  /* two steps reach infinity and the subnormals */
 }
 
-/* For x of at most 88. */
 INLINE float expm1_f(float x) {
   i32 n;
-  float rest = exp_parts(at_least(x, -80), &n);
-  return two_to(n) * rest + (two_to(n) - 1);
+  float rest = exp_parts(at_most(at_least(x, -80), 89), &n), half = two_to(n - 1);  /* two_to(128) is infinite */
+  return 2 * (half * rest + (half - 0.5f));
 }
 
 /* For x in [-126, 127]. */
@@ -104,8 +103,6 @@ INLINE float gelu_f(float x) {
   return 0.5f * x + 0.5f * magnitude(x) - a * exp2_f(log2_tail);  /* relu(x), but NaN for -Inf, as -Inf * 0 is */
 }
 
-INLINE float gelu_tanh_f(float x) { return x * sigmoid_f(x * (1.59576912f + 0.0713548163f * x * x)); }
-
 /* sin(x + shift pi). x / pi is found to 106 bits; a huge x is a multiple of 2^52, so it needs only (2^52 / pi) mod 2. */
 INLINE float sine(float x, double shift) {
   int huge = magnitude(x) >= 0x1p76f;
@@ -118,9 +115,33 @@ INLINE float sine(float x, double shift) {
   return from_bits(bits_of(result) ^ (u32)(i32)(whole == whole ? whole : 0) << 31);
 }
 
-/* C leaves this undefined out of range. Here it wraps as numpy's cast does, and beyond int64 gives its lowest. */
-INLINE i64 to_integer(double x) { return __builtin_fabs(x) < 0x1p63 ? (i64)x : (i64)(1ull << 63); }
+INLINE float sin_f(float x) { return sine(x, 0); }
+INLINE float cos_f(float x) { return sine(x, 0.5); }
+
+/* The same functions for doubles, from the C library. */
+#define FROM_LIBM(name) INLINE double name##_d(double x) { return __builtin_##name(x); }
+FROM_LIBM(exp) FROM_LIBM(expm1) FROM_LIBM(log) FROM_LIBM(tanh) FROM_LIBM(erf) FROM_LIBM(sin) FROM_LIBM(cos)
+INLINE double sigmoid_d(double x) { return 1 / (1 + exp_d(-x)); }
+INLINE double softplus_d(double x) { return (x < 0 ? 0 : x) + __builtin_log1p(exp_d(-__builtin_fabs(x))); }
+INLINE double gelu_d(double x) { return x * __builtin_erfc(x * -0.7071067811865476) / 2; }
+
+/* A remainder with the sign of the divisor. */
+#define MODULO(a, b) (a % b && (a % b < 0) != (b < 0) ? a % b + b : a % b)
+INLINE double modulo(double a, double b) {
+  double rest = __builtin_fmod(a, b);
+  return rest == 0 ? __builtin_copysign(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+/* C leaves these undefined out of range. Here they wrap as numpy's casts do, and further out give the lowest value. */
 INLINE i32 to_i32(double x) { return __builtin_fabs(x) < 0x1p31 ? (i32)x : (i32)(1u << 31); }
+INLINE i64 to_i64(double x) { return __builtin_fabs(x) < 0x1p63 ? (i64)x : LOWEST; }
+INLINE u64 to_u64(double x) { return x >= 0x1p63 & x < 0x1p64 ? (u64)x : to_i64(x); }
+
+/* A float from which a half is rounded as it would be from x itself: what is cut off leaves the last bit set. */
+INLINE float rounded_to_odd(double x) {
+  float near = x;
+  return near == x | x != x ? near : from_bits(bits_of(near) - (magnitude(near) > __builtin_fabs(x)) | 1);
+}
 
 /* An integer that orders floats: both zeros are equal, and NaN is above all. */
 INLINE i64 rank_of(double x) {

@@ -1,21 +1,21 @@
 """Products with weights that are quantized in blocks. The weights stay as small in memory as they are in the model."""
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
+from ....core.dtypes import FLOAT32, UINT8
+from ....core.graph import Value
 from ....core.registry import host_op
+from ....ops.lib.common import in_float32
 from ....ops.lib.composite import check_shape
-from ....ops.microsoft.fused import DOMAIN
-from ...trace.steps import Output, row_stride
+from ....ops.microsoft import blocks as ops
+from ...trace.steps import Field, Output
 from ...trace.symbols import product
 from ...trace.tracer import Tracer, lowers
 from ...trace.views import View
-from ..native import Unit
+from ...units import Unit
 from .integer import dot_defines
-from .matmul import FLOATS, as_rows, pack_matrix
-from .quantize import UINT8
+from .matmul import as_rows, pack_matrix
 
 PANEL_BYTES = 3 << 20  # an unpacked panel must fit the scratch
 CHUNK, CHUNK_FLOATS = 32, 10  # the terms in a Chunk of rounded_blocks.c, and its size
@@ -35,34 +35,36 @@ def pack_block_values(values: np.ndarray, *, columns: int, blocks: int, bits: in
     return pack_matrix(values[:, :blocks].T, panel=panel, stored="uint8" if values.dtype == UINT8 else "float32")
 
 
-@lowers("MatMulNBits", domain=DOMAIN)
-def matmul_n_bits(t: Tracer, x: View, codes: View, scales: View, zeros: View | None = None, groups: View | None = None,
-                  bias: View | None = None, *, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,
-                  weight_prepacked: int = 0) -> Any:
+@lowers(ops.matmul_n_bits)
+@in_float32
+def matmul_n_bits(t: Tracer, x: View, codes: View, scales: View, zeros: View | None, groups: View | None,
+                  bias: View | None, *, K: int, N: int, block_size: int, bits: int, accuracy_level: int,
+                  weight_prepacked: int) -> Value:
     if groups or weight_prepacked or bits not in (2, 4, 8) or min(K, N, block_size) < 1 or block_size % 16:
         return NotImplemented
     check_shape("bias", bias, [N])
     blocks, panel = -(-K // block_size), t.target.panel
-    if x.dtype not in FLOATS or not x.ndim or x.shape[-1] != K or blocks * block_size * panel * 4 > PANEL_BYTES:
+    if x.dtype != FLOAT32 or not x.ndim or x.shape[-1] != K or blocks * block_size * panel * 4 > PANEL_BYTES:
         return NotImplemented
-    expected = [(codes, (UINT8,), blocks * block_size * bits // 8), (scales, FLOATS, blocks)]
+    expected: list[tuple[View, tuple[np.dtype, ...], int]] = [
+        (codes, (UINT8,), blocks * block_size * bits // 8), (scales, (FLOAT32,), blocks)]
     if zeros:
-        expected.append((zeros, (UINT8, *FLOATS), -(-blocks * bits // 8) if zeros.dtype == UINT8 else blocks))
+        expected.append((zeros, (UINT8, FLOAT32), -(-blocks * bits // 8) if zeros.dtype == UINT8 else blocks))
     if not all(t.key(part) and part.dtype in types and part.size == N * each for part, types, each in expected):
         return NotImplemented
 
-    def packed(values: View | None) -> Any:
+    def packed(values: View | None) -> Value:
         return values and t.PackBlockValues(values, domain="onnxops", columns=N, blocks=blocks, bits=bits, panel=panel)
 
     defines = {"ZERO": "u8" if zeros.dtype == UINT8 else "float"} if zeros else {}
-    rows, m, out = as_rows(t, x), product(x.shape[:-1]), t.new((*x.shape[:-1], N), x.dtype)
-    args = dict(m=m, n=N, k=K, blocks=blocks, block_size=block_size, a=rows, a_stride=row_stride(rows),
+    rows, m, out = as_rows(t, x), product(x.shape[:-1]), t.new((*x.shape[:-1], N))
+    args: dict[str, Field] = dict(m=m, n=N, k=K, blocks=blocks, block_size=block_size, a=rows, a_stride=rows.row_stride,
                 words=t.PackCodes(codes, domain="onnxops", columns=N, panel=panel), scales=packed(scales),
                 zeros=packed(zeros), out=Output(out))
     if accuracy_level == 4 and bits == 4 and block_size % CHUNK == 0:
         chunks = t.new((m * -(-K // CHUNK) * CHUNK_FLOATS,))
-        t.call(Unit.of("rounded_blocks", **defines, **dot_defines(t)), "rounded_matmul", args | {"chunks": chunks},
+        t.call(Unit.of("rounded_blocks", "rounded_matmul", **defines, **dot_defines(t)), dict(blocked=args, chunks=chunks),
                [chunks], flops=2 * out.size * K)
     else:
-        t.call(Unit.of("blocks", BITS=bits, **defines), "blocked_matmul", args, flops=2 * out.size * K)
+        t.call(Unit.of("blocks", "blocked_matmul", BITS=bits, **defines), args, flops=2 * out.size * K)
     return out if bias is None else t.Add(out, bias)

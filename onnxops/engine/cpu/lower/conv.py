@@ -4,19 +4,26 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ....core.dtypes import FLOAT32
+from ....core.graph import Value
+from ....ops import conv as ops
+from ....ops.lib.common import in_float32
+from ....ops.lib.primitives import multiply_add
 from ....ops.lib.window import Axis, Window, conv_transpose_window, conv_window
-from ...trace.steps import Expr, Output, load
-from ...trace.symbols import ceil_div, hint, largest, same
+from ...trace.expr import load
+from ...trace.steps import Output
+from ...trace.symbols import Dim, ceil_div, hint, largest, same
 from ...trace.tracer import Tracer, lowers
 from ...trace.views import View
-from ..native import Unit
-from .matmul import FLOATS, pack
+from ...units import Unit
+from .matmul import pack
 from .windows import MAX_SHIFTS, SPATIAL_RANK, dims, has_image_rank, is_narrow, new_image, padded, shifts, windows
 from .winograd import choose_cuts, winograd
 
@@ -26,8 +33,9 @@ MAX_ACROSS, MAX_ROWS = 7, 4096  # in sliding.c, a row of taps must fit the regis
 FEW_CHANNELS = 16  # with fewer, one tap is too short a run for a matrix product
 
 
-@lowers("Conv")
-def conv(t: Tracer, x: View, w: View, bias: View | None = None, *, group: int = 1, **attrs: Any) -> Any:
+@lowers(ops.conv)
+@in_float32
+def conv(t: Tracer, x: View, w: View, bias: View | None, *, group: int, **attrs: Any) -> Value:
     if not _covered(x, w, bias):
         return NotImplemented
     w = _fixed(w)
@@ -37,8 +45,9 @@ def conv(t: Tracer, x: View, w: View, bias: View | None = None, *, group: int = 
     return (y if bias is None else t.Add(y, bias)).move(-1, 1)
 
 
-@lowers("ConvTranspose")
-def conv_transpose(t: Tracer, x: View, w: View, bias: View | None = None, *, group: int = 1, **attrs: Any) -> Any:
+@lowers(ops.conv_transpose)
+@in_float32
+def conv_transpose(t: Tracer, x: View, w: View, bias: View | None, *, group: int, **attrs: Any) -> Value:
     """Outputs a stride apart, a phase, see the same taps, so they are a plain convolution. Phases whose taps reach
     the same inputs are one convolution with more filters."""
     if not _covered(x, w, bias):
@@ -53,7 +62,7 @@ def conv_transpose(t: Tracer, x: View, w: View, bias: View | None = None, *, gro
     choices = list(map(_phase_runs, window, periods))
     if math.prod(map(len, choices)) > MAX_PHASE_RUNS:
         return NotImplemented
-    x, bias = t.floats(x.move(1, -1), unit=-1), bias or _zeros(t, x, [filters])
+    x, bias = t.floats(x.move(1, -1), adjacent=-1), bias or _zeros(t, x, [filters])
     sizes = [size for count, axis in zip(periods, window) for size in (count, axis.stride)]
     out = t.new((x.shape[0], *sizes, filters), x.dtype)
     for runs in itertools.product(*choices):
@@ -97,11 +106,11 @@ def _phase_weights(t: Tracer, w: View, group: int, taps: list[np.ndarray]) -> Vi
     for at in reversed(range(rank)):
         w = t.Gather(w, taps[at], axis=3 + at)
     w = t.Transpose(w, perm=[0, *range(3, 3 + 2 * rank, 2), 2, 1, *range(4, 3 + 2 * rank, 2)])
-    return t.Reshape(w, [-1, *w.shape[-1 - rank:]])  # type: ignore[no-any-return]
+    return t.Reshape(w, [-1, *w.shape[-1 - rank:]])
 
 
 def _covered(x: View, w: View, bias: View | None) -> bool:
-    return (x.dtype in FLOATS and x.dtype == w.dtype == (bias or w).dtype and has_image_rank(x) and w.size != 0
+    return (x.dtype == FLOAT32 and x.dtype == w.dtype == (bias or w).dtype and has_image_rank(x) and w.size != 0
             and math.prod(dims(w)[2:]) <= MAX_TAPS)
 
 
@@ -110,13 +119,13 @@ def _fixed(w: View) -> View:
     return replace(w, shape=tuple(map(int, w.shape)))
 
 
-def _check_bias(bias: View | None, filters: Any) -> None:
+def _check_bias(bias: View | None, filters: Dim) -> None:
     if bias is not None and (bias.ndim != 1 or bias.shape[0] != filters):
         raise ValueError(f"the bias has shape {bias.shape}, and there are {filters} output channels")
 
 
-def _zeros(t: Tracer, like: View, shape: Any) -> View:
-    return t.ConstantOfShape(list(shape), value=np.zeros(1, like.dtype))  # type: ignore[no-any-return]
+def _zeros(t: Tracer, like: View, shape: Sequence[Dim]) -> View:
+    return t.ConstantOfShape(list(shape), value=np.zeros(1, like.dtype))
 
 
 def _convolve(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
@@ -131,21 +140,21 @@ def _convolve(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
     if group == 1 and t.key(w):
         if all(axis.kernel == axis.stride == 1 and same(axis.before, 0) and same(axis.output, size)
                for axis, size in zip(window, x.shape[1:])):
-            return t.MatMul(x, t.Transpose(t.Reshape(w, [filters, channels])))  # type: ignore[no-any-return]
+            return t.MatMul(x, t.Transpose(t.Reshape(w, [filters, channels])))
         if channels >= FEW_CHANNELS and 1 < math.prod(kernel) <= MAX_SHIFTS and is_narrow(t, filters, window) \
                 and all(axis.stride == 1 for axis in window):
             return _few_filters(t, x, w, window)
         if (cuts := choose_cuts(window, channels, filters)) and t.read(t.Moderate(w, domain="onnxops")):
-            return winograd(t, t.floats(x, unit=-1), w, window, cuts)
+            return winograd(t, t.floats(x, adjacent=-1), w, window, cuts)
     out = new_image(t, x, window, filters)
     if group == 1 and kernel[-1] > 1 and window[-1].dilation == 1:
         x, window, channels = _whole_rows(t, x, window, channels)
-    x = t.floats(x, unit=-1)
+    x = t.floats(x, adjacent=-1)
     matrices = t.Transpose(t.Reshape(w, [group, filters // group, w.shape[1], -1]), perm=[0, 3, 2, 1])
     matrices = t.Reshape(matrices, [group, -1, filters // group])
-    packed, unit = pack(t, matrices, "conv") if t.key(w) else (_panels(t, matrices, t.target.panel), Unit("conv"))
-    t.call(unit, "conv", dict(windows=windows(x, window), groups=group, channels=channels, filters=filters // group,
-                              x=x, zeros=t.ConstantOfShape([channels * group]), w=packed, out=Output(out, fused=True)),
+    packed, unit = pack(t, matrices, "conv") if t.key(w) else (_panels(t, matrices, t.target.panel), Unit.of("conv"))
+    t.call(unit, dict(windows=windows(x, window), groups=group, channels=channels, filters=filters // group,
+                      x=x, zeros=t.ConstantOfShape([channels * group]), w=packed, out=Output(out, fused=True)),
            flops=2 * out.size * (w.size // filters))
     return out
 
@@ -155,12 +164,12 @@ def _whole_rows(t: Tracer, x: View, window: Window, channels: int) -> tuple[View
     axis, size = window[-1], x.shape[-2]
     reach = (axis.output - 1) * axis.stride + axis.kernel - axis.before
     before, after = largest(axis.before, 0), largest(axis.after if axis.stride > 1 else reach - size, 0)
-    if not (same(before, 0) and same(after, 0) and x.unit(-1) and same(x.strides[-2], channels)):
+    if not (same(before, 0) and same(after, 0) and x.adjacent(-1) and same(x.strides[-2], channels)):
         if channels >= FEW_CHANNELS or max(hint(before), hint(after)) > axis.kernel:
             return x, window, channels
         x = padded(t, x, {x.ndim - 2: (before, after)}, 0)
     elif x.buffer.dtype != FLOAT32:
-        x = t.copy(x)
+        x = t.copy(x, stored=FLOAT32)
     row = axis._replace(kernel=1, before=axis.before - before)  # type: ignore[arg-type]
     return x, (*window[:-1], row), channels * axis.kernel
 
@@ -169,7 +178,7 @@ def _panels(t: Tracer, matrices: View, panel: int) -> View:
     """As `PackMatrix` in float32, but made of ops, so that the weights need not be constant."""
     *outer, columns = matrices.shape
     whole = t.Concat(matrices, _zeros(t, matrices, [*outer, -columns % panel]), axis=-1)
-    return t.dense(t.Cast(t.Transpose(t.Reshape(whole, [*outer, -1, panel]), perm=[0, 2, 1, 3]), to=1))
+    return t.dense(t.Transpose(t.Reshape(whole, [*outer, -1, panel]), perm=[0, 2, 1, 3]))
 
 
 def _few_filters(t: Tracer, x: View, w: View, window: Window) -> View:
@@ -180,8 +189,7 @@ def _few_filters(t: Tracer, x: View, w: View, window: Window) -> View:
     matrix = t.Concat(matrix, _zeros(t, w, [channels, -columns % t.target.lanes]), axis=1)
     shifted = shifts(t, t.MatMul(x, matrix).narrow(-1, 0, columns).move(-1, 1), dict(enumerate(window, 2)), 0)
     taps = [view.narrow(1, at * filters, filters) for at, view in enumerate(shifted)]
-    total = functools.reduce(lambda a, b: Expr("{0} + {1}", FLOAT32, (a, b)), map(load, taps))
-    return t.map(total, t.new(taps[0].shape, x.dtype)).move(1, -1)
+    return t.map(functools.reduce(operator.add, map(load, taps)), t.new(taps[0].shape)).move(1, -1)
 
 
 def _narrow_depthwise(t: Tracer, x: View, w: View, window: Window) -> View:
@@ -189,7 +197,7 @@ def _narrow_depthwise(t: Tracer, x: View, w: View, window: Window) -> View:
     total = load(t.literal(np.float32(0)).expand(taps[0].shape))
     for at, tap in enumerate(taps):
         weight = w.narrow(1, at, 1).reshape((w.shape[0], *(1,) * len(window)))
-        total = Expr("{0} * {1} + {2}", FLOAT32, (load(tap), load(weight.expand(tap.shape)), total))
+        total = multiply_add(load(tap), load(weight.expand(tap.shape)), total)
     return t.map(total, t.new(taps[0].shape, x.dtype))
 
 
@@ -198,8 +206,8 @@ def _depthwise_unit(window: Window) -> Unit:
     axis, rows = window[-1], math.prod(axis.kernel for axis in window[:-1])
     width, overlap = hint(axis.output), axis.dilation == 1 and axis.stride < min(axis.kernel, 3)
     if not overlap or axis.kernel > MAX_ACROSS or rows > MAX_ROWS or width < 6:
-        return Unit("depthwise")
-    return Unit.of("sliding", ACROSS=axis.kernel, STRIDE=axis.stride, PLACES=8 if width % 7 else 7)
+        return Unit.of("depthwise")
+    return Unit.of("sliding", "depthwise", ACROSS=axis.kernel, STRIDE=axis.stride, PLACES=8 if width % 7 else 7)
 
 
 def _depthwise(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
@@ -209,13 +217,13 @@ def _depthwise(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
     out = new_image(t, x, window, filters)
     x = x.reshape((*x.shape[:-1], group, channels, 1)).move(-2, 1)
     x = x.expand((*x.shape[:-1], filters // group))
-    x = t.floats(x.reshape((*x.shape[:-2], filters)), unit=-1)
+    x = t.floats(x.reshape((*x.shape[:-2], filters)), adjacent=-1)
     if channels > 1:
         window = (Axis(channels, 1, 1, 0, 0, 1), *window)
     else:
         x = x.reshape((x.shape[0], *x.shape[2:]))
     packed = _panels(t, t.Transpose(t.Reshape(w, [1, filters, -1]), perm=[0, 2, 1]), 2 * t.target.lanes)
-    t.call(_depthwise_unit(window), "depthwise",
+    t.call(_depthwise_unit(window),
            dict(windows=windows(x, window), channels=filters, x=x, zeros=t.ConstantOfShape([filters]), w=packed,
                 out=Output(out, fused=True)), flops=2 * out.size * (w.size // filters))
     return out

@@ -7,15 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from ....core.dtypes import FLOAT32
+from ....core.dtypes import FLOAT32, INT8, INT32, UINT8
+from ....core.graph import Value
+from ....ops import conv, quantize
 from ....ops.lib.window import Axis, Window, conv_window
 from ....ops.quantize import by_row
-from ...trace.steps import RESULT, Expr, Output, row_stride
+from ...trace.expr import RESULT, Expr
+from ...trace.steps import Field, Output
 from ...trace.symbols import Dim, product, same
 from ...trace.tracer import Tracer, lowers
 from ...trace.views import View
-from ..native import Unit
-from .quantize import INT8, INT32, UINT8, saturated
+from ...units import Unit
+from .quantize import saturated
 from .windows import dims, has_image_rank, windows
 
 BYTES = (INT8, UINT8)
@@ -36,10 +39,10 @@ def _fits(t: Tracer, x: View, w: View, x_zero: View, w_zero: View, filters: Dim)
                 and 0 < w.size <= MAX_DEPTH * filters)
 
 
-def _image(t: Tracer, x: View, window: Window, zero: View) -> list[Any]:
+def _image(t: Tracer, x: View, window: Window, zero: View) -> dict[str, Field]:
     """C's `Image`, for an `x` whose channels are last."""
-    x = x if x.unit(-1) else t.copy(x)
-    return [windows(x, window), x, x.dtype == INT8, zero]
+    x = x if x.adjacent(-1) else t.copy(x)
+    return dict(windows=windows(x, window), x=x, is_signed=x.dtype == INT8, zero=zero)
 
 
 def _places(x: View, window: Window) -> tuple[Dim, ...]:
@@ -47,7 +50,7 @@ def _places(x: View, window: Window) -> tuple[Dim, ...]:
 
 
 def _sums(t: Tracer, shape: Sequence[Dim]) -> Output:
-    return Output(t.new(shape, INT32), staged=True, epilogue=Expr("bits_of({0})", INT32, (RESULT,)))
+    return Output(t.new(shape, INT32), staged=True, epilogue=Expr("Bits", INT32, (RESULT,)))
 
 
 def _product(t: Tracer, x: View, x_zero: View, w: View, w_zero: View, window: Window = ()) -> View:
@@ -56,21 +59,22 @@ def _product(t: Tracer, x: View, x_zero: View, w: View, w_zero: View, window: Wi
     if window:
         image, places = _image(t, x, window, x_zero), _places(x, window)
     else:
-        x, rows = x if row_stride(x) is not None else t.copy(x), product(x.shape[:-1])
-        matrix = replace(x, shape=(1, rows, x.shape[-1]), strides=(0, row_stride(x), 1))
+        x, rows = x if x.row_stride is not None else t.copy(x), product(x.shape[:-1])
+        matrix = replace(x, shape=(1, rows, x.shape[-1]), strides=(0, x.row_stride or 0, 1))
         image, places = _image(t, matrix, (Axis(1, 1, 1, 0, 0, dims(matrix)[1]),), x_zero), x.shape[:-1]
     out, dot = _sums(t, (*places, groups * filters)), dot_defines(t)
-    packed = t.PackIntegers(w, w_zero, domain="onnxops", outputs=4, panel=t.target.panel, lanes=t.target.lanes,
+    weights, totals, index, extras = t.PackIntegers(w, w_zero, domain="onnxops", outputs=4, panel=t.target.panel,
+                        lanes=t.target.lanes,
                             dot=dot["DOT"])
-    t.call(Unit.of("integer", **dot), "integer_product",
+    t.call(Unit.of("integer", "integer_product", **dot),
            dict(image=image, is_matrix=not window, groups=groups, channels=x.shape[-1] // groups, filters=filters,
-                packed=packed, out=out), flops=2 * out.view.size * depth)
+                weights=weights, totals=totals, index=index, extras=extras, out=out), flops=2 * out.view.size * depth)
     return out.view
 
 
 def _depthwise(t: Tracer, x: View, x_zero: View, w: View, w_zero: View, window: Window) -> View:
     out, packed = _sums(t, (*_places(x, window), w.shape[0])), t.PackDepthwiseIntegers(w, w_zero, domain="onnxops")
-    t.call(Unit("integer_depthwise"), "integer_depthwise",
+    t.call(Unit.of("integer_depthwise"),
            dict(image=_image(t, x, window, x_zero), channels=w.shape[0], weights=packed, out=out),
            flops=2 * out.view.size * w.shape[2])
     return out.view
@@ -86,8 +90,8 @@ def _has_weights(t: Tracer, a: View, b: View, a_zero: View, b_zero: View) -> boo
             and _fits(t, a, b, a_zero, b_zero, b.shape[1]))
 
 
-@lowers("MatMulInteger")
-def matmul_integer(t: Tracer, a: View, b: View, a_zero: View | None = None, b_zero: View | None = None) -> Any:
+@lowers(quantize.matmul_integer)
+def matmul_integer(t: Tracer, a: View, b: View, a_zero: View | None, b_zero: View | None) -> Value:
     a_zero, b_zero = a_zero or t.literal(0, a.dtype), b_zero or t.literal(0, b.dtype)
     if _has_weights(t, a, b, a_zero, b_zero):
         return _product(t, a, a_zero, t.Unsqueeze(t.Transpose(b), [0]), b_zero)
@@ -95,21 +99,20 @@ def matmul_integer(t: Tracer, a: View, b: View, a_zero: View | None = None, b_ze
         return NotImplemented
     a, b = _centered(t, a, b, a_zero, b_zero)
     if a.shape[-1] <= EXACT_DEPTH:
-        return t.elementwise("{0}", INT32, t.MatMul(a, b))
+        return t.MatMul(a, b).cast(INT32)
     high = t.Floor(t.Mul(b, np.float32(1 / 16)))  # halves of a byte keep longer sums exact
     low = t.Sub(b, t.Mul(high, np.float32(16)))
-    return t.elementwise("16 * (i32){0} + (i32){1}", INT32, t.MatMul(a, high), t.MatMul(a, low))
+    return 16 * t.MatMul(a, high).cast(INT32) + t.MatMul(a, low).cast(INT32)
 
 
 def _requantized(t: Tracer, sums: View, x_scale: View, w_scale: View, y_scale: View, y_zero: View) -> View:
     x_scale, w_scale, y_scale = (t.Cast(scale, to=1) for scale in (x_scale, w_scale, y_scale))
-    steps = t.elementwise("(float){0} * {1}", FLOAT32, sums, t.Div(t.Mul(x_scale, w_scale), y_scale))
-    return saturated(t, steps, y_zero)
+    return saturated(t, sums.cast(FLOAT32) * t.Div(t.Mul(x_scale, w_scale), y_scale), y_zero)
 
 
-@lowers("QLinearMatMul")
+@lowers(quantize.qlinear_matmul)
 def qlinear_matmul(t: Tracer, a: View, a_scale: View, a_zero: View, b: View, b_scale: View, b_zero: View, y_scale: View,
-                   y_zero: View) -> Any:
+                   y_zero: View) -> Value:
     if any(x.dtype not in BYTES for x in (a, b, y_zero)) or min(a.ndim, b.ndim) < 2:
         return NotImplemented
     if not all(same(x.size, 1) and x.ndim < 2 for x in (a_scale, y_scale, y_zero)):
@@ -118,9 +121,9 @@ def qlinear_matmul(t: Tracer, a: View, a_scale: View, a_zero: View, b: View, b_s
     return _requantized(t, sums, a_scale, b_scale, y_scale, y_zero)
 
 
-@lowers("ConvInteger")
-def conv_integer(t: Tracer, x: View, w: View, x_zero: View | None = None, w_zero: View | None = None, *, group: int = 1,
-                 **attrs: Any) -> Any:
+@lowers(conv.conv_integer)
+def conv_integer(t: Tracer, x: View, w: View, x_zero: View | None, w_zero: View | None, *, group: int,
+                 **attrs: Any) -> Value:
     x_zero, w_zero = x_zero or t.literal(0, x.dtype), w_zero or t.literal(0, w.dtype)
     window = conv_window(dims(x), dims(w), group=group, **attrs)
     if not has_image_rank(x) or not _fits(t, x, w, x_zero, w_zero, w.shape[0]):
@@ -133,9 +136,9 @@ def conv_integer(t: Tracer, x: View, w: View, x_zero: View | None = None, w_zero
     return _product(t, x, x_zero, w, w_zero, () if pointwise else window).move(-1, 1)
 
 
-@lowers("QLinearConv")
+@lowers(conv.qlinear_conv)
 def qlinear_conv(t: Tracer, x: View, x_scale: View, x_zero: View, w: View, w_scale: View, w_zero: View, y_scale: View,
-                 y_zero: View, bias: View | None = None, **attrs: Any) -> Any:
+                 y_zero: View, bias: View | None, **attrs: Any) -> Value:
     if y_zero.dtype not in BYTES or not all(same(part.size, 1) for part in (x_scale, y_scale, y_zero)):
         return NotImplemented
     if (sums := conv_integer(t, x, w, x_zero, w_zero, **attrs)) is NotImplemented:

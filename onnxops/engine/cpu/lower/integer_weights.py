@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from ....core.registry import host_op
-from ...constants import aligned_empty
+from ....system.memory import aligned
 
 ROOM = 128  # 255 times this fits an int16, on either side of zero
 RUNS = (1, 2, 3, 4, 5, 6, 8)  # how many steps may share a 16-bit sum
@@ -34,7 +34,7 @@ def _clipped(steps: np.ndarray, run: int) -> np.ndarray:
 
 def _overflows(steps: np.ndarray, kept: np.ndarray, lanes: int) -> np.ndarray:
     """For each [panel, step, vector], whether any of its weights was clipped."""
-    return (steps != kept).any(2).reshape(*steps.shape[:2], -1, 2 * lanes).any(3)  # type: ignore[no-any-return]
+    return (steps != kept).any(2).reshape(*steps.shape[:2], -1, 2 * lanes).any(3)
 
 
 def _best_run(steps: np.ndarray, lanes: int) -> int:
@@ -44,7 +44,7 @@ def _best_run(steps: np.ndarray, lanes: int) -> int:
 
 def _words(steps: np.ndarray) -> np.ndarray:
     """[..., 2, lane] as a column's four bytes in each int32."""
-    packed = aligned_empty((*steps.shape[:-2], steps.shape[-1], 2), np.int8)
+    packed = aligned((*steps.shape[:-2], steps.shape[-1], 2), np.int8, zeroed=True)
     packed[..., 0], packed[..., 1] = steps[..., 0, :], steps[..., 1, :]
     return packed.reshape(*steps.shape[:-2], 2 * steps.shape[-1]).view(np.int32)
 
@@ -79,6 +79,6 @@ def pack_integers(w: np.ndarray, zero: np.ndarray, *, panel: int, lanes: int, do
 def pack_depthwise(w: np.ndarray, zero: np.ndarray) -> np.ndarray:
     """[channel, 1, tap] less its zero point, as floats in [1 + tap, channel]. The first row sums the others."""
     centered = w[:, 0].T.astype(np.float32) - zero.ravel()
-    packed = aligned_empty((1 + len(centered), len(w)), np.float32)
+    packed = aligned((1 + len(centered), len(w)), np.float32, zeroed=True)
     packed[0], packed[1:] = centered.sum(0), centered
     return packed

@@ -2,30 +2,29 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from ....core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, HALVES
+from ....core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32
+from ....core.graph import Value
 from ....core.registry import host_op
-from ....ops.lib.composite import cast, widen
+from ....ops import linalg
+from ....ops.lib.common import in_float32
 from ....ops.shape import broadcast_shapes
-from ...constants import aligned_empty
-from ...trace.steps import Output, Strided, row_stride
-from ...trace.symbols import all_same, ceil_div, product, same
+from ....system.memory import aligned
+from ...trace.steps import Field, Output
+from ...trace.symbols import Dim, all_same, ceil_div, product, same
 from ...trace.tracer import Tracer, lowers
 from ...trace.views import View
-from ..native import Unit
-
-BATCH_RANK = 4  # as in attention.c
-FLOATS = (FLOAT32, *HALVES)
+from ...units import Unit
+from ..assemble import BATCH_RANK
 
 
 @host_op("PackMatrix", domain="onnxops")
 def pack_matrix(w: np.ndarray, *, panel: int, stored: str) -> np.ndarray:
     """[..., k, n] as [..., panels, k, panel]: see gemm.h."""
     *outer, k, n = w.shape
-    packed, whole = aligned_empty((*outer, -(-n // panel), k, panel), BY_NAME[stored]), n // panel
+    packed, whole = aligned((*outer, -(-n // panel), k, panel), BY_NAME[stored], zeroed=True), n // panel
     if stored == "float16" and np.isinf(w.astype(FLOAT16)).sum() > np.isinf(w).sum():
         raise ValueError("a weight is too large for float16: use precision='bfloat16'")
     packed[..., :whole, :, :] = w[..., :whole * panel].reshape(*outer, k, whole, panel).swapaxes(-2, -3)
@@ -35,20 +34,21 @@ def pack_matrix(w: np.ndarray, *, panel: int, stored: str) -> np.ndarray:
 
 def pack(t: Tracer, w: View, file: str) -> tuple[View, Unit]:
     """Constant matrices in panels, and the variant of kernels/`file`.c that reads them."""
-    stored = BY_NAME[t.precision] if t.precision else w.dtype
+    stored = BY_NAME[t.shared.precision] if t.shared.precision else w.buffer.dtype
     packed = t.PackMatrix(w, domain="onnxops", panel=t.target.panel, stored=stored.name)
     weight = {FLOAT16: "half", BFLOAT16: "bfloat"}.get(stored)
-    return packed, Unit.of(file, WEIGHT=weight) if weight else Unit(file)
+    return packed, Unit.of(file, WEIGHT=weight) if weight else Unit.of(file)
 
 
 def as_rows(t: Tracer, x: View) -> View:
     """`x` in float32, with adjacent columns and evenly spaced rows."""
-    return x if x.buffer.dtype == FLOAT32 and row_stride(x) is not None else t.copy(x, stored=FLOAT32)
+    return x if x.buffer.dtype == FLOAT32 and x.row_stride is not None else t.copy(x, stored=FLOAT32)
 
 
-@lowers("MatMul")
-def matmul(t: Tracer, a: View, b: View) -> Any:
-    if a.dtype != b.dtype or a.dtype not in FLOATS or not a.ndim or not b.ndim:
+@lowers(linalg.matmul)
+@in_float32
+def matmul(t: Tracer, a: View, b: View) -> Value:
+    if a.dtype != b.dtype or a.dtype != FLOAT32 or not a.ndim or not b.ndim:
         return NotImplemented
     if b.ndim == 1:
         return t.Squeeze(t.MatMul(a, t.Unsqueeze(b, [1])), [-1])
@@ -65,8 +65,8 @@ def matmul(t: Tracer, a: View, b: View) -> Any:
 def _by_weights(t: Tracer, a: View, w: View) -> View:
     (k, n), a = w.shape[-2:], as_rows(t, a)
     packed, unit = pack(t, w, "matmul")
-    out, m = t.new((*a.shape[:-1], n), a.dtype), product(a.shape[:-1])
-    t.call(unit, "matmul", dict(m=m, n=n, k=k, a=a, a_stride=row_stride(a), b=packed, out=Output(out, fused=True)),
+    out, m = t.new((*a.shape[:-1], n)), product(a.shape[:-1])
+    t.call(unit, dict(m=m, n=n, k=k, a=a, a_stride=a.row_stride, b=packed, out=Output(out, fused=True)),
            flops=2 * m * n * k)
     return out
 
@@ -83,10 +83,15 @@ def _unrepeated(b: View) -> View | None:
     return None
 
 
-def _batched(t: Tracer, a: View, b: View, batch: tuple[Any, ...]) -> Any:
+def _operand(x: View) -> dict[str, Field]:
+    *batch, row, column = x.steps
+    return dict(data=x, batch=batch, row=row, column=column)
+
+
+def _batched(t: Tracer, a: View, b: View, batch: tuple[Dim, ...]) -> Value:
     (m, k), n = a.shape[-2:], b.shape[-1]
     shape = (*batch, m, n)
-    a = t.floats(a, unit=-1).expand((*batch, m, k))
+    a = t.floats(a, adjacent=-1).expand((*batch, m, k))
     if (source := _unrepeated(b)) and source.ndim - 2 <= BATCH_RANK and all(x == y for x, y in zip(b.shape, batch)) \
             and b.ndim == len(shape):
         b, batch = source, source.shape[:-2]
@@ -101,30 +106,10 @@ def _batched(t: Tracer, a: View, b: View, batch: tuple[Any, ...]) -> Any:
         return replace(x, shape=(1,) * extra + x.shape, strides=(0,) * extra + x.strides)
 
     a, b = padded(a), padded(b)
-    out = t.new((*a.shape[:-1], n), a.dtype)
+    out = t.new((*a.shape[:-1], n))
     distinct = product(size for size, stride in zip(b.shape[:-2], b.strides) if not same(stride, 0))
     room = t.new((distinct * ceil_div(n, t.target.panel) * t.target.panel * k,))
-    t.call(Unit("attention"), "batched_matmul",
-           dict(batch=a.shape[:-2], m=m, n=n, k=k, a=Strided(a), b=Strided(b), packed=room,
-                out=Output(out, strided=True)), [room], flops=2 * out.size * k)
+    t.call(Unit.of("attention", "batched_matmul"),
+           dict(batch=a.shape[:-2], m=m, n=n, k=k, a=_operand(a), b=_operand(b), packed=room,
+                out=Output(out, batched=True)), [room], flops=2 * out.size * k)
     return out.reshape(shape)
-
-
-@lowers("Gemm")
-def gemm(t: Tracer, a: View, b: View, c: View | None = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0,
-         transB: int = 0, broadcast: int = 0) -> Any:
-    if a.dtype not in FLOATS or a.ndim != 2 or b.ndim != 2:
-        return NotImplemented
-    y = t.MatMul(t.Transpose(a) if transA else a, t.Transpose(b) if transB else b)
-    y = _times(t, y, alpha)
-    if c is None or beta == 0:
-        return cast(t, y, a.dtype)
-    if any(size != own for size, own in zip(broadcast_shapes(y.shape, c.shape), y.shape, strict=True)):
-        return NotImplemented
-    c = _times(t, c, beta)
-    return cast(t, t.Add(y, c) if y.dtype == c.dtype else t.Add(widen(t, y), widen(t, c)), a.dtype)
-
-
-def _times(t: Tracer, x: View, factor: float) -> Any:
-    """In float32, as half precision may hold neither the factor nor the product."""
-    return x if factor == 1 else t.Mul(widen(t, x), np.float32(factor))

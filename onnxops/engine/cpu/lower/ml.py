@@ -6,37 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from ....core.dtypes import FLOAT32, INT64
-from ....core.graph import Graph, Node, ValueInfo
+from ....core.dtypes import FLOAT32
+from ....core.graph import Graph, Node, Value, ValueInfo
+from ....ops.ml import trees
 from ....ops.ml.forest import LEAF, MEMBER, forest_of
-from ....ops.ml.scores import ML
-from ....ops.ml.trees import FINISH
 from ...trace.tracer import Tracer, lowers
 from ...trace.views import View
-from ..native import Unit
-from .index import never_from_end
+from ...units import Unit
 
 _PASSING = np.array([0b011, 0b001, 0b110, 0b100, 0b010, 0b101, 0, 0], np.uint32)  # for each of forest.MODES
 
 
-@lowers("Scaler", domain=ML)
-def scaler(t: Tracer, x: View, *, offset: list[float] | None = None, scale: list[float] | None = None) -> Any:
-    factors = [np.array(values, FLOAT32).squeeze() for values in (offset or [0], scale or [1])]
-    if x.dtype != FLOAT32 or any(values.ndim and values.shape != x.shape[-1:] for values in factors):
-        return NotImplemented
-    return t.Mul(t.Sub(x, factors[0]), factors[1])
-
-
-@lowers("ArrayFeatureExtractor", domain=ML)
-def array_feature_extractor(t: Tracer, x: View, indices: View) -> Any:
-    if not x.ndim or indices.dtype != INT64:
-        return NotImplemented
-    places = never_from_end(t, indices, x.shape[-1])
-    return t.Gather(x if x.ndim > 1 else x.reshape((1, x.size)), places.reshape([indices.size]), axis=-1)
-
-
-@lowers(*FINISH, domain=ML)
-def ensemble(t: Tracer, x: View, **attrs: Any) -> Any:
+def ensemble(t: Tracer, x: View, **attrs: Any) -> Value:
     node, forest = t.node, forest_of(t.node)
     if x.dtype != FLOAT32 or x.ndim != 2 or x.shape[1] < max(forest.features, 1) or forest.features >= 1 << 28:
         return NotImplemented
@@ -50,7 +31,11 @@ def ensemble(t: Tracer, x: View, **attrs: Any) -> Any:
                  (), tuple(map(ValueInfo, outputs)))
 
 
-@lowers("TreeScores", domain="onnxops")
+for _function in trees.ENSEMBLES:
+    lowers(_function)(ensemble)
+
+
+@lowers(trees.tree_scores_array)
 def tree_scores(t: Tracer, x: View, *, ensemble: Node) -> View:
     forest = forest_of(ensemble)
     test = forest.feature.astype(np.uint32) << 4 | _PASSING[forest.mode] | forest.nan_is_true.astype(np.uint32) << 3
@@ -59,8 +44,9 @@ def tree_scores(t: Tracer, x: View, *, ensemble: Node) -> View:
     counts = forest.vote_weight != 0
     starts = np.append(0, counts.cumsum())[forest.vote_start].astype(np.int32)
     scores = t.new((x.shape[0], forest.targets), np.dtype(np.float64))
-    t.call(Unit.of("forest", ONLY_TEST=only) if only else Unit("forest"), "forest", dict(
+    t.call(Unit.of("forest", ONLY_TEST=only) if only else Unit.of("forest"), dict(
         rows=x.shape[0], features=x.shape[1], trees=len(forest.roots), targets=forest.targets, x=t.dense(x),
-        tables=[t.literal(table) for table in (forest.roots, nodes, starts, forest.vote_target[counts],
-                                               forest.vote_weight[counts])], scores=scores), [scores])
-    return t.Div(scores, np.float64(len(forest.roots))) if forest.aggregate == "AVERAGE" else scores  # type: ignore[no-any-return]
+        roots=t.literal(forest.roots), nodes=t.literal(nodes), vote_start=t.literal(starts),
+        vote_target=t.literal(forest.vote_target[counts]), vote_weight=t.literal(forest.vote_weight[counts]),
+        scores=scores), [scores])
+    return t.Div(scores, np.float64(len(forest.roots))) if forest.aggregate == "AVERAGE" else scores

@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 
 from ....core.consts import Const
+from ....core.graph import Value
+from ....ops import pad as ops
 from ....ops.lib.common import axes_of
-from ...trace.steps import load
+from ...trace.expr import load
 from ...trace.symbols import Dim, same
 from ...trace.tracer import Tracer, lowers
 from ...trace.views import View
 
 
-@lowers("Pad", since=11)
-def pad(t: Tracer, x: View, pads: Const[list[int]], value: View | None = None, axes: Const[list[int] | None] = None, *,
-        mode: str = "constant") -> Any:
+@lowers(ops.pad)
+def pad(t: Tracer, x: View, pads: Const[list[int]], value: View | None, axes: Const[list[int] | None], *,
+        mode: str) -> Value:
     axes = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
     if len(pads) != 2 * len(axes) or value is not None and (value.size != 1 or value.dtype != x.dtype):
         return NotImplemented
@@ -57,8 +59,3 @@ def _framed(t: Tracer, x: View, borders: dict[int, tuple[Dim, Dim]], first: View
         inner = inner.narrow(axis, before, x.shape[axis])
     t.map(load(x), inner)
     return out
-
-
-@lowers("Pad", since=2)
-def pad_by_attributes(t: Tracer, x: View, *, pads: list[int], mode: str = "constant", value: float = 0.0) -> Any:
-    return pad(t, x, pads, t.literal(np.array(value).astype(x.dtype)), mode=mode)

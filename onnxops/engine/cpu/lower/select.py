@@ -2,21 +2,21 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from ....core.consts import Const
-from ....core.dtypes import FLOAT32, INT64, is_float
-from ....core.graph import Graph, ValueInfo
+from ....core.dtypes import FLOAT32, HALVES, INT64, UINT64, is_float
+from ....core.graph import Graph, Value, ValueInfo
+from ....ops import scatter, select
 from ....ops.index import elements_axis
 from ....ops.lib.common import axis_of
-from ...trace.steps import Expr, load
+from ...trace.expr import Expr, load
 from ...trace.symbols import Dim, product
 from ...trace.tracer import Tracer, lowers
 from ...trace.views import View
+from ...units import Unit
 from ..codegen import c_type
-from ..native import Unit
 from .index import offset_along, tuple_offset
 from .reduce import COMBINE
 
@@ -32,25 +32,24 @@ def _covers(x: View, indices: View, updates: View, reduction: str) -> bool:
 
 def _scatter(t: Tracer, y: View, offset: Expr, updates: View, width: Dim, reduction: str) -> View:
     offsets = t.map(offset, t.new(offset.views()[0].shape, INT64))
-    t.call(Unit.of("select", T=c_type(y.dtype), **{"COMBINE(a, b)": _REDUCTIONS[reduction]}), "scatter",
+    t.call(Unit.of("select", "scatter", T=c_type(y.dtype), **{"COMBINE(a, b)": _REDUCTIONS[reduction]}),
            dict(count=offsets.size, width=width, offsets=offsets, updates=t.dense(updates), y=y), [y], updates.size)
-    return y
+    return y.cast(FLOAT32).rounded(y.dtype) if y.dtype in HALVES and reduction in ("add", "mul") else y
 
 
-@lowers("Scatter", "ScatterElements")
-def scatter_elements(t: Tracer, x: View, indices: View, updates: View, *, axis: int = 0,
-                     reduction: str = "none") -> Any:
+@lowers(scatter.scatter_elements)
+def scatter_elements(t: Tracer, x: View, indices: View, updates: View, *, axis: int, reduction: str) -> Value:
     axis = elements_axis(x, indices, axis)
     if not _covers(x, indices, updates, reduction) or updates.shape != indices.shape:
         return NotImplemented
     y = t.copy(x)
     others = replace(t.positions(indices.shape), strides=tuple(0 if a == axis else s for a, s in enumerate(y.strides)))
-    offset = Expr("{0} + {1}", INT64, (offset_along(t, y, axis, indices), load(others)))
+    offset = offset_along(t, y, axis, indices) + load(others)
     return _scatter(t, y, offset, updates, 1, reduction)
 
 
-@lowers("ScatterND")
-def scatter_nd(t: Tracer, x: View, indices: View, updates: View, *, reduction: str = "none") -> Any:
+@lowers(scatter.scatter_nd)
+def scatter_nd(t: Tracer, x: View, indices: View, updates: View, *, reduction: str) -> Value:
     depth = int(indices.shape[-1]) if indices.ndim else 0
     if not _covers(x, indices, updates, reduction) or not 0 < depth <= x.ndim \
             or updates.shape != (*indices.shape[:-1], *x.shape[depth:]):
@@ -60,23 +59,24 @@ def scatter_nd(t: Tracer, x: View, indices: View, updates: View, *, reduction: s
     return _scatter(t, y, offset, updates, product(x.shape[depth:]), reduction)
 
 
-@lowers("TopK")
-def top_k(t: Tracer, x: View, k: Const[int], *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
+@lowers(select.top_k)
+def top_k(t: Tracer, x: View, k: Const[int], *, axis: int, largest: int, sorted: int) -> Value:
     axis = axis_of(axis, x.ndim)
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"k is {k}, and axis {axis} has {x.shape[axis]} elements")
-    key = "rank_of({0})" if is_float(x.dtype) else "{0} ^ 1ull << 63" if x.dtype.name == "uint64" else "(i64){0}"
     rows = x.move(axis, -1)
-    keys = t.map(Expr(key if largest else f"~({key})", INT64, (load(rows),)), t.new(rows.shape, INT64))
+    key = Expr("Rank", INT64, (load(rows),)) if is_float(x.dtype) else load(rows).cast(INT64)
+    key = key ^ -2**63 if x.dtype == UINT64 else key
+    keys = t.map(key if largest else ~key, t.new(rows.shape, INT64))
     indices = t.new((*rows.shape[:-1], k), INT64)
-    t.call(Unit("select"), "top_k", dict(rows=product(rows.shape[:-1]), n=rows.shape[-1], k=k, keys=keys,
+    t.call(Unit.of("select", "top_k"), dict(rows=product(rows.shape[:-1]), n=rows.shape[-1], k=k, keys=keys,
                                          indices=indices), [indices], flops=x.size)
     indices = indices.move(-1, axis)
     return t.GatherElements(x, indices, axis=axis), indices
 
 
-@lowers("NonMaxSuppression", since=10)
-def non_max_suppression(t: Tracer, *inputs: View, **attrs: Any) -> Graph:
+@lowers(select.non_max_suppression)
+def non_max_suppression(t: Tracer, *inputs: View | None, center_point_box: int) -> Graph:
     """A kernel picks the boxes, and the host lists them, since their number is a shape."""
     *picks, rows = (f"{t.node.outputs[0]}\0{step}" for step in range(3))
     step = replace(t.node, domain="onnxops", name=t.node.label)
@@ -85,9 +85,9 @@ def non_max_suppression(t: Tracer, *inputs: View, **attrs: Any) -> Graph:
                  (), (ValueInfo(rows),))
 
 
-@lowers("PickBoxes", domain="onnxops")
-def pick_boxes(t: Tracer, boxes: View, scores: View, limit: View | None = None, overlap: View | None = None,
-               floor: View | None = None, *, center_point_box: int = 0) -> Any:
+@lowers(select.pick_boxes)
+def pick_boxes(t: Tracer, boxes: View, scores: View, limit: View | None, overlap: View | None, floor: View | None, *,
+               center_point_box: int) -> Value:
     typed = zip((boxes, scores, limit, overlap, floor), (FLOAT32, FLOAT32, INT64, FLOAT32, FLOAT32))
     if any(x and x.dtype != dtype for x, dtype in typed) or any(x and x.size != 1 for x in (limit, overlap, floor)):
         return NotImplemented
@@ -95,8 +95,8 @@ def pick_boxes(t: Tracer, boxes: View, scores: View, limit: View | None = None, 
             or center_point_box not in (0, 1):
         return NotImplemented
     picks, picked = t.new(scores.shape, np.dtype(np.int32)), t.new(scores.shape[:2], INT64)
-    t.call(Unit("suppress"), "suppress", dict(
-        sizes=list(scores.shape), centered=center_point_box, boxes=t.dense(boxes), scores=t.dense(scores),
+    t.call(Unit.of("suppress"), dict(
+        **dict(zip(("images", "classes", "count"), scores.shape)), centered=center_point_box, boxes=t.dense(boxes), scores=t.dense(scores),
         overlap=t.dense(overlap or t.literal(np.float32(0))), floor=floor and t.dense(floor),
         most=t.dense(limit or t.literal(0)), picks=picks, picked=picked), [picks, picked], scores.size,
         {1: "iou_threshold must lie in [0, 1]"})

@@ -1,37 +1,39 @@
 """Shapes, branches and joins. The ops that only rearrange elements need nothing here: they make views."""
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 
 from ....core.consts import Const
-from ....core.dtypes import INT64
 from ....core.graph import Graph, Value
+from ....ops import control
+from ....ops import shape as ops
 from ....ops.shape import concat_axis, expand, range_count
-from ...trace.steps import load
+from ...trace.expr import load
+from ...trace.integers import Ints
 from ...trace.symbols import product, same, shortened
 from ...trace.tracer import Tracer, lowers
 from ...trace.views import View
 
 
-@lowers("Identity", raw=True)
+@lowers(ops.identity, raw=True)
 def identity(t: Tracer, x: Value) -> Value:
     return x
 
 
-@lowers("Shape", raw=True)
-def shape_of(t: Tracer, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+@lowers(ops.shape_of, raw=True)
+def shape_of(t: Tracer, x: Value, *, start: int, end: int | None) -> Value:
     return t.literal(list(x.shape[start:end]))
 
 
-@lowers("Size", raw=True)
+@lowers(ops.size_of, raw=True)
 def size_of(t: Tracer, x: Value) -> Value:
     return t.literal(product(x.shape))
 
 
-@lowers("If", raw=True)
+@lowers(control.if_, raw=True)
 def branch(t: Tracer, condition: Const[bool], *, then_branch: Graph, else_branch: Graph) -> Graph:
     """The branch taken is traced in the node's place, under a guard."""
     taken = then_branch if condition else else_branch
@@ -40,23 +42,25 @@ def branch(t: Tracer, condition: Const[bool], *, then_branch: Graph, else_branch
     return taken
 
 
-@lowers("ConstantOfShape")
-def constant_of_shape(t: Tracer, shape: Const[list[int]], *, value: np.ndarray | None = None) -> View:
-    return expand(t.literal(np.zeros((), np.float32) if value is None else value.reshape(())), shape)  # type: ignore[no-any-return]
+@lowers(ops.constant_of_shape)
+def constant_of_shape(t: Tracer, shape: Const[list[int]], *, value: np.ndarray | None) -> View:
+    return expand(t.literal(np.zeros((), np.float32) if value is None else value.reshape(())), shape)
 
 
-@lowers("Range", raw=True)
-def range_(t: Tracer, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Any:
+@lowers(ops.range_, raw=True)
+def range_(t: Tracer, start: Value, limit: Value, delta: Value, *, stash_type: int) -> Value:
     if start.dtype.kind != "i":
         return NotImplemented
     first, last, step = (t.read(value).item() for value in (start, limit, delta))
     counted = t.positions((range_count(first, last, step),), 0, first, step)
-    return counted if start.dtype == INT64 else t.elementwise("{0}", start.dtype, counted)
+    return counted.cast(start.dtype)
 
 
-@lowers("Concat")
-def concat(t: Tracer, *xs: View, axis: int = 1) -> View:
+@lowers(ops.concat, ints=True)
+def concat(t: Tracer, *xs: Value, axis: int) -> Value:
     axis = concat_axis(xs, axis)
+    if isinstance(xs[0], Ints):
+        return replace(xs[0], array=np.concatenate([x.array for x in xs], axis))
     parts = [x for x in xs if not same(x.shape[axis], 0)] or [xs[0]]
     if len(parts) == 1:
         return parts[0]

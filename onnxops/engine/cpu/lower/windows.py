@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from ....ops.lib.window import Axis, Window
-from ...trace.steps import load
+from ...trace.expr import load
+from ...trace.steps import Field
 from ...trace.symbols import Dim, hint, largest, same
 from ...trace.tracer import NeedsHost, Tracer
 from ...trace.views import View
@@ -20,18 +21,19 @@ def has_image_rank(x: View) -> bool:
     return 3 <= x.ndim <= SPATIAL_RANK + 2
 
 
-def dims(x: View) -> Any:
+def dims(x: View) -> tuple[Any, ...]:
     """Its shape, for ops/window.py, whose arithmetic works on Syms as on ints."""
     return x.shape
 
 
-def windows(x: View, window: Window) -> list[Any]:
-    """C's `Windows`, over a channels-last `x`."""
+def windows(x: View, window: Window) -> dict[str, Field]:
+    """window.h's `Windows`, over a channels-last `x`."""
     if any(abs(hint(value)) >= MAX_REACH for axis in window for value in (axis.span, axis.stride, axis.before)):
-        raise NeedsHost
-    axes = [[size, step, axis.kernel, axis.stride, axis.dilation, axis.before, axis.output]
-            for size, step, axis in zip(x.shape[1:], x.strides[1:], window)]
-    return [x.shape[0], x.strides[0], [[1, 0, 1, 1, 1, 0, 1]] * (SPATIAL_RANK - len(window)), axes]
+        raise NeedsHost("its window is too large")
+    given = [(1, 0, Axis(1, 1, 1, 0, 0, 1))] * (SPATIAL_RANK - len(window)) + [*zip(x.shape[1:], x.strides[1:], window)]
+    axes = [dict(size=size, step=step, kernel=axis.kernel, stride=axis.stride, dilation=axis.dilation,
+                 before=axis.before, output=axis.output) for size, step, axis in given]
+    return dict(batch=x.shape[0], batch_step=x.strides[0], **dict(zip("dhw", axes)))
 
 
 def padded(t: Tracer, x: View, pads: dict[int, tuple[Dim, Dim]], fill: float) -> View:
@@ -57,13 +59,13 @@ def shifts(t: Tracer, x: View, axes: dict[int, Axis], fill: float) -> list[View]
     pads = {at: (largest(axis.before, 0),
                  largest((axis.output - 1) * axis.stride + axis.span - axis.before - x.shape[at], 0))
             for at, axis in axes.items()}
-    views = [x if x.unit(-1) and all(same(sum(pair), 0) for pair in pads.values()) else padded(t, x, pads, fill)]
+    views = [x if x.adjacent(-1) and all(same(sum(pair), 0) for pair in pads.values()) else padded(t, x, pads, fill)]
     for at, axis in axes.items():
         views = [view.narrow(at, pads[at][0] - axis.before + tap * axis.dilation, axis.output, axis.stride)
                  for view in views for tap in range(axis.kernel)]
     return views
 
 
-def new_image(t: Tracer, x: View, window: Window, channels: Any) -> View:
+def new_image(t: Tracer, x: View, window: Window, channels: Dim) -> View:
     """A channels-last result with a pixel for each window."""
     return t.new((x.shape[0], *(axis.output for axis in window), channels), x.dtype)

@@ -9,12 +9,12 @@ import numpy as np
 from ....core.dtypes import FLOAT32
 from ....core.registry import host_op
 from ....ops.lib.window import Axis, Window
-from ...constants import aligned_empty
+from ....system.memory import aligned
 from ...trace.steps import Output
 from ...trace.symbols import hint, product, smallest
 from ...trace.tracer import Tracer
 from ...trace.views import View
-from ..native import Unit
+from ...units import Unit
 from .windows import new_image, windows
 
 ROOTS = {4: (1,), 6: (0.6875, 1.5), 8: (0.5, 1, 2)}  # for each number of points; these keep the error lowest
@@ -75,7 +75,7 @@ def _filter_transform(cut: Cut, kernel: int) -> np.ndarray:
     rows = [at ** np.arange(taps) / math.prod(at - other for other in places if other != at) for at in places]
     matrix = np.array([*rows, np.eye(taps)[-1]][:cut.points])
     pieces = np.eye(cut.pieces * taps, kernel).reshape(cut.pieces, taps, kernel)
-    return np.einsum("pt,ctk->pck", matrix, pieces)  # type: ignore[no-any-return]
+    return np.einsum("pt,ctk->pck", matrix, pieces)
 
 
 @host_op("PackWinograd", domain="onnxops")
@@ -85,7 +85,7 @@ def pack_winograd(w: np.ndarray, *, cuts: list[Cut], panel: int, span: int) -> n
     for cut, size in zip(cuts, kernel):
         transform = np.kron(transform, _filter_transform(Cut(*cut), size))
     points, pieces, taps = transform.shape
-    packed = aligned_empty((-(-filters // span), points, span // panel, pieces, channels, panel), FLOAT32)
+    packed = aligned((-(-filters // span), points, span // panel, pieces, channels, panel), FLOAT32, zeroed=True)
     for start in range(0, filters, panel):
         # A small product for each channel: one large one would wake BLAS's threads, which then spin.
         part = w[start:start + panel].reshape(-1, channels, taps).transpose(1, 2, 0).astype(np.float64, order="C")
@@ -103,9 +103,9 @@ def winograd(t: Tracer, x: View, w: View, window: Window, cuts: list[Cut]) -> Vi
     high, wide = [1, *(cut.points for cut in cuts)][-2:]
     height, width = [1, *(axis.output for axis in window)][-2:]
     out = new_image(t, x, window, filters)
-    t.call(Unit.of("winograd", HIGH=high, WIDE=wide, ROOTS=", ".join(map(str, ROOTS[wide]))), "winograd",
+    t.call(Unit.of("winograd", HIGH=high, WIDE=wide, ROOTS=", ".join(map(str, ROOTS[wide]))),
            dict(tiles=windows(x, tiles), height=height, width=width, channels=channels, filters=filters, span=span, x=x,
                 zeros=t.ConstantOfShape([channels]), w=packed, windows=windows(x, window),
-                weights=t.dense(t.Cast(w, to=1)), out=Output(out, fused=True)),
+                weights=t.dense(w), out=Output(out, fused=True)),
            flops=2 * out.size * product(w.shape[1:]))
     return out

@@ -1,0 +1,48 @@
+"""What a model's clones, and all versions of its weights, have in common."""
+from __future__ import annotations
+
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from ..core.graph import Definition
+from ..core.options import Ops
+from ..core.registry import Operators
+from ..system import forking, progress
+from .cpu import native, target
+from .plan import Code
+from .units import RUNTIME
+
+
+@dataclass(eq=False)
+class Shared:
+    definition: Definition  # its weights are not read
+    custom_ops: Ops | None = None
+    precision: str | None = None
+    cache: Path | Literal[False] = False  # for tinygrad's kernels
+    code: Code = field(default_factory=Code)
+    binaries: MutableMapping[str, bytes] = field(default_factory=dict)
+    target: target.Target = field(default_factory=lambda: target.best())
+    lock: forking.Lock = field(default_factory=forking.Lock)  # held while compiling
+    _operators: Operators | None = None
+
+    @property
+    def operators(self) -> Operators:
+        """A warm start never asks for them, and so imports no op."""
+        if not self._operators:
+            with forking.postponed():
+                from .. import ops
+            self._operators = ops.Operators(self.custom_ops)
+        return self._operators
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        with forking.postponed(), self.lock, progress.compiling():
+            yield
+
+    def drop_unused_binaries(self) -> None:
+        units = {RUNTIME}.union(*(plan.table.units for plan in self.code.plans()))
+        for key in set(self.binaries) - {native.key(unit, self.target) for unit in units}:
+            del self.binaries[key]
