@@ -16,3 +16,9 @@ def pytest_configure(config):
     patch.setenv("ONNXOPS_CACHE", os.environ.get("TEST_CACHE") or folder.name)
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(patch.undo)
+
+
+@pytest.fixture(autouse=True)
+def no_inherited_device(monkeypatch):
+    """tinygrad writes its choice of device to the environment, where the next test's subprocess would find it."""
+    monkeypatch.delenv("DEV", raising=False)

@@ -73,7 +73,7 @@ def any_target(request, monkeypatch):
     """The packing and logic for dot-product instructions, with plain C in their place."""
     if request.param != "host":
         chosen = replace(target.PORTABLE, name=request.param)
-        monkeypatch.setattr(target, "host", lambda: chosen)
+        monkeypatch.setattr(target, "best", lambda: chosen)
 
 
 def test_quantize_rounds_ties_to_even_and_saturates():

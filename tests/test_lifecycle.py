@@ -13,6 +13,7 @@ from support import PATHS, assert_same, ints, make_model, node, normal
 
 import onnxops
 from onnxops import InputError, NodeError, OnnxError, tiny
+from onnxops.model import inner_of
 
 both_paths = pytest.mark.parametrize("jit", PATHS.values(), ids=PATHS)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -128,9 +129,9 @@ def test_edited_tensors_reach_the_compiled_path_and_stay_the_models_own():
 
 def test_an_update_to_equal_values_keeps_what_was_packed():
     run = onnxops.load(layer()).compile()
-    engine = run._version.engine
+    engine = inner_of(run).current.engine
     run.update_weights(weights())
-    assert run._version.engine is engine
+    assert inner_of(run).current.engine is engine
 
 
 def test_a_weight_that_fixes_a_shape_gets_a_compile():

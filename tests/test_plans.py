@@ -188,7 +188,7 @@ def test_the_longest_steps_take_one_element():
 def test_a_concat_of_many_open_sizes_has_a_plan_of_linear_size():
     feeds = [{f"x{i}": normal((i + shift) % 5, 3, seed=i) for i in range(300)} for shift in (0, 1)]
     run = check(make_model([node("Concat", list(feeds[0]), axis=0)], feeds[0], dynamic=True), *feeds, paths=COMPILED)
-    assert run.report().compiles == 1 and len(inner_of(run).shared.code.plans()[0].table.size_program) < 300 * 500
+    assert run.report().compiles == 1 and len(inner_of(run).shared.code.plans()[0].table.size_program) < 300 * 30
 
 
 def test_a_long_chain():

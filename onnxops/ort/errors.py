@@ -1,6 +1,8 @@
 """onnxruntime's exceptions. Each is also the onnxops error that it stands for."""
 from __future__ import annotations
 
+import re
+
 from ..errors import InputError, ModelError, NodeError, OnnxError, UnsupportedError
 
 __all__ = ["DeviceReset", "EPFail", "EngineError", "Fail", "InvalidArgument", "InvalidGraph", "InvalidProtobuf",
@@ -68,7 +70,7 @@ def translated(error: OnnxError) -> OnnxError:
     elif isinstance(error, InputError):
         kind = InvalidArgument
     elif isinstance(error, NodeError):
-        bad_index = isinstance(error.__cause__, IndexError) or "index is out of range" in str(error)
+        bad_index = isinstance(error.__cause__, IndexError) or re.search("index .*out of range", str(error))
         kind = _IndexOutOfRange if bad_index else _NodeFailed
     elif isinstance(error.__cause__, FileNotFoundError):
         kind = NoSuchFile
