@@ -18,19 +18,23 @@ __all__ = ["Const", "InputError", "Model", "ModelError", "NodeError", "OnnxError
 
 def __getattr__(name: str) -> object:
     """Each is imported on first use: the core needs no engine, and a warm start neither onnx nor tinygrad."""
+    module: object
     with forking.postponed():
         if name in ("load", "load_compiled", "devices", "Model"):
             from . import loading as module
         elif name == "run_onnx":
-            from .core import run as module  # type: ignore[no-redef]
+            from .core import run as module
         elif name == "validate":
-            from .validation import verdict as module  # type: ignore[no-redef]
-        elif name in ("backend", "ort", "torch"):
-            return __import__(f"{__name__}.{name}", fromlist=[name])
+            from .validation import verdict as module
+        elif name == "backend":
+            import onnxops.backend
+        elif name == "ort":
+            import onnxops.ort
+        elif name == "torch":
+            import onnxops.torch  # noqa: F401
         else:
             raise AttributeError(f"module 'onnxops' has no attribute {name!r}")
-    globals()[name] = getattr(module, name)
-    return globals()[name]
+    return globals().setdefault(name, globals().get(name) or getattr(module, name))
 
 
 def __dir__() -> list[str]:

@@ -44,7 +44,7 @@ def layer_of(parts):
 
 
 def test_a_module_imports_only_earlier_layers():
-    assert {layer_of(path) for path in MODULES} | {"core/run"} == set(LAYERS)
+    assert {layer_of(path) for path in MODULES} == set(LAYERS)
     backward = {(str(path), ".".join(name)) for path in MODULES for name in imports(path)
                 if name[0] == "onnxops" and name != ["onnxops", "__version__"]
                 and LAYERS.index(layer_of(name)) > LAYERS.index(layer_of(path))}

@@ -4,9 +4,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from .. import tiny
 from .graph import NEWEST, Node, Value
 
 
@@ -20,9 +17,6 @@ class Builder:
 
     def build(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
         raise NotImplementedError
-
-    def dtype(self, value: Value) -> np.dtype:
-        return tiny.numpy_dtype(value.dtype) if tiny.is_tensor(value) else value.dtype
 
     def __getattr__(self, name: str) -> Callable[..., Value]:
         if not name[0].isupper():

@@ -16,7 +16,7 @@ BY_CODE: dict[int, np.dtype] = {code: np.dtype(kind) for code, kind in _TYPES.it
 BY_NAME: dict[str, np.dtype] = {dtype.name: dtype for dtype in BY_CODE.values()}
 CODES: dict[np.dtype, int] = {dtype: code for code, dtype in BY_CODE.items()}
 FLOAT16, BFLOAT16, FLOAT32, FLOAT64, BOOL, STRING = (BY_CODE[code] for code in (10, 16, 1, 11, 9, 8))
-UINT8, INT8, INT32, INT64, UINT32, UINT64 = (BY_CODE[code] for code in (2, 3, 6, 7, 12, 13))
+UINT8, INT8, INT32, INT64, UINT64 = (BY_CODE[code] for code in (2, 3, 6, 7, 13))
 HALVES = (FLOAT16, BFLOAT16)
 # What a Tensor or a kernel computes in. Values of every other type stay in numpy, on the host.
 NATIVE = frozenset(BY_CODE[code] for code in (1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 16))

@@ -44,7 +44,6 @@ class Form:
     rereads: bool = False  # reads each element of its inputs many times
     algebra: bool = False  # also takes the values that the compiled path traces
     composite: bool = False  # takes a `Builder` before its inputs
-    defaults: Form | None = None  # the op's own form, if this one is a lowering of it
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -68,15 +67,16 @@ class Form:
 
     def call(self, node: Node, args: Sequence[Value], read: Callable[[Value], np.ndarray],
              move: Callable[[Value], Value], context: Context, builder: object = None,
-             bodies: Mapping[str, Callable[..., list[Value]]] | None = None) -> Value:
-        """Its outputs as a tuple, or NotImplemented. `read` fetches each `Const`, and `move` any other input."""
+             bodies: Mapping[str, Callable[..., list[Value]]] | None = None, defaults: Form | None = None) -> Value:
+        """Its outputs as a tuple, or NotImplemented. `read` fetches each `Const`, and `move` any other input.
+        What the node leaves out comes from the signature of `defaults`, if that is given."""
         values = [arg if arg is None else convert(read(arg)) if (convert := self.const(at))
                   else arg if self.structural else move(arg) for at, arg in enumerate(args)]
         while values and not node.inputs[len(values) - 1]:
             values.pop()
         keywords = self.attributes(node) | dict(bodies or {})
-        if self.defaults:
-            bound = self.defaults.signature.bind_partial(*values, **keywords)
+        if defaults:
+            bound = defaults.signature.bind_partial(*values, **keywords)
             bound.apply_defaults()
             values, keywords = list(bound.args), bound.kwargs
         if "ctx" in self.signature.parameters:

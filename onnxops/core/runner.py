@@ -179,7 +179,8 @@ class _Eager(Builder):
     walk: Walk
 
     def build(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
-        given = [np.array(arg, np.int64) if isinstance(arg, int | list) else arg for arg in args]
+        given = [np.array(arg, getattr(arg, "dtype", np.int64)) if isinstance(arg, int | list | np.generic) else arg
+                 for arg in args]
         if self.walk.operators[node].main.rereads:  # or tinygrad would compute each element anew for every read
             given = [arg.contiguous() if isinstance(arg, Tensor) else arg for arg in given]
         return self.walk.compute(node, given)

@@ -22,7 +22,7 @@ from .shape import flatten
 relu = unary("Relu", primitive("Relu", lambda x: ((x > 0) | x.isnan()).where(x, 0), lambda x: np.where(x < 0, 0, x)))
 sigmoid = on_floats("Sigmoid", special.sigmoid, lambda x: np.where(x < 0, np.exp(x), 1) / (1 + np.exp(-np.abs(x))))
 softplus = on_floats("Softplus", special.softplus, lambda x: np.logaddexp(x, 0))
-unary("Softsign", lambda x: x / (1 + absolute(x)))
+softsign = unary("Softsign", lambda x: x / (1 + absolute(x)))
 unary("Mish", lambda x: x * tanh(softplus(x)))
 
 

@@ -11,6 +11,7 @@ from ..core import dtypes
 from ..core.builder import Builder
 from ..core.graph import Value
 from ..core.registry import composite
+from .lib.common import dtype_of
 from .lib.composite import cast, check_shape, in_range, like, widen
 
 
@@ -79,16 +80,16 @@ def attend(b: Builder, q: Value, k: Value, v: Value, bias: Value, scale: float |
 
     scaled = b.MatMul(grouped(q), b.Unsqueeze(b.Transpose(k, perm=[0, 1, 3, 2]), [2]))
     if scale != 1:
-        scaled = b.Mul(scaled, like(b, 1 / math.sqrt(max(int(size), 1)) if scale is None else scale, q))
-    capped = b.Mul(b.Tanh(b.Div(scaled, like(b, softcap, q))), like(b, softcap, q)) if softcap else scaled
+        scaled = b.Mul(scaled, like(1 / math.sqrt(max(int(size), 1)) if scale is None else scale, q))
+    capped = b.Mul(b.Tanh(b.Div(scaled, like(softcap, q))), like(softcap, q)) if softcap else scaled
     biased = capped if bias is None else b.Add(capped, grouped(bias))
-    weights = cast(b, b.Softmax(cast(b, biased, softmax_dtype or b.dtype(q)), axis=-1), b.dtype(q))
-    output = b.MatMul(weights, b.Unsqueeze(cast(b, v, b.dtype(q)), [2]))
+    weights = cast(b, b.Softmax(cast(b, biased, softmax_dtype or dtype_of(q)), axis=-1), dtype_of(q))
+    output = b.MatMul(weights, b.Unsqueeze(cast(b, v, dtype_of(q)), [2]))
     return Attended(*map(ungrouped, (output, scaled, capped, biased, weights)))
 
 
 def _mask_as_bias(b: Builder, mask: Value, total: Any, hidden: np.ndarray) -> Value:
-    bias = restrict(b, None, [mask], hidden) if b.dtype(mask) == dtypes.BOOL else cast(b, mask, hidden.dtype)
+    bias = restrict(b, None, [mask], hidden) if dtype_of(mask) == dtypes.BOOL else cast(b, mask, hidden.dtype)
     if bias.ndim and bias.shape[-1] < total:
         bias = b.Concat(bias, b.Expand(hidden, [*bias.shape[:-1], total - bias.shape[-1]]), axis=-1)
     return bias
@@ -102,7 +103,7 @@ def attention(b: Builder, q: Value, k: Value, v: Value, mask: Value = None, past
               right_window_size: int = -1) -> tuple[Value, ...]:
     if (past_key is None) != (past_value is None) or qk_matmul_output_mode not in range(4):
         raise ValueError("past_key and past_value go together, and qk_matmul_output_mode is from 0 to 3")
-    packed, dtype, q = q.ndim == 3, b.dtype(q), widen(b, q)
+    packed, dtype, q = q.ndim == 3, dtype_of(q), widen(b, q)
     if packed:
         q, k, v = split_heads(b, q, q_num_heads), split_heads(b, k, kv_num_heads), split_heads(b, v, kv_num_heads)
     offset = 0
@@ -111,7 +112,7 @@ def attention(b: Builder, q: Value, k: Value, v: Value, mask: Value = None, past
     elif valid_keys is not None:
         offset = b.Sub(per_batch(b, valid_keys), q.shape[2])
 
-    keys, hidden = b.Range(0, k.shape[2], 1), like(b, -np.inf, q)
+    keys, hidden = b.Range(0, k.shape[2], 1), like(-np.inf, q)
     conditions = band(b, query_positions(b, q.shape[2], offset), keys, left_window_size,
                       0 if is_causal else right_window_size)
     if valid_keys is not None:
@@ -123,8 +124,8 @@ def attention(b: Builder, q: Value, k: Value, v: Value, mask: Value = None, past
     y, weights = result.output, result.weights
     if mask is not None or valid_keys is not None or left_window_size >= 0:  # a query may be left with no key
         blind = b.Equal(b.ReduceMax(bias, [-1]), hidden)
-        y = b.Where(blind, like(b, 0, y), y)
-        weights = b.Where(blind, like(b, 0, y), weights) if qk_matmul_output_mode == 3 else None
+        y = b.Where(blind, like(0, y), y)
+        weights = b.Where(blind, like(0, y), weights) if qk_matmul_output_mode == 3 else None
     scores = (result.scaled, result.capped, result.biased, weights)[qk_matmul_output_mode]
     return cast(b, merge_heads(b, y) if packed else y, dtype), k, v, cast(b, scores, dtype)
 
@@ -138,7 +139,7 @@ def angles_at(b: Builder, cos: Value, sin: Value, positions: Value) -> tuple[Val
 
 def rotate(b: Builder, x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     """Turns pairs of the first elements of each head. `cos` and `sin` are [batch or 1, length, pairs]."""
-    pairs, size, dtype = cos.shape[-1], x.shape[3], b.dtype(x)
+    pairs, size, dtype = cos.shape[-1], x.shape[3], dtype_of(x)
     if cos.ndim != 3 or 2 * pairs > size:
         raise ValueError(f"angles of shape {list(cos.shape)} do not fit heads of size {size}")
     check_shape("the cosines", cos, [x.shape[0], x.shape[2], None], [1, x.shape[2], None])
@@ -147,8 +148,8 @@ def rotate(b: Builder, x: Value, cos: Value, sin: Value, interleaved: int) -> Va
     axis, layout = (4, [pairs, 2]) if interleaved else (3, [2, pairs])
     turning = b.Reshape(widen(b, b.Slice(x, [0], [2 * pairs], [3])), [*x.shape[:3], *layout], allowzero=1)
     partners = b.Slice(turning, [1], [-3], [axis], [-1])
-    cos, sin = (b.Unsqueeze(cast(b, table, b.dtype(turning)), [1, axis]) for table in (cos, sin))
-    signs = like(b, [-1, 1] if interleaved else [[-1], [1]], turning)
+    cos, sin = (b.Unsqueeze(cast(b, table, dtype_of(turning)), [1, axis]) for table in (cos, sin))
+    signs = like([-1, 1] if interleaved else [[-1], [1]], turning)
     turned = b.Add(b.Mul(turning, cos), b.Mul(b.Mul(partners, sin), signs))
     turned = b.Reshape(cast(b, turned, dtype), [*x.shape[:3], 2 * pairs], allowzero=1)
     return turned if 2 * pairs == size else b.Concat(turned, b.Slice(x, [2 * pairs], [size], [3]), axis=3)

@@ -43,7 +43,7 @@ def _without_repeats(b: Builder, x: Value, labels: list[str]) -> tuple[Value, li
             if x.shape[first] != x.shape[axis]:
                 raise ValueError(f"the dims labelled '{labels[axis]}' differ in size")
             diagonal = b.Equal(*(positions(x, x.shape[axis], at, x.ndim) for at in (first, axis)))
-            x = b.ReduceSum(b.Where(diagonal, x, like(b, 0, x)), [axis], keepdims=0)
+            x = b.ReduceSum(b.Where(diagonal, x, like(0, x)), [axis], keepdims=0)
             labels = labels[:axis] + labels[axis + 1:]
     return x, labels
 

@@ -7,36 +7,37 @@ from ..core.builder import Builder
 from ..core.consts import Const
 from ..core.graph import Value
 from ..core.registry import composite
+from .lib.common import dtype_of
 from .lib.composite import cast, check_shape, like, widen
 
 
 @composite("Affine")
 def affine(b: Builder, x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
     wide = widen(b, x)
-    return cast(b, b.Add(b.Mul(wide, like(b, alpha, wide)), like(b, beta, wide)), b.dtype(x))
+    return cast(b, b.Add(b.Mul(wide, like(alpha, wide)), like(beta, wide)), dtype_of(x))
 
 
 @composite("Scale")
 def scaled(b: Builder, x: Value, *, scale: float = 1.0) -> Value:
     wide = widen(b, x)
-    return cast(b, b.Mul(wide, like(b, scale, wide)), b.dtype(x))
+    return cast(b, b.Mul(wide, like(scale, wide)), dtype_of(x))
 
 
 @composite("ScaledTanh")
 def scaled_tanh(b: Builder, x: Value, *, alpha: float, beta: float) -> Value:
-    return cast(b, scaled(b, b.Tanh(scaled(b, widen(b, x), scale=beta)), scale=alpha), b.dtype(x))
+    return cast(b, scaled(b, b.Tanh(scaled(b, widen(b, x), scale=beta)), scale=alpha), dtype_of(x))
 
 
 @composite("ParametricSoftplus")
 def parametric_softplus(b: Builder, x: Value, *, alpha: float, beta: float) -> Value:
-    return cast(b, scaled(b, b.Softplus(scaled(b, widen(b, x), scale=beta)), scale=alpha), b.dtype(x))
+    return cast(b, scaled(b, b.Softplus(scaled(b, widen(b, x), scale=beta)), scale=alpha), dtype_of(x))
 
 
 @composite("ImageScaler")
 def image_scaler(b: Builder, x: Value, *, scale: float = 1.0, bias: Sequence[float] = ()) -> Value:
     check_shape("the image", x, [None, len(bias) or None, None, None])
     y = scaled(b, widen(b, x), scale=scale)
-    return cast(b, b.Add(y, like(b, bias, y).reshape(-1, 1, 1)) if bias else y, b.dtype(x))
+    return cast(b, b.Add(y, like(bias, y).reshape(-1, 1, 1)) if bias else y, dtype_of(x))
 
 
 @composite("Crop")

@@ -20,7 +20,7 @@ def normalize(b: Builder, x: Value, *, axes: list[int], epsilon: float, center: 
 
 def deviation(b: Builder, centered: Value, axes: list[int], epsilon: float) -> Value:
     """It takes a second pass over the data, as E[x^2] - E[x]^2 cancels when the mean is large."""
-    return b.Sqrt(b.Add(b.ReduceMean(b.Mul(centered, centered), axes), like(b, epsilon, centered)))
+    return b.Sqrt(b.Add(b.ReduceMean(b.Mul(centered, centered), axes), like(epsilon, centered)))
 
 
 @host_op("Moderate", domain="onnxops")

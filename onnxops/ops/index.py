@@ -12,6 +12,7 @@ from ..core.registry import algebra, both, op
 from .lib.common import axis_of, cast, dtype_of
 from .lib.either import as_int64, check_range, check_room, filled, from_front, positions, take, take_along
 from .lib.primitives import equal, where
+from .shape import slice_
 
 
 @both("Gather", rereads=True)
@@ -47,15 +48,16 @@ def addressed_rows(x: Value, indices: Value, batch_dims: int = 0) -> tuple[Value
         raise ValueError(f"the index tuples do not fit rank {x.ndim} with {batch_dims} batch dims")
     if any(indices.shape[a] != x.shape[a] != 1 for a in range(batch_dims)):
         raise ValueError(f"the data and the indices differ in their first {batch_dims} dims")
-    depth, rank = batch_dims + indices.shape[-1], indices.ndim - 1
+    depth, rank = batch_dims + int(indices.shape[-1]), indices.ndim - 1
     rows = filled(as_int64(indices), indices.shape[:-1])
     for axis, size in enumerate(x.shape[:depth]):
-        own = positions(x, size, axis, rank) if axis < batch_dims else from_front(indices[..., axis - batch_dims], size)
+        own = positions(x, size, axis, rank) if axis < batch_dims else from_front(
+            slice_(indices, [axis - batch_dims], [axis - batch_dims + 1], [-1]).reshape(indices.shape[:-1]), size)
         rows = rows * size + own
     return x.reshape((math.prod(x.shape[:depth]), *x.shape[depth:])), rows
 
 
-@both("GatherND", since=11)
+@algebra("GatherND", since=11)
 def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return take(*addressed_rows(x, indices, batch_dims))
 

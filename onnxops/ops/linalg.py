@@ -1,6 +1,8 @@
 """Matrix products and determinants."""
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from tinygrad import Tensor
 
@@ -9,10 +11,10 @@ from ..core.dtypes import FLOAT64
 from ..core.graph import Value
 from ..core.registry import both, composite, host_op, op
 from .cast import convert, widen
-from .lib import special
 from .lib.common import dtype_of, in_float32
-from .lib.either import check_range, take
-from .reduce import indices_along, largest, position_of, total
+from .lib.composite import check_shape, in_range
+from .lib.either import positions
+from .reduce import total
 from .shape import broadcast_shapes
 
 _LARGEST_DET = 8  # elimination takes a few kernels for each row, so larger matrices go to the host
@@ -63,18 +65,16 @@ def gemm(b: Builder, left: Value, right: Value, c: Value = None, *, alpha: float
     return convert(b.Add(result, scaled(c, beta)) if c is not None and beta else result, dtype_of(left))
 
 
-@op("GroupedMatMul")
+@composite("GroupedMatMul")
 @in_float32
-def grouped_matmul(x: Tensor, weights: Tensor, groups: Tensor, bias: Tensor | None = None, *,
-                   transB: int = 0) -> Tensor:
+def grouped_matmul(b: Builder, x: Value, weights: Value, groups: Value, bias: Value = None, *, transB: int = 0) -> Value:
     if (x.ndim, weights.ndim, groups.ndim) != (2, 3, 2) or groups.shape[0] != x.shape[0]:
         raise ValueError("the shapes must be [M, K], [G, K, N] and [M, S]")
-    weights = weights.transpose(1, 2) if transB else weights
-    if bias is not None and bias.shape != weights.shape[::2]:
-        raise ValueError(f"the bias must have shape {list(weights.shape[::2])}")
-    check_range(groups, 0, int(weights.shape[0]) - 1, "group")
-    result = matmul(x.reshape(x.shape[0], 1, 1, x.shape[1]), take(weights, groups)).squeeze(2)
-    return result if bias is None else result + take(bias, groups)
+    weights = b.Transpose(weights, perm=[0, 2, 1]) if transB else weights
+    check_shape("the bias", bias, weights.shape[::2])
+    groups = in_range(b, groups, weights.shape[0], "group")
+    result = b.Squeeze(b.MatMul(b.Unsqueeze(x, [1, 2]), b.Gather(weights, groups)), [2])
+    return result if bias is None else b.Add(result, b.Gather(bias, groups))
 
 
 def _check_square(x: Value) -> None:
@@ -90,8 +90,8 @@ def det(x: Tensor) -> Value:
         return NotImplemented
     rows, factors = x.ndim - 2, []
     while x.shape[-1] > 1:  # swap the row with the largest first element to the top, and eliminate with it
-        best = position_of(largest, special.magnitude(x[..., :1]), rows)
-        chosen = indices_along(x, rows).eq(best)
+        best = x.isnan().where(math.inf, x.abs())[..., :1].argmax(rows, keepdim=True)
+        chosen = positions(x, int(x.shape[rows]), rows, x.ndim).eq(best)
         top = total(chosen.where(x, 0), (rows,))
         pivot, others = top[..., :1], chosen.where(x[..., :1, :], x)[..., 1:, :]
         factors.append(best.eq(0).where(pivot, -pivot))

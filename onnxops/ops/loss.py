@@ -5,6 +5,7 @@ from ..core import dtypes
 from ..core.builder import Builder
 from ..core.graph import Value
 from ..core.registry import composite
+from .lib.common import dtype_of
 from .lib.composite import cast, check_shape, in_range, like, widen
 
 
@@ -13,7 +14,7 @@ def negative_log_likelihood(b: Builder, x: Value, target: Value, weight: Value =
                             ignore_index: int | None = None, reduction: str = "mean") -> Value:
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(f"reduction {reduction!r} is unknown")
-    if x.ndim < 2 or b.dtype(target).kind not in "iu":
+    if x.ndim < 2 or dtype_of(target).kind not in "iu":
         raise ValueError("it needs scores of rank 2 or more, and a target of integers")
     batch, classes, *rest = x.shape
     check_shape("the target", target, [batch, *rest])
@@ -23,17 +24,17 @@ def negative_log_likelihood(b: Builder, x: Value, target: Value, weight: Value =
 
     def counted(values: Value) -> Value:
         """A selection, as a product with 0 would make NaN of an ignored infinity."""
-        return values if ignored is None else b.Where(ignored, like(b, 0, values), values)
+        return values if ignored is None else b.Where(ignored, like(0, values), values)
 
     target = in_range(b, counted(target), classes, "class")
     chosen = widen(b, b.Squeeze(b.GatherElements(x, b.Unsqueeze(target, [1]), axis=1), [1]))
-    weights = b.Expand(like(b, 1, chosen), [batch, *rest]) if weight is None else widen(b, b.Gather(weight, target))
+    weights = b.Expand(like(1, chosen), [batch, *rest]) if weight is None else widen(b, b.Gather(weight, target))
     loss = counted(b.Mul(b.Neg(chosen), weights))
     if reduction != "none":
         loss = b.ReduceSum(loss, keepdims=0)
     if reduction == "mean":
         loss = b.Div(loss, b.ReduceSum(counted(weights), keepdims=0))
-    return cast(b, loss, b.dtype(x))
+    return cast(b, loss, dtype_of(x))
 
 
 @composite("SoftmaxCrossEntropyLoss", since=12)
@@ -41,4 +42,4 @@ def softmax_cross_entropy(b: Builder, scores: Value, labels: Value, weight: Valu
                           ignore_index: int | None = None, reduction: str = "mean") -> tuple[Value, Value]:
     log_prob = b.LogSoftmax(widen(b, scores), axis=1)
     loss = negative_log_likelihood(b, log_prob, labels, weight, ignore_index=ignore_index, reduction=reduction)
-    return cast(b, loss, b.dtype(scores)), cast(b, log_prob, b.dtype(scores))
+    return cast(b, loss, dtype_of(scores)), cast(b, log_prob, dtype_of(scores))

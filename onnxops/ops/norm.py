@@ -11,13 +11,13 @@ from ..core.dtypes import FLOAT32, FLOAT64, from_code
 from ..core.graph import Value
 from ..core.registry import Context, composite
 from .fused import deviation
-from .lib.common import axes_of, axis_of, in_float32
+from .lib.common import axes_of, axis_of, dtype_of, in_float32
 from .lib.composite import cast, like
 from .lib.primitives import equal, multiply_add, where
 
 
 def _wide_type(b: Builder, *values: Value) -> np.dtype:
-    return FLOAT64 if any(b.dtype(value) == FLOAT64 for value in values) else FLOAT32
+    return FLOAT64 if any(dtype_of(value) == FLOAT64 for value in values) else FLOAT32
 
 
 def _normalized(b: Builder, x: Value, first_axis: int, epsilon: float, center: int = 1) -> Value:
@@ -26,8 +26,8 @@ def _normalized(b: Builder, x: Value, first_axis: int, epsilon: float, center: i
 
 
 def _affine(b: Builder, x: Value, scale: Value, bias: Value = None) -> Value:
-    y = b.Mul(x, cast(b, scale, b.dtype(x)))
-    y = y if bias is None else b.Add(y, cast(b, bias, b.dtype(x)))
+    y = b.Mul(x, cast(b, scale, dtype_of(x)))
+    y = y if bias is None else b.Add(y, cast(b, bias, dtype_of(x)))
     if y.shape != x.shape:
         raise ValueError(f"the scale and the bias must broadcast to the input's shape, {x.shape}")
     return y
@@ -37,7 +37,7 @@ def _per_channel(b: Builder, values: Value, x: Value) -> Value:
     """`values`, which line up with `x` from its second axis on, ready to broadcast."""
     if values.ndim == 0 or values.shape != (*x.shape[1:], 1)[:values.ndim]:
         raise ValueError(f"a parameter of shape {values.shape} does not match the channels of {x.shape}")
-    return b.Reshape(cast(b, values, b.dtype(x)), [*values.shape, *(1,) * (x.ndim - 1 - values.ndim)], allowzero=1)
+    return b.Reshape(cast(b, values, dtype_of(x)), [*values.shape, *(1,) * (x.ndim - 1 - values.ndim)], allowzero=1)
 
 
 @composite("BatchNormalization", since=14)
@@ -49,12 +49,12 @@ def batch_norm(b: Builder, x: Value, scale: Value, bias: Value, mean: Value, var
         axes = [0, *range(1 + mean.ndim, x.ndim)]
         centered = _centered(b, wide, axes)
         used = b.ReduceMean(wide, axes), b.ReduceMean(centered * centered, axes)
-    factor = b.Div(_per_channel(b, scale, wide), b.Sqrt(b.Add(used[1], like(b, epsilon, wide))))
-    y = cast(b, multiply_add(b.Sub(wide, used[0]), factor, _per_channel(b, bias, wide)), b.dtype(x))
+    factor = b.Div(_per_channel(b, scale, wide), b.Sqrt(b.Add(used[1], like(epsilon, wide))))
+    y = cast(b, multiply_add(b.Sub(wide, used[0]), factor, _per_channel(b, bias, wide)), dtype_of(x))
     if not training_mode:
         return (y,)
     running = [old * momentum + new * (1 - momentum) for old, new in zip(given, used)]
-    return y, *(cast(b, statistic.reshape(mean.shape), b.dtype(mean)) for statistic in (*running, *used))
+    return y, *(cast(b, statistic.reshape(mean.shape), dtype_of(mean)) for statistic in (*running, *used))
 
 
 @composite("BatchNormalization")
@@ -95,7 +95,7 @@ def layer_norm(b: Builder, x: Value, scale: Value, bias: Value = None, *, axis: 
     """onnxruntime's optimizer also writes it into models before opset 17. There its result has the scale's type."""
     typed = x if ctx.node.version >= 17 else scale
     wide = cast(b, x, _wide_type(b, x, typed))
-    y = cast(b, _affine(b, _normalized(b, wide, axis, epsilon), scale, bias), b.dtype(typed))
+    y = cast(b, _affine(b, _normalized(b, wide, axis, epsilon), scale, bias), dtype_of(typed))
     if not any(ctx.node.outputs[1:]):
         return (y,)
     axes, stash = list(range(axis_of(axis, x.ndim), x.ndim)), from_code(stash_type)
@@ -107,7 +107,7 @@ def layer_norm(b: Builder, x: Value, scale: Value, bias: Value = None, *, axis: 
 def rms_norm(b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5,
              stash_type: int = 1) -> Value:
     wide = cast(b, x, _wide_type(b, x))
-    return cast(b, _affine(b, _normalized(b, wide, axis, epsilon, center=0), scale), b.dtype(scale))
+    return cast(b, _affine(b, _normalized(b, wide, axis, epsilon, center=0), scale), dtype_of(scale))
 
 
 def _centered(b: Builder, x: Value, axes: list[int]) -> Value:
@@ -120,14 +120,14 @@ def mean_variance_norm(b: Builder, x: Value, *, axes: Sequence[int] = (0, 2, 3),
     axes = axes_of(axes or range(x.ndim), x.ndim)
     centered = _centered(b, x, axes)
     deviation = b.Sqrt(b.ReduceMean(b.Mul(centered, centered), axes))
-    return cast(b, b.Div(centered, b.Add(deviation, like(b, epsilon, centered))), b.dtype(x))
+    return cast(b, b.Div(centered, b.Add(deviation, like(epsilon, centered))), dtype_of(x))
 
 
 @composite("MeanVarianceNormalization")
 def mean_variance_norm_1(b: Builder, x: Value, *, across_channels: int = 0, normalize_variance: int = 1) -> Value:
     """The experimental form. As in onnxruntime, its statistics span the batch."""
     axes = [axis for axis in range(x.ndim) if across_channels or axis != 1]
-    return mean_variance_norm(b, x, axes=axes) if normalize_variance else cast(b, _centered(b, x, axes), b.dtype(x))
+    return mean_variance_norm(b, x, axes=axes) if normalize_variance else cast(b, _centered(b, x, axes), dtype_of(x))
 
 
 @composite("LpNormalization")
@@ -135,7 +135,7 @@ def mean_variance_norm_1(b: Builder, x: Value, *, across_channels: int = 0, norm
 def lp_normalization(b: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     if p <= 0:
         raise ValueError(f"p must be positive, got {p}")
-    norm = b.Pow(b.ReduceSum(b.Pow(b.Abs(x), like(b, p, x)), [axis]), like(b, 1 / p, x))
+    norm = b.Pow(b.ReduceSum(b.Pow(b.Abs(x), like(p, x)), [axis]), like(1 / p, x))
     return b.Div(x, where(equal(norm, 0), 1, norm))
 
 
@@ -144,4 +144,4 @@ def lp_normalization(b: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Val
 def lrn(b: Builder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
     squares = (x * x).reshape((x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
     power = b.AveragePool(squares, kernel_shape=[size, 1], auto_pad="SAME_UPPER", count_include_pad=1)
-    return b.Div(x, b.Pow(multiply_add(power.reshape(x.shape), alpha, bias), like(b, beta, x)))
+    return b.Div(x, b.Pow(multiply_add(power.reshape(x.shape), alpha, bias), like(beta, x)))

@@ -1,97 +1,98 @@
 """Pooling, over a window or over all spatial axes."""
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
-
-import numpy as np
-from tinygrad import Tensor
 
 from ..core.builder import Builder
 from ..core.consts import Const
 from ..core.graph import Value
-from ..core.registry import Context, composite, op
-from .lib.common import dtype_of, in_float32
-from .lib.composite import like
-from .lib.either import beside, check_range, filled, positions
-from .lib.patches import patches, shape_of
-from .lib.special import absolute
+from ..core.registry import Context, composite
+from .lib.common import cast, dtype_of, in_float32, stored
+from .lib.composite import in_range, like
+from .lib.either import filled, positions
+from .lib.patches import patches
+from .lib.primitives import at_least, equal, is_nan, where
 from .lib.window import Axis, Ints, Window, sliding_window, transposed_window
-from .reduce import largest
-from .scatter import scatter_elements
+from .math import whole_quotient
+from .reduce import limits_of
 
 
-def _taps(window: Window) -> tuple[int, ...]:
-    """The kernel's axes in a Tensor of patches."""
-    return tuple(range(2 + len(window), 2 + 2 * len(window)))
+def _taps(window: Window) -> list[int]:
+    """The kernel's axes among those of the patches."""
+    return list(range(-len(window), 0))
 
 
-def _powers(x: Tensor, p: float) -> Tensor:
-    if p <= 0:
-        raise ValueError(f"p must be positive, got {p}")
-    return (absolute(x) ** p).contiguous()
+@composite("Pool", domain="onnxops")
+def pool(b: Builder, x: Value, *, window: Window, sums: bool) -> Value:
+    """The sum of each window, or its largest element."""
+    seen = patches(b, x, tuple(map(Axis._make, window)), 0 if sums else limits_of(dtype_of(x))[0])
+    return (b.ReduceSum if sums else b.ReduceMax)(seen, _taps(window), keepdims=0)
 
 
-@op("MaxPool")
-def max_pool(x: Tensor, *, ctx: Context, kernel_shape: Ints, strides: Ints = None, dilations: Ints = None,
-             pads: Ints = None, auto_pad: str = "NOTSET", ceil_mode: int = 0,
-             storage_order: int = 0) -> Tensor | tuple[Tensor, Tensor]:
-    batch, channels, *sizes = shape_of(x)
+@composite("MaxPool")
+def max_pool(b: Builder, x: Value, *, ctx: Context, kernel_shape: Ints, strides: Ints = None, dilations: Ints = None,
+             pads: Ints = None, auto_pad: str = "NOTSET", ceil_mode: int = 0, storage_order: int = 0) -> Value:
+    batch, channels, *sizes = x.shape
     window = sliding_window(sizes, kernel_shape, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad,
                             ceil_mode=ceil_mode)
-    seen = patches(x, window, x.dtype.min)
-    peaks = largest(seen, _taps(window))
-    y = peaks.flatten(1 + len(window))
+    y = b.Pool(x, domain="onnxops", window=window, sums=False)
     if not any(ctx.node.outputs[1:]):
         return y
-    area = math.prod(sizes)
-    places = patches(positions(x, area).reshape(sizes), window, area)
-    first = ((seen == peaks) | seen.isnan()).where(places, area).min(_taps(window)).contiguous()
+    area, seen = math.prod(sizes), patches(b, x, window)
+    places = patches(b, positions(x, area).reshape(sizes), window, -1)
+    found = (equal(seen, b.Unsqueeze(y, _taps(window))) | is_nan(seen)) & (places >= 0)
+    first = stored(b.ReduceMin(where(found, places, area), _taps(window), keepdims=0))
     if storage_order:
-        first = functools.reduce(Tensor.add, (first // math.prod(sizes[i + 1:]) % size * math.prod(sizes[:i])
-                                              for i, size in enumerate(sizes)))
-    return y, first + positions(x, batch * channels).reshape(batch, channels, *[1] * len(sizes)) * area
+        first = b.Sum(*(b.Mul(b.Mod(b.Div(first, math.prod(sizes[at + 1:])), size), math.prod(sizes[:at]))
+                        for at, size in enumerate(sizes)))
+    return y, first + positions(x, batch * channels).reshape((batch, channels, *[1] * len(sizes))) * area
 
 
-@op("MaxUnpool", since=9)
-def max_unpool(x: Tensor, indices: Tensor, output_shape: Const[list[int] | None] = None, *, kernel_shape: Ints,
-               strides: Ints = None, pads: Ints = None) -> Tensor:
+@composite("MaxUnpool", since=9)
+def max_unpool(b: Builder, x: Value, indices: Value, output_shape: Const[list[int] | None] = None, *,
+               kernel_shape: Ints, strides: Ints = None, pads: Ints = None) -> Value:
     if not output_shape:
-        window = transposed_window(shape_of(x)[2:], kernel_shape, strides=strides, pads=pads)
-        output_shape = [*shape_of(x)[:2], *(axis.output for axis in window)]
+        window = transposed_window(x.shape[2:], kernel_shape, strides=strides, pads=pads)
+        output_shape = [*x.shape[:2], *(axis.output for axis in window)]
     if len(output_shape) != x.ndim or min(output_shape) < 0 or indices.shape != x.shape:
         raise ValueError(f"the indices or the output's shape, {output_shape}, do not fit the input")
-    size = math.prod(output_shape)
-    check_range(indices, 0, size - 1, "index")
-    return scatter_elements(filled(x, [size]), indices.flatten(), x.flatten()).reshape(output_shape)
+    size, flat = math.prod(output_shape), (math.prod(x.shape),)
+    places = in_range(b, indices, size, "index").reshape(flat)
+    return b.ScatterElements(filled(x, [size]), places, x.reshape(flat)).reshape(output_shape)
 
 
-@op("AveragePool")
+@composite("AveragePool")
 @in_float32
-def average_pool(x: Tensor, *, kernel_shape: Ints, strides: Ints = None, dilations: Ints = None, pads: Ints = None,
-                 auto_pad: str = "NOTSET", ceil_mode: int = 0, count_include_pad: int = 0) -> Tensor:
-    sizes = shape_of(x)[2:]
-    window = sliding_window(sizes, kernel_shape, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad,
-                            ceil_mode=ceil_mode)
-    counts = functools.reduce(np.multiply.outer, [_count(*pair, count_include_pad) for pair in zip(window, sizes)])
-    return patches(x, window).sum(_taps(window)) / beside(x, np.maximum(counts, 1), dtype_of(x))
-
-
-def _count(axis: Axis, size: int, include_pad: int) -> np.ndarray:
-    """How many taps of each window count. Those that ceil_mode puts beyond the padding never do."""
-    low, high = (-axis.before, size + axis.after) if include_pad else (0, size)
-    places = np.arange(axis.output)[:, None] * axis.stride + np.arange(axis.kernel) * axis.dilation - axis.before
-    return ((low <= places) & (places < high)).sum(axis=1)
-
-
-@op("LpPool")
-@in_float32
-def lp_pool(x: Tensor, *, kernel_shape: Ints, strides: Ints = None, dilations: Ints = None, pads: Ints = None,
-            auto_pad: str = "NOTSET", ceil_mode: int = 0, p: float = 2) -> Tensor:
-    window = sliding_window(shape_of(x)[2:], kernel_shape, strides=strides, dilations=dilations, pads=pads,
+def average_pool(b: Builder, x: Value, *, kernel_shape: Ints, strides: Ints = None, dilations: Ints = None,
+                 pads: Ints = None, auto_pad: str = "NOTSET", ceil_mode: int = 0, count_include_pad: int = 0) -> Value:
+    window = sliding_window(x.shape[2:], kernel_shape, strides=strides, dilations=dilations, pads=pads,
                             auto_pad=auto_pad, ceil_mode=ceil_mode)
-    return patches(_powers(x, p), window).sum(_taps(window)) ** (1 / p)
+    count = 1
+    for at, (size, axis) in enumerate(zip(x.shape[2:], window)):
+        taps, (low, high) = axis.kernel, (-axis.before, size + axis.after) if count_include_pad else (0, size)
+        if ceil_mode or not count_include_pad and (axis.before or axis.after):  # taps outside [low, high) do not count
+            start = positions(x, axis.output, at, len(window)) * axis.stride - axis.before
+            for overhang in (low - start, start + axis.span - high):
+                taps = at_least(taps - whole_quotient(at_least(overhang, 0) + (axis.dilation - 1), axis.dilation), 1)
+        count = count * taps
+    sums = b.Pool(x, domain="onnxops", window=window, sums=True)
+    return b.Div(sums, like(count, x) if isinstance(count, int) else cast(count, dtype_of(x)))
+
+
+def _norm(b: Builder, total: Callable[[Value], Value], x: Value, p: float) -> Value:
+    if p <= 0:
+        raise ValueError(f"p must be positive, got {p}")
+    return b.Pow(total(b.Pow(b.Abs(x), like(p, x))), like(1 / p, x))
+
+
+@composite("LpPool")
+@in_float32
+def lp_pool(b: Builder, x: Value, *, kernel_shape: Ints, strides: Ints = None, dilations: Ints = None,
+            pads: Ints = None, auto_pad: str = "NOTSET", ceil_mode: int = 0, p: float = 2) -> Value:
+    window = sliding_window(x.shape[2:], kernel_shape, strides=strides, dilations=dilations, pads=pads,
+                            auto_pad=auto_pad, ceil_mode=ceil_mode)
+    return _norm(b, lambda powers: b.Pool(powers, domain="onnxops", window=window, sums=True), x, p)
 
 
 def _over_image(reduction: Callable[..., Value], x: Value) -> Value:
@@ -111,6 +112,4 @@ def global_average_pool(b: Builder, x: Value) -> Value:
 @composite("GlobalLpPool")
 @in_float32
 def global_lp_pool(b: Builder, x: Value, *, p: float = 2) -> Value:
-    if p <= 0:
-        raise ValueError(f"p must be positive, got {p}")
-    return b.Pow(_over_image(b.ReduceSum, b.Pow(b.Abs(x), like(b, p, x))), like(b, 1 / p, x))
+    return _norm(b, lambda powers: _over_image(b.ReduceSum, powers), x, p)

@@ -1,4 +1,4 @@
-"""Linear quantization. Every function here takes Tensors or numpy arrays."""
+"""Linear quantization."""
 from __future__ import annotations
 
 import math
@@ -6,53 +6,45 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from tinygrad import Tensor
 
 from ..core import dtypes
-from ..core.dtypes import FLOAT32, FLOAT64, INT32, UINT8
+from ..core.builder import Builder
+from ..core.dtypes import FLOAT32, FLOAT64, INT32
 from ..core.graph import Value
-from ..core.registry import algebra, both, op
+from ..core.registry import algebra, composite
 from .cast import convert, widen
-from .lib import special
-from .lib.common import axis_of, dtype_of
-from .lib.primitives import where
-from .linalg import matmul
-from .reduce import largest, smallest
+from .lib.common import axis_of, dtype_of, stored
+from .lib.either import beside
+from .lib.primitives import Traced, at_most, equal, where
+from .math import quotient, round_to_even
 from .shape import expand, slice_
-
-
-def _divide(a: Value, b: Value) -> Value:
-    return special.divide(a, b) if isinstance(a, Tensor) else a / b
 
 
 def saturated(steps: Value, zero_point: Value, dtype: np.dtype, saturate: int = 1) -> Value:
     """Rounds a float count of steps to even, adds the zero point, if any, and clamps the sum to `dtype`."""
+    if isinstance(steps, Traced) and steps.dtype == FLOAT32 and dtype.kind in "iu" and dtype.itemsize < 4:
+        bounds, zero_point = np.iinfo(dtype), zero_point or beside(steps, 0, dtype)
+        return steps.apply("Quantized", steps, zero_point, bounds.min, bounds.max)  # what follows, in four instructions
     is_float = dtypes.is_float(dtype)
-    if not is_float:
-        steps = special.round_to_even(steps) if isinstance(steps, Tensor) else np.rint(steps)
+    steps = steps if is_float else round_to_even(steps)
     if zero_point is not None:
         zero_point = convert(zero_point, dtype_of(steps))
-        steps = where(zero_point != 0, steps + zero_point, steps) if is_float else steps + zero_point  # -0 stays
+        steps = where(equal(zero_point, 0), steps, steps + zero_point) if is_float else steps + zero_point  # -0 stays
     if not is_float:
         low, high = ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
-        steps = where(steps > low, where(steps > high, high, steps), low)  # NaN becomes the lowest
+        steps = where(steps > low, at_most(steps, high), low)  # NaN becomes the lowest
     return convert(steps, dtype, saturate)
 
 
-def quantize(x: Value, scale: Value, zero_point: Value = None) -> Value:
-    """x / scale + zero_point, in the zero point's type or else uint8. Both must broadcast to `x`."""
-    steps = _divide(convert(x, FLOAT32), convert(scale, FLOAT32))
-    return saturated(steps, zero_point, UINT8 if zero_point is None else dtype_of(zero_point))
+def requantized(b: Builder, sums: Value, x_scale: Value, w_scale: Value, y_scale: Value, y_zero: Value) -> Value:
+    x_scale, w_scale, y_scale = (b.Cast(scale, to=1) for scale in (x_scale, w_scale, y_scale))
+    factor = stored(b.Div(b.Mul(x_scale, w_scale), y_scale))
+    return saturated(b.Mul(convert(sums, FLOAT32), factor), y_zero, dtype_of(y_zero))
 
 
 def centered(x: Value, zero_point: Value, dtype: np.dtype) -> Value:
     """x - zero_point, computed in `dtype`."""
     return convert(x, dtype) if zero_point is None else convert(x, dtype) - convert(zero_point, dtype)
-
-
-def dequantize(x: Value, scale: Value, zero_point: Value = None) -> Value:
-    """(x - zero_point) * scale, in float32. Both must broadcast to `x`."""
-    return centered(x, zero_point, FLOAT32) * convert(scale, FLOAT32)
 
 
 def _is_single(parameter: Value) -> bool:
@@ -75,7 +67,7 @@ def spread(parameter: Value, shape: tuple[Any, ...], axis: int, block_size: int)
     return slice_(repeated.reshape((*before, blocks * repeats, *after)), [0], [size], [axis])
 
 
-@both("QuantizeLinear")
+@algebra("QuantizeLinear")
 def quantize_linear(x: Value, scale: Value, zero_point: Value = None, *, axis: int = 1, block_size: int = 0,
                     output_dtype: int = 0, precision: int = 0, saturate: int = 1) -> Value:
     dtype = dtypes.from_code(output_dtype or 2) if zero_point is None else dtype_of(zero_point)
@@ -84,7 +76,7 @@ def quantize_linear(x: Value, scale: Value, zero_point: Value = None, *, axis: i
     exact = dtypes.from_code(precision) if precision else dtype_of(scale)
     exact = FLOAT64 if exact.kind == "i" else exact if exact in dtypes.NATIVE else FLOAT32
     scale, zero_point = (spread(parameter, x.shape, axis, block_size) for parameter in (scale, zero_point))
-    steps = convert(_divide(widen(convert(x, exact)), widen(convert(scale, exact))), exact)
+    steps = convert(quotient(widen(convert(x, exact)), widen(convert(scale, exact))), exact)
     return saturated(widen(steps), zero_point, dtype, saturate)
 
 
@@ -93,16 +85,16 @@ def dequantize_linear(x: Value, scale: Value, zero_point: Value = None, *, axis:
                       output_dtype: int = 0) -> Value:
     dtype = dtypes.from_code(output_dtype) if output_dtype else dtype_of(scale)
     scale, zero_point = (spread(parameter, x.shape, axis, block_size) for parameter in (scale, zero_point))
-    return convert(dequantize(x, scale, zero_point), dtype if dtype in dtypes.NATIVE else FLOAT32)
+    return convert(centered(x, zero_point, FLOAT32) * convert(scale, FLOAT32), dtype if dtype in dtypes.NATIVE else FLOAT32)
 
 
-@op("DynamicQuantizeLinear")
-def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    values = x.reshape(x.numel()).pad((0, 1))  # the range always holds zero
-    low, high = smallest(values, (0,)).reshape(()), largest(values, (0,)).reshape(())
-    scale = high.eq(low).where(1, special.divide(high - low, 255)).contiguous()
-    zero_point = quantize(-low, scale)
-    return quantize(x, scale, zero_point), scale, zero_point
+@composite("DynamicQuantizeLinear")
+def dynamic_quantize(b: Builder, x: Value) -> tuple[Value, Value, Value]:
+    values = b.Pad(convert(x, FLOAT32).reshape((math.prod(x.shape),)), [0, 1])  # the range always holds zero
+    low, high = b.ReduceMin(values, keepdims=0), b.ReduceMax(values, keepdims=0)
+    scale = stored(where(equal(high, low), 1, quotient(high - low, 255)))
+    zero_point = b.QuantizeLinear(-low, scale)
+    return b.QuantizeLinear(x, scale, zero_point), scale, zero_point
 
 
 def by_row(parameter: Value) -> Value:
@@ -112,18 +104,17 @@ def by_row(parameter: Value) -> Value:
     return parameter.reshape(() if _is_single(parameter) else (parameter.shape[0], 1))
 
 
-@both("MatMulInteger")
-def matmul_integer(a: Value, b: Value, a_zero_point: Value = None, b_zero_point: Value = None) -> Value:
-    wide = FLOAT32 if dtypes.is_float(dtype_of(a)) or dtypes.is_float(dtype_of(b)) else INT32  # for QLinearMatMul
-    return matmul(centered(a, by_row(a_zero_point), wide), centered(b, b_zero_point, wide))
+@composite("MatMulInteger")
+def matmul_integer(b: Builder, left: Value, right: Value, left_zero: Value = None, right_zero: Value = None) -> Value:
+    wide = FLOAT32 if any(dtypes.is_float(dtype_of(x)) for x in (left, right)) else INT32  # for QLinearMatMul
+    return b.MatMul(centered(left, by_row(left_zero), wide), centered(right, right_zero, wide))
 
 
-@both("QLinearMatMul")
-def qlinear_matmul(a: Value, a_scale: Value, a_zero_point: Value, b: Value, b_scale: Value, b_zero_point: Value,
-                   y_scale: Value, y_zero_point: Value) -> Value:
-    sums = convert(matmul_integer(a, b, a_zero_point, b_zero_point), FLOAT32)
-    b_scale = b_scale.reshape(()) if _is_single(b_scale) else b_scale
-    factor = _divide(widen(by_row(a_scale)) * widen(b_scale), widen(by_row(y_scale)))
-    if b.ndim == 1 and factor.ndim:  # the product has no columns
-        factor = factor[..., 0]
-    return saturated(sums * factor, by_row(y_zero_point), dtype_of(y_zero_point))
+@composite("QLinearMatMul")
+def qlinear_matmul(b: Builder, left: Value, left_scale: Value, left_zero: Value, right: Value, right_scale: Value,
+                   right_zero: Value, y_scale: Value, y_zero: Value) -> Value:
+    rows = [by_row(parameter) for parameter in (left_scale, y_scale, y_zero)]
+    if right.ndim == 1:  # the product has no columns
+        rows = [parameter.reshape(parameter.shape[:-1]) for parameter in rows]
+    right_scale = b.Reshape(right_scale, []) if _is_single(right_scale) else right_scale
+    return requantized(b, b.MatMulInteger(left, right, left_zero, right_zero), rows[0], right_scale, *rows[1:])

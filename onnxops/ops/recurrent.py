@@ -9,53 +9,56 @@ import numpy as np
 from tinygrad import Tensor
 
 from .. import tiny
-from ..core.registry import op
+from ..core.graph import Value
+from ..core.registry import both
 from . import activation
-from .lib import special
-from .lib.common import in_float32
+from .lib.common import in_float32, stored
 from .lib.either import beside, check_range, filled, take
-from .lib.patches import shape_of
+from .lib.primitives import where
+from .math import tanh
+from .sequence import join
+from .shape import transpose
 
-Activation = Callable[[Tensor], Tensor]
+Activation = Callable[[Value], Value]
 # Takes the direction, its activations, its input times W plus the biases, and the states. Gives the next states.
-Step = Callable[..., list[Tensor]]
+Step = Callable[..., list[Value]]
 Names = Sequence[str] | None
 Floats = Sequence[float]
 
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
     "relu": (activation.relu, {}),
-    "tanh": (special.tanh, {}),
-    "sigmoid": (special.sigmoid, {}),
-    "softplus": (special.softplus, {}),
-    "softsign": (Tensor.softsign, {}),
+    "tanh": (tanh, {}),
+    "sigmoid": (activation.sigmoid, {}),
+    "softplus": (activation.softplus, {}),
+    "softsign": (activation.softsign, {}),
     "affine": (lambda x, alpha, beta: alpha * x + beta, {"alpha": 1.0, "beta": 0.0}),
-    "scaledtanh": (lambda x, alpha, beta: alpha * special.tanh(beta * x), {"alpha": 1.0, "beta": 1.0}),
+    "scaledtanh": (lambda x, alpha, beta: alpha * tanh(beta * x), {"alpha": 1.0, "beta": 1.0}),
     "hardsigmoid": (activation.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
     "leakyrelu": (activation.leaky_relu, {"alpha": 0.01}),
-    "thresholdedrelu": (lambda x, alpha: (x < alpha).where(0, x), {"alpha": 1.0}),
+    "thresholdedrelu": (lambda x, alpha: where(x < alpha, 0, x), {"alpha": 1.0}),
     "elu": (activation.elu, {"alpha": 1.0}),
 }
 _FAN_IN = 8
 
 
 class _Pile:
-    """Joins Tensors a few at a time: one wide cat costs the square of its width, and so do many live Tensors."""
+    """Joins values a few at a time: one wide cat costs the square of its width, and so do many live Tensors."""
 
     def __init__(self) -> None:
-        self.levels: list[list[Tensor]] = []
+        self.levels: list[list[Value]] = []
 
-    def add(self, value: Tensor, level: int = 0) -> Tensor:
-        """Gives the Tensor that now holds `value`."""
+    def add(self, value: Value, level: int = 0) -> Value:
+        """Gives the value that now holds `value`."""
         if level == len(self.levels):
             self.levels.append([])
         self.levels[level].append(value)
         if len(self.levels[level]) < _FAN_IN:
             return value
         full, self.levels[level] = self.levels[level], []
-        return self.add(Tensor.cat(*full).contiguous(), level + 1)
+        return self.add(join(full, 0), level + 1)
 
-    def joined(self) -> Tensor:
-        return Tensor.cat(*(value for level in reversed(self.levels) for value in level))
+    def joined(self) -> Value:
+        return join([value for level in reversed(self.levels) for value in level], 0)
 
 
 def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Activation]:
@@ -69,40 +72,44 @@ def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Ac
     return functions
 
 
-def _clipped(x: Tensor, clip: float | None) -> Tensor:
+def _clipped(x: Value, clip: float | None) -> Value:
     return x if clip is None else x.clip(-clip, clip)
 
 
-def _scan(step: Callable[..., list[Tensor]], inputs: Tensor, states: list[Tensor], lengths: Tensor | None,
-          backward: bool) -> list[Tensor]:
+def _scan(step: Callable[..., list[Value]], inputs: Value, states: list[Value], lengths: Value,
+          backward: bool) -> list[Value]:
     """All hidden states, then the last of each state. Time is data, so that every step runs the same kernels."""
-    count, pile = shape_of(inputs)[0], _Pile()
+    count, pile = inputs.shape[0], _Pile()
     for time in reversed(range(count)) if backward else range(count):
         now = beside(inputs, [time], np.int32)
         new = step(take(inputs, now)[0], *states)
         if lengths is None:
-            states = [state.contiguous() for state in new]
+            states = list(map(stored, new))
         else:
-            states = [(now < lengths).unsqueeze(1).where(*pair).contiguous() for pair in zip(new, states)]
-        held = pile.add(states[0].unsqueeze(0))
-        if not tiny.must_stay_lazy():
+            states = [stored(where((now < lengths)[:, None], *pair)) for pair in zip(new, states)]
+        held = pile.add(states[0][None])
+        if isinstance(held, Tensor) and not tiny.must_stay_lazy():
             tiny.realize([held, *states])
-    y = pile.joined().flip(0) if backward else pile.joined()
+    y = pile.joined()[::-1 if backward else 1]
     if lengths is None:
         return [y, *states]
     within = beside(inputs, np.arange(count).reshape(count, 1), np.int32) < lengths
-    return [within.unsqueeze(2).where(y, 0), *((lengths > 0).unsqueeze(1).where(state, 0) for state in states)]
+    return [where(within[..., None], y, 0), *(where((lengths > 0)[:, None], state, 0) for state in states)]
 
 
-def _run(step: Step, gates: int, defaults: list[str], x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None,
-         lengths: Tensor | None, initial: list[Tensor | None], hidden_size: int | None, direction: str,
-         layout: int, activations: Names, alphas: Floats, betas: Floats) -> tuple[Tensor, ...]:
+def _swapped(x: Value) -> Value:
+    return transpose(x, perm=[1, 0, *range(2, x.ndim)])
+
+
+def _run(step: Step, gates: int, defaults: list[str], x: Value, w: Value, r: Value, bias: Value,
+         lengths: Value, initial: list[Value], hidden_size: int | None, direction: str,
+         layout: int, activations: Names, alphas: Floats, betas: Floats) -> tuple[Value, ...]:
     if direction not in ("forward", "reverse", "bidirectional"):
         raise ValueError(f"direction {direction!r} is unknown")
-    ways, hidden = 1 + (direction == "bidirectional"), hidden_size or shape_of(r)[-1]
+    ways, hidden = 1 + (direction == "bidirectional"), hidden_size or r.shape[-1]
     if layout:
-        x, initial = x.transpose(0, 1), [None if state is None else state.transpose(0, 1) for state in initial]
-    count, batch, width = shape_of(x)
+        x, initial = _swapped(x), [None if state is None else _swapped(state) for state in initial]
+    count, batch, width = x.shape
     for name, given, shape in [("W", w, (ways, gates * hidden, width)), ("R", r, (ways, gates * hidden, hidden)),
                                ("B", bias, (ways, 2 * gates * hidden)), ("sequence_lens", lengths, (batch,)),
                                *(("an initial state", state, (ways, batch, hidden)) for state in initial)]:
@@ -120,33 +127,34 @@ def _run(step: Step, gates: int, defaults: list[str], x: Tensor, w: Tensor, r: T
             runs.append([filled(x, (count, batch, hidden)), *states])
             continue
         inputs = x @ w[way].T if bias is None else x @ w[way].T + bias[way].reshape(2, gates * hidden).sum(0)
-        runs.append(_scan(functools.partial(step, way, functions[way * each:][:each]), inputs.contiguous(),
-                          [state.contiguous() for state in states], lengths, way == 1 or direction == "reverse"))
-    y, *last = (Tensor.stack(*values) for values in zip(*runs))
-    return (y.permute(2, 1, 0, 3), *(state.transpose(0, 1) for state in last)) if layout else (y.transpose(0, 1), *last)
+        runs.append(_scan(functools.partial(step, way, functions[way * each:][:each]), stored(inputs),
+                          list(map(stored, states)), lengths, way == 1 or direction == "reverse"))
+    y, *last = (join(values, 0, new_axis=True) for values in zip(*runs))
+    return (transpose(y, perm=[2, 1, 0, 3]), *map(_swapped, last)) if layout else (_swapped(y), *last)
 
 
-@op("RNN")
+@both("RNN")
 @in_float32
-def rnn(x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
-        initial_h: Tensor | None = None, *, hidden_size: int | None = None, direction: str = "forward",
+def rnn(x: Value, w: Value, r: Value, bias: Value = None, lengths: Value = None,
+        initial_h: Value = None, *, hidden_size: int | None = None, direction: str = "forward",
         layout: int = 0, activations: Names = None, activation_alpha: Floats = (), activation_beta: Floats = (),
-        clip: float | None = None, output_sequence: int = 0) -> tuple[Tensor, ...]:
-    def step(way: int, functions: list[Activation], given: Tensor, h: Tensor) -> list[Tensor]:
+        clip: float | None = None, output_sequence: int = 0) -> tuple[Value, ...]:
+    def step(way: int, functions: list[Activation], given: Value, h: Value) -> list[Value]:
         return [functions[0](_clipped(given + h @ r[way].T, clip))]
     return _run(step, 1, ["Tanh"], x, w, r, bias, lengths, [initial_h], hidden_size, direction, layout,
                 activations, activation_alpha, activation_beta)
 
 
-@op("GRU")
+@both("GRU")
 @in_float32
-def gru(x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
-        initial_h: Tensor | None = None, *, hidden_size: int | None = None, direction: str = "forward",
+def gru(x: Value, w: Value, r: Value, bias: Value = None, lengths: Value = None,
+        initial_h: Value = None, *, hidden_size: int | None = None, direction: str = "forward",
         layout: int = 0, activations: Names = None, activation_alpha: Floats = (), activation_beta: Floats = (),
-        clip: float | None = None, linear_before_reset: int = 0, output_sequence: int = 0) -> tuple[Tensor, ...]:
-    def step(way: int, functions: list[Activation], given: Tensor, h: Tensor) -> list[Tensor]:
+        clip: float | None = None, linear_before_reset: int = 0, output_sequence: int = 0) -> tuple[Value, ...]:
+    def step(way: int, functions: list[Activation], given: Value, h: Value) -> list[Value]:
         (f, g), size = functions, h.shape[1]
-        update, reset = f(_clipped(given[:, :2 * size] + h @ r[way, :2 * size].T, clip)).contiguous().chunk(2, 1)
+        gates = stored(f(_clipped(given[:, :2 * size] + h @ r[way, :2 * size].T, clip)))
+        update, reset = gates[:, :size], gates[:, size:]
         if linear_before_reset:  # the reset gate also scales this bias, which `given` holds once already
             own: Any = 0 if bias is None else bias[way, 5 * size:]
             recalled = reset * (h @ r[way, 2 * size:].T + own) - own
@@ -157,25 +165,25 @@ def gru(x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Te
                 activations, activation_alpha, activation_beta)
 
 
-@op("LSTM")
+@both("LSTM")
 @in_float32
-def lstm(x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None = None, lengths: Tensor | None = None,
-         initial_h: Tensor | None = None, initial_c: Tensor | None = None, peepholes: Tensor | None = None, *,
+def lstm(x: Value, w: Value, r: Value, bias: Value = None, lengths: Value = None,
+         initial_h: Value = None, initial_c: Value = None, peepholes: Value = None, *,
          hidden_size: int | None = None, direction: str = "forward", layout: int = 0,
          activations: Names = None, activation_alpha: Floats = (), activation_beta: Floats = (),
-         clip: float | None = None, input_forget: int = 0, output_sequence: int = 0) -> tuple[Tensor, ...]:
+         clip: float | None = None, input_forget: int = 0, output_sequence: int = 0) -> tuple[Value, ...]:
     if peepholes is not None and peepholes.shape != (r.shape[0], 3 * r.shape[-1]):
         raise ValueError(f"P has shape {peepholes.shape}, not {(r.shape[0], 3 * r.shape[-1])}")
 
-    def step(way: int, functions: list[Activation], given: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        sums = (given + h @ r[way].T).contiguous().chunk(4, 1)  # the gates' order: input, output, forget, cell
+    def step(way: int, functions: list[Activation], given: Value, h: Value, c: Value) -> list[Value]:
+        sums = stored(given + h @ r[way].T).reshape(h.shape[0], 4, -1)  # the gates' order: input, output, forget, cell
 
-        def gate(index: int, cell: Tensor) -> Tensor:
-            total = sums[index] if peepholes is None else sums[index] + peepholes[way].chunk(3)[index] * cell
+        def gate(index: int, cell: Value) -> Value:
+            total = sums[:, index] if peepholes is None else sums[:, index] + peepholes[way].reshape(3, -1)[index] * cell
             return functions[0](_clipped(total, clip))
         admit = gate(0, c)
         keep = 1 - admit if input_forget else gate(2, c)
-        c = (keep * c + admit * functions[1](_clipped(sums[3], clip))).contiguous()
+        c = stored(keep * c + admit * functions[1](_clipped(sums[:, 3], clip)))
         return [gate(1, c) * functions[2](c), c]
     return _run(step, 4, ["Sigmoid", "Tanh", "Tanh"], x, w, r, bias, lengths, [initial_h, initial_c], hidden_size,
                 direction, layout, activations, activation_alpha, activation_beta)

@@ -10,14 +10,14 @@ from tinygrad import Tensor
 
 from ..core.builder import Builder
 from ..core.consts import Const
-from ..core.dtypes import FLOAT64, INT64, is_float
+from ..core.dtypes import FLOAT64, INT32, INT64, is_float
 from ..core.graph import Value
-from ..core.registry import OpFunction, both, composite, op
+from ..core.registry import Context, OpFunction, both, composite, host_op, op
 from .cast import convert, widen
 from .lib import special
-from .lib.common import axis_of, dtype_of, in_float32
+from .lib.common import axis_of, cast, dtype_of, in_float32
 from .lib.either import beside, positions
-from .lib.primitives import where
+from .lib.primitives import equal, is_nan, where
 from .math import absolute, exp, log, quotient, sqrt, whole_quotient
 
 Axes = tuple[int, ...]
@@ -139,38 +139,18 @@ _derived("ReduceLogSum", lambda reduce, x: log(reduce(x)), on_floats=True)
 _derived("ReduceLogSumExp", _log_of_sum_of_exp, on_floats=True)
 
 
-def indices_along(x: Tensor, axis: int) -> Tensor:
-    """Each element's index along `axis`, in a shape that broadcasts to that of `x`."""
-    return positions(x, int(x.shape[axis]), axis, x.ndim)
-
-
-def position_of(extreme: Reducer, x: Tensor, axis: int, last: bool = False) -> Tensor:
-    """Where along `axis` the `largest` or `smallest` element is. NaN beats any number."""
-    found = x.eq(extreme(x, (axis,))) | x.isnan()
-    if last:
-        return found.where(indices_along(x, axis), 0).max(axis, keepdim=True)
-    return found.where(indices_along(x, axis), x.shape[axis] - 1).min(axis, keepdim=True)
-
-
-def _arg_reduction(name: str, extreme: Reducer, host: Callable[..., np.ndarray]) -> OpFunction:
-    @both(name)
-    def form(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-        axis, x = axis_of(axis, x.ndim), widen(x)
-        if not x.shape[axis]:
-            raise ValueError(f"axis {axis} has no elements")
-        result: Value
-        if isinstance(x, Tensor):
-            result = position_of(extreme, x, axis, bool(select_last_index))
-        elif select_last_index:
-            result = x.shape[axis] - 1 - host(np.flip(x, axis), axis, keepdims=True).astype(np.int64)
-        else:
-            result = host(x, axis, keepdims=True).astype(np.int64)
-        return result if keepdims else result.squeeze(axis)
-    return form
-
-
-arg_max = _arg_reduction("ArgMax", largest, np.argmax)
-arg_min = _arg_reduction("ArgMin", smallest, np.argmin)
+@composite("ArgMax", "ArgMin")
+@in_float32
+def arg_extreme(b: Builder, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0,
+                ctx: Context) -> Value:
+    """NaN beats any number."""
+    axis, x = axis_of(axis, x.ndim), widen(x)
+    if (size := x.shape[axis]) == 0:
+        raise ValueError(f"axis {axis} has no elements")
+    found = equal(x, (b.ReduceMax if ctx.node.op == "ArgMax" else b.ReduceMin)(x, [axis])) | is_nan(x)
+    places = cast(positions(x, size, axis, x.ndim), INT32 if size < 2**31 else INT64)
+    pick, otherwise = (b.ReduceMax, 0) if select_last_index else (b.ReduceMin, size - 1)
+    return cast(pick(where(found, places, otherwise), [axis], keepdims=keepdims), INT64)
 
 
 def _shifted(x: Tensor, neutral: float) -> Tensor:
@@ -211,3 +191,9 @@ def cum_prod(x: Tensor, axis: Const[int], *, exclusive: int = 0, reverse: int = 
 @op("LogCumSumExp")
 def log_cum_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
     return _running(x, axis, _log_sum_exp, -math.inf)
+
+
+@host_op("LogCumSumExp")
+@in_float32
+def log_cum_sum_exp_array(x: np.ndarray, *, axis: int = 0) -> np.ndarray:
+    return np.logaddexp.accumulate(x, axis_of(axis, x.ndim))

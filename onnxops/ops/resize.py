@@ -1,17 +1,21 @@
 """Resize and Upsample, one axis at a time."""
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from ..core.builder import Builder
 from ..core.consts import Const
+from ..core.dtypes import FLOAT32, FLOAT64
 from ..core.graph import Value
-from ..core.registry import both
+from ..core.registry import both, composite
+from .interpolation import Table, resize_tables
 from .lib.common import cast, dtype_of
 from .lib.either import beside, take
-from .lib.interpolation import OLD_RULES, Table, resize_tables
-from .lib.primitives import where
+from .lib.primitives import at_least, at_most, where
+from .math import round_to_even
 
 
 @both("Resize", since=11)
@@ -30,30 +34,30 @@ def resize(x: Value, roi: Const[list[float] | None] = None, scales: Const[list[f
     return rounded_to(y, dtype_of(x))
 
 
-@both("Resize", since=10)
-@both("Upsample", since=7)
-def resize_10(x: Value, scales: Const[list[float]], *, mode: str = "nearest") -> Value:
-    return resize(x, None, scales, mode="linear" if mode == "bilinear" else mode, **OLD_RULES)
+@composite("Resize", since=10)
+@composite("Upsample", since=7)
+def resize_10(b: Builder, x: Value, scales: Value, *, mode: str = "nearest") -> Value:
+    """Nearest rounds up when it shrinks, and else down. `scales` is an attribute before opset 9."""
+    return b.Resize(x, None, np.array(scales, np.float32) if isinstance(scales, list) else scales, nearest_mode="by_scale",
+                    mode="linear" if mode == "bilinear" else mode, coordinate_transformation_mode="asymmetric")
 
 
-@both("Upsample")
-def upsample_1(x: Value, *, height_scale: float, width_scale: float, mode: str = "nearest") -> Value:
-    return resize_10(x, [1, 1, height_scale, width_scale], mode=mode)
+@composite("Upsample")
+def upsample_1(b: Builder, x: Value, *, height_scale: float, width_scale: float, mode: str = "nearest") -> Value:
+    return resize_10(b, x, [1, 1, height_scale, width_scale], mode=mode)
 
 
-def blendable(x: Value) -> Value:
-    """`x` in a float type that holds its values."""
+def blend_type(x: Value) -> np.dtype:
+    """A float type that holds its values."""
     dtype = dtype_of(x)
-    return x if dtype.kind == "c" else cast(x, np.float32 if dtype.itemsize < 4 or dtype == np.float32 else np.float64)
+    return dtype if dtype.kind == "c" else FLOAT32 if dtype.itemsize < 4 or dtype == FLOAT32 else FLOAT64
 
 
 def rounded_to(y: Value, dtype: np.dtype) -> Value:
     """Interpolated values, back in the type of the data."""
-    if dtype_of(y) == dtype:
-        return y
-    if dtype.kind in "iu":
-        limits = np.iinfo(dtype)
-        y = y.round().clip(limits.min, np.nextafter(float(limits.max), 0) if dtype.itemsize == 8 else limits.max)
+    if dtype.kind in "iu" and dtype_of(y) != dtype:
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        y = at_most(at_least(round_to_even(y), float(low)), math.nextafter(high, 0) if dtype.itemsize == 8 else high)
     return cast(y, dtype)
 
 
@@ -62,7 +66,7 @@ def _apply(x: Value, axis: int, table: Table, fill: float) -> Value:
     if table.indices.shape[1] == 1:
         y = take(x, beside(x, table.indices[:, 0]), axis)
     else:
-        taps = blendable(take(x, beside(x, table.indices), axis))
+        taps = cast(take(x, beside(x, table.indices), axis), blend_type(x))
         y = (taps * beside(x, table.weights.reshape(table.weights.shape + trailing), dtype_of(taps))).sum(axis + 1)
     if table.outside.any():
         y = where(beside(x, table.outside.reshape(-1, *trailing)), beside(x, fill, dtype_of(y)), y)

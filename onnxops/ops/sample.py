@@ -1,87 +1,80 @@
 """Ops that read an image at places given as data."""
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from typing import Any
+import operator
 
-import numpy as np
-from tinygrad import Tensor, dtypes
-
+from ..core.builder import Builder
 from ..core.consts import Const
+from ..core.dtypes import INT32, INT64
 from ..core.graph import Value
-from ..core.registry import algebra, op
-from .conv import conv
-from .lib.common import cast, dtype_of, in_float32
-from .lib.either import beside, filled, positions, take
-from .lib.interpolation import cubic
-from .lib.patches import shape_of
-from .lib.primitives import multiply_add
+from ..core.registry import algebra, composite
+from .interpolation import weights_around
+from .lib.common import cast, dtype_of, in_float32, stored
+from .lib.composite import check_shape
+from .lib.either import filled, positions, take, take_along
+from .lib.primitives import at_least, at_most, minimum, multiply_add, where
 from .lib.window import Ints, conv_window
-from .resize import blendable, rounded_to
+from .math import floor, round_to_even
+from .resize import blend_type, rounded_to
+from .shape import slice_, transpose
 
 _FAR = 2 ** 30  # beyond any image, and within int32
+_MANY_CHANNELS = 8  # from here on, it is quicker to put each pixel's channels together first
 
 
-def _table(values: Any, like: Tensor) -> Tensor:
-    return beside(like, values, dtype_of(like))
+def _taps(position: Value, size: int, mode: str, padding: str, align_corners: int) -> list[tuple[Value, Value]]:
+    """Along one axis, each tap's index, which is -1 where it reads a zero, and its weight."""
+    position = stored(at_most(at_least(position, -_FAR), _FAR))
+    whole, taps = round_to_even(position) if mode == "nearest" else floor(position), []
+    for offset, weight in weights_around(position - whole, mode, -0.75):
+        index = cast(whole, INT32) + offset
+        if padding == "reflection":
+            period = max(2 * size - 2, 1) if align_corners else 2 * size
+            index = minimum(index % period, period - int(not align_corners) - index % period)
+        inside = (index >= 0) & (index < size)
+        taps.append((where(inside, index, -1) if padding == "zeros" else at_least(at_most(index, size - 1), 0), weight))
+    return taps
 
 
-def _taps(position: Tensor, mode: str) -> tuple[Tensor, Tensor]:
-    """The indices around each position and their weights, along a new last axis."""
-    position = position.clip(-_FAR, _FAR).unsqueeze(-1)
-    if mode == "nearest":
-        return position.round().cast(dtypes.int32), position.const_like(1)
-    places = position.floor() + _table([0, 1] if mode == "linear" else [-1, 0, 1, 2], position)
-    distance = (position.floor() - places + (position - position.floor())).abs()
-    weights = 1 - distance if mode == "linear" else (distance < 1).where(*cubic(distance, -0.75))
-    return places.cast(dtypes.int32), weights
+def _interpolate(x: Value, places: list[Value], mode: str = "linear", padding: str = "zeros",
+                 align_corners: int = 0) -> Value:
+    """Reads [N, C, *sizes] at one [N, 1, P] of positions for each axis, giving [N, C, P]."""
+    batch, channels, *sizes = x.shape
+    count, area = places[0].shape[2], math.prod(sizes)
+    if 0 in x.shape or count == 0:
+        return filled(x, (batch, channels, count))
+    pixels, by_pixel = x.reshape((batch, channels, area)), channels >= _MANY_CHANNELS
+    if by_pixel:
+        pixels = stored(transpose(pixels, perm=[0, 2, 1])).reshape((batch * area, channels))
+        places = [place.reshape((batch, count, 1)) for place in places]
+    terms, wide = [], blend_type(x)
+    for taps in itertools.product(*(_taps(*pair, mode, padding, align_corners) for pair in zip(places, sizes))):
+        indices, weights = zip(*taps)
+        at = sum(cast(at_least(index, 0), INT64) * math.prod(sizes[axis + 1:]) for axis, index in enumerate(indices))
+        values = take(pixels, (at + positions(x, batch, 0, 3) * area).reshape((batch, count))) if by_pixel \
+            else take_along(pixels, at, 2)
+        values = where(functools.reduce(operator.or_, indices) < 0, filled(x, ()), values)
+        terms.append(values if mode == "nearest" else cast(values, wide) * cast(functools.reduce(operator.mul, weights), wide))
+    y = rounded_to(functools.reduce(operator.add, terms), dtype_of(x))
+    return transpose(y, perm=[0, 2, 1]) if by_pixel else y
 
 
-def _into_image(index: Tensor, size: int, padding: str, align_corners: int) -> Tensor:
-    """Brings indices into the image, unless `padding` is zeros."""
-    if padding == "reflection":
-        period = max(2 * size - 2, 1) if align_corners else 2 * size
-        return (index % period).minimum(period - (not align_corners) - index % period)
-    return index.clip(0, size - 1) if padding == "border" else index
-
-
-def _interpolate(x: Tensor, positions: list[Tensor], mode: str = "linear", padding: str = "zeros",
-                 align_corners: int = 0) -> Tensor:
-    """Reads [N, C, *sizes] at one [N, P] of positions for each axis, giving [N, C, P]."""
-    batch, channels, *sizes = shape_of(x)
-    if x.numel() == 0 or positions[0].numel() == 0:
-        return filled(x, (batch, channels, shape_of(positions[0])[1]))
-    row = beside(x, np.arange(batch).reshape(batch, 1, 1), np.int32)
-    weight, inside = row.const_like(1).cast(positions[0].dtype), row.const_like(1).bool()
-    for position, size in zip(positions, sizes):  # every tap so far, with every tap of this axis
-        index, share = (t.unsqueeze(-2) for t in _taps(position, mode))
-        index = _into_image(index, size, padding, align_corners)
-        row = (row.unsqueeze(-1) * size + index.clip(0, size - 1)).flatten(-2)
-        inside = (inside.unsqueeze(-1) & (index >= 0) & (index < size)).flatten(-2)
-        weight = (weight.unsqueeze(-1) * share).flatten(-2)
-    pixels = x.flatten(2).transpose(1, 2).reshape(-1, channels)
-    values = take(pixels, inside.where(row, batch * math.prod(sizes)))  # a row out of range reads as zeros
-    if mode == "nearest":
-        return values.squeeze(2).transpose(1, 2)
-    values = blendable(values)
-    blend = (values * weight.cast(values.dtype).contiguous().unsqueeze(-1)).sum(2)
-    return rounded_to(blend, dtype_of(x)).transpose(1, 2)
-
-
-@op("GridSample", since=16)
+@algebra("GridSample", since=16)
 @in_float32
-def grid_sample(x: Tensor, grid: Tensor, *, mode: str = "linear", padding_mode: str = "zeros",
-                align_corners: int = 0) -> Tensor:
-    mode = mode.removeprefix("bi")  # opset 16's names
+def grid_sample(x: Value, grid: Value, *, mode: str = "linear", padding_mode: str = "zeros",
+                align_corners: int = 0) -> Value:
+    mode, rank = mode.removeprefix("bi"), x.ndim - 2  # opset 16's names start so
     if mode not in ("nearest", "linear", "cubic") or padding_mode not in ("zeros", "border", "reflection"):
         raise ValueError(f"mode {mode!r} or padding_mode {padding_mode!r} is unknown")
-    if grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (x.shape[0], x.ndim - 2):
-        raise ValueError(f"the grid must have the input's rank and batch, and {x.ndim - 2} coordinates for each place")
-    unit = (grid + 1).flatten(1, -2)
-    positions = [unit[..., -1 - i] * ((size - 1) / 2) if align_corners else unit[..., -1 - i] * (size / 2) - 0.5
-                 for i, size in enumerate(shape_of(x)[2:])]
-    y = _interpolate(x, [p.contiguous() for p in positions], mode, padding_mode, align_corners)
-    return y.reshape(x.shape[:2] + grid.shape[1:-1])
+    if grid.ndim != x.ndim or rank < 1 or (grid.shape[0], grid.shape[-1]) != (x.shape[0], rank):
+        raise ValueError(f"the grid must have the input's rank and batch, and {rank} coordinates for each place")
+    flat = (x.shape[0], 1, math.prod(grid.shape[1:-1]))
+    halves = [(slice_(grid, [at], [at + 1], [-1]).reshape(flat) + 1) * 0.5 for at in reversed(range(rank))]
+    places = [half * (size - 1) if align_corners else half * size - 0.5 for half, size in zip(halves, x.shape[2:])]
+    return _interpolate(x, places, mode, padding_mode, align_corners).reshape((*x.shape[:2], *grid.shape[1:-1]))
 
 
 @algebra("AffineGrid", since=20)
@@ -97,26 +90,24 @@ def affine_grid(theta: Value, size: Const[list[int]], *, align_corners: int = 0)
     return grid
 
 
-@op("DeformConv", since=19)
+@composite("DeformConv", since=19)
 @in_float32
-def deform_conv(x: Tensor, w: Tensor, offset: Tensor, bias: Tensor | None = None, mask: Tensor | None = None, *,
+def deform_conv(b: Builder, x: Value, w: Value, offset: Value, bias: Value = None, mask: Value = None, *,
                 group: int = 1, offset_group: int = 1, kernel_shape: Ints = None, strides: Ints = None,
-                dilations: Ints = None, pads: Ints = None) -> Tensor:
-    window = conv_window(shape_of(x), shape_of(w), group=group, kernel_shape=kernel_shape, strides=strides,
+                dilations: Ints = None, pads: Ints = None) -> Value:
+    window = conv_window(x.shape, w.shape, group=group, kernel_shape=kernel_shape, strides=strides,
                          dilations=dilations, pads=pads)
-    batch, channels, *sizes = shape_of(x)
-    outputs = [axis.output for axis in window]
-    rank, taps, area, images = len(window), math.prod(w.shape[2:]), math.prod(outputs), batch * offset_group
-    if offset_group < 1 or channels % offset_group:
+    (batch, channels, *sizes), outputs = x.shape, [axis.output for axis in window]
+    rank, taps, images = len(window), math.prod(w.shape[2:]), batch * offset_group
+    if offset_group < 1 or channels % offset_group != 0:
         raise ValueError(f"offset_group {offset_group} does not divide {channels} channels")
-    for name, given, each in (("offset", offset, rank), ("mask", mask, 1)):
-        if given is not None and given.shape != (shape := (batch, offset_group * taps * each, *outputs)):
-            raise ValueError(f"{name} has shape {given.shape}, not {shape}")
-    grid = np.indices([*shape_of(w)[2:], *outputs]).reshape(2, rank, taps * area)
-    offset = offset.reshape(images, taps, rank, area)
-    positions = [offset[:, :, i].flatten(1) + _table(tap * axis.dilation + place * axis.stride - axis.before, x)
-                 for i, (axis, tap, place) in enumerate(zip(window, *grid))]
-    seen = _interpolate(x.reshape(images, channels // offset_group, *sizes), positions)
-    seen = seen if mask is None else seen * mask.reshape(images, 1, taps * area)
-    return conv(seen.contiguous().reshape(batch, channels * taps, *outputs),
-                w.reshape(w.shape[0], w.shape[1] * taps, *[1] * rank), bias, group=group)
+    check_shape("offset", offset, [batch, offset_group * taps * rank, *outputs])
+    check_shape("mask", mask, [batch, offset_group * taps, *outputs])
+    offset, flat, places = offset.reshape((images, *w.shape[2:], rank, *outputs)), (images, 1, taps * math.prod(outputs)), []
+    for at, axis in enumerate(window):
+        usual = (positions(x, axis.kernel, at, 2 * rank + 1) * axis.dilation
+                 + positions(x, axis.output, at, rank) * axis.stride - axis.before)
+        places.append((slice_(offset, [at], [at + 1], [1 + rank]) + cast(usual, dtype_of(x))).reshape(flat))
+    seen = _interpolate(x.reshape((images, channels // offset_group, *sizes)), places)
+    seen = stored(seen if mask is None else seen * mask.reshape(flat)).reshape((batch, channels * taps, *outputs))
+    return b.Conv(seen, b.Reshape(w, [w.shape[0], w.shape[1] * taps, *[1] * rank], allowzero=1), bias, group=group)

@@ -7,30 +7,29 @@ import numpy as np
 from tinygrad import Tensor
 
 from ..core import dtypes
+from ..core.builder import Builder
 from ..core.graph import Value
-from ..core.registry import algebra, both
+from ..core.registry import algebra, both, composite
 from ..tiny.rows import put_rows
 from .index import addressed_rows, elements_axis
 from .lib.common import axis_of, cast, dtype_of
+from .lib.composite import check_shape
 from .lib.either import as_int64, beside, check_range, filled, from_front, offsets_along, positions, take, take_along
 from .lib.primitives import where
 
 _UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-def _put(x: Value, rows: Value, updates: Value, reduction: str) -> Value:
+@both("PutRows", domain="onnxops")
+def put(x: Value, rows: Value, updates: Value, *, reduction: str) -> Value:
     """The matrix `x`, with each row of `updates` combined into the row that `rows` names."""
     dtype = dtype_of(x)
-    if reduction not in ("none", "mean", *_UFUNCS):
-        raise ValueError(f"reduction '{reduction}' is unknown")
-    if dtype_of(updates) != dtype:
-        raise TypeError("the data and the updates differ in type")
     if 0 in updates.shape or 0 in x.shape:
         return x
     if reduction == "mean":
         return _put_mean(x, rows, updates)
     if reduction in ("add", "mul") and dtype in dtypes.HALVES:
-        return cast(_put(cast(x, np.float32), rows, cast(updates, np.float32), reduction), dtype)
+        return cast(put(cast(x, np.float32), rows, cast(updates, np.float32), reduction=reduction), dtype)
     if isinstance(x, Tensor):
         return put_rows(x[None], rows, updates[None], reduction)[0]
     result = x.copy()
@@ -47,34 +46,40 @@ def _put_mean(x: Value, rows: Value, updates: Value) -> Value:
         raise TypeError(f"there is no mean of {dtype.name}")
     wide = np.float64 if dtypes.is_float(dtype) else np.uint64 if dtype.kind == "u" else np.int64
     x, updates, one = cast(x, wide), cast(updates, wide), beside(x, 1, wide)
-    counts = _put(filled(x, (x.shape[0], 1), one), rows, filled(x, (updates.shape[0], 1), one), "add")
+    counts = put(filled(x, (x.shape[0], 1), one), rows, filled(x, (updates.shape[0], 1), one), reduction="add")
     if dtypes.is_float(dtype):
-        return cast(_put(x, rows, updates, "add") / counts, dtype)
+        return cast(put(x, rows, updates, reduction="add") / counts, dtype)
     shares = take(counts, rows)  # quotients and remainders are summed apart, so that no sum overflows
     shares = where(shares == 0, one, shares)  # an unchecked index reads 0
-    whole = _put(x // counts, rows, updates // shares, "add")
-    return cast(whole + _put(x % counts, rows, updates % shares, "add") // counts, dtype)
+    whole = put(x // counts, rows, updates // shares, reduction="add")
+    return cast(whole + put(x % counts, rows, updates % shares, reduction="add") // counts, dtype)
 
 
-@both("Scatter", since=9)
-@both("ScatterElements", since=11)
-def scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value:
-    axis, count = elements_axis(x, indices, axis), math.prod(indices.shape)
-    if updates.shape != indices.shape:
-        raise ValueError("the indices and the updates differ in shape")
-    offsets = offsets_along(x.shape, from_front(indices, x.shape[axis]), axis, indices.shape)
-    column = x.reshape((math.prod(x.shape), 1))
-    return _put(column, offsets.reshape(count), updates.reshape((count, 1)), reduction).reshape(x.shape)
-
-
-@both("ScatterND", since=11)
-def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    table, rows = addressed_rows(x, indices)
-    if updates.shape != (*rows.shape, *table.shape[1:]):
-        raise ValueError(f"the updates must have the shape {[*rows.shape, *table.shape[1:]]}")
+def _scatter(b: Builder, table: Value, rows: Value, updates: Value, reduction: str) -> Value:
+    if reduction not in ("none", "mean", *_UFUNCS):
+        raise ValueError(f"reduction '{reduction}' is unknown")
+    if dtype_of(updates) != dtype_of(table):
+        raise TypeError("the data and the updates differ in type")
     count, width = math.prod(rows.shape), math.prod(table.shape[1:])
-    table = table.reshape((table.shape[0], width))
-    return _put(table, rows.reshape(count), updates.reshape((count, width)), reduction).reshape(x.shape)
+    return b.PutRows(table.reshape((table.shape[0], width)), rows.reshape((count,)), updates.reshape((count, width)),
+                     domain="onnxops", reduction=reduction)
+
+
+@composite("Scatter", since=9)
+@composite("ScatterElements", since=11)
+def scatter_elements(b: Builder, x: Value, indices: Value, updates: Value, *, axis: int = 0,
+                     reduction: str = "none") -> Value:
+    axis = elements_axis(x, indices, axis)
+    check_shape("the updates", updates, indices.shape)
+    offsets = offsets_along(x.shape, from_front(indices, x.shape[axis]), axis, indices.shape)
+    return _scatter(b, x.reshape((math.prod(x.shape),)), offsets, updates, reduction).reshape(x.shape)
+
+
+@composite("ScatterND", since=11)
+def scatter_nd(b: Builder, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    table, rows = addressed_rows(x, indices)
+    check_shape("the updates", updates, [*rows.shape, *table.shape[1:]])
+    return _scatter(b, table, rows, updates, reduction).reshape(x.shape)
 
 
 @algebra("TensorScatter", since=24)

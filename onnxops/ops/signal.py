@@ -7,17 +7,20 @@ import numpy as np
 from tinygrad import Tensor
 
 from .. import tiny
+from ..core.builder import Builder
 from ..core.consts import Const
 from ..core.dtypes import from_code
 from ..core.graph import Value
-from ..core.registry import both, host_op, op
+from ..core.registry import both, composite, host_op
 from ..system import limits
-from .lib.common import axis_of, dtype_of, in_float32
+from .lib.common import axis_of, dtype_of, in_float32, stored
+from .lib.composite import check_shape
 from .lib.either import beside, filled
-from .lib.patches import patches, shape_of
+from .lib.patches import patches
 from .lib.window import sliding_window
 
 _DIRECT = 64  # up to this length, a transform is one small matmul
+_LONGEST_FRAME = 1024  # up to here, many real frames times the Fourier matrix are about as quick as their FFTs
 
 
 def _real_form(values: np.ndarray, like: Tensor) -> Tensor:
@@ -45,7 +48,7 @@ def _conjugate(z: Tensor) -> Tensor:
 
 def _fft(z: Tensor) -> Tensor:
     """The transform of [..., n, 2], in O(n log n) for any n."""
-    n = shape_of(z)[-2]
+    n = int(z.shape[-2])
     k = np.arange(n, dtype=np.int64)
     if n <= _DIRECT:
         matrix = _real_form(_roots(np.outer(k, k), n), z).transpose(1, 2).reshape(2 * n, 2 * n)
@@ -94,7 +97,7 @@ def _dft_array(x: np.ndarray, n: int, axis: int, inverse: int, onesided: int) ->
 def _dft_tensor(x: Tensor, n: int, axis: int, inverse: int, onesided: int) -> Tensor:
     z = x.transpose(axis, -2).pad((0, 2 - x.shape[-1]))
     if z.numel() == 0:
-        z = filled(z, (*shape_of(z)[:-2], n, 2))
+        z = filled(z, (*map(int, z.shape[:-2]), n, 2))
     elif not inverse:
         z = _fft(_fit(z, n))
     else:
@@ -107,28 +110,29 @@ def _dft_tensor(x: Tensor, n: int, axis: int, inverse: int, onesided: int) -> Te
     return z.transpose(axis, -2)
 
 
-@both("DFT", since=17)
-def dft_17(x: Value, dft_length: Const[int | None] = None, *, axis: int = 1, inverse: int = 0,
-           onesided: int = 0) -> Value:
-    return dft(x, dft_length, axis, inverse=inverse, onesided=onesided)
+@composite("DFT", since=17)
+def dft_17(b: Builder, x: Value, dft_length: Value = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0) -> Value:
+    return b.DFT(x, dft_length, axis, inverse=inverse, onesided=onesided)
 
 
-@op("STFT", since=17)
+@composite("STFT", since=17)
 @in_float32
-def stft(signal: Tensor, frame_step: Const[int], window: Tensor | None = None, frame_length: Const[int | None] = None,
-         *, onesided: int = 1) -> Tensor:
-    signal = signal.unsqueeze(-1) if signal.ndim == 2 else signal  # as torch exports it
-    _, length, _ = shape_of(signal)
-    if frame_length is None:
-        frame_length = length if window is None else shape_of(window)[0]
-    if window is not None and window.shape != (frame_length,):
-        raise ValueError(f"the window has shape {window.shape}, and frame_length is {frame_length}")
-    frames = patches(signal.transpose(1, 2),
-                     sliding_window([length], [frame_length], strides=[frame_step], may_overhang=False))
-    frames = frames if window is None else frames * window
-    if signal.shape[-1] not in ((1,) if onesided else (1, 2)):
+def stft(b: Builder, signal: Value, frame_step: Const[int], window: Value = None, frame_length: Const[int | None] = None,
+         *, onesided: int = 1) -> Value:
+    signal = b.Unsqueeze(signal, [2]) if signal.ndim == 2 else signal  # as torch exports it
+    batch, size, parts = signal.shape
+    length = int(frame_length if frame_length is not None else size if window is None else window.shape[0])
+    check_shape("the window", window, [length])
+    if parts not in ((1,) if onesided else (1, 2)):
         raise ValueError("the last axis must hold one real part or, unless onesided, two complex ones")
-    return _dft_tensor(frames.permute(0, 2, 3, 1).contiguous(), frame_length, 2, 0, onesided)
+    frames = patches(b, b.Transpose(signal, perm=[0, 2, 1]),
+                     sliding_window([size], [length], strides=[frame_step], may_overhang=False))
+    frames = stored(frames if window is None else b.Mul(frames, window))
+    if parts == 2 or length > _LONGEST_FRAME:
+        return b.DFT(b.Transpose(frames, perm=[0, 2, 3, 1]), onesided=onesided)
+    roots = _roots(np.outer(np.arange(length), np.arange(length // 2 + 1 if onesided else length)), length)
+    basis = (np.stack([roots.real, roots.imag], -1) + 0.0).reshape(length, -1).astype(dtype_of(signal))
+    return b.MatMul(frames, basis).reshape((batch, frames.shape[2], roots.shape[1], 2))
 
 
 def _cosine_window(size: int, periodic: int, output_datatype: int, *coefficients: float) -> np.ndarray:

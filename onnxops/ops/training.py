@@ -5,7 +5,13 @@ from collections.abc import Callable, Sequence
 
 from tinygrad import Tensor, dtypes
 
-from ..core.registry import Context, op
+from ..core.dtypes import FLOAT64
+from ..core.graph import Value
+from ..core.registry import Context, algebra, op
+from .lib.common import cast, dtype_of
+from .lib.either import beside
+from .lib.primitives import where
+from .math import power, sqrt
 
 TRAINING = "ai.onnx.preview.training"
 
@@ -23,45 +29,46 @@ def gradient(*values: Tensor, xs: list[str], y: str, zs: Sequence[str] = (), ctx
     return tuple(found.get(id(x), x.const_like(0)) for x in variables)
 
 
-def _update(tensors: Sequence[Tensor], kinds: int, step: Callable[..., tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+def _update(tensors: Sequence[Value], kinds: int, step: Callable[..., tuple[Value, ...]]) -> tuple[Value, ...]:
     """Applies `step` to each weight, its gradient and its state. Inputs and outputs are both grouped by kind."""
     count = len(tensors) // kinds
     if not count or len(tensors) % kinds:
         raise ValueError(f"it needs {kinds} inputs for each weight, and has {len(tensors)}")
-    results = [[value.cast(tensors[at].dtype) for value in step(*tensors[at::count])] for at in range(count)]
+    results = [[cast(value, dtype_of(tensors[at])) for value in step(*tensors[at::count])] for at in range(count)]
     return tuple(value for kind in zip(*results) for value in kind)
 
 
-@op("Momentum", domain=TRAINING)
-def momentum(rate: Tensor, steps: Tensor, *tensors: Tensor, alpha: float, beta: float, mode: str,
-             norm_coefficient: float) -> tuple[Tensor, ...]:
+@algebra("Momentum", domain=TRAINING)
+def momentum(rate: Value, steps: Value, *tensors: Value, alpha: float, beta: float, mode: str,
+             norm_coefficient: float) -> tuple[Value, ...]:
     if mode not in ("standard", "nesterov"):
         raise ValueError(f"mode '{mode}' is unknown")
 
-    def step(x: Tensor, g: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    def step(x: Value, g: Value, v: Value) -> tuple[Value, ...]:
         g = norm_coefficient * x + g
-        v = alpha * v + (steps > 0).where(beta * g, g)
-        return x - rate * (v if mode == "standard" else g + alpha * v), v
+        v = alpha * v + where(steps > 0, beta * g, g)
+        return x - cast(rate, dtype_of(x)) * (v if mode == "standard" else g + alpha * v), v
     return _update(tensors, 3, step)
 
 
-@op("Adagrad", domain=TRAINING)
-def adagrad(rate: Tensor, steps: Tensor, *tensors: Tensor, decay_factor: float = 0.0, epsilon: float = 1e-6,
-            norm_coefficient: float = 0.0) -> tuple[Tensor, ...]:
-    def step(x: Tensor, g: Tensor, h: Tensor) -> tuple[Tensor, ...]:
+@algebra("Adagrad", domain=TRAINING)
+def adagrad(rate: Value, steps: Value, *tensors: Value, decay_factor: float = 0.0, epsilon: float = 1e-6,
+            norm_coefficient: float = 0.0) -> tuple[Value, ...]:
+    def step(x: Value, g: Value, h: Value) -> tuple[Value, ...]:
         g = norm_coefficient * x + g
         h = h + g * g
-        return x - rate / (1 + steps.cast(x.dtype) * decay_factor) * g / (h.sqrt() + epsilon), h
+        return x - cast(rate, dtype_of(x)) / (1 + cast(steps, dtype_of(x)) * decay_factor) * g / (sqrt(h) + epsilon), h
     return _update(tensors, 3, step)
 
 
-@op("Adam", domain=TRAINING)
-def adam(rate: Tensor, steps: Tensor, *tensors: Tensor, alpha: float = 0.9, beta: float = 0.999, epsilon: float = 1e-6,
-         norm_coefficient: float = 0.0, norm_coefficient_post: float = 0.0) -> tuple[Tensor, ...]:
-    def step(x: Tensor, g: Tensor, v: Tensor, h: Tensor) -> tuple[Tensor, ...]:
+@algebra("Adam", domain=TRAINING)
+def adam(rate: Value, steps: Value, *tensors: Value, alpha: float = 0.9, beta: float = 0.999, epsilon: float = 1e-6,
+         norm_coefficient: float = 0.0, norm_coefficient_post: float = 0.0) -> tuple[Value, ...]:
+    def step(x: Value, g: Value, v: Value, h: Value) -> tuple[Value, ...]:
         g = norm_coefficient * x + g
         v, h = alpha * v + (1 - alpha) * g, beta * h + (1 - beta) * g * g
-        time = steps.double()  # in float32, 1 - beta**time loses most of its digits
-        correction = (steps > 0).where((1 - beta**time).sqrt() / (1 - alpha**time), 1).cast(x.dtype)
-        return (1 - norm_coefficient_post) * (x - rate * correction * v / (h.sqrt() + epsilon)), v, h
+        time = cast(steps, FLOAT64)  # in float32, 1 - beta**time loses most of its digits
+        decayed = [power(beside(time, factor, FLOAT64), time) for factor in (alpha, beta)]
+        correction = cast(where(steps > 0, sqrt(1 - decayed[1]) / (1 - decayed[0]), 1), dtype_of(x))
+        return (1 - norm_coefficient_post) * (x - cast(rate, dtype_of(x)) * correction * v / (sqrt(h) + epsilon)), v, h
     return _update(tensors, 4, step)

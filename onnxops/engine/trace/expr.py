@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...core.dtypes import BOOL, FLOAT32, HALVES, INT64
+from ...core.dtypes import BOOL, FLOAT32, HALVES, INT32, INT64
 from ...core.graph import Node
 from ...ops.lib.primitives import Traced
 from .symbols import Dim, Sym
@@ -44,6 +44,9 @@ class Expr(Traced):
 
     def apply(self, op: str, *operands: Expr | Dim | float) -> Expr:
         """A Python number or a Sym takes the type of the other operands."""
+        if op == "Quantized":  # of a float, a zero point in the result's type, and that type's bounds
+            args = tuple(as_expr(operand, INT32) for operand in operands)
+            return Expr(op, args[1].dtype, args)
         typed = [operand for operand in operands[op == "Where":] if isinstance(operand, Expr)]
         if len({operand.dtype for operand in typed}) != 1:
             raise TypeError(f"the operands of {op} must have one type")

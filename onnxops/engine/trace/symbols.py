@@ -105,7 +105,7 @@ def _terms(value: Any) -> Terms:
 
 def _comparison(holds: str, fails: str, test: Callable[[int, int], bool]) -> Callable[[Sym, Any], bool]:
     def compare(self: Sym, other: Any) -> bool:
-        if not isinstance(other, Sym) and not hasattr(other, "__index__"):
+        if not hasattr(other, "__index__"):
             return NotImplemented  # type: ignore[no-any-return]
         gap = 0 if self is other else self - other
         result = test(hint(gap), 0)
@@ -131,12 +131,16 @@ class Sym:
         return repr(sorted(self.terms.items()))
 
     def __add__(self, other: Dim) -> Dim:
+        if not hasattr(other, "__index__"):
+            return NotImplemented
         total = defaultdict(int, self.terms)
         for atoms, factor in _terms(other).items():
             total[atoms] += factor
         return self.symbols.make(total)
 
     def __mul__(self, other: Dim) -> Dim:
+        if not hasattr(other, "__index__"):
+            return NotImplemented
         total: dict[tuple[int, ...], int] = defaultdict(int)
         for atoms, factor in self.terms.items():
             for other_atoms, other_factor in _terms(other).items():
@@ -150,7 +154,7 @@ class Sym:
         return -self if self < 0 else self
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -(other if isinstance(other, Sym) else int(other))
+        return self + -(int(other) if isinstance(other, np.integer) else other)
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other

@@ -44,7 +44,7 @@ def lowers(function: OpFunction, raw: bool = False, ints: bool = False) -> Calla
     one gets every value as it is, constants of any type too.
     """
     def register(lowering: _F) -> _F:
-        LOWERINGS[function] = Form(lowering, structural=raw, algebra=ints, composite=True, defaults=Form(function))
+        LOWERINGS[function] = Form(lowering, structural=raw, algebra=ints, composite=True)
         return lowering
     return register
 
@@ -223,7 +223,8 @@ class Tracer(Emitter, Builder):
         data = [arg for at, arg in enumerate(args) if arg is not None and not form.const(at)]
         symbolic = form.algebra and self.all_as_ints(data)
         context = Context(node, "CPU", _needs_host, _needs_host)
-        return form.call(node, args, self.read, self.as_ints if symbolic else self.view, context, self)
+        return form.call(node, args, self.read, self.as_ints if symbolic else self.view, context, self,
+                         defaults=self.shared.operators[node].main)
 
     def _fold(self, node: Node, op: Op, args: Sequence[Value]) -> list[Value]:
         keys = [self.key(arg) or "" for arg in args]

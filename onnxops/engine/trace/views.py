@@ -133,6 +133,11 @@ class View(Traced):
         return replace(self, shape=tuple(shape), strides=tuple(strides),
                        offset=self.offset + start * self.strides[axis])
 
+    def unfold(self, axis: int, size: Dim, step: Dim) -> View:
+        """As a Tensor's: windows of `size` that start `step` apart, along a new last axis."""
+        starts = self.narrow(axis, 0, (self.shape[axis] - size) // step + 1, step)
+        return replace(starts, shape=(*starts.shape, size), strides=(*starts.strides, self.strides[axis]))
+
     def __getitem__(self, pieces: tuple[slice, ...]) -> View:
         """Slices whose bounds are already in range and count from the front."""
         view = self

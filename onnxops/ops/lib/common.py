@@ -42,6 +42,11 @@ def cast(x: Value, dtype: DTypeLike) -> Value:
     return x.cast(tiny.tiny_dtype(dtype)) if isinstance(x, Tensor) else x.astype(dtype, copy=False)
 
 
+def stored(x: Value) -> Value:
+    """Keeps tinygrad from fusing `x` into its readers, where it would be computed again for each read."""
+    return x.contiguous() if isinstance(x, Tensor) else x
+
+
 def _holds(value: object, *dtypes: np.dtype) -> bool:
     return isinstance(value, Tensor | Traced | np.ndarray | np.generic) and dtype_of(value) in dtypes
 

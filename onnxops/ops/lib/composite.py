@@ -9,23 +9,24 @@ from numpy.typing import ArrayLike
 from ...core import dtypes
 from ...core.builder import Builder
 from ...core.graph import Value
+from .common import dtype_of
 
 
-def like(b: Builder, number: ArrayLike, value: Value) -> np.ndarray:
+def like(number: ArrayLike, value: Value) -> np.ndarray:
     """`number` as a constant of `value`'s dtype."""
-    return np.array(number, b.dtype(value))
+    return np.array(number, dtype_of(value))
 
 
 def cast(b: Builder, value: Value, dtype: np.dtype) -> Value:
     """`value` in `dtype`. An omitted input stays omitted."""
-    if value is None or b.dtype(value) == dtype:
+    if value is None or dtype_of(value) == dtype:
         return value
     return b.Cast(value, to=dtypes.CODES[dtype])
 
 
 def widen(b: Builder, value: Value) -> Value:
     """`value` in float32, if it is in half precision."""
-    return cast(b, value, dtypes.FLOAT32) if value is not None and b.dtype(value) in dtypes.HALVES else value
+    return cast(b, value, dtypes.FLOAT32) if value is not None and dtype_of(value) in dtypes.HALVES else value
 
 
 def in_range(b: Builder, indices: Value, size: Value, what: str) -> Value:

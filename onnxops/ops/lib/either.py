@@ -55,11 +55,15 @@ def as_int64(indices: Value) -> Value:
     return cast(indices, np.int64)
 
 
+def _checked(indices: Value, low: int, high: int, what: str) -> Value:
+    wide, message = as_int64(indices), what.replace("{", "{{").replace("}", "}}") + " {} is out of range [{}, {}]"
+    return wide.checked((wide < low) | (wide > high), message, low, high)
+
+
 def check_range(indices: Value, low: int, high: int, what: str) -> None:
     """Raises unless `low <= indices <= high`. If they cannot be read now, the check is left to the compiled code."""
     if isinstance(indices, Traced):
-        wide, message = as_int64(indices), what.replace("{", "{{").replace("}", "}}") + " {} is out of range [{}, {}]"
-        indices.emitter.required.append(wide.emitter.view(wide.checked((wide < low) | (wide > high), message, low, high)))
+        indices.emitter.required.append(indices.emitter.view(_checked(indices, low, high, what)))
         return
     if 0 in indices.shape:
         return
@@ -74,8 +78,10 @@ def check_range(indices: Value, low: int, high: int, what: str) -> None:
 
 def from_front(indices: Value, size: int) -> Value:
     """Checked indices into an axis of `size`, with none negative."""
-    wide = as_int64(indices)
-    check_range(indices, -size, size - 1, "index")
+    if isinstance(wide := as_int64(indices), Traced):
+        wide = _checked(wide, -size, size - 1, "index")
+    else:
+        check_range(indices, -size, size - 1, "index")
     return where(wide < 0, wide + size, wide)
 
 

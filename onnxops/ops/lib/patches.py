@@ -1,56 +1,50 @@
 """Between an image and the patches that a window sees of it."""
 from __future__ import annotations
 
-from tinygrad import Tensor
+import numpy as np
 
-from .common import dtype_of
+from ...core.builder import Builder
+from ...core.graph import Value
+from .common import dtype_of, stored
 from .either import beside, filled
 from .window import Window
 
 
-def _pad_for(x: Tensor, window: Window, fill: float = 0) -> Tensor:
-    """`x`, whose last axes are the window's, padded or cropped to just what the window covers."""
-    lead = x.ndim - len(window)
-    pads = [(axis.before, (axis.output - 1) * axis.stride + axis.span - axis.before - int(size))
-            for axis, size in zip(window, x.shape[lead:])]
-    padded = x.pad([None] * lead + [(before, max(after, 0)) for before, after in pads], value=fill)
-    return padded.pad([None] * lead + [(0, min(after, 0)) for _, after in pads])
-
-
-def patches(x: Tensor, window: Window, fill: float = 0) -> Tensor:
+def patches(b: Builder, x: Value, window: Window, fill: float = 0) -> Value:
     """A view of [..., *sizes] as [..., *outputs, *kernel]."""
-    lead = x.ndim - len(window)
-    if x.numel() == 0 or any(axis.output == 0 for axis in window):
-        shape = (*shape_of(x)[:lead], *(axis.output for axis in window), *(axis.kernel for axis in window))
-        return filled(x, shape, beside(x, fill, dtype_of(x)))
-    x = _pad_for(x, window, fill).contiguous()  # with padding's masks in them, the kernels take seconds to lower
-    for i, axis in enumerate(window):
-        x = x.unfold(lead + i, axis.span, axis.stride)[..., ::axis.dilation]
+    lead, fill = x.ndim - len(window), beside(x, fill, dtype_of(x))
+    if 0 in x.shape or any(axis.output == 0 for axis in window):
+        return filled(x, (*x.shape[:lead], *(axis.output for axis in window), *(axis.kernel for axis in window)), fill)
+    afters = [(axis.output - 1) * axis.stride + axis.span - axis.before - size
+              for axis, size in zip(window, x.shape[lead:])]
+    x = stored(b.Pad(x, [*(axis.before for axis in window), *afters], fill, list(range(lead, x.ndim))))
+    for at, axis in enumerate(window, lead):
+        if isinstance(x, np.ndarray):
+            x = b.Slice(np.lib.stride_tricks.sliding_window_view(x, axis.span, at), [0], [x.shape[at]], [at], [axis.stride])
+        else:
+            x = x.unfold(at, axis.span, axis.stride)
+        x = b.Slice(x, [0], [axis.span], [-1], [axis.dilation])
     return x
 
 
-def shape_of(x: Tensor) -> tuple[int, ...]:
-    return tuple(map(int, x.shape))
-
-
-def overlap_add(x: Tensor, window: Window) -> Tensor:
+def overlap_add(b: Builder, x: Value, window: Window) -> Value:
     """Sums patches [N, C, *kernel, *positions] into the image [N, C, *outputs] of a transposed window."""
-    if x.numel() == 0 or any(axis.output == 0 for axis in window):
-        return filled(x, (*shape_of(x)[:2], *(axis.output for axis in window)))
+    def resized(x: Value, size: int) -> Value:
+        return b.Pad(x, [0, size - x.shape[-1]], None, [-1])
+
+    if 0 in x.shape or any(axis.output == 0 for axis in window):
+        return filled(x, (*x.shape[:2], *(axis.output for axis in window)))
     for done, axis in enumerate(window):  # each pass takes a kernel axis and a position axis, and appends their sum
-        pair = (2, 2 + len(window) - done)
-        x = x.permute([i for i in range(x.ndim) if i not in pair] + list(pair))
-        *lead, _, count = map(int, x.shape)
-        x = _resize_last(x.transpose(-1, -2).unsqueeze(-1), axis.dilation).flatten(-2)
+        pair = (2 + len(window) - done, 2)
+        x = b.Transpose(x, perm=[*(at for at in range(x.ndim) if at not in pair), *pair])
+        *lead, count, _ = x.shape
+        x = resized(x.reshape((*x.shape, 1)), axis.dilation).reshape((*lead, count, axis.kernel * axis.dilation))
         rows = -(-axis.span // axis.stride)
-        x = _resize_last(x, rows * axis.stride).reshape(*lead, count, rows, axis.stride).transpose(-2, -3).flatten(-2)
+        x = resized(x, rows * axis.stride).reshape((*lead, count, rows, axis.stride))
+        x = b.Transpose(x, perm=[*range(len(lead)), -2, -3, -1]).reshape((*lead, rows, count * axis.stride))
         # Row r starts r strides in. Reading rows back at a shorter length than they were laid out with shifts them so.
         length = (count + rows - 1) * axis.stride
-        x = _resize_last(_resize_last(x, length + axis.stride).flatten(-2), rows * length)
-        x = _resize_last(x.reshape(*lead, rows, length).sum(-2, dtype=x.dtype), axis.before + axis.output)
-        x = x[..., axis.before:].contiguous()
+        x = resized(resized(x, length + axis.stride).reshape((*lead, rows * (length + axis.stride))), rows * length)
+        x = b.ReduceSum(x.reshape((*lead, rows, length)), [-2], keepdims=0)
+        x = stored(b.Slice(resized(x, axis.before + axis.output), [axis.before], [axis.before + axis.output], [-1]))
     return x
-
-
-def _resize_last(x: Tensor, size: int) -> Tensor:
-    return x.pad((0, size - x.shape[-1]))

@@ -23,6 +23,7 @@ from ..attention import (
     rotate,
     split_heads,
 )
+from ..lib.common import dtype_of
 from ..lib.composite import cast, check_shape, in_range, widen
 from .fused import DOMAIN, other_than
 from .quantized import matmul_integer_to_float
@@ -62,13 +63,13 @@ def _padding_conditions(b: Builder, mask: Value, batch: Any, length: Any, keys: 
         mask = b.Slice(mask, [total - length, 0], [total, total], [2, 3])
     else:
         mask = b.Unsqueeze(mask, [1, 2] if mask.ndim == 2 else [1])
-    return [b.Greater(mask, np.zeros((), b.dtype(mask)))]
+    return [b.Greater(mask, np.zeros((), dtype_of(mask)))]
 
 
 def _attend_masked(b: Builder, q: Value, k: Value, v: Value, offset: Any, mask: Value, extra_bias: Value, *,
                    unidirectional: int = 0, scale: float = 0.0, mask_filter_value: float = -10000.0) -> Attended:
     q, k, v = widen(b, q), widen(b, k), widen(b, v)
-    (batch, _, length, _), dtype = q.shape, b.dtype(q)
+    (batch, _, length, _), dtype = q.shape, dtype_of(q)
     keys, bias = b.Range(0, k.shape[2], 1), None
     check_shape("attention_bias", extra_bias, [None, None, length, k.shape[2]])
     if mask is not None:
@@ -107,7 +108,7 @@ def _self_attention(b: Builder, projected: Value, sizes: list[int] | None, heads
     pasts = [None if past is None else b.Squeeze(b.Slice(past, [i], [i + 1]), [0]) for i in range(2)]
     (k, present_key), (v, present_value) = _remember(b, pasts[0], k, used), _remember(b, pasts[1], v, used)
     result = _attend_masked(b, q, k, v, k.shape[2] - q.shape[2], mask, extra_bias, **attrs)
-    y = merge_heads(b, cast(b, result.output, b.dtype(q)))
+    y = merge_heads(b, cast(b, result.output, dtype_of(q)))
     if k.shape[3] != v.shape[3]:
         return (y,)
     return y, b.Concat(b.Unsqueeze(present_key, [0]), b.Unsqueeze(present_value, [0]), axis=0)
@@ -173,14 +174,14 @@ def multi_head_attention(b: Builder, q: Value, k: Value = None, v: Value = None,
     values, present_value = _remember(b, past_value, v, past_length)
     result = _attend_masked(b, q, keys, values, keys.shape[2] - k.shape[2], mask, extra_bias,
                             unidirectional=unidirectional, scale=scale, mask_filter_value=mask_filter_value)
-    y, scores = (cast(b, x, b.dtype(q)) for x in (result.output, result.biased))
+    y, scores = (cast(b, x, dtype_of(q)) for x in (result.output, result.biased))
     return merge_heads(b, y), present_key, present_value, scores
 
 
 def _write_cache(b: Builder, past: Value, new: Value, starts: Value, capacity: Any) -> Value:
     """For each batch entry: the rows of `past` before its start, then `new`, then zeros."""
     batch, heads, length, size = new.shape
-    zeros = b.Expand(np.zeros((), b.dtype(new)), [batch, heads, 1, size])
+    zeros = b.Expand(np.zeros((), dtype_of(new)), [batch, heads, 1, size])
     rows = b.Concat(zeros, new, *([] if past is None else [past]), axis=2)
     slots = b.Range(0, capacity, 1)
     after = b.Sub(slots, b.Squeeze(starts, [3]))
@@ -194,9 +195,9 @@ def _write_cache(b: Builder, past: Value, new: Value, starts: Value, capacity: A
 
 def _with_sink(b: Builder, k: Value, v: Value, bias: Value, sink: Value, length: Any) -> tuple[Value, Value, Value]:
     """A sink is the score of one more key, whose value is zero."""
-    k, v = (b.Concat(x, b.Expand(np.zeros((), b.dtype(x)), [*x.shape[:2], 1, x.shape[3]]), axis=2) for x in (k, v))
+    k, v = (b.Concat(x, b.Expand(np.zeros((), dtype_of(x)), [*x.shape[:2], 1, x.shape[3]]), axis=2) for x in (k, v))
     rows = [k.shape[0], bias.shape[1] if sink.shape[0] == 1 else sink.shape[0], length]
-    sink = b.Expand(b.Reshape(cast(b, sink, b.dtype(bias)), [-1, 1, 1]), [*rows, 1])
+    sink = b.Expand(b.Reshape(cast(b, sink, dtype_of(bias)), [-1, 1, 1]), [*rows, 1])
     return k, v, b.Concat(b.Expand(bias, [*rows, bias.shape[3]]), sink, axis=3)
 
 
@@ -232,7 +233,7 @@ def group_query_attention(
     if q_norm_weight is not None:
         q = _rms_norm(b, q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
         k = _rms_norm(b, k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
-    dtype, ends = b.dtype(q), in_range(b, b.Add(per_batch(b, last_indices), 1), total + 1, "sequence length")
+    dtype, ends = dtype_of(q), in_range(b, b.Add(per_batch(b, last_indices), 1), total + 1, "sequence length")
 
     def start_of(x: Value) -> Value:
         return b.Max(b.Sub(ends, x.shape[2] if query_lengths is None else per_batch(b, query_lengths)), 0)
@@ -254,12 +255,12 @@ def group_query_attention(
     q, k, v = widen(b, q), *(widen(b, b.Slice(cache, [0], [total], [2])) for cache in present)
     keys = b.Range(0, total, 1)
     conditions = band(b, queries, keys, local_window_size - 1, 0) if causal else [b.Less(keys, ends)]
-    bias = restrict(b, widen(b, extra_bias), conditions, np.array(-np.inf, b.dtype(q)))
+    bias = restrict(b, widen(b, extra_bias), conditions, np.array(-np.inf, dtype_of(q)))
     if head_sink is not None or smooth_softmax == 1:
         k, v, bias = _with_sink(b, k, v, bias, np.zeros(1, dtypes.FLOAT32) if head_sink is None else head_sink, length)
     result = attend(b, q, k, v, bias, scale or None, softcap)
     y = merge_heads(b, cast(b, result.output, dtype))
     if not qk_output:
         return y, *present
-    scores = b.Where(b.Equal(result.biased, np.array(-np.inf, b.dtype(q))), np.zeros((), b.dtype(q)), result.biased)
+    scores = b.Where(b.Equal(result.biased, np.array(-np.inf, dtype_of(q))), np.zeros((), dtype_of(q)), result.biased)
     return y, *present, cast(b, b.Slice(scores if qk_output == 1 else result.weights, [0], [total], [3]), dtype)

@@ -4,17 +4,17 @@ A byte may pack several elements: lowest bits first, but for MatMulBnb4.
 """
 from __future__ import annotations
 
-import numpy as np
-from tinygrad import Tensor
+import math
 
-from ... import tiny
+import numpy as np
+
 from ...core import dtypes
 from ...core.builder import Builder
 from ...core.graph import Value
-from ...core.registry import composite, host_op, lacks, op
-from ..lib.common import axis_of, in_float32
+from ...core.registry import composite, host_op, lacks
+from ..lib.common import axis_of, dtype_of, in_float32
 from ..lib.composite import cast, check_shape, like, widen
-from .fused import DOMAIN, other_than
+from .fused import DOMAIN, add_bias, other_than
 
 # What each 4-bit code of bitsandbytes stands for, by `quant_type`: FP4, then NF4.
 _BNB4_LEVELS = np.array([
@@ -29,40 +29,44 @@ def _shifts(bits: int) -> np.ndarray:
     return np.arange(0, 8, bits, dtype=np.uint8)
 
 
-def _unpack_rows(packed: Tensor, rows: int, bits: int) -> Tensor:
-    fields = packed.reshape(rows, -1, 1) >> tiny.to_tensor(_shifts(bits), packed.device)
-    return (fields & (2**bits - 1)).flatten(1).float()
+def _as_floats(b: Builder, x: Value, bits: int) -> Value:
+    """The fields of each byte, along the last axis."""
+    if bits != 8:
+        fields = b.BitwiseAnd(b.BitShift(b.Unsqueeze(x, [-1]), _shifts(bits), direction="RIGHT"), np.uint8(2**bits - 1))
+        x = b.Reshape(fields, [*x.shape[:-1], x.shape[-1] * 8 // bits], allowzero=1)
+    return cast(b, x, dtypes.FLOAT32)
 
 
 lacks("MatMulNBits", DOMAIN, **other_than(weight_prepacked=[0]))
 
 
-@op("MatMulNBits", domain=DOMAIN)
+@composite("MatMulNBits", domain=DOMAIN)
 @in_float32
-def matmul_n_bits(x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | None = None, groups: Tensor | None = None,
-                  bias: Tensor | None = None, *, K: int, N: int, block_size: int, bits: int = 4,
-                  accuracy_level: int = 0, weight_prepacked: int = 0) -> Tensor:
+def matmul_n_bits(b: Builder, x: Value, weight: Value, scales: Value, zeros: Value = None, groups: Value = None,
+                  bias: Value = None, *, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,
+                  weight_prepacked: int = 0) -> Value:
     """`accuracy_level` only permits rounding `x`, which this form never does."""
     blocks = -(-K // max(block_size, 1))
-    sizes = x.shape[-1], weight.numel() * len(_shifts(bits)), scales.numel()
+    sizes = x.shape[-1], math.prod(weight.shape) * len(_shifts(bits)), math.prod(scales.shape)
     if sizes != (K, N * blocks * block_size, N * blocks):
         raise ValueError(f"the shapes do not fit K={K} and N={N} in blocks of {block_size} with {bits} bits")
-    if zeros is not None:
-        each = blocks if zeros.is_floating_point() else -(-blocks * bits // 8)
-        check_shape("zero_points", zeros.flatten(), [N * each])
     check_shape("g_idx", groups, [K], [blocks * block_size])
     check_shape("bias", bias, [N])
 
-    def spread(values: Tensor) -> Tensor:
-        if groups is None:
-            return values.reshape(N, blocks).repeat_interleave(block_size, dim=1)[:, :K]
-        return values.reshape(N, blocks)[:, groups[:K]]
+    def rows(values: Value, count: int) -> Value:
+        values = b.Reshape(values, [N, -1])
+        return b.Slice(_as_floats(b, values, bits) if dtype_of(values) == np.uint8 else values, [0], [count], [1])
 
-    if zeros is not None and not zeros.is_floating_point():
-        zeros = _unpack_rows(zeros, N, bits)[:, :blocks]
-    centered = _unpack_rows(weight, N, bits)[:, :K] - (2 ** (bits - 1) if zeros is None else spread(zeros))
-    y = x @ (centered * spread(scales)).contiguous().T  # or it would be unpacked anew for each row of x
-    return y if bias is None else y + bias
+    def spread(values: Value) -> Value:
+        if groups is not None:
+            return b.Gather(rows(values, blocks), b.Slice(groups, [0], [K]), axis=1)
+        return rows(b.Expand(b.Unsqueeze(rows(values, blocks), [2]), [block_size]), K)
+
+    if zeros is not None:
+        each = -(-blocks * bits // 8) if dtype_of(zeros) == np.uint8 else blocks
+        check_shape("zero_points", b.Reshape(zeros, [-1]), [N * each])
+    centered = b.Sub(rows(weight, K), np.float32(2 ** (bits - 1)) if zeros is None else spread(zeros))
+    return add_bias(b, b.MatMul(x, b.Transpose(b.Mul(centered, spread(scales)))), bias)
 
 
 @host_op("BlockCodes", domain="onnxops")
@@ -93,23 +97,15 @@ def matmul_bnb4(b: Builder, x: Value, codes: Value, scales: Value, *, K: int, N:
     if spare := blocks * block_size - 2 * count:
         levels = b.Pad(levels, [0, spare])
     values = b.Mul(b.Reshape(levels, [blocks, block_size]), b.Unsqueeze(widen(b, scales), [1]))
-    weight = cast(b, b.Reshape(b.Slice(b.Reshape(values, [-1]), [0], [N * K]), [N, K]), b.dtype(x))
+    weight = cast(b, b.Reshape(b.Slice(b.Reshape(values, [-1]), [0], [N * K]), [N, K]), dtype_of(x))
     return b.MatMul(x, b.Transpose(weight) if transB else weight)
-
-
-def _as_floats(b: Builder, x: Value, bits: int) -> Value:
-    if bits == 8:
-        return cast(b, x, dtypes.FLOAT32)
-    fields = (np.arange(256)[:, None] >> _shifts(bits)) & (2**bits - 1)
-    unpacked = b.Gather(fields.astype(np.float32), cast(b, x, dtypes.INT64))
-    return b.Reshape(unpacked, [*x.shape[:-1], x.shape[-1] * fields.shape[1]], allowzero=1)
 
 
 def _check_blocks(b: Builder, table: Value, scales: Value, zeros: Value, blocked: int, block_size: int,
                   per_byte: int) -> None:
     sizes = [*table.shape[:-1], table.shape[-1] * per_byte]
     sizes[blocked] = (sizes[blocked] + block_size - 1) // block_size if block_size else 1
-    if dtypes.is_float(b.dtype(table)):  # one scale may then serve a whole axis that is not in blocks
+    if dtypes.is_float(dtype_of(table)):  # one scale may then serve a whole axis that is not in blocks
         sizes = [1 if axis != blocked and scales.shape[axis] == 1 else size for axis, size in enumerate(sizes)]
     check_shape("scales", scales, sizes)
     check_shape("zero_points", zeros, [*scales.shape[:-1], (scales.shape[-1] + per_byte - 1) // per_byte])
@@ -121,8 +117,8 @@ def gather_block_quantized(b: Builder, table: Value, indices: Value, scales: Val
     """An index out of range gives zeros, as its schema says."""
     axis, blocked = axis_of(gather_axis, table.ndim), axis_of(quantize_axis, table.ndim)
     default_zero = 2 ** (bits - 1)
-    if b.dtype(table) != np.uint8:  # the narrow types hold one element each, and are widened to one that kernels read
-        native = dtypes.FLOAT16 if dtypes.is_float(b.dtype(table)) else np.dtype(np.int8)
+    if dtype_of(table) != np.uint8:  # the narrow types hold one element each, and are widened to one that kernels read
+        native = dtypes.FLOAT16 if dtypes.is_float(dtype_of(table)) else np.dtype(np.int8)
         table, zeros, bits, default_zero = cast(b, table, native), cast(b, zeros, native), 8, 0
     elif bits != 8 and axis in (blocked, table.ndim - 1):
         raise ValueError("cannot gather along an axis that is packed or quantized")
@@ -141,7 +137,7 @@ def gather_block_quantized(b: Builder, table: Value, indices: Value, scales: Val
         size = values.shape[moved]
         return b.Gather(_as_floats(b, chosen, packing), b.Div(b.Range(0, size, 1), block_size or size), axis=moved)
 
-    centered = b.Sub(values, like(b, default_zero, values) if zeros is None else for_each_value(zeros, bits))
+    centered = b.Sub(values, like(default_zero, values) if zeros is None else for_each_value(zeros, bits))
     y = b.Mul(centered, for_each_value(scales, 8))
     valid = b.Reshape(valid, [*valid.shape, *[1] * (table.ndim - 1 - axis)], allowzero=1)
-    return cast(b, b.Where(valid, y, like(b, 0, y)), b.dtype(scales))
+    return cast(b, b.Where(valid, y, like(0, y)), dtype_of(scales))

@@ -11,7 +11,7 @@ from ...core.builder import Builder
 from ...core.graph import Node, Value
 from ...core.registry import Context, composite, lacks
 from ..fused import deviation
-from ..lib.common import axis_of
+from ..lib.common import axis_of, dtype_of
 from ..lib.composite import cast, check_shape, in_range, like, widen
 
 DOMAIN = "com.microsoft"
@@ -34,7 +34,7 @@ lacks("FusedConv", DOMAIN, **other_than(activation=["", "Clip", *_ACTIVATIONS]))
 
 
 def add_bias(b: Builder, x: Value, bias: Value) -> Value:
-    return x if bias is None else b.Add(x, cast(b, bias, b.dtype(x)))
+    return x if bias is None else b.Add(x, cast(b, bias, dtype_of(x)))
 
 
 def channels_first(b: Builder, function: Callable[[Value], Value], x: Value, channels_last: int) -> Value:
@@ -47,7 +47,7 @@ def channels_first(b: Builder, function: Callable[[Value], Value], x: Value, cha
 
 def _norm(b: Builder, x: Value, scale: Value, bias: Value, axes: list[int], epsilon: float, center: int) -> Value:
     normalized = b.Normalize(x, domain="onnxops", axes=axes, epsilon=epsilon, center=center)
-    return add_bias(b, b.Mul(normalized, cast(b, scale, b.dtype(x))), bias)
+    return add_bias(b, b.Mul(normalized, cast(b, scale, dtype_of(x))), bias)
 
 
 def _skip_norm(b: Builder, x: Value, skip: Value, scale: Value, shift: Value, bias: Value, epsilon: float,
@@ -58,10 +58,10 @@ def _skip_norm(b: Builder, x: Value, skip: Value, scale: Value, shift: Value, bi
     total = b.Add(add_bias(b, widen(b, x), bias), widen(b, skip))
     y, mean, inverse = _norm(b, total, scale, shift, [-1], epsilon, center), None, None
     if any(ctx.node.outputs[1:3]):
-        mean = b.ReduceMean(total, [-1]) if center else b.Expand(like(b, 0, total), [*total.shape[:-1], 1])
+        mean = b.ReduceMean(total, [-1]) if center else b.Expand(like(0, total), [*total.shape[:-1], 1])
         inverse = b.Reciprocal(deviation(b, b.Sub(total, mean), [-1], epsilon))
-    return (cast(b, y, b.dtype(x)), cast(b, mean, dtypes.FLOAT32), cast(b, inverse, dtypes.FLOAT32),
-            cast(b, total, b.dtype(x)))
+    return (cast(b, y, dtype_of(x)), cast(b, mean, dtypes.FLOAT32), cast(b, inverse, dtypes.FLOAT32),
+            cast(b, total, dtype_of(x)))
 
 
 @composite("SkipLayerNormalization", domain=DOMAIN)
@@ -83,7 +83,7 @@ def simplified_layer_norm(b: Builder, x: Value, scale: Value, *, axis: int = -1,
     y = _norm(b, x, scale, None, axes, epsilon, center=0)
     check_shape("the input, once scaled,", y, x.shape)
     inverse = b.Reciprocal(deviation(b, x, axes, epsilon)) if any(ctx.node.outputs[1:]) else None
-    return cast(b, y, b.dtype(scale)), cast(b, inverse, dtypes.from_code(stash_type))
+    return cast(b, y, dtype_of(scale)), cast(b, inverse, dtypes.from_code(stash_type))
 
 
 def embed(b: Builder, ids: Value, segments: Value, positions: Value, mask: Value, tables: Sequence[Value], scale: Value,
@@ -118,7 +118,7 @@ def embed(b: Builder, ids: Value, segments: Value, positions: Value, mask: Value
     if mask is None:
         lengths = b.Expand(np.zeros((), np.int32), [ids.shape[0]])
     else:
-        lengths = b.ReduceSum(cast(b, b.Equal(mask, like(b, 1, mask)), np.dtype(np.int32)), [1], keepdims=0)
+        lengths = b.ReduceSum(cast(b, b.Equal(mask, like(1, mask)), np.dtype(np.int32)), [1], keepdims=0)
     return _norm(b, total, scale, shift, [-1], epsilon, center=1), lengths, total
 
 
@@ -128,27 +128,21 @@ def embed_layer_norm(b: Builder, ids: Value, segments: Value, word_table: Value,
                      epsilon: float = 1e-12, mask_index_type: int = 1) -> tuple[Value, ...]:
     y, lengths, total = embed(b, ids, segments, positions, mask, [word_table, position_table, segment_table], scale,
                               shift, epsilon, lambda _, rows: widen(b, rows))
-    return cast(b, y, b.dtype(word_table)), lengths, cast(b, total, b.dtype(word_table))
+    return cast(b, y, dtype_of(word_table)), lengths, cast(b, total, dtype_of(word_table))
 
 
-@composite("Gelu", "BiasGelu", domain=DOMAIN)
-def bias_gelu(b: Builder, x: Value, bias: Value = None) -> Value:
+@composite("Gelu", "BiasGelu", "FastGelu", domain=DOMAIN)
+def bias_gelu(b: Builder, x: Value, bias: Value = None, *, ctx: Context) -> Value:
     check_shape("bias", bias, x.shape[-1:])
-    return b.Gelu(add_bias(b, x, bias))
-
-
-@composite("FastGelu", domain=DOMAIN)
-def fast_gelu(b: Builder, x: Value, bias: Value = None) -> Value:
-    check_shape("bias", bias, x.shape[-1:])
-    return b.Gelu(add_bias(b, x, bias), approximate="tanh")
+    return b.Gelu(add_bias(b, x, bias), approximate="tanh" if ctx.node.op == "FastGelu" else "none")
 
 
 @composite("QuickGelu", domain=DOMAIN)
 def quick_gelu(b: Builder, x: Value, *, alpha: float = 1.702) -> Value:
-    return b.Mul(x, b.Sigmoid(x if alpha == 1 else b.Mul(x, like(b, alpha, x))))
+    return b.Mul(x, b.Sigmoid(x if alpha == 1 else b.Mul(x, like(alpha, x))))
 
 
-@composite("FusedMatMul", domain=DOMAIN)
+@composite("FusedMatMul", "TransposeMatMul", domain=DOMAIN)
 def fused_matmul(b: Builder, left: Value, right: Value, *, alpha: float = 1.0, transA: int = 0, transB: int = 0,
                  transBatchA: int = 0, transBatchB: int = 0) -> Value:
     def arranged(x: Value, rows_first: int, transposed: int) -> Value:
@@ -165,7 +159,7 @@ def fused_matmul(b: Builder, left: Value, right: Value, *, alpha: float = 1.0, t
     if alpha == 1:
         return b.MatMul(left, right)
     y = b.MatMul(widen(b, left), widen(b, right))  # half precision may hold neither this nor alpha
-    return cast(b, b.Mul(y, like(b, alpha, y)), b.dtype(left))
+    return cast(b, b.Mul(y, like(alpha, y)), dtype_of(left))
 
 
 def _activate(b: Builder, x: Value, name: str, attrs: dict[str, float]) -> Value:
@@ -189,5 +183,5 @@ def fused_conv(b: Builder, x: Value, weight: Value, bias: Value = None, residual
     check_shape("Z", residual, y.shape)
     y = add_bias(b, y, residual)
     if activation == "Clip":
-        return b.Clip(y, *(like(b, bound, y) for bound in activation_params))
+        return b.Clip(y, *(like(bound, y) for bound in activation_params))
     return _activate(b, y, activation, dict(zip(_ACTIVATIONS.get(activation, ()), activation_params)))

@@ -9,7 +9,7 @@ from ...core import dtypes
 from ...core.builder import Builder
 from ...core.graph import Value
 from ...core.registry import composite
-from ..lib.common import axis_of
+from ..lib.common import axis_of, dtype_of
 from ..lib.composite import cast, check_shape, like, widen
 from .fused import DOMAIN, add_bias, channels_first, embed
 
@@ -46,7 +46,7 @@ def _restore(b: Builder, x: Value, scale: Value, zero: Value) -> Value:
 
 
 def _quantize_like(b: Builder, y: Value, scale: Value, zero: Value, x: Value) -> Value:
-    return b.QuantizeLinear(y, _single(b, scale), like(b, 0, x) if zero is None else _single(b, zero))
+    return b.QuantizeLinear(y, _single(b, scale), like(0, x) if zero is None else _single(b, zero))
 
 
 @composite("MatMulIntegerToFloat", domain=DOMAIN)
@@ -57,7 +57,7 @@ def matmul_integer_to_float(b: Builder, left: Value, right: Value, left_scale: V
     scale = b.Mul(_scalar(b, widen(b, left_scale)), _scalar(b, widen(b, right_scale)))
     y = b.Mul(sums, scale)
     check_shape("the scaled product", y, sums.shape)
-    return cast(b, add_bias(b, y, bias), b.dtype(left_scale))
+    return cast(b, add_bias(b, y, bias), dtype_of(left_scale))
 
 
 @composite("DynamicQuantizeMatMul", domain=DOMAIN)
@@ -65,7 +65,7 @@ def dynamic_quantize_matmul(b: Builder, x: Value, weight: Value, weight_scale: V
                             bias: Value = None) -> Value:
     quantized, scale, zero = b.DynamicQuantizeLinear(widen(b, x), outputs=3)
     return cast(b, matmul_integer_to_float(b, quantized, weight, scale, weight_scale, zero, weight_zero, bias),
-                b.dtype(x))
+                dtype_of(x))
 
 
 @composite("QGemm", domain=DOMAIN)
@@ -78,7 +78,7 @@ def quantized_gemm(b: Builder, left: Value, left_scale: Value, left_zero: Value,
     sums = b.MatMulInteger(b.Transpose(left) if transA else left, b.Transpose(right) if transB else right,
                            _single(b, left_zero), right_zero)
     check_shape("b_scale", right_scale, [], [right.shape[0 if transB else 1]])
-    scale = b.Mul(b.Mul(_single(b, left_scale), like(b, alpha, left_scale)), right_scale)
+    scale = b.Mul(b.Mul(_single(b, left_scale), like(alpha, left_scale)), right_scale)
     y = b.Mul(cast(b, add_bias(b, sums, addend), dtypes.FLOAT32), scale)
     check_shape("the product plus C", y, sums.shape)
     return y if y_scale is None else _quantize_like(b, y, y_scale, y_zero, left)

@@ -8,51 +8,32 @@ import numpy as np
 from ...core.builder import Builder
 from ...core.consts import Const
 from ...core.graph import Value
-from ...core.registry import composite, host_op, lacks
+from ...core.registry import algebra, both, composite, host_op, lacks
+from ..index import gather_nd, trilu
+from ..lib.common import dtype_of
 from ..lib.composite import cast, check_shape
+from ..pad import pad
+from ..sample import grid_sample
 from ..select import unique
 from ..shape import range_
-from .fused import DOMAIN, channels_first, fused_matmul, other_than
+from .fused import DOMAIN, channels_first, other_than
 
 lacks("CDist", DOMAIN, **other_than(metric=["sqeuclidean", "euclidean"]))
-
-
-@composite("TransposeMatMul", domain=DOMAIN)
-def transpose_matmul(b: Builder, left: Value, right: Value, *, alpha: float = 1.0, transA: int = 0,
-                     transB: int = 0) -> Value:
-    return fused_matmul(b, left, right, alpha=alpha, transA=transA, transB=transB)
+algebra("GridSample", domain=DOMAIN)(grid_sample)
+algebra("Trilu", domain=DOMAIN)(trilu)
+algebra("GatherND", domain=DOMAIN)(gather_nd)
+both("Pad", domain=DOMAIN)(pad)
 
 
 @composite("MatMulInteger16", domain=DOMAIN)
 def matmul_integer_16(b: Builder, left: Value, right: Value) -> Value:
-    wide = np.dtype(np.uint32 if b.dtype(left) == b.dtype(right) == np.uint16 else np.int32)
+    wide = np.dtype(np.uint32 if dtype_of(left) == dtype_of(right) == np.uint16 else np.int32)
     return b.MatMul(cast(b, left, wide), cast(b, right, wide))
-
-
-@composite("GridSample", domain=DOMAIN)
-def grid_sample(b: Builder, x: Value, grid: Value, *, mode: str = "bilinear", padding_mode: str = "zeros",
-                align_corners: int = 0) -> Value:
-    return b.GridSample(x, grid, mode=mode.removeprefix("bi"), padding_mode=padding_mode, align_corners=align_corners)
-
-
-@composite("Trilu", domain=DOMAIN)
-def trilu(b: Builder, x: Value, k: Value = None, *, upper: int = 1) -> Value:
-    return b.Trilu(x, k, upper=upper)
-
-
-@composite("GatherND", domain=DOMAIN)
-def gather_nd(b: Builder, x: Value, indices: Value) -> Value:
-    return b.GatherND(x, indices)
 
 
 @composite("ExpandDims", domain=DOMAIN)
 def expand_dims(b: Builder, x: Value, axis: Const[int]) -> Value:
     return b.Unsqueeze(x, [axis])
-
-
-@composite("Pad", domain=DOMAIN)
-def pad(b: Builder, x: Value, pads: Const[list[int]], value: Value = None, *, mode: str = "constant") -> Value:
-    return b.Pad(x, pads, value, mode=mode)
 
 
 @composite("ConvTransposeWithDynamicPads", domain=DOMAIN)

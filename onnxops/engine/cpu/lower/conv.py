@@ -15,6 +15,7 @@ from ....core.dtypes import FLOAT32
 from ....core.graph import Value
 from ....ops import conv as ops
 from ....ops.lib.common import in_float32
+from ....ops.lib.composite import check_shape
 from ....ops.lib.primitives import multiply_add
 from ....ops.lib.window import Axis, Window, conv_transpose_window, conv_window
 from ...trace.expr import load
@@ -40,9 +41,7 @@ def conv(t: Tracer, x: View, w: View, bias: View | None, *, group: int, **attrs:
         return NotImplemented
     w = _fixed(w)
     window = conv_window(dims(x), dims(w), group=group, **attrs)
-    _check_bias(bias, w.shape[0])
-    y = _convolve(t, x.move(1, -1), w, group, window)
-    return (y if bias is None else t.Add(y, bias)).move(-1, 1)
+    return ops.add_bias(t, _convolve(t, x.move(1, -1), w, group, window).move(-1, 1), bias)
 
 
 @lowers(ops.conv_transpose)
@@ -55,7 +54,7 @@ def conv_transpose(t: Tracer, x: View, w: View, bias: View | None, *, group: int
     w = _fixed(w)
     window = conv_transpose_window(dims(x), dims(w), group=group, **attrs)
     filters, rank = w.shape[1] * group, len(window)
-    _check_bias(bias, filters)
+    check_shape("the bias", bias, [filters])
     if math.prod(axis.stride for axis in window) > MAX_TAPS:
         return NotImplemented
     periods = [ceil_div(axis.before % axis.stride + axis.output, axis.stride) for axis in window]
@@ -117,11 +116,6 @@ def _covered(x: View, w: View, bias: View | None) -> bool:
 def _fixed(w: View) -> View:
     """A plan is for one shape of weights, even if they are an input."""
     return replace(w, shape=tuple(map(int, w.shape)))
-
-
-def _check_bias(bias: View | None, filters: Dim) -> None:
-    if bias is not None and (bias.ndim != 1 or bias.shape[0] != filters):
-        raise ValueError(f"the bias has shape {bias.shape}, and there are {filters} output channels")
 
 
 def _zeros(t: Tracer, like: View, shape: Sequence[Dim]) -> View:

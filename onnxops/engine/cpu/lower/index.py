@@ -1,8 +1,6 @@
 """Gathers, as element-wise reads at a checked offset. They cost the elements read, and fuse like any other map."""
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -36,13 +34,6 @@ def offset_along(t: Tracer, x: View, axis: int, indices: View) -> Expr:
     outside = place.cast(UINT64) >= size(count).cast(UINT64)
     check = Check(t.node, "index {} is out of range [{}, {}]", (-count, count - 1))
     return where(outside, 0, place * size(x.strides[axis])).checked_for(index, outside, check)
-
-
-def tuple_offset(t: Tracer, x: View, first: int, indices: View, shape: Sequence[Dim]) -> Expr:
-    """The same for the tuples along the last axis of `indices`, which address the axes of `x` from `first` on."""
-    columns = [indices.narrow(-1, at, 1).reshape(indices.shape[:-1]) for at in range(int(indices.shape[-1]))]
-    offsets = tuple(offset_along(t, x, first + at, spread(column, shape, 0)) for at, column in enumerate(columns))
-    return functools.reduce(operator.add, offsets)
 
 
 def _read(t: Tracer, x: View, shape: Sequence[Dim], strides: Sequence[Dim], offset: Expr) -> View:
@@ -79,15 +70,3 @@ def gather_elements(t: Tracer, x: View, indices: View, *, axis: int) -> Value:
     x, axis = _stored(t, x), elements_axis(x, indices, axis)
     strides = [0 if a == axis else stride for a, stride in enumerate(x.strides)]
     return _read(t, x, indices.shape, strides, offset_along(t, x, axis, indices))
-
-
-@lowers(ops.gather_nd)
-def gather_nd(t: Tracer, x: View, indices: View, *, batch_dims: int) -> Value:
-    depth = int(indices.shape[-1]) if indices.ndim else 0
-    if indices.dtype.kind != "i" or not 0 <= batch_dims < indices.ndim or not 0 < depth <= x.ndim - batch_dims \
-            or any(x.shape[axis] != indices.shape[axis] for axis in range(batch_dims)):
-        return NotImplemented
-    x = _stored(t, x)
-    shape = (*indices.shape[:-1], *x.shape[batch_dims + depth:])
-    strides = (*x.strides[:batch_dims], *(0,) * (indices.ndim - 1 - batch_dims), *x.strides[batch_dims + depth:])
-    return _read(t, x, shape, strides, tuple_offset(t, x, batch_dims, indices, shape))

@@ -18,7 +18,6 @@ from ...trace.symbols import Dim, product, same
 from ...trace.tracer import Tracer, lowers
 from ...trace.views import View
 from ...units import Unit
-from .quantize import saturated
 from .windows import dims, has_image_rank, windows
 
 BYTES = (INT8, UINT8)
@@ -105,22 +104,6 @@ def matmul_integer(t: Tracer, a: View, b: View, a_zero: View | None, b_zero: Vie
     return 16 * t.MatMul(a, high).cast(INT32) + t.MatMul(a, low).cast(INT32)
 
 
-def _requantized(t: Tracer, sums: View, x_scale: View, w_scale: View, y_scale: View, y_zero: View) -> View:
-    x_scale, w_scale, y_scale = (t.Cast(scale, to=1) for scale in (x_scale, w_scale, y_scale))
-    return saturated(t, sums.cast(FLOAT32) * t.Div(t.Mul(x_scale, w_scale), y_scale), y_zero)
-
-
-@lowers(quantize.qlinear_matmul)
-def qlinear_matmul(t: Tracer, a: View, a_scale: View, a_zero: View, b: View, b_scale: View, b_zero: View, y_scale: View,
-                   y_zero: View) -> Value:
-    if any(x.dtype not in BYTES for x in (a, b, y_zero)) or min(a.ndim, b.ndim) < 2:
-        return NotImplemented
-    if not all(same(x.size, 1) and x.ndim < 2 for x in (a_scale, y_scale, y_zero)):
-        return NotImplemented
-    sums = t.MatMulInteger(a, b, a_zero, b_zero)
-    return _requantized(t, sums, a_scale, b_scale, y_scale, y_zero)
-
-
 @lowers(conv.conv_integer)
 def conv_integer(t: Tracer, x: View, w: View, x_zero: View | None, w_zero: View | None, *, group: int,
                  **attrs: Any) -> Value:
@@ -136,14 +119,10 @@ def conv_integer(t: Tracer, x: View, w: View, x_zero: View | None, w_zero: View 
     return _product(t, x, x_zero, w, w_zero, () if pointwise else window).move(-1, 1)
 
 
-@lowers(conv.qlinear_conv)
-def qlinear_conv(t: Tracer, x: View, x_scale: View, x_zero: View, w: View, w_scale: View, w_zero: View, y_scale: View,
-                 y_zero: View, bias: View | None, **attrs: Any) -> Value:
-    if y_zero.dtype not in BYTES or not all(same(part.size, 1) for part in (x_scale, y_scale, y_zero)):
+@lowers(quantize.dynamic_quantize)
+def dynamic_quantize(t: Tracer, x: View) -> Value:
+    if x.dtype != FLOAT32:
         return NotImplemented
-    if (sums := conv_integer(t, x, w, x_zero, w_zero, **attrs)) is NotImplemented:
-        return sums
-    channels = [-1] + [1] * (x.ndim - 2)
-    sums = sums if bias is None else t.Add(sums, t.Reshape(bias, channels))
-    return _requantized(t, sums, t.Reshape(x_scale, []), t.Reshape(w_scale, channels), t.Reshape(y_scale, []),
-                        y_zero.reshape(()))
+    x, scale, zero = t.dense(x, x.memory_order()), t.new(()), t.new((), UINT8)
+    t.call(Unit.of("quantize", "choose_scale"), dict(size=x.size, x=x, scale=scale, zero=zero), [scale, zero], x.size)
+    return t.QuantizeLinear(x, scale, zero), scale, zero

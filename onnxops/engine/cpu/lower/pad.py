@@ -1,6 +1,7 @@
 """Pad, as copies into the parts of its result."""
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ def pad(t: Tracer, x: View, pads: Const[list[int]], value: View | None, axes: Co
         if not (same(before + start, 0) and same(after + cut, 0)):
             borders[axis] = before + start, after + cut
     if mode == "constant":
-        return _framed(t, x, borders, t.literal(np.zeros((), x.dtype)) if value is None else value.reshape(()))
+        return framed(t, x, borders, t.literal(np.zeros((), x.dtype)) if value is None else value.reshape(()))
     for axis in borders:
         (before, after), size = borders[axis], x.shape[axis]
         if mode == "edge" and size > 0:
@@ -41,16 +42,17 @@ def pad(t: Tracer, x: View, pads: Const[list[int]], value: View | None, axes: Co
             sides = x.narrow(axis, size - before, before), x.narrow(axis, 0, after)
         else:
             return NotImplemented
-        x = _framed(t, x, {axis: (before, after)}, *sides)
+        x = framed(t, x, {axis: (before, after)}, *sides)
     return x if borders or mode in ("edge", "reflect", "wrap") else NotImplemented
 
 
-def _framed(t: Tracer, x: View, borders: dict[int, tuple[Dim, Dim]], first: View, last: View | None = None) -> View:
+def framed(t: Tracer, x: View, borders: dict[int, tuple[Dim, Dim]], first: View, last: View | None = None,
+           order: Sequence[int] | None = None) -> View:
     """`x` with `first` before it and `last`, or else `first` again, after it."""
-    if not borders:
+    if not (borders or order):
         return x
     shape = [size + sum(borders.get(axis, ())) for axis, size in enumerate(x.shape)]
-    out = inner = t.new(shape, x.dtype, x.memory_order())
+    out = inner = t.new(shape, x.dtype, order or x.memory_order())
     for axis, (before, after) in borders.items():
         for start, size, side in ((0, before, first), (before + x.shape[axis], after, last or first)):
             if not same(size, 0):

@@ -12,12 +12,13 @@ from ....ops import recurrent as ops
 from ....ops.lib.common import in_float32
 from ...trace.expr import load
 from ...trace.symbols import Dim
-from ...trace.tracer import Tracer, lowers
+from ...trace.tracer import NeedsHost, Tracer, lowers
 from ...trace.views import View
 from .matmul import pack
 
 _LSTM, _GRU_RESET_AFTER, _GRU_RESET_BEFORE, _RNN_TANH, _RNN_RELU = range(5)  # as in recurrent.c
 _GATES = {_LSTM: 4, _GRU_RESET_AFTER: 3, _GRU_RESET_BEFORE: 3, _RNN_TANH: 1, _RNN_RELU: 1}
+_UNUSUAL = "the kernel takes float32, constant weights and the usual activations"  # generated ones would unroll time
 
 
 @lowers(ops.lstm)
@@ -52,9 +53,9 @@ def _recurrent(t: Tracer, kinds: dict[str, int], x: View, w: View, r: View, bias
     names = [name.lower() for name in activations or ()]
     kind = next((kind for usual, kind in kinds.items() if names in ([], usual.split() * (ways or 1))), None)
     if kind is None or clip is not None or activation_alpha or activation_beta:
-        return NotImplemented
+        raise NeedsHost(_UNUSUAL)
     if not ways or x.dtype != FLOAT32 or not t.key(r) or x.ndim != 3 or r.ndim != 3:
-        return NotImplemented
+        raise NeedsHost(_UNUSUAL)
     if layout:
         x, initial = x.move(0, 1), [state and state.move(0, 1) for state in initial]
     (steps, batch, features), hidden = x.shape, hidden_size or r.shape[-1]
@@ -63,7 +64,7 @@ def _recurrent(t: Tracer, kinds: dict[str, int], x: View, w: View, r: View, bias
                 *((state, (ways, batch, hidden)) for state in initial)]
     if not hidden or any(given and (given.shape != shape or given.dtype != x.dtype) for given, shape in expected) \
             or lengths and (lengths.shape != (batch,) or lengths.dtype != np.int32):
-        return NotImplemented
+        raise NeedsHost(_UNUSUAL)
 
     def part(values: View, start: Dim, end: Dim) -> Value:
         return t.Slice(values, [start], [end], [1])

@@ -8,12 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ....core.consts import Const
-from ....core.dtypes import INT32, INT64, is_float
+from ....core.dtypes import is_float
 from ....core.graph import Value
 from ....core.registry import Context
 from ....ops import reduce as ops
 from ....ops.lib.common import axis_of, in_float32
-from ....ops.lib.primitives import equal, is_nan, where
 from ...trace.integers import Ints
 from ...trace.symbols import Dim, largest, product, smallest
 from ...trace.tracer import Tracer, lowers
@@ -71,20 +70,6 @@ def _reduction(t: Tracer, x: Value, axes: Const[list[int] | None], *, keepdims: 
 
 for _function in (ops.reduce_sum, ops.reduce_product, ops.reduce_max, ops.reduce_min):
     lowers(_function, ints=True)(_reduction)
-
-
-@lowers(ops.arg_max)
-@lowers(ops.arg_min)
-@in_float32
-def arg_extreme(t: Tracer, x: View, *, axis: int, keepdims: int, select_last_index: int, ctx: Context) -> Value:
-    axis = axis_of(axis, x.ndim)
-    if not 0 < x.shape[axis] < 2**31:
-        return NotImplemented
-    extreme = reduce(t, "max" if ctx.node.op == "ArgMax" else "min", x, [axis])
-    value, best, place = t.loads(x, extreme, t.positions(x.shape, axis))
-    found = where(equal(value, best) | is_nan(value), place.cast(INT32), 0 if select_last_index else 2**31 - 1)
-    y = reduce(t, "max" if select_last_index else "min", t.map(found), [axis])
-    return y.cast(INT64).reshape(ops.reduced_shape(x, [axis], keepdims))
 
 
 @lowers(ops.cum_sum)

@@ -6,20 +6,17 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from ....core.consts import Const
 from ....core.dtypes import FLOAT32, FLOAT64, INT64
 from ....core.graph import Value
 from ....ops import resize as ops
+from ....ops.interpolation import RADII, ROUNDINGS, SOURCES, nearest, resize_tables, weights_around
 from ....ops.lib.common import axes_of, in_float32
-from ....ops.lib.interpolation import OLD_RULES, cubic, resize_tables
 from ....ops.lib.primitives import at_least, at_most, multiply_add, where
-from ....ops.math import absolute, ceil, floor, round_to_even
+from ....ops.math import floor
 from ...plan import FIXED_POINT
 from ...trace.expr import Expr, as_expr, load, size
 from ...trace.symbols import Dim, half_ulp, hint
@@ -28,17 +25,6 @@ from ...trace.views import POSITIONS, View
 
 MAX_LENGTH = 1 << 23  # beyond it, float32 has no fractions
 MAX_TAPS = 32  # of an antialiasing filter, as each is a term of one expression
-# Where output x of `length` lies among `size` inputs.
-_SOURCES: dict[str, Callable[[Expr, Expr, Expr, Expr], Expr]] = {
-    "half_pixel": lambda x, size, length, scale: (x + 0.5) / scale - 0.5,
-    "half_pixel_symmetric": lambda x, size, length, scale: (size - length / scale) / 2 + (x + 0.5) / scale - 0.5,
-    "pytorch_half_pixel": lambda x, size, length, scale: where(length > 1, (x + 0.5) / scale - 0.5, x),
-    "tf_half_pixel_for_nn": lambda x, size, length, scale: (x + 0.5) / scale,
-    "asymmetric": lambda x, size, length, scale: x / scale,
-    "align_corners": lambda x, size, length, scale: x * (size - 1) / at_least(length - 1, 1)}
-_ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
-    "round_prefer_floor": lambda x: ceil(x - 0.5), "round_prefer_ceil": lambda x: floor(x + 0.5), "floor": floor,
-    "ceil": ceil}
 
 
 class Taps(NamedTuple):
@@ -77,12 +63,6 @@ def resize(t: Tracer, x: View, roi: Const[list[float] | None], scales: View | No
     return y
 
 
-@lowers(ops.resize_10)
-def resize_10(t: Tracer, x: View, scales: View | list[float], *, mode: str) -> Value:
-    given = scales if isinstance(scales, View) else np.array(scales, FLOAT32)
-    return t.Resize(x, None, given, mode="linear" if mode == "bilinear" else mode, **OLD_RULES)
-
-
 def _gather(t: Tracer, x: View, tables: dict[int, Taps], order: list[int], fill: float = 0) -> View:
     """Several axes may be given if each has one tap."""
     shape = tuple(tables[axis].places[0].size if axis in tables else count for axis, count in enumerate(x.shape))
@@ -111,9 +91,9 @@ def _computed_taps(t: Tracer, shape: tuple[Dim, ...], scales: list[Any] | None, 
                    antialias: int, axes: list[int] | None, keep_aspect_ratio_policy: str) -> dict[int, Taps] | None:
     """None for rare modes, and for arguments that are wrong. `scales` are floats, or Dims in fixed point."""
     one = FIXED_POINT if scales and not isinstance(scales[0], float) else 1
-    changed, source = axes_of(axes or range(len(shape)), len(shape)), _SOURCES.get(coordinate_transformation_mode)
+    changed, source = axes_of(axes or range(len(shape)), len(shape)), SOURCES.get(coordinate_transformation_mode)
     if (not source or exclude_outside or antialias or keep_aspect_ratio_policy != "stretch"
-            or mode not in ("nearest", "linear", "cubic") or nearest_mode not in (*_ROUNDINGS, "by_scale")
+            or mode not in RADII or nearest_mode not in ROUNDINGS
             or bool(scales) == bool(sizes) or len(scales or sizes or ()) != len(changed)
             or not all(one > 1 or (2**-16 <= value if scales else value > 0) and value < MAX_LENGTH for value in scales or sizes or ())):
         return None
@@ -131,16 +111,12 @@ def _computed_taps(t: Tracer, shape: tuple[Dim, ...], scales: list[Any] | None, 
         scale = as_expr(scales[at], FLOAT64) / one if scales else new / old
         place = load(t.map(source(load(t.positions((length,), 0)).cast(FLOAT64), old, new, scale)))
         if mode == "nearest":
-            by_scale = "ceil" if scales and nearest_mode == "by_scale" and scales[at] < one else "floor"
-            snapped = (round_to_even(place * 1e9) / 1e9).cast(FLOAT32 if scales else FLOAT64)
-            tables[axis] = Taps([_clamped(t, _ROUNDINGS.get(nearest_mode, _ROUNDINGS[by_scale])(snapped), count)], [])
-            continue
-        offsets = range(2) if mode == "linear" else range(-1, 3)
-        distances = [absolute(floor(place) + offset - place) for offset in offsets]
-        weights = [1 - distance if mode == "linear" else cubic(distance, cubic_coeff_a)[offset not in (0, 1)]
-                   for offset, distance in zip(offsets, distances)]
-        tables[axis] = Taps([_clamped(t, floor(place) + offset, count) for offset in offsets],
-                            [t.map(weight.cast(FLOAT32)) for weight in weights])
+            shrinks = bool(scales and nearest_mode == "by_scale" and scales[at] < one)
+            tables[axis] = Taps([_clamped(t, nearest(place, nearest_mode, bool(scales), shrinks), count)], [])
+        else:
+            offsets, weights = zip(*weights_around(place - floor(place), mode, cubic_coeff_a))
+            tables[axis] = Taps([_clamped(t, floor(place) + offset, count) for offset in offsets],
+                                [t.map(weight.cast(FLOAT32)) for weight in weights])
     return tables
 
 

@@ -9,15 +9,13 @@ from ....core.consts import Const
 from ....core.dtypes import FLOAT32, HALVES, INT64, UINT64, is_float
 from ....core.graph import Graph, Value, ValueInfo
 from ....ops import scatter, select
-from ....ops.index import elements_axis
 from ....ops.lib.common import axis_of
 from ...trace.expr import Expr, load
-from ...trace.symbols import Dim, product
+from ...trace.symbols import product
 from ...trace.tracer import Tracer, lowers
 from ...trace.views import View
 from ...units import Unit
 from ..codegen import c_type
-from .index import offset_along, tuple_offset
 from .reduce import COMBINE
 
 _REDUCTIONS = {"none": "(b)", "add": COMBINE["sum"], "mul": COMBINE["product"], "max": COMBINE["max"],
@@ -25,38 +23,15 @@ _REDUCTIONS = {"none": "(b)", "add": COMBINE["sum"], "mul": COMBINE["product"], 
 MAX_BOXES = 1 << 17  # each takes 28 bytes of scratch
 
 
-def _covers(x: View, indices: View, updates: View, reduction: str) -> bool:
-    return indices.dtype.kind == "i" and updates.dtype == x.dtype and reduction in _REDUCTIONS and (
-        x.dtype.kind != "b" or reduction == "none")
-
-
-def _scatter(t: Tracer, y: View, offset: Expr, updates: View, width: Dim, reduction: str) -> View:
-    offsets = t.map(offset, t.new(offset.views()[0].shape, INT64))
+@lowers(scatter.put)
+def put(t: Tracer, x: View, rows: View, updates: View, *, reduction: str) -> Value:
+    if reduction not in _REDUCTIONS or x.dtype.kind == "b" and reduction != "none":
+        return NotImplemented
+    y = t.copy(x)
     t.call(Unit.of("select", "scatter", T=c_type(y.dtype), **{"COMBINE(a, b)": _REDUCTIONS[reduction]}),
-           dict(count=offsets.size, width=width, offsets=offsets, updates=t.dense(updates), y=y), [y], updates.size)
+           dict(count=rows.size, width=x.shape[1], offsets=t.dense(rows * x.shape[1]), updates=t.dense(updates), y=y),
+           [y], updates.size)
     return y.cast(FLOAT32).rounded(y.dtype) if y.dtype in HALVES and reduction in ("add", "mul") else y
-
-
-@lowers(scatter.scatter_elements)
-def scatter_elements(t: Tracer, x: View, indices: View, updates: View, *, axis: int, reduction: str) -> Value:
-    axis = elements_axis(x, indices, axis)
-    if not _covers(x, indices, updates, reduction) or updates.shape != indices.shape:
-        return NotImplemented
-    y = t.copy(x)
-    others = replace(t.positions(indices.shape), strides=tuple(0 if a == axis else s for a, s in enumerate(y.strides)))
-    offset = offset_along(t, y, axis, indices) + load(others)
-    return _scatter(t, y, offset, updates, 1, reduction)
-
-
-@lowers(scatter.scatter_nd)
-def scatter_nd(t: Tracer, x: View, indices: View, updates: View, *, reduction: str) -> Value:
-    depth = int(indices.shape[-1]) if indices.ndim else 0
-    if not _covers(x, indices, updates, reduction) or not 0 < depth <= x.ndim \
-            or updates.shape != (*indices.shape[:-1], *x.shape[depth:]):
-        return NotImplemented
-    y = t.copy(x)
-    offset = tuple_offset(t, y, 0, indices, indices.shape[:-1])
-    return _scatter(t, y, offset, updates, product(x.shape[depth:]), reduction)
 
 
 @lowers(select.top_k)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from ....ops.lib.window import Axis, Window
-from ...trace.expr import load
 from ...trace.steps import Field
 from ...trace.symbols import Dim, hint, largest, same
 from ...trace.tracer import NeedsHost, Tracer
 from ...trace.views import View
+from .pad import framed
 
 SPATIAL_RANK = 3  # as in window.h
 MAX_SHIFTS = 49  # terms of one expression
@@ -38,14 +38,7 @@ def windows(x: View, window: Window) -> dict[str, Field]:
 
 def padded(t: Tracer, x: View, pads: dict[int, tuple[Dim, Dim]], fill: float) -> View:
     """A row-major float32 copy, with so many elements before and after each of the axes in `pads`."""
-    inner = out = t.new([size + sum(pads.get(axis, ())) for axis, size in enumerate(x.shape)], x.dtype)
-    for axis, (before, after) in pads.items():
-        for edge in (inner.narrow(axis, 0, before), inner.narrow(axis, before + x.shape[axis], after)):
-            if not same(edge.size, 0):
-                t.map(load(t.literal(np.float32(fill)).expand(edge.shape)), edge)
-        inner = inner.narrow(axis, before, x.shape[axis])
-    t.map(load(x), inner)
-    return out
+    return framed(t, x, pads, t.literal(np.float32(fill)), order=range(x.ndim))
 
 
 def is_narrow(t: Tracer, channels: Dim, window: Window) -> bool:

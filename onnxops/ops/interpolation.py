@@ -1,21 +1,53 @@
-"""Which elements Resize reads and how it weighs them, as a table for each axis. No Tensors here."""
+"""Which elements Resize reads and how it weighs them, as a table for each axis."""
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ...system import limits
-from .common import axes_of
+from ..core.dtypes import FLOAT32, FLOAT64
+from ..core.graph import Value
+from ..system import limits
+from .lib.common import axes_of, cast
+from .lib.primitives import at_least, where
+from .math import ceil, floor, round_to_even
 
-_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5), "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-    "floor": np.floor, "ceil": np.ceil}
-_RADII = {"linear": 1, "cubic": 2}
-# What Upsample, and Resize before opset 11, do in today's terms. They round up when they shrink, else down.
-OLD_RULES: dict[str, Any] = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "by_scale"}
+# Where output x of `length` lies among `size` inputs. These, and the two functions after them, work on arrays and on
+# traced values.
+SOURCES: dict[str, Callable[[Value, Value, Value, Value], Value]] = {
+    "half_pixel": lambda x, size, length, scale: (x + 0.5) / scale - 0.5,
+    "half_pixel_symmetric": lambda x, size, length, scale: (size - length / scale) / 2 + (x + 0.5) / scale - 0.5,
+    "pytorch_half_pixel": lambda x, size, length, scale: where(length > 1, (x + 0.5) / scale - 0.5, x),
+    "tf_half_pixel_for_nn": lambda x, size, length, scale: (x + 0.5) / scale,
+    "asymmetric": lambda x, size, length, scale: x / scale,
+    "align_corners": lambda x, size, length, scale: x * (size - 1) / at_least(length - 1, 1)}
+ROUNDINGS: dict[str, Callable[[Value], Value]] = {
+    "round_prefer_floor": lambda x: ceil(x - 0.5), "round_prefer_ceil": lambda x: floor(x + 0.5), "floor": floor,
+    "ceil": ceil, "by_scale": floor}
+RADII = {"nearest": 0, "linear": 1, "cubic": 2}
+
+
+def nearest(source: Value, mode: str, by_scales: bool, shrinks: bool) -> Value:
+    snapped = cast(round_to_even(source * 1e9) / 1e9, FLOAT32 if by_scales else FLOAT64)  # undo the scale's rounding
+    return ROUNDINGS["ceil" if mode == "by_scale" and shrinks else mode](snapped)
+
+
+def weights_around(fraction: Value, mode: str, a: float) -> list[tuple[int, Value]]:
+    """Each tap's offset from the pixel that lies `fraction` before a position, and its weight."""
+    if mode != "cubic":
+        return [(0, 1 - fraction), (1, fraction)] if mode == "linear" else [(0, 1)]
+    return [(-1, _far(1 + fraction, a)), (0, _near(fraction, a)), (1, _near(1 - fraction, a)), (2, _far(2 - fraction, a))]
+
+
+def _near(distance: Value, a: float) -> Value:
+    """Keys' cubic filter up to a distance of 1. `_far` is for one from 1 to 2."""
+    return ((a + 2) * distance - (a + 3)) * distance * distance + 1
+
+
+def _far(distance: Value, a: float) -> Value:
+    return (((distance - 5) * distance + 8) * distance - 4) * a
 
 
 class Table(NamedTuple):
@@ -31,12 +63,11 @@ def resize_tables(shape: Sequence[int], roi: Sequence[float] | None, scales: Seq
                   exclude_outside: int = 0, antialias: int = 0, axes: Sequence[int] | None = None,
                   keep_aspect_ratio_policy: str = "stretch") -> dict[int, Table]:
     """A table for each axis that changes. They may be applied in any order."""
-    if mode != "nearest" and mode not in _RADII:
-        raise ValueError(f"mode {mode!r} is unknown")
-    if nearest_mode not in (*_ROUNDINGS, "by_scale"):
-        raise ValueError(f"nearest_mode {nearest_mode!r} is unknown")
-    axes = axes_of(axes or range(len(shape)), len(shape))
-    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    crops, axes = coordinate_transformation_mode == "tf_crop_and_resize", axes_of(axes or range(len(shape)), len(shape))
+    for name, value, known in (("mode", mode, RADII), ("nearest_mode", nearest_mode, ROUNDINGS),
+                               ("coordinate_transformation_mode", coordinate_transformation_mode, [*SOURCES, "tf_crop_and_resize"])):
+        if value not in known:
+            raise ValueError(f"{name} {value!r} is unknown")
     if not (crops and roi):
         roi = [0.0] * len(axes) + [1.0] * len(axes)
     if len(roi) != 2 * len(axes):
@@ -50,11 +81,13 @@ def resize_tables(shape: Sequence[int], roi: Sequence[float] | None, scales: Seq
             continue
         if length and not size:
             raise ValueError(f"axis {axis} is empty, and cannot be resized to {length}")
-        source = _source(coordinate_transformation_mode, size, length, scale, start, end)
+        source = np.arange(length, dtype=np.float64)
+        if crops:
+            source = ((start + (end - start) * (source / (length - 1) if length > 1 else source + 0.5)) * (size - 1)).round(9)
+        elif length:
+            source = SOURCES[coordinate_transformation_mode](source, size, length, scale)
         if mode == "nearest":
-            snapped = source.round(9).astype(np.float32 if scales else np.float64)  # undo the scale's own rounding
-            rounding = nearest_mode if nearest_mode != "by_scale" else "ceil" if scale < 1 else "floor"
-            places, weights = _ROUNDINGS[rounding](snapped).astype(np.float64)[:, None], np.ones((length, 1))
+            places, weights = nearest(source, nearest_mode, bool(scales), scale < 1).astype(float)[:, None], np.ones((length, 1))
         else:
             places, weights = _filter(source, mode, cubic_coeff_a, min(scale, 1) if antialias and length else 1)
             if exclude_outside:
@@ -66,12 +99,6 @@ def resize_tables(shape: Sequence[int], roi: Sequence[float] | None, scales: Seq
         outside = ((source < 0) | (source > size - 1)) & crops
         tables[axis] = Table(places.clip(0, size - 1).astype(np.int32), weights, outside)
     return tables
-
-
-def cubic(distance: Any, a: float) -> tuple[Any, Any]:
-    """Keys' cubic filter, on arrays or Tensors: its value for a distance up to 1, and for one from 1 to 2."""
-    return (((a + 2) * distance - (a + 3)) * distance * distance + 1,
-            (((distance - 5) * distance + 8) * distance - 4) * a)
 
 
 def _targets(shape: Sequence[int], scales: Sequence[float] | None, sizes: Sequence[int] | None,
@@ -99,34 +126,11 @@ def _targets(shape: Sequence[int], scales: Sequence[float] | None, sizes: Sequen
     return [(int(scale * size + 0.5), scale) for size in shape]
 
 
-def _source(transform: str, size: int, length: int, scale: float, start: float, end: float) -> np.ndarray:
-    """Where each of `length` outputs lies among `size` inputs."""
-    x = np.arange(length, dtype=np.float64)
-    if length == 0:
-        return x
-    match transform:
-        case "half_pixel":
-            return (x + 0.5) / scale - 0.5
-        case "half_pixel_symmetric":
-            return (size - length / scale) / 2 + (x + 0.5) / scale - 0.5
-        case "pytorch_half_pixel":
-            return (x + 0.5) / scale - 0.5 if length > 1 else x
-        case "tf_half_pixel_for_nn":
-            return (x + 0.5) / scale
-        case "asymmetric":
-            return x / scale
-        case "align_corners":
-            return x * (size - 1) / max(length - 1, 1)
-        case "tf_crop_and_resize":
-            return ((start + (end - start) * (x / (length - 1) if length > 1 else x + 0.5)) * (size - 1)).round(9)
-    raise ValueError(f"coordinate_transformation_mode {transform!r} is unknown")
-
-
 def _filter(source: np.ndarray, mode: str, a: float, squeeze: float) -> tuple[np.ndarray, np.ndarray]:
     """The places around each source and their weights. A `squeeze` below 1 widens the filter."""
-    reach = math.ceil(_RADII[mode] / squeeze)
+    reach = math.ceil(RADII[mode] / squeeze)
     places = np.floor(source)[:, None] + np.arange(1 - reach, 1 + reach)
     distance = np.abs(places - source[:, None]) * squeeze
     if mode == "linear":
         return places, np.maximum(1 - distance, 0)
-    return places, np.select([distance <= 1, distance < 2], cubic(distance, a))
+    return places, np.select([distance <= 1, distance < 2], [_near(distance, a), _far(distance, a)])
