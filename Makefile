@@ -5,8 +5,11 @@ PYTHON ?= python3
 DEVICE ?=
 ZOO ?=
 ARGS ?=
+# Another version lays some lines out in another way.
+CLANG_FORMAT ?= clang-format-19
+C_FILES = $(wildcard onnxops/engine/cpu/kernels/*.[ch])
 
-.PHONY: demo test test-embed lint conformance fuzz bench
+.PHONY: demo test test-embed lint format conformance fuzz bench
 
 demo: .venv/installed
 	.venv/bin/python examples/demo.py
@@ -19,7 +22,13 @@ test-embed: .venv-embed/installed
 
 lint: .venv/installed-lint
 	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	$(CLANG_FORMAT) --dry-run --Werror $(C_FILES)
 	.venv/bin/mypy
+
+format: .venv/installed-lint
+	.venv/bin/ruff format .
+	$(CLANG_FORMAT) -i $(C_FILES)
 
 conformance: .venv/installed-test
 	TEST_DEVICE=$(DEVICE) .venv/bin/python tests/conformance.py $(ARGS)

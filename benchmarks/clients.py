@@ -4,6 +4,7 @@
 
 Each side has a process of its own, and the two take turns. The `clients` extra installs the programs.
 """
+
 import argparse
 import multiprocessing
 import os
@@ -19,13 +20,17 @@ import numpy as np
 
 Job = Callable[[], list[Any]]
 Jobs = tuple[Job, Job]  # the one whose answers are compared, and the one that is timed
-SENTENCES = ["The lighthouse keeper counted the ships as they passed.", "Rain is expected by four o'clock.",
-             "She folded the map twice, put it in her pocket, and walked down to the harbour."]
+SENTENCES = [
+    "The lighthouse keeper counted the ships as they passed.",
+    "Rain is expected by four o'clock.",
+    "She folded the map twice, put it in her pocket, and walked down to the harbour.",
+]
 TURN = 0.5  # seconds
 
 
 def magika() -> Jobs:
     from magika import Magika
+
     identifier = Magika()
     root = Path(__file__).parents[1]
     files = [(root / name).read_bytes() for name in ("Makefile", "LICENSE", "examples/demo.py", "examples/digits.npz")]
@@ -33,16 +38,19 @@ def magika() -> Jobs:
     def job() -> list[Any]:
         results = [identifier.identify_bytes(content) for content in files]
         return [[str(result.dl.label) for result in results], [result.score for result in results]]
+
     return job, job
 
 
 def silero_vad() -> Jobs:
     import torch
     from silero_vad import get_speech_timestamps, load_silero_vad
+
     model, audio = load_silero_vad(onnx=True), torch.from_numpy(vowels())
 
     def spans() -> list[Any]:
         return [[span["start"], span["end"]] for span in get_speech_timestamps(audio, model)]
+
     return lambda: [spans(), model.audio_forward(audio, 16000).numpy(), model.audio_forward(audio, 8000).numpy()], spans
 
 
@@ -60,17 +68,20 @@ def vowels() -> np.ndarray:
 def piper() -> Jobs:
     from huggingface_hub import hf_hub_download
     from piper import PiperVoice, SynthesisConfig
+
     name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     voice = PiperVoice.load(*(hf_hub_download("rhasspy/piper-voices", name + suffix) for suffix in ("", ".json")))
 
     def speak(config: SynthesisConfig) -> list[Any]:
         return [chunk.audio_float_array for chunk in voice.synthesize(" ".join(SENTENCES), config)]
+
     return lambda: speak(SynthesisConfig(noise_scale=0, noise_w_scale=0)), lambda: speak(SynthesisConfig())
 
 
 def rapidocr() -> Jobs:
     from PIL import Image, ImageDraw
     from rapidocr import RapidOCR
+
     reader, image = RapidOCR(params={"Global.log_level": "error"}), Image.new("RGB", (900, 740), "white")
     for line, sentence in enumerate(SENTENCES):
         ImageDraw.Draw(image).text((20, 60 + 80 * line), sentence, "black", font_size=22)
@@ -78,6 +89,7 @@ def rapidocr() -> Jobs:
     def job() -> list[Any]:
         result = reader(np.array(image))
         return [result.txts, result.boxes, result.scores]
+
     return job, job
 
 
@@ -85,6 +97,7 @@ def fastembed() -> Jobs:
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
     from huggingface_hub import hf_hub_download
+
     name = "Xenova/all-MiniLM-L6-v2"
     files = "config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "onnx/model.onnx"
     paths = [Path(hf_hub_download(name, file)) for file in files]
@@ -93,12 +106,18 @@ def fastembed() -> Jobs:
 
     def job() -> list[Any]:
         return list(model.embed(SENTENCES * 4))
+
     return job, job
 
 
 # Each with the largest absolute error allowed in its answers, all of which are of the order of 1
-CLIENTS = {"magika": (magika, 1e-4), "silero-vad": (silero_vad, 1e-4), "piper-tts": (piper, 2e-3),
-           "rapidocr": (rapidocr, 1e-3), "fastembed": (fastembed, 1e-5)}
+CLIENTS = {
+    "magika": (magika, 1e-4),
+    "silero-vad": (silero_vad, 1e-4),
+    "piper-tts": (piper, 2e-3),
+    "rapidocr": (rapidocr, 1e-3),
+    "fastembed": (fastembed, 1e-5),
+}
 
 
 def serve(client: str, ours: bool, pipe: Connection) -> None:
@@ -106,6 +125,7 @@ def serve(client: str, ours: bool, pipe: Connection) -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     if ours:
         import onnxops.ort
+
         onnxops.ort.install()
     answer, timed = CLIENTS[client][0]()
     answers = answer()

@@ -1,4 +1,5 @@
 """The least time that a model could take here: its arithmetic and its weights, against what the cores can do."""
+
 from __future__ import annotations
 
 import ctypes
@@ -27,8 +28,10 @@ def measure_machine(threads: int) -> dict[str, float]:
     probe = native.Library(native.build(unit, target.best()))
     cells = [np.zeros(4096, np.float32) for _ in range(threads)]
     parts = [np.ones(STREAMED_FLOATS // threads // 64 * 64, np.float32) for _ in range(threads)]
-    return {"flops": _best_rate(probe.handle.multiply_add, cells, STEPS),
-            "bandwidth": _best_rate(probe.handle.stream, parts, len(parts[0]))}
+    return {
+        "flops": _best_rate(probe.handle.multiply_add, cells, STEPS),
+        "bandwidth": _best_rate(probe.handle.stream, parts, len(parts[0])),
+    }
 
 
 def _best_rate(function: Any, buffers: list[np.ndarray], count: int) -> float:
@@ -72,7 +75,9 @@ def count_work(path: Path, feeds: Mapping[str, Any]) -> dict[str, int]:
         if node["op_name"] != "Gather":  # which reads only a few rows of its table
             nbytes += int(node["parameter_size"])
         if products := PRODUCTS.get(node["op_name"]):
-            inputs, outputs = ([shape for typed in node[side] for shape in typed.values()]
-                               for side in ("input_type_shape", "output_type_shape"))
+            inputs, outputs = (
+                [shape for typed in node[side] for shape in typed.values()]
+                for side in ("input_type_shape", "output_type_shape")
+            )
             flops += 2 * products(inputs, outputs[0])
     return {"flops": flops, "bytes": nbytes}

@@ -1,4 +1,5 @@
 """Measures onnxops against onnxruntime and OpenVINO, and prints the tables of docs/performance.md."""
+
 from __future__ import annotations
 
 import argparse
@@ -32,8 +33,13 @@ HERE = Path(__file__).absolute().parent
 def parse_arguments() -> argparse.Namespace:
     models = SECTIONS["steady"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help="measure only these sections "
-                        f"({', '.join(SECTIONS)}) and models ({', '.join(models)}), keeping the other results")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="measure only these sections "
+        f"({', '.join(SECTIONS)}) and models ({', '.join(models)}), keeping the other results",
+    )
     parser.add_argument("--zoo", type=Path, default=HERE / "models", help="the models' folder; missing ones are built")
     parser.add_argument("--out", type=Path, default=HERE.parent / "build/bench", help="for the results and the logs")
     parser.add_argument("--device", help="a tinygrad device for onnxops; the others stay on the CPU")
@@ -58,8 +64,12 @@ def choose_work(args: argparse.Namespace) -> list[tuple[str, str]]:
     models = set(args.names) - set(SECTIONS)
     can_pin = hasattr(os, "sched_setaffinity") and limits.cpu_count() > 1
     skipped = CPU_ONLY if args.device != "CPU" else [] if can_pin else ["threads"]
-    return [(section, model) for section in sections for model in SECTIONS[section]
-            if section not in skipped and (model in models or not models) and not args.show]
+    return [
+        (section, model)
+        for section in sections
+        for model in SECTIONS[section]
+        if section not in skipped and (model in models or not models) and not args.show
+    ]
 
 
 def describe_setup(args: argparse.Namespace) -> dict[str, Any]:
@@ -67,8 +77,13 @@ def describe_setup(args: argparse.Namespace) -> dict[str, Any]:
     with suppress(OSError, IndexError):
         cpu = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t: ")
     versions = {name: metadata.version(name) for name in (*ENGINES[1:], "tinygrad", "numpy")}
-    return {"cpu": cpu, "kernels": target.best().name, "threads": args.threads, "device": args.device,
-            "versions": {"onnxops": onnxops.__version__, **versions, "Python": platform.python_version()}}
+    return {
+        "cpu": cpu,
+        "kernels": target.best().name,
+        "threads": args.threads,
+        "device": args.device,
+        "versions": {"onnxops": onnxops.__version__, **versions, "Python": platform.python_version()},
+    }
 
 
 def build_missing(zoo: Path, models: list[str]) -> list[str]:
@@ -101,8 +116,9 @@ def main() -> int:
         os.environ["PYTHONPYCACHEPREFIX"] = str(args.out.absolute() / "bytecode")
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="caches-", dir=args.out) as caches:  # /tmp may be memory
-        suite = Suite(args.zoo.absolute(), args.out / "logs", Path(caches).absolute(), args.device, args.threads,
-                      args.rounds)
+        suite = Suite(
+            args.zoo.absolute(), args.out / "logs", Path(caches).absolute(), args.device, args.threads, args.rounds
+        )
         if starts_are_timed and SMALL[0] not in absent:
             suite.warm_up()
         for section, model in work:

@@ -1,4 +1,5 @@
 """The measurements. A section is a method of `Suite` that takes a model's name, and returns what JSON can hold."""
+
 from __future__ import annotations
 
 import functools
@@ -26,9 +27,18 @@ FIRST = ["minilm", "resnet50", "dinov2", "distilgpt2", "smollm2"]
 OTHERS = ["minilm_int8", "resnet50_qdq", "smollm2_q4", "minilm_fp16", "minilm_fused", "lstm", "piper", "kokoro"]
 SMALL = ["mlp", "forest"]
 # In the order in which they run: an earlier one fills the caches that later ones want warm.
-SECTIONS = {"cold": FIRST, "warm": FIRST, "steady": FIRST + OTHERS + SMALL, "sentences": ["minilm"],
-            "decode": ["smollm2"], "threads": ["resnet50"], "tensors": FIRST, "update": ["resnet50"],
-            "limits": [*FIRST, "minilm_fp16", "minilm_fused", "lstm", "piper", "kokoro"], "precision": FIRST}
+SECTIONS = {
+    "cold": FIRST,
+    "warm": FIRST,
+    "steady": FIRST + OTHERS + SMALL,
+    "sentences": ["minilm"],
+    "decode": ["smollm2"],
+    "threads": ["resnet50"],
+    "tensors": FIRST,
+    "update": ["resnet50"],
+    "limits": [*FIRST, "minilm_fp16", "minilm_fused", "lstm", "piper", "kokoro"],
+    "precision": FIRST,
+}
 CPU_ONLY = ["threads", "limits"]
 OURS, BASELINE = "onnxops", "onnxruntime"
 ENGINES = [OURS, BASELINE, "openvino"]
@@ -83,8 +93,14 @@ class Suite:
     def sentences(self, name: str) -> Result:
         rng = np.random.default_rng(0)
         lengths = rng.lognormal(np.log(24), 0.7, SENTENCES).clip(4, 128).astype(int)
-        sentences = [{"input_ids": rng.integers(1000, 30000, (1, n)), "attention_mask": np.ones((1, n), np.int64),
-                      "token_type_ids": np.zeros((1, n), np.int64)} for n in lengths]
+        sentences = [
+            {
+                "input_ids": rng.integers(1000, 30000, (1, n)),
+                "attention_mask": np.ones((1, n), np.int64),
+                "token_type_ids": np.zeros((1, n), np.int64),
+            }
+            for n in lengths
+        ]
         return self._stream(name, "encode", sentences[0], [sentences[i::SLICES] for i in range(SLICES)])
 
     def decode(self, name: str) -> Result:
@@ -93,16 +109,21 @@ class Suite:
     def threads(self, name: str) -> Result:
         """One thread, two, and two while another process wants one of their two cores."""
         cores = sorted(os.sched_getaffinity(0))[:2]
-        cases = {(engine, case): self._contestant(name, engine, threads=1 if case == "one" else 2)
-                 for engine in ENGINES for case in ("one", "two", "busy")}
+        cases = {
+            (engine, case): self._contestant(name, engine, threads=1 if case == "one" else 2)
+            for engine in ENGINES
+            for case in ("one", "two", "busy")
+        }
         busy = [contestant for (_, case), contestant in cases.items() if case == "busy"]
         self._fill_cache(name)
         with _pinned(cores), self._ready(name, list(cases.values())):
             for _, contestant in turns(list(cases.values()), self.rounds):
                 with _busy(cores[-1]) if contestant in busy else ExitStack():
                     contestant.time_round(3)
-        return {f"{engine} {case}": contestant.summary() | {"ratio": contestant.ratio_to(cases[engine, "one"])}
-                for (engine, case), contestant in cases.items()}
+        return {
+            f"{engine} {case}": contestant.summary() | {"ratio": contestant.ratio_to(cases[engine, "one"])}
+            for (engine, case), contestant in cases.items()
+        }
 
     def tensors(self, name: str) -> Result:
         with self._ready(name, [ours := self._contestant(name)]):
@@ -126,12 +147,16 @@ class Suite:
         return ours.summary()
 
     def limits(self, name: str) -> Result:
-        return {"work": limits.count_work(self.models / name / "model.onnx", self._data(name).inputs),
-                "machine": self._machine}
+        return {
+            "work": limits.count_work(self.models / name / "model.onnx", self._data(name).inputs),
+            "machine": self._machine,
+        }
 
     def precision(self, name: str) -> Result:
-        contestants = {precision or "float32": self._contestant(name, precision=precision)
-                       for precision in (None, "float16", "bfloat16")}
+        contestants = {
+            precision or "float32": self._contestant(name, precision=precision)
+            for precision in (None, "float16", "bfloat16")
+        }
         # Errors are reported here, not judged: only a wrong shape, or a NaN, is wrong.
         with self._ready(name, list(contestants.values()), Tolerance(atol=1e30)):
             self._alternate(list(contestants.values()))
@@ -156,8 +181,11 @@ class Suite:
             for index, contestant in turns(list(warm.values()), len(slices)):
                 answers.setdefault(contestant, []).append(contestant.ask("apply", WORKLOADS, function, slices[index]))
             warm[OURS].facts |= warm[OURS].ask("describe") or {}
-        finished = {contestant: (sum(seconds for seconds, _ in parts), [one for _, part in parts for one in part])
-                    for contestant, parts in answers.items() if not contestant.error}
+        finished = {
+            contestant: (sum(seconds for seconds, _ in parts), [one for _, part in parts for one in part])
+            for contestant, parts in answers.items()
+            if not contestant.error
+        }
         baseline_seconds, expected = finished.get(warm[BASELINE], (None, []))
         for contestant, (seconds, results) in finished.items():
             contestant.facts |= {"seconds": seconds, "ratio": baseline_seconds and seconds / baseline_seconds}
@@ -169,8 +197,11 @@ class Suite:
         job = Job(engine, str(self.models / name / "model.onnx"), self.cores, device=self.device)
         cache = cache or self._cache(name)  # tinygrad, zig and device drivers keep theirs under XDG_CACHE_HOME
         places = {"ONNXOPS_CACHE": cache / "onnxops", "XDG_CACHE_HOME": cache, "CACHEDB": cache / "tinygrad/cache.db"}
-        return Contestant(replace(job, **changes), self.logs / f"{name}.{engine}.log",
-                          {variable: str(path) for variable, path in places.items()})
+        return Contestant(
+            replace(job, **changes),
+            self.logs / f"{name}.{engine}.log",
+            {variable: str(path) for variable, path in places.items()},
+        )
 
     def _cache(self, name: str) -> Path:
         return self.caches / name.partition("_")[0]  # a model's variants share its compiled kernels

@@ -1,4 +1,5 @@
 """What a worker of `onnxops bench` does besides repeating one call. Each function takes that worker's `Bench`."""
+
 from __future__ import annotations
 
 import time
@@ -34,8 +35,12 @@ def decode(bench: Any, count: int) -> tuple[float, list[Values]]:
         token = outputs["logits"][:, -1:].argmax(-1)
         length = bench.feeds["attention_mask"].shape[1]
         pasts = {name: outputs[name.replace("past_key_values", "present")] for name in bench.feeds if "past" in name}
-        bench.feeds = {"input_ids": token, "attention_mask": np.ones((1, length + 1), np.int64),
-                       "position_ids": np.array([[length]], np.int64), **pasts}
+        bench.feeds = {
+            "input_ids": token,
+            "attention_mask": np.ones((1, length + 1), np.int64),
+            "position_ids": np.array([[length]], np.int64),
+            **pasts,
+        }
         tokens.append({"token": token})
     return time.perf_counter() - began, tokens
 
@@ -60,6 +65,7 @@ def tensor_cost(bench: Any, calls: int) -> float:
 
 def update_weights(bench: Any) -> list[tuple[float, Values]]:
     """Changes every weight, then changes it back. Each time includes the next call, whose outputs come with it."""
+
     def update(weights: Values) -> Values:
         bench.model.update_weights(weights)
         return bench.call(bench.feeds)

@@ -6,6 +6,7 @@
 
 With no photograph, it takes matplotlib's sample: the US Navy's portrait of Grace Hopper, in uniform.
 """
+
 import argparse
 import json
 from pathlib import Path
@@ -22,6 +23,7 @@ MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 def sample_photo() -> Path:
     import matplotlib
+
     return Path(matplotlib.get_data_path(), "sample_data", "grace_hopper.jpg")
 
 

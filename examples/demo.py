@@ -1,4 +1,5 @@
 """Reads handwritten digits that the model never saw. train_digits.py made the model, and credits the images."""
+
 from pathlib import Path
 
 import numpy as np

@@ -1,4 +1,5 @@
 """Fine-tunes an ONNX model with a tinygrad optimiser, then serves the new weights on the compiled path."""
+
 import numpy as np
 import onnx.parser
 from onnx import numpy_helper

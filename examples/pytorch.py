@@ -1,4 +1,5 @@
 """Puts an ONNX model between torch's own modules, and scores it on a DataLoader."""
+
 from pathlib import Path
 
 import numpy as np

@@ -1,4 +1,5 @@
 """Scores images with Ray Data on a pool of actors, and compares the results with this process's."""
+
 import os
 import site
 import tempfile
@@ -26,10 +27,13 @@ class Scorer:
 
 def score(run: onnxops.Model, images: np.ndarray) -> np.ndarray:
     import ray
-    rows = ray.data.from_items([{"row": row, "images": image} for row, image in enumerate(images)],
-                               override_num_blocks=8)
-    scored = rows.map_batches(Scorer, fn_constructor_args=(run,), batch_size=16, num_cpus=1,
-                              compute=ray.data.ActorPoolStrategy(size=2))
+
+    rows = ray.data.from_items(
+        [{"row": row, "images": image} for row, image in enumerate(images)], override_num_blocks=8
+    )
+    scored = rows.map_batches(
+        Scorer, fn_constructor_args=(run,), batch_size=16, num_cpus=1, compute=ray.data.ActorPoolStrategy(size=2)
+    )
     return np.stack([row["probabilities"] for row in sorted(scored.take_all(), key=lambda row: row["row"])])
 
 
@@ -39,6 +43,7 @@ def local_ray() -> Iterator[None]:
     # Ray reads these when it is imported. Without cluster support, it takes loopback as its address.
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     import ray
+
     with tempfile.TemporaryDirectory() as home:
         # Even with usage reporting off, Ray asks the clouds' metadata servers where it runs, unless it finds this file.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")

@@ -1,4 +1,5 @@
 """Runs ONNX models on tinygrad."""
+
 from typing import TYPE_CHECKING
 
 from .core.consts import Const
@@ -12,8 +13,20 @@ if TYPE_CHECKING:
     from .validation.verdict import validate
 
 __version__ = "0.1.0"
-__all__ = ["Const", "InputError", "Model", "ModelError", "NodeError", "OnnxError", "UnsupportedError", "devices",
-           "load", "load_compiled", "run_onnx", "validate"]
+__all__ = [
+    "Const",
+    "InputError",
+    "Model",
+    "ModelError",
+    "NodeError",
+    "OnnxError",
+    "UnsupportedError",
+    "devices",
+    "load",
+    "load_compiled",
+    "run_onnx",
+    "validate",
+]
 
 
 def __getattr__(name: str) -> object:

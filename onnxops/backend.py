@@ -1,4 +1,5 @@
 """ONNX's standard backend interface. The module serves as the backend, as does its class `Backend`."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping
@@ -45,8 +46,9 @@ class Backend(base.Backend):
         return True
 
     @classmethod
-    def run_node(cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None,
-                 **kwargs: Any) -> tuple[Any, ...]:
+    def run_node(
+        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
+    ) -> tuple[Any, ...]:
         """`inputs` has a value for each input that the node names. `opset_version` defaults to the newest."""
         names = [name for name in node.input if name]
         if not isinstance(inputs, Mapping):
@@ -54,8 +56,12 @@ class Backend(base.Backend):
             if keys is None:
                 raise InputError(f"the node has {len(names)} inputs, got {len(inputs)}")
             inputs = {name: value for name, value in zip(keys, inputs) if name}
-        graph = helper.make_graph([node], "node", [_declare(name, value) for name, value in inputs.items()],
-                                  [onnx.ValueInfoProto(name=name) for name in node.output if name])
+        graph = helper.make_graph(
+            [node],
+            "node",
+            [_declare(name, value) for name, value in inputs.items()],
+            [onnx.ValueInfoProto(name=name) for name in node.output if name],
+        )
         newest = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
         newest["ai.onnx"] = newest[""]
         opset = helper.make_opsetid(node.domain, kwargs.pop("opset_version", newest.get(node.domain, 1)))
@@ -64,6 +70,7 @@ class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
         from . import tiny
+
         kind = device.partition(":")[0]
         return kind == "CPU" or kind in tiny.devices()
 

@@ -1,4 +1,5 @@
 """Every error that onnxops raises on purpose."""
+
 import re
 
 
@@ -32,5 +33,5 @@ def without_secrets(text: str) -> str:
     if not (scheme := re.search(r"[a-zA-Z0-9]{2}:/+", text)):  # a URL that was taken for a path has one slash
         return text
     # Where a colon is followed by no port, it starts a password, even one with a slash that was not encoded.
-    rest = re.sub(r"(?s)^([^/:\[]*:(?!\d+/).*|[^/?]*)@", "", text[scheme.end():])
-    return text[:scheme.end()] + rest.partition("?")[0]
+    rest = re.sub(r"(?s)^([^/:\[]*:(?!\d+/).*|[^/?]*)@", "", text[scheme.end() :])
+    return text[: scheme.end()] + rest.partition("?")[0]

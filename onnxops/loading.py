@@ -1,4 +1,5 @@
 """The functions that make a `Model`."""
+
 from __future__ import annotations
 
 import os
@@ -19,8 +20,17 @@ from .system.source import Source, cache_root, resolve
 Folder = str | os.PathLike[str] | bool | None
 
 
-def load(source: Any, *, device: str | None = None, threads: int | None = None, jit: bool = True,
-         precision: str | None = None, ops: Ops | None = None, cache: Folder = None, seed: int | None = None) -> Model:
+def load(
+    source: Any,
+    *,
+    device: str | None = None,
+    threads: int | None = None,
+    jit: bool = True,
+    precision: str | None = None,
+    ops: Ops | None = None,
+    cache: Folder = None,
+    seed: int | None = None,
+) -> Model:
     """Loads an ONNX model from a path, a URL, an hf:// address, bytes, a binary file or a ModelProto."""
     options = Options(device, threads, jit, precision, ops, cache, seed)
     root = cache_root(cache)
@@ -28,6 +38,7 @@ def load(source: Any, *, device: str | None = None, threads: int | None = None, 
 
     def read(source: Source) -> Definition:
         from .core import run
+
         return run.read(source, run.Operators(ops))
 
     with forking.postponed():
@@ -40,6 +51,7 @@ def load(source: Any, *, device: str | None = None, threads: int | None = None, 
             folder.tidy(root)  # the walk's kernels and downloads count too
         if precision == "float32":
             from .core.widen import widen
+
             definition = widen(definition)
         shared = share(definition, options)
         entry = Entry(root, key, shared) if root and key else None
@@ -48,6 +60,7 @@ def load(source: Any, *, device: str | None = None, threads: int | None = None, 
 
 def with_any_rank(model: Model, names: Collection[str]) -> Model:
     """The same model, in which these inputs declare no shape."""
+
     def opened(infos: Sequence[ValueInfo]) -> tuple[ValueInfo, ...]:
         return tuple(replace(info, shape=None) if info.name in names else info for info in infos)
 
@@ -60,8 +73,15 @@ def with_any_rank(model: Model, names: Collection[str]) -> Model:
         return Model(start_engine(shared, old.weights, entry), inner.options, inner.device, entry)
 
 
-def load_compiled(path: str | os.PathLike[str], *, device: str | None = None, threads: int | None = None,
-                  ops: Ops | None = None, cache: Folder = None, seed: int | None = None) -> Model:
+def load_compiled(
+    path: str | os.PathLike[str],
+    *,
+    device: str | None = None,
+    threads: int | None = None,
+    ops: Ops | None = None,
+    cache: Folder = None,
+    seed: int | None = None,
+) -> Model:
     """Loads what `Model.save` wrote. The file holds machine code: trust it as you would a program."""
     options = Options(device, threads, ops=ops, cache=cache, seed=seed)
     if not isinstance(path, str | os.PathLike):
@@ -73,4 +93,5 @@ def load_compiled(path: str | os.PathLike[str], *, device: str | None = None, th
 def devices() -> list[str]:
     """The devices that work here, the CPU first."""
     from . import tiny
+
     return tiny.devices()

@@ -1,4 +1,5 @@
 """`Model`: what `load` returns. tinygrad and onnx are imported only once something needs them."""
+
 from __future__ import annotations
 
 import io
@@ -70,8 +71,14 @@ class Model:
         results = self.arrays(inputs, outputs=outputs, debug=debug)
         return {name: tiny.adopt(value, inner.device) for name, value in results.items()}
 
-    def arrays(self, inputs: Inputs, *, outputs: Sequence[str] | None = None,
-               out: Mapping[str, np.ndarray] | None = None, debug: int = 0) -> Results:
+    def arrays(
+        self,
+        inputs: Inputs,
+        *,
+        outputs: Sequence[str] | None = None,
+        out: Mapping[str, np.ndarray] | None = None,
+        debug: int = 0,
+    ) -> Results:
         """The outputs by name, as numpy arrays. Those that `out` names are written into its arrays."""
         inner = self._inner
         snapshot = inner.current or inner.open()
@@ -82,9 +89,16 @@ class Model:
                 return bound.run(inputs, inner.threads)
         return self._prepare(snapshot, outputs, out, debug)(inputs)
 
-    def submit(self, inputs: Inputs, *, outputs: Sequence[str] | None = None,
-               out: Mapping[str, np.ndarray] | None = None, debug: int = 0) -> Future[Results]:
+    def submit(
+        self,
+        inputs: Inputs,
+        *,
+        outputs: Sequence[str] | None = None,
+        out: Mapping[str, np.ndarray] | None = None,
+        debug: int = 0,
+    ) -> Future[Results]:
         """As `arrays`, on another thread. It uses the inputs and the weights as they are now."""
+
         def prepare() -> Callable[[], Results]:
             names = inner.interface.names(outputs)
             job = self._prepare(snapshot, None if outputs is None else names, out, debug)
@@ -96,8 +110,9 @@ class Model:
         inner, snapshot, self._submitted = self._inner, self._inner.open(), True
         return background.submit(self, prepare, in_order=inner.draws.seed is not None)
 
-    def _prepare(self, snapshot: Snapshot, outputs: Sequence[str] | None, out: Mapping[str, np.ndarray] | None,
-                 debug: int) -> Callable[[Inputs], Results]:
+    def _prepare(
+        self, snapshot: Snapshot, outputs: Sequence[str] | None, out: Mapping[str, np.ndarray] | None, debug: int
+    ) -> Callable[[Inputs], Results]:
         """Checks all the arguments but the inputs, and returns the function of those."""
         inner = self._inner
         names, walks = inner.interface.names(outputs), inner.must_walk(debug)
@@ -105,22 +120,31 @@ class Model:
         destinations = None if out is None else check_destinations(out, names)
 
         def run(inputs: Inputs) -> Results:
-            results = inner.record(lambda call: inner.walked(snapshot, inputs, names, call, level) if walks
-                                   else inner.compiled(snapshot, inputs, names, call))
+            results = inner.record(
+                lambda call: (
+                    inner.walked(snapshot, inputs, names, call, level)
+                    if walks
+                    else inner.compiled(snapshot, inputs, names, call)
+                )
+            )
             return fill(destinations, results) if destinations else results
+
         return run
 
-    def compile(self, inputs: Inputs | None = None, *,
-                dims: Mapping[str, int | tuple[int, int]] | None = None) -> Model:
+    def compile(
+        self, inputs: Inputs | None = None, *, dims: Mapping[str, int | tuple[int, int]] | None = None
+    ) -> Model:
         """Compiles now, by running the model on `inputs`, and on made-up ones that span the ranges in `dims`."""
         from .calls.samples import corners, has_open_dims, sample_inputs
+
         inner = self._inner
         snapshot, definition = inner.open(), inner.definition
         path = inner.compiled if inner.options.jit else inner.walked
 
         def run(feeds: Inputs) -> None:  # the model's own series of draws is left alone
-            inner.record(lambda call: path(snapshot, feeds, inner.interface.outputs, call),
-                         Call(inner.threads, Draws(0)))
+            inner.record(
+                lambda call: path(snapshot, feeds, inner.interface.outputs, call), Call(inner.threads, Draws(0))
+            )
 
         def run_samples(sizes: dict[str, int]) -> None:
             failure = None
@@ -155,6 +179,7 @@ class Model:
 
     def report(self) -> Report:
         from .calls.report import make_report
+
         return make_report(self._inner.shared, self._inner.last, self._inner.compiles)
 
     def clone(self) -> Model:
@@ -168,12 +193,14 @@ class Model:
             if not (snapshot := self._inner.current):
                 return
             weights, edited = snapshot.weights, snapshot.weights.edited()
-            self._closed_weights = Weights(memory.put_away(weights.arrays, self._inner.shared.cache or None), self._inner.device,
-                                           edited)
+            self._closed_weights = Weights(
+                memory.put_away(weights.arrays, self._inner.shared.cache or None), self._inner.device, edited
+            )
             self._inner.current = None
             del snapshot, weights
         if self._submitted:
             from .system import background
+
             background.finish(self)
         if self._inner.entry:
             memory.drop_pages(self._inner.entry.constants)
@@ -184,7 +211,9 @@ class Model:
         """Comes back after `close`, with the weights as they last were, and without a compile."""
         with self._lock:
             if (weights := self._closed_weights) is not None:
-                self._inner.current = Snapshot(weights, start_engine(self._inner.shared, weights.arrays, self._inner.entry))
+                self._inner.current = Snapshot(
+                    weights, start_engine(self._inner.shared, weights.arrays, self._inner.entry)
+                )
                 self._closed_weights = None
         return self
 
@@ -214,11 +243,15 @@ class Model:
 
     def _pack(self, with_constants: bool) -> Writer:
         from .store import saved
+
         snapshot = self._inner.open()
         with self._inner.shared.lock:
             constants = snapshot.engine.used_constants() if with_constants else {}
-            return saved.pack(replace(self._inner.shared.definition, weights=snapshot.weights.arrays), self._inner.shared,
-                              None if _uses_custom_ops(self._inner.shared, self._inner.options) else constants)
+            return saved.pack(
+                replace(self._inner.shared.definition, weights=snapshot.weights.arrays),
+                self._inner.shared,
+                None if _uses_custom_ops(self._inner.shared, self._inner.options) else constants,
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         content = io.BytesIO()
@@ -227,10 +260,12 @@ class Model:
 
     def __repr__(self) -> str:
         from .calls.report import signature
+
         return f"<{self._title()}: {signature(self._inner.shared.definition.graph)}>"
 
     def _repr_html_(self) -> str:
         from .calls.report import table
+
         return table(self._inner.shared.definition.graph, self._title())
 
     def _title(self) -> str:
@@ -244,8 +279,13 @@ def inner_of(model: Model) -> Instance:
 def share(definition: Definition, options: Options) -> Shared:
     """The weights are left out, so that they can be freed."""
     root = cache_root(options.cache)
-    return Shared(replace(definition, weights={}), options.ops, options.precision, root or False,
-                  binaries=Units(root) if root else {})
+    return Shared(
+        replace(definition, weights={}),
+        options.ops,
+        options.precision,
+        root or False,
+        binaries=Units(root) if root else {},
+    )
 
 
 def start_engine(shared: Shared, weights: Mapping[str, np.ndarray], entry: Entry | None) -> Engine:
@@ -260,6 +300,7 @@ def restore(file: BinaryIO, title: str, options: Options) -> Model:
     """The model in a saved file."""
     with forking.postponed():
         from .store import saved
+
         device = options.choose_device()
         definition, precision, compiled = saved.unpack(file, title, target.best())
         options = replace(options, precision=precision)

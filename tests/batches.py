@@ -1,4 +1,5 @@
 """Checks many one-node cases in one model, which costs far less than a model for each."""
+
 import os
 from dataclasses import dataclass
 
@@ -45,7 +46,7 @@ def draw_shape(rng, least=0, most=4):
 
 def narrowed(rng, shape):
     """A shape that broadcasts to `shape`."""
-    return tuple(pick(rng, [size, size, 1]) for size in shape[rng.integers(len(shape) + 1):])
+    return tuple(pick(rng, [size, size, 1]) for size in shape[rng.integers(len(shape) + 1) :])
 
 
 def _node(index, one):

@@ -1,4 +1,5 @@
 """Runs the node, simple and light real-model suites of the installed onnx package through onnxops.backend."""
+
 import argparse
 import re
 import sys
@@ -39,6 +40,7 @@ def with_arrays(case):
         if isinstance(value, onnx.TensorProto):
             return numpy_helper.to_array(value)
         return value if value is None or isinstance(value, dict) else np.asarray(value)
+
     return replace(case, data_sets=convert(case.data_sets))
 
 
@@ -56,16 +58,25 @@ def fed_inputs(model):
 def from_folder(case):
     model = onnx.load(Path(case.model_dir, "model.onnx"))
     sides = {"input": fed_inputs(model), "output": model.graph.output}
-    return replace(case, model=model, data_sets=[
-        [[read_value(folder / f"{side}_{k}.pb", info) for k, info in enumerate(infos)] for side, infos in sides.items()]
-        for folder in sorted(Path(case.model_dir).glob("test_data_set_*"))])
+    return replace(
+        case,
+        model=model,
+        data_sets=[
+            [
+                [read_value(folder / f"{side}_{k}.pb", info) for k, info in enumerate(infos)]
+                for side, infos in sides.items()
+            ]
+            for folder in sorted(Path(case.model_dir).glob("test_data_set_*"))
+        ],
+    )
 
 
 def from_light_model(case):
     path = Path(onnx.__file__).parents[1] / case.url
     model = onnx.load(path)
-    outputs = [read_value(path.with_name(f"{path.stem}_output_{k}.pb"), info)
-               for k, info in enumerate(model.graph.output)]
+    outputs = [
+        read_value(path.with_name(f"{path.stem}_output_{k}.pb"), info) for k, info in enumerate(model.graph.output)
+    ]
     return replace(case, model=model, data_sets=[([*map(Runner.generate_dummy_data, fed_inputs(model))], outputs)])
 
 
@@ -106,23 +117,32 @@ def main():
     parser.add_argument("--workers", type=int, default=limits.cpu_count())
     parser.add_argument("--verbose", action="store_true", help="print each case, and where its nodes ran")
     args = parser.parse_args()
-    jobs = [(suite, case, path) for path in args.path or PATHS for suite in args.suite or SUITES
-            for name, case in load_suite(suite).items() if re.search(args.pattern, name)]
+    jobs = [
+        (suite, case, path)
+        for path in args.path or PATHS
+        for suite in args.suite or SUITES
+        for name, case in load_suite(suite).items()
+        if re.search(args.pattern, name)
+    ]
     known, counts, nodes, mixes = known_failures(), defaultdict(Counter), Counter(), Counter()
     for (suite, case, path), result in zip(jobs, run_jobs(run_case, [job[1:] for job in jobs], args.workers, 600)):
         problem, placement = (str(result), {}) if isinstance(result, ChildProcessError) else result
         reason = known.get((case.name, path))
-        verdict = "passed" if not problem else "known" if reason else "FAILED"
+        verdict = "FAILED" if bool(problem) != bool(reason) else "known" if reason else "passed"
         counts[suite, path][verdict] += 1
         if problem or reason or args.verbose:
-            detail = (reason or problem) if problem else "but is listed as a known failure" if reason else placement
+            detail = (
+                (reason or problem) if problem else "it passes: take it off known_failures.txt" if reason else placement
+            )
             print(f"{verdict} {case.name} ({path}): {detail}", flush=True)
         if path == "compiled" and not problem:
             nodes.update(placement)
             mixes[" and ".join(sorted(place for place, count in placement.items() if count)) or "none"] += 1
     for (suite, path), count in counts.items():
-        print(f"{suite} suite, {path} path: {count['passed']} of {count.total()} passed, "
-              f"{count['known']} known failures, {count['FAILED']} others")
+        print(
+            f"{suite} suite, {path} path: {count['passed']} of {count.total()} passed, "
+            f"{count['known']} known failures, {count['FAILED']} others"
+        )
     if mixes:
         print(f"compiled path, nodes by place: {dict(nodes.most_common())}")
         print(f"compiled path, cases by the places of their nodes: {dict(mixes.most_common())}")

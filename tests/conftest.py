@@ -1,4 +1,5 @@
 """Keeps the tests out of the user's cache folder, and applies TEST_TARGET and TEST_GUARD: see harness.py."""
+
 import os
 import tempfile
 

@@ -1,4 +1,5 @@
 """Loads and runs seeded mutations of the models in cases/. Each must give a result or an OnnxError."""
+
 import argparse
 import math
 import random
@@ -22,7 +23,7 @@ from onnxops.system import limits
 # How far a mutant is taken. A container is a saved compiled model, and is itself what gets mutated.
 TARGETS = ("load", "walk", "compiled", "container")
 MEMORY, SECONDS = 4 << 30, 60  # for one mutant
-INTEGERS = [0, 1, -1, 2, -2, 3, 5, 7, 8, 10, 16, 17, 22, 64, -100, 2**31 - 1, -2**31, 2**40, 2**63 - 1, -2**63]
+INTEGERS = [0, 1, -1, 2, -2, 3, 5, 7, 8, 10, 16, 17, 22, 64, -100, 2**31 - 1, -(2**31), 2**40, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -1.0, 0.5, 1e-30, 1e30, math.inf, -math.inf, math.nan]
 TEXTS = ["", "..", "../model.onnx", '*/ "\\\n\x1b[2J', "ai.onnx", "com.microsoft", "SAME_UPPER", "x" * 300]
 OPS = sorted({schema.name for schema in onnx.defs.get_all_schemas()})
@@ -39,11 +40,11 @@ def mutate_bytes(data, rng):
             case 1:
                 del data[start:end]
             case 2:
-                data[start:start] = data[other:other + end - start]
+                data[start:start] = data[other : other + end - start]
             case 3:
                 data[start:end] = rng.choice([rng.randbytes(end - start), b"\xff" * (end - start)])
             case _:
-                data[start:start + 1] = bytes(byte ^ 1 << rng.randrange(8) for byte in data[start:start + 1])
+                data[start : start + 1] = bytes(byte ^ 1 << rng.randrange(8) for byte in data[start : start + 1])
     return bytes(data)
 
 

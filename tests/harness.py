@@ -3,6 +3,7 @@
 TEST_TARGET picks the instruction set: one that this CPU has, or `wide`, which is AVX-512's tiles in plain C.
 TEST_GUARD is `after` or `before`: every buffer that a kernel sees then touches an unreadable page on that side.
 """
+
 import ctypes
 import mmap
 import types
@@ -37,8 +38,8 @@ def _guard(after):
         _forbid(memory.ctypes.data)
         _forbid(memory.ctypes.data + PAGE + room)
         start = PAGE + (room - size) * after
-        memory[start:start + size] = 0xFF  # NaN, so that an element that is never written shows
-        return memory[start:start + size].view(dtype).reshape(shape)
+        memory[start : start + size] = 0xFF  # NaN, so that an element that is never written shows
+        return memory[start : start + size].view(dtype).reshape(shape)
 
     def fenced(array):
         copy = empty(array.shape, array.dtype)
@@ -48,8 +49,10 @@ def _guard(after):
     def place(steps, outside):
         buffers = list(usual_place(steps, outside)[0])
         assert len(buffers) <= ROOMS
-        return {buffer: index * ROOM + (ROOM - PAGE - buffer.size * buffer.dtype.itemsize if after else PAGE)
-                for index, buffer in enumerate(buffers)}, len(buffers) * ROOM
+        return {
+            buffer: index * ROOM + (ROOM - PAGE - buffer.size * buffer.dtype.itemsize if after else PAGE)
+            for index, buffer in enumerate(buffers)
+        }, len(buffers) * ROOM
 
     class Workspace:
         """Fresh for each call, so that its unreadable pages fit the plan."""

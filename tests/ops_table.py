@@ -1,4 +1,5 @@
 """Prints docs/ops.md from the registry: python tests/ops_table.py > docs/ops.md"""
+
 import textwrap
 from collections import defaultdict
 
@@ -61,13 +62,25 @@ def how(domain, name):
 
 def missing():
     """What onnxruntime runs on a CPU and we do not."""
-    theirs = {kernel.op_name for kernel in get_all_opkernel_def()
-              if (kernel.domain, kernel.provider) == ("com.microsoft", "CPUExecutionProvider")}
+    theirs = {
+        kernel.op_name
+        for kernel in get_all_opkernel_def()
+        if (kernel.domain, kernel.provider) == ("com.microsoft", "CPUExecutionProvider")
+    }
     lacking = sorted(name for name in theirs if not Operators().find("com.microsoft", name, NEWEST))
-    summary = (f"`load` names what a model needs of these in its `UnsupportedError`. Of the {len(theirs)} "
-               f"`com.microsoft` ops that onnxruntime runs on a CPU, {len(lacking)} are missing: {', '.join(lacking)}.")
-    return ["", "## Missing", "", *textwrap.wrap(summary, 120), "", MISSING,
-            *(f"| {name} | {', '.join(features)} |" for (_, name), features in sorted(GAPS.items()))]
+    summary = (
+        f"`load` names what a model needs of these in its `UnsupportedError`. Of the {len(theirs)} "
+        f"`com.microsoft` ops that onnxruntime runs on a CPU, {len(lacking)} are missing: {', '.join(lacking)}."
+    )
+    return [
+        "",
+        "## Missing",
+        "",
+        *textwrap.wrap(summary, 120),
+        "",
+        MISSING,
+        *(f"| {name} | {', '.join(features)} |" for (_, name), features in sorted(GAPS.items())),
+    ]
 
 
 def table():
@@ -79,8 +92,11 @@ def table():
     lines = [HEAD.rstrip()]
     for domain in sorted({domain for domain, _ in versions} - {"onnxops"}):
         lines += ["", f"## {domain or 'ai.onnx'}", "", "| op | from | walk | compiled |", "|---|---|---|---|"]
-        rows = [(name, ", ".join(map(str, sorted(versions[domain, name]))), *how(domain, name))
-                for own, name in sorted(versions) if own == domain]
+        rows = [
+            (name, ", ".join(map(str, sorted(versions[domain, name]))), *how(domain, name))
+            for own, name in sorted(versions)
+            if own == domain
+        ]
         lines += [f"| {' | '.join(row)} |" for row in rows]
     return "\n".join([*lines, *missing()]) + "\n"
 

@@ -1,4 +1,5 @@
 """One small model with a numpy oracle, and helpers for the tests of how models are loaded, stored and served."""
+
 import os
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from support import make_model, node, normal
 
 
 def weights(width=8, seed=0):
-    return {"w": normal(width, width, seed=seed) / np.float32(width ** 0.5), "b": normal(width, seed=seed)}
+    return {"w": normal(width, width, seed=seed) / np.float32(width**0.5), "b": normal(width, seed=seed)}
 
 
 def layer(values=None):
@@ -33,8 +34,13 @@ def assert_answers(run, values=None, rows=3):
 
 def python(code, *args, **environment):
     """Runs `code` in a new process, and returns what it printed."""
-    done = subprocess.run([sys.executable, "-c", code, *map(str, args)], env=os.environ | environment,
-                          capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        [sys.executable, "-c", code, *map(str, args)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 

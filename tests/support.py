@@ -1,4 +1,5 @@
 """Builds small models, and compares onnxops with an oracle on both paths."""
+
 import os
 
 import numpy as np
@@ -30,14 +31,23 @@ def node(op, inputs, outputs="y", **attrs):
 
 def make_model(nodes, inputs, outputs=("y",), weights=None, opset=21, dynamic=False, **extra):
     """`inputs` maps names to example arrays. With `dynamic`, no dim of theirs is fixed."""
-    declared = [helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype),
-                                              [None] * array.ndim if dynamic else array.shape)
-                for name, array in inputs.items()]
-    graph = helper.make_graph(nodes, "test", declared, [onnx.ValueInfoProto(name=name) for name in outputs],
-                              [numpy_helper.from_array(array, name) for name, array in (weights or {}).items()])
+    declared = [
+        helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(array.dtype), [None] * array.ndim if dynamic else array.shape
+        )
+        for name, array in inputs.items()
+    ]
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        declared,
+        [onnx.ValueInfoProto(name=name) for name in outputs],
+        [numpy_helper.from_array(array, name) for name, array in (weights or {}).items()],
+    )
     opsets = {n.domain: 1 for n in nodes} | (opset if isinstance(opset, dict) else {"": opset})
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid(*pair) for pair in opsets.items()],
-                             ir_version=10, **extra)
+    return helper.make_model(
+        graph, opset_imports=[helper.make_opsetid(*pair) for pair in opsets.items()], ir_version=10, **extra
+    )
 
 
 def by_onnxruntime(model, feeds):
@@ -69,8 +79,13 @@ def assert_same(got, want, rtol=None, atol=None, what=""):
         assert (got.dtype, got.shape) == (want.dtype, want.shape), (what, got.dtype, got.shape, want.dtype, want.shape)
         if "float" in want.dtype.name:
             usual = TOLERANCES.get(want.dtype.name, (0, 0))
-            np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), err_msg=what,
-                                       rtol=usual[0] if rtol is None else rtol, atol=usual[1] if atol is None else atol)
+            np.testing.assert_allclose(
+                got.astype(np.float64),
+                want.astype(np.float64),
+                err_msg=what,
+                rtol=usual[0] if rtol is None else rtol,
+                atol=usual[1] if atol is None else atol,
+            )
         else:
             np.testing.assert_array_equal(got, want, err_msg=what)
 
@@ -85,8 +100,9 @@ def check(model, *feeds, oracle=by_onnxruntime, rtol=None, atol=None, paths=PATH
     return run
 
 
-def check_op(op, *inputs, outputs=1, opset=21, constant=(), oracle=by_onnxruntime, rtol=None, atol=None,
-             paths=PATHS, **attrs):
+def check_op(
+    op, *inputs, outputs=1, opset=21, constant=(), oracle=by_onnxruntime, rtol=None, atol=None, paths=PATHS, **attrs
+):
     """Checks one node. None omits an input; those at the positions in `constant` become initializers."""
     names = ["" if value is None else f"x{i}" for i, value in enumerate(inputs)]
     given = {name: np.asarray(value) for name, value in zip(names, inputs) if name}

@@ -1,4 +1,5 @@
 """The public names, and how `load` and a call treat their arguments."""
+
 import inspect
 import io
 import itertools
@@ -24,13 +25,21 @@ both_paths = pytest.mark.parametrize("jit", PATHS.values(), ids=PATHS)
 SIGNATURES = {
     "load": "(source, *, device=None, threads=None, jit=True, precision=None, ops=None, cache=None, seed=None)",
     "load_compiled": "(path, *, device=None, threads=None, ops=None, cache=None, seed=None)",
-    "run_onnx": "(source, inputs, *, outputs=None, debug=0)", "devices": "()"}
+    "run_onnx": "(source, inputs, *, outputs=None, debug=0)",
+    "devices": "()",
+}
 METHODS = {
     "__call__": "(self, inputs, *, outputs=None, debug=0)",
     "arrays": "(self, inputs, *, outputs=None, out=None, debug=0)",
     "submit": "(self, inputs, *, outputs=None, out=None, debug=0)",
-    "compile": "(self, inputs=None, *, dims=None)", "update_weights": "(self, mapping)", "save": "(self, path)",
-    "report": "(self)", "clone": "(self)", "close": "(self)", "reload": "(self)"}
+    "compile": "(self, inputs=None, *, dims=None)",
+    "update_weights": "(self, mapping)",
+    "save": "(self, path)",
+    "report": "(self)",
+    "clone": "(self)",
+    "close": "(self)",
+    "reload": "(self)",
+}
 
 
 def signature(function):
@@ -49,15 +58,17 @@ def test_the_public_names_and_signatures():
 
 
 def test_the_adapters_keep_their_released_names():
-    released = {onnxops.backend: "Backend Prepared is_compatible prepare run_model run_node supports_device",
-                onnxops.ort: """
+    released = {
+        onnxops.backend: "Backend Prepared is_compatible prepare run_model run_node supports_device",
+        onnxops.ort: """
         ExecutionMode ExecutionOrder GraphOptimizationLevel IOBinding InferenceSession ModelMetadata NodeArg
         OrtAllocatorType OrtArenaCfg OrtDevice OrtDeviceMemoryType OrtDeviceVendorId
         OrtExecutionProviderDevicePolicy OrtMemType OrtMemoryInfo OrtValue RunOptions SessionIOBinding
         SessionOptions create_and_register_allocator create_and_register_allocator_v2 disable_telemetry_events
         enable_telemetry_events get_all_providers get_available_providers get_build_info get_device
         get_version_string has_collective_ops install preload_dlls set_default_logger_severity
-        set_default_logger_verbosity set_global_thread_pool_sizes set_seed"""}
+        set_default_logger_verbosity set_global_thread_pool_sizes set_seed""",
+    }
     for module, names in released.items():
         assert set(module.__all__) == set(names.split()) <= vars(module).keys()
 
@@ -67,18 +78,39 @@ def test_importing_imports_nothing_heavy():
     assert not {"ml_dtypes", "onnx", "rich", "tinygrad", "torch"} & set(modules)
 
 
-@pytest.mark.parametrize("name, value", [
-    ("threads", 0), ("threads", 1.5), ("threads", True), ("precision", "int8"), ("precision", np.float16),
-    ("seed", "1"), ("cache", 3), ("jit", "no"), ("ops", [len]), ("device", "abacus"), ("device", 0)])
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        ("threads", 0),
+        ("threads", 1.5),
+        ("threads", True),
+        ("precision", "int8"),
+        ("precision", np.float16),
+        ("seed", "1"),
+        ("cache", 3),
+        ("jit", "no"),
+        ("ops", [len]),
+        ("device", "abacus"),
+        ("device", 0),
+    ],
+)
 def test_a_bad_option_is_named(name, value):
     with pytest.raises(InputError, match=name):
         onnxops.load(layer(), **{name: value})
 
 
 @both_paths
-@pytest.mark.parametrize("arguments, message", [
-    ({"outputs": 3}, "outputs must be"), ({"outputs": [None]}, "outputs must be"), ({"outputs": ["z"]}, "no value 'z'"),
-    ({"debug": -1}, "debug must be"), ({"debug": "yes"}, "debug must be"), ({"out": [1]}, "out must map")])
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ({"outputs": 3}, "outputs must be"),
+        ({"outputs": [None]}, "outputs must be"),
+        ({"outputs": ["z"]}, "no value 'z'"),
+        ({"debug": -1}, "debug must be"),
+        ({"debug": "yes"}, "debug must be"),
+        ({"out": [1]}, "out must map"),
+    ],
+)
 def test_a_bad_argument_is_named(jit, arguments, message):
     with pytest.raises(InputError, match=message):
         onnxops.load(layer(), jit=jit).arrays([normal(3, 8)], **arguments)
@@ -111,8 +143,14 @@ def test_out_fills_the_callers_arrays_even_an_input(jit):
 def test_a_bad_out_leaves_every_array_untouched():
     run, good = onnxops.load(layer()), np.zeros((3, 8), np.float32)
     read_only = np.broadcast_to(np.float32(0), (3, 8))
-    for bad in ({"y": np.zeros((4, 8), np.float32)}, {"y": np.zeros((3, 8))}, {"y": read_only}, {"y": [0]},
-                {"y": good[::-1]}, {"z": good.copy()}):
+    for bad in (
+        {"y": np.zeros((4, 8), np.float32)},
+        {"y": np.zeros((3, 8))},
+        {"y": read_only},
+        {"y": [0]},
+        {"y": good[::-1]},
+        {"z": good.copy()},
+    ):
         with pytest.raises(InputError, match="out"):
             run.arrays([normal(3, 8)], outputs=["sum", "y"], out={"sum": good, **bad})
         assert not good.any()
@@ -120,8 +158,13 @@ def test_a_bad_out_leaves_every_array_untouched():
 
 @both_paths
 def test_results_share_no_memory(jit):
-    nodes = [node("Identity", "x", "same"), node("Relu", "x", "y"), node("Identity", "y", "twin"),
-             node("Reshape", "b shape", "folded"), node("Shape", "x", "dims")]
+    nodes = [
+        node("Identity", "x", "same"),
+        node("Relu", "x", "y"),
+        node("Identity", "y", "twin"),
+        node("Reshape", "b shape", "folded"),
+        node("Shape", "x", "dims"),
+    ]
     x, names = normal(3, 8), ["x", "same", "y", "twin", "b", "folded", "dims"]
     run = onnxops.load(make_model(nodes, {"x": x}, names, {"b": normal(8), "shape": ints(2, 4)}), jit=jit)
     arrays = [array for _ in range(3) for array in run.arrays({"x": x}).values()]
@@ -131,8 +174,10 @@ def test_results_share_no_memory(jit):
     with tiny.session():
         for name in ("y", "b"):
             tensors[name].assign(tensors[name] * 0 + 7).realize()
-    assert_same([tensors["twin"].numpy(), run.weights["b"].numpy(), tensors["folded"].numpy()],
-                [np.maximum(x, 0), normal(8), normal(8).reshape(2, 4)])
+    assert_same(
+        [tensors["twin"].numpy(), run.weights["b"].numpy(), tensors["folded"].numpy()],
+        [np.maximum(x, 0), normal(8), normal(8).reshape(2, 4)],
+    )
 
 
 def test_compile_covers_the_range_and_counts_once():
@@ -157,9 +202,14 @@ def test_compile_leaves_the_series_of_draws_alone():
 
 
 def test_made_up_inputs_fit_together():
-    declared = {"input_ids": (7, ["batch", "length"]), "attention_mask": (7, ["batch", "total"]),
-                "position_ids": (7, ["batch", "length"]), "past.0.key": (1, ["batch", 2, "past", 4]),
-                "both": (1, ["past + length"]), "words": (8, [None])}
+    declared = {
+        "input_ids": (7, ["batch", "length"]),
+        "attention_mask": (7, ["batch", "total"]),
+        "position_ids": (7, ["batch", "length"]),
+        "past.0.key": (1, ["batch", 2, "past", 4]),
+        "both": (1, ["past + length"]),
+        "words": (8, [None]),
+    }
     model = make_model([node("Gather", "table input_ids")], {}, weights={"table": normal(50, 4)})
     model.graph.input.extend(helper.make_tensor_value_info(name, *kind) for name, kind in declared.items())
     made = sample_inputs(inner_of(onnxops.load(model)).definition, {"length": 30, "past": 5}, batch=2)
@@ -202,9 +252,12 @@ def test_a_lower_precision_rounds_the_packed_weights(precision, dtype):
 @both_paths
 def test_float32_widens_a_half_model_and_keeps_its_types(jit):
     """60000 * 4 overflows in float16."""
-    nodes = [node("Mul", "x k", "large"), node("Cast", "large", "cast", to=onnx.TensorProto.FLOAT16),
-             node("Constant", "", "c", value=onnx.numpy_helper.from_array(np.array(8, np.float16))),
-             node("Div", "cast c")]
+    nodes = [
+        node("Mul", "x k", "large"),
+        node("Cast", "large", "cast", to=onnx.TensorProto.FLOAT16),
+        node("Constant", "", "c", value=onnx.numpy_helper.from_array(np.array(8, np.float16))),
+        node("Div", "cast c"),
+    ]
     x = np.array([60000, 2], np.float16)
     model = make_model(nodes, {"x": x}, weights={"k": np.array([4, 4], np.float16)})
     model.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT16, [2]))
@@ -270,9 +323,12 @@ def test_a_long_compile_shows_progress_only_on_a_terminal(terminal, monkeypatch)
 @both_paths
 def test_a_users_op_leaves_alone_the_nodes_that_onnxops_adds(jit):
     x = normal(3, dtype=np.float16)
-    branches = {key: helper.make_graph([node(op, "x", "r")], key, [], [onnx.ValueInfoProto(name="r")])
-                for key, op in (("then_branch", "Neg"), ("else_branch", "Abs"))}
+    branches = {
+        key: helper.make_graph([node(op, "x", "r")], key, [], [onnx.ValueInfoProto(name="r")])
+        for key, op in (("then_branch", "Neg"), ("else_branch", "Abs"))
+    }
     model = make_model([node("If", "c", **branches)], {"x": x, "c": np.array(True)})
-    run = onnxops.load(model, jit=jit, precision="float32",
-                       ops={"Identity": lambda x: x + 1, "Cast": lambda x, *, to: x + 1})
+    run = onnxops.load(
+        model, jit=jit, precision="float32", ops={"Identity": lambda x: x + 1, "Cast": lambda x, *, to: x + 1}
+    )
     assert_same(run.arrays([x, True])["y"].astype(x.dtype), -x)

@@ -1,4 +1,5 @@
 """The walk rounds at every node and wraps its integers. numpy, one operation at a time, is the oracle."""
+
 import math
 
 import numpy as np
@@ -69,8 +70,11 @@ class Chains:
         if kind == "divide":
             return self.add("Div", np.divide, x, y)
         if kind == "select":
-            test = self.add(*pick(self.rng, [("Less", np.less), ("GreaterOrEqual", np.greater_equal)]),
-                            self.add("Add", np.add, x, y), y)
+            test = self.add(
+                *pick(self.rng, [("Less", np.less), ("GreaterOrEqual", np.greater_equal)]),
+                self.add("Add", np.add, x, y),
+                y,
+            )
             return self.add("Where", np.where, test, x, "c")
         if kind == "cast":
             return self.cast(self.cast(x, pick(self.rng, INTEGERS if is_integer else FLOATS[:3])), self.dtype)
@@ -113,8 +117,13 @@ def test_random_chains_of_nodes_give_numpys_bits(dtype, seed):
 
 def test_the_callers_tinyjit_does_not_merge_nodes():
     x, big = np.float32([0.1, 1.7, 4.3]), np.int32([2**30, 2**31 - 1, 5])
-    nodes = [node("Mul", "x x", "square"), node("Neg", "square", "minus"), node("Add", "square minus", "zero"),
-             node("Mul", "big three", "product"), node("Mod", "product three", "rest")]
+    nodes = [
+        node("Mul", "x x", "square"),
+        node("Neg", "square", "minus"),
+        node("Add", "square minus", "zero"),
+        node("Mul", "big three", "product"),
+        node("Mod", "product three", "rest"),
+    ]
     run = onnxops.load(make_model(nodes, {"x": x, "big": big}, ["zero", "rest"], {"three": np.int32(3)}))
     step = TinyJit(lambda *inputs: list(run(inputs).values()))
     for _ in range(3):
@@ -132,14 +141,41 @@ def cast(x, name):
 
 
 def integer_traps(a, b):
-    return [a * 3 % 3, a * 4 // 4, a + 1 < a, a + 100 < 101, -a < 1, -a < b * 2, math.prod([a, *[64] * 6]) < b,
-            (a // 3 + 100) // 127, a // 100 // 100, (a + b) // 2, (a << 1) >> 1, cast(a, "int8") < 0,
-            (a * (b & 7)[:1]).max(), cast(math.prod([a] * 17), "float64")]
+    return [
+        a * 3 % 3,
+        a * 4 // 4,
+        a + 1 < a,
+        a + 100 < 101,
+        -a < 1,
+        -a < b * 2,
+        math.prod([a, *[64] * 6]) < b,
+        (a // 3 + 100) // 127,
+        a // 100 // 100,
+        (a + b) // 2,
+        (a << 1) >> 1,
+        cast(a, "int8") < 0,
+        (a * (b & 7)[:1]).max(),
+        cast(math.prod([a] * 17), "float64"),
+    ]
 
 
 def float_traps(a, b):
-    return [a * a - b * b, a * b + a, a + (b + a), a * (b * b), b + a + a, a - a, a / a, a * 0, a / b / a, a + b - b,
-            a + b < a, a * 2 * 0.5, -(-a), (a[:2] * b[:1]).sum()]  # noqa: B002
+    return [
+        a * a - b * b,
+        a * b + a,
+        a + (b + a),
+        a * (b * b),
+        b + a + a,
+        a - a,
+        a / a,
+        a * 0,
+        a / b / a,
+        a + b - b,
+        a + b < a,
+        a * 2 * 0.5,
+        -(-a),  # noqa: B002
+        (a[:2] * b[:1]).sum(),
+    ]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

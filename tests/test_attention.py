@@ -1,4 +1,5 @@
 """Attention and rotary embedding, standard and com.microsoft."""
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
@@ -29,28 +30,73 @@ def test_standard_attention():
 @pytest.mark.parametrize("interleaved", [0, 1])
 def test_rotary_embedding(interleaved):
     positions = ints(3, 0, 7, 1, 2, 11).reshape(2, 3)
-    check_op("RotaryEmbedding", Q, *ANGLES, positions, num_heads=2, rotary_embedding_dim=16, interleaved=interleaved,
-             opset=23)
+    check_op(
+        "RotaryEmbedding",
+        Q,
+        *ANGLES,
+        positions,
+        num_heads=2,
+        rotary_embedding_dim=16,
+        interleaved=interleaved,
+        opset=23,
+    )
     check_ms("RotaryEmbedding", Q, positions, *ANGLES, interleaved=interleaved)
     check_ms("RotaryEmbedding", PAST[0], ints(4), *ANGLES, interleaved=interleaved)
 
 
-@pytest.mark.parametrize("mask", [int32([8, 6]), int32([8, 6, 1, 2]), int32(normal(2, 8) > -0.5),
-                                  int32(normal(2, 3, 8) > -0.5)], ids=["ends", "ends and starts", "keys", "pairs"])
+@pytest.mark.parametrize(
+    "mask",
+    [int32([8, 6]), int32([8, 6, 1, 2]), int32(normal(2, 8) > -0.5), int32(normal(2, 3, 8) > -0.5)],
+    ids=["ends", "ends and starts", "keys", "pairs"],
+)
 def test_projected_attention_with_each_mask(mask):
-    check_ms("Attention", Q, normal(64, 96) / 8, normal(96), mask, np.stack(PAST), num_heads=2, unidirectional=1,
-             mask_filter_value=-5.0, outputs=2, constant=[1, 2])
+    check_ms(
+        "Attention",
+        Q,
+        normal(64, 96) / 8,
+        normal(96),
+        mask,
+        np.stack(PAST),
+        num_heads=2,
+        unidirectional=1,
+        mask_filter_value=-5.0,
+        outputs=2,
+        constant=[1, 2],
+    )
 
 
 def test_projected_attention_with_narrow_values():
-    check_ms("Attention", Q, normal(64, 40) / 8, normal(40), None, None, normal(1, 2, 3, 3), num_heads=2, scale=0.1,
-             qkv_hidden_sizes=[16, 16, 8])
+    check_ms(
+        "Attention",
+        Q,
+        normal(64, 40) / 8,
+        normal(40),
+        None,
+        None,
+        normal(1, 2, 3, 3),
+        num_heads=2,
+        scale=0.1,
+        qkv_hidden_sizes=[16, 16, 8],
+    )
 
 
 def test_quantized_attention():
     x, weights = (Q * 30 + 128).astype(np.uint8), (normal(64, 96) * 15).astype(np.int8)
-    check_ms("QAttention", x, weights, normal(96), np.float32(0.03), np.abs(normal(96)) / 200, int32([8, 6]),
-             np.uint8(128), np.zeros(96, np.int8), np.stack(PAST), num_heads=2, unidirectional=1, outputs=2)
+    check_ms(
+        "QAttention",
+        x,
+        weights,
+        normal(96),
+        np.float32(0.03),
+        np.abs(normal(96)) / 200,
+        int32([8, 6]),
+        np.uint8(128),
+        np.zeros(96, np.int8),
+        np.stack(PAST),
+        num_heads=2,
+        unidirectional=1,
+        outputs=2,
+    )
 
 
 def with_float_outputs(model, feeds):
@@ -62,8 +108,19 @@ def with_float_outputs(model, feeds):
 
 def test_multi_head_attention():
     q = Q[..., :32]
-    check_ms("MultiHeadAttention", q, K, V, normal(96), int32(normal(2, 8) > -0.5), normal(2, 1, 3, 8), *PAST,
-             num_heads=2, outputs=4, oracle=with_float_outputs)
+    check_ms(
+        "MultiHeadAttention",
+        q,
+        K,
+        V,
+        normal(96),
+        int32(normal(2, 8) > -0.5),
+        normal(2, 1, 3, 8),
+        *PAST,
+        num_heads=2,
+        outputs=4,
+        oracle=with_float_outputs,
+    )
     check_ms("MultiHeadAttention", q, K, V, None, None, None, *PAST, num_heads=2, unidirectional=1, outputs=3)
     check_ms("MultiHeadAttention", q, *PAST, normal(96), int32([5, 2]), num_heads=2)
     check_ms("MultiHeadAttention", q[:, :1], *PAST, num_heads=2, unidirectional=1)
@@ -82,12 +139,23 @@ def test_multi_head_attention_with_packed_inputs():
 def test_multi_head_attention_with_a_shared_buffer():
     feeds = {"q": Q[:, :1, :32].copy(), "k": K[:, :1].copy(), "v": V[:, :1].copy()}
     cut = feeds | {"pk": PAST[0][:, :, :2].copy(), "pv": PAST[1][:, :, :2].copy()}
-    attention = node("MultiHeadAttention", [*"qkv", "", "", "", "pk", "pv"], "y a b", domain="com.microsoft",
-                     num_heads=2)
+    attention = node(
+        "MultiHeadAttention", [*"qkv", "", "", "", "pk", "pv"], "y a b", domain="com.microsoft", num_heads=2
+    )
     y, *presents = by_onnxruntime(make_model([attention], cut, "yab"), cut)
     buffers = [np.concatenate([present, past[:, :, 3:]], axis=2) for present, past in zip(presents, PAST)]
-    check_ms("MultiHeadAttention", *feeds.values(), None, None, None, *PAST, int32(2), num_heads=2, outputs=3,
-             oracle=[y, *buffers])
+    check_ms(
+        "MultiHeadAttention",
+        *feeds.values(),
+        None,
+        None,
+        None,
+        *PAST,
+        int32(2),
+        num_heads=2,
+        outputs=3,
+        oracle=[y, *buffers],
+    )
 
 
 def check_gqa(*inputs, outputs=3, **options):
@@ -97,31 +165,69 @@ def check_gqa(*inputs, outputs=3, **options):
 def test_group_query_attention_prompt():
     lengths = int32([2, 2]), int32(3)
     check_gqa(Q, K, V, None, None, *lengths, softcap=1.5, local_window_size=2)
-    check_gqa(np.concatenate([Q, K, V], axis=2), None, None, *PAST, *lengths, *ANGLES, do_rotary=1,
-              rotary_interleaved=1, smooth_softmax=1)
+    check_gqa(
+        np.concatenate([Q, K, V], axis=2),
+        None,
+        None,
+        *PAST,
+        *lengths,
+        *ANGLES,
+        do_rotary=1,
+        rotary_interleaved=1,
+        smooth_softmax=1,
+    )
     check_gqa(Q, K, V, None, None, *lengths, causal=0, scale=0.1)
 
 
 def test_group_query_attention_step():
     step = Q[:, :1], K[:, :1], V[:, :1], *PAST
-    check_gqa(*step, int32([5, 2]), int32(6), *ANGLES, ints(9, 4).reshape(2, 1), normal(2, 1, 1, 6), normal(4),
-              do_rotary=1)
+    check_gqa(
+        *step, int32([5, 2]), int32(6), *ANGLES, ints(9, 4).reshape(2, 1), normal(2, 1, 1, 6), normal(4), do_rotary=1
+    )
     check_gqa(*step, int32([3, 1]), int32(4), *ANGLES, do_rotary=1, local_window_size=2)  # a buffer with spare rows
 
 
 def test_only_a_first_prompt_counts_up_from_its_first_position():
     def feeds(past, length):
-        return {"q": Q[:1, :length], "k": K[:1, :length], "v": V[:1, :length], "pk": PAST[0][:1, :, :past].copy(),
-                "pv": PAST[1][:1, :, :past].copy(), "last": int32([past + length - 1]), "total": int32(past + length),
-                "cos": ANGLES[0], "sin": ANGLES[1], "places": ints(4, 9, 2)[None, :length]}
-    attention = node("GroupQueryAttention", list(feeds(0, 1)), "y a b", domain="com.microsoft", num_heads=4,
-                     kv_num_heads=2, do_rotary=1)
+        return {
+            "q": Q[:1, :length],
+            "k": K[:1, :length],
+            "v": V[:1, :length],
+            "pk": PAST[0][:1, :, :past].copy(),
+            "pv": PAST[1][:1, :, :past].copy(),
+            "last": int32([past + length - 1]),
+            "total": int32(past + length),
+            "cos": ANGLES[0],
+            "sin": ANGLES[1],
+            "places": ints(4, 9, 2)[None, :length],
+        }
+
+    attention = node(
+        "GroupQueryAttention",
+        list(feeds(0, 1)),
+        "y a b",
+        domain="com.microsoft",
+        num_heads=4,
+        kv_num_heads=2,
+        do_rotary=1,
+    )
     check(make_model([attention], feeds(0, 1), "yab", dynamic=True), feeds(0, 3), feeds(2, 3), feeds(0, 2))
 
 
 def test_a_padded_chunk_is_never_a_first_prompt():
-    check_gqa(Q, K, V, *(past[:, :, :3] for past in PAST), int32([2, 2]), int32(3), *ANGLES,
-              ints(4, 9, 2, 1, 0, 7).reshape(2, 3), *[None] * 6, int32([3, 3]), do_rotary=1)
+    check_gqa(
+        Q,
+        K,
+        V,
+        *(past[:, :, :3] for past in PAST),
+        int32([2, 2]),
+        int32(3),
+        *ANGLES,
+        ints(4, 9, 2, 1, 0, 7).reshape(2, 3),
+        *[None] * 6,
+        int32([3, 3]),
+        do_rotary=1,
+    )
 
 
 @pytest.mark.parametrize("qk_output", [1, 2])
@@ -131,21 +237,46 @@ def test_group_query_attention_scores(qk_output):
 
 def test_group_query_attention_decodes_from_an_empty_cache():
     def feeds(past, length):
-        return {"q": Q[:1, :length], "k": K[:1, :length], "v": V[:1, :length], "pk": PAST[0][:1, :, :past].copy(),
-                "pv": PAST[1][:1, :, :past].copy(), "last": int32([past + length - 1]), "total": int32(past + length)}
-    attention = node("GroupQueryAttention", list(feeds(0, 1)), "y a b", domain="com.microsoft", num_heads=4,
-                     kv_num_heads=2)
+        return {
+            "q": Q[:1, :length],
+            "k": K[:1, :length],
+            "v": V[:1, :length],
+            "pk": PAST[0][:1, :, :past].copy(),
+            "pv": PAST[1][:1, :, :past].copy(),
+            "last": int32([past + length - 1]),
+            "total": int32(past + length),
+        }
+
+    attention = node(
+        "GroupQueryAttention", list(feeds(0, 1)), "y a b", domain="com.microsoft", num_heads=4, kv_num_heads=2
+    )
     check(make_model([attention], feeds(0, 1), "yab", dynamic=True), feeds(0, 3), feeds(3, 1))
 
 
 def test_linear_attention():
-    check_op("LinearAttention", Q / 4, K / 4, V, normal(2, 2, 16, 16), -np.abs(normal(2, 3, 2)), normal(2, 3, 1) ** 2,
-             outputs=2, opset=27, oracle=by_reference, q_num_heads=4, kv_num_heads=2)
+    check_op(
+        "LinearAttention",
+        Q / 4,
+        K / 4,
+        V,
+        normal(2, 2, 16, 16),
+        -np.abs(normal(2, 3, 2)),
+        normal(2, 3, 1) ** 2,
+        outputs=2,
+        opset=27,
+        oracle=by_reference,
+        q_num_heads=4,
+        kv_num_heads=2,
+    )
 
 
 def test_flex_attention():
     scores, capped = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * 4) for name in "sc")
     feeds = {"q": normal(2, 4, 3, 16), "k": PAST[0], "v": PAST[1]}
-    attention = node("FlexAttention", "q k v", domain="ai.onnx.preview",
-                     score_mod=helper.make_graph([node("Tanh", "s", "c")], "cap", [scores], [capped]))
+    attention = node(
+        "FlexAttention",
+        "q k v",
+        domain="ai.onnx.preview",
+        score_mod=helper.make_graph([node("Tanh", "s", "c")], "cap", [scores], [capped]),
+    )
     check(make_model([attention], feeds, opset=26), feeds, oracle=by_reference)

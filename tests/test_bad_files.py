@@ -1,4 +1,5 @@
 """A bad file gets a ModelError that names the cause."""
+
 import io
 import os
 import pickle
@@ -50,11 +51,12 @@ def test_other_kinds_of_file(cause):
 
 
 def test_a_file_cut_anywhere():
-    small, large = (make_model([node("Add", "x w")], X, weights={"w": w}).SerializeToString()
-                    for w in (W, normal(10_000, 1, 3)))
+    small, large = (
+        make_model([node("Add", "x w")], X, weights={"w": w}).SerializeToString() for w in (W, normal(10_000, 1, 3))
+    )
     for size in range(1, len(small)):
         refused(small[:size], "cut short|imports no opset")
-    refused(large[:len(large) // 2], "cut short")
+    refused(large[: len(large) // 2], "cut short")
 
 
 def test_paths_that_are_no_file(tmp_path):
@@ -66,15 +68,19 @@ def test_paths_that_are_no_file(tmp_path):
         refused(tmp_path / "pipe", "not a regular file")
 
 
-@pytest.mark.parametrize(("fields", "cause"), [
-    ({"dims": [3], "raw_data": bytes(8)}, "needs 12 bytes, and it holds 8"),
-    ({"dims": [1], "float_data": [1, 2]}, "needs 4 bytes, and it holds 8"),
-    ({"dims": [3], "raw_data": bytes(100_000)}, "needs 12 bytes, and it holds 100000"),
-    ({"dims": [2**40, 2**40]}, "it holds 0"),
-    ({"dims": [-1], "raw_data": bytes(4)}, "negative dim"),
-    ({"dims": [1] * 33, "raw_data": bytes(4)}, "rank is 33"),
-    ({"dims": [2], "data_type": TensorProto.STRING, "string_data": [b"a"]}, "needs 2 strings"),
-    ({"data_type": 99}, "99 is not an ONNX element type")])
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"dims": [3], "raw_data": bytes(8)}, "needs 12 bytes, and it holds 8"),
+        ({"dims": [1], "float_data": [1, 2]}, "needs 4 bytes, and it holds 8"),
+        ({"dims": [3], "raw_data": bytes(100_000)}, "needs 12 bytes, and it holds 100000"),
+        ({"dims": [2**40, 2**40]}, "it holds 0"),
+        ({"dims": [-1], "raw_data": bytes(4)}, "negative dim"),
+        ({"dims": [1] * 33, "raw_data": bytes(4)}, "rank is 33"),
+        ({"dims": [2], "data_type": TensorProto.STRING, "string_data": [b"a"]}, "needs 2 strings"),
+        ({"data_type": 99}, "99 is not an ONNX element type"),
+    ],
+)
 def test_bad_tensors(fields, cause):
     refused(holding(TensorProto(**{"name": "w", "data_type": TensorProto.FLOAT} | fields)), f"'w'.*{cause}")
 
@@ -85,20 +91,29 @@ def test_bad_sparse_tensors(index, dims, cause):
     refused(make_model([node("Constant", "", sparse_value=sparse)], {}), cause)
 
 
-@pytest.mark.parametrize(("nodes", "cause"), [
-    ([node("Add", "x ghost")], "reads 'ghost', which is undefined"),
-    ([node("Neg", "x", "t")], "output of the graph reads 'y'"),
-    ([node("Neg", ["\x1b[2J"])], r"reads '\\x1b\[2J'"),
-    ([node("Neg", "a"), node("Neg", "b", "a"), node("Neg", "a", "b")], "cycle through '[ab]'"),
-    ([node("If", "x", then_branch=branch([], "y"), else_branch=branch([], "x"))], "cycle through 'y'"),
-    ([node("If", "x", "r", then_branch=branch([node("Neg", "x", "t")], "t"), else_branch=branch([], "x")),
-      node("Neg", "t")], "reads 't', which is undefined"),
-    ([node("Neg", "x"), node("Abs", "x")], "'y' is defined twice"),
-    ([node("Add", "x")], "1 inputs.*at least 2"),
-    ([node("Neg", "x", "y z")], "2 outputs.*at most 1"),
-    ([node("Add", ["", "x"])], "omits input 0"),
-    ([node("Concat", "x x")], "lacks the required attribute 'axis'"),
-    ([node("Concat", "x x", axis="one")], "'axis'.*must be of type INT, got STRING")])
+@pytest.mark.parametrize(
+    ("nodes", "cause"),
+    [
+        ([node("Add", "x ghost")], "reads 'ghost', which is undefined"),
+        ([node("Neg", "x", "t")], "output of the graph reads 'y'"),
+        ([node("Neg", ["\x1b[2J"])], r"reads '\\x1b\[2J'"),
+        ([node("Neg", "a"), node("Neg", "b", "a"), node("Neg", "a", "b")], "cycle through '[ab]'"),
+        ([node("If", "x", then_branch=branch([], "y"), else_branch=branch([], "x"))], "cycle through 'y'"),
+        (
+            [
+                node("If", "x", "r", then_branch=branch([node("Neg", "x", "t")], "t"), else_branch=branch([], "x")),
+                node("Neg", "t"),
+            ],
+            "reads 't', which is undefined",
+        ),
+        ([node("Neg", "x"), node("Abs", "x")], "'y' is defined twice"),
+        ([node("Add", "x")], "1 inputs.*at least 2"),
+        ([node("Neg", "x", "y z")], "2 outputs.*at most 1"),
+        ([node("Add", ["", "x"])], "omits input 0"),
+        ([node("Concat", "x x")], "lacks the required attribute 'axis'"),
+        ([node("Concat", "x x", axis="one")], "'axis'.*must be of type INT, got STRING"),
+    ],
+)
 def test_bad_graphs(nodes, cause):
     refused(make_model(nodes, X), cause)
 
@@ -113,17 +128,22 @@ def call(name, inputs="a", outputs="b"):
 
 
 def test_functions_that_call_themselves():
-    for functions in ([function("F", "a", "b", [call("F")])],
-                      [function("F", "a", "b", [call("G")]), function("G", "a", "b", [call("F")])]):
+    for functions in (
+        [function("F", "a", "b", [call("F")])],
+        [function("F", "a", "b", [call("G")]), function("G", "a", "b", [call("F")])],
+    ):
         refused(make_model([call("F", "x", "y")], X, functions=functions), "'F' calls itself")
 
 
 def tower(height, calls):
     """Function i makes `calls` calls of function i - 1."""
-    functions = [function(f"F{i}", "v0", f"v{calls}", [call(f"F{i - 1}", f"v{k}", f"v{k + 1}") for k in range(calls)])
-                 for i in range(1, height)]
-    return make_model([call(f"F{height - 1}", "x", "y")], X,
-                      functions=[function("F0", "a", "b", [node("Neg", "a", "b")]), *functions])
+    functions = [
+        function(f"F{i}", "v0", f"v{calls}", [call(f"F{i - 1}", f"v{k}", f"v{k + 1}") for k in range(calls)])
+        for i in range(1, height)
+    ]
+    return make_model(
+        [call(f"F{height - 1}", "x", "y")], X, functions=[function("F0", "a", "b", [node("Neg", "a", "b")]), *functions]
+    )
 
 
 def nested_ifs(depth):
@@ -131,8 +151,9 @@ def nested_ifs(depth):
     model = make_model([], feeds, ["y0"])
     graph = model.graph
     for level in range(depth):  # built in place, as protobuf refuses to copy a deep message
-        graph.node.append(node("If", "c", f"y{level}", else_branch=branch([], "x"),
-                               then_branch=branch([], f"y{level + 1}")))
+        graph.node.append(
+            node("If", "c", f"y{level}", else_branch=branch([], "x"), then_branch=branch([], f"y{level + 1}"))
+        )
         graph = graph.node[0].attribute[1].g
     graph.node.append(node("Neg", "x", f"y{depth}"))
     return model.SerializeToString(), feeds
@@ -141,8 +162,12 @@ def nested_ifs(depth):
 def test_limits_on_depth_and_nodes():
     assert_same(onnxops.run_onnx(tower(limits.MAX_DEPTH, 1), X)["y"].numpy(), -X["x"])
     assert_same(onnxops.run_onnx(*nested_ifs(limits.MAX_DEPTH))["y0"].numpy(), -X["x"])
-    for source in (tower(limits.MAX_DEPTH + 1, 1), tower(2000, 1), nested_ifs(limits.MAX_DEPTH + 1)[0],
-                   nested_ifs(100)[0]):
+    for source in (
+        tower(limits.MAX_DEPTH + 1, 1),
+        tower(2000, 1),
+        nested_ifs(limits.MAX_DEPTH + 1)[0],
+        nested_ifs(100)[0],
+    ):
         refused(source, f"deeper than the limit of {limits.MAX_DEPTH}")
     refused(tower(20, 10), "limit of 500,000 nodes")
 
@@ -155,9 +180,13 @@ def test_limits_on_rank_and_memory():
             limits.check_allocation(nbytes)
 
 
-@pytest.mark.parametrize("files", [
-    {"memory.max": "1000", "cpu.max": "50000 100000"},
-    {"memory.limit_in_bytes": "1000", "cpu.cfs_quota_us": "50000", "cpu.cfs_period_us": "100000"}])
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"memory.max": "1000", "cpu.max": "50000 100000"},
+        {"memory.limit_in_bytes": "1000", "cpu.cfs_quota_us": "50000", "cpu.cfs_period_us": "100000"},
+    ],
+)
 def test_container_limits(files, tmp_path, monkeypatch):
     unlimited = tmp_path / "inner"
     unlimited.mkdir()
@@ -172,8 +201,9 @@ def test_container_limits(files, tmp_path, monkeypatch):
 def write_external(path, location, **entries):
     """A model that adds `W`, which it expects at `location`."""
     model = make_model([node("Add", "x w")], X)
-    tensor = model.graph.initializer.add(name="w", data_type=TensorProto.FLOAT, dims=W.shape,
-                                         data_location=TensorProto.EXTERNAL)
+    tensor = model.graph.initializer.add(
+        name="w", data_type=TensorProto.FLOAT, dims=W.shape, data_location=TensorProto.EXTERNAL
+    )
     for key, value in {"location": location, **entries}.items():
         tensor.external_data.add(key=key, value=str(value))
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -190,11 +220,19 @@ def put(path, content=None, link_to=None):
     return path
 
 
-@pytest.mark.parametrize(("location", "entries", "cause"), [
-    ("absent", {}, "'absent' is missing"), ("data", {"offset": 4}, "'data' is too short"),
-    ("data", {"length": 8}, "needs 24 bytes"), ("data", {"offset": -4}, "'-4' for its offset"),
-    ("data", {"offset": 2**63}, "too short"), ("", {}, "no valid location"), ("x" * 5000, {}, "missing")],
-    ids=lambda value: str(value)[:20])
+@pytest.mark.parametrize(
+    ("location", "entries", "cause"),
+    [
+        ("absent", {}, "'absent' is missing"),
+        ("data", {"offset": 4}, "'data' is too short"),
+        ("data", {"length": 8}, "needs 24 bytes"),
+        ("data", {"offset": -4}, "'-4' for its offset"),
+        ("data", {"offset": 2**63}, "too short"),
+        ("", {}, "no valid location"),
+        ("x" * 5000, {}, "missing"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
 def test_bad_external_data(location, entries, cause, tmp_path):
     put(tmp_path / "data")
     refused(write_external(tmp_path / "m.onnx", location, **entries), cause)
@@ -204,8 +242,14 @@ def test_external_data_is_confined(tmp_path, monkeypatch):
     outside, path = put(tmp_path / "model-private" / "data"), tmp_path / "model" / "m.onnx"
     put(path.with_name("link"), link_to=outside)
     put(path.with_name("linked"), link_to=outside.parent)
-    for location in (outside, "../model-private/data", "a/../../model-private/data", "..\\model-private\\data", "link",
-                     "linked/data"):
+    for location in (
+        outside,
+        "../model-private/data",
+        "a/../../model-private/data",
+        "..\\model-private\\data",
+        "link",
+        "linked/data",
+    ):
         refused(write_external(path, location), "outside the model's folder")
     monkeypatch.chdir(outside.parent)
     refused(write_external(path, "data").read_bytes(), "load it by path")
@@ -247,11 +291,16 @@ def test_files_may_change_after_the_load(jit, tmp_path):
 
 
 def test_a_file_that_changes_during_the_load(tmp_path):
-    path = put(tmp_path / "m.onnx", make_model([node("Neg", "x")], X, weights={"w": normal(200, 200)},
-                                               functions=[function("F", "a", "a", [])]).SerializeToString())
+    path = put(
+        tmp_path / "m.onnx",
+        make_model(
+            [node("Neg", "x")], X, weights={"w": normal(200, 200)}, functions=[function("F", "a", "a", [])]
+        ).SerializeToString(),
+    )
 
     def has_op(domain, op, version):  # asked about the function before any weight is read
         path.write_bytes(bytes(200_000))
         return version > 0
+
     with pytest.raises(onnxops.ModelError, match="changed while it was being read"):
         parse(path, has_op)

@@ -1,4 +1,5 @@
 """`onnxops bench`, and the tables of `make bench`. No test here depends on how long anything takes."""
+
 import importlib
 import json
 import os
@@ -39,14 +40,24 @@ def bench(capsys, *args):
 
 def test_variants_are_compared_and_failures_stop_nothing(tmp_path, capsys):
     root, [y] = tmp_path / "mes modèles", by_onnxruntime(GEMM, X)
-    for name, model, expected in [("a_cut", GEMM.SerializeToString()[:40], None), ("gemm", GEMM, y),
-                                  ("matmul", MATMUL, None), ("odd", UNSUPPORTED, y), ("wrong", GEMM, y + 1)]:
+    for name, model, expected in [
+        ("a_cut", GEMM.SerializeToString()[:40], None),
+        ("gemm", GEMM, y),
+        ("matmul", MATMUL, None),
+        ("odd", UNSUPPORTED, y),
+        ("wrong", GEMM, y + 1),
+    ]:
         save(root / name, model, expected)
     status, out, _ = bench(capsys, root, "--json", "--logs", tmp_path / "logs")
     rows = {row["variant"]: row for row in json.loads(out)["results"]}
     assert status == 1
     assert {name: row["status"] for name, row in rows.items()} == {
-        "a_cut": "failed", "gemm": "ok", "matmul": "ok", "odd": "failed", "wrong": "wrong"}
+        "a_cut": "failed",
+        "gemm": "ok",
+        "matmul": "ok",
+        "odd": "failed",
+        "wrong": "wrong",
+    }
     assert (rows["gemm"]["oracle"], rows["matmul"]["oracle"]) == ("test_data_set_0", "onnxruntime")
     assert (rows["gemm"]["calls"], rows["gemm"]["relative"], rows["odd"]["relative"]) == (3, 1, None)
     assert rows["matmul"]["placement"] == {"compiled": 2} and rows["matmul"]["fusions"]
@@ -61,7 +72,9 @@ def test_one_variant_beside_a_peer_with_a_name_that_stays_text(tmp_path, capsys)
     status, out, err = bench(capsys, tmp_path, "--variant", "\x1b[2J", "--against", "onnxruntime", "--logs", tmp_path)
     assert (status, err) == (0, "")
     assert [line.split()[:3] for line in out.splitlines()[2:4]] == [
-        ["\\x1b[2J", "onnxops", "ok"], ["\\x1b[2J", "onnxruntime", "ok"]]
+        ["\\x1b[2J", "onnxops", "ok"],
+        ["\\x1b[2J", "onnxruntime", "ok"],
+    ]
     assert "\x1b" not in out and "broken" not in out
 
 
@@ -84,11 +97,19 @@ def test_off_the_cpu_enqueueing_is_timed_too(tmp_path, capsys):
     assert 0 < row["enqueue_seconds"] <= row["median_seconds"]
 
 
-@pytest.mark.parametrize("model, options, cause", [
-    (b"not a model", [], "model"), (UNSUPPORTED, [], "Abacus"), (GEMM, ["--against", "abacus"], "abacus"),
-    (GEMM, ["--variant", "fast"], "no variant 'fast'"), (GEMM, ["--iterations", "0"], "from 1 up"),
-    (GEMM, ["--atol", "-1"], "atol"), (GEMM, ["--compiled", "--against", "onnxruntime"], "compiled")],
-    ids=range(7))
+@pytest.mark.parametrize(
+    "model, options, cause",
+    [
+        (b"not a model", [], "model"),
+        (UNSUPPORTED, [], "Abacus"),
+        (GEMM, ["--against", "abacus"], "abacus"),
+        (GEMM, ["--variant", "fast"], "no variant 'fast'"),
+        (GEMM, ["--iterations", "0"], "from 1 up"),
+        (GEMM, ["--atol", "-1"], "atol"),
+        (GEMM, ["--compiled", "--against", "onnxruntime"], "compiled"),
+    ],
+    ids=range(7),
+)
 def test_bad_use_is_one_line(tmp_path, capsys, model, options, cause):
     status, out, err = bench(capsys, save(tmp_path / "one", model), *options)
     assert (status, out, err.count("\n")) == (2, "", 1) and cause in err
@@ -96,7 +117,8 @@ def test_bad_use_is_one_line(tmp_path, capsys, model, options, cause):
 
 def test_a_peer_is_not_charged_for_us_and_its_death_is_reported(tmp_path):
     (tmp_path / "probe.py").write_text(
-        "import os, sys\ndef modules(bench): return set(sys.modules)\ndef die(bench, n): os.kill(os.getpid(), n)")
+        "import os, sys\ndef modules(bench): return set(sys.modules)\ndef die(bench, n): os.kill(os.getpid(), n)"
+    )
     ballast = np.ones(400_000_000, np.uint8)
     job = Job("onnxruntime", str(save(tmp_path / "gemm", GEMM) / "model.onnx"), threads=1)
     with Contestant(job, tmp_path / "log") as peer:
@@ -118,6 +140,7 @@ def test_rounds_rotate_and_a_ratio_is_taken_within_them():
 @pytest.mark.embed
 def test_three_exports_of_a_torch_model_and_a_broken_one(tmp_path, capsys):
     import torch
+
     torch.manual_seed(0)
     net = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.LayerNorm(16), torch.nn.GELU()).eval()
     x = torch.from_numpy(X["x"])
@@ -129,7 +152,11 @@ def test_three_exports_of_a_torch_model_and_a_broken_one(tmp_path, capsys):
     status, out, _ = bench(capsys, tmp_path, "--logs", tmp_path)
     assert status == 1
     assert [line.split()[:3:2] for line in out.splitlines()[2:6]] == [
-        ["dynamo", "ok"], ["legacy13", "ok"], ["legacy17", "ok"], ["truncated", "FAILED"]]
+        ["dynamo", "ok"],
+        ["legacy13", "ok"],
+        ["legacy17", "ok"],
+        ["truncated", "FAILED"],
+    ]
 
 
 @pytest.fixture
@@ -138,16 +165,27 @@ def benchmark(monkeypatch):
     return importlib.import_module
 
 
-@pytest.mark.parametrize("ratios, met, shown", [
-    ([0.5, 0.5, 1, 1, 1], True, "mean 0.76, worst 1.00"), ([0.9] * 5, False, "mean 0.90"),
-    ([0.1, 1.01, 0.1, 0.1, 0.1], False, "worst 1.01 (`resnet50`)"), ([0.5] * 4, None, "1 not measured"),
-    ([0.5, 2], False, "3 not measured"), ([0.5] * 4 + ["wrong"], False, "no right result for `smollm2`")])
+@pytest.mark.parametrize(
+    "ratios, met, shown",
+    [
+        ([0.5, 0.5, 1, 1, 1], True, "mean 0.76, worst 1.00"),
+        ([0.9] * 5, False, "mean 0.90"),
+        ([0.1, 1.01, 0.1, 0.1, 0.1], False, "worst 1.01 (`resnet50`)"),
+        ([0.5] * 4, None, "1 not measured"),
+        ([0.5, 2], False, "3 not measured"),
+        ([0.5] * 4 + ["wrong"], False, "no right result for `smollm2`"),
+    ],
+)
 def test_a_target_is_met_only_by_right_results_for_all_its_models(benchmark, ratios, met, shown):
     tables = benchmark("tables")
-    steady = {model: {"onnxops": {"status": "wrong", "ratio": 0.1} if ratio == "wrong" else
-                      {"status": "ok", "ratio": ratio}, "onnxruntime": {"status": "ok"},
-                      "openvino": {"status": "failed", "problem": "a | b"}}
-              for model, ratio in zip(tables.FIRST, ratios)}
+    steady = {
+        model: {
+            "onnxops": {"status": "wrong", "ratio": 0.1} if ratio == "wrong" else {"status": "ok", "ratio": ratio},
+            "onnxruntime": {"status": "ok"},
+            "openvino": {"status": "failed", "problem": "a | b"},
+        }
+        for model, ratio in zip(tables.FIRST, ratios)
+    }
     about = {"cpu": "Abacus", "kernels": "avx2", "threads": 2, "device": "CPU", "versions": {}}
     first = next(tables.targets({"steady": steady}))
     assert first.met is met and shown in first.onnxops
@@ -159,4 +197,6 @@ def test_arithmetic_is_counted_from_the_graph(benchmark, tmp_path):
     feeds, weights = {"x": normal(1, 4, 6, 6)}, {"k": normal(8, 2, 3, 3), "w": normal(4, 5)}
     model = make_model([node("Conv", "x k", "image", group=2), node("MatMul", "image w")], feeds, weights=weights)
     assert benchmark("limits").count_work(save(tmp_path / "net", model) / "model.onnx", feeds) == {
-        "flops": 2 * (8 * 4 * 4) * (2 * 3 * 3) + 2 * (8 * 4 * 5) * 4, "bytes": 4 * (8 * 2 * 3 * 3 + 4 * 5)}
+        "flops": 2 * (8 * 4 * 4) * (2 * 3 * 3) + 2 * (8 * 4 * 5) * 4,
+        "bytes": 4 * (8 * 2 * 3 * 3 + 4 * 5),
+    }

@@ -1,4 +1,5 @@
 """The disk cache: it makes a start quick, and nothing that happens to it or to the model's files changes an answer."""
+
 import errno
 import gc
 import os
@@ -64,19 +65,30 @@ FIRST_THING = {
     "walk": "run.arrays([x], debug=1)['y']",
     "tensors": "run([x])['y'].numpy()",
     "saved": "onnxops.load_compiled(sys.argv[3]).arrays([x])['y']",
-    "validate": "run.arrays([x])['y'] if onnxops.validate(sys.argv[1], [x], against='none', cache=sys.argv[2]) else 0"}
+    "validate": "run.arrays([x])['y'] if onnxops.validate(sys.argv[1], [x], against='none', cache=sys.argv[2]) else 0",
+}
 
 
 @pytest.mark.parametrize("use", FIRST_THING)
 def test_a_warm_process_finds_the_ops_that_run_outside_kernels(use, tmp_path, root):
     x = normal(40, 4)
-    model = make_model([node("TreeEnsembleRegressor", "x", domain=ML, n_targets=1, **trees(0, "target", 1))], {"x": x},
-                       opset={"": 21, ML: 3})
+    model = make_model(
+        [node("TreeEnsembleRegressor", "x", domain=ML, n_targets=1, **trees(0, "target", 1))],
+        {"x": x},
+        opset={"": 21, ML: 3},
+    )
     onnx.save(model, path := tmp_path / "m.onnx")
     onnxops.load(path, cache=root).save(saved := tmp_path / "m.onnxops")
     np.save(file := tmp_path / "x.npy", x)
-    python("import sys, numpy as np, onnxops; run = onnxops.load(sys.argv[1], cache=sys.argv[2]); "
-           f"x = np.load(sys.argv[4]); np.save(sys.argv[4], {FIRST_THING[use]})", path, root, saved, file, DEV="")
+    python(
+        "import sys, numpy as np, onnxops; run = onnxops.load(sys.argv[1], cache=sys.argv[2]); "
+        f"x = np.load(sys.argv[4]); np.save(sys.argv[4], {FIRST_THING[use]})",
+        path,
+        root,
+        saved,
+        file,
+        DEV="",
+    )
     assert_same(np.load(file), by_onnxruntime(model, {"x": x})[0])
 
 
@@ -132,8 +144,14 @@ def test_updated_weights_and_custom_ops_leave_no_trace(root):
     assert compiles(layer(), root, ops={"Relu": lambda x: x.relu()}) == 1
 
 
-@pytest.mark.parametrize("damage", [lambda content: b"", lambda content: content[:len(content) // 2],
-                                    lambda content: content[:-70] + bytes([content[-70] ^ 1]) + content[-69:]])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: b"",
+        lambda content: content[: len(content) // 2],
+        lambda content: content[:-70] + bytes([content[-70] ^ 1]) + content[-69:],
+    ],
+)
 def test_each_damaged_file_costs_only_time(damage, tmp_path, root):
     path = save(weights(), tmp_path / "m.onnx")
     compiles(path, root)
@@ -197,8 +215,13 @@ def test_a_read_only_cache_that_has_the_model_gets_no_warning(tmp_path, root, mo
 def test_the_warning_reaches_a_program_that_sets_up_no_logging(jit, tmp_path):
     path = save(weights(), tmp_path / "m.onnx")
     code = f"import sys, onnxops; onnxops.load(sys.argv[1], jit={jit}, device='CPU').compile()"
-    done = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True, check=True,
-                          env=os.environ | {"ONNXOPS_CACHE": str(path / "cache")})
+    done = subprocess.run(
+        [sys.executable, "-c", code, path],
+        capture_output=True,
+        text=True,
+        check=True,
+        env=os.environ | {"ONNXOPS_CACHE": str(path / "cache")},
+    )
     assert done.stderr.count("cannot write to its cache") == 1
 
 

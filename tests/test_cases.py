@@ -1,4 +1,5 @@
 """One small model for each kind of fault that ONNX runners are known to have: see cases/README.md."""
+
 from pathlib import Path
 
 import onnx

@@ -1,4 +1,5 @@
 """The command line, but for `bench`."""
+
 import json
 import os
 import pickle
@@ -20,9 +21,12 @@ NASTY = "[red]<b>\x1b[2J\x07é"
 
 
 def small_model(prefix=""):
-    model = make_model([node("MatMul", "x w", "p", name=prefix + "product"),
-                        node("Relu", "p", prefix + "y", name=prefix + "relu")], {"x": X}, [prefix + "y"],
-                       {"w": normal(4, 3)})
+    model = make_model(
+        [node("MatMul", "x w", "p", name=prefix + "product"), node("Relu", "p", prefix + "y", name=prefix + "relu")],
+        {"x": X},
+        [prefix + "y"],
+        {"w": normal(4, 3)},
+    )
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
     return model
 
@@ -36,6 +40,7 @@ def save(tmp_path, monkeypatch):
     def save(model, name="a model.onnx"):
         onnx.save(model, folder / name)
         return str(folder / name)
+
     return save
 
 
@@ -47,6 +52,7 @@ def path(save):
 @pytest.fixture
 def cli(capsys):
     """Returns the JSON that a command prints, or else its text."""
+
     def cli(*args, status=0):
         assert main([*map(str, args)]) == status
         out, err = capsys.readouterr()
@@ -54,12 +60,16 @@ def cli(capsys):
             assert not out and err.count("\n") == 1
             return err
         return json.loads(out, parse_constant=pytest.fail) if "--json" in args else out
+
     return cli
 
 
 def test_inspect_needs_neither_the_ops_nor_the_weights(cli, save):
-    model = make_model([node("Odd", "x w", "a", domain="my"), node("Rare", "a", "b", domain="my"), node("Relu", "b")],
-                       {"x": X}, weights={"w": normal(100, 10)})
+    model = make_model(
+        [node("Odd", "x w", "a", domain="my"), node("Rare", "a", "b", domain="my"), node("Relu", "b")],
+        {"x": X},
+        weights={"w": normal(100, 10)},
+    )
     onnx.save(model, "m.onnx", save_as_external_data=True, location="weights", size_threshold=0)
     os.remove("weights")
     facts = cli("inspect", "m.onnx", "--json")
@@ -98,12 +108,21 @@ def test_every_form_of_input_gives_the_same_outputs(cli, path):
 
 def test_a_pb_file_is_read_as_the_declared_type(cli, save):
     tensor = helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None)
-    model = make_model([node("OptionalHasElement", "maybe", "has"), node("SequenceLength", "many", "count")], {},
-                       ["has", "count"])
-    model.graph.input.extend([helper.make_value_info("maybe", helper.make_optional_type_proto(tensor)),
-                              helper.make_value_info("many", helper.make_sequence_type_proto(tensor))])
-    for name, proto in {"tensor": numpy_helper.from_array(X), "list": numpy_helper.from_list([X, X]),
-                        "some": numpy_helper.from_optional(X), "none": numpy_helper.from_optional(None)}.items():
+    model = make_model(
+        [node("OptionalHasElement", "maybe", "has"), node("SequenceLength", "many", "count")], {}, ["has", "count"]
+    )
+    model.graph.input.extend(
+        [
+            helper.make_value_info("maybe", helper.make_optional_type_proto(tensor)),
+            helper.make_value_info("many", helper.make_sequence_type_proto(tensor)),
+        ]
+    )
+    for name, proto in {
+        "tensor": numpy_helper.from_array(X),
+        "list": numpy_helper.from_list([X, X]),
+        "some": numpy_helper.from_optional(X),
+        "none": numpy_helper.from_optional(None),
+    }.items():
         with open(f"{name}.pb", "wb") as file:
             file.write(proto.SerializeToString())
     for name in "tensor", "some", "none":
@@ -115,8 +134,10 @@ def test_a_pb_file_is_read_as_the_declared_type(cli, save):
 def test_made_up_inputs_follow_the_seed_the_dims_and_the_given_inputs(cli, path, save):
     first, again, other = (cli("run", path, "--dim", "batch=3", "--seed", seed, "--json") for seed in (1, 1, 2))
     assert first == again != other and first["outputs"]["y"]["shape"] == [3, 3]
-    inputs = [helper.make_tensor_value_info(name, 1, shape) for name, shape in
-              (("x", ["n", 4]), ("mask", ["n", 4]), ("past", [1, 2, "past_length", 4]))]
+    inputs = [
+        helper.make_tensor_value_info(name, 1, shape)
+        for name, shape in (("x", ["n", 4]), ("mask", ["n", 4]), ("past", [1, 2, "past_length", 4]))
+    ]
     model = make_model([node("Mul", "x mask")], {})
     model.graph.input.extend(inputs)
     np.save("x.npy", X)
@@ -134,9 +155,16 @@ def test_inner_values_limits_and_debugging(cli, path):
 
 def test_outputs_of_every_kind_are_saved_without_pickle_and_json_is_strict(cli, save):
     weights = {"words": np.array(["a", "é"], object), "odd": np.array([np.nan, -np.inf, 2], np.float32)}
-    model = make_model([node("Identity", "words", "file"), node("SequenceConstruct", "odd odd", "list"),
-                        node("Cast", "odd", "half", to=onnx.TensorProto.BFLOAT16)], {}, ["file", "list", "half"],
-                       weights)
+    model = make_model(
+        [
+            node("Identity", "words", "file"),
+            node("SequenceConstruct", "odd odd", "list"),
+            node("Cast", "odd", "half", to=onnx.TensorProto.BFLOAT16),
+        ],
+        {},
+        ["file", "list", "half"],
+        weights,
+    )
     half = cli("run", save(model), "-o", "out.npz", "--json")["outputs"]["half"]
     assert (half["values"], half["nan"], half["inf"], half["min"]) == (["nan", "-inf", 2], 1, 1, 2)
     with np.load("out.npz", allow_pickle=False) as saved:
@@ -153,22 +181,57 @@ def test_bad_use_gives_one_line_and_status_2(cli, path):
     np.save("objects.npy", np.array([Pickled()], object))
     np.savez("objects.npz", x=np.array([Pickled()], object))
     np.save("wide.npy", normal(2, 5))
-    files = {"pickle.npy": pickle.dumps(Pickled()), "cut.json": b"[1, 2", "bad.pb": b"\xff" * 9, "empty.npz": b"",
-             "deep.json": b"[" * 100_000, "ragged.json": b"[[1], [1, 2]]", "x.csv": b"1,2", "page.onnx": b"<html>"}
+    files = {
+        "pickle.npy": pickle.dumps(Pickled()),
+        "cut.json": b"[1, 2",
+        "bad.pb": b"\xff" * 9,
+        "empty.npz": b"",
+        "deep.json": b"[" * 100_000,
+        "ragged.json": b"[[1], [1, 2]]",
+        "x.csv": b"1,2",
+        "page.onnx": b"<html>",
+    }
     for name, content in files.items():
         with open(name, "wb") as file:
             file.write(content)
-    cases = [([], "COMMAND"), (["fly"], "fly"), (["run"], "MODEL"), (["run", "absent.onnx"], "absent.onnx"),
-             (["inspect", "page.onnx"], "HTML"), (["run", "."], "2 .onnx files"),
-             (["run", path, "--compiled"], "a model.onnx"), (["validate", path, "--rtol", "-1"], "rtol"),
-             (["validate", path, "--save", "."], "exists"), (["compile", path, "-o", path], "the model itself")]
-    cases += [(["run", path, *options.split()], cause) for options, cause in {
-        "-i x=objects.npy": "pickle", "-i objects.npz": "pickle", "-i x=pickle.npy": "pickle.npy",
-        "-i x=cut.json": "line 1", "-i x=bad.pb": "bad.pb", "-i empty.npz": "empty.npz", "-i x=deep.json": "deep.json",
-        "-i x=ragged.json": "input 'x'", "-i x=x.csv": ".npy", "-i x=absent.npy": "absent.npy", "-i .": "input_N.pb",
-        "-i z=wide.npy": "no input 'z'", "-i x=wide.npy": "size 5", "--dim length=2": "'batch'", "--dim batch": "SIZE",
-        "--dim batch=1000000000000": "cannot make up", "--threads 0": "threads", "--device moon": "moon",
-        "--device NULL": "computes nothing", "--output q": "no value 'q'", "-o no/out.npz": "no folder"}.items()]
+    cases = [
+        ([], "COMMAND"),
+        (["fly"], "fly"),
+        (["run"], "MODEL"),
+        (["run", "absent.onnx"], "absent.onnx"),
+        (["inspect", "page.onnx"], "HTML"),
+        (["run", "."], "2 .onnx files"),
+        (["run", path, "--compiled"], "a model.onnx"),
+        (["validate", path, "--rtol", "-1"], "rtol"),
+        (["validate", path, "--save", "."], "exists"),
+        (["compile", path, "-o", path], "the model itself"),
+    ]
+    cases += [
+        (["run", path, *options.split()], cause)
+        for options, cause in {
+            "-i x=objects.npy": "pickle",
+            "-i objects.npz": "pickle",
+            "-i x=pickle.npy": "pickle.npy",
+            "-i x=cut.json": "line 1",
+            "-i x=bad.pb": "bad.pb",
+            "-i empty.npz": "empty.npz",
+            "-i x=deep.json": "deep.json",
+            "-i x=ragged.json": "input 'x'",
+            "-i x=x.csv": ".npy",
+            "-i x=absent.npy": "absent.npy",
+            "-i .": "input_N.pb",
+            "-i z=wide.npy": "no input 'z'",
+            "-i x=wide.npy": "size 5",
+            "--dim length=2": "'batch'",
+            "--dim batch": "SIZE",
+            "--dim batch=1000000000000": "cannot make up",
+            "--threads 0": "threads",
+            "--device moon": "moon",
+            "--device NULL": "computes nothing",
+            "--output q": "no value 'q'",
+            "-o no/out.npz": "no folder",
+        }.items()
+    ]
     for args, cause in cases:
         assert cause in cli(*args, status=2), args
     assert not os.path.exists("unpickled")
@@ -184,8 +247,9 @@ def test_profile_counts_fused_kernels_and_host_steps(cli, save):
     model = small_model()
     model.graph.node.extend([node("Cast", "y", "text", to=onnx.TensorProto.STRING, name="to text")])
     model.graph.output[0].name = "text"
-    facts = cli("profile", save(model), "--device", "CPU", "--dim", "batch=5", "--iterations", 3, "--trace", "t.json",
-                "--json")
+    facts = cli(
+        "profile", save(model), "--device", "CPU", "--dim", "batch=5", "--iterations", 3, "--trace", "t.json", "--json"
+    )
     product, cast = facts["nodes"]
     assert (product["nodes"], product["op"], product["flops"]) == (["product", "relu"], "MatMul", 2 * 5 * 4 * 3)
     assert (cast["name"], cast["kernel"], facts["iterations"]) == ("to text", "host", 3)
@@ -222,11 +286,25 @@ def command(*args, env=(), **options):
 
 
 def test_image_reads_are_counted_on_the_null_device(save):
-    model = make_model([node("Conv", "x w", pads=[1] * 4)], {"x": normal(1, 16, 16, 16)},
-                       weights={"w": normal(16, 16, 3, 3)})
+    model = make_model(
+        [node("Conv", "x w", pads=[1] * 4)], {"x": normal(1, 16, 16, 16)}, weights={"w": normal(16, 16, 3, 3)}
+    )
     env = {"DEV": "NULL:OPENCL:cl_khr_fp16,IMAGE_PITCH_ALIGNMENT=64", "FLOAT16": "1", "IMAGE": "2"}
-    done = command("compile", save(model), "-o", "m.bin", "--max-kernels", "20", "--max-image-reads", "0",
-                   "--max-gated-image-reads", "1000", "--json", env=env, capture_output=True)
+    done = command(
+        "compile",
+        save(model),
+        "-o",
+        "m.bin",
+        "--max-kernels",
+        "20",
+        "--max-image-reads",
+        "0",
+        "--max-gated-image-reads",
+        "1000",
+        "--json",
+        env=env,
+        capture_output=True,
+    )
     facts = json.loads(done.stdout)
     assert done.returncode == 1 and facts["kernels"] > 0 and facts["image_reads"] > facts["gated_image_reads"]
     assert facts["problems"] == [f"it takes {facts['image_reads']} image reads, and the limit is 0"]

@@ -1,4 +1,5 @@
 """Threads, forks, interrupts, and memory over a long life."""
+
 import _thread
 import gc
 import multiprocessing
@@ -26,6 +27,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and 
 @contextmanager
 def meanwhile(work):
     """Repeats `work` on another thread, from before the block starts until it ends."""
+
     def repeat():
         while not done.is_set():
             started.set()
@@ -189,9 +191,12 @@ def test_ctrl_c_stops_a_loop():
     def info(name, kind):
         return helper.make_tensor_value_info(name, getattr(onnx.TensorProto, kind), [])
 
-    body = helper.make_graph([node("Identity", "go", "again"), node("Add", "total x", "next")], "body",
-                             [info("i", "INT64"), info("go", "BOOL"), info("total", "FLOAT")],
-                             [info("again", "BOOL"), info("next", "FLOAT")])
+    body = helper.make_graph(
+        [node("Identity", "go", "again"), node("Add", "total x", "next")],
+        "body",
+        [info("i", "INT64"), info("go", "BOOL"), info("total", "FLOAT")],
+        [info("again", "BOOL"), info("next", "FLOAT")],
+    )
     feeds = {"trips": np.array(3), "x": np.array(2, np.float32)}
     run = onnxops.load(make_model([node("Loop", ["trips", "", "x"], body=body)], feeds))
     assert run.arrays(feeds)["y"] == 8

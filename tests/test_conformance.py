@@ -1,4 +1,5 @@
 """A seeded sample of ONNX's suites that touches every op in them, and the backend interface itself."""
+
 import random
 from functools import cache
 

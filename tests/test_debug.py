@@ -8,8 +8,16 @@ import onnxops
 
 X = np.float32([1, -3, np.inf, np.nan])
 FEEDS = {"x": X, "shape": ints(2, 2)}
-MODEL = make_model([node("Add", "x bias", "sum", name="add\x1b[2J"), node("Reshape", "sum shape", "square"),
-                    node("Transpose", "square", perm=[1, 0])], FEEDS, weights={"bias": np.float32([1])}, dynamic=True)
+MODEL = make_model(
+    [
+        node("Add", "x bias", "sum", name="add\x1b[2J"),
+        node("Reshape", "sum shape", "square"),
+        node("Transpose", "square", perm=[1, 0]),
+    ],
+    FEEDS,
+    weights={"bias": np.float32([1])},
+    dynamic=True,
+)
 
 
 def printed(capsys, level, model=MODEL, feeds=FEEDS):
@@ -24,14 +32,25 @@ def test_level_1_is_the_inputs_and_a_line_a_node(capsys):
         "input shape: int64[2]",
         "0: Add 'add\\x1b[2J' (float32[4], float32[1])",
         "1: Reshape 'square' (float32[4], int64[2])",
-        "2: Transpose 'y' (float32[2, 2]) perm=[1, 0]"]
+        "2: Transpose 'y' (float32[2, 2]) perm=[1, 0]",
+    ]
 
 
-@pytest.mark.parametrize("level, lines", [
-    (2, ["input x: float32[4], declared float32[?]", "    out square: float32[2, 2]"]),
-    (3, ["initializer bias: float32[1]", "    in sum: float32[4]",
-         "    in shape: int64[2], read as a Python constant"]),
-    (4, ["    out sum: float32[4], min -2, max 2, mean 0, NaN 1, Inf 1"])])
+@pytest.mark.parametrize(
+    "level, lines",
+    [
+        (2, ["input x: float32[4], declared float32[?]", "    out square: float32[2, 2]"]),
+        (
+            3,
+            [
+                "initializer bias: float32[1]",
+                "    in sum: float32[4]",
+                "    in shape: int64[2], read as a Python constant",
+            ],
+        ),
+        (4, ["    out sum: float32[4], min -2, max 2, mean 0, NaN 1, Inf 1"]),
+    ],
+)
 def test_each_level_adds_to_the_one_before(capsys, level, lines):
     before, after = printed(capsys, level - 1), printed(capsys, level)
     assert set(lines) <= set(after) - set(before)

@@ -1,4 +1,5 @@
 """Devices other than the CPU. On Debian, `pocl-opencl-icd` gives an OpenCL one."""
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -33,9 +34,17 @@ def test_the_cpu_works_and_a_wrong_device_is_refused():
 
 @pytest.mark.parametrize("settings, tolerance", [({}, 1e-4), ({"FLOAT16": 1, "IMAGE": 2}, 2e-2)])
 def test_a_network_is_recorded_once(device, settings, tolerance):
-    model = make_model([node("Conv", "x k", "c", pads=[1] * 4), node("Relu", "c", "r"), node("Flatten", "r", "f"),
-                        node("MatMul", "f w", "m"), node("Softmax", "m")], {"x": normal(1, 4, 4, 4)},
-                       weights={"k": normal(4, 4, 3, 3) / 6, "w": normal(64, 4) / 8})
+    model = make_model(
+        [
+            node("Conv", "x k", "c", pads=[1] * 4),
+            node("Relu", "c", "r"),
+            node("Flatten", "r", "f"),
+            node("MatMul", "f w", "m"),
+            node("Softmax", "m"),
+        ],
+        {"x": normal(1, 4, 4, 4)},
+        weights={"k": normal(4, 4, 3, 3) / 6, "w": normal(64, 4) / 8},
+    )
     with Context(**settings):
         run = onnxops.load(model, device=device)
         for seed in range(3):
@@ -46,8 +55,12 @@ def test_a_network_is_recorded_once(device, settings, tolerance):
 
 def test_replays_never_go_stale(device, monkeypatch):
     monkeypatch.setattr(jit, "MAX_PLANS", 2)
-    model = make_model([node("Add", "a b", "sum"), node("Reshape", "sum shape"), node("Shape", "y", "dims")],
-                       {"a": normal(4), "b": normal(), "shape": ints(2, 2)}, ["y", "a", "b", "dims"], dynamic=True)
+    model = make_model(
+        [node("Add", "a b", "sum"), node("Reshape", "sum shape"), node("Shape", "y", "dims")],
+        {"a": normal(4), "b": normal(), "shape": ints(2, 2)},
+        ["y", "a", "b", "dims"],
+        dynamic=True,
+    )
     run, earlier = onnxops.load(model, device=device), []
     cases = [(4, (2, 2)), (4, (2, 2)), (4, (2, 2)), (4, (1, -1)), (2, (1, -1)), (0, (0, 1)), (4, (2, 2))]
     for seed, (size, shape) in enumerate(cases):
@@ -60,8 +73,12 @@ def test_replays_never_go_stale(device, monkeypatch):
 
 def test_new_weights_need_a_compile_only_if_they_fix_a_shape(device):
     x = ints(1, 2, 3, 4)
-    run = onnxops.load(make_model([node("Add", "x w", "sum"), node("Reshape", "sum shape")], {"x": x},
-                                  weights={"w": x, "shape": ints(2, 2)}), device=device)
+    run = onnxops.load(
+        make_model(
+            [node("Add", "x w", "sum"), node("Reshape", "sum shape")], {"x": x}, weights={"w": x, "shape": ints(2, 2)}
+        ),
+        device=device,
+    )
     assert run.arrays([x])["y"].tolist() == [[2, 4], [6, 8]]
     run.update_weights({"w": -x, "shape": ints(2, 2)})
     assert run.arrays([x])["y"].tolist() == [[0, 0], [0, 0]] and run.report().compiles == 1
@@ -119,8 +136,9 @@ def test_a_replay_reads_this_calls_inputs(monkeypatch):
             for (_, program, buffers, _), kernel, swaps in zip(self.calls, self.runtimes, self.uop_replace):
                 buffers = dict(enumerate(buffers)) | {at: inputs[slot].buffer for at, slot in swaps}
                 size, local = program.arg.launch_dims({})
-                kernel(*[buffers[at]._buf for at in program.arg.globals], global_size=size,
-                       local_size=local or (1, 1, 1))
+                kernel(
+                    *[buffers[at]._buf for at in program.arg.globals], global_size=size, local_size=local or (1, 1, 1)
+                )
 
     monkeypatch.setattr(Device["PYTHON"], "graph", AsOnAGpu)
     nodes = [node("Slice", "x start end", "half"), node("Gather", "half at", "rows"), node("Relu", "rows")]
@@ -139,8 +157,13 @@ def test_float64_runs_on_the_cpu_where_the_device_lacks_it(device, monkeypatch):
     render, supported = renderer.render, renderer.supported_dtypes() - {dtypes.float64}
     monkeypatch.setattr(renderer, "supported_dtypes", lambda: supported)
     monkeypatch.setattr(renderer, "render", render_without_double)
-    nodes = [node("Neg", "x", "n"), node("Cast", "n", "wide", to=TensorProto.DOUBLE), node("Mul", "wide w", "product"),
-             node("Cast", "product", "narrow", to=TensorProto.FLOAT), node("Add", "narrow x")]
+    nodes = [
+        node("Neg", "x", "n"),
+        node("Cast", "n", "wide", to=TensorProto.DOUBLE),
+        node("Mul", "wide w", "product"),
+        node("Cast", "product", "narrow", to=TensorProto.FLOAT),
+        node("Add", "narrow x"),
+    ]
     model = make_model(nodes, {"x": normal(3)}, ["y", "product"], {"w": normal(3, dtype=np.float64, seed=7)})
     run = onnxops.load(model, device=device)
     for seed in range(2):

@@ -1,4 +1,5 @@
 """onnxops inside PyTorch, Ray and published clients of onnxruntime."""
+
 import copy
 import pickle
 import runpy
@@ -21,6 +22,7 @@ ROOT = Path(__file__).parents[1]
 @pytest.fixture
 def torch():
     import torch
+
     return torch
 
 
@@ -64,15 +66,19 @@ def test_optimums_type_helper_gives_the_same_types(torch):
     from onnxruntime.transformers.io_binding_helper import TypeHelper as Theirs
 
     from onnxops.ort.transformers.io_binding_helper import TypeHelper as Ours
+
     for text in (f"tensor({name})" for name in ("float", "float16", "int64", "int32", "uint8", "bool")):
         assert np.dtype(Ours.ort_type_to_numpy_type(text)) == np.dtype(Theirs.ort_type_to_numpy_type(text))
         assert Ours.ort_type_to_torch_type(text) == Theirs.ort_type_to_torch_type(text)
 
 
 def test_scalars_sequences_and_float8_come_back_as_tensors(torch):
-    nodes = [node("ReduceSum", "x", "s", keepdims=0), node("SequenceConstruct", "x x", "q"),
-             node("Cast", "x", "e", to=onnx.TensorProto.FLOAT8E5M2),
-             node("Cast", "s", "h", to=onnx.TensorProto.BFLOAT16)]
+    nodes = [
+        node("ReduceSum", "x", "s", keepdims=0),
+        node("SequenceConstruct", "x x", "q"),
+        node("Cast", "x", "e", to=onnx.TensorProto.FLOAT8E5M2),
+        node("Cast", "s", "h", to=onnx.TensorProto.BFLOAT16),
+    ]
     x = torch.arange(3.0)
     results = onnxops.torch.Module(make_model(nodes, {"x": normal(3)}, "sqeh"))(x)
     torch.testing.assert_close(results, (x.sum(), [x, x], x.to(torch.float8_e5m2), x.sum().bfloat16()), rtol=0, atol=0)
@@ -84,8 +90,9 @@ def test_the_pytorch_example_reads_the_digits():
 
 
 def test_the_ray_example_equals_one_process():
-    done = subprocess.run([sys.executable, ROOT / "examples" / "ray_data.py"], capture_output=True, text=True,
-                          timeout=600)
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples" / "ray_data.py"], capture_output=True, text=True, timeout=600
+    )
     assert done.returncode == 0, done.stderr
     words = next(line for line in done.stdout.splitlines() if line.startswith("Ray scored")).split()
     assert int(words[2]) == len(np.load(ROOT / "examples" / "digits.npz")["images"]) and float(words[-1]) < 1e-6
@@ -95,5 +102,6 @@ def test_the_ray_example_equals_one_process():
 def test_a_published_client_gives_onnxruntimes_answers(client, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     import clients
+
     error, _ = clients.compare(client, rounds=0)
     assert error <= clients.CLIENTS[client][1]

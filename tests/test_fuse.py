@@ -1,4 +1,5 @@
 """Rewrites keep every result, find each exporter's spelling, and leave look-alikes alone."""
+
 import dataclasses
 import itertools
 import math
@@ -37,6 +38,7 @@ class Script:
             name = f"{self.prefix}v{len(self.nodes)}"
             self.nodes.append(node(op, [self._name(value) for value in inputs], [name], **attrs))
             return name
+
         return add
 
 
@@ -85,8 +87,12 @@ def ops_of(result):
 
 
 SQUARES = [lambda s, x: s.Pow(x, 2), lambda s, x: s.Pow(x, np.array(2)), lambda s, x: s.Mul(x, x)]
-QUOTIENTS = [lambda s, x, v: s.Div(x, s.Sqrt(v)), lambda s, x, v: s.Mul(s.Reciprocal(s.Sqrt(v)), x),
-             lambda s, x, v: s.Mul(x, s.Div(1, s.Sqrt(v))), lambda s, x, v: s.Mul(x, s.Pow(v, -0.5))]
+QUOTIENTS = [
+    lambda s, x, v: s.Div(x, s.Sqrt(v)),
+    lambda s, x, v: s.Mul(s.Reciprocal(s.Sqrt(v)), x),
+    lambda s, x, v: s.Mul(x, s.Div(1, s.Sqrt(v))),
+    lambda s, x, v: s.Mul(x, s.Pow(v, -0.5)),
+]
 
 
 def norm(s, center=True, axes=(-1,), square=SQUARES[0], quotient=QUOTIENTS[0], epsilon=0.1, mean_axes=None, **attrs):
@@ -98,8 +104,9 @@ def norm(s, center=True, axes=(-1,), square=SQUARES[0], quotient=QUOTIENTS[0], e
 @pytest.mark.parametrize("center", [True, False])
 def test_every_spelling_of_a_norm(center):
     for square, quotient, axes in itertools.product(SQUARES, QUOTIENTS, [(-1,), (2, 1), (1,)]):
-        result = check_rewrite(lambda s, how=(axes, square, quotient): norm(s, center, *how),
-                               {"layer norm" if center else "rms norm": 1})
+        result = check_rewrite(
+            lambda s, how=(axes, square, quotient): norm(s, center, *how), {"layer norm" if center else "rms norm": 1}
+        )
         assert ops_of(result) == ["Normalize"]
 
 
@@ -109,6 +116,7 @@ def test_tensorflow_layer_norm():
         variance = s.ReduceMean(s.Mul(s.Sub("x", mean), s.Sub("x", mean)), axes=[2])
         factor = s.Mul(s.Reciprocal(s.Sqrt(s.Add(variance, 0.1))), normal(6))
         return s.Add(s.Mul("x", factor), s.Sub(normal(6, seed=1), s.Mul(mean, factor)))
+
     assert ops_of(check_rewrite(write, {"layer norm": 1}, opset=13)) == ["Normalize", "Mul", "Add"]
 
 
@@ -129,16 +137,22 @@ def tanh_gate(s, cubic=0.044715):
     return s.Add(1, s.Tanh(s.Mul(s.Add("x", s.Mul(s.Pow("x", 3), cubic)), math.sqrt(2 / math.pi))))
 
 
-GATES = [erf_gate, tanh_gate, lambda s: s.Add(1, s.Erf(s.Mul(0.707107, "x"))),
-         lambda s: s.Add(1, s.Tanh(s.Mul(s.Mul("x", 0.7978845608), s.Add(1, s.Mul(s.Mul(0.044715, "x"), "x")))))]
+GATES = [
+    erf_gate,
+    tanh_gate,
+    lambda s: s.Add(1, s.Erf(s.Mul(0.707107, "x"))),
+    lambda s: s.Add(1, s.Tanh(s.Mul(s.Mul("x", 0.7978845608), s.Add(1, s.Mul(s.Mul(0.044715, "x"), "x"))))),
+]
 
 
 @pytest.mark.parametrize("gate", GATES)
 def test_gelu_in_any_order(gate):
     for order in itertools.permutations(range(3)):
+
         def write(s, order=order):
             first, second, third = ((gate(s), "x", 0.5)[i] for i in order)
             return s.Mul(s.Mul(first, second), third)
+
         assert ops_of(check_rewrite(write, {"gelu": 1})) == ["Gelu"]
 
 
@@ -158,6 +172,7 @@ def test_inner_values_that_others_read_survive():
     def write(s):
         gate = erf_gate(s)
         return [s.Mul(s.Mul(gate, "x"), 0.5), gate]
+
     assert ops_of(check_rewrite(write, {"gelu": 1})) == ["Div", "Erf", "Add", "Gelu"]
 
 
@@ -165,14 +180,16 @@ def batch_norm(s, x, channels=6, **attrs):
     return s.BatchNormalization(x, *(normal(channels, seed=i) for i in range(3)), normal(channels) ** 2, **attrs)
 
 
-@pytest.mark.parametrize(("op", "group", "bias"),
-                         list(itertools.product(["Conv", "ConvTranspose"], [1, 2], [False, True])))
+@pytest.mark.parametrize(
+    ("op", "group", "bias"), list(itertools.product(["Conv", "ConvTranspose"], [1, 2], [False, True]))
+)
 def test_channel_arithmetic_folds_into_weights(op, group, bias):
     def write(s):
         weight = normal(6, 4 // group, 3) if op == "Conv" else normal(4, 6 // group, 3)
         y = getattr(s, op)("x", weight, *[normal(6, seed=7)] * bias, group=group, strides=[2])
         y = s.Mul(s.Unsqueeze(normal(6), ints(1)), batch_norm(s, y, epsilon=0.1))
         return s.Mul(s.Add(y, normal(1, 6, 1)), 0.5)
+
     result = check_rewrite(write, {"conv + batch norm": 1, "conv + scale": 2, "conv + bias": 1})
     assert ops_of(result).count(op) == 1
     assert result.graph.nodes[-1].op == op
@@ -182,6 +199,7 @@ def test_channel_arithmetic_folds_into_weights(op, group, bias):
 def test_arithmetic_that_is_not_per_channel_stays():
     def conv(s):
         return s.Conv("x", normal(6, 4, 1))
+
     check_rewrite(lambda s: s.Mul(conv(s), normal(6)), {})
     check_rewrite(lambda s: s.Add(conv(s), normal(2, 6, 1)), {})
     check_rewrite(lambda s: s.Add(conv(s), normal(1, 1, 6, 1)), {})
@@ -191,15 +209,24 @@ def test_arithmetic_that_is_not_per_channel_stays():
     assert not fused(build(lambda s: s.Add(conv(s), normal(6, 1), broadcast=1, axis=0), opset=6)).fusions
 
 
-@pytest.mark.parametrize(("pads", "fill", "mode", "auto_pad", "merged"), [
-    ((0, 0, 1, 0, 0, 2), 0, "constant", "NOTSET", 1), ((0, 0, 1, 0, 0, 2), 0, "constant", "VALID", 1),
-    ((0, 0, 1, 0, 0, 2), 1, "constant", "NOTSET", 0), ((0, 0, 1, 0, 0, 2), 0, "edge", "NOTSET", 0),
-    ((0, 0, -1, 0, 0, 2), 0, "constant", "NOTSET", 0), ((1, 0, 1, 0, 0, 2), 0, "constant", "NOTSET", 0),
-    ((0, 0, 1, 0, 0, 2), 0, "constant", "SAME_UPPER", 0)])
+@pytest.mark.parametrize(
+    ("pads", "fill", "mode", "auto_pad", "merged"),
+    [
+        ((0, 0, 1, 0, 0, 2), 0, "constant", "NOTSET", 1),
+        ((0, 0, 1, 0, 0, 2), 0, "constant", "VALID", 1),
+        ((0, 0, 1, 0, 0, 2), 1, "constant", "NOTSET", 0),
+        ((0, 0, 1, 0, 0, 2), 0, "edge", "NOTSET", 0),
+        ((0, 0, -1, 0, 0, 2), 0, "constant", "NOTSET", 0),
+        ((1, 0, 1, 0, 0, 2), 0, "constant", "NOTSET", 0),
+        ((0, 0, 1, 0, 0, 2), 0, "constant", "SAME_UPPER", 0),
+    ],
+)
 def test_only_zero_spatial_padding_merges(pads, fill, mode, auto_pad, merged):
     attrs = {"pads": [2, 0]} if auto_pad == "NOTSET" else {"auto_pad": auto_pad}
-    check_rewrite(lambda s: s.Conv(s.Pad("x", ints(*pads), fill, mode=mode), normal(3, 4, 3), **attrs),
-                  {"pad + conv": 1} if merged else {})
+    check_rewrite(
+        lambda s: s.Conv(s.Pad("x", ints(*pads), fill, mode=mode), normal(3, 4, 3), **attrs),
+        {"pad + conv": 1} if merged else {},
+    )
 
 
 def test_copies_repeats_and_dead_nodes_go():
@@ -207,6 +234,7 @@ def test_copies_repeats_and_dead_nodes_go():
         s.Exp("x")
         copy = s.Dropout(s.Cast(s.Identity("x"), to=TensorProto.FLOAT), 0.5, np.array(False))
         return [s.Add(s.Relu(copy), s.Relu("x")), s.Identity("x"), s.Relu("x")]
+
     result = check_rewrite(write, {})
     assert ops_of(result) == ["Relu", "Add", "Identity", "Relu"]
     assert result.assumed == {"weight:w1"}
@@ -218,6 +246,7 @@ def test_what_differs_is_not_merged():
         training = s.Constant(value=numpy_helper.from_array(np.array(True)))
         twice = [(s.RandomNormalLike("x"), s.Dropout("x", "", training), s.Tanh("x")) for _ in range(2)]
         return s.Sum(*zeros, *itertools.chain(*twice), s.Elu("x", alpha=1.0), s.Elu("x", alpha=2.0))
+
     model = build(write)
     assert len(fused(model, {"Tanh": lambda x: x}).graph.nodes) == len(model.graph.node)
 
@@ -235,10 +264,15 @@ def test_baked_values_fed_values_and_custom_ops():
 def test_subgraphs_are_rewritten():
     inner = Script(prefix="inner ")
     result = inner.Mul(inner.Mul(erf_gate(inner), "copy"), 0.5)
-    then, otherwise = (helper.make_graph(nodes, "branch", [], [ValueInfoProto(name=name)])
-                       for nodes, name in [(inner.nodes, result), ([node("Identity", "copy", "same")], "same")])
-    model = make_model([node("Identity", "x", "copy"), node("If", "c", then_branch=then, else_branch=otherwise)],
-                       {"x": X, "c": np.array(True)}, weights=inner.weights)
+    then, otherwise = (
+        helper.make_graph(nodes, "branch", [], [ValueInfoProto(name=name)])
+        for nodes, name in [(inner.nodes, result), ([node("Identity", "copy", "same")], "same")]
+    )
+    model = make_model(
+        [node("Identity", "x", "copy"), node("If", "c", then_branch=then, else_branch=otherwise)],
+        {"x": X, "c": np.array(True)},
+        weights=inner.weights,
+    )
     assert sorted(ops_of(fused(model))) == ["Gelu", "Identity", "If"]
     check(model, *({"x": X, "c": np.array(c)} for c in (True, False)))
 
@@ -246,10 +280,14 @@ def test_subgraphs_are_rewritten():
 def test_rewritten_models_run_and_follow_their_weights():
     def write(s):
         return [batch_norm(s, s.Conv(norm(s), normal(6, 4, 3))), norm(s, center=False, axes=(1, 2))]
+
     model = build(write)
     run = check(model, {"x": X})
-    changed = {w.name: numpy_helper.to_array(w) * 2 for w in model.graph.initializer
-               if w.data_type == TensorProto.FLOAT and (w.dims or numpy_helper.to_array(w) < 1)}
+    changed = {
+        w.name: numpy_helper.to_array(w) * 2
+        for w in model.graph.initializer
+        if w.data_type == TensorProto.FLOAT and (w.dims or numpy_helper.to_array(w) < 1)
+    }
     run.update_weights(changed)
     for weight in model.graph.initializer:
         weight.CopyFrom(numpy_helper.from_array(changed.get(weight.name, numpy_helper.to_array(weight)), weight.name))

@@ -1,4 +1,5 @@
 """A brief run of the fuzzer. `make fuzz` runs it at length."""
+
 import pytest
 from fuzz import fuzz
 

@@ -35,14 +35,35 @@ def adder(request):
     return onnxops.load(model, jit=PATHS[request.param])
 
 
-@pytest.mark.parametrize("value, dtype", [
-    (3, np.float32), (0.1, np.float32), (True, np.int8), ([[1, 2], [3, 4]], np.uint8), ([1.0, -2.0], np.int64),
-    ([0, 1], bool), ([], np.int64), ([2**63 + 1, 0], np.uint64), ([2**53 + 1, 1.0], np.int64), (np.int8(-3), np.int64),
-    (np.array([0.1, np.nan, np.inf]), np.float16), (np.arange(6, dtype=">i4"), np.int32), ([1.5], ml_dtypes.bfloat16),
-    (np.arange(6, dtype=">f4"), np.float32), (normal(3, 4).T[::-1], np.float32), ([-8, 7], ml_dtypes.int4),
-    (np.array([3], ml_dtypes.int4), ml_dtypes.uint4), (np.array([2], ml_dtypes.bfloat16), np.int32),
-    (np.array([2], ml_dtypes.float8_e5m2), ml_dtypes.bfloat16), ([1, 2], np.complex64), ([1j], np.complex64),
-    (["a\0", "é"], object), ("word", object), (range(3), np.int32)])
+@pytest.mark.parametrize(
+    "value, dtype",
+    [
+        (3, np.float32),
+        (0.1, np.float32),
+        (True, np.int8),
+        ([[1, 2], [3, 4]], np.uint8),
+        ([1.0, -2.0], np.int64),
+        ([0, 1], bool),
+        ([], np.int64),
+        ([2**63 + 1, 0], np.uint64),
+        ([2**53 + 1, 1.0], np.int64),
+        (np.int8(-3), np.int64),
+        (np.array([0.1, np.nan, np.inf]), np.float16),
+        (np.arange(6, dtype=">i4"), np.int32),
+        ([1.5], ml_dtypes.bfloat16),
+        (np.arange(6, dtype=">f4"), np.float32),
+        (normal(3, 4).T[::-1], np.float32),
+        ([-8, 7], ml_dtypes.int4),
+        (np.array([3], ml_dtypes.int4), ml_dtypes.uint4),
+        (np.array([2], ml_dtypes.bfloat16), np.int32),
+        (np.array([2], ml_dtypes.float8_e5m2), ml_dtypes.bfloat16),
+        ([1, 2], np.complex64),
+        ([1j], np.complex64),
+        (["a\0", "é"], object),
+        ("word", object),
+        (range(3), np.int32),
+    ],
+)
 def test_casts_that_are_made(value, dtype):
     want = np.array(value, dtype) if not isinstance(value, np.ndarray) else value.astype(np.float64).astype(dtype)
     assert_same(passed(echo(dtype), value), want, rtol=0, atol=0)
@@ -53,24 +74,49 @@ def test_strings_arrive_as_str(value):
     assert [(type(item), item) for item in passed(echo(object), value)] == [(str, "a"), (str, "é")]
 
 
-@pytest.mark.parametrize("value, dtype", [
-    ([1.5], np.int64), (np.array([np.nan]), np.int32), ([np.nan], np.int32), ([256], np.uint8), ([-1], np.uint64),
-    ([2], bool), (np.array([2**63], np.uint64), np.int64), ([2**24 + 1], np.float32), ([2**53 + 1], np.float64),
-    ([2**70], np.int64), ([8], ml_dtypes.int4), (["1"], np.float32), ([1], object), (["a", 1], object),
-    ([b"\xff"], object), ([1j], np.float32), ([[1], [2, 3]], np.int64), (None, np.float32), ({"a": 1}, np.float32),
-    ([None], np.float32), (np.array(["2020"], "datetime64[Y]"), np.int64), (object(), np.float32)])
+@pytest.mark.parametrize(
+    "value, dtype",
+    [
+        ([1.5], np.int64),
+        (np.array([np.nan]), np.int32),
+        ([np.nan], np.int32),
+        ([256], np.uint8),
+        ([-1], np.uint64),
+        ([2], bool),
+        (np.array([2**63], np.uint64), np.int64),
+        ([2**24 + 1], np.float32),
+        ([2**53 + 1], np.float64),
+        ([2**70], np.int64),
+        ([8], ml_dtypes.int4),
+        (["1"], np.float32),
+        ([1], object),
+        (["a", 1], object),
+        ([b"\xff"], object),
+        ([1j], np.float32),
+        ([[1], [2, 3]], np.int64),
+        (None, np.float32),
+        ({"a": 1}, np.float32),
+        ([None], np.float32),
+        (np.array(["2020"], "datetime64[Y]"), np.int64),
+        (object(), np.float32),
+    ],
+)
 def test_casts_that_are_refused(value, dtype):
     with pytest.raises(InputError, match="input 'x' must be .*, got "):
         passed(echo(dtype), value)
 
 
-@pytest.mark.parametrize("inputs, message", [
-    ({"a": [1, 2]}, r"missing input 'b' \(float32\[2\]\): got 'a'"),
-    ({"a": [1, 2], "c": [1, 2]}, r"no input 'c': it takes 'a' \(float32\[2\]\), 'b'"),
-    ([[1, 2]] * 3, "got 3 inputs, and the model takes 2"),
-    (normal(2, 2), "mapping by name or a list in graph order, got ndarray"),
-    ([normal(2), normal(1, 2)], r"'b' must be float32\[2\], got float32\[1, 2\]: rank 2, not 1"),
-    ([normal(3), normal(2)], r"'a' must be float32\[2\], got float32\[3\]: size 3 on axis 0, not 2")])
+@pytest.mark.parametrize(
+    "inputs, message",
+    [
+        ({"a": [1, 2]}, r"missing input 'b' \(float32\[2\]\): got 'a'"),
+        ({"a": [1, 2], "c": [1, 2]}, r"no input 'c': it takes 'a' \(float32\[2\]\), 'b'"),
+        ([[1, 2]] * 3, "got 3 inputs, and the model takes 2"),
+        (normal(2, 2), "mapping by name or a list in graph order, got ndarray"),
+        ([normal(2), normal(1, 2)], r"'b' must be float32\[2\], got float32\[1, 2\]: rank 2, not 1"),
+        ([normal(3), normal(2)], r"'a' must be float32\[2\], got float32\[3\]: size 3 on axis 0, not 2"),
+    ],
+)
 def test_errors_say_what_was_expected_and_what_came(adder, inputs, message):
     with pytest.raises(InputError, match=message):
         adder.arrays(inputs)

@@ -1,4 +1,5 @@
 """The compiled kernels for convolution, pooling and sampling. A model is loaded once and run on several shapes."""
+
 import os
 
 import numpy as np
@@ -41,9 +42,15 @@ class Layers:
     def conv(self, channels, filters, kernel, op="Conv", x=None, bias=True, keep=True, group=1, **attrs):
         shape = (filters, channels // group) if op == "Conv" else (channels, filters // group)
         w = self.rng.standard_normal((*shape, *kernel)) / np.sqrt(channels // group * np.prod(kernel))
-        weights = [w, self.rng.standard_normal(filters)][:1 + bias]
-        return self.apply(op, x or self.input(channels), *(self.constant(w.astype(np.float32)) for w in weights),
-                          group=group, keep=keep, **attrs)
+        weights = [w, self.rng.standard_normal(filters)][: 1 + bias]
+        return self.apply(
+            op,
+            x or self.input(channels),
+            *(self.constant(w.astype(np.float32)) for w in weights),
+            group=group,
+            keep=keep,
+            **attrs,
+        )
 
     def feeds(self, batch, *sizes):
         return {name: normal(batch, channels, *sizes) for name, channels in self.channels.items()}
@@ -93,10 +100,18 @@ def test_transposed_convolutions(rank, seed):
     layers = Layers([rank, seed])
     for channels, filters, group in WIDTHS[::rank]:
         strides = layers.numbers(1, 5 - rank, rank)
-        layers.conv(channels, filters, layers.numbers(1, 8 - 2 * rank, rank), "ConvTranspose", group=group,
-                    bias=layers.pick(True, False), strides=strides, pads=layers.numbers(0, 3, 2 * rank),
-                    dilations=layers.numbers(1, layers.pick(1, 3), rank),
-                    output_padding=[int(layers.rng.integers(stride)) for stride in strides])
+        layers.conv(
+            channels,
+            filters,
+            layers.numbers(1, 8 - 2 * rank, rank),
+            "ConvTranspose",
+            group=group,
+            bias=layers.pick(True, False),
+            strides=strides,
+            pads=layers.numbers(0, 3, 2 * rank),
+            dilations=layers.numbers(1, layers.pick(1, 3), rank),
+            output_padding=[int(layers.rng.integers(stride)) for stride in strides],
+        )
     layers.conv(3, 4, [3] * rank, "ConvTranspose", strides=[2] * rank, auto_pad="SAME_LOWER")
     layers.check(*shapes(rank), kernels=["conv", "depthwise", "matmul"])
 
@@ -105,8 +120,16 @@ def test_transposed_convolutions(rank, seed):
 def test_depthwise_windows_that_share_pixels(width):
     layers = Layers(width)
     for channels, kernel, stride in [(48, 3, 1), (21, 5, 2), (35, 7, 1)]:
-        y = layers.conv(channels, channels, [3, kernel], group=channels, strides=[stride] * 2, dilations=[2, 1],
-                        pads=[5, kernel // 2, 2, kernel // 2], keep=False)
+        y = layers.conv(
+            channels,
+            channels,
+            [3, kernel],
+            group=channels,
+            strides=[stride] * 2,
+            dilations=[2, 1],
+            pads=[5, kernel // 2, 2, kernel // 2],
+            keep=False,
+        )
         layers.apply("Tanh" if stride > 1 else "Relu", y, keep=True)
     layers.check((2, 9, width), (1, 1, 1), (3, 4, 41), (0, 3, 3), kernels=["depthwise"])
 
@@ -242,19 +265,33 @@ def test_a_bias_of_the_wrong_length_is_refused():
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_pools(rank, seed):
     layers = Layers([rank, seed])
-    for op, more in [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1}),
-                     ("LpPool", {"p": layers.pick(2, 3)})]:
+    for op, more in [
+        ("MaxPool", {}),
+        ("AveragePool", {}),
+        ("AveragePool", {"count_include_pad": 1}),
+        ("LpPool", {"p": layers.pick(2, 3)}),
+    ]:
         for channels in (2, 77):
-            layers.apply(op, layers.input(channels), keep=True, kernel_shape=layers.numbers(3, 4, rank), **more,
-                         strides=layers.numbers(1, 2, rank), pads=layers.numbers(0, 1, 2 * rank),
-                         dilations=layers.numbers(1, 2, rank), ceil_mode=layers.pick(0, 1))
+            layers.apply(
+                op,
+                layers.input(channels),
+                keep=True,
+                kernel_shape=layers.numbers(3, 4, rank),
+                **more,
+                strides=layers.numbers(1, 2, rank),
+                pads=layers.numbers(0, 1, 2 * rank),
+                dilations=layers.numbers(1, 2, rank),
+                ceil_mode=layers.pick(0, 1),
+            )
     layers.check(*shapes(rank), kernels=["pool"])
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 def test_max_pool_on_bytes(dtype):
-    nodes = [node("MaxPool", "x", "peaks", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
-             node("Cast", "peaks", to=1)]
+    nodes = [
+        node("MaxPool", "x", "peaks", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
+        node("Cast", "peaks", to=1),
+    ]
     feeds = [{"x": np.random.default_rng(0).integers(256, size=(2, n, 7, 8)).astype(dtype)} for n in (5, 300)]
     check(make_model(nodes, feeds[0], dynamic=True), *feeds, paths=COMPILED)
 
@@ -276,12 +313,21 @@ def test_resize_keeps_sizes_symbolic(mode, seed):
     for transform in ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "asymmetric", "align_corners"]:
         scales = layers.constant(np.float32([1, 1, layers.pick(2, 0.5, 1.5, 3), layers.pick(0.7, 1.3, 1 / 3, 2)]))
         for target in ([scales], ["", sizes]):
-            layers.apply("Resize", x, "", *target, mode=mode, coordinate_transformation_mode=transform, keep=True,
-                         nearest_mode=layers.pick("floor", "ceil", "round_prefer_floor", "round_prefer_ceil"))
+            layers.apply(
+                "Resize",
+                x,
+                "",
+                *target,
+                mode=mode,
+                coordinate_transformation_mode=transform,
+                keep=True,
+                nearest_mode=layers.pick("floor", "ceil", "round_prefer_floor", "round_prefer_ceil"),
+            )
 
     def folded(model, feeds):  # onnxruntime breaks ties by its own rounding; our numpy form is tested against the spec
         constant = make_model(layers.nodes, {}, layers.outputs, layers.weights | feeds)
         return list(onnxops.load(constant, jit=False).arrays({}).values())
+
     layers.check((2, 10, 10), (1, 7, 30), (2, 12, 9), oracle=folded)
 
 
@@ -291,8 +337,17 @@ def test_rare_modes_of_resize():
     layers.apply("Resize", x, "", "", sizes, axes=[2, 3], mode="linear", antialias=1, keep=True)
     layers.apply("Resize", x, "", "", sizes, axes=[2, 3], keep_aspect_ratio_policy="not_smaller", keep=True)
     roi = layers.constant(np.float32([0, 0, -0.2, 0.1, 1, 1, 0.9, 1.3]))
-    layers.apply("Resize", x, roi, "", layers.constant([2, 3, 4, 13]), mode="linear",
-                 coordinate_transformation_mode="tf_crop_and_resize", extrapolation_value=5.0, keep=True)
+    layers.apply(
+        "Resize",
+        x,
+        roi,
+        "",
+        layers.constant([2, 3, 4, 13]),
+        mode="linear",
+        coordinate_transformation_mode="tf_crop_and_resize",
+        extrapolation_value=5.0,
+        keep=True,
+    )
     layers.check((2, 10, 11))
 
 
@@ -301,29 +356,50 @@ def test_grid_sample(rank):
     layers = Layers(rank)
     for padding in ["zeros", "border", "reflection"]:
         for mode, channels in [("linear", layers.pick(3, 21)), ("nearest", layers.pick(3, 21))]:
-            layers.apply("GridSample", layers.input(channels), "grid", mode=mode, padding_mode=padding, keep=True,
-                         align_corners=layers.pick(0, 1))
+            layers.apply(
+                "GridSample",
+                layers.input(channels),
+                "grid",
+                mode=mode,
+                padding_mode=padding,
+                keep=True,
+                align_corners=layers.pick(0, 1),
+            )
     layers.check(*shapes(rank)[:2], more=lambda batch, first, *_: {"grid": normal(batch, *[first // 3] * rank, rank)})
 
 
 def regions(batch, height, width):
     rng = np.random.default_rng(height)
     corners = rng.uniform(-4, 2 * width, (width % 7, 2))
-    return {"rois": np.hstack([corners, corners + rng.uniform(0, 20, corners.shape)]).astype(np.float32),
-            "images": rng.integers(batch, size=len(corners))}
+    return {
+        "rois": np.hstack([corners, corners + rng.uniform(0, 20, corners.shape)]).astype(np.float32),
+        "images": rng.integers(batch, size=len(corners)),
+    }
 
 
 def test_roi_align():
     layers = Layers()
     for mode, samples, prefix in [("avg", 0, ""), ("avg", 2, "output_"), ("max", 0, "")]:
-        layers.apply("RoiAlign", layers.input(21), "rois", "images", mode=mode, sampling_ratio=samples, keep=True,
-                     coordinate_transformation_mode=prefix + "half_pixel", spatial_scale=0.5, output_height=3,
-                     output_width=2)
+        layers.apply(
+            "RoiAlign",
+            layers.input(21),
+            "rois",
+            "images",
+            mode=mode,
+            sampling_ratio=samples,
+            keep=True,
+            coordinate_transformation_mode=prefix + "half_pixel",
+            spatial_scale=0.5,
+            output_height=3,
+            output_width=2,
+        )
     layers.check((2, 9, 13), (3, 20, 5), (1, 4, 7), kernels=["roi_align"], more=regions)
 
 
-@pytest.mark.parametrize(("wrong", "message"), [({"images": np.full(6, 2)}, "batch index"),
-                                                ({"rois": np.float32([[0, 0, 1e30, 1e30]] * 6)}, "too large")])
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [({"images": np.full(6, 2)}, "batch index"), ({"rois": np.float32([[0, 0, 1e30, 1e30]] * 6)}, "too large")],
+)
 def test_roi_align_refuses_bad_regions(wrong, message):
     feeds = {"x": normal(2, 3, 9, 13)} | regions(2, 9, 13) | wrong
     with pytest.raises(onnxops.OnnxError, match=message):

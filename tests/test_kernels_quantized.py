@@ -1,4 +1,5 @@
 """The compiled path's quantized kernels. Integer results are checked against numpy, as onnxruntime's may saturate."""
+
 import itertools
 from dataclasses import replace
 
@@ -89,8 +90,13 @@ def test_quantize_rounds_ties_to_even_and_saturates():
 
 def test_scales_for_each_slice_and_block():
     cases = Cases()
-    for shape, attrs in [((), {}), ((10,), dict(axis=1)), ((37,), dict(axis=-1)),
-                         ((2, 3, 37), dict(axis=1, block_size=4)), ((2, 10, 5), dict(axis=2, block_size=8))]:
+    for shape, attrs in [
+        ((), {}),
+        ((10,), dict(axis=1)),
+        ((37,), dict(axis=-1)),
+        ((2, 3, 37), dict(axis=1, block_size=4)),
+        ((2, 10, 5), dict(axis=2, block_size=8)),
+    ]:
         for dtype in (np.uint8, np.int16):
             parameters = scales(*shape), integers(dtype, *shape, spread=9)
             quantized = cases.add("QuantizeLinear", cases.feed(normal(2, 10, 37)), *parameters, **attrs)
@@ -171,8 +177,15 @@ def test_qlinear_ops():
         x, y = (powers(), middle(dtype) + 3), (powers(around=-2), middle(dtype))
         for x_shape, w_shape, attrs in CONVOLUTIONS[2], CONVOLUTIONS[6]:
             w = integers(np.int8, *w_shape, spread=15).clip(-63, 63), powers(w_shape[0]), middle(np.int8, w_shape[0])
-            cases.add("QLinearConv", cases.feed(integers(dtype, *x_shape)), *x, *w, *y,
-                      integers(np.int16, w_shape[0]).astype(np.int32), **attrs)
+            cases.add(
+                "QLinearConv",
+                cases.feed(integers(dtype, *x_shape)),
+                *x,
+                *w,
+                *y,
+                integers(np.int16, w_shape[0]).astype(np.int32),
+                **attrs,
+            )
         a, b = cases.feed(integers(dtype, 2, 5, 30)), integers(np.int8, 30, 21) // 2
         cases.add("QLinearMatMul", a, *x, b, powers(21), middle(np.int8, 21), *y)
         cases.add("QLinearMatMul", a, *x, cases.feed(b), powers(), middle(np.int8), *y)
@@ -190,8 +203,13 @@ def qdq_network(dtype):
         return step("DequantizeLinear", step("QuantizeLinear", x, *parameters), *parameters)
 
     def weight(*shape, axis=0):
-        return step("DequantizeLinear", integers(np.int8, *shape, spread=30), powers(shape[axis], around=-8),
-                    middle(np.int8, shape[axis]), axis=axis)
+        return step(
+            "DequantizeLinear",
+            integers(np.int8, *shape, spread=30),
+            powers(shape[axis], around=-8),
+            middle(np.int8, shape[axis]),
+            axis=axis,
+        )
 
     x = rounded(cases.feed(normal(2, 3, 12, 13)), -5)
     bias = step("DequantizeLinear", integers(np.int8, 16).astype(np.int32), powers(16), axis=0)
@@ -212,8 +230,7 @@ def qdq_network(dtype):
 def test_qdq_graphs_run_on_integers_and_follow_new_shapes_and_weights(dtype):
     cases = qdq_network(dtype)
     run = cases.check(rtol=0, atol=0)
-    wanted = {"integer conv": 3, "integer product": 2, "integer max pool": 1,
-              "gather before dequantize": 1}
+    wanted = {"integer conv": 3, "integer product": 2, "integer max pool": 1, "gather before dequantize": 1}
     assert wanted.items() <= run.report().fusions.items()
     cases.feeds["x0"] = normal(3, 3, 9, 16)
     cases.check(run=run, rtol=0, atol=0)
@@ -238,8 +255,21 @@ def add_n_bits(cases, x, n, bits=4, block=32, zeros=None, bias=False, **attrs):
     if zeros:
         stored = integers(np.uint8, n, -(-blocks * bits // 8)) if zeros == "packed" else normal(n, blocks) + zero
         zero = (fields(stored)[:, :blocks] if zeros == "packed" else stored)[..., None]
-    cases.add("MatMulNBits", cases.feed(x), codes, factors, stored, "", normal(n) if bias else "", domain=MICROSOFT,
-              K=k, N=n, bits=bits, block_size=block, **attrs)
+    cases.add(
+        "MatMulNBits",
+        cases.feed(x),
+        codes,
+        factors,
+        stored,
+        "",
+        normal(n) if bias else "",
+        domain=MICROSOFT,
+        K=k,
+        N=n,
+        bits=bits,
+        block_size=block,
+        **attrs,
+    )
     w = ((fields(codes) - zero) * factors[..., None].astype(float)).reshape(n, -1)[:, :k]
     return (x @ w.T + (normal(n) if bias else 0)).astype(x.dtype)
 
@@ -248,8 +278,9 @@ def add_n_bits(cases, x, n, bits=4, block=32, zeros=None, bias=False, **attrs):
 def test_n_bit_products(bits, zeros):
     cases = Cases()
     shapes = itertools.product((0, 1, 2, 3, 4, 5, 31), [(16, 1, 16), (75, 37, 32), (300, 130, 128)])
-    cases.check([add_n_bits(cases, normal(m, k), n, bits, block, zeros, bias=m % 2) for m, (k, n, block) in shapes],
-                atol=1e-4)
+    cases.check(
+        [add_n_bits(cases, normal(m, k), n, bits, block, zeros, bias=m % 2) for m, (k, n, block) in shapes], atol=1e-4
+    )
 
 
 def test_n_bit_products_follow_new_lengths_and_weights():
@@ -267,8 +298,17 @@ def test_accuracy_level_4_rounds_each_32_activations(any_target):
     for m, (k, n, block) in itertools.product((0, 1, 2, 3, 9), [(75, 37, 32), (300, 130, 128)]):
         x = integers(np.int8, m, k).clip(-127).astype(np.float32)
         x[:, ::32], x[1:2], x[2:3, :32] = 127, -127, 0  # these need no rounding, and reach the largest sums
-        want.append(add_n_bits(cases, x * 2 ** (np.arange(k, dtype=np.float32) // 32 % 3) / 256, n, 4, block, "packed",
-                               accuracy_level=4))
+        want.append(
+            add_n_bits(
+                cases,
+                x * 2 ** (np.arange(k, dtype=np.float32) // 32 % 3) / 256,
+                n,
+                4,
+                block,
+                "packed",
+                accuracy_level=4,
+            )
+        )
     run = cases.check(want, atol=1e-4)
     cases.feeds["x2"] = normal(1, 75)
     exact = add_n_bits(Cases(), cases.feeds["x2"], 37, zeros="packed")
@@ -285,8 +325,11 @@ def test_dequantized_weights_stay_small():
         return np.random.default_rng(shape).integers(bounds.min, bounds.max + 1, shape).astype(dtype)
 
     for dtype in (ml_dtypes.int4, ml_dtypes.uint4, *BYTES):
-        for parameters, attrs in [((scales(5, 21), codes(dtype, 5, 21)), dict(axis=0, block_size=32)),
-                                  ((scales(21),), {}), ((scales(), codes(dtype)), {})]:
+        for parameters, attrs in [
+            ((scales(5, 21), codes(dtype, 5, 21)), dict(axis=0, block_size=32)),
+            ((scales(21),), {}),
+            ((scales(), codes(dtype)), {}),
+        ]:
             w = cases.add("DequantizeLinear", codes(dtype, 150, 21), *parameters, keep=False, **attrs)
             cases.add("MatMul", cases.feed(normal(2, len(parameters) * 2 - 1, 150)), w)
     assert cases.check(by_reference, atol=1e-4).report().fusions["blocked product"] == 12
@@ -294,8 +337,21 @@ def test_dequantized_weights_stay_small():
 
 def test_block_quantized_tables():
     cases, indices = Cases(), np.int64([[5, -1], [0, 39]])
-    cases.add("GatherBlockQuantized", integers(np.uint8, 40, 32), cases.feed(indices), scales(40, 2),
-              integers(np.uint8, 40, 1), domain=MICROSOFT, block_size=32)
-    cases.add("GatherBlockQuantized", (integers(np.int8, 40, 64) // 16).astype(ml_dtypes.int4), cases.feed(indices),
-              scales(40, 4), domain=MICROSOFT, block_size=16)
+    cases.add(
+        "GatherBlockQuantized",
+        integers(np.uint8, 40, 32),
+        cases.feed(indices),
+        scales(40, 2),
+        integers(np.uint8, 40, 1),
+        domain=MICROSOFT,
+        block_size=32,
+    )
+    cases.add(
+        "GatherBlockQuantized",
+        (integers(np.int8, 40, 64) // 16).astype(ml_dtypes.int4),
+        cases.feed(indices),
+        scales(40, 4),
+        domain=MICROSOFT,
+        block_size=16,
+    )
     cases.check()

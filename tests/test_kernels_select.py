@@ -1,4 +1,5 @@
 """NonMaxSuppression's kernel, against onnxruntime."""
+
 import numpy as np
 import pytest
 from support import DEVICE, check, ints, make_model, node, normal
@@ -11,8 +12,13 @@ def detections(images, classes, count, limit=2**62, overlap=0.3):
     rng = np.random.default_rng(count)
     corners = rng.integers(0, 40, (images, count, 2))
     boxes = np.concatenate([corners, corners + rng.integers(-6, 7, corners.shape)], -1).astype(np.float32)
-    return {"b": boxes, "s": normal(images, classes, count).round(1), "n": ints(limit), "o": np.float32([overlap]),
-            "t": np.float32([-0.5])}
+    return {
+        "b": boxes,
+        "s": normal(images, classes, count).round(1),
+        "n": ints(limit),
+        "o": np.float32([overlap]),
+        "t": np.float32([-0.5]),
+    }
 
 
 @pytest.mark.parametrize("names", ["b s n o t", "b s n o", "b s n"])

@@ -1,4 +1,5 @@
 """The life of a runner: submitted calls, new weights, clones, closing and pickling."""
+
 import asyncio
 import gc
 import pickle
@@ -26,6 +27,7 @@ def held_at_relu():
     def relu(x):
         assert release.wait(60)
         return x.relu()
+
     return onnxops.load(layer(), ops={"Relu": relu}, jit=False), release
 
 
@@ -48,6 +50,7 @@ def test_a_future_holds_any_error_and_can_be_awaited():
 
     async def call():
         return await asyncio.wrap_future(run.submit({"i": ints(2)}))
+
     assert_same(asyncio.run(call())["y"], normal(4)[2:3])
 
 
@@ -68,8 +71,16 @@ def test_a_closed_model_refuses_and_reloads_as_it_last_was(jit, tmp_path):
     compiles = run.report().compiles
     (tmp_path / "m.onnx").unlink()
     run.close()
-    for use in (run, run.arrays, run.submit, run.compile, run.update_weights, lambda _: run.clone(),
-                lambda _: run.weights, lambda _: run.save(tmp_path / "saved")):
+    for use in (
+        run,
+        run.arrays,
+        run.submit,
+        run.compile,
+        run.update_weights,
+        lambda _: run.clone(),
+        lambda _: run.weights,
+        lambda _: run.save(tmp_path / "saved"),
+    ):
         with pytest.raises(OnnxError, match="closed"):
             use({"x": normal(3, 8)})
     assert "closed" in repr(run) and run.reload() is run.reload() is run

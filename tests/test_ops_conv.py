@@ -1,4 +1,5 @@
 """Convolutions, against onnxruntime and the spec's formulas."""
+
 import numpy as np
 import pytest
 from support import by_onnxruntime, by_reference, check_op, ints, normal
@@ -10,6 +11,7 @@ from onnxops.ops.lib.window import sliding_window
 def draw_window(rng, rank):
     def draw(low, high, count=rank):
         return rng.integers(low, high + 1, count).tolist()
+
     attrs = {"kernel_shape": draw(1, 3), "strides": draw(1, 3)}
     if rng.random() < 0.3:
         return attrs | {"auto_pad": str(rng.choice(["SAME_UPPER", "SAME_LOWER", "VALID"]))}
@@ -20,8 +22,15 @@ def draw_window(rng, rank):
 def test_conv(seed):
     rng, rank = np.random.default_rng(seed), 1 + seed % 4
     attrs, group = draw_window(rng, rank), int(rng.integers(1, 4))
-    check_op("Conv", normal(2, 2 * group, *rng.integers(5, 8, rank)), normal(3 * group, 2, *attrs["kernel_shape"]),
-             normal(3 * group) if seed % 2 else None, group=group, opset=int(rng.choice([7, 11, 22])), **attrs)
+    check_op(
+        "Conv",
+        normal(2, 2 * group, *rng.integers(5, 8, rank)),
+        normal(3 * group, 2, *attrs["kernel_shape"]),
+        normal(3 * group) if seed % 2 else None,
+        group=group,
+        opset=int(rng.choice([7, 11, 22])),
+        **attrs,
+    )
 
 
 @pytest.mark.parametrize("seed", [1, 3])
@@ -34,8 +43,15 @@ def test_conv_transpose(seed):
         attrs["output_shape"] = ((sizes - 1) * attrs["strides"] + attrs["kernel_shape"] - 1).tolist()
     else:
         attrs["output_padding"] = [int(rng.integers(stride)) for stride in attrs["strides"]]
-    check_op("ConvTranspose", normal(2, 2 * group, *sizes), normal(2 * group, 3, *attrs["kernel_shape"]),
-             normal(3 * group), group=group, opset=int(rng.choice([7, 11, 22])), **attrs)
+    check_op(
+        "ConvTranspose",
+        normal(2, 2 * group, *sizes),
+        normal(2 * group, 3, *attrs["kernel_shape"]),
+        normal(3 * group),
+        group=group,
+        opset=int(rng.choice([7, 11, 22])),
+        **attrs,
+    )
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -45,8 +61,20 @@ def test_quantized_conv(seed):
     x = rng.integers(0, 256, (2, 4, *rng.integers(5, 8, rank))).astype(kind)
     w = rng.integers(-60, 60, (6, 2, *attrs["kernel_shape"])).astype(np.int8)
     check_op("ConvInteger", x, w.astype(np.uint8), kind(7), np.uint8(3), group=2, oracle=by_reference, **attrs)
-    check_op("QLinearConv", x, np.float32(0.25), kind(7), w, np.float32(2.0 ** -rng.integers(1, 5, 6)),
-             np.zeros(6, np.int8), np.float32(4), kind(9), rng.integers(-99, 99, 6, np.int32), group=2, **attrs)
+    check_op(
+        "QLinearConv",
+        x,
+        np.float32(0.25),
+        kind(7),
+        w,
+        np.float32(2.0 ** -rng.integers(1, 5, 6)),
+        np.zeros(6, np.int8),
+        np.float32(4),
+        kind(9),
+        rng.integers(-99, 99, 6, np.int32),
+        group=2,
+        **attrs,
+    )
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -56,8 +84,14 @@ def test_col2im(seed):
     attrs.pop("auto_pad", None)
     block = attrs.pop("kernel_shape")
     count = np.prod([axis.output for axis in sliding_window(image, block, **attrs)])
-    check_op("Col2Im", normal(2, 2 * np.prod(block), count), image, ints(*block),
-             oracle=by_onnxruntime if rank == 2 else by_reference, **attrs)  # onnxruntime is wrong in 3-D
+    check_op(
+        "Col2Im",
+        normal(2, 2 * np.prod(block), count),
+        image,
+        ints(*block),
+        oracle=by_onnxruntime if rank == 2 else by_reference,
+        **attrs,
+    )  # onnxruntime is wrong in 3-D
 
 
 def test_same_padding_counts_dilation_and_is_never_negative():
@@ -65,7 +99,7 @@ def test_same_padding_counts_dilation_and_is_never_negative():
         size, kernel, stride, dilation = size + 1, kernel + 1, stride + 1, dilation + 1
         output = -(-size // stride)
         total = max((output - 1) * stride + (kernel - 1) * dilation + 1 - size, 0)
-        axis, = sliding_window([size], [kernel], strides=[stride], dilations=[dilation], auto_pad="SAME_LOWER")
+        (axis,) = sliding_window([size], [kernel], strides=[stride], dilations=[dilation], auto_pad="SAME_LOWER")
         assert (axis.output, axis.before, axis.after) == (output, total - total // 2, total // 2)
 
 
@@ -84,13 +118,31 @@ def test_empty_batch(op, shape):
 
 
 def test_causal_conv_keeps_state_older_than_a_short_input():
-    check_op("CausalConvWithState", normal(2, 3, 2), normal(3, 1, 3), normal(3), normal(2, 3, 4), outputs=2, opset=29,
-             dilation=2, activation="silu", oracle=by_reference)
+    check_op(
+        "CausalConvWithState",
+        normal(2, 3, 2),
+        normal(3, 1, 3),
+        normal(3),
+        normal(2, 3, 4),
+        outputs=2,
+        opset=29,
+        dilation=2,
+        activation="silu",
+        oracle=by_reference,
+    )
 
 
-@pytest.mark.parametrize("attrs, cause", [
-    ({"strides": [0]}, "strides"), ({"pads": [1]}, "pads"), ({"group": 2}, "group"), ({"auto_pad": "SAME"}, "auto_pad"),
-    ({"kernel_shape": [2]}, "kernel_shape"), ({"dilations": [9]}, "does not fit")])
+@pytest.mark.parametrize(
+    "attrs, cause",
+    [
+        ({"strides": [0]}, "strides"),
+        ({"pads": [1]}, "pads"),
+        ({"group": 2}, "group"),
+        ({"auto_pad": "SAME"}, "auto_pad"),
+        ({"kernel_shape": [2]}, "kernel_shape"),
+        ({"dilations": [9]}, "does not fit"),
+    ],
+)
 def test_bad_attributes_are_named(attrs, cause):
     with pytest.raises(onnxops.OnnxError, match=cause):
         check_op("Conv", normal(1, 2, 5), normal(2, 2, 3), oracle=[], **attrs)

@@ -1,4 +1,5 @@
 """The experimental ops from before opset 10, against onnxruntime."""
+
 import numpy as np
 import pytest
 from support import PATHS, check, check_op, ints, make_model, node, normal
@@ -8,12 +9,22 @@ import onnxops
 IMAGE = normal(2, 3, 5, 6)
 
 
-@pytest.mark.parametrize(("op", "attrs"), [
-    ("Affine", {"alpha": 2.0, "beta": -0.5}), ("Affine", {}), ("Scale", {"scale": -3.0}),
-    ("ScaledTanh", {"alpha": 1.7, "beta": 0.6}), ("ParametricSoftplus", {"alpha": 0.2, "beta": 80.0}),
-    ("ImageScaler", {"scale": 0.5, "bias": [1.0, -2.0, 3.0]}), ("Crop", {"border": [1, 2, 0, 1]}),
-    ("Crop", {"border": [2, 1, 9, 9], "scale": [2, 3]}), ("MeanVarianceNormalization", {}),
-    ("MeanVarianceNormalization", {"across_channels": 1}), ("MeanVarianceNormalization", {"normalize_variance": 0})])
+@pytest.mark.parametrize(
+    ("op", "attrs"),
+    [
+        ("Affine", {"alpha": 2.0, "beta": -0.5}),
+        ("Affine", {}),
+        ("Scale", {"scale": -3.0}),
+        ("ScaledTanh", {"alpha": 1.7, "beta": 0.6}),
+        ("ParametricSoftplus", {"alpha": 0.2, "beta": 80.0}),
+        ("ImageScaler", {"scale": 0.5, "bias": [1.0, -2.0, 3.0]}),
+        ("Crop", {"border": [1, 2, 0, 1]}),
+        ("Crop", {"border": [2, 1, 9, 9], "scale": [2, 3]}),
+        ("MeanVarianceNormalization", {}),
+        ("MeanVarianceNormalization", {"across_channels": 1}),
+        ("MeanVarianceNormalization", {"normalize_variance": 0}),
+    ],
+)
 def test_against_onnxruntime(op, attrs):
     check_op(op, IMAGE, opset=7, **attrs)
 
@@ -25,9 +36,15 @@ def test_dynamic_slice():
 
 
 @pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize(("op", "attrs", "message"), [
-    ("Crop", {"border": [3, 0, 4, 0]}, "within the image"), ("Crop", {"border": [0, 0]}, "4 entries"),
-    ("Crop", {"border": [0, 1, 0, 0], "scale": [5, 5]}, "within the image"), ("ImageScaler", {"bias": [1.0]}, "shape")])
+@pytest.mark.parametrize(
+    ("op", "attrs", "message"),
+    [
+        ("Crop", {"border": [3, 0, 4, 0]}, "within the image"),
+        ("Crop", {"border": [0, 0]}, "4 entries"),
+        ("Crop", {"border": [0, 1, 0, 0], "scale": [5, 5]}, "within the image"),
+        ("ImageScaler", {"bias": [1.0]}, "shape"),
+    ],
+)
 def test_attributes_that_do_not_fit_the_image(op, attrs, message, path):
     with pytest.raises(onnxops.NodeError, match=message):
         check_op(op, IMAGE, opset=7, oracle=[], paths=[path], **attrs)

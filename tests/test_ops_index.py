@@ -1,4 +1,5 @@
 """Gather and its kin, against numpy and onnxruntime."""
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -22,12 +23,17 @@ def test_gathers_with_negative_indices(seed):
     axis, depth = int(rng.integers(-len(shape), len(shape))), rng.integers(1, len(shape) + 1)
     extents = rng.integers(1, shape + 1)
     extents[axis] = 5
-    feeds = {"x": drawn(rng, shape, KINDS[seed]),
-             "i": np.asarray(rng.integers(-shape[axis], shape[axis], (2, 3)[:seed % 3]), ["i4", "i8"][seed % 2]),
-             "e": rng.integers(-shape[axis], shape[axis], extents),
-             "n": rng.integers(-shape[:depth], shape[:depth], (3, depth))}
-    nodes = [node("Gather", "x i", "a", axis=axis), node("GatherElements", "x e", "b", axis=axis),
-             node("GatherND", "x n", "c")]
+    feeds = {
+        "x": drawn(rng, shape, KINDS[seed]),
+        "i": np.asarray(rng.integers(-shape[axis], shape[axis], (2, 3)[: seed % 3]), ["i4", "i8"][seed % 2]),
+        "e": rng.integers(-shape[axis], shape[axis], extents),
+        "n": rng.integers(-shape[:depth], shape[:depth], (3, depth)),
+    }
+    nodes = [
+        node("Gather", "x i", "a", axis=axis),
+        node("GatherElements", "x e", "b", axis=axis),
+        node("GatherND", "x n", "c"),
+    ]
     want = [np.asarray(feeds["x"].take(feeds["i"], axis), KINDS[seed])]
     want += by_reference(make_model(nodes[2:], feeds, "c"), feeds)
     cropped = feeds["x"][tuple(slice(None if a == axis % len(shape) else n) for a, n in enumerate(extents))]
@@ -40,8 +46,11 @@ def test_gather_nd_with_batch_dims():
 
 
 def test_gather_keeps_special_values_and_narrow_types():
-    for x in [np.array([np.nan, np.inf, 1, -np.inf], np.float32), np.arange(4).astype(ml_dtypes.bfloat16),
-              np.arange(4).astype(ml_dtypes.float8_e4m3fn)]:
+    for x in [
+        np.array([np.nan, np.inf, 1, -np.inf], np.float32),
+        np.arange(4).astype(ml_dtypes.bfloat16),
+        np.arange(4).astype(ml_dtypes.float8_e4m3fn),
+    ]:
         check_op("Gather", x, ints(2, -1, 0), oracle=[x[[2, -1, 0]]])
 
 
@@ -50,8 +59,10 @@ def test_gather_with_no_elements(shape, indices):
     check_op("Gather", normal(*shape), indices)
 
 
-@pytest.mark.parametrize("op, indices", [("Gather", ints(3)), ("Gather", ints(-4)), ("GatherND", ints(0, 2)),
-                                         ("GatherElements", ints(0, 3).reshape(1, 2))])
+@pytest.mark.parametrize(
+    "op, indices",
+    [("Gather", ints(3)), ("Gather", ints(-4)), ("GatherND", ints(0, 2)), ("GatherElements", ints(0, 3).reshape(1, 2))],
+)
 def test_an_index_out_of_range_is_an_error(op, indices):
     with pytest.raises(onnxops.NodeError, match="out of range"):
         check_op(op, normal(3, 2), indices, oracle=[])
@@ -81,8 +92,9 @@ def test_gather_under_tinyjit():
 @pytest.mark.parametrize("opset, negative", [(9, [0, 0, 0]), (11, [0, 0, 1])])
 def test_one_hot_counts_from_the_end_since_opset_11(opset, negative):
     want = np.where(np.array([[0, 1, 0], negative, [0, 0, 0]]).T, np.inf, 2).astype(np.float32)
-    check_op("OneHot", np.float32([1.7, -1, 3]), np.float32(3), np.float32([2, np.inf]), axis=0, opset=opset,
-             oracle=[want])
+    check_op(
+        "OneHot", np.float32([1.7, -1, 3]), np.float32(3), np.float32([2, np.inf]), axis=0, opset=opset, oracle=[want]
+    )
 
 
 @pytest.mark.parametrize("upper, k", [(1, None), (0, -1), (1, 2**40)])

@@ -14,26 +14,50 @@ def test_products_on_drawn_shapes(seed):
         cases.append(case("MatMul", a, b, want=a @ b))
         a, b, c = (draw(rng, shape, dtype) for shape in [(*batch, m, k), (k, n), narrowed(rng, (m, n))])
         flip_a, flip_b = pick(rng, [0, 1]), pick(rng, [0, 1])
-        cases.append(case("Gemm", a.swapaxes(-1, -2) if flip_a else a, b.T if flip_b else b, c, alpha=0.5, beta=2.0,
-                          transA=flip_a, transB=flip_b, want=(a.astype(np.float64) @ b / 2 + 2 * c).astype(dtype)))
+        cases.append(
+            case(
+                "Gemm",
+                a.swapaxes(-1, -2) if flip_a else a,
+                b.T if flip_b else b,
+                c,
+                alpha=0.5,
+                beta=2.0,
+                transA=flip_a,
+                transB=flip_b,
+                want=(a.astype(np.float64) @ b / 2 + 2 * c).astype(dtype),
+            )
+        )
     check_cases(cases, opset=29, atol=1e-3)
 
 
 def test_products_at_the_edges():
     a, b, big = normal(2, 3), normal(3, 2), np.int64([[2**31 + 1]])
-    check_cases([case("MatMul", normal(2, 0), normal(0, 3), want=np.zeros((2, 3), np.float32)),
-                 case("MatMul", big, big, want=big @ big), case("Gemm", a, b, np.float32([NAN]), beta=0.0, want=a @ b),
-                 case("MatMul", np.float16([300, 300]), np.float16([300, -299]), want=np.float16(300))])
+    check_cases(
+        [
+            case("MatMul", normal(2, 0), normal(0, 3), want=np.zeros((2, 3), np.float32)),
+            case("MatMul", big, big, want=big @ big),
+            case("Gemm", a, b, np.float32([NAN]), beta=0.0, want=a @ b),
+            case("MatMul", np.float16([300, 300]), np.float16([300, -299]), want=np.float16(300)),
+        ]
+    )
     check_refused(case("MatMul", normal(2, 3), normal(1, 2)), "inner sizes")
 
 
 def test_einsum_equations():
-    shapes = {"bij, bjk -> bik": [(2, 3, 4), (1, 4, 2)], "...ii->...i": [(2, 3, 3)], "iji": [(3, 2, 3)],
-              "ba,aB": [(2, 3), (3, 4)], "i...j,...j": [(2, 3, 1, 4), (5, 4)], ",i->i": [(), (3,)],
-              "ij,jk,kl->li": [(2, 3), (3, 4), (4, 2)], "ij->": [(0, 2)]}
+    shapes = {
+        "bij, bjk -> bik": [(2, 3, 4), (1, 4, 2)],
+        "...ii->...i": [(2, 3, 3)],
+        "iji": [(3, 2, 3)],
+        "ba,aB": [(2, 3), (3, 4)],
+        "i...j,...j": [(2, 3, 1, 4), (5, 4)],
+        ",i->i": [(), (3,)],
+        "ij,jk,kl->li": [(2, 3), (3, 4), (4, 2)],
+        "ij->": [(0, 2)],
+    }
     operands = {equation: [normal(*shape) for shape in each] for equation, each in shapes.items()}
-    check_cases([case("Einsum", *xs, equation=equation, want=np.einsum(equation, *xs))
-                 for equation, xs in operands.items()])
+    check_cases(
+        [case("Einsum", *xs, equation=equation, want=np.einsum(equation, *xs)) for equation, xs in operands.items()]
+    )
     check_refused(case("Einsum", normal(2), equation="ij->i"), "rank")
 
 
@@ -53,11 +77,28 @@ def test_grouped_matmul_selects_weights_and_biases():
 def test_half_precision_does_not_round_the_factors_of_a_product(constant):
     a, c = normal(4, 64, dtype=np.float16) * 100, normal(4, dtype=np.float16) / 1e4
     product = a.astype(np.float64) @ a.T * 1e-7
-    check_op("Gemm", a, a, c, alpha=1e-7, beta=7e4, transB=1, constant=constant,
-             oracle=[(product + 7e4 * c.astype(np.float64)).astype(np.float16)])
+    check_op(
+        "Gemm",
+        a,
+        a,
+        c,
+        alpha=1e-7,
+        beta=7e4,
+        transB=1,
+        constant=constant,
+        oracle=[(product + 7e4 * c.astype(np.float64)).astype(np.float16)],
+    )
     check_op("Gemm", a, a, alpha=1e-7, transB=1, constant=constant[:1], oracle=[product.astype(np.float16)])
-    check_op("FusedMatMul", a, a, alpha=1e-7, transB=1, domain="com.microsoft", constant=constant[:1],
-             oracle=[product.astype(np.float16)])
+    check_op(
+        "FusedMatMul",
+        a,
+        a,
+        alpha=1e-7,
+        transB=1,
+        domain="com.microsoft",
+        constant=constant[:1],
+        oracle=[product.astype(np.float16)],
+    )
 
 
 @pytest.mark.skipif(bool(DEVICE), reason="other devices sum in float32")

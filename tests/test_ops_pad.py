@@ -1,4 +1,5 @@
 """Pad in all its versions, and CenterCropPad."""
+
 import numpy as np
 import pytest
 from support import check_op, ints, normal
@@ -28,10 +29,16 @@ def test_pad_strings_and_empty_tensors():
     check_op("Pad", ints(1, 2), ints(-3, 2), oracle=[ints(0)])
 
 
-@pytest.mark.parametrize("pads, mode, message", [
-    (ints(1), "constant", "do not fit"), (ints(-2, -2), "constant", "more than all"),
-    (ints(-3, 1), "edge", "no elements"), (ints(0, 0), "mirror", "unknown"),
-    (ints(0, 2**50), "constant", "memory")])
+@pytest.mark.parametrize(
+    "pads, mode, message",
+    [
+        (ints(1), "constant", "do not fit"),
+        (ints(-2, -2), "constant", "more than all"),
+        (ints(-3, 1), "edge", "no elements"),
+        (ints(0, 0), "mirror", "unknown"),
+        (ints(0, 2**50), "constant", "memory"),
+    ],
+)
 def test_bad_pads(pads, mode, message):
     with pytest.raises(onnxops.NodeError, match=message):
         check_op("Pad", normal(3), pads, mode=mode, oracle=[])

@@ -1,4 +1,5 @@
 """Pooling over windows and regions."""
+
 import numpy as np
 import pytest
 from support import check, check_op, ints, make_model, node, normal
@@ -13,8 +14,11 @@ def draw_pool(seed):
     if seed % 4 == 2:
         attrs["auto_pad"] = str(rng.choice(["SAME_UPPER", "SAME_LOWER", "VALID"]))
     else:
-        attrs |= {"pads": rng.integers(0, np.tile(kernel, 2)).tolist(), "ceil_mode": int(rng.integers(2)),
-                  "dilations": rng.integers(1, 3, rank).tolist()}
+        attrs |= {
+            "pads": rng.integers(0, np.tile(kernel, 2)).tolist(),
+            "ceil_mode": int(rng.integers(2)),
+            "dilations": rng.integers(1, 3, rank).tolist(),
+        }
     return normal(2, 2, *rng.integers(5, 9, rank)), attrs
 
 
@@ -33,10 +37,25 @@ def test_average_and_lp_pool(seed):
 
 
 def test_average_pool_leaves_out_the_overhang():
-    check_op("AveragePool", np.float32([[[3, 6, 9, 12]]]), kernel_shape=[3], strides=[2], pads=[1, 0], ceil_mode=1,
-             count_include_pad=1, oracle=[np.float32([[[3, 9]]])])
-    check_op("AveragePool", np.float32([[[3, 6, 9, 12]]]), kernel_shape=[3], strides=[2], ceil_mode=1,
-             count_include_pad=1, oracle=[np.float32([[[6, 10.5]]])])
+    check_op(
+        "AveragePool",
+        np.float32([[[3, 6, 9, 12]]]),
+        kernel_shape=[3],
+        strides=[2],
+        pads=[1, 0],
+        ceil_mode=1,
+        count_include_pad=1,
+        oracle=[np.float32([[[3, 9]]])],
+    )
+    check_op(
+        "AveragePool",
+        np.float32([[[3, 6, 9, 12]]]),
+        kernel_shape=[3],
+        strides=[2],
+        ceil_mode=1,
+        count_include_pad=1,
+        oracle=[np.float32([[[6, 10.5]]])],
+    )
 
 
 def test_max_pools_give_nan_wherever_it_stands():
@@ -86,9 +105,18 @@ def draw_regions(rng):
 def test_roi_align(seed):
     rng = np.random.default_rng(seed)
     transform = {"coordinate_transformation_mode": str(rng.choice(["half_pixel", "output_half_pixel"]))}
-    check_op("RoiAlign", normal(2, 3, 7, 9), draw_regions(rng), rng.integers(0, 2, 5), output_height=2, output_width=3,
-             mode=("avg", "max")[seed % 2], sampling_ratio=(0, 0, 2)[seed % 3], spatial_scale=0.5,
-             **({"opset": 10} if seed % 4 == 1 else transform))
+    check_op(
+        "RoiAlign",
+        normal(2, 3, 7, 9),
+        draw_regions(rng),
+        rng.integers(0, 2, 5),
+        output_height=2,
+        output_width=3,
+        mode=("avg", "max")[seed % 2],
+        sampling_ratio=(0, 0, 2)[seed % 3],
+        spatial_scale=0.5,
+        **({"opset": 10} if seed % 4 == 1 else transform),
+    )
 
 
 def test_roi_align_with_no_regions():

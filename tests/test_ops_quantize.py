@@ -4,11 +4,34 @@ from batches import INF, SEEDS, case, check_cases, check_refused, draw, draw_sha
 from support import by_reference, check_op, normal
 
 BLOCKS = {  # values and bytes
-    "q1_0": (128, 18), "q2_0": (64, 18), "q4_0": (32, 18), "q4_1": (32, 20), "q5_0": (32, 22), "q5_1": (32, 24),
-    "q8_0": (32, 34), "q8_1": (32, 36), "q2_k": (256, 84), "q3_k": (256, 110), "q4_k": (256, 144), "q5_k": (256, 176),
-    "q6_k": (256, 210), "q8_k": (256, 292), "iq1_s": (256, 50), "iq1_m": (256, 56), "iq2_xxs": (256, 66),
-    "iq2_xs": (256, 74), "iq2_s": (256, 82), "iq3_xxs": (256, 98), "iq3_s": (256, 110), "iq4_nl": (32, 18),
-    "iq4_xs": (256, 136), "tq1_0": (256, 54), "tq2_0": (256, 66), "mxfp4": (32, 17), "nvfp4": (64, 36)}
+    "q1_0": (128, 18),
+    "q2_0": (64, 18),
+    "q4_0": (32, 18),
+    "q4_1": (32, 20),
+    "q5_0": (32, 22),
+    "q5_1": (32, 24),
+    "q8_0": (32, 34),
+    "q8_1": (32, 36),
+    "q2_k": (256, 84),
+    "q3_k": (256, 110),
+    "q4_k": (256, 144),
+    "q5_k": (256, 176),
+    "q6_k": (256, 210),
+    "q8_k": (256, 292),
+    "iq1_s": (256, 50),
+    "iq1_m": (256, 56),
+    "iq2_xxs": (256, 66),
+    "iq2_xs": (256, 74),
+    "iq2_s": (256, 82),
+    "iq3_xxs": (256, 98),
+    "iq3_s": (256, 110),
+    "iq4_nl": (32, 18),
+    "iq4_xs": (256, 136),
+    "tq1_0": (256, 54),
+    "tq2_0": (256, 66),
+    "mxfp4": (32, 17),
+    "nvfp4": (64, 36),
+}
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -22,8 +45,10 @@ def test_each_granularity_on_drawn_shapes(seed):
         block = block if np.prod(layout) > 1 else 0
         layout = layout if np.prod(layout) > 1 else ()
         scale, zero = abs(draw(rng, layout, np.float32)) / 100, draw(rng, layout, dtype)
-        cases += [case("QuantizeLinear", draw(rng, shape, np.float32), scale, zero, axis=axis, block_size=block),
-                  case("DequantizeLinear", draw(rng, shape, dtype), scale, zero, axis=axis, block_size=block)]
+        cases += [
+            case("QuantizeLinear", draw(rng, shape, np.float32), scale, zero, axis=axis, block_size=block),
+            case("DequantizeLinear", draw(rng, shape, dtype), scale, zero, axis=axis, block_size=block),
+        ]
     check_cases(cases)
 
 
@@ -44,8 +69,12 @@ def test_integer_products_take_parameters_by_row_and_column():
     rows, columns, scales = np.uint8([1, 128, 255]), np.int8([-3, 0, 5]), floats(0.01, 0.02, 0.03)
     sums = (a.astype(np.int32) - rows[:, None]) @ (b.astype(np.int32) - columns)
     want = np.clip(np.rint(sums * (scales[:, None] * scales / np.float32(0.1))) + 100, 0, 255).astype(np.uint8)
-    check_cases([case("MatMulInteger", a, b, rows, columns, want=sums),
-                 case("QLinearMatMul", a, scales, rows, b, scales, columns, np.float32(0.1), np.uint8(100), want=want)])
+    check_cases(
+        [
+            case("MatMulInteger", a, b, rows, columns, want=sums),
+            case("QLinearMatMul", a, scales, rows, b, scales, columns, np.float32(0.1), np.uint8(100), want=want),
+        ]
+    )
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -53,5 +82,13 @@ def test_integer_products_take_parameters_by_row_and_column():
 def test_gguf_blocks_of_random_bytes(name):
     count, size = BLOCKS[name]
     data = np.random.default_rng(size).integers(0, 256, 200 * size, np.uint8)
-    check_op("DequantizePacked", data, format=f"gguf:{name}", shape=[100, 2 * count], opset=29, oracle=by_reference,
-             rtol=0, atol=0)
+    check_op(
+        "DequantizePacked",
+        data,
+        format=f"gguf:{name}",
+        shape=[100, 2 * count],
+        opset=29,
+        oracle=by_reference,
+        rtol=0,
+        atol=0,
+    )

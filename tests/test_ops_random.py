@@ -15,7 +15,8 @@ DRAWS = [  # a node, and the type, mean and standard deviation of its draws
     (node("RandomUniformLike", "p", dtype=10), np.float16, 0.5, 12**-0.5),
     (node("Bernoulli", "p", dtype=9), np.bool_, 0.3, 0.21**0.5),
     (node("Multinomial", "logits", sample_size=COUNT), np.int32, 1.8, 0.96**0.5),
-    (node("Dropout", "p ratio training"), np.float32, 0.3, 0.03**0.5)]
+    (node("Dropout", "p ratio training"), np.float32, 0.3, 0.03**0.5),
+]
 
 
 def load(made, **options):
@@ -40,7 +41,9 @@ def test_tinyjit_does_not_freeze_the_draws():
     assert abs((results[-1] == 0).mean() - 0.25) < 0.02
 
 
-@pytest.mark.parametrize("opset, mask, attrs", [(6, np.float32, {"is_test": 1}), (7, np.float32, {"ratio": 0.9}),
-                                                (10, bool, {}), (13, bool, {})])
+@pytest.mark.parametrize(
+    "opset, mask, attrs",
+    [(6, np.float32, {"is_test": 1}), (7, np.float32, {"ratio": 0.9}), (10, bool, {}), (13, bool, {})],
+)
 def test_dropout_passes_everything_in_inference(opset, mask, attrs):
     check_op("Dropout", normal(2, 3), outputs=2, opset=opset, oracle=[normal(2, 3), np.ones((2, 3), mask)], **attrs)

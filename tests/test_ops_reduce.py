@@ -5,10 +5,17 @@ from support import ints, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 REDUCTIONS = {
-    "ReduceSum": np.sum, "ReduceMean": np.mean, "ReduceProd": np.prod, "ReduceMax": np.max, "ReduceMin": np.min,
-    "ReduceL1": lambda x, **how: np.sum(abs(x), **how), "ReduceSumSquare": lambda x, **how: np.sum(x * x, **how),
-    "ReduceL2": lambda x, **how: np.sqrt(np.sum(x * x, **how)), "ReduceLogSumExp": np.logaddexp.reduce,
-    "ReduceLogSum": lambda x, **how: np.log(np.sum(x, **how))}
+    "ReduceSum": np.sum,
+    "ReduceMean": np.mean,
+    "ReduceProd": np.prod,
+    "ReduceMax": np.max,
+    "ReduceMin": np.min,
+    "ReduceL1": lambda x, **how: np.sum(abs(x), **how),
+    "ReduceSumSquare": lambda x, **how: np.sum(x * x, **how),
+    "ReduceL2": lambda x, **how: np.sqrt(np.sum(x * x, **how)),
+    "ReduceLogSumExp": np.logaddexp.reduce,
+    "ReduceLogSum": lambda x, **how: np.log(np.sum(x, **how)),
+}
 
 
 @pytest.mark.parametrize("opset", [11, 18])
@@ -34,11 +41,23 @@ def test_reductions_on_drawn_axes(seed, opset):
 
 
 def test_empty_sets_give_the_neutral_value():
-    values = dict.fromkeys(REDUCTIONS, 0) | {"ReduceMean": NAN, "ReduceProd": 1, "ReduceMax": -INF, "ReduceMin": INF,
-                                             "ReduceLogSum": -INF, "ReduceLogSumExp": -INF}
-    check_cases([*(case(op, normal(2, 0), ints(1), keepdims=0, want=floats(v, v)) for op, v in values.items()),
-                 case("ReduceMin", np.int8([]), want=np.int8([127])), case("ReduceMax", normal(0, 2), ints(1)),
-                 case("ReduceMax", np.bool_([]), want=np.bool_([False])), case("CumSum", normal(0, 2), 0)])
+    values = dict.fromkeys(REDUCTIONS, 0) | {
+        "ReduceMean": NAN,
+        "ReduceProd": 1,
+        "ReduceMax": -INF,
+        "ReduceMin": INF,
+        "ReduceLogSum": -INF,
+        "ReduceLogSumExp": -INF,
+    }
+    check_cases(
+        [
+            *(case(op, normal(2, 0), ints(1), keepdims=0, want=floats(v, v)) for op, v in values.items()),
+            case("ReduceMin", np.int8([]), want=np.int8([127])),
+            case("ReduceMax", normal(0, 2), ints(1)),
+            case("ReduceMax", np.bool_([]), want=np.bool_([False])),
+            case("CumSum", normal(0, 2), 0),
+        ]
+    )
     check_refused(case("ArgMax", normal(0)), "no elements")
 
 
@@ -48,9 +67,9 @@ def test_running_totals_across_blocks(seed):
     for op, function, size in [("CumSum", np.add, 40), ("CumProd", np.multiply, 5)]:
         axis, exclusive, reverse = (pick(rng, [0, 1]) for _ in range(3))
         x = draw(rng, (2, size) if axis else (size, 2), pick(rng, [np.int64, np.float64]))
-        rows = np.moveaxis(x, axis, 0)[::-1 if reverse else 1]
+        rows = np.moveaxis(x, axis, 0)[:: -1 if reverse else 1]
         rows = np.insert(rows[:-1], 0, function.identity, 0) if exclusive else rows
-        want = np.moveaxis(function.accumulate(rows)[::-1 if reverse else 1], 0, axis)
+        want = np.moveaxis(function.accumulate(rows)[:: -1 if reverse else 1], 0, axis)
         cases.append(case(op, x, axis - 2, exclusive=exclusive, reverse=reverse, want=want))
     x = floats(-INF, -INF, -900, *normal(8), 900, INF, 1, NAN, 1)
     check_cases([*cases, case("LogCumSumExp", x, want=np.logaddexp.accumulate(x))], opset=29)

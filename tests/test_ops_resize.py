@@ -1,4 +1,5 @@
 """Resize, and the ops that sample an image."""
+
 import numpy as np
 import pytest
 from support import assert_same, by_onnxruntime, by_reference, check_op, ints, make_model, node, normal
@@ -6,16 +7,28 @@ from support import assert_same, by_onnxruntime, by_reference, check_op, ints, m
 import onnxops
 from onnxops.ops.resize import resize
 
-TRANSFORMS = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
-              "tf_crop_and_resize"]
+TRANSFORMS = [
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_crop_and_resize",
+]
 
 
 def draw_resize(seed):
     rng, mode = np.random.default_rng(seed), ("nearest", "linear", "cubic")[seed % 3]
-    attrs = {"mode": mode, "coordinate_transformation_mode": str(rng.choice(TRANSFORMS)), "axes": [-1, 2],
-             "nearest_mode": str(rng.choice(["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])),
-             "antialias": int(mode != "nearest" and rng.integers(2)), "extrapolation_value": 7.0,
-             "exclude_outside": int(mode == "cubic" and rng.integers(2)), "cubic_coeff_a": -0.5}
+    attrs = {
+        "mode": mode,
+        "coordinate_transformation_mode": str(rng.choice(TRANSFORMS)),
+        "axes": [-1, 2],
+        "nearest_mode": str(rng.choice(["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])),
+        "antialias": int(mode != "nearest" and rng.integers(2)),
+        "extrapolation_value": 7.0,
+        "exclude_outside": int(mode == "cubic" and rng.integers(2)),
+        "cubic_coeff_a": -0.5,
+    }
     x, roi = normal(1, 2, *rng.choice([4, 8], 2)), np.float32([0.125, -0.25, 0.75, 1.25])
     if rng.integers(2):
         return [x, roi, np.float32(rng.choice([0.375, 0.5, 1.5, 2, 2.625], 2)), None], attrs
@@ -45,17 +58,26 @@ def test_old_versions(mode):
     model = make_model([node("Upsample", "x", mode=mode, scales=[1.0, 1.0, 2.0, 1.5])], {"x": x}, opset=7)
     want = by_onnxruntime(model, {"x": x})
     check_op("Upsample", x, opset=7, mode=mode, scales=[1.0, 1.0, 2.0, 1.5], oracle=want)
-    check_op("Upsample", x, opset=1, mode=mode.replace("linear", "bilinear"), height_scale=2.0, width_scale=1.5,
-             oracle=want)
+    check_op(
+        "Upsample", x, opset=1, mode=mode.replace("linear", "bilinear"), height_scale=2.0, width_scale=1.5, oracle=want
+    )
 
 
 def test_opset_11_takes_empty_inputs_for_omitted_ones():
-    check_op("Resize", normal(1, 1, 3, 4), normal(0), normal(0), ints(1, 1, 5, 2), opset=11,
-             coordinate_transformation_mode="tf_half_pixel_for_nn")
+    check_op(
+        "Resize",
+        normal(1, 1, 3, 4),
+        normal(0),
+        normal(0),
+        ints(1, 1, 5, 2),
+        opset=11,
+        coordinate_transformation_mode="tf_half_pixel_for_nn",
+    )
 
 
-@pytest.mark.parametrize("x", [np.float32([np.inf, np.nan]), ints(2 ** 60 + 1, -3), np.array([True, False]),
-                               np.array(["a", "b"], object)])
+@pytest.mark.parametrize(
+    "x", [np.float32([np.inf, np.nan]), ints(2**60 + 1, -3), np.array([True, False]), np.array(["a", "b"], object)]
+)
 def test_nearest_copies_values_exactly(x):
     check_op("Resize", x, None, np.float32([2]), oracle=[x.repeat(2)])
 
@@ -78,13 +100,23 @@ def test_bad_scales_are_named(scales, cause):
 def test_grid_sample(seed):
     rng, mode = np.random.default_rng(seed), ("linear", "nearest", "cubic")[seed % 3]
     rank = 2 if mode == "cubic" else int(rng.integers(2, 4))
-    check_op("GridSample", normal(2, 3, *rng.integers(2, 7, rank)), normal(2, *[3] * rank, rank) * 1.5, mode=mode,
-             padding_mode=("reflection", "border", "zeros")[(seed + seed // 3) % 3], align_corners=int(rng.integers(2)))
+    check_op(
+        "GridSample",
+        normal(2, 3, *rng.integers(2, 7, rank)),
+        normal(2, *[3] * rank, rank) * 1.5,
+        mode=mode,
+        padding_mode=("reflection", "border", "zeros")[(seed + seed // 3) % 3],
+        align_corners=int(rng.integers(2)),
+    )
 
 
 def test_grid_sample_reads_nothing_outside_the_image():
-    check_op("GridSample", np.float32([[[np.nan, np.inf]]]), np.float32([[[-9], [1e30], [-np.inf]]]),
-             oracle=[np.zeros((1, 1, 3), np.float32)])
+    check_op(
+        "GridSample",
+        np.float32([[[np.nan, np.inf]]]),
+        np.float32([[[-9], [1e30], [-np.inf]]]),
+        oracle=[np.zeros((1, 1, 3), np.float32)],
+    )
 
 
 @pytest.mark.parametrize("align_corners", [0, 1])
@@ -93,5 +125,17 @@ def test_affine_grid(align_corners):
 
 
 def test_deform_conv():
-    check_op("DeformConv", normal(2, 4, 5, 6), normal(6, 2, 2, 3), normal(2, 24, 3, 3), normal(6), normal(2, 12, 3, 3),
-             group=2, offset_group=2, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 0, 1], oracle=by_reference)
+    check_op(
+        "DeformConv",
+        normal(2, 4, 5, 6),
+        normal(6, 2, 2, 3),
+        normal(2, 24, 3, 3),
+        normal(6),
+        normal(2, 12, 3, 3),
+        group=2,
+        offset_group=2,
+        strides=[2, 1],
+        dilations=[1, 2],
+        pads=[1, 0, 0, 1],
+        oracle=by_reference,
+    )

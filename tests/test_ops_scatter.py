@@ -1,4 +1,5 @@
 """The scatter ops, against the spec written as loops."""
+
 import numpy as np
 import pytest
 from support import by_reference, check, check_op, ints, make_model, node, normal
@@ -6,8 +7,14 @@ from tinygrad import GlobalCounters, Tensor, TinyJit
 
 import onnxops
 
-REDUCTIONS = {"none": lambda group: group[-1], "add": sum, "mul": np.prod, "max": np.max, "min": np.min,
-              "mean": lambda group: sum(group) // len(group) if isinstance(group[0], int) else np.mean(group)}
+REDUCTIONS = {
+    "none": lambda group: group[-1],
+    "add": sum,
+    "mul": np.prod,
+    "max": np.max,
+    "min": np.min,
+    "mean": lambda group: sum(group) // len(group) if isinstance(group[0], int) else np.mean(group),
+}
 
 
 def by_loops(x, places, updates, reduction):
@@ -28,16 +35,27 @@ def test_scatters_with_repeated_and_negative_indices(reduction, dtype):
     if reduction in ("max", "min"):
         u[0, 0] = x[1, 1] = np.nan
     feeds = {"x": x, "u": u, "e": rng.integers(-4, 4, u.shape), "n": ints(-2, 1).reshape(2, 1)}
-    nodes = [node("ScatterElements", "x e u", "a", axis=-1, reduction=reduction),
-             node("ScatterND", "x n u", "b", reduction=reduction)]
-    want = [by_loops(x, [(i, feeds["e"][i, j]) for i, j in np.ndindex(u.shape)], u, reduction),
-            by_loops(x, [(feeds["n"][i, 0], j) for i, j in np.ndindex(u.shape)], u, reduction)]
+    nodes = [
+        node("ScatterElements", "x e u", "a", axis=-1, reduction=reduction),
+        node("ScatterND", "x n u", "b", reduction=reduction),
+    ]
+    want = [
+        by_loops(x, [(i, feeds["e"][i, j]) for i, j in np.ndindex(u.shape)], u, reduction),
+        by_loops(x, [(feeds["n"][i, 0], j) for i, j in np.ndindex(u.shape)], u, reduction),
+    ]
     check(make_model(nodes, feeds, "ab", opset=29), feeds, oracle=want)
 
 
 def test_an_integer_mean_does_not_overflow():
-    check_op("ScatterElements", ints(2**62 + 1), ints(0, 0), ints(2**62, 2**62 + 5), reduction="mean", opset=29,
-             oracle=[ints(2**62 + 2)])
+    check_op(
+        "ScatterElements",
+        ints(2**62 + 1),
+        ints(0, 0),
+        ints(2**62, 2**62 + 5),
+        reduction="mean",
+        opset=29,
+        oracle=[ints(2**62 + 2)],
+    )
 
 
 @pytest.mark.parametrize("x", [np.array([True, False, False]), np.array(["a", "b", "c"], object)])
@@ -55,8 +73,10 @@ def test_an_index_out_of_range_is_an_error():
         check_op("ScatterElements", normal(3), ints(3), normal(1), oracle=[])
 
 
-@pytest.mark.parametrize("reduction, for_x, for_updates", [
-    ("none", [0, 1, 0], [1, 1]), ("add", [1, 1, 1], [1, 1]), ("mul", [0, 1, 5], [2, 4]), ("max", [1, 1, 0], [0, 1])])
+@pytest.mark.parametrize(
+    "reduction, for_x, for_updates",
+    [("none", [0, 1, 0], [1, 1]), ("add", [1, 1, 1], [1, 1]), ("mul", [0, 1, 5], [2, 4]), ("max", [1, 1, 0], [0, 1])],
+)
 def test_gradients(reduction, for_x, for_updates):
     feeds = {"x": np.float32([2, 3, 4]), "i": ints(0, 2), "u": np.float32([0, 5])}
     run = onnxops.load(make_model([node("ScatterElements", "x i u", reduction=reduction)], feeds), device="CPU")

@@ -1,4 +1,5 @@
 """Ops that pick elements by their values."""
+
 import numpy as np
 import pytest
 from support import check, check_op, ints, make_model, node, normal
@@ -21,8 +22,15 @@ def tied(seed, shape, dtype):
 def test_top_k_with_ties_and_nan(seed, dtype):
     x, k, axis, largest = tied(seed, (6, 7), dtype), 1 + seed, seed % 3 - 1, seed % 2
     indices = np.apply_along_axis(ranked, axis, x, k, bool(largest))
-    check_op("TopK", x, ints(k), outputs=2, axis=axis, largest=largest,
-             oracle=[np.take_along_axis(x, indices, axis), indices])
+    check_op(
+        "TopK",
+        x,
+        ints(k),
+        outputs=2,
+        axis=axis,
+        largest=largest,
+        oracle=[np.take_along_axis(x, indices, axis), indices],
+    )
 
 
 @pytest.mark.parametrize("largest", [0, 1])
@@ -49,8 +57,9 @@ def test_top_k_edges():
         check_op("TopK", normal(4), ints(5), outputs=2, oracle=[])
 
 
-@pytest.mark.parametrize("x", [np.float32([[0, np.nan], [-0.0, 2]]), np.zeros((2, 3), bool),
-                               np.array(["", "a"], object)])
+@pytest.mark.parametrize(
+    "x", [np.float32([[0, np.nan], [-0.0, 2]]), np.zeros((2, 3), bool), np.array(["", "a"], object)]
+)
 def test_non_zero(x):
     check_op("NonZero", x, oracle=[np.array(np.nonzero(x))])
 
@@ -74,7 +83,12 @@ def test_non_max_suppression(seed):
     rng = np.random.default_rng(seed)
     boxes = rng.random((2, 500, 4), np.float32)
     boxes[:, :5, 2] = boxes[:, :5, 0] * (1 - seed % 2)
-    feeds = {"b": boxes, "s": rng.random((2, 3, 500), np.float32).round(2), "n": ints([0, 3, 2**62][seed % 3]),
-             "o": np.float32([seed / 8]), "t": np.float32([0.2])}
+    feeds = {
+        "b": boxes,
+        "s": rng.random((2, 3, 500), np.float32).round(2),
+        "n": ints([0, 3, 2**62][seed % 3]),
+        "o": np.float32([seed / 8]),
+        "t": np.float32([0.2]),
+    }
     names = "b s n o t" if seed < 4 else "b s n o"
     check(make_model([node("NonMaxSuppression", names, center_point_box=seed % 2)], feeds), feeds)

@@ -1,4 +1,5 @@
 """Fourier transforms against numpy's, and their windows."""
+
 import numpy as np
 import pytest
 from support import by_reference, check_op, normal
@@ -17,10 +18,24 @@ def test_dft(length):
 @pytest.mark.parametrize("length", [3, 10])
 def test_one_sided_dft_crops_or_pads_any_axis(length):
     x = normal(4, 3, 2)
-    check_op("DFT", x[..., :1], np.int64(length), opset=17, axis=0, onesided=1,
-             oracle=[parts(np.fft.rfft(x[..., 0], length, axis=0))])
-    check_op("DFT", x, np.int64(length), np.int64(-3), onesided=1, inverse=1,
-             oracle=[np.fft.irfft(x @ [1, 1j], length, axis=0)[..., None].astype(np.float32)])
+    check_op(
+        "DFT",
+        x[..., :1],
+        np.int64(length),
+        opset=17,
+        axis=0,
+        onesided=1,
+        oracle=[parts(np.fft.rfft(x[..., 0], length, axis=0))],
+    )
+    check_op(
+        "DFT",
+        x,
+        np.int64(length),
+        np.int64(-3),
+        onesided=1,
+        inverse=1,
+        oracle=[np.fft.irfft(x @ [1, 1j], length, axis=0)[..., None].astype(np.float32)],
+    )
 
 
 def test_stft():

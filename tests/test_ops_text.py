@@ -1,4 +1,5 @@
 """String ops and ImageDecoder."""
+
 import io
 import sys
 
@@ -14,15 +15,40 @@ def strings(*values):
     return np.array(values, object)
 
 
-TEXTS = strings("", "a", "A", "ab", "aab", "abab", "a\n", "a\nb", "12", "٣", "é", "É", "a b", "a.b",
-                "]", "-", "α", "a{,2}")
+TEXTS = strings(
+    "", "a", "A", "ab", "aab", "abab", "a\n", "a\nb", "12", "٣", "é", "É", "a b", "a.b", "]", "-", "α", "a{,2}"
+)
 
 
-@pytest.mark.parametrize("pattern", [
-    r"(a|b)*", r"a{2}b|(ab){1,2}?", r"a{1,}b?", r"\d+", r"\w", r"\pL+", r"\p{Greek}", r"\P{Ll}",
-    r"[[:alpha:]\d]+", r"[^a-c]",
-    r"[]-]", r"(?i)a|é", r"(?i:a)b", r"a.b", r"(?s)a.b", r"a$\n?", r"(?m)a$\n^b", r"\Qa.b\E", r"a\b.\bb\z", r"a\Bb",
-    r"(?P<n>a*)*\x62", r"a{,2}", r"\S\s\S", r"\141|"])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"(a|b)*",
+        r"a{2}b|(ab){1,2}?",
+        r"a{1,}b?",
+        r"\d+",
+        r"\w",
+        r"\pL+",
+        r"\p{Greek}",
+        r"\P{Ll}",
+        r"[[:alpha:]\d]+",
+        r"[^a-c]",
+        r"[]-]",
+        r"(?i)a|é",
+        r"(?i:a)b",
+        r"a.b",
+        r"(?s)a.b",
+        r"a$\n?",
+        r"(?m)a$\n^b",
+        r"\Qa.b\E",
+        r"a\b.\bb\z",
+        r"a\Bb",
+        r"(?P<n>a*)*\x62",
+        r"a{,2}",
+        r"\S\s\S",
+        r"\141|",
+    ],
+)
 def test_regex_follows_re2(pattern):
     check_op("RegexFullMatch", TEXTS, pattern=pattern)
 
@@ -31,8 +57,9 @@ def test_regex_does_not_backtrack():
     check_op("RegexFullMatch", strings("a" * 10_000), pattern="(a+)+b")
 
 
-@pytest.mark.parametrize("pattern", ["(a", "a)", "*a", "[a", r"(a)\1", "(?=a)", "a{3,2}", "[z-a]",
-                                     "((a{999}){999}){999}"])
+@pytest.mark.parametrize(
+    "pattern", ["(a", "a)", "*a", "[a", r"(a)\1", "(?=a)", "a{3,2}", "[z-a]", "((a{999}){999}){999}"]
+)
 def test_a_bad_pattern_is_an_error(pattern):
     with pytest.raises(onnxops.NodeError, match="the pattern is"):
         check_op("RegexFullMatch", TEXTS, pattern=pattern, oracle=[])
@@ -47,19 +74,30 @@ def test_string_split(attrs):
     check_op("StringSplit", strings(["a  b c", " a"], ["abba", "b"]), outputs=2, **attrs)
 
 
-@pytest.mark.parametrize("mark, attrs", [
-    (0, {"tokenexp": "[a-zA-Z0-9_]+", "mincharnum": 2}), (1, {"tokenexp": "a|ab|.", "mincharnum": 1}),
-    (0, {"tokenexp": r"\b\w\w+\b", "mincharnum": 1}), (1, {"separators": [" +", r"\."], "mincharnum": 2}),
-    (0, {"tokenexp": "ab|bc a|dé|é.f", "mincharnum": 3}), (0, {"separators": [""], "mincharnum": 1})])
+@pytest.mark.parametrize(
+    "mark, attrs",
+    [
+        (0, {"tokenexp": "[a-zA-Z0-9_]+", "mincharnum": 2}),
+        (1, {"tokenexp": "a|ab|.", "mincharnum": 1}),
+        (0, {"tokenexp": r"\b\w\w+\b", "mincharnum": 1}),
+        (1, {"separators": [" +", r"\."], "mincharnum": 2}),
+        (0, {"tokenexp": "ab|bc a|dé|é.f", "mincharnum": 3}),
+        (0, {"separators": [""], "mincharnum": 1}),
+    ],
+)
 def test_tokenizer(mark, attrs):
     x = strings("abc a  dé.fg,h", "", " ab")
     check_op("Tokenizer", x, domain="com.microsoft", mark=mark, pad_value="#", **attrs)
 
 
-@pytest.mark.parametrize("attrs, want", [
-    ({"stopwords": ["THE"], "case_change_action": "UPPER"}, ["STRAßE", "Í"]),
-    ({"stopwords": ["the"], "is_case_sensitive": 1, "case_change_action": "LOWER"}, ["the", "straße", "í"]),
-    ({"stopwords": ["the", "straße", "Í"]}, [""])])
+@pytest.mark.parametrize(
+    "attrs, want",
+    [
+        ({"stopwords": ["THE"], "case_change_action": "UPPER"}, ["STRAßE", "Í"]),
+        ({"stopwords": ["the"], "is_case_sensitive": 1, "case_change_action": "LOWER"}, ["the", "straße", "í"]),
+        ({"stopwords": ["the", "straße", "Í"]}, [""]),
+    ],
+)
 def test_string_normalizer(attrs, want):
     check_op("StringNormalizer", strings(["The", "Straße", "í"]), oracle=[strings(want)], **attrs)
 
@@ -67,19 +105,35 @@ def test_string_normalizer(attrs, want):
 @pytest.mark.parametrize("seed, mode", list(enumerate(["TF", "IDF", "TFIDF"] * 2)))
 def test_tf_idf(seed, mode):
     rng = np.random.default_rng(seed)
-    x, pool = rng.integers(0, 3, (2, 30)[seed % 2:]), [0, 1, 0, 1, 2, 2, 0, 1, 2]
+    x, pool = rng.integers(0, 3, (2, 30)[seed % 2 :]), [0, 1, 0, 1, 2, 2, 0, 1, 2]
     x = x if seed < 3 else x.astype(str).astype(object)
     pool = {"pool_int64s": pool} if seed < 3 else {"pool_strings": [*map(str, pool)]}
-    check_op("TfIdfVectorizer", x, mode=mode, min_gram_length=1 + seed % 2, max_gram_length=3, max_skip_count=seed,
-             ngram_counts=[0, 2, 6], ngram_indexes=rng.permutation(5).tolist(), weights=rng.random(5).tolist(), **pool)
+    check_op(
+        "TfIdfVectorizer",
+        x,
+        mode=mode,
+        min_gram_length=1 + seed % 2,
+        max_gram_length=3,
+        max_skip_count=seed,
+        ngram_counts=[0, 2, 6],
+        ngram_indexes=rng.permutation(5).tolist(),
+        weights=rng.random(5).tolist(),
+        **pool,
+    )
 
 
 PIXELS = np.arange(18, dtype=np.uint8).reshape(2, 3, 3)
 
 
-@pytest.mark.parametrize("pixels, order, want", [
-    (PIXELS, "RGB", PIXELS), (PIXELS, "BGR", PIXELS[..., ::-1]), (PIXELS[..., 0], "RGB", PIXELS[..., [0, 0, 0]]),
-    (PIXELS[..., 0].astype(np.uint16) * 257, "Grayscale", PIXELS[..., :1])])
+@pytest.mark.parametrize(
+    "pixels, order, want",
+    [
+        (PIXELS, "RGB", PIXELS),
+        (PIXELS, "BGR", PIXELS[..., ::-1]),
+        (PIXELS[..., 0], "RGB", PIXELS[..., [0, 0, 0]]),
+        (PIXELS[..., 0].astype(np.uint16) * 257, "Grayscale", PIXELS[..., :1]),
+    ],
+)
 def test_image_decoder(pixels, order, want):
     Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
     check_op("ImageDecoder", np.frombuffer(file.getvalue(), np.uint8), pixel_format=order, oracle=[want])

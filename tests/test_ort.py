@@ -1,4 +1,5 @@
 """onnxops.ort against onnxruntime: most tests run the same code on both."""
+
 import inspect
 import json
 import os
@@ -23,9 +24,11 @@ from onnxops.model import inner_of
 
 
 def text_model(text):
-    return onnx.parser.parse_model('<ir_version: 9, opset_import: ["": 20, "ai.onnx.ml": 3], model_version: 7, '
-                                   'producer_name: "maker", domain: "field", doc_string: "Adds.", '
-                                   'metadata_props: ["labels": "a,b"]>' + text)
+    return onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 20, "ai.onnx.ml": 3], model_version: 7, '
+        'producer_name: "maker", domain: "field", doc_string: "Adds.", '
+        'metadata_props: ["labels": "a,b"]>' + text
+    )
 
 
 def content(text):
@@ -65,10 +68,14 @@ def public(thing):
 # For other providers, sparse tensors and onnxruntime's C objects
 LACKING = {
     "InferenceSession": "create_ortvalue_from_shape_and_type get_input_epdevices get_provider_graph_assignment_info "
-                        "release_captured_graph run_with_ortvaluevector set_ep_dynamic_options set_tuning_results",
-    "IOBinding": "get_outputs_as_ortvaluevector", "OrtValue": "as_sparse_tensor ort_value_from_sparse_tensor",
+    "release_captured_graph run_with_ortvaluevector set_ep_dynamic_options set_tuning_results",
+    "IOBinding": "get_outputs_as_ortvaluevector",
+    "OrtValue": "as_sparse_tensor ort_value_from_sparse_tensor",
     "SessionOptions": "add_provider_for_devices clear_ep_context_data_read_func set_ep_context_data_read_func "
-                      "set_provider_selection_policy_delegate", "OrtDevice": "", "RunOptions": ""}
+    "set_provider_selection_policy_delegate",
+    "OrtDevice": "",
+    "RunOptions": "",
+}
 
 
 @pytest.mark.parametrize("name", LACKING)
@@ -79,10 +86,12 @@ def test_classes_have_the_same_names_and_parameters(name):
         assert public(theirs) - public(ours) == set(LACKING[name].split())
     for method in public(ours):
         if inspect.isfunction(getattr(theirs, method)) or inspect.ismethod(getattr(theirs, method)):
-            got, want = ([(p.name, p.default) for p in inspect.signature(getattr(side, method)).parameters.values()]
-                         for side in (ours, theirs))
-            assert got == want[:len(got)]
-            assert all(default is not inspect.Parameter.empty for _, default in want[len(got):])
+            got, want = (
+                [(p.name, p.default) for p in inspect.signature(getattr(side, method)).parameters.values()]
+                for side in (ours, theirs)
+            )
+            assert got == want[: len(got)]
+            assert all(default is not inspect.Parameter.empty for _, default in want[len(got) :])
 
 
 def test_the_module_has_the_same_enums_defaults_and_exceptions():
@@ -106,9 +115,15 @@ def test_descriptions_are_the_same(model):
     def describe(session):
         meta = session.get_modelmeta()
         groups = session.get_inputs(), session.get_outputs(), session.get_overridable_initializers()
-        return ([[(arg.name, arg.type, arg.shape) for arg in group] for group in groups],
-                {key: getattr(meta, key) for key in public(meta)}, session.get_providers(),
-                session.get_provider_options(), session._model_path, session.end_profiling())
+        return (
+            [[(arg.name, arg.type, arg.shape) for arg in group] for group in groups],
+            {key: getattr(meta, key) for key in public(meta)},
+            session.get_providers(),
+            session.get_provider_options(),
+            session._model_path,
+            session.end_profiling(),
+        )
+
     assert describe(onnxops.ort.InferenceSession(model)) == describe(onnxruntime.InferenceSession(model))
 
 
@@ -116,8 +131,12 @@ def test_run_gives_a_list_in_the_order_asked(ort, tmp_path):
     (path := tmp_path / "m.onnx").write_bytes(MODEL)
     session = ort.InferenceSession(path, providers=[("CPUExecutionProvider", {})])
     assert session._model_path == str(path)
-    for names, want in [(None, [Y, -Y, abs(Y)]), ([], [Y, -Y, abs(Y)]), (["u", "z", "y"], [abs(Y), -Y, Y]),
-                        (("z", "y", "z"), [-Y, Y, -Y])]:
+    for names, want in [
+        (None, [Y, -Y, abs(Y)]),
+        ([], [Y, -Y, abs(Y)]),
+        (["u", "z", "y"], [abs(Y), -Y, Y]),
+        (("z", "y", "z"), [-Y, Y, -Y]),
+    ]:
         results = session.run(names, {"x": X})
         assert type(results) is list and all(type(result) is np.ndarray for result in results)
         assert_same(results, want)
@@ -132,10 +151,19 @@ def test_sequences_maps_strings_and_optionals(ort):
     assert m == [{4: first, 5: second} for first, second in X.tolist()] and type(m[0][4]) is float
 
 
-@pytest.mark.parametrize(("kind", "value"), [
-    ("int64", np.int64([16000])), ("int64", [[1, 2], [3, 4]]), ("optional(float)", W),
-    ("string[n]", np.array(["a", None, np.nan, 3], object)), ("string[n]", ["a", 1.5, None]), ("string", ["a", 1]),
-    ("seq(string[n])", [np.array(["a", None], object)])], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        ("int64", np.int64([16000])),
+        ("int64", [[1, 2], [3, 4]]),
+        ("optional(float)", W),
+        ("string[n]", np.array(["a", None, np.nan, 3], object)),
+        ("string[n]", ["a", 1.5, None]),
+        ("string", ["a", 1]),
+        ("seq(string[n])", [np.array(["a", None], object)]),
+    ],
+    ids=str,
+)
 def test_loose_inputs_give_the_same_results(kind, value):
     model = content(f"g ({kind} x) => ({kind} y) {{ y = Identity(x) }}")
     assert_same(*(ort.InferenceSession(model).run(None, {"x": value}) for ort in (onnxops.ort, onnxruntime)))
@@ -160,8 +188,11 @@ def test_none_stands_for_an_input_that_is_not_needed(ort):
         session.run(["y"], {"x": None, "unread": None})
 
 
-@pytest.mark.parametrize("names", [lambda: np.array(["z"]), lambda: (name for name in "z"), lambda: {"z": 0}.keys(),
-                                   lambda: [b"z"]], ids=["array", "generator", "keys", "bytes"])
+@pytest.mark.parametrize(
+    "names",
+    [lambda: np.array(["z"]), lambda: (name for name in "z"), lambda: {"z": 0}.keys(), lambda: [b"z"]],
+    ids=["array", "generator", "keys", "bytes"],
+)
 def test_output_names_come_in_any_iterable(ort, names):
     options, calls = ort.SessionOptions(), queue.Queue()
     options.intra_op_num_threads = np.int64(2)
@@ -173,9 +204,22 @@ def test_output_names_come_in_any_iterable(ort, names):
 
 
 @pytest.mark.filterwarnings("ignore:.*provider")
-@pytest.mark.parametrize(("providers", "options"), [
-    (CPU, None), ("CUDAExecutionProvider", None), ([CPU], {"a": 1}), ([CPU], [{}, {}]), (None, [{}]), ([CPU], {}),
-    ((CPU, {}), None), ([[CPU, {}]], None), ([None], None), ({CPU}, None)], ids=str)
+@pytest.mark.parametrize(
+    ("providers", "options"),
+    [
+        (CPU, None),
+        ("CUDAExecutionProvider", None),
+        ([CPU], {"a": 1}),
+        ([CPU], [{}, {}]),
+        (None, [{}]),
+        ([CPU], {}),
+        ((CPU, {}), None),
+        ([[CPU, {}]], None),
+        ([None], None),
+        ({CPU}, None),
+    ],
+    ids=str,
+)
 def test_providers_come_in_any_form(ort, providers, options):
     assert ort.InferenceSession(MODEL, None, providers, options).get_providers() == [CPU]
 
@@ -224,7 +268,8 @@ FAULTS = {
     "entry": (lambda ort: ort.SessionOptions().get_session_config_entry("a"), RuntimeError, onnxops.InputError),
     "misspelt option": (lambda ort: setattr(ort.SessionOptions(), "threads", 1), AttributeError, AttributeError),
     "gpu": (lambda ort: ort.OrtValue.ortvalue_from_numpy(X, "cuda"), RuntimeError, onnxops.UnsupportedError),
-    "strings": (lambda ort: ort.OrtValue.ortvalue_from_numpy(np.array(["a"])), RuntimeError, onnxops.InputError)}
+    "strings": (lambda ort: ort.OrtValue.ortvalue_from_numpy(np.array(["a"])), RuntimeError, onnxops.InputError),
+}
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -237,10 +282,12 @@ def test_a_fault_raises_the_same_class(ort, fault):
 
 def test_what_would_change_results_is_refused():
     ort = onnxops.ort
-    for act in (lambda: ort.SessionOptions().register_custom_ops_library("ops.so"),
-                lambda: ort.RunOptions().add_active_adapter(None),
-                lambda: ort.OrtValue.ortvalue_from_numpy_with_onnx_type(np.zeros(2, np.uint8), onnx.TensorProto.INT4),
-                lambda: ort.InferenceSession(content(INDEXED % "Unheard"))):
+    for act in (
+        lambda: ort.SessionOptions().register_custom_ops_library("ops.so"),
+        lambda: ort.RunOptions().add_active_adapter(None),
+        lambda: ort.OrtValue.ortvalue_from_numpy_with_onnx_type(np.zeros(2, np.uint8), onnx.TensorProto.INT4),
+        lambda: ort.InferenceSession(content(INDEXED % "Unheard")),
+    ):
         with pytest.raises(state(ort).NotImplemented):
             act()
 
@@ -308,8 +355,14 @@ def test_the_optimised_model_and_the_profile_are_written(ort, tmp_path):
 def test_ort_values_share_memory(ort):
     x = X.copy()
     value = ort.OrtValue.ortvalue_from_numpy(x)
-    assert (value.shape(), value.data_type(), value.element_type(), value.device_name(), value.data_ptr(),
-            value.tensor_size_in_bytes()) == ([3, 2], "tensor(float)", 1, "cpu", x.ctypes.data, 24)
+    assert (
+        value.shape(),
+        value.data_type(),
+        value.element_type(),
+        value.device_name(),
+        value.data_ptr(),
+        value.tensor_size_in_bytes(),
+    ) == ([3, 2], "tensor(float)", 1, "cpu", x.ctypes.data, 24)
     assert value.is_tensor() and value.has_value() and not value.is_tensor_sequence()
     value.update_inplace(2 * X)
     assert_same([x, np.asarray(value), np.from_dlpack(value), ort.OrtValue.from_dlpack(x).numpy()], [2 * X] * 4)
@@ -377,10 +430,15 @@ def test_run_async_reports_results_and_errors(ort):
 
 
 def test_terminate_stops_an_endless_loop(ort):
-    session, options = ort.InferenceSession(content("""g (int64 trips, float[2] x) => (float[2] y) {
+    session, options = (
+        ort.InferenceSession(
+            content("""g (int64 trips, float[2] x) => (float[2] y) {
         y = Loop(trips, "", x) <body = b (int64 i, bool go, float[2] a) => (bool again, float[2] c) {
             again = Identity(go)
-            c = Neg(a) }> }""")), ort.RunOptions()
+            c = Neg(a) }> }""")
+        ),
+        ort.RunOptions(),
+    )
     assert_same(session.run(None, {"trips": np.array(3), "x": W}, options), [-W])
     threading.Timer(0.1, setattr, (options, "terminate", True)).start()
     for trips in 2**62, 1:
@@ -397,6 +455,7 @@ def test_set_seed_repeats_the_draws_of_later_sessions(monkeypatch):
         onnxops.ort.set_seed(seed)
         session = onnxops.ort.InferenceSession(content("g (float[2] x) => (float[2] y) { y = RandomNormalLike(x) }"))
         return [session.run(None, {"x": W})[0].tolist() for _ in range(2)]
+
     first = draws(1)
     assert first == draws(1) != draws(2) and first[0] != first[1]
 

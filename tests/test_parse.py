@@ -1,4 +1,5 @@
 """Storage forms, scopes, functions, and files that are odd but valid."""
+
 import tracemalloc
 
 import numpy as np
@@ -25,8 +26,13 @@ def holding(*tensors):
 
 
 def branch(nodes, output, **weights):
-    return helper.make_graph(nodes, "branch", [], [helper.make_tensor_value_info(output, TensorProto.FLOAT, None)],
-                             [numpy_helper.from_array(array, name) for name, array in weights.items()])
+    return helper.make_graph(
+        nodes,
+        "branch",
+        [],
+        [helper.make_tensor_value_info(output, TensorProto.FLOAT, None)],
+        [numpy_helper.from_array(array, name) for name, array in weights.items()],
+    )
 
 
 def function(name, inputs, outputs, nodes, opset=21, **extra):
@@ -76,8 +82,9 @@ def test_a_bool_is_zero_or_one():
 
 @pytest.mark.parametrize("indices", [ints(1, 5), ints([0, 1], [1, 2])], ids=["flat", "coordinates"])
 def test_sparse_initializers_and_constants(indices):
-    sparse = helper.make_sparse_tensor(numpy_helper.from_array(np.float32([7, 8]), "w"),
-                                       numpy_helper.from_array(indices), [2, 3])
+    sparse = helper.make_sparse_tensor(
+        numpy_helper.from_array(np.float32([7, 8]), "w"), numpy_helper.from_array(indices), [2, 3]
+    )
     model = make_model([node("Constant", "", "c", sparse_value=sparse), node("Sum", "x w c")], X)
     model.graph.sparse_initializer.append(sparse)
     check(model, X, oracle=[X["x"] + np.float32([[0, 14, 0], [0, 0, 16]])])
@@ -107,8 +114,13 @@ def test_a_model_that_once_had_external_data(stale, tmp_path):
 
 
 def test_placeholders_need_no_data(tmp_path):
-    onnx.save(make_model([node("Add", "x w")], X, weights={"w": normal(2, 3)}), tmp_path / "m.onnx",
-              save_as_external_data=True, location="data", size_threshold=0)
+    onnx.save(
+        make_model([node("Add", "x w")], X, weights={"w": normal(2, 3)}),
+        tmp_path / "m.onnx",
+        save_as_external_data=True,
+        location="data",
+        size_threshold=0,
+    )
     assert parsed(tmp_path / "m.onnx").metadata["external_files"] == [str(tmp_path / "data")]
     (tmp_path / "data").unlink()
     w = parsed(tmp_path / "m.onnx", read_weights=False).weights["w"]
@@ -127,44 +139,81 @@ def test_branches_reuse_names_and_read_a_value_defined_later():
     first = branch([node("Add", "late w", "t")], "t", w=normal(3, seed=1))
     second = branch([node("Mul", "late w", "t"), node("Neg", "t", "t_2")], "t_2", w=normal(3, seed=2))
     feeds = [X | {"c": np.array(flag)} for flag in (True, False)]
-    model = make_model([node("If", "c", "r", then_branch=first, else_branch=second), node("Abs", "x", "late"),
-                        node("Add", "r w", "t")], feeds[0], ["t"], {"w": normal(3)})
+    model = make_model(
+        [
+            node("If", "c", "r", then_branch=first, else_branch=second),
+            node("Abs", "x", "late"),
+            node("Add", "r w", "t"),
+        ],
+        feeds[0],
+        ["t"],
+        {"w": normal(3)},
+    )
 
     def by_hand(_, feed):
         late = abs(feed["x"])
         return [(late + normal(3, seed=1) if feed["c"] else -late * normal(3, seed=2)) + normal(3)]
+
     run = check(model, *feeds, oracle=by_hand)
     assert len(run.weights) == 3
     assert_same(run.weights["w"].numpy(), normal(3))
 
 
 def test_nested_functions_with_references_defaults_and_omitted_inputs():
-    inner = function("Inner", "a top", "b", [
-        referring(node("LeakyRelu", "a", "y"), "alpha", "slope", AttributeProto.FLOAT),
-        node("Clip", ["y", "", "top"], "b")], attribute_protos=[helper.make_attribute("slope", 0.5)])
+    inner = function(
+        "Inner",
+        "a top",
+        "b",
+        [
+            referring(node("LeakyRelu", "a", "y"), "alpha", "slope", AttributeProto.FLOAT),
+            node("Clip", ["y", "", "top"], "b"),
+        ],
+        attribute_protos=[helper.make_attribute("slope", 0.5)],
+    )
     call = referring(node("Inner", "x", domain="own"), "slope", "k", AttributeProto.FLOAT)
     outer = function("Outer", "x", "y", [call], attributes=["k"])
-    model = make_model([node("Outer", "x", "a", domain="own", k=0.25), node("Outer", "x", "b", domain="own"),
-                        node("Inner", "x top", domain="own")], X, ["a", "b", "y"], {"top": np.array(0.1, "f")},
-                       functions=[inner, outer])
+    model = make_model(
+        [
+            node("Outer", "x", "a", domain="own", k=0.25),
+            node("Outer", "x", "b", domain="own"),
+            node("Inner", "x top", domain="own"),
+        ],
+        X,
+        ["a", "b", "y"],
+        {"top": np.array(0.1, "f")},
+        functions=[inner, outer],
+    )
     x = X["x"]
     check(model, X, oracle=[np.maximum(x, x / 4), np.maximum(x, x / 2), np.maximum(x, x / 2).clip(max=0.1)])
 
 
 def test_overloads_own_opsets_and_outputs_that_are_inputs():
-    functions = [function("F", "a", "b", [node("Unsqueeze", "a", "b", axes=[0])], opset=11, overload="old"),
-                 function("F", "a", "a b b", [node("Neg", "a", "b")])]
-    model = make_model([node("F", "x", "u", domain="own", overload="old"), node("F", "x", "p q r", domain="own")], X,
-                       ["u", "p", "q", "r"], functions=functions)
+    functions = [
+        function("F", "a", "b", [node("Unsqueeze", "a", "b", axes=[0])], opset=11, overload="old"),
+        function("F", "a", "a b b", [node("Neg", "a", "b")]),
+    ]
+    model = make_model(
+        [node("F", "x", "u", domain="own", overload="old"), node("F", "x", "p q r", domain="own")],
+        X,
+        ["u", "p", "q", "r"],
+        functions=functions,
+    )
     check(model, X, oracle=[X["x"][None], X["x"], -X["x"], -X["x"]])
 
 
 def test_a_graph_passed_to_a_function_sees_its_callers_names():
-    choose = referring(node("If", "c", "y", else_branch=branch([node("Abs", "x", "t")], "t")),
-                       "then_branch", "body", AttributeProto.GRAPH)
+    choose = referring(
+        node("If", "c", "y", else_branch=branch([node("Abs", "x", "t")], "t")),
+        "then_branch",
+        "body",
+        AttributeProto.GRAPH,
+    )
     feeds = X | {"z": normal(2, 3, seed=1), "c": np.array(True)}
-    model = make_model([node("F", "c z", domain="own", body=branch([node("Neg", "x", "t")], "t"))], feeds,
-                       functions=[function("F", "c x", "y", [choose], attributes=["body"])])
+    model = make_model(
+        [node("F", "c z", domain="own", body=branch([node("Neg", "x", "t")], "t"))],
+        feeds,
+        functions=[function("F", "c x", "y", [choose], attributes=["body"])],
+    )
     check(model, feeds, oracle=[-feeds["x"]])
     check(model, feeds | {"c": np.array(False)}, oracle=[abs(feeds["z"])])
 
@@ -178,18 +227,34 @@ def test_a_function_wins_over_our_op_and_yields_to_the_users():
     assert_same(run.arrays(X)["y"], X["x"] * 2)
 
 
-@pytest.mark.parametrize(("op", "inputs", "attrs"), [
-    ("Selu", "t", {}), ("Selu", "t", {"alpha": 2.0}), ("LogSoftmax", "t", {"axis": 0}),
-    ("LayerNormalization", "t w", {}), ("Clip", ["t", "", "top"], {})])
+@pytest.mark.parametrize(
+    ("op", "inputs", "attrs"),
+    [
+        ("Selu", "t", {}),
+        ("Selu", "t", {"alpha": 2.0}),
+        ("LogSoftmax", "t", {"axis": 0}),
+        ("LayerNormalization", "t w", {}),
+        ("Clip", ["t", "", "top"], {}),
+    ],
+)
 def test_standard_bodies_use_defaults_and_inferred_types(op, inputs, attrs):
     weights = {"w": normal(3), "top": np.array(0.5, "f")}
     model = make_model([node("Neg", "x", "t"), node(op, inputs, **attrs)], X, weights=weights)
     definition = parse(model, lambda domain, name, version: name != op and version > 0)
     nodes = definition.graph.nodes
     assert op not in {n.op for n in nodes}
-    rebuilt = [node(n.op, list(n.inputs), list(n.outputs), **{
-        key: numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-        for key, value in n.attrs.items()}) for n in nodes]
+    rebuilt = [
+        node(
+            n.op,
+            list(n.inputs),
+            list(n.outputs),
+            **{
+                key: numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+                for key, value in n.attrs.items()
+            },
+        )
+        for n in nodes
+    ]
     inlined = make_model(rebuilt, X, weights=weights, opset=nodes[-1].version)
     assert_same(by_reference(inlined, X), by_onnxruntime(model, X))
 
@@ -232,9 +297,11 @@ ODDITIES = {
     "IR 2": drop_opsets_as_ir_2,
     "ai.onnx": spell_the_domain,
     "stale value_info": lambda model: model.graph.value_info.extend(
-        helper.make_tensor_value_info(name, TensorProto.INT8, [9]) for name in ("t", "gone")),
+        helper.make_tensor_value_info(name, TensorProto.INT8, [9]) for name in ("t", "gone")
+    ),
     "stale output shape": lambda model: model.graph.output[0].CopyFrom(
-        helper.make_tensor_value_info("y", TensorProto.FLOAT, [9, 9, 9])),
+        helper.make_tensor_value_info("y", TensorProto.FLOAT, [9, 9, 9])
+    ),
     "unused import": lambda model: model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 99)),
 }
 
@@ -256,8 +323,9 @@ def test_declared_types_and_metadata():
     scores = helper.make_map_type_proto(TensorProto.INT64, helper.make_tensor_type_proto(TensorProto.FLOAT, []))
     maybe = helper.make_optional_type_proto(helper.make_tensor_type_proto(TensorProto.BOOL, ["n", None, 2]))
     model = make_model([], {}, ["a"], producer_name="me")
-    model.graph.input.extend([helper.make_value_info("a", helper.make_sequence_type_proto(scores)),
-                              helper.make_value_info("b", maybe)])
+    model.graph.input.extend(
+        [helper.make_value_info("a", helper.make_sequence_type_proto(scores)), helper.make_value_info("b", maybe)]
+    )
     helper.set_model_props(model, {"key": "value"})
     definition = parsed(model)
     a, b = definition.graph.inputs

@@ -1,4 +1,5 @@
 """What onnxops changes in tinygrad: that each change is still needed, and that it reaches no further than it must."""
+
 import math
 import mmap
 import shlex
@@ -24,8 +25,10 @@ FAULTS = {}  # by the name of a patch: whether tinygrad, in a session, shows the
 
 def fault(*names, **settings):
     """`settings` are the caller's."""
+
     def register(function):
         FAULTS.update(dict.fromkeys(names, (function, settings)))
+
     return register
 
 
@@ -171,8 +174,12 @@ def a_context_reaches_all_threads(name):
 def test_tinygrad_still_needs_the_patch(name, monkeypatch):
     def shows():
         function, settings = FAULTS[name]
-        with (Context(**settings), tiny.session(False), mock.patch.dict(kernels.schedules, clear=True),
-              mock.patch.dict(kernels.programs, clear=True)):
+        with (
+            Context(**settings),
+            tiny.session(False),
+            mock.patch.dict(kernels.schedules, clear=True),
+            mock.patch.dict(kernels.programs, clear=True),
+        ):
             return function(name)
 
     tiny.check_device("CPU")
@@ -231,7 +238,9 @@ def test_loading_and_running_leave_tinygrad_as_it_was(own_clang, tmp_path):
     """Det has no kernel of ours, so tinygrad generates one, and the Erf of a constant is folded by tinygrad."""
     nodes = [node("Erf", "w", "folded"), node("MatMul", "x folded", "product"), node("Det", "product")]
     onnx.save(make_model(nodes, {"x": normal(8, 2, 2)}, weights={"w": normal(2, 2)}), tmp_path / "model.onnx")
-    in_new_process(SNAPSHOT + """
+    in_new_process(
+        SNAPSHOT
+        + """
         import onnxops.ops, onnxops.tiny
         x = np.ones((8, 2, 2), "f")
         for jit in True, False:
@@ -240,13 +249,17 @@ def test_loading_and_running_leave_tinygrad_as_it_was(own_clang, tmp_path):
             assert run([x])["y"].numpy().shape == (8,) and changed() == [], changed()
         run([Tensor(x)])
         assert changed() == ["_get_call_to_compile", "realize"], changed()
-        """, **own_clang)
+        """,
+        **own_clang,
+    )
 
 
 @pytest.mark.parametrize("given", ["x", "Tensor(x).realize()"])
 def test_a_slice_of_a_result_is_safe_and_the_callers_kernels_are_its_own(given, own_clang, tmp_path):
     onnx.save(make_model([node("Neg", "x")], {"x": normal(16)}), tmp_path / "model.onnx")
-    in_new_process(SNAPSHOT + f"""
+    in_new_process(
+        SNAPSHOT
+        + f"""
         from tinygrad import codegen
         def source(tensor):
             codegen.to_program_cache.clear()
@@ -260,11 +273,14 @@ def test_a_slice_of_a_result_is_safe_and_the_callers_kernels_are_its_own(given, 
         step = TinyJit(lambda y: y[1:9].contiguous() * 2)
         assert [step(y).tolist() for _ in range(3)] == [(x[1:9] * -2).tolist()] * 3
         assert source(Tensor(x).realize()[4:12].contiguous() * 2) == own
-        """, **own_clang)
+        """,
+        **own_clang,
+    )
 
 
 def test_bfloat16_results_work_in_the_callers_kernels(own_clang):
-    in_new_process("""
+    in_new_process(
+        """
         import ml_dtypes
         from tinygrad import Device, Tensor, codegen
         from onnxops import tiny
@@ -273,17 +289,24 @@ def test_bfloat16_results_work_in_the_callers_kernels(own_clang):
         assert "__bf16" in source, "tinygrad no longer uses clang's bfloat16: remove that repair"
         x = tiny.adopt(np.array([1.5, -3, 0], ml_dtypes.bfloat16), "CPU")
         assert (x.pad((0, 1), value=2.5) * 2).tolist() == [3, -6, 0, 5]
-        """, **own_clang)
+        """,
+        **own_clang,
+    )
 
 
 def test_a_load_lends_a_compiler_only_to_a_tinygrad_that_is_imported(tmp_path):
     onnx.save(make_model([node("Neg", "x")], {"x": normal(2)}), tmp_path / "model.onnx")
     environment = {"CC": "false", "DEV": "CPU", "CACHELEVEL": "0", "FOLDER": str(tmp_path)}
-    in_new_process(SNAPSHOT + """
+    in_new_process(
+        SNAPSHOT
+        + """
         onnxops.load("model.onnx", cache="cache").arrays([np.ones(2, "f")])
         assert changed() == ["_get_call_to_compile", "compile_cached", "get_worker_pool"], changed()
-        """, **environment)
-    in_new_process("""
+        """,
+        **environment,
+    )
+    in_new_process(
+        """
         import onnxops, pytest, subprocess
         os.chdir(os.environ["FOLDER"])
         onnxops.load("model.onnx", cache="cache")
@@ -292,4 +315,6 @@ def test_a_load_lends_a_compiler_only_to_a_tinygrad_that_is_imported(tmp_path):
             (Tensor([1]) + 1).item()
         onnxops.load("model.onnx", cache="cache", device="CPU")
         assert (Tensor([1]) + 1).item() == 2
-        """, **environment)
+        """,
+        **environment,
+    )

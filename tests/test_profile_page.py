@@ -1,4 +1,5 @@
 """The page of `onnxops profile --html`, in a headless Chromium: the one on PATH, or TEST_BROWSER."""
+
 import html
 import json
 import os
@@ -46,8 +47,21 @@ def page(tmp_path_factory):
     nodes += [node("StringConcat", f"v0 w{i}", f"v{i}", name=f"step {i}") for i in range(1, NODES)]
     words = {f"w{i}": np.array([str(i)], object) for i in range(1, NODES)}
     onnx.save(make_model(nodes, {"x": normal(2, 3)}, [f"v{i}" for i in range(NODES)], words), folder / "m.onnx")
-    assert main(["profile", str(folder / "m.onnx"), "--device", "CPU", "--iterations", "1", "--html",
-                 str(folder / "page.html")]) == 0
+    assert (
+        main(
+            [
+                "profile",
+                str(folder / "m.onnx"),
+                "--device",
+                "CPU",
+                "--iterations",
+                "1",
+                "--html",
+                str(folder / "page.html"),
+            ]
+        )
+        == 0
+    )
     return (folder / "page.html").read_text(encoding="utf-8")
 
 
@@ -64,9 +78,19 @@ def test_the_page_is_self_contained(page):
 @pytest.mark.parametrize("dark", [False, True], ids=["light", "dark"])
 def test_the_page_in_a_browser(page, tmp_path, dark):
     (file := tmp_path / "page.html").write_text(page.replace("</body>", VISIT + "</body>"), encoding="utf-8")
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
-             "--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}",
-             "--window-size=1200,800", f"--blink-settings=preferredColorScheme={0 if dark else 1}", "--dump-dom"]
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        f"--user-data-dir={tmp_path / 'profile'}",
+        "--window-size=1200,800",
+        f"--blink-settings=preferredColorScheme={0 if dark else 1}",
+        "--dump-dom",
+    ]
     flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     dom = subprocess.run([BROWSER, *flags, file.as_uri()], capture_output=True, check=True, timeout=300).stdout.decode()
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))

@@ -1,4 +1,5 @@
 """Small random graphs with dynamic dims, against onnxruntime. TEST_GRAPHS sets how many."""
+
 import os
 
 import numpy as np
@@ -9,8 +10,15 @@ from support import check, ints, make_model, node
 
 COUNT = int(os.environ.get("TEST_GRAPHS", 16))
 WALK_EVERY = 100  # the walk compiles its kernels again for each shape
-SIZES = [{"n": 3, "m": 5}, {"n": 1, "m": 4}, {"n": 6, "m": 1}, {"n": 2, "m": 19}, {"n": 1, "m": 1},
-         {"n": 4, "m": 4}, {"n": 7, "m": 37}]
+SIZES = [
+    {"n": 3, "m": 5},
+    {"n": 1, "m": 4},
+    {"n": 6, "m": 1},
+    {"n": 2, "m": 19},
+    {"n": 1, "m": 1},
+    {"n": 4, "m": 4},
+    {"n": 7, "m": 37},
+]
 
 
 class RandomGraph:
@@ -20,10 +28,35 @@ class RandomGraph:
         self.rng = np.random.default_rng(seed)
         self.inputs = {"a": ("n", "m", pick(self.rng, [3, 8, 17])), "b": ("n", 1, "m"), "c": ("m", 4)}
         self.shapes, self.nodes, self.weights = dict(self.inputs), [], {}
-        steps = [self.unary, self.binary, self.binary, self.where, self.reduce, self.softmax, self.transpose,
-                 self.reshape, self.slice, self.concat, self.expand, self.matmul, self.matmul, self.transpose,
-                 self.split, self.pad, self.gather, self.scatter, self.cumsum, self.top_k, self.normalize,
-                 self.attention, self.regroup, self.positions, self.convolve, self.recur, self.branch]
+        steps = [
+            self.unary,
+            self.binary,
+            self.binary,
+            self.where,
+            self.reduce,
+            self.softmax,
+            self.transpose,
+            self.reshape,
+            self.slice,
+            self.concat,
+            self.expand,
+            self.matmul,
+            self.matmul,
+            self.transpose,
+            self.split,
+            self.pad,
+            self.gather,
+            self.scatter,
+            self.cumsum,
+            self.top_k,
+            self.normalize,
+            self.attention,
+            self.regroup,
+            self.positions,
+            self.convolve,
+            self.recur,
+            self.branch,
+        ]
         while len(self.nodes) < 16:
             x = pick(self.rng, [*self.shapes, *list(self.shapes)[-1:] * len(self.shapes)])
             pick(self.rng, steps)(x, self.shapes[x], int(self.rng.integers(len(self.shapes[x]))))
@@ -47,18 +80,21 @@ class RandomGraph:
 
     def partner(self, shape):
         """A value or a new weight that broadcasts to `shape`."""
-        fitting = [name for name, other in self.shapes.items() if len(other) <= len(shape)
-                   and all(size in (1, full) for size, full in zip(other[::-1], shape[::-1]))]
+        fitting = [
+            name
+            for name, other in self.shapes.items()
+            if len(other) <= len(shape) and all(size in (1, full) for size, full in zip(other[::-1], shape[::-1]))
+        ]
         if fitting and self.rng.random() < 0.7:
             return pick(self.rng, fitting)
-        return self.weight([size if isinstance(size, int) else 1 for size in shape[self.rng.integers(len(shape)):]])
+        return self.weight([size if isinstance(size, int) else 1 for size in shape[self.rng.integers(len(shape)) :]])
 
     def unary(self, x, shape, axis):
         self.add(pick(self.rng, ["Relu", "Tanh", "Sigmoid", "Neg", "Abs", "Erf", "Softplus", "Gelu"]), [x], shape)
 
     def binary(self, x, shape, axis):
         op = pick(self.rng, ["Add", "Sub", "Mul", "Max", "Min"])
-        self.add(op, [x, self.partner(shape)][::pick(self.rng, [1, -1])], shape)
+        self.add(op, [x, self.partner(shape)][:: pick(self.rng, [1, -1])], shape)
 
     def where(self, x, shape, axis):
         self.add("Where", [self.add("Less", [x, self.weight(())], None), self.partner(shape), x], shape)
@@ -82,14 +118,15 @@ class RandomGraph:
         self.add("Reshape", [x, self.constant(ints(*[0] * axis, -1, 1))], [*shape[:axis], merged, 1])
 
     def slice(self, x, shape, axis):
-        start, end, step, size = pick(self.rng, [(0, 2**62, 2, f"({shape[axis]}+1)//2"), (-1, 2**62, 1, 1),
-                                                 (-1, -2**62, -1, shape[axis])])
+        start, end, step, size = pick(
+            self.rng, [(0, 2**62, 2, f"({shape[axis]}+1)//2"), (-1, 2**62, 1, 1), (-1, -(2**62), -1, shape[axis])]
+        )
         bounds = [self.constant(ints(value)) for value in (start, end, axis, step)]
-        self.add("Slice", [x, *bounds], [*shape[:axis], size, *shape[axis + 1:]])
+        self.add("Slice", [x, *bounds], [*shape[:axis], size, *shape[axis + 1 :]])
 
     def concat(self, x, shape, axis):
         other = pick(self.rng, [name for name in self.shapes if self.shapes[name] == shape])
-        self.add("Concat", [x, other], [*shape[:axis], f"2*({shape[axis]})", *shape[axis + 1:]], axis=axis)
+        self.add("Concat", [x, other], [*shape[:axis], f"2*({shape[axis]})", *shape[axis + 1 :]], axis=axis)
 
     def expand(self, x, shape, axis):
         self.add("Expand", [self.partner(shape), self.add("Shape", [x], None)], shape)
@@ -108,25 +145,45 @@ class RandomGraph:
 
     def split(self, x, shape, axis):
         doubled = self.add("Tile", [x, self.constant(ints(*(1 + (a == axis) for a in range(len(shape)))))], None)
-        self.nodes.append(node("Split", [self.add("Sin", [doubled], None)],
-                               [f"h{len(self.nodes)}", f"v{len(self.nodes)}"], axis=axis, num_outputs=2))
+        self.nodes.append(
+            node(
+                "Split",
+                [self.add("Sin", [doubled], None)],
+                [f"h{len(self.nodes)}", f"v{len(self.nodes)}"],
+                axis=axis,
+                num_outputs=2,
+            )
+        )
         self.shapes[self.nodes[-1].output[1]] = shape
 
     def pad(self, x, shape, axis):
-        self.add("Pad", [x, self.constant(ints(2, 1)), "", self.constant(ints(axis))],
-                 [*shape[:axis], f"({shape[axis]})+3", *shape[axis + 1:]], mode=pick(self.rng, ["constant", "edge"]))
+        self.add(
+            "Pad",
+            [x, self.constant(ints(2, 1)), "", self.constant(ints(axis))],
+            [*shape[:axis], f"({shape[axis]})+3", *shape[axis + 1 :]],
+            mode=pick(self.rng, ["constant", "edge"]),
+        )
 
     def gather(self, x, shape, axis):
-        self.add("Gather", [x, self.constant(ints(-1, 0, 0))], [*shape[:axis], 3, *shape[axis + 1:]], axis=axis)
+        self.add("Gather", [x, self.constant(ints(-1, 0, 0))], [*shape[:axis], 3, *shape[axis + 1 :]], axis=axis)
 
     def scatter(self, x, shape, axis):
         row = self.add("Gather", [self.add("Cos", [x], None), self.constant(ints(0))], None)
-        self.add("ScatterND", [x, self.constant(ints(-1).reshape(1, 1)), row], shape,
-                 reduction=pick(self.rng, ["none", "add"]))
+        self.add(
+            "ScatterND",
+            [x, self.constant(ints(-1).reshape(1, 1)), row],
+            shape,
+            reduction=pick(self.rng, ["none", "add"]),
+        )
 
     def cumsum(self, x, shape, axis):
-        self.add("CumSum", [x, self.constant(np.array(axis))], shape, exclusive=int(self.rng.integers(2)),
-                 reverse=int(self.rng.integers(2)))
+        self.add(
+            "CumSum",
+            [x, self.constant(np.array(axis))],
+            shape,
+            exclusive=int(self.rng.integers(2)),
+            reverse=int(self.rng.integers(2)),
+        )
 
     def top_k(self, x, shape, axis):
         name = f"v{len(self.nodes) + 1}"
@@ -160,8 +217,9 @@ class RandomGraph:
         if len(shape) in (3, 4) and isinstance(shape[1], int):
             filters, size = pick(self.rng, [5, 16, 24]), pick(self.rng, [1, 3])
             kernel = self.weight((filters, shape[1], *[size] * (len(shape) - 2)))
-            self.add("Conv", [x, kernel, self.weight((filters,))], [shape[0], filters, *shape[2:]],
-                     auto_pad="SAME_UPPER")
+            self.add(
+                "Conv", [x, kernel, self.weight((filters,))], [shape[0], filters, *shape[2:]], auto_pad="SAME_UPPER"
+            )
 
     def recur(self, x, shape, axis):
         if len(shape) == 3 and isinstance(shape[2], int):
@@ -172,13 +230,17 @@ class RandomGraph:
     def branch(self, x, shape, axis):
         long = self.add("Greater", [self.size(x, axis), self.constant(ints(3))], None)
         names = [f"{side}{len(self.nodes)}" for side in ("then", "else")]
-        bodies = {f"{name[:4]}_branch": helper.make_graph([node(op, [x], name)], name, [], [ValueInfoProto(name=name)])
-                  for name, op in zip(names, ["Tanh", "Relu"])}
+        bodies = {
+            f"{name[:4]}_branch": helper.make_graph([node(op, [x], name)], name, [], [ValueInfoProto(name=name)])
+            for name, op in zip(names, ["Tanh", "Relu"])
+        }
         self.add("If", [long], shape, **bodies)
 
     def feeds(self, sizes):
-        return {name: self.rng.uniform(-1, 1, [sizes.get(size, size) for size in shape]).astype(np.float32)
-                for name, shape in self.inputs.items()}
+        return {
+            name: self.rng.uniform(-1, 1, [sizes.get(size, size) for size in shape]).astype(np.float32)
+            for name, shape in self.inputs.items()
+        }
 
 
 @pytest.mark.parametrize("seed", range(COUNT))

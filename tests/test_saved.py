@@ -1,4 +1,5 @@
 """`save` and `load_compiled`."""
+
 import io
 import pickle
 import random
@@ -34,8 +35,11 @@ def path(tmp_path):
 
 def test_from_compiling_to_shipping(tmp_path):
     shape = 4, 4, 256, 256
-    nodes = [node("Expand", "x shape", "t0"), *(node("MatMul", f"t{i} w", f"t{i + 1}") for i in range(4)),
-             node("ReduceMean", "t4", axes=[0, 1], keepdims=0)]
+    nodes = [
+        node("Expand", "x shape", "t0"),
+        *(node("MatMul", f"t{i} w", f"t{i + 1}") for i in range(4)),
+        node("ReduceMean", "t4", axes=[0, 1], keepdims=0),
+    ]
     x, old, new = normal(256, 256), normal(*shape) / 16, normal(*shape, seed=1) / 16
     model = make_model(nodes, {"x": x}, weights={"shape": np.array(shape), "w": old}, opset=11)
 
@@ -107,8 +111,12 @@ def test_each_loader_refuses_the_others_files(path, tmp_path):
     with pytest.raises(ModelError, match="load_compiled"):
         onnxops.load(path)
     content = path.read_bytes()
-    for bad, message in ((layer().SerializeToString(), "not a compiled model"), (b"", "empty"),
-                         (content[:-9], "cut short"), (content[:8] + b"\2" + content[9:], "later release")):
+    for bad, message in (
+        (layer().SerializeToString(), "not a compiled model"),
+        (b"", "empty"),
+        (content[:-9], "cut short"),
+        (content[:8] + b"\2" + content[9:], "later release"),
+    ):
         path.write_bytes(bad)
         with pytest.raises(ModelError, match=message):
             onnxops.load_compiled(path)
@@ -139,8 +147,10 @@ def test_the_checksum_sees_words_that_trade_places():
 
 
 def test_a_killed_save_leaves_the_old_file(path):
-    code = "import os, sys, onnxops; run = onnxops.load_compiled(sys.argv[1]); run.update_weights({'b': [0] * 8}); " \
-           "os.fsync = lambda _: os._exit(9); run.save(sys.argv[1])"
+    code = (
+        "import os, sys, onnxops; run = onnxops.load_compiled(sys.argv[1]); run.update_weights({'b': [0] * 8}); "
+        "os.fsync = lambda _: os._exit(9); run.save(sys.argv[1])"
+    )
     assert subprocess.run([sys.executable, "-c", code, path]).returncode == 9
     assert_answers(onnxops.load_compiled(path))
 

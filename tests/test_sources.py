@@ -1,4 +1,5 @@
 """Paths, bytes, files, URLs on a loopback server, and a mock of the Hugging Face Hub."""
+
 import io
 import logging
 import select
@@ -45,16 +46,18 @@ def test_an_open_file_finds_its_external_data(tmp_path):
         assert_runs(file)
 
 
-@pytest.mark.parametrize("given", [None, 3, MODEL.graph, io.StringIO("text"), "hf://org/repo",
-                                   "hf://datasets/org/repo"], ids=type)
+@pytest.mark.parametrize(
+    "given", [None, 3, MODEL.graph, io.StringIO("text"), "hf://org/repo", "hf://datasets/org/repo"], ids=type
+)
 def test_what_is_no_source(given):
     with pytest.raises(onnxops.InputError):
         onnxops.load(given)
 
 
 def test_resolving_imports_nothing_heavy():
-    code = "import sys, onnxops.system.source; " \
-           "print({'onnx', 'google.protobuf', 'urllib3', 'logging'} & set(sys.modules))"
+    code = (
+        "import sys, onnxops.system.source; print({'onnx', 'google.protobuf', 'urllib3', 'logging'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
@@ -154,10 +157,20 @@ def test_a_bad_download_is_not_kept(server, tmp_path):
     assert resolve(f"{server.url}/m.onnx", tmp_path).read() == DATA
 
 
-@pytest.mark.parametrize(("answer", "cause", "tries"), [
-    (404, "404", 1), (401, "401", 1), (503, "503", 4), ("short", "cut short", 4), ("hang up", "cut short", 4),
-    ("echo", "GET /m.onnx", 4), ("silent", "timed out", 1), ("/m.onnx?key=hunter2", "redirects", 11),
-    ("file:///m.onnx?key=hunter2", "not a valid", 1)])
+@pytest.mark.parametrize(
+    ("answer", "cause", "tries"),
+    [
+        (404, "404", 1),
+        (401, "401", 1),
+        (503, "503", 4),
+        ("short", "cut short", 4),
+        ("hang up", "cut short", 4),
+        ("echo", "GET /m.onnx", 4),
+        ("silent", "timed out", 1),
+        ("/m.onnx?key=hunter2", "redirects", 11),
+        ("file:///m.onnx?key=hunter2", "not a valid", 1),
+    ],
+)
 def test_a_failed_download_says_why_and_shows_no_secret(answer, cause, tries, server, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(download, "TIMEOUT", 0.1 if answer == "silent" else 30)
     caplog.set_level(logging.DEBUG)
@@ -168,9 +181,17 @@ def test_a_failed_download_says_why_and_shows_no_secret(answer, cause, tries, se
     assert "hunter2" not in "".join(traceback.format_exception(raised.value)) + caplog.text
 
 
-@pytest.mark.parametrize("url", ["http://user:hunter2/hunter2@{}/m.onnx", "http://user:hunter2?hunter2@{}/m.onnx",
-                                 "http://user:hunter2#hunter2@{}/m.onnx", "http://user:hunter2@hunter2@{}x/m.onnx?hunter2",
-                                 "ftp://user:hunter2@{}/m.onnx?hunter2", "hf://user:hunter2@{}/m.onnx?hunter2"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://user:hunter2/hunter2@{}/m.onnx",
+        "http://user:hunter2?hunter2@{}/m.onnx",
+        "http://user:hunter2#hunter2@{}/m.onnx",
+        "http://user:hunter2@hunter2@{}x/m.onnx?hunter2",
+        "ftp://user:hunter2@{}/m.onnx?hunter2",
+        "hf://user:hunter2@{}/m.onnx?hunter2",
+    ],
+)
 def test_a_bad_address_shows_no_secret(url, server):
     for load in onnxops.load, onnxops.load_compiled:
         with pytest.raises(onnxops.OnnxError, match="m.onnx") as raised:
@@ -193,8 +214,9 @@ def test_a_busy_server_and_a_cut_are_tried_again(server):
     assert_runs(f"{server.url}/m.onnx", cache=False)
 
 
-@pytest.mark.parametrize(("written", "meant"), [("user:hunter2", "user:hunter2"), ("token", "token:"),
-                                                ("a%40b:%2F@é", "a@b:/@é")])
+@pytest.mark.parametrize(
+    ("written", "meant"), [("user:hunter2", "user:hunter2"), ("token", "token:"), ("a%40b:%2F@é", "a@b:/@é")]
+)
 def test_a_login_goes_to_its_own_host_alone(written, meant, serve):
     server, other = serve(), serve()
     server.files |= {"/a": "/b", "/b": f"{server.url}/c", "/c": f"{other.url}/d"}
@@ -205,8 +227,11 @@ def test_a_login_goes_to_its_own_host_alone(written, meant, serve):
 
 @pytest.mark.parametrize("signed", [True, False])
 def test_external_data_gets_the_login_and_the_query(signed, server, tmp_path):
-    server.files |= {"/m.onnx?sig=a%2Fb&n=1": write_external(tmp_path / "m.onnx", "data").read_bytes(),
-                     "/data?sig=a%2Fb&n=1": W.tobytes() if signed else 403, "/data": 403 if signed else W.tobytes()}
+    server.files |= {
+        "/m.onnx?sig=a%2Fb&n=1": write_external(tmp_path / "m.onnx", "data").read_bytes(),
+        "/data?sig=a%2Fb&n=1": W.tobytes() if signed else 403,
+        "/data": 403 if signed else W.tobytes(),
+    }
     for _ in range(2):
         assert_runs(f"http://user:hunter2@{server.host}/m.onnx?sig=a%2Fb&n=1", cache=tmp_path)
     assert logins(server) == [basic("user:hunter2")] * (2 if signed else 3)
@@ -227,8 +252,26 @@ def test_a_proxy_from_the_environment_serves_the_hosts_that_it_is_for(scheme, se
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl, to make a certificate")
 def test_https_is_verified_and_tunnelled(serve, tmp_path, monkeypatch):
     pem, tls = tmp_path / "own.pem", ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    subprocess.run(["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", pem, "-out", pem,
-                    "-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"], check=True, capture_output=True)
+    subprocess.run(
+        [
+            "openssl",
+            "req",
+            "-x509",
+            "-newkey",
+            "rsa:2048",
+            "-nodes",
+            "-keyout",
+            pem,
+            "-out",
+            pem,
+            "-subj",
+            "/CN=test",
+            "-addext",
+            "subjectAltName=IP:127.0.0.1",
+        ],
+        check=True,
+        capture_output=True,
+    )
     tls.load_cert_chain(pem)
     server, proxy = serve(tls), serve()
     with pytest.raises(onnxops.ModelError, match="certificate"):
@@ -252,9 +295,16 @@ def test_external_data_beside_a_url(server, tmp_path):
     assert server.requests == ["/a/m.onnx", "/a/sub/my%20data", "/b/m.onnx"]
 
 
-@pytest.mark.parametrize(("repo", "kind", "revision"), [
-    ("org/repo", None, None), ("org/repo@refs/pr/3", None, "refs/pr/3"), ("models/org/repo@v1", "model", "v1"),
-    ("datasets/org/repo", "dataset", None), ("spaces/org/repo@a%2Fb", "space", "a/b")])
+@pytest.mark.parametrize(
+    ("repo", "kind", "revision"),
+    [
+        ("org/repo", None, None),
+        ("org/repo@refs/pr/3", None, "refs/pr/3"),
+        ("models/org/repo@v1", "model", "v1"),
+        ("datasets/org/repo", "dataset", None),
+        ("spaces/org/repo@a%2Fb", "space", "a/b"),
+    ],
+)
 def test_the_hub_brings_external_data_from_the_same_commit(repo, kind, revision, tmp_path, monkeypatch):
     snapshot, calls = tmp_path / "snapshots" / "commit", []
     refusal = LookupError("404 for https://cdn.example/blob?Signature=hunter2")

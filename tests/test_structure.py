@@ -1,4 +1,5 @@
 """The rules that keep the project readable: its layers, and a table of ops that is whole and true."""
+
 import ast
 import re
 from pathlib import Path
@@ -18,8 +19,11 @@ MODULES = sorted(PACKAGE.rglob("*.py"))
 def layers():
     """As docs/architecture.md lists them."""
     rows = (ROOT / "docs/architecture.md").read_text().partition("## Layers")[2].partition("\n## ")[0]
-    return [name.strip("/").removesuffix(".py") for row in re.findall(r"^\| (`.*?) \|", rows, re.M)
-            for name in re.findall("`(.*?)`", row)]
+    return [
+        name.strip("/").removesuffix(".py")
+        for row in re.findall(r"^\| (`.*?) \|", rows, re.M)
+        for name in re.findall("`(.*?)`", row)
+    ]
 
 
 LAYERS = layers()
@@ -32,7 +36,7 @@ def imports(path):
         if isinstance(statement, ast.Import):
             yield from (alias.name.split(".") for alias in statement.names)
         elif isinstance(statement, ast.ImportFrom):
-            base = package[:len(package) + 1 - statement.level] if statement.level else []
+            base = package[: len(package) + 1 - statement.level] if statement.level else []
             module = [*base, *filter(None, (statement.module or "").split("."))]
             yield from ([*module, alias.name] for alias in statement.names)
 
@@ -45,23 +49,36 @@ def layer_of(parts):
 
 def test_a_module_imports_only_earlier_layers():
     assert {layer_of(path) for path in MODULES} == set(LAYERS)
-    backward = {(str(path), ".".join(name)) for path in MODULES for name in imports(path)
-                if name[0] == "onnxops" and name != ["onnxops", "__version__"]
-                and LAYERS.index(layer_of(name)) > LAYERS.index(layer_of(path))}
+    backward = {
+        (str(path), ".".join(name))
+        for path in MODULES
+        for name in imports(path)
+        if name[0] == "onnxops"
+        and name != ["onnxops", "__version__"]
+        and LAYERS.index(layer_of(name)) > LAYERS.index(layer_of(path))
+    }
     assert not backward
 
 
 def test_only_one_layer_knows_tinygrads_internals():
     public = {"Tensor", "dtypes", "TinyJit", "Device"}
-    assert not {str(path) for path in MODULES for name in imports(path)
-                if name[0] == "tinygrad" and layer_of(path) != "tiny" and name[1:2] and name[1] not in public}
+    assert not {
+        str(path)
+        for path in MODULES
+        for name in imports(path)
+        if name[0] == "tinygrad" and layer_of(path) != "tiny" and name[1:2] and name[1] not in public
+    }
 
 
 def test_protobuf_and_the_oracles_stay_at_the_edge():
-    inner = set(LAYERS[:LAYERS.index("backend")])
+    inner = set(LAYERS[: LAYERS.index("backend")])
     outside = {"onnx", "google", "onnxruntime", "openvino", "torch", "ray"}
-    assert {(path.parent.name, name[0]) for path in MODULES for name in imports(path)
-            if name[0] in outside and layer_of(path) in inner} <= {("parse", "onnx"), ("parse", "google")}
+    assert {
+        (path.parent.name, name[0])
+        for path in MODULES
+        for name in imports(path)
+        if name[0] in outside and layer_of(path) in inner
+    } <= {("parse", "onnx"), ("parse", "google")}
 
 
 @pytest.mark.parametrize("name", ["graph", "consts", "registry", "debug", "runner"])
@@ -79,8 +96,11 @@ def test_every_version_of_every_standard_op_has_a_function_that_takes_its_attrib
             lacking.append((schema.name, schema.since_version))
         for form in filter(None, (found.tensor, found.host) if found and not schema.deprecated else ()):
             if all(parameter.kind != parameter.VAR_KEYWORD for parameter in form.signature.parameters.values()):
-                lacking += [(schema.name, schema.since_version, key)
-                            for key in schema.attributes if key not in (*form.signature.parameters, "consumed_inputs")]
+                lacking += [
+                    (schema.name, schema.since_version, key)
+                    for key in schema.attributes
+                    if key not in (*form.signature.parameters, "consumed_inputs")
+                ]
     assert not lacking
 
 

@@ -1,4 +1,5 @@
 """The kernels on other instruction sets, and between unreadable pages: see harness.py."""
+
 import os
 import re
 import subprocess
@@ -15,17 +16,26 @@ from onnxops.engine.cpu import native, target
 
 KERNEL_TESTS = sorted(map(str, Path(__file__).parent.glob("test_kernels*.py")))
 FOREIGN = {"avx512-vnni": "x86_64-linux-gnu", "neon-dot": "aarch64-linux-gnu"}
-DEFINES = {"blocks": {"BITS": 4}, "pool": {"ELEMENT": "float", "FLOATS": 1, "SUMS": 0, "START": "-INF"},
-           "reduce": {"T": "float", "WIDE": "double", "NEUTRAL": 0, "COMBINE(a, b)": "((a) + (b))"},
-           "winograd": {"HIGH": 6, "WIDE": 6, "ROOTS": "0.5, 2"}, "matmul": {"WEIGHT": "half"},
-           "scatter": {"T": "float", "COMBINE(a, b)": "(b)"}, "sliding": {"ACROSS": 7, "STRIDE": 2, "PLACES": 8}}
+DEFINES = {
+    "blocks": {"BITS": 4},
+    "pool": {"ELEMENT": "float", "FLOATS": 1, "SUMS": 0, "START": "-INF"},
+    "reduce": {"T": "float", "WIDE": "double", "NEUTRAL": 0, "COMBINE(a, b)": "((a) + (b))"},
+    "winograd": {"HIGH": 6, "WIDE": 6, "ROOTS": "0.5, 2"},
+    "matmul": {"WEIGHT": "half"},
+    "scatter": {"T": "float", "COMBINE(a, b)": "(b)"},
+    "sliding": {"ACROSS": 7, "STRIDE": 2, "PLACES": 8},
+}
 pytestmark = pytest.mark.skipif(bool(DEVICE), reason="the kernels are the CPU's")
 
 
 @pytest.mark.parametrize(("name", "guard"), [("", "after"), ("portable", "before"), ("wide", "after")])
 def test_the_kernels_stay_within_their_buffers(name, guard):
-    done = subprocess.run([sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *KERNEL_TESTS],
-                          text=True, capture_output=True, env=os.environ | {"TEST_TARGET": name, "TEST_GUARD": guard})
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *KERNEL_TESTS],
+        text=True,
+        capture_output=True,
+        env=os.environ | {"TEST_TARGET": name, "TEST_GUARD": guard},
+    )
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[:4000]
 
 
@@ -44,6 +54,11 @@ def test_arguments_that_do_not_fit_a_kernels_struct_fail_the_build():
     right = ((".size", "INTEGER"), (".x", "POINTER"), (".scale", "POINTER"), (".zero", "POINTER"))
     unit = units.Unit.of("quantize", "choose_scale")
     assert native.build(replace(unit, layout=right), target.best())
-    for wrong in (right[:3], (*right[:2], *right[:1:-1]), ((".size", "REAL"), *right[1:]), (*right[:3], (".one", "POINTER"))):
+    for wrong in (
+        right[:3],
+        (*right[:2], *right[:1:-1]),
+        ((".size", "REAL"), *right[1:]),
+        (*right[:3], (".one", "POINTER")),
+    ):
         with pytest.raises(onnxops.OnnxError, match="Python passes|no member"):
             native.build(replace(unit, layout=wrong), target.best())

@@ -1,4 +1,5 @@
 """What onnxops.tiny promises, and so what it assumes of tinygrad's internals."""
+
 import ctypes
 import os
 import subprocess
@@ -32,8 +33,13 @@ def computed(function, *arrays, cache=None):
 
 
 def in_new_process(code, **environment):
-    done = subprocess.run([sys.executable, "-c", "import os, numpy as np\n" + textwrap.dedent(code)], text=True,
-                          env=os.environ | environment, capture_output=True, timeout=200)
+    done = subprocess.run(
+        [sys.executable, "-c", "import os, numpy as np\n" + textwrap.dedent(code)],
+        text=True,
+        env=os.environ | environment,
+        capture_output=True,
+        timeout=200,
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -75,8 +81,12 @@ def test_floats_follow_ieee():
 
     x = np.float32([np.inf, np.nan, 0, 1e-10, 1.0001, 70000])
     with np.errstate(all="ignore"):
-        assert_same(computed(lambda x: [*cases(x), x.half().float()], x),
-                    [*cases(x), x.astype(np.float16).astype(np.float32)], rtol=0, atol=0)
+        assert_same(
+            computed(lambda x: [*cases(x), x.half().float()], x),
+            [*cases(x), x.astype(np.float16).astype(np.float32)],
+            rtol=0,
+            atol=0,
+        )
 
 
 def test_sums_of_products_lower_without_algebra():
@@ -130,7 +140,8 @@ def test_another_threads_recording_does_not_stop_a_read():
 
 @forks
 def test_a_fork_in_another_threads_session_shares_neither_lock_nor_memory():
-    in_new_process("""
+    in_new_process(
+        """
         import threading
         from tinygrad import helpers
         from onnxops import tiny
@@ -151,19 +162,27 @@ def test_a_fork_in_another_threads_session_shares_neither_lock_nor_memory():
             os._exit(0 if restored and total.tolist() == [10] * 4 else 1)
         forked.set()
         assert os.waitpid(child, 0)[1] == 0 and total.tolist() == [2] * 4
-        """, CACHELEVEL="2")
+        """,
+        CACHELEVEL="2",
+    )
 
 
 def test_the_compiler_is_lent_to_a_tinygrad_with_none(tmp_path):
     (tmp_path / "file").touch()
-    in_new_process("""
+    in_new_process(
+        """
         from tinygrad import Device
         from onnxops import tiny
         before = dict(os.environ)
         x = tiny.adopt(np.arange(16, dtype="f"), "CPU")
         assert x.numpy()[3] == 3 and "CPU" not in Device._opened_devices
         assert (x[1:9].contiguous() * 2).contiguous().sum().item() == 72 and dict(os.environ) == before
-        """, CC="gcc", DEV="CPU", XDG_CACHE_HOME=str(tmp_path / "file"), PARALLEL="2")
+        """,
+        CC="gcc",
+        DEV="CPU",
+        XDG_CACHE_HOME=str(tmp_path / "file"),
+        PARALLEL="2",
+    )
 
 
 def test_kernels_are_kept_on_disk_and_damage_costs_only_time(tmp_path):
@@ -214,19 +233,35 @@ def test_nothing_can_be_read_under_tinyjit():
 
 def run_rendered(rendered, inputs, folder):
     """Builds the kernels as one library, and calls them on memory that is aligned only to 4 bytes."""
-    source = "".join(f"#define {kernel.name} k{i}\n{kernel.source}\n#undef {kernel.name}\n"
-                     for i, kernel in enumerate(rendered.kernels))
+    source = "".join(
+        f"#define {kernel.name} k{i}\n{kernel.source}\n#undef {kernel.name}\n"
+        for i, kernel in enumerate(rendered.kernels)
+    )
     (folder / "k.c").write_text(source)
-    subprocess.run([*(part if part != "clang" else "cc" for part in clang()), "-shared", "-nostdlib", "-fPIC", "-O2",
-                    "-fno-math-errno", folder / "k.c", "-o", folder / "k.so"], check=True)
+    subprocess.run(
+        [
+            *(part if part != "clang" else "cc" for part in clang()),
+            "-shared",
+            "-nostdlib",
+            "-fPIC",
+            "-O2",
+            "-fno-math-errno",
+            folder / "k.c",
+            "-o",
+            folder / "k.so",
+        ],
+        check=True,
+    )
     library, memory = ctypes.CDLL(folder / "k.so"), [np.zeros(b.nbytes + 4, np.uint8)[4:] for b in rendered.buffers]
     for buffer, space in zip(rendered.buffers, memory):
         if buffer.input is not None or buffer.data is not None:
             space[:] = buffer.data if buffer.input is None else inputs[buffer.input].ravel().view(np.uint8)
     for i, kernel in enumerate(rendered.kernels):
         library[f"k{i}"](*(ctypes.c_void_p(memory[index].ctypes.data) for index in kernel.buffers))
-    outputs = [memory[output.buffer].view(output.dtype).reshape(output.shape) if hasattr(output, "buffer") else output
-               for output in rendered.outputs]
+    outputs = [
+        memory[output.buffer].view(output.dtype).reshape(output.shape) if hasattr(output, "buffer") else output
+        for output in rendered.outputs
+    ]
     return outputs, [bool(memory[index][0]) for index in rendered.checks]
 
 
@@ -252,7 +287,9 @@ def test_rendering_leaves_the_callers_lazy_tensors_to_be_computed():
     assert table.tolist() == [1, 2, 3]
 
 
-@pytest.mark.parametrize("function", [lambda x: NotImplemented, lambda x: (x.numpy(),), lambda x: (tiny.to_numpy(x),),
-                                      lambda x: ((x + 1).realize(),)])
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: NotImplemented, lambda x: (x.numpy(),), lambda x: (tiny.to_numpy(x),), lambda x: ((x + 1).realize(),)],
+)
 def test_a_function_that_needs_values_is_not_rendered(function):
     assert tiny.render(function, [((3,), dtypes.FLOAT32)]) is None

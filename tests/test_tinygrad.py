@@ -1,4 +1,5 @@
 """A model as part of the caller's own tinygrad program."""
+
 import pickle
 import runpy
 import subprocess
@@ -14,10 +15,17 @@ from tinygrad import Tensor, TinyJit
 import onnxops
 
 WEIGHTS = {"table": normal(5, 3), "w": normal(3, 2), "scale": np.array(2, np.float32), "shape": ints(-1)}
-MODEL = make_model([node("Gather", "table ids", "rows"), node("Add", "rows x", "sum"),
-                    node("MatMul", "sum w", "product"), node("Mul", "product scale", "scaled"),
-                    node("Reshape", "scaled shape")],
-                   {"x": normal(2, 3), "ids": ints(0, 1)}, weights=WEIGHTS)
+MODEL = make_model(
+    [
+        node("Gather", "table ids", "rows"),
+        node("Add", "rows x", "sum"),
+        node("MatMul", "sum w", "product"),
+        node("Mul", "product scale", "scaled"),
+        node("Reshape", "scaled shape"),
+    ],
+    {"x": normal(2, 3), "ids": ints(0, 1)},
+    weights=WEIGHTS,
+)
 
 
 def tensor(array):

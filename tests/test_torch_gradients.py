@@ -1,4 +1,5 @@
 """Gradients through `onnxops.torch.Module`: equal to torch's own, or refused, and never dropped without a word."""
+
 import pickle
 import warnings
 
@@ -18,6 +19,7 @@ LOOP = """y = Loop(three, "", x) <body = b (int64 i, bool go, float[2, 3] a) => 
 @pytest.fixture
 def torch():
     import torch
+
     return torch
 
 
@@ -37,20 +39,25 @@ RIGHT = {
     "y = Identity(x)": lambda x, k: x,
     "y = Neg(w)": lambda x, k: -x.new_tensor([[1, 2, 3], [4, 5, 6]]),
     "s = Softmax(x)  y = Gemm<transB=1>(s, k)": lambda x, k: x.softmax(-1) @ k.T,
-    "s = Shape(x)  e = Reshape(k, s)  f = Floor(x)  g = Sign(x)  y = Sum(e, f, g)":
-        lambda x, k: k + x.floor() + x.sign(),
+    "s = Shape(x)  e = Reshape(k, s)  f = Floor(x)  g = Sign(x)  y = Sum(e, f, g)": lambda x, k: (
+        k + x.floor() + x.sign()
+    ),
     "i = Cast<to=7>(x)  f = CastLike(i, k)  y = Mul(x, f)": lambda x, k: x * x.long(),
-    "v, i = TopK(x, one)  g = GatherElements<axis=1>(k, i)  y = Mul(v, g)":
-        lambda x, k: x.amax(1, True) * k.gather(1, x.argmax(1, True)),
-    "q = QuantizeLinear(w, step)  d = DequantizeLinear(q, step)  y = Mul(x, d)":
-        lambda x, k: x * x.new_tensor([[1, 2, 3], [4, 5, 6]]),
-    "a = Less(x, k)  b = Less(k, w)  c = And(a, b)  f = Cast<to=1>(c)  y = Mul(x, f)":
-        lambda x, k: x * ((x < k) & (k < x.new_tensor([[1, 2, 3], [4, 5, 6]]))),
+    "v, i = TopK(x, one)  g = GatherElements<axis=1>(k, i)  y = Mul(v, g)": lambda x, k: (
+        x.amax(1, True) * k.gather(1, x.argmax(1, True))
+    ),
+    "q = QuantizeLinear(w, step)  d = DequantizeLinear(q, step)  y = Mul(x, d)": lambda x, k: (
+        x * x.new_tensor([[1, 2, 3], [4, 5, 6]])
+    ),
+    "a = Less(x, k)  b = Less(k, w)  c = And(a, b)  f = Cast<to=1>(c)  y = Mul(x, f)": lambda x, k: (
+        x * ((x < k) & (k < x.new_tensor([[1, 2, 3], [4, 5, 6]])))
+    ),
     LOOP % "u = Unsqueeze(i, zero)  f = Cast<to=1>(u)  c = Add(a, f)": lambda x, k: x + 3,
-    LOOP % "c = Mul(a, k)": lambda x, k: x * k ** 3,
+    LOOP % "c = Mul(a, k)": lambda x, k: x * k**3,
     """e = Exp(x)  s = ReduceSum<keepdims=0>(e)  c = Greater(s, step)
        y = If(c) <then_branch = t () => (float[] a) { a = Mul(e, s) },
-                  else_branch = f () => (float[] b) { b = Neg(k) }>""": lambda x, k: x.exp() * x.exp().sum()}
+                  else_branch = f () => (float[] b) { b = Neg(k) }>""": lambda x, k: x.exp() * x.exp().sum(),
+}
 
 
 @pytest.mark.parametrize("body", RIGHT, ids=range(len(RIGHT)))
@@ -62,6 +69,7 @@ def test_gradients_equal_torchs(torch, body):
         loss.backward(retain_graph=True)
         loss.backward()
         return y.detach(), x.grad, k.grad
+
     torch.testing.assert_close(outcome(module(body)), outcome(RIGHT[body]))
 
 
@@ -73,9 +81,13 @@ LOST = {
                                 y = com.microsoft.DynamicQuantizeMatMul(x, q, step)""",
     "Det": "s = Gemm<transB=1>(x, x)  y = Det(s)",
     "Abs": LOOP % "b = Abs(a)  c = Add(a, b)",
-    "Neg": "y = Neg(x)"}
-OPS = {"Abs": lambda x: (x.abs() + 0).contiguous().realize(), "Neg": lambda x: -x.detach(),
-       "Det": lambda x: type(x)(np.linalg.det(x.numpy()).reshape(1))}
+    "Neg": "y = Neg(x)",
+}
+OPS = {
+    "Abs": lambda x: (x.abs() + 0).contiguous().realize(),
+    "Neg": lambda x: -x.detach(),
+    "Det": lambda x: type(x)(np.linalg.det(x.numpy()).reshape(1)),
+}
 
 
 @pytest.mark.parametrize("op", LOST)
@@ -87,8 +99,10 @@ def test_a_lost_gradient_raises_in_backward(torch, op):
 
 
 def test_only_a_gradient_that_is_needed_counts_as_lost(torch):
-    both = module("e = Cast<to=17>(x)  lost = Cast<to=1>(e)  y = Mul(lost, k)  z = Exp(x)  n = ArgMax(x)",
-                  "(float[2, 3] x, float[2, 3] k) => (float[] y, float[] z, int64[] n)")
+    both = module(
+        "e = Cast<to=17>(x)  lost = Cast<to=1>(e)  y = Mul(lost, k)  z = Exp(x)  n = ArgMax(x)",
+        "(float[2, 3] x, float[2, 3] k) => (float[] y, float[] z, int64[] n)",
+    )
     x, k = pair(torch)
     both(x, k)[1].sum().backward()
     both(x.detach(), k)[0].sum().backward()
@@ -105,8 +119,10 @@ def test_backward_sees_the_draws_inputs_and_weights_of_its_call(torch):
 
 
 def test_sequences_and_other_dtypes_get_gradients(torch):
-    joined = module("c = ConcatFromSequence<axis=0>(xs)  d = Mul(c, c)  ys = SequenceConstruct(c, d)",
-                    "(seq(float[2, 3]) xs) => (seq(float[]) ys)")
+    joined = module(
+        "c = ConcatFromSequence<axis=0>(xs)  d = Mul(c, c)  ys = SequenceConstruct(c, d)",
+        "(seq(float[2, 3]) xs) => (seq(float[]) ys)",
+    )
     xs = [torch.ones(2, 3, dtype=dtype, requires_grad=True) for dtype in (torch.float64, torch.bfloat16)]
     joined([*xs, torch.ones(2, 3)])[1].sum().backward()
     torch.testing.assert_close([x.grad for x in xs], [2 * x for x in xs])

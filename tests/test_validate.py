@@ -1,4 +1,5 @@
 """`onnxops.validate`: what it passes, and whom it blames."""
+
 import json
 import sys
 
@@ -22,8 +23,11 @@ WEIGHTS = {"w": normal(8, 8) / 3, "b": normal(8)}
 def layers(count=3):
     nodes, last = [], "x"
     for i in range(count):
-        nodes += [node("MatMul", [last, "w"], f"p{i}", name=f"product{i}"),
-                  node("Add", f"p{i} b", f"s{i}", name=f"sum{i}"), node("Tanh", f"s{i}", f"t{i}", name=f"tanh{i}")]
+        nodes += [
+            node("MatMul", [last, "w"], f"p{i}", name=f"product{i}"),
+            node("Add", f"p{i} b", f"s{i}", name=f"sum{i}"),
+            node("Tanh", f"s{i}", f"t{i}", name=f"tanh{i}"),
+        ]
         last = f"t{i}"
     return make_model(nodes, X, [last], WEIGHTS)
 
@@ -47,7 +51,9 @@ def no_onnxruntime(monkeypatch):
 
 @pytest.fixture
 def faulty_tanh_kernel(monkeypatch):
-    monkeypatch.setitem(LOWERINGS, TENSOR_FORMS["", "Tanh"][1].function, Form(lambda t, x: t.Sigmoid(x), composite=True))
+    monkeypatch.setitem(
+        LOWERINGS, TENSOR_FORMS["", "Tanh"][1].function, Form(lambda t, x: t.Sigmoid(x), composite=True)
+    )
 
 
 def test_a_right_model_passes_on_given_and_on_made_up_inputs():
@@ -81,8 +87,11 @@ def test_an_op_that_raises_is_named():
 
 
 def test_a_fault_in_small_values_is_named_and_not_the_node_that_magnifies_it():
-    model = make_model([node("Mul", "x small", "a"), node("Tanh", "a", "t", name="tanh"), node("Div", "t small")], X,
-                       weights={"small": np.array(1e-6, np.float32)})
+    model = make_model(
+        [node("Mul", "x small", "a"), node("Tanh", "a", "t", name="tanh"), node("Div", "t small")],
+        X,
+        weights={"small": np.array(1e-6, np.float32)},
+    )
     assert onnxops.validate(model, X, ops=tanh_wrong_in("tanh")).node == "tanh"
 
 
@@ -96,8 +105,11 @@ def test_drift_blames_no_node():
 def test_a_kernel_that_magnifies_rounding_is_not_blamed():
     # At these phases, one ulp in the interpolation moves the sine by 1e-3.
     feeds = {"x": normal(1, 4, 64) * np.float32(1e4)}
-    model = make_model([node("Resize", ["x", "", "scales"], "phase", mode="linear"), node("Sin", "phase")], feeds,
-                       weights={"scales": np.float32([1, 1, 30])})
+    model = make_model(
+        [node("Resize", ["x", "", "scales"], "phase", mode="linear"), node("Sin", "phase")],
+        feeds,
+        weights={"scales": np.float32([1, 1, 30])},
+    )
     assert onnxops.validate(model, feeds, device="CPU").kind == "drift"
 
 
@@ -116,8 +128,11 @@ def test_with_no_oracle_the_walk_checks_the_kernels(faulty_tanh_kernel, no_onnxr
 def test_a_fault_inside_a_function_is_found(tmp_path):
     body = [node("Tanh", "a", "t", name="inner"), node("Neg", "t", "r")]
     function = helper.make_function("local", "F", ["a"], ["r"], body, [helper.make_opsetid("", 21)])
-    model = make_model([node("Neg", "x", "n"), node("F", "n", "f", domain="local", name="call"), node("Neg", "f")], X,
-                       functions=[function])
+    model = make_model(
+        [node("Neg", "x", "n"), node("F", "n", "f", domain="local", name="call"), node("Neg", "f")],
+        X,
+        functions=[function],
+    )
     result = onnxops.validate(model, X, ops={"Tanh": lambda x: x.tanh() * 1.05})
     assert result.kind == "node" and "call" in result.reason and any("inner" in label for label in result.nodes)
     result.save(tmp_path)
@@ -142,18 +157,28 @@ def test_wrong_stored_outputs_and_a_folders_tolerance(tmp_path):
 
 
 def test_a_random_model_is_given_the_oracles_draws():
-    model = make_model([node("RandomNormalLike", "x", "noise"), node("Add", "x noise", "s"),
-                        node("Tanh", "s", name="tanh")], X)
+    model = make_model(
+        [node("RandomNormalLike", "x", "noise"), node("Add", "x noise", "s"), node("Tanh", "s", name="tanh")], X
+    )
     assert onnxops.validate(model, X).ok
     assert onnxops.validate(model, X, ops=tanh_wrong_in("tanh")).node == "tanh"
 
 
-@pytest.mark.parametrize("op, value, kind", [("Sqrt", -1, "nan"), ("Exp", 100, "inf"), ("Exp", 12, "range"),
-                                             ("Exp", 1, None)])
+@pytest.mark.parametrize(
+    "op, value, kind", [("Sqrt", -1, "nan"), ("Exp", 100, "inf"), ("Exp", 12, "range"), ("Exp", 1, None)]
+)
 def test_with_no_oracle_hazards_are_named(op, value, kind, no_onnxruntime):
     x = {"x": np.array([1, value], np.float32)}
-    model = make_model([node("Add", "x mask", "masked"), node("Max", "masked x", "a"), node(op, "a", "b", name="it"),
-                        node("Neg", "b")], x, weights={"mask": np.array([-np.inf, 0], np.float32)})
+    model = make_model(
+        [
+            node("Add", "x mask", "masked"),
+            node("Max", "masked x", "a"),
+            node(op, "a", "b", name="it"),
+            node("Neg", "b"),
+        ],
+        x,
+        weights={"mask": np.array([-np.inf, 0], np.float32)},
+    )
     result = onnxops.validate(model, x)
     assert (result.ok, result.kind, result.node) == (not kind, kind, kind and "it")
 
@@ -165,8 +190,13 @@ def test_our_stand_in_for_onnxruntime_is_no_oracle(monkeypatch):
 
 
 def test_bad_arguments_are_refused(no_onnxruntime):
-    for options, message in (({"rtol": -1}, "rtol"), ({"atol": float("nan")}, "atol"), ({"against": "x"}, "against"),
-                             ({"against": "onnxruntime"}, "pip install"), ({"inputs": {"z": 1}}, "no input 'z'")):
+    for options, message in (
+        ({"rtol": -1}, "rtol"),
+        ({"atol": float("nan")}, "atol"),
+        ({"against": "x"}, "against"),
+        ({"against": "onnxruntime"}, "pip install"),
+        ({"inputs": {"z": 1}}, "no input 'z'"),
+    ):
         with pytest.raises(onnxops.OnnxError, match=message):
             onnxops.validate(layers(), **options)
 
@@ -175,13 +205,28 @@ def floats(*values):
     return np.array(values, np.float32)
 
 
-@pytest.mark.parametrize("got, expected, ok", [
-    (floats(np.nan, np.inf), floats(np.nan, np.inf), True), (floats(np.nan), floats(1), False),
-    (floats(1), floats(np.nan), False), (floats(3e38), floats(np.inf), False), (floats(-np.inf), floats(np.inf), False),
-    (floats(1), floats(1, 1), False), (floats(1), np.ones(1), False), (floats(), floats(), True),
-    (np.array(2**60), np.array(2**60 + 1), False), (np.array(["a"], object), np.array(["a"]), True),
-    (np.array(["a"], object), np.array(["b"], object), False), ([floats(1)], [floats(1)], True),
-    ([floats(1)], [floats(2)], False), ([], [floats(1)], False), (None, None, True), (None, floats(1), False),
-    ({1: np.float32(0.1)}, {1: 0.1}, True), ({1: np.float32(0.1)}, {2: 0.1}, False)])
+@pytest.mark.parametrize(
+    "got, expected, ok",
+    [
+        (floats(np.nan, np.inf), floats(np.nan, np.inf), True),
+        (floats(np.nan), floats(1), False),
+        (floats(1), floats(np.nan), False),
+        (floats(3e38), floats(np.inf), False),
+        (floats(-np.inf), floats(np.inf), False),
+        (floats(1), floats(1, 1), False),
+        (floats(1), np.ones(1), False),
+        (floats(), floats(), True),
+        (np.array(2**60), np.array(2**60 + 1), False),
+        (np.array(["a"], object), np.array(["a"]), True),
+        (np.array(["a"], object), np.array(["b"], object), False),
+        ([floats(1)], [floats(1)], True),
+        ([floats(1)], [floats(2)], False),
+        ([], [floats(1)], False),
+        (None, None, True),
+        (None, floats(1), False),
+        ({1: np.float32(0.1)}, {1: 0.1}, True),
+        ({1: np.float32(0.1)}, {2: 0.1}, False),
+    ],
+)
 def test_comparison(got, expected, ok):
     assert compare(got, expected, Tolerance()).ok == ok

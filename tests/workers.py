@@ -1,4 +1,5 @@
 """Runs jobs in worker processes, so that a crash or a hang is a result like any other."""
+
 import multiprocessing
 import os
 import queue
@@ -40,6 +41,7 @@ def serve(function, pipe, memory):
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if memory and os.name == "posix":
         import resource
+
         resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
     pipe.send(None)
     with suppress(EOFError):

@@ -1,4 +1,5 @@
 """The `out` argument: the caller's arrays, to be filled with results."""
+
 from __future__ import annotations
 
 import itertools

@@ -1,5 +1,6 @@
 """The inside of a `Model`, as the adapters and the command line use it, and the ways to compute one call: the CPU's
 engine, recorded kernels on other devices, and the walk."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
@@ -31,6 +32,7 @@ _MAX_SHORTCUTS = 256
 @dataclass(frozen=True)
 class Snapshot:
     """A model under one set of weights. A call keeps the one that it began with."""
+
     weights: Weights
     engine: Engine
     recorders: dict[tuple[str, ...], Recorder] = field(default_factory=dict)  # by outputs; they take any weights
@@ -112,13 +114,16 @@ class Instance:
         with forking.postponed():
             from ..core.runner import Walk
         shared = self.shared
-        return Walk(shared.definition.graph, shared.operators, snapshot.weights, call.draws, self.device, lazy,
-                    shared.cache)
+        return Walk(
+            shared.definition.graph, shared.operators, snapshot.weights, call.draws, self.device, lazy, shared.cache
+        )
 
-    def walked(self, snapshot: Snapshot, inputs: Inputs, names: tuple[str, ...], call: Call, level: int = 0,
-               lazy: bool = False) -> Results:
+    def walked(
+        self, snapshot: Snapshot, inputs: Inputs, names: tuple[str, ...], call: Call, level: int = 0, lazy: bool = False
+    ) -> Results:
         walk = self.new_walk(snapshot, call, lazy)
         from .. import tiny
+
         with tiny.session(walk.cache):
             before = tiny.kernels_compiled()
             results = walk.call(self.interface, inputs, names, level)
@@ -127,14 +132,20 @@ class Instance:
 
 
 def _unconverted(inputs: Inputs, feeds: Mapping[str, Value]) -> bool:
-    return type(inputs) is dict and all(type(value) is np.ndarray and not value.dtype.hasobject
-                                        and value is inputs.get(name) for name, value in feeds.items())
+    return type(inputs) is dict and all(
+        type(value) is np.ndarray and not value.dtype.hasobject and value is inputs.get(name)
+        for name, value in feeds.items()
+    )
 
 
 def layout(inputs: Mapping[str, np.ndarray]) -> tuple[object, ...] | None:
     """All that the checks and a plan look at, of arrays. The flags say whether one is contiguous and aligned."""
     try:
-        return tuple([(name, type(a), a.shape, a.dtype, a.flags.num, a.dtype.kind == "b" and has_odd_bools(a))
-                      for name, a in inputs.items()])
+        return tuple(
+            [
+                (name, type(a), a.shape, a.dtype, a.flags.num, a.dtype.kind == "b" and has_odd_bools(a))
+                for name, a in inputs.items()
+            ]
+        )
     except AttributeError:
         return None

@@ -1,4 +1,5 @@
 """What a model says about itself."""
+
 from __future__ import annotations
 
 from collections import Counter
@@ -48,6 +49,7 @@ def signature(graph: Graph) -> str:
     def listing(infos: tuple[ValueInfo, ...]) -> str:
         shown = [f"{printable(info.name)}: {info}" for info in infos[:_SHOWN]]
         return ", ".join(shown + [f"and {len(infos) - _SHOWN} more"] * (len(infos) > _SHOWN))
+
     return f"({listing(graph.inputs)}) -> ({listing(graph.outputs)})"
 
 
@@ -57,6 +59,9 @@ def table(graph: Graph, caption: str) -> str:
     def row(tag: str, cells: Iterable[object]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(printable(cell))}</{tag}>" for cell in cells) + "</tr>"
 
-    rows = [row("td", (role, info.name, info))
-            for role, infos in (("input", graph.inputs), ("output", graph.outputs)) for info in infos]
+    rows = [
+        row("td", (role, info.name, info))
+        for role, infos in (("input", graph.inputs), ("output", graph.outputs))
+        for info in infos
+    ]
     return f"<table><caption>{escape(caption)}</caption>{row('th', ('', 'name', 'type'))}{''.join(rows)}</table>"

@@ -1,4 +1,5 @@
 """Made-up inputs that a model is likely to accept, for compiling and measuring it without data."""
+
 from __future__ import annotations
 
 import itertools
@@ -19,16 +20,29 @@ Shape = tuple[int, ...]
 _WORDS = np.array(["the", "quick", "brown", "fox"], object)
 
 
-def sample_inputs(definition: Definition, dims: Mapping[str, int] | None = None, seed: int = 0, batch: int = 1,
-                  size: int | None = None) -> dict[str, Value]:
+def sample_inputs(
+    definition: Definition,
+    dims: Mapping[str, int] | None = None,
+    seed: int = 0,
+    batch: int = 1,
+    size: int | None = None,
+) -> dict[str, Value]:
     """A value for each input. An open dim that `dims` does not name is `batch`, or else `size` or a usual one."""
     infos, dims = definition.graph.inputs, dims or {}
     if unknown := [name for name in dims if name not in dim_names(definition)]:
-        raise InputError(f"no input has the dim {', '.join(map(repr, unknown))}: their named dims are "
-                         f"{', '.join(map(repr, dim_names(definition))) or 'none'}")
+        raise InputError(
+            f"no input has the dim {', '.join(map(repr, unknown))}: their named dims are "
+            f"{', '.join(map(repr, dim_names(definition))) or 'none'}"
+        )
     shapes, past = _shapes(infos, dims, batch, size)
-    length = max((shapes[info.name][1] for info in infos if info.shape and len(info.shape) > 1
-                  and not isinstance(info.shape[1], int)), default=1)
+    length = max(
+        (
+            shapes[info.name][1]
+            for info in infos
+            if info.shape and len(info.shape) > 1 and not isinstance(info.shape[1], int)
+        ),
+        default=1,
+    )
     rng, values = np.random.default_rng(seed), dict[str, Value]()
     for info in infos:
         try:
@@ -59,8 +73,12 @@ def corners(dims: Any) -> Iterator[dict[str, int]]:
     # Unequal sizes, or a plan might rely on two dims being equal.
     inside = {name: min(max(size, low), high) for size, (name, (low, high)) in zip(itertools.count(3), ranges.items())}
     least = {name: low for name, (low, _) in ranges.items()}
-    choices = [inside, least, *(inside | {name: low} for name, low in least.items()),
-               *(least | {name: high} for name, (_, high) in ranges.items())]
+    choices = [
+        inside,
+        least,
+        *(inside | {name: low} for name, low in least.items()),
+        *(least | {name: high} for name, (_, high) in ranges.items()),
+    ]
     return (choice for index, choice in enumerate(choices) if choice not in choices[:index])
 
 
@@ -72,8 +90,9 @@ def _range(name: str, given: Any) -> tuple[int, int]:
     raise InputError(f"the dim {name!r} must be a size or (least, most), got {given!r}")
 
 
-def _shapes(infos: tuple[ValueInfo, ...], dims: Mapping[str, int], batch: int,
-            size: int | None) -> tuple[dict[str, Shape], int]:
+def _shapes(
+    infos: tuple[ValueInfo, ...], dims: Mapping[str, int], batch: int, size: int | None
+) -> tuple[dict[str, Shape], int]:
     """Each input's shape, and the length of a language model's past."""
     sizes = dict(dims)
 
@@ -81,8 +100,9 @@ def _shapes(infos: tuple[ValueInfo, ...], dims: Mapping[str, int], batch: int,
         if isinstance(dim, int):
             return dim
         if dim and dim not in sizes and "+" in dim:
-            return sum(resolve(info, axis, int(term) if term.isdecimal() else term)
-                       for term in map(str.strip, dim.split("+")))
+            return sum(
+                resolve(info, axis, int(term) if term.isdecimal() else term) for term in map(str.strip, dim.split("+"))
+            )
         rank, label = len(info.shape or ()), (dim or "").lower()
         if "batch" in label or axis == 0 and rank > 1 and not re.search("seq|len|time", label):
             usual = batch
@@ -92,12 +112,18 @@ def _shapes(infos: tuple[ValueInfo, ...], dims: Mapping[str, int], batch: int,
             usual = size or (224 if rank == 4 and "past" not in info.name else 16)
         return sizes.setdefault(dim, usual) if dim else usual
 
-    shapes = {info.name: (size or 16,) if info.shape is None else
-              tuple(resolve(info, axis, dim) for axis, dim in enumerate(info.shape)) for info in infos}
-    past = next((shape[-2] for name, shape in shapes.items()
-                 if "past" in name and "encoder" not in name and len(shape) >= 4), 0)
-    tokens = next((shape[1] for name, shape in shapes.items()
-                   if re.search("input_ids|inputs_embeds", name) and len(shape) > 1), 0)
+    shapes = {
+        info.name: (size or 16,)
+        if info.shape is None
+        else tuple(resolve(info, axis, dim) for axis, dim in enumerate(info.shape))
+        for info in infos
+    }
+    past = next(
+        (shape[-2] for name, shape in shapes.items() if "past" in name and "encoder" not in name and len(shape) >= 4), 0
+    )
+    tokens = next(
+        (shape[1] for name, shape in shapes.items() if re.search("input_ids|inputs_embeds", name) and len(shape) > 1), 0
+    )
     for info in infos if past and tokens else ():  # the mask spans both, whatever its dim is called
         if "attention_mask" in info.name and "encoder" not in info.name and len(info.shape or ()) == 2:
             if info.shape and not isinstance(info.shape[1], int):
@@ -135,6 +161,7 @@ def _elements(info: ValueInfo, shape: Shape, rng: np.random.Generator, rows: int
     elif re.search("type|segment", name):
         values = 0
     elif len(shape) > 1 or rows > 2:
-        values = rng.integers(256 if dtype == np.uint8 and len(shape) > 2 else min(rows, 2**(8 * dtype.itemsize - 1)),
-                              size=shape)
+        values = rng.integers(
+            256 if dtype == np.uint8 and len(shape) > 2 else min(rows, 2 ** (8 * dtype.itemsize - 1)), size=shape
+        )
     return np.broadcast_to(values, shape).astype(dtype, order="C")

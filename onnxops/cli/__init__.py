@@ -1,4 +1,5 @@
 """The command line. Each command is a module with `add_arguments(parser)` and `run(args) -> exit status`."""
+
 from __future__ import annotations
 
 import argparse

@@ -1,4 +1,5 @@
 """The options that commands share, and the model and inputs that they stand for."""
+
 from __future__ import annotations
 
 import argparse
@@ -16,10 +17,12 @@ from ..validation import datasets
 
 def whole(least: int) -> Callable[[str], int]:
     """An option's type."""
+
     def convert(text: str) -> int:
         if not text.isdecimal() or not least <= int(text) < 2**63:
             raise argparse.ArgumentTypeError(f"expected a whole number from {least} up, got {text!r}")
         return int(text)
+
     return convert
 
 
@@ -50,25 +53,46 @@ def add_source(parser: argparse.ArgumentParser, compiled: bool = False) -> None:
     parser.add_argument("source", metavar="MODEL", help="a file, a folder that holds one, a URL or hf://org/repo/file")
     parser.set_defaults(compiled=False)
     if compiled:
-        parser.add_argument("--compiled", action="store_true",
-                            help="MODEL is a file from `onnxops compile`: machine code, which you must trust")
+        parser.add_argument(
+            "--compiled",
+            action="store_true",
+            help="MODEL is a file from `onnxops compile`: machine code, which you must trust",
+        )
 
 
 def add_running(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="a tinygrad device (default: DEV, else the CPU)")
     parser.add_argument("--threads", type=whole(1), metavar="N", help="CPU threads (default: every usable core)")
     parser.add_argument("--precision", choices=["float16", "bfloat16", "float32"], help="(default: as the model says)")
-    parser.add_argument("-i", "--input", action="append", default=[], dest="inputs", metavar="[NAME=]PATH",
-                        help="NAME=FILE (.npy, .pb or .json), an .npz or a test_data_set_N folder; may be repeated")
-    parser.add_argument("--dim", action="append", default=[], dest="dims", type=_dim, metavar="NAME=SIZE",
-                        help="the size of a named dim, in inputs that are made up; may be repeated")
+    parser.add_argument(
+        "-i",
+        "--input",
+        action="append",
+        default=[],
+        dest="inputs",
+        metavar="[NAME=]PATH",
+        help="NAME=FILE (.npy, .pb or .json), an .npz or a test_data_set_N folder; may be repeated",
+    )
+    parser.add_argument(
+        "--dim",
+        action="append",
+        default=[],
+        dest="dims",
+        type=_dim,
+        metavar="NAME=SIZE",
+        help="the size of a named dim, in inputs that are made up; may be repeated",
+    )
     parser.add_argument("--seed", type=whole(0), default=0, metavar="N", help="for made-up inputs and random ops")
 
 
 def add_tolerance(parser: argparse.ArgumentParser) -> None:
     for name, kind in ("rtol", "relative"), ("atol", "absolute"):
-        parser.add_argument(f"--{name}", type=float, metavar="X",
-                            help=f"the {kind} tolerance (default: tolerance.json's, else by the type)")
+        parser.add_argument(
+            f"--{name}",
+            type=float,
+            metavar="X",
+            help=f"the {kind} tolerance (default: tolerance.json's, else by the type)",
+        )
 
 
 def check_computes(model: Model) -> None:
@@ -100,15 +124,16 @@ def given_inputs(args: argparse.Namespace, definition: Definition) -> datasets.D
         # Names and paths may both hold "=".
         name = max((name for name in names if text.startswith(name + "=")), key=len, default=None)
         if name is not None:
-            inputs[name] = datasets.read_value(Path(text[len(name) + 1:]).expanduser(), definition, name)
+            inputs[name] = datasets.read_value(Path(text[len(name) + 1 :]).expanduser(), definition, name)
         elif Path(text).is_dir():
             data = datasets.read_data_set(Path(text), definition)
             if len(args.inputs) == 1:
                 return data
             inputs |= data.inputs
         elif "=" in text and not Path(text).exists():
-            raise InputError(f"the model has no input {text.partition('=')[0]!r}: it takes "
-                             f"{', '.join(map(repr, names)) or 'none'}")
+            raise InputError(
+                f"the model has no input {text.partition('=')[0]!r}: it takes {', '.join(map(repr, names)) or 'none'}"
+            )
         else:
             inputs |= datasets.read_inputs(Path(text), definition)
     return datasets.DataSet("given inputs" if inputs else "made-up inputs", inputs)

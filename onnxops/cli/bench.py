@@ -1,4 +1,5 @@
 """`onnxops bench`: times a model, beside other runtimes or its own variants."""
+
 from __future__ import annotations
 
 import argparse
@@ -25,8 +26,12 @@ from .output import Styled, duration, print_json, say, size, table, working
 
 ROUNDS = 10
 _REFUSALS = ("ModelError", "UnsupportedError", "InputError")
-_STATUSES = {"ok": Styled("ok", "green"), "wrong": Styled("WRONG", "bold red"), "failed": Styled("FAILED", "bold red"),
-             "unchecked": Styled("unchecked", "yellow")}
+_STATUSES = {
+    "ok": Styled("ok", "green"),
+    "wrong": Styled("WRONG", "bold red"),
+    "failed": Styled("FAILED", "bold red"),
+    "unchecked": Styled("unchecked", "yellow"),
+}
 
 
 @dataclass
@@ -41,10 +46,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser, compiled=True)
     add_running(parser)
     parser.add_argument("--iterations", type=whole(1), metavar="N", help="calls to time (default: a second's worth)")
-    parser.add_argument("--against", type=lambda text: list(dict.fromkeys(text.split(","))), default=[],
-                        metavar="NAMES", help=f"other runtimes to time, between commas: {','.join(peers.PACKAGES)}")
-    parser.add_argument("--variant", action="append", default=[], metavar="NAME",
-                        help="where MODEL is a folder of variants (MODEL/NAME/*.onnx), only this one; may be repeated")
+    parser.add_argument(
+        "--against",
+        type=lambda text: list(dict.fromkeys(text.split(","))),
+        default=[],
+        metavar="NAMES",
+        help=f"other runtimes to time, between commas: {','.join(peers.PACKAGES)}",
+    )
+    parser.add_argument(
+        "--variant",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="where MODEL is a folder of variants (MODEL/NAME/*.onnx), only this one; may be repeated",
+    )
     add_tolerance(parser)
     parser.add_argument("--logs", type=Path, metavar="FOLDER", help="for each process's log (default: a temporary one)")
 
@@ -54,8 +69,15 @@ def run(args: argparse.Namespace) -> int:
     found = _find_variants(args)
     variants = found or [_Variant(Path(without_secrets(args.source)).name, args.source)]
     options = Options(args.device, args.threads)
-    job = Job("onnxops", "", options.choose_threads(), device=options.choose_device(), precision=args.precision,
-              seed=args.seed, compiled=args.compiled)
+    job = Job(
+        "onnxops",
+        "",
+        options.choose_threads(),
+        device=options.choose_device(),
+        precision=args.precision,
+        seed=args.seed,
+        compiled=args.compiled,
+    )
     logs = args.logs or Path(tempfile.mkdtemp(prefix="onnxops-bench-"))
     logs.mkdir(parents=True, exist_ok=True)
     keep = bool(args.logs)
@@ -65,8 +87,12 @@ def run(args: argparse.Namespace) -> int:
     finally:
         if not keep:
             shutil.rmtree(logs)
-    report = {"device": job.device, "threads": job.threads, "logs": logs if keep else None,
-              "results": rows if keep else [row | {"log": None} for row in rows]}
+    report = {
+        "device": job.device,
+        "threads": job.threads,
+        "logs": logs if keep else None,
+        "results": rows if keep else [row | {"log": None} for row in rows],
+    }
     (print_json if args.json else _show)(report)
     return FAILED if any(row["engine"] == "onnxops" and row["problem"] for row in rows) else OK
 
@@ -90,14 +116,18 @@ def _find_variants(args: argparse.Namespace) -> list[_Variant]:
     return [_Variant(name, str(folders[name])) for name in dict.fromkeys(args.variant) or folders]
 
 
-def _measure(variants: list[_Variant], args: argparse.Namespace, job: Job, logs: Path,
-             alone: bool) -> list[dict[str, Any]]:
+def _measure(
+    variants: list[_Variant], args: argparse.Namespace, job: Job, logs: Path, alone: bool
+) -> list[dict[str, Any]]:
     engines, rounds = ["onnxops", *args.against], min(ROUNDS, args.iterations or ROUNDS)
     with ExitStack() as stack, working("measuring", len(variants) * len(engines) * (1 + rounds)) as advance:
         for variant in variants:
-            variant.contestants = [stack.enter_context(Contestant(replace(job, engine=engine),
-                                                                  logs / f"{variant.name[:100]}.{engine}.log"))
-                                   for engine in engines]
+            variant.contestants = [
+                stack.enter_context(
+                    Contestant(replace(job, engine=engine), logs / f"{variant.name[:100]}.{engine}.log")
+                )
+                for engine in engines
+            ]
             try:
                 _start(variant, args, stack, advance, alone)
             except (OnnxError, OSError, MemoryError) as error:
@@ -110,12 +140,21 @@ def _measure(variants: list[_Variant], args: argparse.Namespace, job: Job, logs:
             contestant.time_round(args.iterations and (args.iterations + index) // rounds)
             advance()
     first = next((contestant for contestant in everyone if not contestant.error), everyone[0])
-    return [{"variant": variant.name, **contestant.summary(), "relative": contestant.ratio_to(first),
-             "oracle": variant.oracle} for variant in variants for contestant in variant.contestants]
+    return [
+        {
+            "variant": variant.name,
+            **contestant.summary(),
+            "relative": contestant.ratio_to(first),
+            "oracle": variant.oracle,
+        }
+        for variant in variants
+        for contestant in variant.contestants
+    ]
 
 
-def _start(variant: _Variant, args: argparse.Namespace, stack: ExitStack, advance: Callable[[], None],
-           alone: bool) -> None:
+def _start(
+    variant: _Variant, args: argparse.Namespace, stack: ExitStack, advance: Callable[[], None], alone: bool
+) -> None:
     """Takes each engine to its first result, one after another, and checks that result."""
     own = argparse.Namespace(**vars(args) | {"source": variant.source})
     ours, source = variant.contestants[0], str(datasets.model_in(variant.source))
@@ -157,15 +196,35 @@ def _show(report: dict[str, Any]) -> None:
     times = {">load": "load_seconds", ">first call": "first_call_seconds", ">median": "median_seconds"}
     if report["device"] != "CPU":
         times[">enqueue"] = "enqueue_seconds"
-    table(["model", "engine", "outputs", *times, ">spread", ">relative", ">memory"],
-          [[row["variant"], row["engine"], _STATUSES[row["status"]],
-            *(duration(row[key]) if key in row else None for key in times.values()),
-            row.get("calls") and f"{(row['p90_seconds'] - row['p10_seconds']) / row['median_seconds']:.0%}",
-            row["relative"] and f"{row['relative']:.2f}", row.get("peak_bytes") and size(row["peak_bytes"])]
-           for row in rows])
-    table(["model", "checked against", ">compiles", "placement", "fusions"],
-          [[row["variant"], row["oracle"] or "nothing", row["compiles"], _counts(row["placement"]),
-            _counts(row["fusions"])] for row in rows if "fusions" in row])
+    table(
+        ["model", "engine", "outputs", *times, ">spread", ">relative", ">memory"],
+        [
+            [
+                row["variant"],
+                row["engine"],
+                _STATUSES[row["status"]],
+                *(duration(row[key]) if key in row else None for key in times.values()),
+                row.get("calls") and f"{(row['p90_seconds'] - row['p10_seconds']) / row['median_seconds']:.0%}",
+                row["relative"] and f"{row['relative']:.2f}",
+                row.get("peak_bytes") and size(row["peak_bytes"]),
+            ]
+            for row in rows
+        ],
+    )
+    table(
+        ["model", "checked against", ">compiles", "placement", "fusions"],
+        [
+            [
+                row["variant"],
+                row["oracle"] or "nothing",
+                row["compiles"],
+                _counts(row["placement"]),
+                _counts(row["fusions"]),
+            ]
+            for row in rows
+            if "fusions" in row
+        ],
+    )
     for row in rows:
         if row["problem"]:
             say(Styled(f"{row['variant']} on {row['engine']}:", "red"), row["problem"])

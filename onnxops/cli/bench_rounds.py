@@ -1,4 +1,5 @@
 """Measures engines fairly: each in a process of its own, one at a time, in many short rounds."""
+
 from __future__ import annotations
 
 import os
@@ -58,8 +59,13 @@ class Contestant:
         """Takes a new process to its first result."""
         began = time.perf_counter()
         with open(self.log, "ab") as log:  # -P: the worker's neighbours must not shadow other modules
-            self._process = subprocess.Popen([sys.executable, "-P", WORKER], stdin=subprocess.PIPE,
-                                             stdout=subprocess.PIPE, stderr=log, env=self._environment)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", WORKER],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=self._environment,
+            )
         if facts := self.ask("start", asdict(self.job), feeds):
             self.facts = facts | {"process_seconds": time.perf_counter() - began}
             self.facts |= self.ask("describe") or {}
@@ -105,16 +111,27 @@ class Contestant:
 
     def summary(self) -> dict[str, Any]:
         status = "failed" if self.error else "unchecked" if self.wrong is None else "wrong" if self.wrong else "ok"
-        return {"engine": self.job.engine, "status": status, "problem": self.error or self.wrong or None,
-                **self.facts, **self._timing(), "log": str(self.log)}
+        return {
+            "engine": self.job.engine,
+            "status": status,
+            "problem": self.error or self.wrong or None,
+            **self.facts,
+            **self._timing(),
+            "log": str(self.log),
+        }
 
     def _timing(self) -> dict[str, float]:
         if self.error or not self.rounds:
             return {}
         times = np.concatenate(self.rounds)
         low, middle, high = np.percentile(times, [10, 50, 90]).tolist()
-        return {"calls": len(times), "median_seconds": middle, "p10_seconds": low, "p90_seconds": high,
-                **({"enqueue_seconds": median(self.enqueues)} if self.enqueues else {})}
+        return {
+            "calls": len(times),
+            "median_seconds": middle,
+            "p10_seconds": low,
+            "p90_seconds": high,
+            **({"enqueue_seconds": median(self.enqueues)} if self.enqueues else {}),
+        }
 
     def ratio_to(self, other: Contestant) -> float | None:
         """The median of the ratios within rounds, which a machine's drift moves less than a ratio of medians."""

@@ -2,6 +2,7 @@
 
 It is run as a script, and imports only numpy and that engine, so that its start-up and memory are the engine's own.
 """
+
 from __future__ import annotations
 
 import functools
@@ -67,7 +68,7 @@ class Bench:
             began = clock()
             call(feeds)
             times.append(clock() - began)
-        return times, resident.enqueues[-len(times):] if resident else []
+        return times, resident.enqueues[-len(times) :] if resident else []
 
     def apply(self, path: str, function: str, *args: object) -> object:
         """Calls a function from another file on this object."""
@@ -79,8 +80,12 @@ class Resident:
 
     def __init__(self, model: Model, feeds: Values, device: str) -> None:
         from tinygrad import Device, Tensor, TinyJit
-        self._tensors = {name: Tensor(value, device=device).realize() for name, value in feeds.items()
-                         if isinstance(value, np.ndarray) and value.size and value.dtype.kind in "biuf"}
+
+        self._tensors = {
+            name: Tensor(value, device=device).realize()
+            for name, value in feeds.items()
+            if isinstance(value, np.ndarray) and value.size and value.dtype.kind in "biuf"
+        }
         self._step = TinyJit(lambda **tensors: model(feeds | tensors))
         self._synchronize = Device[device].synchronize
         self.enqueues: list[float] = []
@@ -101,6 +106,7 @@ class Resident:
 def _load(job: dict[str, Any]) -> Model:
     sys.path.append(str(Path(__file__).parents[2]))  # for a checkout that is not installed
     import onnxops
+
     if job["compiled"]:
         return onnxops.load_compiled(job["source"], threads=job["threads"])
     return onnxops.load(job["source"], **{name: job[name] for name in ("device", "threads", "precision", "seed")})
@@ -125,6 +131,7 @@ def _peak_memory() -> int:
         return 1024 * int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split()[0])
     except (OSError, IndexError):
         import resource
+
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

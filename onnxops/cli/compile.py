@@ -27,11 +27,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_running(parser)
     arguments.add_tolerance(parser)
     parser.add_argument("-o", dest="file", required=True, type=arguments.destination, metavar="FILE")
-    parser.add_argument("--range", action="append", default=[], dest="ranges", type=_range, metavar="NAME=LEAST:MOST",
-                        help="the sizes to expect of a named dim; may be repeated")
+    parser.add_argument(
+        "--range",
+        action="append",
+        default=[],
+        dest="ranges",
+        type=_range,
+        metavar="NAME=LEAST:MOST",
+        help="the sizes to expect of a named dim; may be repeated",
+    )
     for key, title in _LIMITS.items():
-        parser.add_argument(f"--max-{key.replace('_', '-')}", type=arguments.whole(0), metavar="N",
-                            help=f"fail if a call takes more than N {title}")
+        parser.add_argument(
+            f"--max-{key.replace('_', '-')}",
+            type=arguments.whole(0),
+            metavar="N",
+            help=f"fail if a call takes more than N {title}",
+        )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -63,21 +74,30 @@ def run(args: argparse.Namespace) -> int:
 def _counts(model: Model) -> dict[str, Any]:
     report = model.report()
     sources = [kernel.source for kernel in report.kernels] if inner_of(model).device != "CPU" else []
-    return {"device": inner_of(model).device, "nodes": report.nodes, "kernels": len(report.kernels),
-            "image_reads": sum(len(re.findall(r"\bread_image\w*\(", source)) for source in sources),
-            "gated_image_reads": sum(len(re.findall(r"[?:]\s*read_image\w*\(", source)) for source in sources),
-            "placement": report.placement, "fusions": report.fusions,
-            "weight_bytes": sum(array.nbytes for array in model.weights.arrays.values()),
-            "code_bytes": sum(map(len, inner_of(model).shared.binaries.values())) + sum(map(len, set(sources))),
-            "file_bytes": None, "max_error": None}
+    return {
+        "device": inner_of(model).device,
+        "nodes": report.nodes,
+        "kernels": len(report.kernels),
+        "image_reads": sum(len(re.findall(r"\bread_image\w*\(", source)) for source in sources),
+        "gated_image_reads": sum(len(re.findall(r"[?:]\s*read_image\w*\(", source)) for source in sources),
+        "placement": report.placement,
+        "fusions": report.fusions,
+        "weight_bytes": sum(array.nbytes for array in model.weights.arrays.values()),
+        "code_bytes": sum(map(len, inner_of(model).shared.binaries.values())) + sum(map(len, set(sources))),
+        "file_bytes": None,
+        "max_error": None,
+    }
 
 
 def _over_limits(args: argparse.Namespace, facts: dict[str, Any]) -> list[str]:
     limits = {key: limit for key in _LIMITS if (limit := getattr(args, f"max_{key}")) is not None}
     if limits and facts["device"] != "CPU" and "compiled" not in facts["placement"] and facts["nodes"]:
         return [f"its kernels cannot be counted: on {facts['device']} it needs the host between them, and is walked"]
-    return [f"it takes {facts[key]} {_LIMITS[key]}, and the limit is {limit}"
-            for key, limit in limits.items() if facts[key] > limit]
+    return [
+        f"it takes {facts[key]} {_LIMITS[key]}, and the limit is {limit}"
+        for key, limit in limits.items()
+        if facts[key] > limit
+    ]
 
 
 def _check(args: argparse.Namespace, file: Path, data: datasets.DataSet) -> tuple[float, list[str]]:
@@ -87,8 +107,11 @@ def _check(args: argparse.Namespace, file: Path, data: datasets.DataSet) -> tupl
     with output.working("Checking the file against the walk"):
         saved = load_compiled(file, device=args.device, threads=args.threads, seed=args.seed)
         differences = compare_outputs(saved.arrays(data.inputs), walk.arrays(data.inputs), tolerance)
-    problems = [f"'{name}' is not what the walk gives: {difference.problem}"
-                for name, difference in differences.items() if not difference.ok]
+    problems = [
+        f"'{name}' is not what the walk gives: {difference.problem}"
+        for name, difference in differences.items()
+        if not difference.ok
+    ]
     if inner_of(saved).device == "CPU" and saved.report().compiles:
         problems.append("the saved file had to compile again")
     return max((difference.error for difference in differences.values()), default=0.0), problems

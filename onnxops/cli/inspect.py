@@ -21,8 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     operators = Operators()
-    definition = parse(resolve(datasets.model_in(args.source), cache_root()),
-                       lambda *key: operators.find(*key) is not None, read_weights=False)
+    definition = parse(
+        resolve(datasets.model_in(args.source), cache_root()),
+        lambda *key: operators.find(*key) is not None,
+        read_weights=False,
+    )
     facts = _facts(definition, operators)
     if args.json:
         output.print_json(facts)
@@ -35,8 +38,15 @@ def _facts(definition: Definition, operators: Operators) -> dict[str, Any]:
     graph, metadata = definition.graph, definition.metadata
     counts = Counter(f"{node.domain}:{node.op}" if node.domain else node.op for node in graph.all_nodes())
     # Some exporters keep weights in Constant nodes.
-    weights = [*definition.weights.values(), *(value for node in graph.all_nodes() for value in node.attrs.values()
-                                               if isinstance(value, np.ndarray) and value.size > 64)]
+    weights = [
+        *definition.weights.values(),
+        *(
+            value
+            for node in graph.all_nodes()
+            for value in node.attrs.values()
+            if isinstance(value, np.ndarray) and value.size > 64
+        ),
+    ]
     types: dict[str, Counter[str]] = {}
     for array in weights:
         name = "string" if array.dtype.hasobject else array.dtype.name
@@ -48,10 +58,15 @@ def _facts(definition: Definition, operators: Operators) -> dict[str, Any]:
         "ir_version": metadata["ir_version"],
         "opsets": {domain or "ai.onnx": version for domain, version in definition.opsets.items()},
         "metadata": metadata["properties"],
-        "inputs": [*map(_declared, graph.inputs)], "outputs": [*map(_declared, graph.outputs)],
-        "nodes": counts.total(), "ops": dict(counts.most_common()),
-        "parameters": total["parameters"], "parameter_bytes": total["bytes"], "parameters_by_type": types,
-        "unsupported": operators.missing(graph)}
+        "inputs": [*map(_declared, graph.inputs)],
+        "outputs": [*map(_declared, graph.outputs)],
+        "nodes": counts.total(),
+        "ops": dict(counts.most_common()),
+        "parameters": total["parameters"],
+        "parameter_bytes": total["bytes"],
+        "parameters_by_type": types,
+        "unsupported": operators.missing(graph),
+    }
 
 
 def _declared(info: ValueInfo) -> dict[str, object]:
@@ -60,17 +75,26 @@ def _declared(info: ValueInfo) -> dict[str, object]:
 
 
 def _show(facts: dict[str, Any]) -> None:
-    output.table(["", ""], [
-        ("producer", facts["producer"] or "unknown"), ("IR version", facts["ir_version"]),
-        ("opsets", ", ".join(f"{domain} {version}" for domain, version in facts["opsets"].items())),
-        ("nodes", f"{facts['nodes']:,}"),
-        ("parameters", f"{facts['parameters']:,} ({output.size(facts['parameter_bytes'])})"),
-        *((key, value if len(value) <= 80 else value[:77] + "...") for key, value in facts["metadata"].items())])
+    output.table(
+        ["", ""],
+        [
+            ("producer", facts["producer"] or "unknown"),
+            ("IR version", facts["ir_version"]),
+            ("opsets", ", ".join(f"{domain} {version}" for domain, version in facts["opsets"].items())),
+            ("nodes", f"{facts['nodes']:,}"),
+            ("parameters", f"{facts['parameters']:,} ({output.size(facts['parameter_bytes'])})"),
+            *((key, value if len(value) <= 80 else value[:77] + "...") for key, value in facts["metadata"].items()),
+        ],
+    )
     for role in "input", "output":
         output.table([role, "type"], [(info["name"], info["type"]) for info in facts[role + "s"]])
-    output.table(["weights", ">parameters", ">size"], [
-        (name, f"{count['parameters']:,}", output.size(count["bytes"]))
-        for name, count in facts["parameters_by_type"].items()])
+    output.table(
+        ["weights", ">parameters", ">size"],
+        [
+            (name, f"{count['parameters']:,}", output.size(count["bytes"]))
+            for name, count in facts["parameters_by_type"].items()
+        ],
+    )
     output.table(["op", ">nodes"], facts["ops"].items())
     output.table(["unsupported"], [(output.Styled(problem, "red"),) for problem in facts["unsupported"]])
     if not facts["unsupported"]:

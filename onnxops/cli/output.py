@@ -1,4 +1,5 @@
 """Tables and JSON. All text passes through `printable`, as names come from the model."""
+
 from __future__ import annotations
 
 import json
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Styled:
     """Text with one of rich's styles, which shows only on a terminal."""
+
     text: object
     style: str
 
@@ -36,6 +38,7 @@ def say(*parts: object) -> None:
     """One line."""
     if sys.stdout.isatty():
         from rich.console import Console
+
         Console().print(*map(_rich_text, parts), soft_wrap=True)
     else:
         print(*map(printable, parts))
@@ -53,6 +56,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 def _draw(titles: list[str], right: list[bool], rows: list[list[object]]) -> None:
     from rich.console import Console
     from rich.table import Table
+
     drawn = Table(box=None, pad_edge=False, header_style="bold cyan", show_header=any(titles))
     for title, to_right in zip(titles, right):
         drawn.add_column(_rich_text(title), justify="right" if to_right else "left", overflow="fold")
@@ -66,12 +70,17 @@ def _align(titles: list[str], right: list[bool], rows: list[list[object]]) -> No
     lines = [[*map(printable, titles)]] * any(titles) + [[*map(printable, row)] for row in rows]
     widths = [max(len(line[column]) for line in lines if column < len(line)) for column in range(len(titles))]
     for line in lines:
-        print("  ".join(text.rjust(width) if to_right else text.ljust(width)
-                        for text, width, to_right in zip(line, widths, right)).rstrip())
+        print(
+            "  ".join(
+                text.rjust(width) if to_right else text.ljust(width)
+                for text, width, to_right in zip(line, widths, right)
+            ).rstrip()
+        )
 
 
 def _rich_text(cell: object) -> Text:
     from rich.text import Text  # a plain string would be read as markup
+
     return Text(printable(cell), cell.style if isinstance(cell, Styled) else "")
 
 
@@ -84,6 +93,7 @@ def working(message: str, total: int | None = None) -> Iterator[Callable[[], Non
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import Progress
+
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=4) as bar:
         task = bar.add_task(escape(printable(message)), total=total)
         yield lambda: bar.advance(task)

@@ -1,4 +1,5 @@
 """Times each kernel and each host step of a call."""
+
 from __future__ import annotations
 
 import time
@@ -18,6 +19,7 @@ _USUAL_CALLS, _USUAL_SECONDS = 50, 2.0
 @dataclass(frozen=True)
 class Event:
     """One run of a kernel, or of a node outside the kernels."""
+
     nodes: tuple[str, ...]
     ops: tuple[str, ...]
     kernel: str  # or "host", or "walk"
@@ -102,18 +104,36 @@ def summarise(runs: Sequence[Run]) -> dict[str, Any]:
     nodes = []
     for labels, events in grouped.items():
         main = max(events, key=lambda event: (event.flops, event.seconds))
-        nodes.append({"name": labels[0], "op": main.op, "nodes": labels, "ops": main.ops, "kernel": main.kernel,
-                      **_cost(len(events), median(totals[labels] for totals in spent), sum(e.flops for e in events))})
+        nodes.append(
+            {
+                "name": labels[0],
+                "op": main.op,
+                "nodes": labels,
+                "ops": main.ops,
+                "kernel": main.kernel,
+                **_cost(len(events), median(totals[labels] for totals in spent), sum(e.flops for e in events)),
+            }
+        )
     by_op = defaultdict(list)
     for row in nodes:
         by_op[row["op"]].append(row)
-    ops = [{"op": op, **_cost(*(sum(row[key] for row in rows) for key in ("launches", "seconds", "flops")))}
-           for op, rows in by_op.items()]
-    return {"iterations": len(runs), "seconds": median(run.seconds for run in runs),
-            "node_seconds": sum(row["seconds"] for row in nodes),
-            "ops": sorted(ops, key=lambda row: -row["seconds"]), "nodes": nodes}
+    ops = [
+        {"op": op, **_cost(*(sum(row[key] for row in rows) for key in ("launches", "seconds", "flops")))}
+        for op, rows in by_op.items()
+    ]
+    return {
+        "iterations": len(runs),
+        "seconds": median(run.seconds for run in runs),
+        "node_seconds": sum(row["seconds"] for row in nodes),
+        "ops": sorted(ops, key=lambda row: -row["seconds"]),
+        "nodes": nodes,
+    }
 
 
 def _cost(launches: float, seconds: float, flops: float) -> dict[str, Any]:
-    return {"launches": launches, "seconds": seconds, "flops": flops,
-            "gflops_per_second": flops / seconds / 1e9 if flops and seconds else None}
+    return {
+        "launches": launches,
+        "seconds": seconds,
+        "flops": flops,
+        "gflops_per_second": flops / seconds / 1e9 if flops and seconds else None,
+    }

@@ -24,10 +24,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_source(parser, compiled=True)
     arguments.add_running(parser)
     parser.add_argument("-o", dest="file", type=arguments.destination, metavar="FILE.npz", help="save the outputs")
-    parser.add_argument("--output", action="append", dest="outputs", metavar="NAME",
-                        help="compute this value, which may be an inner one; may be repeated")
-    parser.add_argument("--debug", type=int, choices=range(5), default=0, metavar="N",
-                        help="print each node as it runs, in more detail from 1 to 4")
+    parser.add_argument(
+        "--output",
+        action="append",
+        dest="outputs",
+        metavar="NAME",
+        help="compute this value, which may be an inner one; may be repeated",
+    )
+    parser.add_argument(
+        "--debug",
+        type=int,
+        choices=range(5),
+        default=0,
+        metavar="N",
+        help="print each node as it runs, in more detail from 1 to 4",
+    )
     parser.add_argument("--limit", type=arguments.whole(0), metavar="N", help="stop after node N, counted from 0")
 
 
@@ -44,13 +55,28 @@ def run(args: argparse.Namespace) -> int:
         _save(args.file, results)
     summaries = {name: _summary(value) for name, value in results.items()}
     if args.json:
-        output.print_json({"data": data.name, "inputs": {name: describe(value) for name, value in data.inputs.items()},
-                           "outputs": summaries, "saved": args.file})
+        output.print_json(
+            {
+                "data": data.name,
+                "inputs": {name: describe(value) for name, value in data.inputs.items()},
+                "outputs": summaries,
+                "saved": args.file,
+            }
+        )
         return OK
     output.table([f"input ({data.name})", "type"], [(name, describe(value)) for name, value in data.inputs.items()])
-    output.table(["output", "type", ">min", ">max", ">mean", ">NaN", ">Inf", "values"], [
-        (name, summary["type"], *(_short(summary.get(key)) for key in ("min", "max", "mean", "nan", "inf")),
-         _preview(results[name])) for name, summary in summaries.items()])
+    output.table(
+        ["output", "type", ">min", ">max", ">mean", ">NaN", ">Inf", "values"],
+        [
+            (
+                name,
+                summary["type"],
+                *(_short(summary.get(key)) for key in ("min", "max", "mean", "nan", "inf")),
+                _preview(results[name]),
+            )
+            for name, summary in summaries.items()
+        ],
+    )
     if args.file:
         output.say(f"Saved the outputs in {args.file}")
     return OK
@@ -94,7 +120,8 @@ def _preview(value: Value) -> str:
         return ""
     first = _portable(value.ravel()[:_SHOWN]).tolist()
     return " ".join(repr(item)[:40] if isinstance(item, str) else _short(item) for item in first) + " ..." * (
-        value.size > _SHOWN)
+        value.size > _SHOWN
+    )
 
 
 def _portable(array: np.ndarray) -> np.ndarray:

@@ -27,10 +27,28 @@ def run(args: argparse.Namespace) -> int:
     if saved:
         result.save(saved)
     if args.json:
-        checks = [{"data": check.data, "output": check.output, "oracle": check.oracle, "ok": check.difference.ok,
-                   **vars(check.difference)} for check in result.checks]
-        output.print_json({"ok": result.ok, "node": result.node, "nodes": result.nodes, "kind": result.kind,
-                           "reason": result.reason, "checks": checks, "notes": result.notes, "saved": saved})
+        checks = [
+            {
+                "data": check.data,
+                "output": check.output,
+                "oracle": check.oracle,
+                "ok": check.difference.ok,
+                **vars(check.difference),
+            }
+            for check in result.checks
+        ]
+        output.print_json(
+            {
+                "ok": result.ok,
+                "node": result.node,
+                "nodes": result.nodes,
+                "kind": result.kind,
+                "reason": result.reason,
+                "checks": checks,
+                "notes": result.notes,
+                "saved": saved,
+            }
+        )
     else:
         _show(result)
         if saved:
@@ -39,9 +57,20 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _show(result: Validation) -> None:
-    output.table(["data", "output", "against", ">max error", ">L2 error", "result"], [
-        (check.data, check.output, check.oracle, f"{check.difference.error:.2g}", f"{check.difference.l2:.2g}",
-         output.verdict(check.difference.ok)) for check in result.checks])
+    output.table(
+        ["data", "output", "against", ">max error", ">L2 error", "result"],
+        [
+            (
+                check.data,
+                check.output,
+                check.oracle,
+                f"{check.difference.error:.2g}",
+                f"{check.difference.l2:.2g}",
+                output.verdict(check.difference.ok),
+            )
+            for check in result.checks
+        ],
+    )
     for note in result.notes:
         output.say(note)
     if failed := next((check for check in result.checks if not check.difference.ok), None):

@@ -1,4 +1,5 @@
 """What a composite op is given, to apply other ops with."""
+
 from __future__ import annotations
 
 import functools

@@ -1,4 +1,5 @@
 """Values that an op needs in Python, such as a shape or an axis, and the cache that reads each only once."""
+
 from __future__ import annotations
 
 import types

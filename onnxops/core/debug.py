@@ -1,4 +1,5 @@
 """What the walk prints under `debug` or DEBUGONNX, and where ONNXLIMIT stops it."""
+
 from __future__ import annotations
 
 import time
@@ -72,7 +73,7 @@ def limited(graph: Graph, last: int) -> Graph:
     if last >= len(graph.nodes):
         return graph
     outputs = tuple(ValueInfo(name) for name in graph.nodes[last].outputs if name)
-    return replace(graph, nodes=graph.nodes[:last + 1], outputs=outputs)
+    return replace(graph, nodes=graph.nodes[: last + 1], outputs=outputs)
 
 
 def _shorten(value: Any) -> str:

@@ -1,4 +1,5 @@
 """Where random ops get their numbers."""
+
 from __future__ import annotations
 
 import itertools

@@ -3,6 +3,7 @@
 Parsing leaves it regular: nodes are in running order, functions are inlined, every value's name is unique
 across all subgraphs, and all initializers stand in one table.
 """
+
 from __future__ import annotations
 
 import re
@@ -23,6 +24,7 @@ NEWEST = 1 << 30  # the opset of nodes that onnxops adds; a user's op never repl
 @dataclass(frozen=True)
 class ValueInfo:
     """A declared type. For a sequence, `dtype` and `shape` describe its elements; for a map, its values."""
+
     name: str
     dtype: np.dtype | None = None
     shape: tuple[int | str | None, ...] | None = None
@@ -43,6 +45,7 @@ class ValueInfo:
 @dataclass(frozen=True, eq=False)
 class Node:
     """One op. An omitted input or output is "". Attributes are int, float, str, arrays, Graphs or lists of them."""
+
     op: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -72,7 +75,7 @@ class Node:
         return printable(f"node '{self.label}' ({self.op})" + (f" in {self.place}" if self.place else ""))
 
     def check_results(self, results: Sequence[Value]) -> None:
-        if any(self.outputs[len(results):]):
+        if any(self.outputs[len(results) :]):
             raise ValueError(f"it gives {len(results)} outputs, and the node asks for {len(self.outputs)}")
         for result in results:
             getattr(result, "shape", None)  # tinygrad checks a broadcast only when it is asked for the shape
@@ -121,6 +124,7 @@ class Graph:
 @dataclass(frozen=True, eq=False)
 class Definition:
     """All that a model file says."""
+
     graph: Graph  # its inputs leave out initializers
     weights: Mapping[str, np.ndarray]  # every initializer, read-only
     overridable: tuple[ValueInfo, ...] = ()  # initializers that are also inputs
@@ -153,9 +157,20 @@ def describe(value: Value) -> str:
 
 
 _SPELLINGS = {  # tinygrad names its types as C does
-    "float": "float32", "half": "float16", "double": "float64", "__bf16": "bfloat16", "signed char": "int8",
-    "short": "int16", "int": "int32", "long": "int64", "unsigned char": "uint8", "unsigned short": "uint16",
-    "unsigned int": "uint32", "unsigned long": "uint64", "object": "string"}
+    "float": "float32",
+    "half": "float16",
+    "double": "float64",
+    "__bf16": "bfloat16",
+    "signed char": "int8",
+    "short": "int16",
+    "int": "int32",
+    "long": "int64",
+    "unsigned char": "uint8",
+    "unsigned short": "uint16",
+    "unsigned int": "uint32",
+    "unsigned long": "uint64",
+    "object": "string",
+}
 
 
 def leaves(value: Value) -> list[Value]:

@@ -1,4 +1,5 @@
 """Checks what a caller passes against the model's declared types. It imports neither tinygrad nor torch."""
+
 from __future__ import annotations
 
 import sys
@@ -20,8 +21,9 @@ class _Mismatch(Exception):
     """Says what came, for a message that begins with what was expected."""
 
 
-def check_inputs(definition: Definition, inputs: object, needed: Collection[str] | None = None,
-                 keep_tensors: bool = False) -> dict[str, Value]:
+def check_inputs(
+    definition: Definition, inputs: object, needed: Collection[str] | None = None, keep_tensors: bool = False
+) -> dict[str, Value]:
     """`inputs` by name, in graph order and with the declared types. Arrays are C-contiguous, and copied only if
     they must be. Inputs outside `needed` may be left out. Tensors are read into arrays unless `keep_tensors`."""
     declared = definition.graph.inputs
@@ -72,8 +74,10 @@ def _by_name(declared: Sequence[ValueInfo], inputs: object) -> Mapping[str, obje
     if isinstance(inputs, Mapping):
         return inputs
     if not isinstance(inputs, Sequence) or isinstance(inputs, str | bytes):
-        raise InputError(f"inputs must be a mapping by name or a list in graph order, got {type(inputs).__name__}: "
-                         f"the model takes {_listing(declared)}")
+        raise InputError(
+            f"inputs must be a mapping by name or a list in graph order, got {type(inputs).__name__}: "
+            f"the model takes {_listing(declared)}"
+        )
     if len(inputs) > len(declared):
         raise InputError(f"got {len(inputs)} inputs, and the model takes {len(declared)}: {_listing(declared)}")
     return {info.name: value for info, value in zip(declared, inputs)}
@@ -97,6 +101,7 @@ def _convert(info: ValueInfo, value: Any, keep_tensors: bool) -> Value:
         return _map(info, value)
     if type(value) is not np.ndarray and _is_instance(value, "tinygrad"):
         from .. import tiny
+
         if keep_tensors and (info.dtype is None or info.dtype in dtypes.NATIVE):
             _check_shape(info, value)
             return _cast_tensor(value, info.dtype)
@@ -189,8 +194,13 @@ def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if not array.size:
         return np.empty(array.shape, dtype)
     numeric = source.kind in "biuf" or source.name in dtypes.BY_NAME
-    if not numeric or source.kind == "c" and dtype.kind != "c" or source.hasobject and not all(
-            isinstance(item, int | float | np.number) for item in array.flat):
+    if (
+        not numeric
+        or source.kind == "c"
+        and dtype.kind != "c"
+        or source.hasobject
+        and not all(isinstance(item, int | float | np.number) for item in array.flat)
+    ):
         raise _Mismatch(f"{'string' if source.kind in 'SUT' else source.name}{list(array.shape)}")
     try:
         with np.errstate(all="ignore"):
@@ -225,6 +235,7 @@ def _strings(array: np.ndarray) -> np.ndarray:
 
 def _cast_tensor(tensor: Tensor, dtype: np.dtype | None) -> Tensor:
     from .. import tiny
+
     source = tiny.numpy_dtype(tensor.dtype)
     dtype = source if dtype is None else dtype
     widens = np.can_cast(source, dtype) and (source.itemsize < dtype.itemsize or source == dtypes.BOOL)

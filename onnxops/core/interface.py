@@ -1,4 +1,5 @@
 """What a call may give a model and ask of it: its inputs, checked, and the part of the graph for its outputs."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
@@ -31,8 +32,10 @@ class Interface:
             whole = self.definition.graph
             known = {*self.inputs, *self.definition.weights, *(name for node in whole.nodes for name in node.outputs)}
             if unknown := [name for name in names if not name or name not in known]:
-                raise InputError(f"the model has no value {', '.join(map(repr, unknown))}: its outputs are "
-                                 f"{', '.join(map(repr, self.outputs))}")
+                raise InputError(
+                    f"the model has no value {', '.join(map(repr, unknown))}: its outputs are "
+                    f"{', '.join(map(repr, self.outputs))}"
+                )
             if len(self._selections) >= _MAX_SELECTIONS:
                 self._selections = {}
             graph = self._selections[names] = whole.select(names)
@@ -54,7 +57,15 @@ def _is_ready(info: ValueInfo, value: object) -> bool:
     """Whether `value` is an array that a kernel can take for that input, just as it is."""
     if type(value) is not np.ndarray or info.kind != "tensor" or info.dtype is None or info.dtype.hasobject:
         return False
-    fits = info.shape is None or len(info.shape) == value.ndim and all(
-        type(want) is not int or want == got for want, got in zip(info.shape, value.shape))
-    return fits and value.dtype == info.dtype and value.flags.c_contiguous and value.flags.aligned \
+    fits = (
+        info.shape is None
+        or len(info.shape) == value.ndim
+        and all(type(want) is not int or want == got for want, got in zip(info.shape, value.shape))
+    )
+    return (
+        fits
+        and value.dtype == info.dtype
+        and value.flags.c_contiguous
+        and value.flags.aligned
         and not (value.dtype.kind == "b" and has_odd_bools(value))
+    )

@@ -1,4 +1,5 @@
 """Checks the arguments of `load` and of a call, and reads the environment."""
+
 from __future__ import annotations
 
 import os
@@ -19,6 +20,7 @@ PRECISIONS = (None, "float16", "bfloat16", "float32")
 @dataclass(frozen=True)
 class Options:
     """What the user asked for. Defaults are left open, so that they are chosen afresh where a pickle is loaded."""
+
     device: str | None = None
     threads: int | None = None
     jit: bool = True
@@ -28,17 +30,29 @@ class Options:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        _require(self.threads is None or _is_whole(self.threads) and self.threads > 0, "threads", self.threads,
-                 "a whole number from 1 up")
+        _require(
+            self.threads is None or _is_whole(self.threads) and self.threads > 0,
+            "threads",
+            self.threads,
+            "a whole number from 1 up",
+        )
         _require(isinstance(self.jit, int | np.bool_) and self.jit in (0, 1), "jit", self.jit, "True or False")
-        _require(isinstance(self.precision, str | None) and self.precision in PRECISIONS, "precision", self.precision,
-                 "None, 'float16', 'bfloat16' or 'float32'")
+        _require(
+            isinstance(self.precision, str | None) and self.precision in PRECISIONS,
+            "precision",
+            self.precision,
+            "None, 'float16', 'bfloat16' or 'float32'",
+        )
         _require(isinstance(self.ops, Mapping | None), "ops", self.ops, "a mapping of names to functions")
         for key, function in (self.ops or {}).items():
             if not isinstance(key, str) or not callable(function):
                 raise InputError(f"ops maps 'Name' or 'domain:Name' to a function, got {key!r}: {function!r}")
-        _require(isinstance(self.cache, bool | str | os.PathLike | None) and "\0" not in str(self.cache), "cache",
-                 self.cache, "a folder, or False")
+        _require(
+            isinstance(self.cache, bool | str | os.PathLike | None) and "\0" not in str(self.cache),
+            "cache",
+            self.cache,
+            "a folder, or False",
+        )
         _require(self.seed is None or _is_whole(self.seed), "seed", self.seed, "a whole number")
 
     def choose_device(self) -> str:
@@ -47,6 +61,7 @@ class Options:
         if self.device in ("CPU", "cpu") or self.device is None and untouched:
             return "CPU"
         from .. import tiny
+
         device = tiny.default_device() if self.device is None else self.device
         return device if device == "CPU" else tiny.check_device(device)
 

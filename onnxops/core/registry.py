@@ -3,6 +3,7 @@
 An op has up to two forms. `@op` registers the one on Tensors and `@host_op` the one on numpy arrays, which
 serves shape arithmetic, constant folding, strings and the types that tinygrad lacks.
 """
+
 from __future__ import annotations
 
 import inspect
@@ -22,13 +23,16 @@ from .graph import NEWEST, Graph, Node, Value
 OpFunction = Callable[..., Value]
 _F = TypeVar("_F", bound=OpFunction)
 SMALL = 64  # a shape-like value has at most this many elements
-_FOR_ONE_CPU = ("the ops of com.microsoft.nchwc, which onnxruntime writes when it optimises a file for one CPU: load "
-                "the original model instead")
+_FOR_ONE_CPU = (
+    "the ops of com.microsoft.nchwc, which onnxruntime writes when it optimises a file for one CPU: load "
+    "the original model instead"
+)
 
 
 @dataclass(frozen=True)
 class Context:
     """What an op gets through a keyword named `ctx`."""
+
     node: Node
     device: str
     rng: Callable[[], np.random.Generator]  # a generator for this node, with new draws at each call
@@ -38,6 +42,7 @@ class Context:
 @dataclass(frozen=True, eq=False)
 class Form:
     """One function for an op, and what its signature asks for."""
+
     function: OpFunction
     structural: bool = False  # takes values as they are, on the host or not, and reads no elements but `Const`s
     random: bool = False
@@ -48,7 +53,7 @@ class Form:
     @cached_property
     def signature(self) -> inspect.Signature:
         whole = inspect.signature(self.function)
-        return whole.replace(parameters=list(whole.parameters.values())[self.composite:])
+        return whole.replace(parameters=list(whole.parameters.values())[self.composite :])
 
     @cached_property
     def _converters(self) -> list[Converter | None]:
@@ -62,16 +67,35 @@ class Form:
 
     def attributes(self, node: Node) -> dict[str, Any]:
         """The node's, but for a hint to the first runtimes that means nothing now."""
-        return {key: value for key, value in node.attrs.items()
-                if key != "consumed_inputs" or key in self.signature.parameters}
+        return {
+            key: value
+            for key, value in node.attrs.items()
+            if key != "consumed_inputs" or key in self.signature.parameters
+        }
 
-    def call(self, node: Node, args: Sequence[Value], read: Callable[[Value], np.ndarray],
-             move: Callable[[Value], Value], context: Context, builder: object = None,
-             bodies: Mapping[str, Callable[..., list[Value]]] | None = None, defaults: Form | None = None) -> Value:
+    def call(
+        self,
+        node: Node,
+        args: Sequence[Value],
+        read: Callable[[Value], np.ndarray],
+        move: Callable[[Value], Value],
+        context: Context,
+        builder: object = None,
+        bodies: Mapping[str, Callable[..., list[Value]]] | None = None,
+        defaults: Form | None = None,
+    ) -> Value:
         """Its outputs as a tuple, or NotImplemented. `read` fetches each `Const`, and `move` any other input.
         What the node leaves out comes from the signature of `defaults`, if that is given."""
-        values = [arg if arg is None else convert(read(arg)) if (convert := self.const(at))
-                  else arg if self.structural else move(arg) for at, arg in enumerate(args)]
+        values = [
+            arg
+            if arg is None
+            else convert(read(arg))
+            if (convert := self.const(at))
+            else arg
+            if self.structural
+            else move(arg)
+            for at, arg in enumerate(args)
+        ]
         while values and not node.inputs[len(values) - 1]:
             values.pop()
         keywords = self.attributes(node) | dict(bodies or {})
@@ -115,13 +139,15 @@ HOST_FORMS: Table = defaultdict(dict)
 GAPS: dict[tuple[str, str], Mapping[str, Callable[[Node], object]]] = {}
 
 
-def _registrar(table: Table, names: Sequence[str], since: int, domain: str,
-               traits: Mapping[str, Any]) -> Callable[[_F], _F]:
+def _registrar(
+    table: Table, names: Sequence[str], since: int, domain: str, traits: Mapping[str, Any]
+) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
         for name in names:
             assert since not in table[domain, name], f"{name} since {since} is registered twice"
             table[domain, name][since] = Form(function, **traits)
         return function
+
     return register
 
 
@@ -138,7 +164,8 @@ def host_op(*names: str, since: int = 1, domain: str = "", **traits: bool) -> Ca
 def both(*names: str, since: int = 1, domain: str = "", **traits: bool) -> Callable[[_F], _F]:
     """Registers one function as an op's Tensor form and its host form."""
     return lambda function: op(*names, since=since, domain=domain, **traits)(
-        host_op(*names, since=since, domain=domain, **traits)(function))
+        host_op(*names, since=since, domain=domain, **traits)(function)
+    )
 
 
 algebra = partial(both, algebra=True)  # written with ops/lib's primitives and shape methods, it serves every path

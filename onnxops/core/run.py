@@ -1,4 +1,5 @@
 """The core at work: parse a model, bind its nodes to the ops, and walk it."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -22,8 +23,9 @@ def read(source: object, operators: Operators) -> Definition:
     return definition
 
 
-def run_onnx(source: object, inputs: Inputs, *, outputs: Sequence[str] | None = None,
-             debug: int = 0) -> dict[str, Value]:
+def run_onnx(
+    source: object, inputs: Inputs, *, outputs: Sequence[str] | None = None, debug: int = 0
+) -> dict[str, Value]:
     """Loads a model and walks it once."""
     operators, device = Operators(), Options().choose_device()
     definition = read(resolve(source, cache_root()), operators)

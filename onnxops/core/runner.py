@@ -1,4 +1,5 @@
 """The walk: runs a graph node by node."""
+
 from __future__ import annotations
 
 import functools
@@ -30,6 +31,7 @@ RunBody = Callable[[Graph, dict[str, Value]], list[Value]]
 @dataclass(frozen=True)
 class Subgraph:
     """How a subgraph reaches an op: call it with its inputs, and get the list of its outputs."""
+
     graph: Graph
     run: RunBody
 
@@ -49,6 +51,7 @@ class NoDraws(Draws):
 @dataclass
 class Walk:
     """One call of a model."""
+
     model: Graph
     operators: Operators
     weights: Weights
@@ -158,8 +161,9 @@ class Walk:
                     break
             return tiny.to_numpy(list(results)) if self.on_host else [tiny.isolated(result) for result in results]
 
-    def _call(self, form: Form, node: Node, args: Sequence[Value], run_body: RunBody | None,
-              move: Callable[[Value], Value]) -> Value:
+    def _call(
+        self, form: Form, node: Node, args: Sequence[Value], run_body: RunBody | None, move: Callable[[Value], Value]
+    ) -> Value:
         context = Context(node, self.device, lambda: self.draws.generator(node), self._recompute)
         bodies = {key: Subgraph(body, run_body) for key, body in node.graphs.items() if run_body}
         return form.call(node, args, self.consts.array, move, context, _Eager(self), bodies)
@@ -179,8 +183,10 @@ class _Eager(Builder):
     walk: Walk
 
     def build(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
-        given = [np.array(arg, getattr(arg, "dtype", np.int64)) if isinstance(arg, int | list | np.generic) else arg
-                 for arg in args]
+        given = [
+            np.array(arg, getattr(arg, "dtype", np.int64)) if isinstance(arg, int | list | np.generic) else arg
+            for arg in args
+        ]
         if self.walk.operators[node].main.rereads:  # or tinygrad would compute each element anew for every read
             given = [arg.contiguous() if isinstance(arg, Tensor) else arg for arg in given]
         return self.walk.compute(node, given)
@@ -190,7 +196,8 @@ def _belongs_on_host(op: Op, args: Sequence[Value]) -> bool:
     """numpy computes what is on the host already, such as a shape, and what tinygrad cannot hold, such as strings."""
     data = [value for position, value in enumerate(args) if not op.main.const(position)]
     return not any(map(_holds_tensor, data)) or any(
-        isinstance(value, np.ndarray) and value.dtype not in dtypes.NATIVE for value in data)
+        isinstance(value, np.ndarray) and value.dtype not in dtypes.NATIVE for value in data
+    )
 
 
 def _holds_tensor(value: Value) -> bool:

@@ -1,4 +1,5 @@
 """A model's initializers, as arrays and as the Tensors that the walk uses."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,7 @@ class Weights(Mapping[str, Value]):
     def __getitem__(self, name: str) -> Value:
         if name not in self.tensors:
             from .. import tiny  # a warm start never imports tinygrad
+
             self.tensors.setdefault(name, tiny.to_tensor(self.arrays[name], self.device))
         return self.tensors[name]
 
@@ -38,6 +40,7 @@ class Weights(Mapping[str, Value]):
     def changes(self, mapping: Any) -> dict[str, np.ndarray]:
         """Checked, private copies of the values in `mapping` that differ from the arrays."""
         from .inputs import check_array
+
         if not isinstance(mapping, Mapping):
             raise InputError(f"weights must be a mapping by name, got {type(mapping).__name__}")
         if unknown := [name for name in mapping if name not in self.arrays]:

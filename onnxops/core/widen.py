@@ -1,4 +1,5 @@
 """`precision="float32"`: rewrites a half-precision model to compute in float32."""
+
 from __future__ import annotations
 
 from dataclasses import replace
@@ -21,8 +22,12 @@ def widen(definition: Definition) -> Definition:
         raise UnsupportedError(f"precision='float32' cannot widen {odd[0]!r}, which is not a plain tensor")
     sources = [info.name for info in graph.inputs if _is_half(info.dtype)]
     sources += [name for name, array in definition.weights.items() if _is_half(array.dtype)]
-    makes_halves = (_attribute(key, value, {}) is not value for node in graph.all_nodes()
-                    for key, value in node.attrs.items() if key not in node.graphs)
+    makes_halves = (
+        _attribute(key, value, {}) is not value
+        for node in graph.all_nodes()
+        for key, value in node.attrs.items()
+        if key not in node.graphs
+    )
     if not (sources or any(makes_halves)):
         return definition
     if any(node.op == "BitCast" for node in graph.all_nodes()):
@@ -37,9 +42,11 @@ def widen(definition: Definition) -> Definition:
     def cast(source: str, result: str, dtype: Any) -> Node:
         return Node("Cast", (source,), (result,), {"to": CODES[dtype]}, version=NEWEST)
 
-    nodes = (*(cast(name, wide[name], FLOAT32) for name in sources if name in graph.last_use),
-             *(_node(node, wide) for node in graph.nodes),
-             *(cast(wide[name], name, dtype) for name, dtype in results.items()))
+    nodes = (
+        *(cast(name, wide[name], FLOAT32) for name in sources if name in graph.last_use),
+        *(_node(node, wide) for node in graph.nodes),
+        *(cast(wide[name], name, dtype) for name, dtype in results.items()),
+    )
     return replace(definition, graph=replace(graph, nodes=nodes))
 
 
@@ -48,9 +55,12 @@ def _is_half(dtype: np.dtype | None) -> bool:
 
 
 def _node(node: Node, wide: dict[str, str]) -> Node:
-    return replace(node, inputs=tuple(wide.get(name, name) for name in node.inputs),
-                   outputs=tuple(wide.get(name, name) for name in node.outputs),
-                   attrs={key: _attribute(key, value, wide) for key, value in node.attrs.items()})
+    return replace(
+        node,
+        inputs=tuple(wide.get(name, name) for name in node.inputs),
+        outputs=tuple(wide.get(name, name) for name in node.outputs),
+        attrs={key: _attribute(key, value, wide) for key, value in node.attrs.items()},
+    )
 
 
 def _attribute(key: str, value: Any, wide: dict[str, str]) -> Any:
@@ -58,8 +68,11 @@ def _attribute(key: str, value: Any, wide: dict[str, str]) -> Any:
         return replace(old, name=wide.get(old.name, old.name), dtype=FLOAT32 if _is_half(old.dtype) else old.dtype)
 
     if isinstance(value, Graph):
-        return Graph(tuple(_node(node, wide) for node in value.nodes), tuple(map(info, value.inputs)),
-                     tuple(map(info, value.outputs)))
+        return Graph(
+            tuple(_node(node, wide) for node in value.nodes),
+            tuple(map(info, value.inputs)),
+            tuple(map(info, value.outputs)),
+        )
     if isinstance(value, np.ndarray) and _is_half(value.dtype):
         return value.astype(FLOAT32)
     if key in _TYPE_ATTRIBUTES and isinstance(value, int) and _is_half(BY_CODE.get(value)):

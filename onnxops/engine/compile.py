@@ -1,4 +1,5 @@
 """Makes a `Program` from a graph, and a `Plan` from a stage and the values that have reached it."""
+
 from __future__ import annotations
 
 from collections import deque
@@ -25,13 +26,23 @@ from .trace.views import View
 _IDLE_STAGES = 3
 
 
-def make_program(definition: Definition, outputs: Sequence[str], overridden: Sequence[str], operators: Operators,
-                 constants: Constants) -> Program:
+def make_program(
+    definition: Definition,
+    outputs: Sequence[str],
+    overridden: Sequence[str],
+    operators: Operators,
+    constants: Constants,
+) -> Program:
     inputs = (*definition.graph.inputs, *(info for info in definition.overridable if info.name in overridden))
     fused = fuse(replace(definition.graph.select(outputs), inputs=inputs), constants, operators)
     weights = {name: weight_key(name) for name in fused.graph.captured}
-    return Program(tuple(overridden), constants.digests(fused.assumed), operators.shape_like(fused.graph),
-                   dict(fused.fusions), _stage(fused.graph.nodes, outputs, weights, _declared(inputs), {}))
+    return Program(
+        tuple(overridden),
+        constants.digests(fused.assumed),
+        operators.shape_like(fused.graph),
+        dict(fused.fusions),
+        _stage(fused.graph.nodes, outputs, weights, _declared(inputs), {}),
+    )
 
 
 def _declared(inputs: Iterable[ValueInfo]) -> dict[str, Hints]:
@@ -42,17 +53,28 @@ def _free(nodes: Sequence[Node], outputs: Sequence[str]) -> tuple[str, ...]:
     return Graph(tuple(nodes), (), tuple(map(ValueInfo, outputs))).captured
 
 
-def _stage(nodes: Sequence[Node], outputs: Sequence[str], constants: Mapping[str, str], dims: dict[str, Hints],
-           elements: dict[str, Hints], known: Iterable[Stage | None] = ()) -> Stage:
+def _stage(
+    nodes: Sequence[Node],
+    outputs: Sequence[str],
+    constants: Mapping[str, str],
+    dims: dict[str, Hints],
+    elements: dict[str, Hints],
+    known: Iterable[Stage | None] = (),
+) -> Stage:
     """A stage for `nodes`; or one of those `known`, with its plans, if it is the same."""
     free = _free(nodes, outputs)
-    stage = Stage(tuple(nodes), tuple(outputs), tuple(name for name in free if name not in constants),
-                  {name: constants[name] for name in free if name in constants},
-                  {name: dims[name] for name in free if name in dims},
-                  {name: elements[name] for name in free if name in elements})
+    stage = Stage(
+        tuple(nodes),
+        tuple(outputs),
+        tuple(name for name in free if name not in constants),
+        {name: constants[name] for name in free if name in constants},
+        {name: dims[name] for name in free if name in dims},
+        {name: elements[name] for name in free if name in elements},
+    )
 
     def identity(stage: Stage) -> object:
         return stage.outputs, stage.constants, [(node.inputs, node.outputs) for node in stage.nodes]
+
     return next((other for other in known if other and identity(other) == identity(stage)), stage)
 
 
@@ -93,22 +115,38 @@ def make_plan(shared: Shared, constants: Constants, program: Program, stage: Sta
     readable = [trace.values[name] for name, spec in t.inputs.items() if spec.dtype is not None]
     assembler = Assembler(steps, {view.buffer: index for index, view in enumerate([*readable, *arrays.values()])})
     results = [Result(name, view.dtype, tuple(map(assembler.size, view.shape))) for name, view in arrays.items()]
-    results += [Result(name, value.dtype, tuple(map(assembler.size, value.shape)),
-                       tuple(map(assembler.size, value.array.flat))) for name, value in ints.items()]
-    variables = [(name, part, index) for name, spec in t.inputs.items()
-                 for part, count in (("dim", spec.rank), ("element", spec.elements)) for index in range(count)]
+    results += [
+        Result(name, value.dtype, tuple(map(assembler.size, value.shape)), tuple(map(assembler.size, value.array.flat)))
+        for name, value in ints.items()
+    ]
+    variables = [
+        (name, part, index)
+        for name, spec in t.inputs.items()
+        for part, count in (("dim", spec.rank), ("element", spec.elements))
+        for index in range(count)
+    ]
     host, rest = _following(t, trace, keys, ints)
     if rest and not steps:
         rest.idle = stage.idle + 1
     loaded = [name for node in trace.host for name in node.inputs] + list(() if rest else stage.outputs)
-    return Plan(inputs=tuple(t.inputs.values()), assumed=constants.digests(t.assumed),
-                table=assembler.table(t.symbols.program(variables, assembler.sizes)), results=tuple(results),
-                kernels=assembler.kernels, renames=renames, loads={name: keys[name] for name in loaded if name in keys},
-                host=host, rest=rest, nodes=trace.count, fusions=dict(t.fusions))
+    return Plan(
+        inputs=tuple(t.inputs.values()),
+        assumed=constants.digests(t.assumed),
+        table=assembler.table(t.symbols.program(variables, assembler.sizes)),
+        results=tuple(results),
+        kernels=assembler.kernels,
+        renames=renames,
+        loads={name: keys[name] for name in loaded if name in keys},
+        host=host,
+        rest=rest,
+        nodes=trace.count,
+        fusions=dict(t.fusions),
+    )
 
 
-def _following(t: Tracer, trace: _Trace, keys: Mapping[str, str],
-               ints: Mapping[str, Ints]) -> tuple[tuple[HostStep, ...], Stage | None]:
+def _following(
+    t: Tracer, trace: _Trace, keys: Mapping[str, str], ints: Mapping[str, Ints]
+) -> tuple[tuple[HostStep, ...], Stage | None]:
     """The host steps and the next stage. They are told which of their sizes were fixed or equal in this trace."""
     traced = {name: value for name, value in trace.values.items() if isinstance(value, View | Ints)}
     dims = t.stage.dims | {name: _hints(value.shape) for name, value in traced.items()}
@@ -132,7 +170,7 @@ def _trace(t: Tracer) -> _Trace:
     trace, pending = _Trace(), deque(t.stage.nodes)
     waiting, postponed = set[str](), set[str]()
     # A long run of host nodes would take a stage each. Once it is seen to be one, it goes in ever larger batches.
-    batch = 2 ** t.stage.idle if t.stage.idle >= _IDLE_STAGES else 0
+    batch = 2**t.stage.idle if t.stage.idle >= _IDLE_STAGES else 0
 
     def look_up(name: str) -> Value:
         if name and name not in trace.values:
@@ -152,8 +190,11 @@ def _trace(t: Tracer) -> _Trace:
             postponed.update(node.outputs if isinstance(obstacle, NeedsValue) else ())
             continue
         if results and isinstance(branch := results[0], Graph):  # it stands for the node from here on
-            links = [Node("Identity", (info.name,), (name,), version=NEWEST, name=node.label, place=node.place)
-                     for info, name in zip(branch.outputs, node.outputs) if name]
+            links = [
+                Node("Identity", (info.name,), (name,), version=NEWEST, name=node.label, place=node.place)
+                for info, name in zip(branch.outputs, node.outputs)
+                if name
+            ]
             pending.extendleft(reversed([*branch.nodes, *links]))
             trace.count += 1 - len(links)
         else:

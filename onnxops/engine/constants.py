@@ -3,6 +3,7 @@
 Each has a key that names how it is made, not what it holds. So plans take constants as arguments, and new weights
 only mean following the recipes again.
 """
+
 from __future__ import annotations
 
 import hashlib
@@ -43,8 +44,12 @@ def digest(value: Any) -> str:
 class Constants:
     """The constants under one version of the weights. Threads may race here: both make the same value."""
 
-    def __init__(self, weights: Mapping[str, np.ndarray], recipes: dict[str, Recipe],
-                 evaluate: Callable[[Node, list[Value]], Sequence[Value]]) -> None:
+    def __init__(
+        self,
+        weights: Mapping[str, np.ndarray],
+        recipes: dict[str, Recipe],
+        evaluate: Callable[[Node, list[Value]], Sequence[Value]],
+    ) -> None:
         self.weights, self.recipes, self._evaluate = weights, recipes, evaluate
         self.values: dict[str, Value] = {}
         self._digests: dict[str, str] = {}
@@ -62,8 +67,13 @@ class Constants:
         return keys
 
     def sources(self, keys: Iterable[str]) -> frozenset[str]:
-        return frozenset().union(*({key.removeprefix(_WEIGHT)} if key.startswith(_WEIGHT) else self.recipes[key].sources
-                                   for key in keys if key))
+        return frozenset().union(
+            *(
+                {key.removeprefix(_WEIGHT)} if key.startswith(_WEIGHT) else self.recipes[key].sources
+                for key in keys
+                if key
+            )
+        )
 
     def __getitem__(self, key: str) -> Value:
         known: dict[str, Value] = {"": None}
@@ -88,8 +98,11 @@ class Constants:
 
     def pack_all(self, keys: Iterable[str]) -> None:
         """Makes the packed weights among `keys` on several threads. They need only numpy, once their inputs exist."""
-        packed = [key for key in keys if key not in self.values and key in self.recipes
-                  and self.recipes[key].node.op.startswith("Pack")]
+        packed = [
+            key
+            for key in keys
+            if key not in self.values and key in self.recipes and self.recipes[key].node.op.startswith("Pack")
+        ]
         if sum(self[name].nbytes for key in packed for name in self.recipes[key].node.inputs if name) > _WORTH_THREADS:
             map_all(self.__getitem__, packed)
 
@@ -107,8 +120,11 @@ class Constants:
 
     def digests(self, keys: Iterable[str]) -> dict[str, str]:
         """For the constants whose values something relies on. Those that no update can change are left out."""
-        return {key: self._digests.get(key) or self._digests.setdefault(key, digest(self[key]))
-                for key in sorted(keys) if self.sources([key])}
+        return {
+            key: self._digests.get(key) or self._digests.setdefault(key, digest(self[key]))
+            for key in sorted(keys)
+            if self.sources([key])
+        }
 
     def match(self, digests: dict[str, str]) -> bool:
         try:
@@ -118,6 +134,7 @@ class Constants:
 
     def updated(self, weights: Mapping[str, np.ndarray], changed: Collection[str]) -> Constants:
         fresh = Constants(weights, self.recipes, self._evaluate)
-        fresh.values = {key: value for key, value in list(self.values.items())
-                        if self.sources([key]).isdisjoint(changed)}
+        fresh.values = {
+            key: value for key, value in list(self.values.items()) if self.sources([key]).isdisjoint(changed)
+        }
         return fresh

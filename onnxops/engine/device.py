@@ -1,4 +1,5 @@
 """The compiled path on devices other than the CPU: the walk, recorded once for each shape and then replayed."""
+
 from __future__ import annotations
 
 import copy
@@ -77,8 +78,12 @@ class Recorder:
                 del self._plans[key]
 
     def _replay(self, feeds: Mapping[str, Value], call: Call) -> list[Value] | None:
-        key = tuple((name, array.dtype, array.shape, None if self._on_device(name, array) else array.tobytes())
-                    if array is not None else name for name, array in feeds.items())
+        key = tuple(
+            (name, array.dtype, array.shape, None if self._on_device(name, array) else array.tobytes())
+            if array is not None
+            else name
+            for name, array in feeds.items()
+        )
         plan = self._plans.get(key)
         if plan:
             self._plans.move_to_end(key)
@@ -86,8 +91,11 @@ class Recorder:
                 return None
         device = self._weights.device
         tensors = {name: tiny.to_tensor(array, device) for name, array in feeds.items() if self._on_device(name, array)}
-        weights = {name: self._weights[name] for name in self._graph.captured
-                   if name not in feeds and self._on_device(name, self._weights.arrays[name])}
+        weights = {
+            name: self._weights[name]
+            for name in self._graph.captured
+            if name not in feeds and self._on_device(name, self._weights.arrays[name])
+        }
         inputs = [*tensors.values(), *weights.values()]
         if plan and plan.replay:
             plan.replay.run(inputs)
@@ -109,15 +117,21 @@ class Recorder:
             if isinstance(error.__cause__, tiny.Unreadable):
                 return _Plan(None)
             raise
-        assumed = {name: self._weights.arrays[name] for name in self._graph.captured
-                 if name not in feeds and (name not in weights or id(weights[name]) in consts.asked)}
+        assumed = {
+            name: self._weights.arrays[name]
+            for name in self._graph.captured
+            if name not in feeds and (name not in weights or id(weights[name]) in consts.asked)
+        }
         kernels = tuple(Kernel(name, (), (), (Unit(code=source),), 0, {}) for name, source in replay.kernels())
         return _Plan(replay, Counter(compiled=walk.placement.total()), assumed, kernels)
 
     def _on_device(self, name: str, array: np.ndarray | None) -> bool:
         """Whether a value is an argument of the plan. Any other is part of it."""
-        return (array is not None and array.dtype in dtypes.NATIVE
-                and array.size > (SMALL if name in self._shape_like else 0))
+        return (
+            array is not None
+            and array.dtype in dtypes.NATIVE
+            and array.size > (SMALL if name in self._shape_like else 0)
+        )
 
 
 def _is_plain(value: Value) -> bool:

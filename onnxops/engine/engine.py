@@ -1,4 +1,5 @@
 """Runs a model's stages under one version of its weights, and compiles the plans that are missing."""
+
 from __future__ import annotations
 
 import functools
@@ -29,8 +30,20 @@ MAX_SHAPES = 256  # remembered for one stage; another only costs running the pla
 
 class Call:
     """One call of a model: how to run it, and then what it did."""
-    __slots__ = ("compiled", "draws", "host_times", "kernels", "placement", "plans", "program", "stop",
-                 "threads", "times", "whole")
+
+    __slots__ = (
+        "compiled",
+        "draws",
+        "host_times",
+        "kernels",
+        "placement",
+        "plans",
+        "program",
+        "stop",
+        "threads",
+        "times",
+        "whole",
+    )
 
     def __init__(self, threads: int, draws: Draws) -> None:
         self.threads, self.draws = threads, draws
@@ -91,8 +104,12 @@ class Engine:
 
     def plans(self) -> list[Plan]:
         """Those that are compiled, and suit these weights."""
-        return [plan for program in self.shared.code.programs if self._holds(program.assumed)
-                for plan in program.plans(lambda plan: self._holds(plan.assumed))]
+        return [
+            plan
+            for program in self.shared.code.programs
+            if self._holds(program.assumed)
+            for plan in program.plans(lambda plan: self._holds(plan.assumed))
+        ]
 
     def used_constants(self) -> dict[str, Value]:
         """What `plans` need besides the initializers."""
@@ -106,16 +123,24 @@ class Engine:
         code = self.shared.code
 
         def find() -> Program | None:
-            return next((p for p in code.programs
-                         if (p.root.outputs, p.overridden) == (outputs, overridden) and self._holds(p.assumed)), None)
+            return next(
+                (
+                    p
+                    for p in code.programs
+                    if (p.root.outputs, p.overridden) == (outputs, overridden) and self._holds(p.assumed)
+                ),
+                None,
+            )
 
         if not (program := find()):
             with self.shared.compiling():
                 if not (program := find()):
                     from .compile import make_program
-                    program = make_program(self.shared.definition, outputs, overridden, self.shared.operators,
-                                           self.constants)
-                    code.programs, call.compiled = (*code.programs[1 - MAX_PLANS:], program), True
+
+                    program = make_program(
+                        self.shared.definition, outputs, overridden, self.shared.operators, self.constants
+                    )
+                    code.programs, call.compiled = (*code.programs[1 - MAX_PLANS :], program), True
         if len(self._programs) >= MAX_PLANS:
             self._programs, self._shapes = {}, {}
         self._programs[outputs, overridden] = program
@@ -135,8 +160,9 @@ class Engine:
                     self.after_compile(self)
         return results
 
-    def _run(self, program: Program, stage: Stage, values: dict[str, Value], call: Call,
-             fresh: dict[str, Value]) -> dict[str, Value]:
+    def _run(
+        self, program: Program, stage: Stage, values: dict[str, Value], call: Call, fresh: dict[str, Value]
+    ) -> dict[str, Value]:
         while True:
             if call.stop:
                 call.stop()
@@ -205,12 +231,14 @@ class Engine:
             if bound := self._find(stage, values):  # another thread has just compiled it
                 return bound
             from .compile import make_plan
+
             plan = make_plan(shared, self.constants, program, stage, values)
             if not (bound := self._link(stage, plan).bind(values)):  # its guards hold, so a size must have overflowed
                 raise NodeError("the model cannot run: it needs more than 2**63 bytes of memory")
-            stage.plans, call.compiled = (*stage.plans[1 - MAX_PLANS:], plan), True
-            self._linked[stage] = {kept: linked for kept, linked in self._linked[stage].copy().items()
-                                   if kept in stage.plans}
+            stage.plans, call.compiled = (*stage.plans[1 - MAX_PLANS :], plan), True
+            self._linked[stage] = {
+                kept: linked for kept, linked in self._linked[stage].copy().items() if kept in stage.plans
+            }
             if MAX_PLANS in (len(stage.plans), len(shared.code.programs)):
                 shared.drop_unused_binaries()
             return bound
@@ -229,8 +257,15 @@ def _on_host(shared: Shared, weights: Mapping[str, np.ndarray], draws: Draws) ->
     """A walk that runs single nodes on arrays: in numpy if it can, and then without tinygrad's lock."""
     with forking.postponed():
         from ..core.runner import Walk
-    return Walk(shared.definition.graph, shared.operators, Weights(weights, "CPU"), draws, "CPU", cache=shared.cache,
-                on_host=True)
+    return Walk(
+        shared.definition.graph,
+        shared.operators,
+        Weights(weights, "CPU"),
+        draws,
+        "CPU",
+        cache=shared.cache,
+        on_host=True,
+    )
 
 
 def _fold(shared: Shared, node: Node, args: list[Value]) -> Sequence[Value]:
@@ -240,7 +275,8 @@ def _fold(shared: Shared, node: Node, args: list[Value]) -> Sequence[Value]:
 
 
 def _laid_out(value: Value) -> Value:
-    if isinstance(value, np.ndarray | np.generic) and not (type(value) is np.ndarray and value.flags.c_contiguous
-                                                           and value.flags.aligned):
+    if isinstance(value, np.ndarray | np.generic) and not (
+        type(value) is np.ndarray and value.flags.c_contiguous and value.flags.aligned
+    ):
         return np.array(value, order="C")
     return value

@@ -3,6 +3,7 @@
 A graph runs as a chain of stages. A stage has a plan for each kind of input that it has met; a plan is a table of
 kernel calls, then the nodes that need Python, then the next stage. Most graphs are one stage with one plan.
 """
+
 from __future__ import annotations
 
 from collections.abc import Callable
@@ -22,12 +23,14 @@ Hints = tuple[int | str | None, ...]
 
 class Source(IntEnum):
     """What a patch adds to a word of a table. runtime.c's `sources` has this order."""
+
     SIZE, ADDRESS, ARRAY, TABLE, ARENA = range(5)
 
 
 @dataclass(frozen=True)
 class Input:
     """A value that a plan uses. Its dims, and then its `elements`, are the plan's variables."""
+
     name: str
     dtype: np.dtype | None  # None: anything that a kernel cannot read
     rank: int = 0
@@ -38,6 +41,7 @@ class Input:
 @dataclass(frozen=True)
 class Result:
     """A value that a plan makes. Its dims, then any `elements`, are positions among the plan's sizes."""
+
     name: str
     dtype: np.dtype
     dims: tuple[int, ...]
@@ -47,6 +51,7 @@ class Result:
 @dataclass(frozen=True)
 class Fault:
     """Why a kernel may refuse its inputs. `message` is formatted with the value that it reports, then with `sizes`."""
+
     node: str
     message: str
     sizes: tuple[int, ...] = ()
@@ -61,6 +66,7 @@ class Function:
 @dataclass(frozen=True, eq=False)
 class Table:
     """What runtime.c runs."""
+
     words: np.ndarray  # a record for each kernel call
     patches: np.ndarray  # rows of (word, `Source`, index)
     addresses: tuple[str | Function, ...]  # constants by key, and code
@@ -79,6 +85,7 @@ class Table:
 @dataclass(frozen=True)
 class Kernel:
     """One call in a plan."""
+
     name: str
     nodes: tuple[str, ...]  # the labels of the model's nodes that it computes
     ops: tuple[str, ...]
@@ -131,6 +138,7 @@ class Stage:
 @dataclass(eq=False)
 class Program:
     """The model for one choice of outputs and of overridden initializers."""
+
     overridden: tuple[str, ...]
     assumed: dict[str, str]
     shape_like: frozenset[str]
@@ -154,6 +162,7 @@ class Program:
 @dataclass(eq=False)
 class Code:
     """All that has been compiled for a model. Its clones, and all versions of its weights, share it."""
+
     programs: tuple[Program, ...] = ()
     recipes: dict[str, Recipe] = field(default_factory=dict)
 

@@ -1,4 +1,5 @@
 """What a model's clones, and all versions of its weights, have in common."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator, MutableMapping

@@ -1,4 +1,5 @@
 """A unit is what is compiled into one library: a kernel of cpu/kernels/ with its settings, or generated C."""
+
 from __future__ import annotations
 
 import functools

@@ -1,4 +1,5 @@
 """Activation functions."""
+
 from __future__ import annotations
 
 import math
@@ -105,8 +106,10 @@ def _gelu_tanh(x: Value) -> Value:
     return x * sigmoid(x * multiply_add(x * x, 0.044715 * math.sqrt(8 / math.pi), math.sqrt(8 / math.pi)))
 
 
-_GELUS = {"none": primitive("Gelu", _gelu_of_tensor, in_python(lambda x: x * math.erfc(-x * math.sqrt(0.5)) / 2)),
-          "tanh": _gelu_tanh}
+_GELUS = {
+    "none": primitive("Gelu", _gelu_of_tensor, in_python(lambda x: x * math.erfc(-x * math.sqrt(0.5)) / 2)),
+    "tanh": _gelu_tanh,
+}
 
 
 @algebra("Gelu")

@@ -1,4 +1,5 @@
 """Attention and rotary embedding. Shapes are [batch, heads, length, size] unless a function says otherwise."""
+
 from __future__ import annotations
 
 import math
@@ -41,7 +42,8 @@ def band(b: Builder, queries: Value, keys: Value, left: int, right: int) -> list
     """The conditions for a key to lie at most `left` before a query and `right` after it. Negative: no bound."""
     distance = b.Sub(keys, queries) if max(left, right) >= 0 else None
     return ([b.GreaterOrEqual(distance, -left)] if left >= 0 else []) + (
-        [b.LessOrEqual(distance, right)] if right >= 0 else [])
+        [b.LessOrEqual(distance, right)] if right >= 0 else []
+    )
 
 
 def restrict(b: Builder, bias: Value, conditions: list[Value], fill: np.ndarray) -> Value:
@@ -60,8 +62,16 @@ class Attended:
     weights: Value
 
 
-def attend(b: Builder, q: Value, k: Value, v: Value, bias: Value, scale: float | None, softcap: float = 0.0,
-           softmax_dtype: np.dtype | None = None) -> Attended:
+def attend(
+    b: Builder,
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Value,
+    scale: float | None,
+    softcap: float = 0.0,
+    softmax_dtype: np.dtype | None = None,
+) -> Attended:
     """Query heads that share a key head get an axis of their own, so that keys and values are never repeated."""
     if not q.ndim == k.ndim == v.ndim == 4 or k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0:
         raise ValueError(f"cannot match the heads of {list(q.shape)}, {list(k.shape)} and {list(v.shape)}")
@@ -96,11 +106,26 @@ def _mask_as_bias(b: Builder, mask: Value, total: Any, hidden: np.ndarray) -> Va
 
 
 @composite("Attention", since=23)
-def attention(b: Builder, q: Value, k: Value, v: Value, mask: Value = None, past_key: Value = None,
-              past_value: Value = None, valid_keys: Value = None, *, is_causal: int = 0, scale: float | None = None,
-              q_num_heads: int | None = None, kv_num_heads: int | None = None, softcap: float = 0.0,
-              softmax_precision: int | None = None, qk_matmul_output_mode: int = 0, left_window_size: int = -1,
-              right_window_size: int = -1) -> tuple[Value, ...]:
+def attention(
+    b: Builder,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value = None,
+    past_key: Value = None,
+    past_value: Value = None,
+    valid_keys: Value = None,
+    *,
+    is_causal: int = 0,
+    scale: float | None = None,
+    q_num_heads: int | None = None,
+    kv_num_heads: int | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int | None = None,
+    qk_matmul_output_mode: int = 0,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+) -> tuple[Value, ...]:
     if (past_key is None) != (past_value is None) or qk_matmul_output_mode not in range(4):
         raise ValueError("past_key and past_value go together, and qk_matmul_output_mode is from 0 to 3")
     packed, dtype, q = q.ndim == 3, dtype_of(q), widen(b, q)
@@ -113,14 +138,16 @@ def attention(b: Builder, q: Value, k: Value, v: Value, mask: Value = None, past
         offset = b.Sub(per_batch(b, valid_keys), q.shape[2])
 
     keys, hidden = b.Range(0, k.shape[2], 1), like(-np.inf, q)
-    conditions = band(b, query_positions(b, q.shape[2], offset), keys, left_window_size,
-                      0 if is_causal else right_window_size)
+    conditions = band(
+        b, query_positions(b, q.shape[2], offset), keys, left_window_size, 0 if is_causal else right_window_size
+    )
     if valid_keys is not None:
         conditions.append(b.Less(keys, per_batch(b, valid_keys)))
     bias = restrict(b, None if mask is None else _mask_as_bias(b, mask, k.shape[2], hidden), conditions, hidden)
 
-    result = attend(b, q, widen(b, k), v, bias, scale, softcap,
-                    dtypes.from_code(softmax_precision) if softmax_precision else None)
+    result = attend(
+        b, q, widen(b, k), v, bias, scale, softcap, dtypes.from_code(softmax_precision) if softmax_precision else None
+    )
     y, weights = result.output, result.weights
     if mask is not None or valid_keys is not None or left_window_size >= 0:  # a query may be left with no key
         blind = b.Equal(b.ReduceMax(bias, [-1]), hidden)
@@ -156,8 +183,17 @@ def rotate(b: Builder, x: Value, cos: Value, sin: Value, interleaved: int) -> Va
 
 
 @composite("RotaryEmbedding", since=23)
-def rotary_embedding(b: Builder, x: Value, cos: Value, sin: Value, positions: Value = None, *, interleaved: int = 0,
-                     num_heads: int = 0, rotary_embedding_dim: int = 0) -> Value:
+def rotary_embedding(
+    b: Builder,
+    x: Value,
+    cos: Value,
+    sin: Value,
+    positions: Value = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Value:
     heads = x if x.ndim == 4 else split_heads(b, x, num_heads)
     width = rotary_embedding_dim or heads.shape[3]
     if width % 2 != 0 or cos.shape[-1] < width // 2:

@@ -1,4 +1,5 @@
 """Conversions between element types."""
+
 from __future__ import annotations
 
 import math
@@ -59,6 +60,7 @@ def convert(x: Value, dtype: np.dtype, saturate: int = 1, round_mode: str = "up"
 def _parse(texts: np.ndarray, dtype: np.dtype) -> np.ndarray:
     def whole(text: str) -> int:
         return int(text) if text.strip().lstrip("+-").isdigit() else int(float(text))
+
     if dtypes.is_float(dtype) or dtype == dtypes.BOOL:
         return np.array([float(text) for text in texts.flat], np.float64).reshape(texts.shape)
     return np.array([whole(text) % 2**64 for text in texts.flat], np.uint64).view(np.int64).reshape(texts.shape)

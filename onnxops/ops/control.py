@@ -1,4 +1,5 @@
 """Ops that run subgraphs. Given only arrays, they make no Tensor, so the compiled path uses them too."""
+
 from __future__ import annotations
 
 import itertools
@@ -66,8 +67,9 @@ def if_(condition: Const[bool], *, then_branch: Body, else_branch: Body) -> tupl
 
 
 @op("Loop", structural=True)
-def loop(trips: Const[int | None] = None, condition: Const[bool | None] = None, *state: Value,
-         body: Body) -> tuple[Value, ...]:
+def loop(
+    trips: Const[int | None] = None, condition: Const[bool | None] = None, *state: Value, body: Body
+) -> tuple[Value, ...]:
     carried = 1 + len(state)
     infos = _piled_outputs(body, carried)
     piles: list[list[Value]] = [[] for _ in infos]
@@ -93,9 +95,15 @@ def _one_each(values: list[int] | None, count: int, name: str) -> list[int]:
 
 
 @op("Scan", since=9, structural=True)
-def scan(*values: Value, body: Body, num_scan_inputs: int, scan_input_axes: list[int] | None = None,
-         scan_input_directions: list[int] | None = None, scan_output_axes: list[int] | None = None,
-         scan_output_directions: list[int] | None = None) -> tuple[Value, ...]:
+def scan(
+    *values: Value,
+    body: Body,
+    num_scan_inputs: int,
+    scan_input_axes: list[int] | None = None,
+    scan_input_directions: list[int] | None = None,
+    scan_output_axes: list[int] | None = None,
+    scan_output_directions: list[int] | None = None,
+) -> tuple[Value, ...]:
     if not 0 < num_scan_inputs <= len(values):
         raise ValueError(f"cannot scan {num_scan_inputs} of {len(values)} inputs")
     carried = len(values) - num_scan_inputs
@@ -108,8 +116,9 @@ def scan(*values: Value, body: Body, num_scan_inputs: int, scan_input_axes: list
         raise ValueError(f"the scan inputs differ in length: {sorted(lengths)}")
     piles: list[list[Value]] = [[] for _ in infos]
     for step in range(lengths.pop()):
-        items = [x[(slice(None),) * axis + (-1 - step if back else step, ...)]
-                 for x, axis, back in zip(xs, axes, backward)]
+        items = [
+            x[(slice(None),) * axis + (-1 - step if back else step, ...)] for x, axis, back in zip(xs, axes, backward)
+        ]
         results = _trip(body, [*state, *items], carried)
         state = tuple(results[:carried])
         for pile, value in zip(piles, results[carried:]):
@@ -120,17 +129,28 @@ def scan(*values: Value, body: Body, num_scan_inputs: int, scan_input_axes: list
 
 
 @op("Scan", since=8, structural=True)
-def scan_batches(lengths: Const[np.ndarray | None], *values: Value, body: Body, num_scan_inputs: int,
-                 directions: list[int] | None = None) -> tuple[Value, ...]:
+def scan_batches(
+    lengths: Const[np.ndarray | None],
+    *values: Value,
+    body: Body,
+    num_scan_inputs: int,
+    directions: list[int] | None = None,
+) -> tuple[Value, ...]:
     carried, (batches, longest) = len(values) - num_scan_inputs, values[-1].shape[:2]
     lengths = np.full(batches, longest) if lengths is None else lengths
     if lengths.shape != (batches,) or any(value.shape[:1] != (batches,) for value in values):
         raise ValueError("the inputs differ in batch size")
     check_range(lengths, 0, longest, "length")
     values = tuple(for_slicing(value) for value in values)
-    rows = [scan(*(x[batch, ...] if at < carried else x[batch, :length] for at, x in enumerate(values)), body=body,
-                 num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
-            for batch, length in enumerate(lengths.tolist())]
+    rows = [
+        scan(
+            *(x[batch, ...] if at < carried else x[batch, :length] for at, x in enumerate(values)),
+            body=body,
+            num_scan_inputs=num_scan_inputs,
+            scan_input_directions=directions,
+        )
+        for batch, length in enumerate(lengths.tolist())
+    ]
     results = []
     for at, info in enumerate(body.graph.outputs):
         column = [row[at] for row in rows]
@@ -145,6 +165,8 @@ def scan_batches(lengths: Const[np.ndarray | None], *values: Value, body: Body, 
 def sequence_map(sequence: Value, *others: Value, body: Body) -> tuple[Value, ...]:
     if not isinstance(sequence, list) or any(isinstance(x, list) and len(x) != len(sequence) for x in others):
         raise ValueError("the first input must be a sequence, and all sequences must have one length")
-    rows = [_trip(body, [x[at] if isinstance(x, list) else x for x in (sequence, *others)], 0)
-            for at in range(len(sequence))]
+    rows = [
+        _trip(body, [x[at] if isinstance(x, list) else x for x in (sequence, *others)], 0)
+        for at in range(len(sequence))
+    ]
     return tuple([row[at] for row in rows] for at in range(len(body.graph.outputs)))

@@ -1,4 +1,5 @@
 """Convolutions, of any spatial rank."""
+
 from __future__ import annotations
 
 import math
@@ -30,16 +31,40 @@ def _along(b: Builder, values: Value, axis: int, rank: int) -> Value:
 
 @composite("Conv")
 @in_float32
-def conv(b: Builder, x: Value, w: Value, bias: Value = None, *, group: int = 1, kernel_shape: Ints = None,
-         strides: Ints = None, dilations: Ints = None, pads: Ints = None, auto_pad: str = "NOTSET") -> Value:
-    window = conv_window(x.shape, w.shape, group=group, kernel_shape=kernel_shape, strides=strides,
-                         dilations=dilations, pads=pads, auto_pad=auto_pad)
+def conv(
+    b: Builder,
+    x: Value,
+    w: Value,
+    bias: Value = None,
+    *,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+    auto_pad: str = "NOTSET",
+) -> Value:
+    window = conv_window(
+        x.shape,
+        w.shape,
+        group=group,
+        kernel_shape=kernel_shape,
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        auto_pad=auto_pad,
+    )
     shape, rank = (x.shape[0], w.shape[0], *(axis.output for axis in window)), len(window)
     if 0 in shape or 0 in x.shape:
         return add_bias(b, filled(x, shape), bias)
     if isinstance(x, Tensor):
-        y = x.conv2d(w, groups=group, stride=[axis.stride for axis in window], dilation=[axis.dilation for axis in window],
-                     padding=[pad for axis in reversed(window) for pad in (axis.before, axis.after)])
+        y = x.conv2d(
+            w,
+            groups=group,
+            stride=[axis.stride for axis in window],
+            dilation=[axis.dilation for axis in window],
+            padding=[pad for axis in reversed(window) for pad in (axis.before, axis.after)],
+        )
         return add_bias(b, y, bias)
     columns = b.Transpose(patches(b, x, window), perm=[0, 1, *range(-rank, 0), *range(2, 2 + rank)])
     filters = b.Reshape(w, [group, w.shape[0] // group, -1])
@@ -48,12 +73,33 @@ def conv(b: Builder, x: Value, w: Value, bias: Value = None, *, group: int = 1, 
 
 @composite("ConvTranspose")
 @in_float32
-def conv_transpose(b: Builder, x: Value, w: Value, bias: Value = None, *, group: int = 1, kernel_shape: Ints = None,
-                   strides: Ints = None, dilations: Ints = None, pads: Ints = None, auto_pad: str = "NOTSET",
-                   output_padding: Ints = None, output_shape: Ints = None) -> Value:
-    window = conv_transpose_window(x.shape, w.shape, group=group, kernel_shape=kernel_shape, strides=strides,
-                                   dilations=dilations, pads=pads, auto_pad=auto_pad, output_padding=output_padding,
-                                   output_shape=output_shape)
+def conv_transpose(
+    b: Builder,
+    x: Value,
+    w: Value,
+    bias: Value = None,
+    *,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+    auto_pad: str = "NOTSET",
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+) -> Value:
+    window = conv_transpose_window(
+        x.shape,
+        w.shape,
+        group=group,
+        kernel_shape=kernel_shape,
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        auto_pad=auto_pad,
+        output_padding=output_padding,
+        output_shape=output_shape,
+    )
     batch, channels, *sizes = x.shape
     # A matmul and an overlap-add: a convolution over an input spread out with zeros would cost `stride` times more.
     filters = b.Transpose(w.reshape((group, channels // group, math.prod(w.shape[1:]))), perm=[0, 2, 1])
@@ -62,32 +108,91 @@ def conv_transpose(b: Builder, x: Value, w: Value, bias: Value = None, *, group:
 
 
 @composite("ConvInteger", since=10)
-def conv_integer(b: Builder, x: Value, w: Value, x_zero: Value = None, w_zero: Value = None, *, group: int = 1,
-                 kernel_shape: Ints = None, strides: Ints = None, dilations: Ints = None, pads: Ints = None,
-                 auto_pad: str = "NOTSET") -> Value:
+def conv_integer(
+    b: Builder,
+    x: Value,
+    w: Value,
+    x_zero: Value = None,
+    w_zero: Value = None,
+    *,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+    auto_pad: str = "NOTSET",
+) -> Value:
     if w_zero is not None:
         check_shape("w_zero_point", b.Reshape(w_zero, [-1]), [1], w.shape[:1])
     x = centered(x, None if x_zero is None else b.Reshape(x_zero, []), INT32)
     w = centered(w, None if w_zero is None else _along(b, w_zero, 0, w.ndim), INT32)
-    return b.Conv(stored(x), stored(w), group=group, kernel_shape=kernel_shape, strides=strides, dilations=dilations,
-                  pads=pads, auto_pad=auto_pad)
+    return b.Conv(
+        stored(x),
+        stored(w),
+        group=group,
+        kernel_shape=kernel_shape,
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        auto_pad=auto_pad,
+    )
 
 
 @composite("QLinearConv", since=10)
-def qlinear_conv(b: Builder, x: Value, x_scale: Value, x_zero: Value, w: Value, w_scale: Value, w_zero: Value,
-                 y_scale: Value, y_zero: Value, bias: Value = None, *, group: int = 1, kernel_shape: Ints = None,
-                 strides: Ints = None, dilations: Ints = None, pads: Ints = None, auto_pad: str = "NOTSET") -> Value:
+def qlinear_conv(
+    b: Builder,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value = None,
+    *,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+    auto_pad: str = "NOTSET",
+) -> Value:
     check_shape("w_scale", b.Reshape(w_scale, [-1]), [1], w.shape[:1])
-    sums = b.ConvInteger(x, w, x_zero, w_zero, group=group, kernel_shape=kernel_shape, strides=strides,
-                         dilations=dilations, pads=pads, auto_pad=auto_pad)
-    return requantized(b, add_bias(b, sums, bias), b.Reshape(x_scale, []), _along(b, w_scale, 1, x.ndim),
-                       b.Reshape(y_scale, []), b.Reshape(y_zero, []))
+    sums = b.ConvInteger(
+        x,
+        w,
+        x_zero,
+        w_zero,
+        group=group,
+        kernel_shape=kernel_shape,
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        auto_pad=auto_pad,
+    )
+    return requantized(
+        b,
+        add_bias(b, sums, bias),
+        b.Reshape(x_scale, []),
+        _along(b, w_scale, 1, x.ndim),
+        b.Reshape(y_scale, []),
+        b.Reshape(y_zero, []),
+    )
 
 
 @composite("CausalConvWithState", since=27)
 @in_float32
-def causal_conv_with_state(b: Builder, x: Value, w: Value, bias: Value = None, past: Value = None, *,
-                           activation: str = "none", dilation: int = 1) -> tuple[Value, Value]:
+def causal_conv_with_state(
+    b: Builder,
+    x: Value,
+    w: Value,
+    bias: Value = None,
+    past: Value = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> tuple[Value, Value]:
     if activation not in ("none", "silu", "swish"):
         raise ValueError(f"activation {activation!r} is unknown")
     batch, channels, length = x.shape
@@ -100,8 +205,16 @@ def causal_conv_with_state(b: Builder, x: Value, w: Value, bias: Value = None, p
 
 @composite("Col2Im", since=18)
 @in_float32
-def col2im(b: Builder, x: Value, image_shape: Const[list[int]], block_shape: Const[list[int]], *, strides: Ints = None,
-           dilations: Ints = None, pads: Ints = None) -> Value:
+def col2im(
+    b: Builder,
+    x: Value,
+    image_shape: Const[list[int]],
+    block_shape: Const[list[int]],
+    *,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+) -> Value:
     block = list(map(int, block_shape))
     window = sliding_window(image_shape, block, strides=strides, dilations=dilations, pads=pads, may_overhang=False)
     counts = [axis.output for axis in window]

@@ -1,4 +1,5 @@
 """Einsum, as sums and matrix products."""
+
 from __future__ import annotations
 
 import math
@@ -16,6 +17,7 @@ from .shape import broadcast_shapes
 
 def _labels(equation: str, ranks: list[int]) -> tuple[list[list[str]], list[str]]:
     """A label for each dim of the inputs and of the output. Those under an ellipsis are numbered from its end."""
+
     def spell(term: str, rank: int) -> list[str]:
         head, dots, tail = term.partition("...")
         hidden = rank - len(head + tail)
@@ -44,7 +46,7 @@ def _without_repeats(b: Builder, x: Value, labels: list[str]) -> tuple[Value, li
                 raise ValueError(f"the dims labelled '{labels[axis]}' differ in size")
             diagonal = b.Equal(*(positions(x, x.shape[axis], at, x.ndim) for at in (first, axis)))
             x = b.ReduceSum(b.Where(diagonal, x, like(0, x)), [axis], keepdims=0)
-            labels = labels[:axis] + labels[axis + 1:]
+            labels = labels[:axis] + labels[axis + 1 :]
     return x, labels
 
 
@@ -56,7 +58,7 @@ def einsum(b: Builder, *operands: Value, equation: str) -> Value:
     sizes: dict[str, int] = {}
     for x, labels in zip(xs, inputs):
         for label, size in zip(labels, x.shape):
-            sizes[label], = broadcast_shapes([sizes.get(label, 1)], [size])
+            (sizes[label],) = broadcast_shapes([sizes.get(label, 1)], [size])
 
     def arranged(x: Value, labels: list[str], wanted: list[str]) -> Value:
         """`x` summed over the labels that are not `wanted`, with the others in that order."""
@@ -73,7 +75,10 @@ def einsum(b: Builder, *operands: Value, equation: str) -> Value:
     result, held = xs[0], inputs[0]
     for index, (x, labels) in enumerate(zip(xs[1:], inputs[1:]), 2):
         needed, shared = set(output).union(*inputs[index:]), [label for label in held if label in labels]
-        batch, summed = [label for label in shared if label in needed], [label for label in shared if label not in needed]
+        batch, summed = (
+            [label for label in shared if label in needed],
+            [label for label in shared if label not in needed],
+        )
         rows, columns = ([label for label in own if label in needed and label not in shared] for own in (held, labels))
         result = b.MatMul(matrices(result, held, batch, rows, summed), matrices(x, labels, batch, summed, columns))
         held = batch + rows + columns

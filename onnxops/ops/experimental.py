@@ -1,4 +1,5 @@
 """The experimental ops that ONNX dropped at opset 10. Models converted from Core ML and Caffe2 hold them."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -54,6 +55,7 @@ def crop(b: Builder, x: Value, *, border: Sequence[int], scale: Sequence[int] = 
 
 
 @composite("DynamicSlice")
-def dynamic_slice(b: Builder, x: Value, starts: Const[list[int]], ends: Const[list[int]],
-                  axes: Const[list[int] | None] = None) -> Value:
+def dynamic_slice(
+    b: Builder, x: Value, starts: Const[list[int]], ends: Const[list[int]], axes: Const[list[int] | None] = None
+) -> Value:
     return b.Slice(x, starts, ends, axes)

@@ -1,4 +1,5 @@
 """The ops that rewrites introduce, in plain form: the oracle for their kernels, and their form on other devices."""
+
 from __future__ import annotations
 
 import numpy as np

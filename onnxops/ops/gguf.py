@@ -2,6 +2,7 @@
 
 A decoder takes the blocks as rows of bytes, and gives each block's values as a row of float32.
 """
+
 from __future__ import annotations
 
 import math
@@ -20,7 +21,7 @@ _TWICE_FP4 = np.array([sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 
 
 
 def _number(blocks: Array, start: int, kind: str = "<f2") -> Array:
-    return blocks[:, start:start + np.dtype(kind).itemsize].copy().view(kind).astype(np.float32)
+    return blocks[:, start : start + np.dtype(kind).itemsize].copy().view(kind).astype(np.float32)
 
 
 def _fields(data: Array, bits: int, run: int) -> Array:
@@ -159,8 +160,11 @@ _FORMATS: dict[str, tuple[int, int, Callable[[Array], Array]]] = {  # a block's 
     "gguf:q2_k": (256, 84, _q2_k),
     "gguf:q3_k": (256, 110, _q3_k),
     "gguf:q4_k": (256, 144, lambda b: _with_six_bit_scales(b, _fields(b[:, 16:], 4, 32))),
-    "gguf:q5_k": (256, 176, lambda b: _with_six_bit_scales(
-        b, _fields(b[:, 48:], 4, 32) + 16 * _fields(b[:, 16:48], 1, 32))),
+    "gguf:q5_k": (
+        256,
+        176,
+        lambda b: _with_six_bit_scales(b, _fields(b[:, 48:], 4, 32) + 16 * _fields(b[:, 16:48], 1, 32)),
+    ),
     "gguf:q6_k": (256, 210, _q6_k),
     "gguf:q8_k": (256, 292, lambda b: _scaled(b[:, 4:260].view(np.int8), _number(b, 0, "<f4"))),
     "gguf:iq1_s": (256, 50, _iq1_s),
@@ -168,8 +172,11 @@ _FORMATS: dict[str, tuple[int, int, Callable[[Array], Array]]] = {  # a block's 
     "gguf:iq2_xxs": (256, 66, _iq2_xxs),
     "gguf:iq2_xs": (256, 74, _iq2_xs),
     "gguf:iq2_s": (256, 82, _iq2_s),
-    "gguf:iq3_xxs": (256, 98, lambda b: _xxs(
-        codebook("iq3xxs", 4), b[:, 2:66], _words(b[:, 66:], 4), _number(b, 0) / 2)),
+    "gguf:iq3_xxs": (
+        256,
+        98,
+        lambda b: _xxs(codebook("iq3xxs", 4), b[:, 2:66], _words(b[:, 66:], 4), _number(b, 0) / 2),
+    ),
     "gguf:iq3_s": (256, 110, _iq3_s),
     "gguf:iq4_nl": (32, 18, lambda b: _scaled(_CURVE[_fields(b[:, 2:], 4, 16)], _number(b, 0))),
     "gguf:iq4_xs": (256, 136, _iq4_xs),

@@ -1,4 +1,5 @@
 """ImageDecoder, through Pillow."""
+
 from __future__ import annotations
 
 import io

@@ -1,4 +1,5 @@
 """Ops that pick elements by their positions."""
+
 from __future__ import annotations
 
 import math
@@ -51,8 +52,13 @@ def addressed_rows(x: Value, indices: Value, batch_dims: int = 0) -> tuple[Value
     depth, rank = batch_dims + int(indices.shape[-1]), indices.ndim - 1
     rows = filled(as_int64(indices), indices.shape[:-1])
     for axis, size in enumerate(x.shape[:depth]):
-        own = positions(x, size, axis, rank) if axis < batch_dims else from_front(
-            slice_(indices, [axis - batch_dims], [axis - batch_dims + 1], [-1]).reshape(indices.shape[:-1]), size)
+        own = (
+            positions(x, size, axis, rank)
+            if axis < batch_dims
+            else from_front(
+                slice_(indices, [axis - batch_dims], [axis - batch_dims + 1], [-1]).reshape(indices.shape[:-1]), size
+            )
+        )
         rows = rows * size + own
     return x.reshape((math.prod(x.shape[:depth]), *x.shape[depth:])), rows
 

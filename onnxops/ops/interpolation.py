@@ -1,4 +1,5 @@
 """Which elements Resize reads and how it weighs them, as a table for each axis."""
+
 from __future__ import annotations
 
 import math
@@ -22,10 +23,15 @@ SOURCES: dict[str, Callable[[Value, Value, Value, Value], Value]] = {
     "pytorch_half_pixel": lambda x, size, length, scale: where(length > 1, (x + 0.5) / scale - 0.5, x),
     "tf_half_pixel_for_nn": lambda x, size, length, scale: (x + 0.5) / scale,
     "asymmetric": lambda x, size, length, scale: x / scale,
-    "align_corners": lambda x, size, length, scale: x * (size - 1) / at_least(length - 1, 1)}
+    "align_corners": lambda x, size, length, scale: x * (size - 1) / at_least(length - 1, 1),
+}
 ROUNDINGS: dict[str, Callable[[Value], Value]] = {
-    "round_prefer_floor": lambda x: ceil(x - 0.5), "round_prefer_ceil": lambda x: floor(x + 0.5), "floor": floor,
-    "ceil": ceil, "by_scale": floor}
+    "round_prefer_floor": lambda x: ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: floor(x + 0.5),
+    "floor": floor,
+    "ceil": ceil,
+    "by_scale": floor,
+}
 RADII = {"nearest": 0, "linear": 1, "cubic": 2}
 
 
@@ -38,7 +44,12 @@ def weights_around(fraction: Value, mode: str, a: float) -> list[tuple[int, Valu
     """Each tap's offset from the pixel that lies `fraction` before a position, and its weight."""
     if mode != "cubic":
         return [(0, 1 - fraction), (1, fraction)] if mode == "linear" else [(0, 1)]
-    return [(-1, _far(1 + fraction, a)), (0, _near(fraction, a)), (1, _near(1 - fraction, a)), (2, _far(2 - fraction, a))]
+    return [
+        (-1, _far(1 + fraction, a)),
+        (0, _near(fraction, a)),
+        (1, _near(1 - fraction, a)),
+        (2, _far(2 - fraction, a)),
+    ]
 
 
 def _near(distance: Value, a: float) -> Value:
@@ -52,20 +63,34 @@ def _far(distance: Value, a: float) -> Value:
 
 class Table(NamedTuple):
     """Output `i` is the sum of `weights[i] * x[indices[i]]`, or the extrapolation value where `outside[i]`."""
+
     indices: np.ndarray  # [output, taps], int32, all in range
     weights: np.ndarray  # [output, taps], float64
     outside: np.ndarray  # [output], bool
 
 
-def resize_tables(shape: Sequence[int], roi: Sequence[float] | None, scales: Sequence[float] | None,
-                  sizes: Sequence[int] | None, *, mode: str = "nearest", nearest_mode: str = "round_prefer_floor",
-                  coordinate_transformation_mode: str = "half_pixel", cubic_coeff_a: float = -0.75,
-                  exclude_outside: int = 0, antialias: int = 0, axes: Sequence[int] | None = None,
-                  keep_aspect_ratio_policy: str = "stretch") -> dict[int, Table]:
+def resize_tables(
+    shape: Sequence[int],
+    roi: Sequence[float] | None,
+    scales: Sequence[float] | None,
+    sizes: Sequence[int] | None,
+    *,
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    antialias: int = 0,
+    axes: Sequence[int] | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
+) -> dict[int, Table]:
     """A table for each axis that changes. They may be applied in any order."""
     crops, axes = coordinate_transformation_mode == "tf_crop_and_resize", axes_of(axes or range(len(shape)), len(shape))
-    for name, value, known in (("mode", mode, RADII), ("nearest_mode", nearest_mode, ROUNDINGS),
-                               ("coordinate_transformation_mode", coordinate_transformation_mode, [*SOURCES, "tf_crop_and_resize"])):
+    for name, value, known in (
+        ("mode", mode, RADII),
+        ("nearest_mode", nearest_mode, ROUNDINGS),
+        ("coordinate_transformation_mode", coordinate_transformation_mode, [*SOURCES, "tf_crop_and_resize"]),
+    ):
         if value not in known:
             raise ValueError(f"{name} {value!r} is unknown")
     if not (crops and roi):
@@ -75,7 +100,7 @@ def resize_tables(shape: Sequence[int], roi: Sequence[float] | None, scales: Seq
     targets = _targets([shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
     limits.check_allocation(64 * max((length for length, _ in targets), default=0))
     tables = {}
-    for axis, (length, scale), start, end in zip(axes, targets, roi, roi[len(axes):]):
+    for axis, (length, scale), start, end in zip(axes, targets, roi, roi[len(axes) :]):
         size = shape[axis]
         if (length, scale, start, end) == (size, 1, 0, 1):
             continue
@@ -83,11 +108,16 @@ def resize_tables(shape: Sequence[int], roi: Sequence[float] | None, scales: Seq
             raise ValueError(f"axis {axis} is empty, and cannot be resized to {length}")
         source = np.arange(length, dtype=np.float64)
         if crops:
-            source = ((start + (end - start) * (source / (length - 1) if length > 1 else source + 0.5)) * (size - 1)).round(9)
+            source = (
+                (start + (end - start) * (source / (length - 1) if length > 1 else source + 0.5)) * (size - 1)
+            ).round(9)
         elif length:
             source = SOURCES[coordinate_transformation_mode](source, size, length, scale)
         if mode == "nearest":
-            places, weights = nearest(source, nearest_mode, bool(scales), scale < 1).astype(float)[:, None], np.ones((length, 1))
+            places, weights = (
+                nearest(source, nearest_mode, bool(scales), scale < 1).astype(float)[:, None],
+                np.ones((length, 1)),
+            )
         else:
             places, weights = _filter(source, mode, cubic_coeff_a, min(scale, 1) if antialias and length else 1)
             if exclude_outside:
@@ -101,8 +131,9 @@ def resize_tables(shape: Sequence[int], roi: Sequence[float] | None, scales: Seq
     return tables
 
 
-def _targets(shape: Sequence[int], scales: Sequence[float] | None, sizes: Sequence[int] | None,
-             policy: str) -> list[tuple[int, float]]:
+def _targets(
+    shape: Sequence[int], scales: Sequence[float] | None, sizes: Sequence[int] | None, policy: str
+) -> list[tuple[int, float]]:
     """Each axis's new length and its scale."""
     if bool(scales) == bool(sizes):
         raise ValueError("exactly one of scales and sizes must be given")
@@ -112,8 +143,10 @@ def _targets(shape: Sequence[int], scales: Sequence[float] | None, sizes: Sequen
         if not all(0 < scale < math.inf for scale in scales):
             raise ValueError(f"scales must be positive, got {list(scales)}")
         # In float32, as the scale is: 10 * 0.7 must be 7.
-        return [(size if scale == 1 else int(np.float32(size) * np.float32(scale)), scale)
-                for size, scale in zip(shape, scales)]
+        return [
+            (size if scale == 1 else int(np.float32(size) * np.float32(scale)), scale)
+            for size, scale in zip(shape, scales)
+        ]
     assert sizes
     if min(sizes) < 0:
         raise ValueError(f"sizes must not be negative, got {list(sizes)}")

@@ -1,4 +1,5 @@
 """Matrix products and determinants."""
+
 from __future__ import annotations
 
 import math
@@ -47,8 +48,18 @@ def matmul(a: Value, b: Value) -> Value:
 
 @composite("Gemm")
 @in_float32
-def gemm(b: Builder, left: Value, right: Value, c: Value = None, *, alpha: float = 1.0, beta: float = 1.0,
-         transA: int = 0, transB: int = 0, broadcast: int = 0) -> Value:
+def gemm(
+    b: Builder,
+    left: Value,
+    right: Value,
+    c: Value = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    broadcast: int = 0,
+) -> Value:
     whole = dtype_of(left).kind in "iu" and all(factor == int(factor) for factor in (alpha, beta))
     dtype = FLOAT64 if dtype_of(left).kind in "iu" and not whole else dtype_of(left)
 
@@ -67,7 +78,9 @@ def gemm(b: Builder, left: Value, right: Value, c: Value = None, *, alpha: float
 
 @composite("GroupedMatMul")
 @in_float32
-def grouped_matmul(b: Builder, x: Value, weights: Value, groups: Value, bias: Value = None, *, transB: int = 0) -> Value:
+def grouped_matmul(
+    b: Builder, x: Value, weights: Value, groups: Value, bias: Value = None, *, transB: int = 0
+) -> Value:
     if (x.ndim, weights.ndim, groups.ndim) != (2, 3, 2) or groups.shape[0] != x.shape[0]:
         raise ValueError("the shapes must be [M, K], [G, K, N] and [M, S]")
     weights = b.Transpose(weights, perm=[0, 2, 1]) if transB else weights

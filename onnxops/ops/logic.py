@@ -1,4 +1,5 @@
 """Comparisons, selection, and ops on truth values and bits."""
+
 from __future__ import annotations
 
 import math
@@ -21,6 +22,7 @@ def _on_bits(function: Function) -> Function:
         if dtype_of(xs[0]).kind not in "iub":
             raise TypeError("the inputs must hold integers or bools")
         return function(*xs)
+
     return checked
 
 

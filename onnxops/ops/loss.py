@@ -1,4 +1,5 @@
 """Classification losses."""
+
 from __future__ import annotations
 
 from ..core import dtypes
@@ -10,8 +11,15 @@ from .lib.composite import cast, check_shape, in_range, like, widen
 
 
 @composite("NegativeLogLikelihoodLoss", since=12)
-def negative_log_likelihood(b: Builder, x: Value, target: Value, weight: Value = None, *,
-                            ignore_index: int | None = None, reduction: str = "mean") -> Value:
+def negative_log_likelihood(
+    b: Builder,
+    x: Value,
+    target: Value,
+    weight: Value = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Value:
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(f"reduction {reduction!r} is unknown")
     if x.ndim < 2 or dtype_of(target).kind not in "iu":
@@ -38,8 +46,15 @@ def negative_log_likelihood(b: Builder, x: Value, target: Value, weight: Value =
 
 
 @composite("SoftmaxCrossEntropyLoss", since=12)
-def softmax_cross_entropy(b: Builder, scores: Value, labels: Value, weight: Value = None, *,
-                          ignore_index: int | None = None, reduction: str = "mean") -> tuple[Value, Value]:
+def softmax_cross_entropy(
+    b: Builder,
+    scores: Value,
+    labels: Value,
+    weight: Value = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> tuple[Value, Value]:
     log_prob = b.LogSoftmax(widen(b, scores), axis=1)
     loss = negative_log_likelihood(b, log_prob, labels, weight, ignore_index=ignore_index, reduction=reduction)
     return cast(b, loss, dtype_of(scores)), cast(b, log_prob, dtype_of(scores))

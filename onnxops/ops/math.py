@@ -1,4 +1,5 @@
 """Element-wise arithmetic."""
+
 from __future__ import annotations
 
 import functools
@@ -60,8 +61,9 @@ unary("Erf", lambda x: _erf(x) if is_float(dtype_of(x)) else convert(_erf(conver
 
 quotient = primitive("Div", special.divide, np.divide)
 # These round the quotient toward zero, and `_modulo` down. An integer divisor must not be 0 or -1.
-whole_quotient = primitive("Quotient", functools.partial(Tensor.div, rounding_mode="trunc"),
-                           lambda a, b: (a - np.fmod(a, b)) // b)
+whole_quotient = primitive(
+    "Quotient", functools.partial(Tensor.div, rounding_mode="trunc"), lambda a, b: (a - np.fmod(a, b)) // b
+)
 _remainder = primitive("Remainder", lambda a, b: special.remainder(a, b, floored=False), np.fmod)
 _modulo = primitive("Modulo", lambda a, b: special.remainder(a, b, floored=True), np.mod)
 

@@ -1,4 +1,5 @@
 """Normalizations. Statistics are taken in float32 or wider, whatever `stash_type` allows."""
+
 from __future__ import annotations
 
 import math
@@ -35,14 +36,24 @@ def _affine(b: Builder, x: Value, scale: Value, bias: Value = None) -> Value:
 
 def _per_channel(b: Builder, values: Value, x: Value) -> Value:
     """`values`, which line up with `x` from its second axis on, ready to broadcast."""
-    if values.ndim == 0 or values.shape != (*x.shape[1:], 1)[:values.ndim]:
+    if values.ndim == 0 or values.shape != (*x.shape[1:], 1)[: values.ndim]:
         raise ValueError(f"a parameter of shape {values.shape} does not match the channels of {x.shape}")
     return b.Reshape(cast(b, values, dtype_of(x)), [*values.shape, *(1,) * (x.ndim - 1 - values.ndim)], allowzero=1)
 
 
 @composite("BatchNormalization", since=14)
-def batch_norm(b: Builder, x: Value, scale: Value, bias: Value, mean: Value, var: Value, *, epsilon: float = 1e-5,
-               momentum: float = 0.9, training_mode: int = 0) -> tuple[Value, ...]:
+def batch_norm(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    var: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> tuple[Value, ...]:
     wide = cast(b, x, _wide_type(b, x))
     given = used = _per_channel(b, mean, wide), _per_channel(b, var, wide)
     if training_mode:
@@ -58,8 +69,20 @@ def batch_norm(b: Builder, x: Value, scale: Value, bias: Value, mean: Value, var
 
 
 @composite("BatchNormalization")
-def batch_norm_1(b: Builder, x: Value, scale: Value, bias: Value, mean: Value, var: Value, *, epsilon: float = 1e-5,
-                 momentum: float = 0.9, is_test: int | None = None, spatial: int = 1, ctx: Context) -> tuple[Value, ...]:
+def batch_norm_1(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    var: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    is_test: int | None = None,
+    spatial: int = 1,
+    ctx: Context,
+) -> tuple[Value, ...]:
     """The outputs asked for tell the mode, unless `is_test` does. The parameters' shapes tell `spatial`."""
     training = any(ctx.node.outputs[1:]) if is_test is None else not is_test
     return batch_norm(b, x, scale, bias, mean, var, epsilon=epsilon, momentum=momentum, training_mode=training)
@@ -72,8 +95,9 @@ def instance_norm(b: Builder, x: Value, scale: Value, bias: Value, *, epsilon: f
 
 @composite("GroupNormalization", since=21)
 @in_float32
-def group_norm(b: Builder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5,
-               stash_type: int = 1) -> Value:
+def group_norm(
+    b: Builder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
     if num_groups < 1 or x.shape[1] % num_groups != 0:
         raise ValueError(f"num_groups {num_groups} does not divide {x.shape[1]} channels")
     groups = x.reshape((x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
@@ -84,14 +108,25 @@ def group_norm(b: Builder, x: Value, scale: Value, bias: Value, *, num_groups: i
 @composite("GroupNormalization", since=18)
 def group_norm_18(b: Builder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5) -> Value:
     """The scale and the bias are for each group."""
-    scale, bias = (b.Reshape(b.Tile(b.Unsqueeze(values, [1]), [1, x.shape[1] // max(values.shape[0], 1)]), [-1])
-                   for values in (scale, bias))
+    scale, bias = (
+        b.Reshape(b.Tile(b.Unsqueeze(values, [1]), [1, x.shape[1] // max(values.shape[0], 1)]), [-1])
+        for values in (scale, bias)
+    )
     return group_norm(b, x, scale, bias, num_groups=num_groups, epsilon=epsilon)
 
 
 @composite("LayerNormalization")
-def layer_norm(b: Builder, x: Value, scale: Value, bias: Value = None, *, axis: int = -1, epsilon: float = 1e-5,
-               stash_type: int = 1, ctx: Context) -> tuple[Value, ...]:
+def layer_norm(
+    b: Builder,
+    x: Value,
+    scale: Value,
+    bias: Value = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    ctx: Context,
+) -> tuple[Value, ...]:
     """onnxruntime's optimizer also writes it into models before opset 17. There its result has the scale's type."""
     typed = x if ctx.node.version >= 17 else scale
     wide = cast(b, x, _wide_type(b, x, typed))
@@ -104,8 +139,9 @@ def layer_norm(b: Builder, x: Value, scale: Value, bias: Value = None, *, axis: 
 
 
 @composite("RMSNormalization", since=23)
-def rms_norm(b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5,
-             stash_type: int = 1) -> Value:
+def rms_norm(
+    b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
     wide = cast(b, x, _wide_type(b, x))
     return cast(b, _affine(b, _normalized(b, wide, axis, epsilon, center=0), scale), dtype_of(scale))
 

@@ -1,4 +1,5 @@
 """Codes packed into bits. These ops decode weights, so they run once, on the host."""
+
 from __future__ import annotations
 
 import numpy as np
@@ -40,8 +41,15 @@ def _numbers(digits: np.ndarray, radix: int, count: int) -> np.ndarray:
 
 
 @host_op("Pack")
-def pack(x: np.ndarray, *, axis: int = -1, bits: int | None = None, radix: int | None = None,
-         group_size: int | None = None, output_type: int = 2) -> np.ndarray:
+def pack(
+    x: np.ndarray,
+    *,
+    axis: int = -1,
+    bits: int | None = None,
+    radix: int | None = None,
+    group_size: int | None = None,
+    output_type: int = 2,
+) -> np.ndarray:
     (radix, group_size, width), word = _grouping(bits, radix, group_size), dtypes.from_code(output_type)
     if word not in (np.uint8, np.uint32):
         raise TypeError("output_type must be uint8 or uint32")
@@ -50,8 +58,15 @@ def pack(x: np.ndarray, *, axis: int = -1, bits: int | None = None, radix: int |
 
 
 @host_op("Unpack")
-def unpack(x: np.ndarray, count: Const[int], *, axis: int = -1, bits: int | None = None, radix: int | None = None,
-           group_size: int | None = None) -> np.ndarray:
+def unpack(
+    x: np.ndarray,
+    count: Const[int],
+    *,
+    axis: int = -1,
+    bits: int | None = None,
+    radix: int | None = None,
+    group_size: int | None = None,
+) -> np.ndarray:
     radix, group_size, width = _grouping(bits, radix, group_size)
     words, word_bits = np.moveaxis(x, axis_of(axis, x.ndim), -1), 8 * x.dtype.itemsize
     used = -(-count // group_size) * width

@@ -1,4 +1,5 @@
 """Ops that add or remove borders."""
+
 from __future__ import annotations
 
 import math
@@ -16,15 +17,21 @@ from .lib.either import beside, filled, take
 
 
 @both("Pad", since=11)
-def pad(x: Value, pads: Const[list[int]], value: Value = None, axes: Const[list[int] | None] = None, *,
-        mode: str = "constant") -> Value:
+def pad(
+    x: Value,
+    pads: Const[list[int]],
+    value: Value = None,
+    axes: Const[list[int] | None] = None,
+    *,
+    mode: str = "constant",
+) -> Value:
     axes = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
     if mode not in ("constant", "edge", "reflect", "wrap"):
         raise ValueError(f"mode '{mode}' is unknown")
     if len(pads) != 2 * len(axes):
         raise ValueError(f"pads {pads} do not fit {len(axes)} axes")
     shape, kept, borders = list(x.shape), [slice(None)] * x.ndim, [(0, 0)] * x.ndim
-    for axis, before, after in zip(axes, pads, pads[len(axes):]):
+    for axis, before, after in zip(axes, pads, pads[len(axes) :]):
         size = x.shape[axis]
         shape[axis] = size + before + after
         if shape[axis] < 0:

@@ -1,4 +1,5 @@
 """Pooling, over a window or over all spatial axes."""
+
 from __future__ import annotations
 
 import math
@@ -31,11 +32,23 @@ def pool(b: Builder, x: Value, *, window: Window, sums: bool) -> Value:
 
 
 @composite("MaxPool")
-def max_pool(b: Builder, x: Value, *, ctx: Context, kernel_shape: Ints, strides: Ints = None, dilations: Ints = None,
-             pads: Ints = None, auto_pad: str = "NOTSET", ceil_mode: int = 0, storage_order: int = 0) -> Value:
+def max_pool(
+    b: Builder,
+    x: Value,
+    *,
+    ctx: Context,
+    kernel_shape: Ints,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    storage_order: int = 0,
+) -> Value:
     batch, channels, *sizes = x.shape
-    window = sliding_window(sizes, kernel_shape, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad,
-                            ceil_mode=ceil_mode)
+    window = sliding_window(
+        sizes, kernel_shape, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad, ceil_mode=ceil_mode
+    )
     y = b.Pool(x, domain="onnxops", window=window, sums=False)
     if not any(ctx.node.outputs[1:]):
         return y
@@ -44,14 +57,26 @@ def max_pool(b: Builder, x: Value, *, ctx: Context, kernel_shape: Ints, strides:
     found = (equal(seen, b.Unsqueeze(y, _taps(window))) | is_nan(seen)) & (places >= 0)
     first = stored(b.ReduceMin(where(found, places, area), _taps(window), keepdims=0))
     if storage_order:
-        first = b.Sum(*(b.Mul(b.Mod(b.Div(first, math.prod(sizes[at + 1:])), size), math.prod(sizes[:at]))
-                        for at, size in enumerate(sizes)))
+        first = b.Sum(
+            *(
+                b.Mul(b.Mod(b.Div(first, math.prod(sizes[at + 1 :])), size), math.prod(sizes[:at]))
+                for at, size in enumerate(sizes)
+            )
+        )
     return y, first + positions(x, batch * channels).reshape((batch, channels, *[1] * len(sizes))) * area
 
 
 @composite("MaxUnpool", since=9)
-def max_unpool(b: Builder, x: Value, indices: Value, output_shape: Const[list[int] | None] = None, *,
-               kernel_shape: Ints, strides: Ints = None, pads: Ints = None) -> Value:
+def max_unpool(
+    b: Builder,
+    x: Value,
+    indices: Value,
+    output_shape: Const[list[int] | None] = None,
+    *,
+    kernel_shape: Ints,
+    strides: Ints = None,
+    pads: Ints = None,
+) -> Value:
     if not output_shape:
         window = transposed_window(x.shape[2:], kernel_shape, strides=strides, pads=pads)
         output_shape = [*x.shape[:2], *(axis.output for axis in window)]
@@ -64,10 +89,27 @@ def max_unpool(b: Builder, x: Value, indices: Value, output_shape: Const[list[in
 
 @composite("AveragePool")
 @in_float32
-def average_pool(b: Builder, x: Value, *, kernel_shape: Ints, strides: Ints = None, dilations: Ints = None,
-                 pads: Ints = None, auto_pad: str = "NOTSET", ceil_mode: int = 0, count_include_pad: int = 0) -> Value:
-    window = sliding_window(x.shape[2:], kernel_shape, strides=strides, dilations=dilations, pads=pads,
-                            auto_pad=auto_pad, ceil_mode=ceil_mode)
+def average_pool(
+    b: Builder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+) -> Value:
+    window = sliding_window(
+        x.shape[2:],
+        kernel_shape,
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+    )
     count = 1
     for at, (size, axis) in enumerate(zip(x.shape[2:], window)):
         taps, (low, high) = axis.kernel, (-axis.before, size + axis.after) if count_include_pad else (0, size)
@@ -88,10 +130,27 @@ def _norm(b: Builder, total: Callable[[Value], Value], x: Value, p: float) -> Va
 
 @composite("LpPool")
 @in_float32
-def lp_pool(b: Builder, x: Value, *, kernel_shape: Ints, strides: Ints = None, dilations: Ints = None,
-            pads: Ints = None, auto_pad: str = "NOTSET", ceil_mode: int = 0, p: float = 2) -> Value:
-    window = sliding_window(x.shape[2:], kernel_shape, strides=strides, dilations=dilations, pads=pads,
-                            auto_pad=auto_pad, ceil_mode=ceil_mode)
+def lp_pool(
+    b: Builder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    p: float = 2,
+) -> Value:
+    window = sliding_window(
+        x.shape[2:],
+        kernel_shape,
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+    )
     return _norm(b, lambda powers: b.Pool(powers, domain="onnxops", window=window, sums=True), x, p)
 
 

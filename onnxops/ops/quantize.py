@@ -1,4 +1,5 @@
 """Linear quantization."""
+
 from __future__ import annotations
 
 import math
@@ -56,7 +57,7 @@ def spread(parameter: Value, shape: tuple[Any, ...], axis: int, block_size: int)
     if parameter is None or _is_single(parameter):
         return parameter if parameter is None else parameter.reshape(())
     axis = axis_of(axis, len(shape)) if len(shape) != 1 else 0
-    before, size, after = shape[:axis], shape[axis], shape[axis + 1:]
+    before, size, after = shape[:axis], shape[axis], shape[axis + 1 :]
     blocks = -(-size // block_size) if block_size > 0 else 0
     if tuple(parameter.shape) != (wanted := (*before, blocks, *after) if block_size > 0 else (size,)):
         raise ValueError(f"a scale or zero point has shape {list(parameter.shape)}, and needs {list(wanted)}")
@@ -68,8 +69,17 @@ def spread(parameter: Value, shape: tuple[Any, ...], axis: int, block_size: int)
 
 
 @algebra("QuantizeLinear")
-def quantize_linear(x: Value, scale: Value, zero_point: Value = None, *, axis: int = 1, block_size: int = 0,
-                    output_dtype: int = 0, precision: int = 0, saturate: int = 1) -> Value:
+def quantize_linear(
+    x: Value,
+    scale: Value,
+    zero_point: Value = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value:
     dtype = dtypes.from_code(output_dtype or 2) if zero_point is None else dtype_of(zero_point)
     if output_dtype and dtype != dtypes.from_code(output_dtype):
         raise TypeError("output_dtype differs from the zero point's type")
@@ -81,11 +91,14 @@ def quantize_linear(x: Value, scale: Value, zero_point: Value = None, *, axis: i
 
 
 @algebra("DequantizeLinear")
-def dequantize_linear(x: Value, scale: Value, zero_point: Value = None, *, axis: int = 1, block_size: int = 0,
-                      output_dtype: int = 0) -> Value:
+def dequantize_linear(
+    x: Value, scale: Value, zero_point: Value = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+) -> Value:
     dtype = dtypes.from_code(output_dtype) if output_dtype else dtype_of(scale)
     scale, zero_point = (spread(parameter, x.shape, axis, block_size) for parameter in (scale, zero_point))
-    return convert(centered(x, zero_point, FLOAT32) * convert(scale, FLOAT32), dtype if dtype in dtypes.NATIVE else FLOAT32)
+    return convert(
+        centered(x, zero_point, FLOAT32) * convert(scale, FLOAT32), dtype if dtype in dtypes.NATIVE else FLOAT32
+    )
 
 
 @composite("DynamicQuantizeLinear")
@@ -111,8 +124,17 @@ def matmul_integer(b: Builder, left: Value, right: Value, left_zero: Value = Non
 
 
 @composite("QLinearMatMul")
-def qlinear_matmul(b: Builder, left: Value, left_scale: Value, left_zero: Value, right: Value, right_scale: Value,
-                   right_zero: Value, y_scale: Value, y_zero: Value) -> Value:
+def qlinear_matmul(
+    b: Builder,
+    left: Value,
+    left_scale: Value,
+    left_zero: Value,
+    right: Value,
+    right_scale: Value,
+    right_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+) -> Value:
     rows = [by_row(parameter) for parameter in (left_scale, y_scale, y_zero)]
     if right.ndim == 1:  # the product has no columns
         rows = [parameter.reshape(parameter.shape[:-1]) for parameter in rows]

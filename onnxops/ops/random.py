@@ -1,4 +1,5 @@
 """Random ops. They draw from the node's numpy generator, so that a seed gives one series on every path."""
+
 from __future__ import annotations
 
 import math
@@ -52,15 +53,31 @@ def _near(x: Value, draws: Value) -> Value:
 
 
 @op("RandomNormal", "RandomNormalLike", structural=True, random=True)
-def random_normal(like: Value = None, *, shape: list[int] | None = None, dtype: int | None = None, mean: float = 0.0,
-                  scale: float = 1.0, seed: float | None = None, ctx: Context) -> Value:
+def random_normal(
+    like: Value = None,
+    *,
+    shape: list[int] | None = None,
+    dtype: int | None = None,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+    ctx: Context,
+) -> Value:
     shape, kind = _layout(like, shape, dtype)
     return convert(_draw(ctx, shape, normal=True) * scale + mean, kind)
 
 
 @op("RandomUniform", "RandomUniformLike", structural=True, random=True)
-def random_uniform(like: Value = None, *, shape: list[int] | None = None, dtype: int | None = None, low: float = 0.0,
-                   high: float = 1.0, seed: float | None = None, ctx: Context) -> Value:
+def random_uniform(
+    like: Value = None,
+    *,
+    shape: list[int] | None = None,
+    dtype: int | None = None,
+    low: float = 0.0,
+    high: float = 1.0,
+    seed: float | None = None,
+    ctx: Context,
+) -> Value:
     shape, kind = _layout(like, shape, dtype)
     draws = convert(_draw(ctx, shape) * (high - low) + low, kind)
     if low < high:  # rounding can reach `high`, which is outside the range
@@ -84,8 +101,9 @@ def bernoulli(chance: Tensor, *, dtype: int | None = None, seed: float | None = 
 
 
 @op("Multinomial", random=True)
-def multinomial(logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None,
-                ctx: Context) -> Tensor:
+def multinomial(
+    logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None, ctx: Context
+) -> Tensor:
     if logits.ndim != 2 or not logits.shape[1]:
         raise ValueError("the input must have shape [batch, classes], with at least one class")
     chances = widen(logits).softmax(1)
@@ -116,13 +134,18 @@ def _drop(x: Value, ratio: float, training: bool, ctx: Context) -> tuple[Value, 
 
 @op("Dropout", since=12)
 @host_op("Dropout", since=12, random=True)
-def dropout(x: Value, ratio: Const[float | None] = None, training_mode: Const[bool] = False, *,
-            seed: int | None = None, ctx: Context) -> tuple[Value, ...]:
+def dropout(
+    x: Value,
+    ratio: Const[float | None] = None,
+    training_mode: Const[bool] = False,
+    *,
+    seed: int | None = None,
+    ctx: Context,
+) -> tuple[Value, ...]:
     return _drop(x, 0.5 if ratio is None else float(ratio), training_mode, ctx)
 
 
 @op("Dropout")
 @host_op("Dropout", random=True)
-def dropout_by_attribute(x: Value, *, ratio: float = 0.5, is_test: int = 0,
-                         ctx: Context) -> tuple[Value, ...]:
+def dropout_by_attribute(x: Value, *, ratio: float = 0.5, is_test: int = 0, ctx: Context) -> tuple[Value, ...]:
     return _drop(x, ratio, ctx.node.version < 7 and not is_test, ctx)

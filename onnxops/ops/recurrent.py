@@ -1,4 +1,5 @@
 """RNN, GRU and LSTM. Each gives a function for one step; the loop over time and directions is shared."""
+
 from __future__ import annotations
 
 import functools
@@ -76,8 +77,9 @@ def _clipped(x: Value, clip: float | None) -> Value:
     return x if clip is None else x.clip(-clip, clip)
 
 
-def _scan(step: Callable[..., list[Value]], inputs: Value, states: list[Value], lengths: Value,
-          backward: bool) -> list[Value]:
+def _scan(
+    step: Callable[..., list[Value]], inputs: Value, states: list[Value], lengths: Value, backward: bool
+) -> list[Value]:
     """All hidden states, then the last of each state. Time is data, so that every step runs the same kernels."""
     count, pile = inputs.shape[0], _Pile()
     for time in reversed(range(count)) if backward else range(count):
@@ -90,7 +92,7 @@ def _scan(step: Callable[..., list[Value]], inputs: Value, states: list[Value], 
         held = pile.add(states[0][None])
         if isinstance(held, Tensor) and not tiny.must_stay_lazy():
             tiny.realize([held, *states])
-    y = pile.joined()[::-1 if backward else 1]
+    y = pile.joined()[:: -1 if backward else 1]
     if lengths is None:
         return [y, *states]
     within = beside(inputs, np.arange(count).reshape(count, 1), np.int32) < lengths
@@ -101,18 +103,36 @@ def _swapped(x: Value) -> Value:
     return transpose(x, perm=[1, 0, *range(2, x.ndim)])
 
 
-def _run(step: Step, gates: int, defaults: list[str], x: Value, w: Value, r: Value, bias: Value,
-         lengths: Value, initial: list[Value], hidden_size: int | None, direction: str,
-         layout: int, activations: Names, alphas: Floats, betas: Floats) -> tuple[Value, ...]:
+def _run(
+    step: Step,
+    gates: int,
+    defaults: list[str],
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value,
+    lengths: Value,
+    initial: list[Value],
+    hidden_size: int | None,
+    direction: str,
+    layout: int,
+    activations: Names,
+    alphas: Floats,
+    betas: Floats,
+) -> tuple[Value, ...]:
     if direction not in ("forward", "reverse", "bidirectional"):
         raise ValueError(f"direction {direction!r} is unknown")
     ways, hidden = 1 + (direction == "bidirectional"), hidden_size or r.shape[-1]
     if layout:
         x, initial = _swapped(x), [None if state is None else _swapped(state) for state in initial]
     count, batch, width = x.shape
-    for name, given, shape in [("W", w, (ways, gates * hidden, width)), ("R", r, (ways, gates * hidden, hidden)),
-                               ("B", bias, (ways, 2 * gates * hidden)), ("sequence_lens", lengths, (batch,)),
-                               *(("an initial state", state, (ways, batch, hidden)) for state in initial)]:
+    for name, given, shape in [
+        ("W", w, (ways, gates * hidden, width)),
+        ("R", r, (ways, gates * hidden, hidden)),
+        ("B", bias, (ways, 2 * gates * hidden)),
+        ("sequence_lens", lengths, (batch,)),
+        *(("an initial state", state, (ways, batch, hidden)) for state in initial),
+    ]:
         if given is not None and given.shape != shape:
             raise ValueError(f"{name} has shape {given.shape}, not {shape}")
     if lengths is not None:
@@ -127,51 +147,132 @@ def _run(step: Step, gates: int, defaults: list[str], x: Value, w: Value, r: Val
             runs.append([filled(x, (count, batch, hidden)), *states])
             continue
         inputs = x @ w[way].T if bias is None else x @ w[way].T + bias[way].reshape(2, gates * hidden).sum(0)
-        runs.append(_scan(functools.partial(step, way, functions[way * each:][:each]), stored(inputs),
-                          list(map(stored, states)), lengths, way == 1 or direction == "reverse"))
+        runs.append(
+            _scan(
+                functools.partial(step, way, functions[way * each :][:each]),
+                stored(inputs),
+                list(map(stored, states)),
+                lengths,
+                way == 1 or direction == "reverse",
+            )
+        )
     y, *last = (join(values, 0, new_axis=True) for values in zip(*runs))
     return (transpose(y, perm=[2, 1, 0, 3]), *map(_swapped, last)) if layout else (_swapped(y), *last)
 
 
 @both("RNN")
 @in_float32
-def rnn(x: Value, w: Value, r: Value, bias: Value = None, lengths: Value = None,
-        initial_h: Value = None, *, hidden_size: int | None = None, direction: str = "forward",
-        layout: int = 0, activations: Names = None, activation_alpha: Floats = (), activation_beta: Floats = (),
-        clip: float | None = None, output_sequence: int = 0) -> tuple[Value, ...]:
+def rnn(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value = None,
+    lengths: Value = None,
+    initial_h: Value = None,
+    *,
+    hidden_size: int | None = None,
+    direction: str = "forward",
+    layout: int = 0,
+    activations: Names = None,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    clip: float | None = None,
+    output_sequence: int = 0,
+) -> tuple[Value, ...]:
     def step(way: int, functions: list[Activation], given: Value, h: Value) -> list[Value]:
         return [functions[0](_clipped(given + h @ r[way].T, clip))]
-    return _run(step, 1, ["Tanh"], x, w, r, bias, lengths, [initial_h], hidden_size, direction, layout,
-                activations, activation_alpha, activation_beta)
+
+    return _run(
+        step,
+        1,
+        ["Tanh"],
+        x,
+        w,
+        r,
+        bias,
+        lengths,
+        [initial_h],
+        hidden_size,
+        direction,
+        layout,
+        activations,
+        activation_alpha,
+        activation_beta,
+    )
 
 
 @both("GRU")
 @in_float32
-def gru(x: Value, w: Value, r: Value, bias: Value = None, lengths: Value = None,
-        initial_h: Value = None, *, hidden_size: int | None = None, direction: str = "forward",
-        layout: int = 0, activations: Names = None, activation_alpha: Floats = (), activation_beta: Floats = (),
-        clip: float | None = None, linear_before_reset: int = 0, output_sequence: int = 0) -> tuple[Value, ...]:
+def gru(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value = None,
+    lengths: Value = None,
+    initial_h: Value = None,
+    *,
+    hidden_size: int | None = None,
+    direction: str = "forward",
+    layout: int = 0,
+    activations: Names = None,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    clip: float | None = None,
+    linear_before_reset: int = 0,
+    output_sequence: int = 0,
+) -> tuple[Value, ...]:
     def step(way: int, functions: list[Activation], given: Value, h: Value) -> list[Value]:
         (f, g), size = functions, h.shape[1]
-        gates = stored(f(_clipped(given[:, :2 * size] + h @ r[way, :2 * size].T, clip)))
+        gates = stored(f(_clipped(given[:, : 2 * size] + h @ r[way, : 2 * size].T, clip)))
         update, reset = gates[:, :size], gates[:, size:]
         if linear_before_reset:  # the reset gate also scales this bias, which `given` holds once already
-            own: Any = 0 if bias is None else bias[way, 5 * size:]
-            recalled = reset * (h @ r[way, 2 * size:].T + own) - own
+            own: Any = 0 if bias is None else bias[way, 5 * size :]
+            recalled = reset * (h @ r[way, 2 * size :].T + own) - own
         else:
-            recalled = (reset * h) @ r[way, 2 * size:].T
-        return [(1 - update) * g(_clipped(given[:, 2 * size:] + recalled, clip)) + update * h]
-    return _run(step, 3, ["Sigmoid", "Tanh"], x, w, r, bias, lengths, [initial_h], hidden_size, direction, layout,
-                activations, activation_alpha, activation_beta)
+            recalled = (reset * h) @ r[way, 2 * size :].T
+        return [(1 - update) * g(_clipped(given[:, 2 * size :] + recalled, clip)) + update * h]
+
+    return _run(
+        step,
+        3,
+        ["Sigmoid", "Tanh"],
+        x,
+        w,
+        r,
+        bias,
+        lengths,
+        [initial_h],
+        hidden_size,
+        direction,
+        layout,
+        activations,
+        activation_alpha,
+        activation_beta,
+    )
 
 
 @both("LSTM")
 @in_float32
-def lstm(x: Value, w: Value, r: Value, bias: Value = None, lengths: Value = None,
-         initial_h: Value = None, initial_c: Value = None, peepholes: Value = None, *,
-         hidden_size: int | None = None, direction: str = "forward", layout: int = 0,
-         activations: Names = None, activation_alpha: Floats = (), activation_beta: Floats = (),
-         clip: float | None = None, input_forget: int = 0, output_sequence: int = 0) -> tuple[Value, ...]:
+def lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value = None,
+    lengths: Value = None,
+    initial_h: Value = None,
+    initial_c: Value = None,
+    peepholes: Value = None,
+    *,
+    hidden_size: int | None = None,
+    direction: str = "forward",
+    layout: int = 0,
+    activations: Names = None,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    clip: float | None = None,
+    input_forget: int = 0,
+    output_sequence: int = 0,
+) -> tuple[Value, ...]:
     if peepholes is not None and peepholes.shape != (r.shape[0], 3 * r.shape[-1]):
         raise ValueError(f"P has shape {peepholes.shape}, not {(r.shape[0], 3 * r.shape[-1])}")
 
@@ -179,11 +280,30 @@ def lstm(x: Value, w: Value, r: Value, bias: Value = None, lengths: Value = None
         sums = stored(given + h @ r[way].T).reshape(h.shape[0], 4, -1)  # the gates' order: input, output, forget, cell
 
         def gate(index: int, cell: Value) -> Value:
-            total = sums[:, index] if peepholes is None else sums[:, index] + peepholes[way].reshape(3, -1)[index] * cell
+            total = (
+                sums[:, index] if peepholes is None else sums[:, index] + peepholes[way].reshape(3, -1)[index] * cell
+            )
             return functions[0](_clipped(total, clip))
+
         admit = gate(0, c)
         keep = 1 - admit if input_forget else gate(2, c)
         c = stored(keep * c + admit * functions[1](_clipped(sums[:, 3], clip)))
         return [gate(1, c) * functions[2](c), c]
-    return _run(step, 4, ["Sigmoid", "Tanh", "Tanh"], x, w, r, bias, lengths, [initial_h, initial_c], hidden_size,
-                direction, layout, activations, activation_alpha, activation_beta)
+
+    return _run(
+        step,
+        4,
+        ["Sigmoid", "Tanh", "Tanh"],
+        x,
+        w,
+        r,
+        bias,
+        lengths,
+        [initial_h, initial_c],
+        hidden_size,
+        direction,
+        layout,
+        activations,
+        activation_alpha,
+        activation_beta,
+    )

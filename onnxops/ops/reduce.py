@@ -1,4 +1,5 @@
 """Reductions and running totals."""
+
 from __future__ import annotations
 
 import math
@@ -88,8 +89,9 @@ def reduced_shape(x: Value, axes: Sequence[int], keepdims: int) -> tuple[int, ..
 def _reduction(name: str, tensor: Reducer, host: Reducer) -> OpFunction:
     @both(name)
     @in_float32
-    def form(x: Value, axes: Const[list[int] | None] = None, *, keepdims: int = 1,
-             noop_with_empty_axes: int = 0) -> Value:
+    def form(
+        x: Value, axes: Const[list[int] | None] = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Value:
         chosen, dtype = tuple(reduced_axes(x, axes, noop_with_empty_axes)), dtype_of(x)
         if not isinstance(x, Tensor):
             result = host(widen(x), chosen)
@@ -98,6 +100,7 @@ def _reduction(name: str, tensor: Reducer, host: Reducer) -> OpFunction:
         else:  # the result follows from the shape alone
             result = beside(x, host(np.empty(x.shape, dtype), chosen).astype(dtype))
         return convert(result.reshape(reduced_shape(x, chosen, keepdims)), dtype)
+
     return form
 
 
@@ -109,13 +112,17 @@ reduce_min = _reduction("ReduceMin", smallest, lambda x, axes: x.min(axes, initi
 
 def _derived(name: str, function: Callable[[Callable[..., Value], Value], Value], on_floats: bool = False) -> None:
     """`function(reduce, x)` is given a way to apply a reduction above over the node's axes: by default, their sum."""
+
     @composite(name)
     @in_float32
-    def form(b: Builder, x: Value, axes: Const[list[int] | None] = None, *, keepdims: int = 1,
-             noop_with_empty_axes: int = 0) -> Value:
+    def form(
+        b: Builder, x: Value, axes: Const[list[int] | None] = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Value:
         chosen = reduced_axes(x, axes, noop_with_empty_axes)
-        result = function(lambda y, op="ReduceSum": getattr(b, op)(y, chosen, noop_with_empty_axes=1),
-                          convert(x, FLOAT64) if on_floats and not is_float(dtype_of(x)) else x)
+        result = function(
+            lambda y, op="ReduceSum": getattr(b, op)(y, chosen, noop_with_empty_axes=1),
+            convert(x, FLOAT64) if on_floats and not is_float(dtype_of(x)) else x,
+        )
         return convert(result.reshape(reduced_shape(x, chosen, keepdims)), dtype_of(x))
 
 
@@ -141,8 +148,9 @@ _derived("ReduceLogSumExp", _log_of_sum_of_exp, on_floats=True)
 
 @composite("ArgMax", "ArgMin")
 @in_float32
-def arg_extreme(b: Builder, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0,
-                ctx: Context) -> Value:
+def arg_extreme(
+    b: Builder, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, ctx: Context
+) -> Value:
     """NaN beats any number."""
     axis, x = axis_of(axis, x.ndim), widen(x)
     if (size := x.shape[axis]) == 0:

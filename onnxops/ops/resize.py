@@ -1,4 +1,5 @@
 """Resize and Upsample, one axis at a time."""
+
 from __future__ import annotations
 
 import math
@@ -19,15 +20,36 @@ from .math import round_to_even
 
 
 @both("Resize", since=11)
-def resize(x: Value, roi: Const[list[float] | None] = None, scales: Const[list[float] | None] = None,
-           sizes: Const[list[int] | None] = None, *, mode: str = "nearest", nearest_mode: str = "round_prefer_floor",
-           coordinate_transformation_mode: str = "half_pixel", cubic_coeff_a: float = -0.75, exclude_outside: int = 0,
-           extrapolation_value: float = 0.0, antialias: int = 0, axes: Sequence[int] | None = None,
-           keep_aspect_ratio_policy: str = "stretch") -> Value:
-    tables = resize_tables(x.shape, roi, scales, sizes, mode=mode, nearest_mode=nearest_mode, antialias=antialias,
-                           coordinate_transformation_mode=coordinate_transformation_mode, cubic_coeff_a=cubic_coeff_a,
-                           exclude_outside=exclude_outside, axes=axes,
-                           keep_aspect_ratio_policy=keep_aspect_ratio_policy)
+def resize(
+    x: Value,
+    roi: Const[list[float] | None] = None,
+    scales: Const[list[float] | None] = None,
+    sizes: Const[list[int] | None] = None,
+    *,
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    antialias: int = 0,
+    axes: Sequence[int] | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
+) -> Value:
+    tables = resize_tables(
+        x.shape,
+        roi,
+        scales,
+        sizes,
+        mode=mode,
+        nearest_mode=nearest_mode,
+        antialias=antialias,
+        coordinate_transformation_mode=coordinate_transformation_mode,
+        cubic_coeff_a=cubic_coeff_a,
+        exclude_outside=exclude_outside,
+        axes=axes,
+        keep_aspect_ratio_policy=keep_aspect_ratio_policy,
+    )
     y = x
     for axis, table in tables.items():
         y = _apply(y, axis, table, extrapolation_value)
@@ -38,8 +60,14 @@ def resize(x: Value, roi: Const[list[float] | None] = None, scales: Const[list[f
 @composite("Upsample", since=7)
 def resize_10(b: Builder, x: Value, scales: Value, *, mode: str = "nearest") -> Value:
     """Nearest rounds up when it shrinks, and else down. `scales` is an attribute before opset 9."""
-    return b.Resize(x, None, np.array(scales, np.float32) if isinstance(scales, list) else scales, nearest_mode="by_scale",
-                    mode="linear" if mode == "bilinear" else mode, coordinate_transformation_mode="asymmetric")
+    return b.Resize(
+        x,
+        None,
+        np.array(scales, np.float32) if isinstance(scales, list) else scales,
+        nearest_mode="by_scale",
+        mode="linear" if mode == "bilinear" else mode,
+        coordinate_transformation_mode="asymmetric",
+    )
 
 
 @composite("Upsample")

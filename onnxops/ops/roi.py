@@ -1,4 +1,5 @@
 """Pooling over regions of interest."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -49,9 +50,18 @@ def _taps(start: Any, extent: Any, steps: Any, size: int) -> tuple[Any, Any]:
 
 @op("RoiAlign", since=16)
 @in_float32
-def roi_align(x: Tensor, rois: Tensor, images: Tensor, *, mode: str = "avg", output_height: int = 1,
-              output_width: int = 1, sampling_ratio: int = 0, spatial_scale: float = 1.0,
-              coordinate_transformation_mode: str = "half_pixel") -> Tensor:
+def roi_align(
+    x: Tensor,
+    rois: Tensor,
+    images: Tensor,
+    *,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    coordinate_transformation_mode: str = "half_pixel",
+) -> Tensor:
     if sampling_ratio <= 0 or 0 in x.shape + rois.shape:
         return NotImplemented  # with no ratio, the count of samples depends on each region's size
     _check(x, rois, 4, images)
@@ -68,13 +78,22 @@ def roi_align(x: Tensor, rois: Tensor, images: Tensor, *, mode: str = "avg", out
     index = (images.cast(dtypes.int32).reshape(-1, 1, 1, 1, 1) * height + rows) * width + columns
     pixels = x.permute(0, 2, 3, 1).reshape(-1, channels)
     terms = take(pixels, index) * (row_weights * column_weights).contiguous().unsqueeze(-1)
-    return (terms.max((3, 4)) if mode == "max" else terms.sum((3, 4)) / sampling_ratio ** 2).permute(0, 3, 1, 2)
+    return (terms.max((3, 4)) if mode == "max" else terms.sum((3, 4)) / sampling_ratio**2).permute(0, 3, 1, 2)
 
 
 @host_op("RoiAlign", since=16)
-def roi_align_on_host(x: np.ndarray, rois: np.ndarray, images: np.ndarray, *, mode: str = "avg",
-                      output_height: int = 1, output_width: int = 1, sampling_ratio: int = 0,
-                      spatial_scale: float = 1.0, coordinate_transformation_mode: str = "half_pixel") -> np.ndarray:
+def roi_align_on_host(
+    x: np.ndarray,
+    rois: np.ndarray,
+    images: np.ndarray,
+    *,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    coordinate_transformation_mode: str = "half_pixel",
+) -> np.ndarray:
     _check(x, rois, 4, images)
     bins, wide = (output_height, output_width), np.result_type(x.dtype, np.float32)
     corners, extents = _boxes(rois.astype(wide), spatial_scale, coordinate_transformation_mode, mode, bins)
@@ -87,7 +106,8 @@ def roi_align_on_host(x: np.ndarray, rois: np.ndarray, images: np.ndarray, *, mo
             continue
         limits.check_allocation(4 * counts[0] * counts[1] * out.size * wide.itemsize)
         (rows, row_weights), (columns, column_weights) = (
-            _taps(corner[i], extent[i], _steps(bins[i], counts[i]).astype(wide), x.shape[2 + i]) for i in range(2))
+            _taps(corner[i], extent[i], _steps(bins[i], counts[i]).astype(wide), x.shape[2 + i]) for i in range(2)
+        )
         pixels = x[image][:, rows.astype(int)[:, None, :, None], columns.astype(int)[:, None, :]]
         terms = pixels * (row_weights[:, None, :, None] * column_weights[:, None, :])
         out[...] = terms.max((3, 4)) if mode == "max" else terms.sum((3, 4)) / np.prod(counts)
@@ -95,16 +115,35 @@ def roi_align_on_host(x: np.ndarray, rois: np.ndarray, images: np.ndarray, *, mo
 
 
 @composite("RoiAlign", since=10)
-def roi_align_10(b: Builder, x: Value, rois: Value, images: Value, *, mode: str = "avg", output_height: int = 1,
-                 output_width: int = 1, sampling_ratio: int = 0, spatial_scale: float = 1.0) -> Value:
-    return b.RoiAlign(x, rois, images, mode=mode, output_height=output_height, output_width=output_width,
-                      sampling_ratio=sampling_ratio, spatial_scale=spatial_scale,
-                      coordinate_transformation_mode="output_half_pixel")
+def roi_align_10(
+    b: Builder,
+    x: Value,
+    rois: Value,
+    images: Value,
+    *,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Value:
+    return b.RoiAlign(
+        x,
+        rois,
+        images,
+        mode=mode,
+        output_height=output_height,
+        output_width=output_width,
+        sampling_ratio=sampling_ratio,
+        spatial_scale=spatial_scale,
+        coordinate_transformation_mode="output_half_pixel",
+    )
 
 
 @host_op("MaxRoiPool")
-def max_roi_pool(x: np.ndarray, rois: np.ndarray, *, pooled_shape: Sequence[int],
-                 spatial_scale: float = 1.0) -> np.ndarray:
+def max_roi_pool(
+    x: np.ndarray, rois: np.ndarray, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
+) -> np.ndarray:
     """On the host, as the size of each window depends on the data."""
     _check(x, rois, 5, rois[..., 0])
     if len(pooled_shape) != 2 or min(pooled_shape) < 1:
@@ -122,5 +161,7 @@ def max_roi_pool(x: np.ndarray, rois: np.ndarray, *, pooled_shape: Sequence[int]
 
 def _bins(first: float, last: float, count: int) -> list[slice]:
     edges = np.arange(count + 1, dtype=np.float32) * (np.float32(max(last - first + 1, 1)) / np.float32(count))
-    return [slice(max(int(first + np.floor(low)), 0), max(int(first + np.ceil(high)), 0))
-            for low, high in zip(edges, edges[1:])]
+    return [
+        slice(max(int(first + np.floor(low)), 0), max(int(first + np.ceil(high)), 0))
+        for low, high in zip(edges, edges[1:])
+    ]

@@ -1,4 +1,5 @@
 """Ops that read an image at places given as data."""
+
 from __future__ import annotations
 
 import functools
@@ -21,7 +22,7 @@ from .math import floor, round_to_even
 from .resize import blend_type, rounded_to
 from .shape import slice_, transpose
 
-_FAR = 2 ** 30  # beyond any image, and within int32
+_FAR = 2**30  # beyond any image, and within int32
 _MANY_CHANNELS = 8  # from here on, it is quicker to put each pixel's channels together first
 
 
@@ -39,8 +40,9 @@ def _taps(position: Value, size: int, mode: str, padding: str, align_corners: in
     return taps
 
 
-def _interpolate(x: Value, places: list[Value], mode: str = "linear", padding: str = "zeros",
-                 align_corners: int = 0) -> Value:
+def _interpolate(
+    x: Value, places: list[Value], mode: str = "linear", padding: str = "zeros", align_corners: int = 0
+) -> Value:
     """Reads [N, C, *sizes] at one [N, 1, P] of positions for each axis, giving [N, C, P]."""
     batch, channels, *sizes = x.shape
     count, area = places[0].shape[2], math.prod(sizes)
@@ -53,19 +55,25 @@ def _interpolate(x: Value, places: list[Value], mode: str = "linear", padding: s
     terms, wide = [], blend_type(x)
     for taps in itertools.product(*(_taps(*pair, mode, padding, align_corners) for pair in zip(places, sizes))):
         indices, weights = zip(*taps)
-        at = sum(cast(at_least(index, 0), INT64) * math.prod(sizes[axis + 1:]) for axis, index in enumerate(indices))
-        values = take(pixels, (at + positions(x, batch, 0, 3) * area).reshape((batch, count))) if by_pixel \
+        at = sum(cast(at_least(index, 0), INT64) * math.prod(sizes[axis + 1 :]) for axis, index in enumerate(indices))
+        values = (
+            take(pixels, (at + positions(x, batch, 0, 3) * area).reshape((batch, count)))
+            if by_pixel
             else take_along(pixels, at, 2)
+        )
         values = where(functools.reduce(operator.or_, indices) < 0, filled(x, ()), values)
-        terms.append(values if mode == "nearest" else cast(values, wide) * cast(functools.reduce(operator.mul, weights), wide))
+        terms.append(
+            values if mode == "nearest" else cast(values, wide) * cast(functools.reduce(operator.mul, weights), wide)
+        )
     y = rounded_to(functools.reduce(operator.add, terms), dtype_of(x))
     return transpose(y, perm=[0, 2, 1]) if by_pixel else y
 
 
 @algebra("GridSample", since=16)
 @in_float32
-def grid_sample(x: Value, grid: Value, *, mode: str = "linear", padding_mode: str = "zeros",
-                align_corners: int = 0) -> Value:
+def grid_sample(
+    x: Value, grid: Value, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
+) -> Value:
     mode, rank = mode.removeprefix("bi"), x.ndim - 2  # opset 16's names start so
     if mode not in ("nearest", "linear", "cubic") or padding_mode not in ("zeros", "border", "reflection"):
         raise ValueError(f"mode {mode!r} or padding_mode {padding_mode!r} is unknown")
@@ -83,7 +91,7 @@ def affine_grid(theta: Value, size: Const[list[int]], *, align_corners: int = 0)
     rank = len(size) - 2
     if rank < 1 or theta.shape != (size[0], rank, rank + 1) or min(size) < 0:
         raise ValueError(f"theta has shape {theta.shape}, which does not fit the size {size}")
-    *slopes, grid = (theta[:, :, at:at + 1].reshape((size[0], *(1,) * rank, rank)) for at in range(rank + 1))
+    *slopes, grid = (theta[:, :, at : at + 1].reshape((size[0], *(1,) * rank, rank)) for at in range(rank + 1))
     for at, (slope, count) in enumerate(zip(slopes, size[:1:-1])):
         steps = cast(positions(theta, count, 0, at + 2), dtype_of(theta)) * 2
         grid = multiply_add(slope, (steps / max(count - 1, 1) if align_corners else (steps + 1) / count) - 1, grid)
@@ -92,21 +100,41 @@ def affine_grid(theta: Value, size: Const[list[int]], *, align_corners: int = 0)
 
 @composite("DeformConv", since=19)
 @in_float32
-def deform_conv(b: Builder, x: Value, w: Value, offset: Value, bias: Value = None, mask: Value = None, *,
-                group: int = 1, offset_group: int = 1, kernel_shape: Ints = None, strides: Ints = None,
-                dilations: Ints = None, pads: Ints = None) -> Value:
-    window = conv_window(x.shape, w.shape, group=group, kernel_shape=kernel_shape, strides=strides,
-                         dilations=dilations, pads=pads)
+def deform_conv(
+    b: Builder,
+    x: Value,
+    w: Value,
+    offset: Value,
+    bias: Value = None,
+    mask: Value = None,
+    *,
+    group: int = 1,
+    offset_group: int = 1,
+    kernel_shape: Ints = None,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+) -> Value:
+    window = conv_window(
+        x.shape, w.shape, group=group, kernel_shape=kernel_shape, strides=strides, dilations=dilations, pads=pads
+    )
     (batch, channels, *sizes), outputs = x.shape, [axis.output for axis in window]
     rank, taps, images = len(window), math.prod(w.shape[2:]), batch * offset_group
     if offset_group < 1 or channels % offset_group != 0:
         raise ValueError(f"offset_group {offset_group} does not divide {channels} channels")
     check_shape("offset", offset, [batch, offset_group * taps * rank, *outputs])
     check_shape("mask", mask, [batch, offset_group * taps, *outputs])
-    offset, flat, places = offset.reshape((images, *w.shape[2:], rank, *outputs)), (images, 1, taps * math.prod(outputs)), []
+    offset, flat, places = (
+        offset.reshape((images, *w.shape[2:], rank, *outputs)),
+        (images, 1, taps * math.prod(outputs)),
+        [],
+    )
     for at, axis in enumerate(window):
-        usual = (positions(x, axis.kernel, at, 2 * rank + 1) * axis.dilation
-                 + positions(x, axis.output, at, rank) * axis.stride - axis.before)
+        usual = (
+            positions(x, axis.kernel, at, 2 * rank + 1) * axis.dilation
+            + positions(x, axis.output, at, rank) * axis.stride
+            - axis.before
+        )
         places.append((slice_(offset, [at], [at + 1], [1 + rank]) + cast(usual, dtype_of(x))).reshape(flat))
     seen = _interpolate(x.reshape((images, channels // offset_group, *sizes)), places)
     seen = stored(seen if mask is None else seen * mask.reshape(flat)).reshape((batch, channels * taps, *outputs))

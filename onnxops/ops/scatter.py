@@ -1,4 +1,5 @@
 """Ops that write updates into a copy of a tensor."""
+
 from __future__ import annotations
 
 import math
@@ -61,14 +62,20 @@ def _scatter(b: Builder, table: Value, rows: Value, updates: Value, reduction: s
     if dtype_of(updates) != dtype_of(table):
         raise TypeError("the data and the updates differ in type")
     count, width = math.prod(rows.shape), math.prod(table.shape[1:])
-    return b.PutRows(table.reshape((table.shape[0], width)), rows.reshape((count,)), updates.reshape((count, width)),
-                     domain="onnxops", reduction=reduction)
+    return b.PutRows(
+        table.reshape((table.shape[0], width)),
+        rows.reshape((count,)),
+        updates.reshape((count, width)),
+        domain="onnxops",
+        reduction=reduction,
+    )
 
 
 @composite("Scatter", since=9)
 @composite("ScatterElements", since=11)
-def scatter_elements(b: Builder, x: Value, indices: Value, updates: Value, *, axis: int = 0,
-                     reduction: str = "none") -> Value:
+def scatter_elements(
+    b: Builder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
     axis = elements_axis(x, indices, axis)
     check_shape("the updates", updates, indices.shape)
     offsets = offsets_along(x.shape, from_front(indices, x.shape[axis]), axis, indices.shape)
@@ -87,8 +94,9 @@ def tensor_scatter(cache: Value, update: Value, starts: Value = None, *, axis: i
     axis = axis_of(axis, cache.ndim)
     if axis == 0 or mode not in ("linear", "circular"):
         raise ValueError(f"cannot write along axis {axis} in mode '{mode}'")
-    if update.ndim != cache.ndim or any(new > old or a != axis and new != old
-                                        for a, (new, old) in enumerate(zip(update.shape, cache.shape))):
+    if update.ndim != cache.ndim or any(
+        new > old or a != axis and new != old for a, (new, old) in enumerate(zip(update.shape, cache.shape))
+    ):
         raise ValueError(f"the update must have the cache's shape, or be shorter along axis {axis}")
     if 0 in update.shape:
         return cache

@@ -1,4 +1,5 @@
 """Ops that pick elements by their values. But for TopK, the values decide the result's shape, so they use numpy."""
+
 from __future__ import annotations
 
 import math
@@ -44,7 +45,7 @@ def _best(rows: np.ndarray, k: int, largest: bool) -> np.ndarray:
     """The indices of each row's top `k`. Only they are sorted."""
     size = rows.shape[1]
     rank = size - k if largest else k - 1
-    bar = np.partition(rows, rank)[:, rank:rank + 1]
+    bar = np.partition(rows, rank)[:, rank : rank + 1]
     tied = (rows == bar) | (rows != rows) & (bar != bar)
     better = ((rows > bar) | (rows != rows) if largest else (rows < bar) | (bar != bar)) & ~tied
     room = k - better.sum(1, keepdims=True)
@@ -67,7 +68,7 @@ def compress(x: np.ndarray, condition: np.ndarray, *, axis: int | None = None) -
     x, axis = (x.reshape(-1), 0) if axis is None else (x, axis_of(axis, x.ndim))
     if condition.ndim != 1:
         raise ValueError("the condition must have rank 1")
-    return x.compress(condition[:x.shape[axis]], axis)
+    return x.compress(condition[: x.shape[axis]], axis)
 
 
 @host_op("Unique", since=11)
@@ -88,11 +89,18 @@ def unique(x: np.ndarray, *, axis: int | None = None, sorted: int = 1) -> tuple[
 
 
 @host_op("NonMaxSuppression", since=10)
-def non_max_suppression(boxes: np.ndarray, scores: np.ndarray, limit: np.ndarray | None = None,
-                        iou_threshold: np.ndarray | None = None, score_threshold: np.ndarray | None = None, *,
-                        center_point_box: int = 0) -> np.ndarray:
-    return list_picks(*pick_boxes(boxes, scores, limit, iou_threshold, score_threshold,
-                                  center_point_box=center_point_box))
+def non_max_suppression(
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    limit: np.ndarray | None = None,
+    iou_threshold: np.ndarray | None = None,
+    score_threshold: np.ndarray | None = None,
+    *,
+    center_point_box: int = 0,
+) -> np.ndarray:
+    return list_picks(
+        *pick_boxes(boxes, scores, limit, iou_threshold, score_threshold, center_point_box=center_point_box)
+    )
 
 
 @host_op("ListPicks", domain="onnxops")
@@ -103,9 +111,15 @@ def list_picks(picks: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 @host_op("PickBoxes", domain="onnxops")
-def pick_boxes(boxes: np.ndarray, scores: np.ndarray, limit: np.ndarray | None = None,
-               iou_threshold: np.ndarray | None = None, score_threshold: np.ndarray | None = None, *,
-               center_point_box: int = 0) -> tuple[np.ndarray, np.ndarray]:
+def pick_boxes(
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    limit: np.ndarray | None = None,
+    iou_threshold: np.ndarray | None = None,
+    score_threshold: np.ndarray | None = None,
+    *,
+    center_point_box: int = 0,
+) -> tuple[np.ndarray, np.ndarray]:
     """For each image and class, the boxes that stay, at the start of a row; and how many they are."""
     if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
         raise ValueError("it needs boxes of [batches, boxes, 4] and scores of [batches, classes, boxes]")
@@ -122,7 +136,7 @@ def pick_boxes(boxes: np.ndarray, scores: np.ndarray, limit: np.ndarray | None =
         candidates = np.flatnonzero(passing[batch, kind])
         candidates = candidates[np.argsort(-scores[batch, kind, candidates], kind="stable")]
         kept = _survivors(corners[batch], candidates, most, overlap)
-        picks[batch, kind, :len(kept)], counts[batch, kind] = kept, len(kept)
+        picks[batch, kind, : len(kept)], counts[batch, kind] = kept, len(kept)
     return picks, counts
 
 
@@ -134,7 +148,7 @@ def _survivors(corners: np.ndarray, candidates: np.ndarray, most: int, overlap: 
     """Up to `most` of the candidates, best first, that no earlier survivor overlaps."""
     kept: list[int] = []
     for start in range(0, len(candidates), _BLOCK):
-        block = candidates[start:start + _BLOCK]
+        block = candidates[start : start + _BLOCK]
         if kept:
             block = block[~_overlapping(corners[:, kept], corners[:, block], overlap).any(0)]
         clashes = np.packbits(_overlapping(corners[:, block], corners[:, block], overlap), axis=1, bitorder="little")

@@ -1,4 +1,5 @@
 """Sequences, which are lists, and optionals, which are a value or None."""
+
 from __future__ import annotations
 
 import itertools
@@ -75,7 +76,7 @@ def sequence_insert(sequence: Value, tensor: Value, position: Const[int | None] 
 @op("SequenceErase", since=11, structural=True)
 def sequence_erase(sequence: Value, position: Const[int | None] = None) -> list[Value]:
     position = _place(-1 if position is None else position, sequence)
-    return sequence[:position] + sequence[position + 1:]
+    return sequence[:position] + sequence[position + 1 :]
 
 
 @op("ConcatFromSequence", since=11, structural=True)
@@ -91,8 +92,9 @@ def for_slicing(x: Value) -> Value:
 
 
 @op("SplitToSequence", since=11, structural=True)
-def split_to_sequence(x: Value, split: Const[np.ndarray | None] = None, *, axis: int = 0,
-                      keepdims: int = 1) -> list[Value]:
+def split_to_sequence(
+    x: Value, split: Const[np.ndarray | None] = None, *, axis: int = 0, keepdims: int = 1
+) -> list[Value]:
     axis, x = axis_of(axis, x.ndim), for_slicing(x)
     size, lead = x.shape[axis], (slice(None),) * axis
     if split is None:

@@ -3,6 +3,7 @@
 Those marked `view` serve Tensors, numpy arrays and the compiled path's symbolic arrays with one body. So they
 use only `shape`, `reshape`, slicing and the two helpers below, and compare dims as little as they can.
 """
+
 from __future__ import annotations
 
 import itertools
@@ -27,6 +28,7 @@ def view(name: str, since: int = 1) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
         VIEWS.add(function)
         return algebra(name, since=since)(function)
+
     return register
 
 
@@ -155,8 +157,13 @@ def tile_one_axis(x: Value, tiles: Const[int], axis: Const[int]) -> Value:
 
 
 @view("Slice")
-def slice_(x: Value, starts: Const[list[int]], ends: Const[list[int]], axes: Const[list[int] | None] = None,
-           steps: Const[list[int] | None] = None) -> Value:
+def slice_(
+    x: Value,
+    starts: Const[list[int]],
+    ends: Const[list[int]],
+    axes: Const[list[int] | None] = None,
+    steps: Const[list[int] | None] = None,
+) -> Value:
     axes = axes_of(range(len(starts)) if axes is None else axes, x.ndim)
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(starts), strict=True):
         size = x.shape[axis]
@@ -175,8 +182,9 @@ def slice_(x: Value, starts: Const[list[int]], ends: Const[list[int]], axes: Con
 
 
 @view("Split")
-def split(x: Value, split: Const[list[int] | None] = None, *, axis: int = 0, num_outputs: int | None = None,
-          ctx: Context) -> tuple[Value, ...]:
+def split(
+    x: Value, split: Const[list[int] | None] = None, *, axis: int = 0, num_outputs: int | None = None, ctx: Context
+) -> tuple[Value, ...]:
     axis, count = axis_of(axis, x.ndim), len(ctx.node.outputs)
     size = x.shape[axis]
     if not split:
@@ -230,7 +238,7 @@ def concat(*xs: Tensor, axis: int = 1) -> Tensor:
     axis = concat_axis(xs, axis)
     parts = [x for x in xs if x.shape[axis]] or [xs[0]]
     while len(parts) > 1:  # in small groups: one kernel reads all of a group's inputs for every element
-        groups = [parts[start:start + 8] for start in range(0, len(parts), 8)]
+        groups = [parts[start : start + 8] for start in range(0, len(parts), 8)]
         parts = [Tensor.cat(*group, dim=axis).contiguous() for group in groups]
     return parts[0]
 
@@ -241,13 +249,31 @@ def concat_arrays(*xs: np.ndarray, axis: int = 1) -> np.ndarray:
 
 
 @host_op("Constant")
-def constant(*, value: Any = None, sparse_value: Any = None, value_float: Any = None, value_floats: Any = None,
-             value_int: Any = None, value_ints: Any = None, value_string: Any = None,
-             value_strings: Any = None) -> np.ndarray:
-    given = [np.asarray(content, dtype) for content, dtype in [
-        (value, None), (sparse_value, None), (value_float, np.float32), (value_floats, np.float32),
-        (value_int, np.int64), (value_ints, np.int64), (value_string, object), (value_strings, object)]
-        if content is not None]
+def constant(
+    *,
+    value: Any = None,
+    sparse_value: Any = None,
+    value_float: Any = None,
+    value_floats: Any = None,
+    value_int: Any = None,
+    value_ints: Any = None,
+    value_string: Any = None,
+    value_strings: Any = None,
+) -> np.ndarray:
+    given = [
+        np.asarray(content, dtype)
+        for content, dtype in [
+            (value, None),
+            (sparse_value, None),
+            (value_float, np.float32),
+            (value_floats, np.float32),
+            (value_int, np.int64),
+            (value_ints, np.int64),
+            (value_string, object),
+            (value_strings, object),
+        ]
+        if content is not None
+    ]
     if len(given) != 1:
         raise ValueError(f"it needs one value, and has {len(given)}")
     return given[0]
@@ -259,8 +285,9 @@ def constant_of_shape(shape: Const[list[int]], *, value: np.ndarray | None = Non
 
 
 @host_op("Range", since=11)
-def range_(start: Const[np.ndarray], limit: Const[np.ndarray], delta: Const[np.ndarray], *,
-           stash_type: int = 1) -> np.ndarray:
+def range_(
+    start: Const[np.ndarray], limit: Const[np.ndarray], delta: Const[np.ndarray], *, stash_type: int = 1
+) -> np.ndarray:
     count = range_count(start.item(), limit.item(), delta.item())
     limits.check_allocation(count * 8)
     wide = np.int64 if start.dtype.kind == "i" else np.float64

@@ -1,4 +1,5 @@
 """Fourier transforms and their windows. A complex number is a last axis of 2."""
+
 from __future__ import annotations
 
 import math
@@ -57,7 +58,7 @@ def _fft(z: Tensor) -> Tensor:
     if factors:  # Cooley-Tukey: transform the columns of a table, twiddle, and transform its rows
         rows = min(factors, key=lambda factor: factor + n // factor)
         columns = _fft(z.unflatten(-2, (rows, n // rows)).transpose(-2, -3))
-        twiddled = _times(columns.transpose(-2, -3), _roots(np.outer(k[:rows], k[:n // rows]), n))
+        twiddled = _times(columns.transpose(-2, -3), _roots(np.outer(k[:rows], k[: n // rows]), n))
         return _fft(twiddled).transpose(-2, -3).reshape(z.shape)
     # Bluestein: a convolution with a chirp, by transforms whose length is a power of two.
     chirp, size = _roots(k * k, 2 * n), 1 << (2 * n - 1).bit_length()
@@ -67,8 +68,9 @@ def _fft(z: Tensor) -> Tensor:
 
 
 @both("DFT", since=20)
-def dft(x: Value, dft_length: Const[int | None] = None, axis: Const[int] = -2, *, inverse: int = 0,
-        onesided: int = 0) -> Value:
+def dft(
+    x: Value, dft_length: Const[int | None] = None, axis: Const[int] = -2, *, inverse: int = 0, onesided: int = 0
+) -> Value:
     axis = axis_of(axis, x.ndim)
     if x.shape[-1] not in (1, 2) or axis == x.ndim - 1:
         raise ValueError("the last axis must hold one real or two complex parts, and cannot be transformed")
@@ -111,22 +113,34 @@ def _dft_tensor(x: Tensor, n: int, axis: int, inverse: int, onesided: int) -> Te
 
 
 @composite("DFT", since=17)
-def dft_17(b: Builder, x: Value, dft_length: Value = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0) -> Value:
+def dft_17(
+    b: Builder, x: Value, dft_length: Value = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
+) -> Value:
     return b.DFT(x, dft_length, axis, inverse=inverse, onesided=onesided)
 
 
 @composite("STFT", since=17)
 @in_float32
-def stft(b: Builder, signal: Value, frame_step: Const[int], window: Value = None, frame_length: Const[int | None] = None,
-         *, onesided: int = 1) -> Value:
+def stft(
+    b: Builder,
+    signal: Value,
+    frame_step: Const[int],
+    window: Value = None,
+    frame_length: Const[int | None] = None,
+    *,
+    onesided: int = 1,
+) -> Value:
     signal = b.Unsqueeze(signal, [2]) if signal.ndim == 2 else signal  # as torch exports it
     batch, size, parts = signal.shape
     length = int(frame_length if frame_length is not None else size if window is None else window.shape[0])
     check_shape("the window", window, [length])
     if parts not in ((1,) if onesided else (1, 2)):
         raise ValueError("the last axis must hold one real part or, unless onesided, two complex ones")
-    frames = patches(b, b.Transpose(signal, perm=[0, 2, 1]),
-                     sliding_window([size], [length], strides=[frame_step], may_overhang=False))
+    frames = patches(
+        b,
+        b.Transpose(signal, perm=[0, 2, 1]),
+        sliding_window([size], [length], strides=[frame_step], may_overhang=False),
+    )
     frames = stored(frames if window is None else b.Mul(frames, window))
     if parts == 2 or length > _LONGEST_FRAME:
         return b.DFT(b.Transpose(frames, perm=[0, 2, 3, 1]), onesided=onesided)
@@ -156,8 +170,9 @@ def blackman_window(size: Const[int], *, periodic: int = 1, output_datatype: int
 
 
 @host_op("HammingWindow", since=29)
-def hamming_window(size: Const[int], *, periodic: int = 1, output_datatype: int = 1, alpha: float = 0.54,
-                   beta: float = 0.46) -> np.ndarray:
+def hamming_window(
+    size: Const[int], *, periodic: int = 1, output_datatype: int = 1, alpha: float = 0.54, beta: float = 0.46
+) -> np.ndarray:
     return _cosine_window(size, periodic, output_datatype, alpha, -beta)
 
 
@@ -167,8 +182,15 @@ def hamming_window_17(size: Const[int], *, periodic: int = 1, output_datatype: i
 
 
 @host_op("MelWeightMatrix", since=17)
-def mel_weight_matrix(bands: Const[int], dft_length: Const[int], sample_rate: Const[int], lower: Const[float],
-                      upper: Const[float], *, output_datatype: int = 1) -> np.ndarray:
+def mel_weight_matrix(
+    bands: Const[int],
+    dft_length: Const[int],
+    sample_rate: Const[int],
+    lower: Const[float],
+    upper: Const[float],
+    *,
+    output_datatype: int = 1,
+) -> np.ndarray:
     if bands < 0 or dft_length < 1 or sample_rate < 1 or not 0 <= lower <= upper:
         raise ValueError("the counts and the rate must be positive, and the edges in order")
     limits.check_allocation(16 * (dft_length + 2) * (bands + 2))

@@ -1,4 +1,5 @@
 """Ops on strings, which are object arrays of `str`."""
+
 from __future__ import annotations
 
 import re
@@ -67,8 +68,9 @@ def _padded(rows: list[list[str]], shape: tuple[int, ...], filler: str) -> np.nd
 
 
 @host_op("Tokenizer", domain="com.microsoft")
-def tokenizer(x: np.ndarray, *, mark: int, mincharnum: int, pad_value: str, separators: Sequence[str] = (),
-              tokenexp: str = "") -> np.ndarray:
+def tokenizer(
+    x: np.ndarray, *, mark: int, mincharnum: int, pad_value: str, separators: Sequence[str] = (), tokenexp: str = ""
+) -> np.ndarray:
     """What skl2onnx puts in front of TfIdfVectorizer."""
     if not (separators or tokenexp) or mincharnum < 1:
         raise ValueError("it needs separators or tokenexp, and a mincharnum of 1 or more")
@@ -83,6 +85,7 @@ def tokenizer(x: np.ndarray, *, mark: int, mincharnum: int, pad_value: str, sepa
         for pattern in patterns:
             parts = [piece for part in parts for piece in _split(pattern, part)[::2] if len(piece) >= mincharnum]
         return parts
+
     rows = [tokens(text) for text in _strings(x)]
     return _padded([["\x02", *row, "\x03"] for row in rows] if mark and any(rows) else rows, x.shape, pad_value)
 
@@ -92,7 +95,7 @@ def _split(pattern: Pattern, text: str, shortest: int = 1) -> list[str]:
     utf8, pieces, done, position = _utf8(text), [], 0, 0
     while position < len(utf8) and (match := pattern.search(utf8, position)):
         if len(found := _text(match.group())) >= shortest:
-            pieces += [_text(utf8[done:match.start()]), found]
+            pieces += [_text(utf8[done : match.start()]), found]
             position = done = match.end()
         else:
             position = match.start() + 1
@@ -100,8 +103,14 @@ def _split(pattern: Pattern, text: str, shortest: int = 1) -> list[str]:
 
 
 @host_op("StringNormalizer", since=10)
-def string_normalizer(x: np.ndarray, *, case_change_action: str = "NONE", is_case_sensitive: int = 0,
-                      locale: str = "", stopwords: Sequence[str] = ()) -> np.ndarray:
+def string_normalizer(
+    x: np.ndarray,
+    *,
+    case_change_action: str = "NONE",
+    is_case_sensitive: int = 0,
+    locale: str = "",
+    stopwords: Sequence[str] = (),
+) -> np.ndarray:
     actions: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
     if case_change_action not in actions:
         raise ValueError(f"case_change_action '{case_change_action}' is unknown")
@@ -125,12 +134,24 @@ def string_normalizer(x: np.ndarray, *, case_change_action: str = "NONE", is_cas
 
 
 @host_op("TfIdfVectorizer", since=9)
-def tf_idf_vectorizer(x: np.ndarray, *, mode: str, min_gram_length: int, max_gram_length: int, max_skip_count: int,
-                      ngram_counts: list[int], ngram_indexes: list[int], pool_int64s: Sequence[int] = (),
-                      pool_strings: Sequence[str] = (), weights: Sequence[float] = (), ctx: Context) -> np.ndarray:
+def tf_idf_vectorizer(
+    x: np.ndarray,
+    *,
+    mode: str,
+    min_gram_length: int,
+    max_gram_length: int,
+    max_skip_count: int,
+    ngram_counts: list[int],
+    ngram_indexes: list[int],
+    pool_int64s: Sequence[int] = (),
+    pool_strings: Sequence[str] = (),
+    weights: Sequence[float] = (),
+    ctx: Context,
+) -> np.ndarray:
     if mode not in ("TF", "IDF", "TFIDF") or not 0 < min_gram_length <= max_gram_length or max_skip_count < 0:
-        raise ValueError(f"cannot count grams of {min_gram_length} to {max_gram_length} with {max_skip_count} skips "
-                         f"in mode '{mode}'")
+        raise ValueError(
+            f"cannot count grams of {min_gram_length} to {max_gram_length} with {max_skip_count} skips in mode '{mode}'"
+        )
     if x.dtype.hasobject != bool(pool_strings):
         raise TypeError("the input and the pool differ in type")
     columns, scales = once(ctx.node, lambda: _pool(pool_strings or pool_int64s, ngram_counts, ngram_indexes, weights))
@@ -140,20 +161,21 @@ def tf_idf_vectorizer(x: np.ndarray, *, mode: str, min_gram_length: int, max_gra
     for row, tokens in zip(counts, rows):
         for length in range(min_gram_length, min(max_gram_length, len(ngram_counts)) + 1):
             for stride in range(1, min(max_skip_count + 1, len(tokens)) + 1) if length > 1 else [1]:
-                grams = zip(*(tokens[at * stride:] for at in range(length)))
+                grams = zip(*(tokens[at * stride :] for at in range(length)))
                 np.add.at(row, [columns[gram] for gram in grams if gram in columns], np.float32(1))
     counts = counts if mode == "TF" else scales * (counts.clip(max=1) if mode == "IDF" else counts)
     return counts.reshape(*x.shape[:-1], len(scales))
 
 
-def _pool(pool: Sequence[int | str], starts: list[int], indexes: list[int],
-          weights: Sequence[float]) -> tuple[dict[tuple[int | str, ...], int], np.ndarray]:
+def _pool(
+    pool: Sequence[int | str], starts: list[int], indexes: list[int], weights: Sequence[float]
+) -> tuple[dict[tuple[int | str, ...], int], np.ndarray]:
     """Each gram's column, and each column's weight."""
     grams = []
     for length, (start, end) in enumerate(zip(starts, [*starts[1:], len(pool)]), 1):
         if not 0 <= start <= end <= len(pool) or (end - start) % length:
             raise ValueError(f"ngram_counts {starts} do not fit a pool of {len(pool)}")
-        grams += [tuple(pool[at:at + length]) for at in range(start, end, length)]
+        grams += [tuple(pool[at : at + length]) for at in range(start, end, length)]
     if len(indexes) != len(grams) or min(indexes, default=-1) < 0 or len(weights) not in (0, len(grams)):
         raise ValueError(f"ngram_indexes and weights do not fit {len(grams)} grams")
     limits.check_allocation(max(indexes) * 4)

@@ -1,4 +1,5 @@
 """The training domain: gradients and optimisers."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
@@ -21,8 +22,8 @@ def gradient(*values: Tensor, xs: list[str], y: str, zs: Sequence[str] = (), ctx
     if len(values) != len(xs) + len(zs):
         raise ValueError(f"xs and zs name {len(xs) + len(zs)} values, and it has {len(values)} inputs")
     # Copies keep the variables apart, even where one was computed from another.
-    variables = [value.clone() for value in values[:len(xs)]]
-    (result,) = ctx.recompute(dict(zip([*xs, *zs], [*variables, *values[len(xs):]])), [y])
+    variables = [value.clone() for value in values[: len(xs)]]
+    (result,) = ctx.recompute(dict(zip([*xs, *zs], [*variables, *values[len(xs) :]])), [y])
     wanted = [x for x in variables if dtypes.is_float(x.dtype)]
     reached = isinstance(result, Tensor) and dtypes.is_float(result.dtype)
     found = dict(zip(map(id, wanted), result.sum().gradient(*wanted))) if reached else {}
@@ -39,8 +40,9 @@ def _update(tensors: Sequence[Value], kinds: int, step: Callable[..., tuple[Valu
 
 
 @algebra("Momentum", domain=TRAINING)
-def momentum(rate: Value, steps: Value, *tensors: Value, alpha: float, beta: float, mode: str,
-             norm_coefficient: float) -> tuple[Value, ...]:
+def momentum(
+    rate: Value, steps: Value, *tensors: Value, alpha: float, beta: float, mode: str, norm_coefficient: float
+) -> tuple[Value, ...]:
     if mode not in ("standard", "nesterov"):
         raise ValueError(f"mode '{mode}' is unknown")
 
@@ -48,22 +50,38 @@ def momentum(rate: Value, steps: Value, *tensors: Value, alpha: float, beta: flo
         g = norm_coefficient * x + g
         v = alpha * v + where(steps > 0, beta * g, g)
         return x - cast(rate, dtype_of(x)) * (v if mode == "standard" else g + alpha * v), v
+
     return _update(tensors, 3, step)
 
 
 @algebra("Adagrad", domain=TRAINING)
-def adagrad(rate: Value, steps: Value, *tensors: Value, decay_factor: float = 0.0, epsilon: float = 1e-6,
-            norm_coefficient: float = 0.0) -> tuple[Value, ...]:
+def adagrad(
+    rate: Value,
+    steps: Value,
+    *tensors: Value,
+    decay_factor: float = 0.0,
+    epsilon: float = 1e-6,
+    norm_coefficient: float = 0.0,
+) -> tuple[Value, ...]:
     def step(x: Value, g: Value, h: Value) -> tuple[Value, ...]:
         g = norm_coefficient * x + g
         h = h + g * g
         return x - cast(rate, dtype_of(x)) / (1 + cast(steps, dtype_of(x)) * decay_factor) * g / (sqrt(h) + epsilon), h
+
     return _update(tensors, 3, step)
 
 
 @algebra("Adam", domain=TRAINING)
-def adam(rate: Value, steps: Value, *tensors: Value, alpha: float = 0.9, beta: float = 0.999, epsilon: float = 1e-6,
-         norm_coefficient: float = 0.0, norm_coefficient_post: float = 0.0) -> tuple[Value, ...]:
+def adam(
+    rate: Value,
+    steps: Value,
+    *tensors: Value,
+    alpha: float = 0.9,
+    beta: float = 0.999,
+    epsilon: float = 1e-6,
+    norm_coefficient: float = 0.0,
+    norm_coefficient_post: float = 0.0,
+) -> tuple[Value, ...]:
     def step(x: Value, g: Value, v: Value, h: Value) -> tuple[Value, ...]:
         g = norm_coefficient * x + g
         v, h = alpha * v + (1 - alpha) * g, beta * h + (1 - beta) * g * g
@@ -71,4 +89,5 @@ def adam(rate: Value, steps: Value, *tensors: Value, alpha: float = 0.9, beta: f
         decayed = [power(beside(time, factor, FLOAT64), time) for factor in (alpha, beta)]
         correction = cast(where(steps > 0, sqrt(1 - decayed[1]) / (1 - decayed[0]), 1), dtype_of(x))
         return (1 - norm_coefficient_post) * (x - cast(rate, dtype_of(x)) * correction * v / (sqrt(h) + epsilon)), v, h
+
     return _update(tensors, 4, step)

@@ -1,4 +1,5 @@
 """A stand-in for onnxruntime's Python interface: `import onnxops.ort as ort`, or `onnxops.ort.install()`."""
+
 from .binding import IOBinding
 from .descriptions import ModelMetadata, NodeArg
 from .memory import (
@@ -23,14 +24,43 @@ from .standin import install
 from .values import OrtValue
 
 __version__ = version = "1.32.0"  # the release whose interface this follows; site/ states it too
-__all__ = ["ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "IOBinding", "InferenceSession",
-           "ModelMetadata", "NodeArg", "OrtAllocatorType", "OrtArenaCfg", "OrtDevice", "OrtDeviceMemoryType",
-           "OrtDeviceVendorId", "OrtExecutionProviderDevicePolicy", "OrtMemType", "OrtMemoryInfo", "OrtValue",
-           "RunOptions", "SessionIOBinding", "SessionOptions", "create_and_register_allocator",
-           "create_and_register_allocator_v2", "disable_telemetry_events", "enable_telemetry_events",
-           "get_all_providers", "get_available_providers", "get_build_info", "get_device", "get_version_string",
-           "has_collective_ops", "install", "preload_dlls", "set_default_logger_severity",
-           "set_default_logger_verbosity", "set_global_thread_pool_sizes", "set_seed"]
+__all__ = [
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "IOBinding",
+    "InferenceSession",
+    "ModelMetadata",
+    "NodeArg",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
+    "OrtDevice",
+    "OrtDeviceMemoryType",
+    "OrtDeviceVendorId",
+    "OrtExecutionProviderDevicePolicy",
+    "OrtMemType",
+    "OrtMemoryInfo",
+    "OrtValue",
+    "RunOptions",
+    "SessionIOBinding",
+    "SessionOptions",
+    "create_and_register_allocator",
+    "create_and_register_allocator_v2",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
+    "get_available_providers",
+    "get_build_info",
+    "get_device",
+    "get_version_string",
+    "has_collective_ops",
+    "install",
+    "preload_dlls",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
+    "set_seed",
+]
 package_name, cuda_version = "onnxruntime", ""
 SessionIOBinding = IOBinding
 get_all_providers = get_available_providers
@@ -46,6 +76,7 @@ def get_version_string() -> str:
 
 def get_build_info() -> str:
     from .. import __version__ as ours
+
     return f"onnxops {ours}, standing in for onnxruntime {__version__}"
 
 

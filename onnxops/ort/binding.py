@@ -1,4 +1,5 @@
 """`IOBinding`: inputs and outputs that stay in place from run to run."""
+
 from __future__ import annotations
 
 import ctypes
@@ -34,13 +35,27 @@ class IOBinding:
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         self.bind_cpu_input(name, ortvalue)
 
-    def bind_input(self, name: str, device_type: str, device_id: int, element_type: ElementType, shape: Sequence[int],
-                   buffer_ptr: int) -> None:
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: ElementType,
+        shape: Sequence[int],
+        buffer_ptr: int,
+    ) -> None:
         require_cpu(device_type)
         self.bind_cpu_input(name, _array_at(buffer_ptr, element_type, shape))
 
-    def bind_output(self, name: str, device_type: str = "cpu", device_id: int = 0, element_type: ElementType = None,
-                    shape: Sequence[int] | None = None, buffer_ptr: int | None = None) -> None:
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: ElementType = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
         require_cpu(device_type)
         self.bind_ortvalue_output(name, OrtValue(_array_at(buffer_ptr, element_type, shape) if buffer_ptr else None))
 

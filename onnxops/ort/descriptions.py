@@ -1,4 +1,5 @@
 """What a session says of its model."""
+
 from __future__ import annotations
 
 import functools
@@ -40,6 +41,7 @@ def describe_outputs(outputs: Iterable[ValueInfo], source: Source) -> list[NodeA
     @functools.cache
     def infer() -> Mapping[str, ValueInfo]:
         from .protos import inferred_outputs
+
         with suppress(Exception):  # the file has gone, or ONNX rejects a model that runs: the declared types stand
             return inferred_outputs(source)
         return {}
@@ -59,5 +61,12 @@ class ModelMetadata:
 
 
 def describe_model(metadata: Mapping[str, Any]) -> ModelMetadata:
-    return ModelMetadata(metadata["producer_name"], metadata["graph_name"], metadata["domain"], metadata["description"],
-                         metadata["graph_description"], metadata["model_version"], dict(metadata["properties"]))
+    return ModelMetadata(
+        metadata["producer_name"],
+        metadata["graph_name"],
+        metadata["domain"],
+        metadata["description"],
+        metadata["graph_description"],
+        metadata["model_version"],
+        dict(metadata["properties"]),
+    )

@@ -1,17 +1,33 @@
 """onnxruntime's exceptions. Each is also the onnxops error that it stands for."""
+
 from __future__ import annotations
 
 import re
 
 from ..errors import InputError, ModelError, NodeError, OnnxError, UnsupportedError
 
-__all__ = ["DeviceReset", "EPFail", "EngineError", "Fail", "InvalidArgument", "InvalidGraph", "InvalidProtobuf",
-           "ModelLoadCanceled", "ModelLoaded", "ModelRequiresCompilation", "NoModel", "NoSuchFile", "NotFound",
-           "NotImplemented", "RuntimeException"]
+__all__ = [
+    "DeviceReset",
+    "EPFail",
+    "EngineError",
+    "Fail",
+    "InvalidArgument",
+    "InvalidGraph",
+    "InvalidProtobuf",
+    "ModelLoadCanceled",
+    "ModelLoaded",
+    "ModelRequiresCompilation",
+    "NoModel",
+    "NoSuchFile",
+    "NotFound",
+    "NotImplemented",
+    "RuntimeException",
+]
 
 
 class _Status(OnnxError):
     """Some clients look for the status code in the message."""
+
     status = "1 : FAIL"
 
     def __str__(self) -> str:
@@ -56,8 +72,10 @@ class _IndexOutOfRange(InvalidArgument, NodeError):
 
 # Never raised here, but named in clients' `except` clauses.
 DeviceReset, EPFail, EngineError, ModelLoaded, ModelRequiresCompilation, NoModel, NotFound, RuntimeException = (
-    type(name, (_Status,), {"__module__": __name__}) for name in
-    "DeviceReset EPFail EngineError ModelLoaded ModelRequiresCompilation NoModel NotFound RuntimeException".split())
+    type(name, (_Status,), {"__module__": __name__})
+    for name in """DeviceReset EPFail EngineError ModelLoaded ModelRequiresCompilation NoModel NotFound
+    RuntimeException""".split()
+)
 
 
 def translated(error: OnnxError) -> OnnxError:

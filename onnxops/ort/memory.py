@@ -1,4 +1,5 @@
 """Descriptions of devices and memory. Any can be described, and only the CPU's can be used."""
+
 from __future__ import annotations
 
 from dataclasses import dataclass
@@ -38,8 +39,15 @@ class OrtDeviceVendorId(IntEnum):
 
 
 # The type (0 CPU, 1 GPU, 3 NPU) and the usual vendor of each device
-_DEVICES = {"cpu": (0, 0), "gpu": (1, 0), "webgpu": (1, 0), "npu": (3, 0), "cuda": (1, OrtDeviceVendorId.NVIDIA),
-            "dml": (1, OrtDeviceVendorId.MICROSOFT), "cann": (3, OrtDeviceVendorId.HUAWEI)}
+_DEVICES = {
+    "cpu": (0, 0),
+    "gpu": (1, 0),
+    "webgpu": (1, 0),
+    "npu": (3, 0),
+    "cuda": (1, OrtDeviceVendorId.NVIDIA),
+    "dml": (1, OrtDeviceVendorId.MICROSOFT),
+    "cann": (3, OrtDeviceVendorId.HUAWEI),
+}
 
 
 @dataclass(frozen=True)
@@ -85,9 +93,14 @@ class OrtArenaCfg:
     """Takes a dict of settings, or the first four in order."""
 
     def __init__(self, *settings: Any) -> None:
-        defaults = {"max_mem": 0, "arena_extend_strategy": -1, "initial_chunk_size_bytes": -1,
-                    "max_dead_bytes_per_chunk": -1, "initial_growth_chunk_size_bytes": -1,
-                    "max_power_of_two_extend_bytes": -1}
+        defaults = {
+            "max_mem": 0,
+            "arena_extend_strategy": -1,
+            "initial_chunk_size_bytes": -1,
+            "max_dead_bytes_per_chunk": -1,
+            "initial_growth_chunk_size_bytes": -1,
+            "max_power_of_two_extend_bytes": -1,
+        }
         vars(self).update(defaults | (settings[0] if len(settings) == 1 else dict(zip(defaults, settings))))
 
 

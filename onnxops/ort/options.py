@@ -1,4 +1,5 @@
 """Options for sessions and runs. Those that only tune onnxruntime are kept, to be read back."""
+
 from __future__ import annotations
 
 import operator
@@ -86,9 +87,9 @@ class SessionOptions:
     def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
         self._external.update(zip(names, values, strict=True))
 
-    def add_external_initializers_from_files_in_memory(self, names: Sequence[str],
-                                                       buffers: Sequence[bytes | memoryview],
-                                                       lengths: Sequence[int]) -> None:
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[bytes | memoryview], lengths: Sequence[int]
+    ) -> None:
         for name, buffer, length in zip(names, buffers, lengths, strict=True):
             self._files[name] = memoryview(buffer).cast("B")[:length]
 

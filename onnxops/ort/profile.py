@@ -1,4 +1,5 @@
 """`enable_profiling`: each run's and each kernel's time, in the format of Chrome's traces."""
+
 from __future__ import annotations
 
 import os
@@ -25,18 +26,34 @@ class Profile:
         self._add("Session", "model_run", clock, time.time_ns() - clock)
         for bound, times in call.times:
             for kernel, duration in zip(bound.plan.kernels, times.tolist()):
-                self._add("Node", f"{(*kernel.nodes, kernel.name)[0]}_kernel_time", clock, duration,
-                          op_name="+".join(kernel.ops), provider="CPUExecutionProvider")
+                self._add(
+                    "Node",
+                    f"{(*kernel.nodes, kernel.name)[0]}_kernel_time",
+                    clock,
+                    duration,
+                    op_name="+".join(kernel.ops),
+                    provider="CPUExecutionProvider",
+                )
                 clock += duration
 
     def _add(self, category: str, name: str, start: int, duration: int, **args: str) -> None:
         if len(self.events) < MAX_EVENTS:
-            self.events.append({"cat": category, "name": name, "ph": "X", "pid": os.getpid(), "args": args,
-                                "tid": threading.get_native_id(), "ts": (start - self.start) / 1e3,
-                                "dur": duration / 1e3})
+            self.events.append(
+                {
+                    "cat": category,
+                    "name": name,
+                    "ph": "X",
+                    "pid": os.getpid(),
+                    "args": args,
+                    "tid": threading.get_native_id(),
+                    "ts": (start - self.start) / 1e3,
+                    "dur": duration / 1e3,
+                }
+            )
 
     def write(self) -> str:
         import json
+
         path = f"{self.prefix}_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{self.start % 10**9:09}.json"
         with open(path, "w") as file:
             json.dump(self.events, file)

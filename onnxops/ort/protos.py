@@ -1,4 +1,5 @@
 """What needs the model as protobuf: options that edit it, and inferred types. Most sessions never import this."""
+
 from __future__ import annotations
 
 import os
@@ -41,7 +42,7 @@ def edited(source: Source, options: SessionOptions) -> Source:
     for tensor in external.values():
         place = external_data_helper.ExternalDataInfo(tensor)
         if (data := files.get(posixpath.normpath(place.location))) is not None:
-            tensor.raw_data = bytes(data[place.offset:][:place.length])
+            tensor.raw_data = bytes(data[place.offset :][: place.length])
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
     return replace(source, path=None, content=model.SerializeToString())

@@ -1,4 +1,5 @@
 """`InferenceSession`: onnxruntime's calls, on a `Model`."""
+
 from __future__ import annotations
 
 import operator
@@ -34,6 +35,7 @@ Providers = str | Iterable[str | tuple[str, Mapping[str, object]]] | None
 @dataclass
 class _Defaults:
     """For the sessions made from now on."""
+
     seed: int | None = None
     shared_threads: int = 0
 
@@ -54,9 +56,14 @@ def get_available_providers() -> list[str]:
 
 
 class InferenceSession:
-    def __init__(self, path_or_bytes: str | bytes | os.PathLike[str], sess_options: SessionOptions | None = None,
-                 providers: Providers = None, provider_options: Sequence[Mapping[str, object]] | None = None,
-                 **kwargs: object) -> None:
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: SessionOptions | None = None,
+        providers: Providers = None,
+        provider_options: Sequence[Mapping[str, object]] | None = None,
+        **kwargs: object,
+    ) -> None:
         """`provider_options` and the other keywords tune onnxruntime's internals, and change nothing here."""
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, got {type(path_or_bytes).__name__}")
@@ -69,15 +76,19 @@ class InferenceSession:
         _check_providers(options._providers if providers is None else providers)
         threads = options.intra_op_num_threads if options.use_per_session_threads else _defaults.shared_threads
         try:
-            source = _prepared(resolve(Path(self._model_path) if self._model_path is not None else path_or_bytes),
-                               options)
-            self._runner = runner = load(source, device="CPU", threads=max(int(threads), 0) or None,
-                                         seed=_defaults.seed)
-            if given := {name: value.numpy() for name, value in options._initializers.items()
-                         if name in runner.weights}:
+            source = _prepared(
+                resolve(Path(self._model_path) if self._model_path is not None else path_or_bytes), options
+            )
+            self._runner = runner = load(
+                source, device="CPU", threads=max(int(threads), 0) or None, seed=_defaults.seed
+            )
+            if given := {
+                name: value.numpy() for name, value in options._initializers.items() if name in runner.weights
+            }:
                 runner.update_weights(given)
             if options.optimized_model_filepath:
                 from .protos import save
+
                 save(source, os.fsdecode(options.optimized_model_filepath))
         except OnnxError as error:
             raise errors.translated(error) from None
@@ -87,8 +98,11 @@ class InferenceSession:
         self._overridable_initializers = [NodeArg(info) for info in definition.overridable]
         self._model_meta = describe_model(definition.metadata)
         self._feedable = {info.name: info for info in (*definition.graph.inputs, *definition.overridable)}
-        self._ready = {name: info.dtype for name, info in self._feedable.items()  # such an array goes in as it is
-                       if info.dtype is not None and not info.dtype.hasobject}
+        self._ready = {
+            name: info.dtype
+            for name, info in self._feedable.items()  # such an array goes in as it is
+            if info.dtype is not None and not info.dtype.hasobject
+        }
         self._scalars = [name for name, info in self._feedable.items() if info.shape == () and info.kind == "tensor"]
         self._any_rank: Model | None = None
         self._lock = forking.Lock()
@@ -133,8 +147,9 @@ class InferenceSession:
             self._any_rank = self._any_rank or with_any_rank(self._runner, self._scalars)
             return self._any_rank
 
-    def _watched(self, runner: Model, feeds: Feed, selected: list[str] | None,
-                 run_options: RunOptions | None) -> dict[str, Value]:
+    def _watched(
+        self, runner: Model, feeds: Feed, selected: list[str] | None, run_options: RunOptions | None
+    ) -> dict[str, Value]:
         """A run that can be stopped or timed."""
         profile = self._profile
         call = inner_of(runner).new_call()
@@ -148,16 +163,24 @@ class InferenceSession:
         with profile.timing(call):
             return inner_of(runner).run(feeds, selected, call)
 
-    def run_with_ort_values(self, output_names: Names, input_dict_ort_values: Feed,
-                            run_options: RunOptions | None = None) -> list[OrtValue]:
+    def run_with_ort_values(
+        self, output_names: Names, input_dict_ort_values: Feed, run_options: RunOptions | None = None
+    ) -> list[OrtValue]:
         names = self._check_outputs(output_names)
         results = self._run(names, input_dict_ort_values, run_options)
         return [OrtValue(value, self._runner.outputs[name].notation) for name, value in zip(names, results)]
 
-    def run_async(self, output_names: Names, input_feed: Feed, callback: Callable[[list[Value], Any, str], object],
-                  user_data: object, run_options: RunOptions | None = None) -> None:
+    def run_async(
+        self,
+        output_names: Names,
+        input_feed: Feed,
+        callback: Callable[[list[Value], Any, str], object],
+        user_data: object,
+        run_options: RunOptions | None = None,
+    ) -> None:
         """Calls `callback(results, user_data, error)` on another thread. `error` is a message, or ""."""
         from ..system import background
+
         names, feeds = self._listed(output_names), dict(input_feed)
 
         def job() -> None:
@@ -223,8 +246,9 @@ class InferenceSession:
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {CPU: {}}
 
-    def set_providers(self, providers: Providers = None,
-                      provider_options: Sequence[Mapping[str, object]] | None = None) -> None:
+    def set_providers(
+        self, providers: Providers = None, provider_options: Sequence[Mapping[str, object]] | None = None
+    ) -> None:
         _check_providers(providers)
 
     def disable_fallback(self) -> None:
@@ -263,5 +287,6 @@ def _prepared(source: Source, options: SessionOptions) -> Source:
         source = replace(source, folder=Path(folder).absolute())
     if options._dims or options._external or options._files:
         from .protos import edited
+
         source = edited(source, options)
     return source

@@ -1,4 +1,5 @@
 """Makes `import onnxruntime` find this package."""
+
 from __future__ import annotations
 
 import os
@@ -16,8 +17,12 @@ def install(*, subprocesses: bool = False) -> None:
     With `subprocesses`, also in any Python that this process starts, by way of PYTHONPATH.
     """
     if sys.modules.get("onnxruntime") not in (None, sys.modules[_OURS]):
-        warnings.warn("the real onnxruntime is imported already, and the modules that imported it keep it: call "
-                      "onnxops.ort.install() before importing them", RuntimeWarning, stacklevel=2)
+        warnings.warn(
+            "the real onnxruntime is imported already, and the modules that imported it keep it: call "
+            "onnxops.ort.install() before importing them",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     sys.path[:] = [SITE, *(path for path in sys.path if path != SITE)]
     if subprocesses:
         paths = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []

@@ -2,6 +2,7 @@
 
 `dtypes` is imported only where it is needed, as ml_dtypes would slow a warm start.
 """
+
 from __future__ import annotations
 
 import operator
@@ -28,8 +29,9 @@ class OrtValue:
         self._value, self._notation = value, notation
 
     @classmethod
-    def ortvalue_from_numpy(cls, numpy_obj: np.ndarray, /, device_type: str = "cpu", device_id: int = 0,
-                            vendor_id: int = -1) -> OrtValue:
+    def ortvalue_from_numpy(
+        cls, numpy_obj: np.ndarray, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
         require_cpu(device_type)
         if not isinstance(numpy_obj, np.ndarray):
             raise errors.InvalidArgument(f"an OrtValue is made from a numpy array, got {type(numpy_obj).__name__}")
@@ -45,9 +47,15 @@ class OrtValue:
         return cls(np.asarray(data, order="C").view(dtype))
 
     @classmethod
-    def ortvalue_from_shape_and_type(cls, shape: Sequence[int], element_type: ElementType, device_type: str = "cpu",
-                                     device_id: int = 0, vendor_id: int = -1,
-                                     memory_info: OrtMemoryInfo | None = None) -> OrtValue:
+    def ortvalue_from_shape_and_type(
+        cls,
+        shape: Sequence[int],
+        element_type: ElementType,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: OrtMemoryInfo | None = None,
+    ) -> OrtValue:
         require_cpu(memory_info.name if memory_info else device_type)
         return cls(np.zeros(check_shape(shape), element_dtype(element_type)))
 
@@ -55,6 +63,7 @@ class OrtValue:
     def from_dlpack(cls, data: object, /) -> OrtValue:
         """Takes an object with `__dlpack__`, or the capsule that this returns."""
         from ..core.inputs import check_array
+
         array = check_array("data", data, None, None) if hasattr(data, "__dlpack__") else _from_capsule(data)
         return cls.ortvalue_from_numpy(array)
 
@@ -74,6 +83,7 @@ class OrtValue:
 
     def update_inplace(self, data: ArrayLike) -> None:
         from ..core.inputs import check_array
+
         array, new = self.numpy(), np.asarray(data)
         if new.size != array.size:
             raise errors.InvalidArgument(f"cannot update {describe(array)} with {describe(new)}")
@@ -90,6 +100,7 @@ class OrtValue:
 
     def element_type(self) -> int:
         from ..core.dtypes import BY_CODE
+
         return next(code for code, dtype in BY_CODE.items() if dtype == self.numpy().dtype)
 
     def data_type(self) -> str:
@@ -169,6 +180,7 @@ def tensor_type(dtype: np.dtype) -> str:
 def element_dtype(element_type: ElementType) -> np.dtype:
     """Only the numeric types have one."""
     from ..core.dtypes import BY_CODE
+
     dtype = BY_CODE.get(element_type) if isinstance(element_type, int) else np.dtype(element_type)
     if element_type is None or dtype is None or dtype not in BY_CODE.values() or dtype.hasobject:
         raise errors.InvalidArgument(f"{element_type!r} is not one of ONNX's numeric types")
@@ -178,6 +190,7 @@ def element_dtype(element_type: ElementType) -> np.dtype:
 def stored_dtype(element_type: ElementType) -> np.dtype:
     """As `element_dtype`, for memory that the caller has laid out."""
     from ..core.dtypes import stored_bits
+
     if stored_bits(dtype := element_dtype(element_type)) < 8:
         raise errors.NotImplemented(f"{dtype.name} in packed memory is not supported: pass an ml_dtypes array")
     return dtype

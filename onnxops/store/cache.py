@@ -1,4 +1,5 @@
 """What the cache keeps of a model: its parsed form, its plans, its packed constants and its machine code."""
+
 from __future__ import annotations
 
 import hashlib
@@ -100,9 +101,11 @@ def _fingerprints(paths: list[str], known: Fingerprints) -> Fingerprints:
 
 def _recording_fetches(source: Source, fetched: list[Source]) -> Source:
     """The same source, which adds to `fetched` the external data that it downloads."""
+
     def fetch(location: str) -> Source:
         fetched.append(source.fetch(location))  # type: ignore[misc]
         return fetched[-1]
+
     return replace(source, fetch=fetch) if source.fetch else source
 
 

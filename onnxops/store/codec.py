@@ -3,6 +3,7 @@
 Every JSON object has one key, which says what it stands for. The keys of plain values are part of format version 1.
 Dataclasses are stored by position, so only the release that wrote them can read them.
 """
+
 from __future__ import annotations
 
 import dataclasses
@@ -18,8 +19,12 @@ from ..engine import plan
 from .container import Reader, Writer
 
 Json = None | bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"]
-_CLASSES: dict[str, type] = {name: value for module in (graph, plan) for name, value in vars(module).items()
-                             if isinstance(value, type) and dataclasses.is_dataclass(value)}
+_CLASSES: dict[str, type] = {
+    name: value
+    for module in (graph, plan)
+    for name, value in vars(module).items()
+    if isinstance(value, type) and dataclasses.is_dataclass(value)
+}
 _FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _CLASSES.values()}
 _SCALARS = {type(None), bool, int, float}
 _LONG = 256  # a longer text is stored once; a longer list of numbers is stored as an array
@@ -95,6 +100,7 @@ def _dtype(name: str) -> np.dtype:
     if name in np.sctypeDict:
         return np.dtype(name)
     from ..core.dtypes import BY_NAME  # it imports ml_dtypes, which takes longer than a whole warm start
+
     return BY_NAME[name]
 
 
@@ -117,14 +123,23 @@ def decode(reader: Reader, section: str) -> Any:
 
     text = functools.cache(lambda *place: reader.blob(place).tobytes().decode(errors="surrogatepass"))
     makers: dict[str, Callable[[Any], object]] = {
-        "tuple": tuple, "frozenset": frozenset, "set": set, "dict": dict, "dtype": _dtype,
-        "numbers": np.ndarray.tolist, "scalar": lambda array: array[()], "text": lambda place: text(*place),
-        "bytes": lambda place: reader.blob(place).tobytes(), "objects": lambda parts: objects(*parts),
+        "tuple": tuple,
+        "frozenset": frozenset,
+        "set": set,
+        "dict": dict,
+        "dtype": _dtype,
+        "numbers": np.ndarray.tolist,
+        "scalar": lambda array: array[()],
+        "text": lambda place: text(*place),
+        "bytes": lambda place: reader.blob(place).tobytes(),
+        "objects": lambda parts: objects(*parts),
         "array": lambda parts: reader.blob(parts[2]).view(_dtype(parts[0])).reshape(parts[1]),
-        "shared": lambda parts: shell(*parts), "fill": lambda parts: fill(shell(parts[0], parts[1]), parts[2])}
+        "shared": lambda parts: shell(*parts),
+        "fill": lambda parts: fill(shell(parts[0], parts[1]), parts[2]),
+    }
 
     def make(pairs: list[tuple[str, Any]]) -> object:
-        (tag, content), = pairs
+        ((tag, content),) = pairs
         return makers[tag](content) if tag in makers else fill(object.__new__(_CLASSES[tag]), content)
 
     return reader.section(section, make)[0]

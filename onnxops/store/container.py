@@ -1,4 +1,5 @@
 """The file format, version 1, as docs/deploy.md describes it. Every later release must be able to read it."""
+
 from __future__ import annotations
 
 import hashlib
@@ -72,7 +73,7 @@ class Writer:
         piece, filled = np.empty(min(_WRITE, self._bulk_size), np.uint8), 0
         for data in self._bulk:
             while count := min(len(data), len(piece) - filled):
-                piece[filled:filled + count] = data[:count]
+                piece[filled : filled + count] = data[:count]
                 data, filled = data[count:], filled + count
                 if filled == len(piece):
                     yield piece
@@ -83,7 +84,7 @@ class Writer:
 def _add_sums(checksum: hashlib._Hash, data: np.ndarray) -> None:
     """Sums by rows and by columns run at the speed of memory, where SHA-256 of the bytes would delay every start."""
     for start in range(0, len(data), _BLOCK):
-        words = data[start:start + _BLOCK].view("<u8").reshape(-1, PAGE // 8)
+        words = data[start : start + _BLOCK].view("<u8").reshape(-1, PAGE // 8)
         checksum.update(np.add.reduce(words, 1))
         checksum.update(np.add.reduce(words, 0))
 
@@ -109,7 +110,7 @@ class Reader:
         file.seek(0)
         for start in range(0, bulk_size, _BLOCK):
             block = bulk if mapped else bulk[start:]  # a bulk that will be mapped is only passed through, to be checked
-            _add_sums(checksum, _fill(file, block[:min(_BLOCK, bulk_size - start)]))
+            _add_sums(checksum, _fill(file, block[: min(_BLOCK, bulk_size - start)]))
         tail = _fill(file, aligned([size - bulk_size - _END.size]))
         checksum.update(tail.data)
         checksum.update(_END.pack(bulk_size, index, b""))
@@ -123,7 +124,7 @@ class Reader:
 
     def blob(self, place: Place) -> np.ndarray:
         area, offset, size = place
-        return self._areas[area][offset:offset + size]
+        return self._areas[area][offset : offset + size]
 
     def section(self, name: str, hook: Callable[[list[tuple[str, Any]]], Any] | None = None) -> Any:
         return json.loads(self.blob(self._sections[name]).tobytes(), object_pairs_hook=hook)

@@ -1,4 +1,5 @@
 """The cache folder: how large it is, and what leaves it. Any failure in it costs only time."""
+
 from __future__ import annotations
 
 import os
@@ -21,9 +22,11 @@ _SWEEP_SHARE = 64  # it looks sooner once this process has written 1/64 of the l
 _SMALL_LIMIT = 10**9  # bytes; and at every write, under a limit below this
 _ABANDONED = 3600  # seconds after which a partial file's writer is taken to be dead
 # The user may name a folder that holds other things, so only files with these names are ever counted or removed.
-_OURS = {"compiled": r"[0-9a-f]{32}\.(files|model|code|pack|unit|part)|swept",
-         "tinygrad": r"[0-9a-f]{4}|[0-9a-f]{32}\.part|tmp\w{8}",
-         "downloads/" + "[0-9a-f]" * 32: r"\d+-[0-9a-f]{8}\.bin|[0-9a-f]{16,32}\.part"}
+_OURS = {
+    "compiled": r"[0-9a-f]{32}\.(files|model|code|pack|unit|part)|swept",
+    "tinygrad": r"[0-9a-f]{4}|[0-9a-f]{32}\.part|tmp\w{8}",
+    "downloads/" + "[0-9a-f]" * 32: r"\d+-[0-9a-f]{8}\.bin|[0-9a-f]{16,32}\.part",
+}
 _unswept: Counter[Path] = Counter()  # bytes that this process has written
 
 

@@ -1,4 +1,5 @@
 """What names things in the cache: the content of a model's files, and this release."""
+
 from __future__ import annotations
 
 import functools

@@ -1,4 +1,5 @@
 """Gives memory back to the system."""
+
 from __future__ import annotations
 
 import ctypes

@@ -3,6 +3,7 @@
 Its `model` section holds only plain values, laid out as version 1 of the format fixes them, so that any release can
 read it. Its `code` section is used only by the release that wrote it, on the same kind of CPU.
 """
+
 from __future__ import annotations
 
 from collections.abc import Mapping
@@ -29,10 +30,18 @@ class Compiled:
 def pack(definition: Definition, shared: Shared, constants: Mapping[str, Value] | None) -> Writer:
     """With no `constants`, not even an empty mapping, the code is left out."""
     writer = Writer()
-    codec.encode(writer, "model", {
-        "graph": _from_graph(definition.graph), "weights": definition.weights, "opsets": definition.opsets,
-        "overridable": [*map(_from_info, definition.overridable)], "precision": shared.precision,
-        "metadata": {**definition.metadata, "external_files": []}})
+    codec.encode(
+        writer,
+        "model",
+        {
+            "graph": _from_graph(definition.graph),
+            "weights": definition.weights,
+            "opsets": definition.opsets,
+            "overridable": [*map(_from_info, definition.overridable)],
+            "precision": shared.precision,
+            "metadata": {**definition.metadata, "external_files": []},
+        },
+    )
     writer.section("build", None if constants is None else _build(shared.target))
     if constants is not None:
         codec.encode(writer, "code", (shared.code, dict(shared.binaries), constants))
@@ -44,8 +53,13 @@ def unpack(file: BinaryIO, title: str, target: Target) -> tuple[Definition, str 
     try:
         reader = Reader(file)
         model = codec.decode(reader, "model")
-        definition = Definition(_to_graph(model["graph"]), model["weights"], tuple(map(_to_info, model["overridable"])),
-                                model["opsets"], model["metadata"])
+        definition = Definition(
+            _to_graph(model["graph"]),
+            model["weights"],
+            tuple(map(_to_info, model["overridable"])),
+            model["opsets"],
+            model["metadata"],
+        )
         fits = reader.section("build") == _build(target)
         return definition, model["precision"], Compiled(*codec.decode(reader, "code")) if fits else None
     except Damaged as error:
@@ -68,15 +82,36 @@ def _to_info(stored: tuple[Any, ...]) -> ValueInfo:
 
 
 def _from_graph(graph: Graph) -> dict[str, object]:
-    nodes = [(node.op, node.domain, node.version, node.name, node.place, node.inputs, node.outputs,
-              {key: _from_attribute(value) for key, value in node.attrs.items()}) for node in graph.nodes]
+    nodes = [
+        (
+            node.op,
+            node.domain,
+            node.version,
+            node.name,
+            node.place,
+            node.inputs,
+            node.outputs,
+            {key: _from_attribute(value) for key, value in node.attrs.items()},
+        )
+        for node in graph.nodes
+    ]
     return {"nodes": nodes, "inputs": [*map(_from_info, graph.inputs)], "outputs": [*map(_from_info, graph.outputs)]}
 
 
 def _to_graph(stored: dict[str, Any]) -> Graph:
-    nodes = [Node(op=op, domain=domain, version=version, name=name, place=place, inputs=inputs, outputs=outputs,
-                  attrs={key: _to_attribute(value) for key, value in attrs.items()})
-             for op, domain, version, name, place, inputs, outputs, attrs in stored["nodes"]]
+    nodes = [
+        Node(
+            op=op,
+            domain=domain,
+            version=version,
+            name=name,
+            place=place,
+            inputs=inputs,
+            outputs=outputs,
+            attrs={key: _to_attribute(value) for key, value in attrs.items()},
+        )
+        for op, domain, version, name, place, inputs, outputs, attrs in stored["nodes"]
+    ]
     return Graph(tuple(nodes), tuple(map(_to_info, stored["inputs"])), tuple(map(_to_info, stored["outputs"])))
 
 

@@ -1,4 +1,5 @@
 """Runs submitted calls, on a few threads that all models share."""
+
 from __future__ import annotations
 
 import functools
@@ -23,6 +24,7 @@ def _thread_count() -> int:
 @functools.cache
 def _pool() -> Executor:
     from concurrent.futures import ThreadPoolExecutor  # even this is refused once the main thread has ended
+
     return ThreadPoolExecutor(_thread_count(), "onnxops")
 
 

@@ -1,4 +1,5 @@
 """What all writers of the cache share: its limit, and the warning when it cannot be used."""
+
 from __future__ import annotations
 
 import shutil
@@ -42,6 +43,9 @@ def warn(root: Path, reason: object) -> None:
     """Once in a process for each folder."""
     first = object()
     if _warned.setdefault(root, first) is first:  # one step, as threads may race
-        logger().warning("onnxops cannot write to its cache in %s (%s), so later starts will repeat this one's work. "
-                         "Set ONNXOPS_CACHE to another folder, or to 0 for no cache.",
-                         printable(root), printable(reason))
+        logger().warning(
+            "onnxops cannot write to its cache in %s (%s), so later starts will repeat this one's work. "
+            "Set ONNXOPS_CACHE to another folder, or to 0 for no cache.",
+            printable(root),
+            printable(reason),
+        )

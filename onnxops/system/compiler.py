@@ -1,4 +1,5 @@
 """Finds the C compiler: `ONNXOPS_CC`, else the clang inside the `ziglang` package, else one on the PATH."""
+
 from __future__ import annotations
 
 import importlib.util

@@ -1,4 +1,5 @@
 """Gets what an http(s) URL names, with urllib3. A password or a query reaches no error and no log."""
+
 from __future__ import annotations
 
 import io
@@ -105,9 +106,18 @@ def _parse(url: str, what: str = "it") -> Url:
 @contextmanager
 def _request(address: Url, login: bytes | None) -> Iterator[urllib3.BaseHTTPResponse]:
     headers = urllib3.make_headers(user_agent="onnxops", basic_auth=_basic(login))
-    with _connections(address) as pool, pool.request(
-            "GET", address._replace(auth=None, fragment=None).url, headers=headers, timeout=TIMEOUT, retries=False,
-            redirect=False, preload_content=False) as response:
+    with (
+        _connections(address) as pool,
+        pool.request(
+            "GET",
+            address._replace(auth=None, fragment=None).url,
+            headers=headers,
+            timeout=TIMEOUT,
+            retries=False,
+            redirect=False,
+            preload_content=False,
+        ) as response,
+    ):
         yield response  # type: ignore[misc]
 
 

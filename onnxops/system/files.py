@@ -1,4 +1,5 @@
 """Writes files so that no reader ever sees half of one."""
+
 from __future__ import annotations
 
 import os

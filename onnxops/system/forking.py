@@ -3,6 +3,7 @@
 A child has only the thread that forked. A lock that another thread held, such as that of a module being imported or
 of a `cached_property`, would stay locked there for ever.
 """
+
 from __future__ import annotations
 
 import os

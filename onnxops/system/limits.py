@@ -1,4 +1,5 @@
 """The stated limits (see docs/limits.md), and what the machine or its container allows."""
+
 from __future__ import annotations
 
 import math
@@ -30,6 +31,7 @@ def memory() -> int:
     sizes = []
     with suppress(ImportError, AttributeError, ValueError, OSError):  # not every system has these
         import resource
+
         sizes += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
         sizes.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     for folder in _cgroups("memory"):
@@ -49,7 +51,8 @@ def cpu_count() -> int:
     counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     for folder in _cgroups("cpu"):
         match _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us") + _numbers(
-                folder / "cpu.cfs_period_us"):
+            folder / "cpu.cfs_period_us"
+        ):
             case [quota, period] if quota > 0 and period > 0:
                 counts.append(math.ceil(quota / period))
     return min(counts)

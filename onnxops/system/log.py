@@ -1,4 +1,5 @@
 """The `onnxops` logger."""
+
 from __future__ import annotations
 
 from typing import TYPE_CHECKING

@@ -1,4 +1,5 @@
 """Arrays whose memory suits the kernels."""
+
 from __future__ import annotations
 
 import math
@@ -18,4 +19,4 @@ def aligned(shape: Sequence[int], dtype: DTypeLike = np.uint8, *, zeroed: bool =
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = (np.zeros if zeroed else np.empty)(size + CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % CACHE_LINE
-    return memory[start:start + size].view(dtype).reshape(shape)
+    return memory[start : start + size].view(dtype).reshape(shape)

@@ -1,4 +1,5 @@
 """Spreads slow steps that let go of the interpreter, such as compiling and packing, over the cores."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ def map_all(function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
     with ExitStack() as stack:
         try:
             from concurrent.futures import ThreadPoolExecutor
+
             pool = ThreadPoolExecutor(limits.cpu_count())
             stack.callback(pool.shutdown, cancel_futures=True)
             results = pool.map(function, items)

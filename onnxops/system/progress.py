@@ -1,4 +1,5 @@
 """A progress bar on standard error, for a compile that runs long on a terminal."""
+
 from __future__ import annotations
 
 import sys
@@ -25,8 +26,14 @@ class _Bar(threading.Thread):
         with suppress(ImportError, OSError):
             from rich.console import Console
             from rich.progress import Progress
-            with Progress(console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False,
-                          redirect_stderr=False) as progress:
+
+            with Progress(
+                console=Console(stderr=True),
+                transient=True,
+                auto_refresh=False,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            ) as progress:
                 task = progress.add_task("Compiling the model", total=None)
                 while True:
                     progress.update(task, completed=self.done, total=self.total or None, refresh=True)

@@ -1,4 +1,5 @@
 """Where a model comes from (a path, bytes, a file, a ModelProto, a URL or the Hugging Face Hub), and the cache."""
+
 from __future__ import annotations
 
 import hashlib
@@ -27,6 +28,7 @@ _HUB_ADDRESS = r"hf://(?:(model|dataset|space)s/)?+([^/@:]+/[^/@]+)(?:@(refs/(?:
 @dataclass(frozen=True)
 class Source:
     """A file on this machine, or its content."""
+
     path: Path | None = None
     content: bytes = field(default=b"", repr=False)  # where there is no path
     folder: Path | None = None  # where a local model's external data lies
@@ -87,8 +89,10 @@ def resolve(source: Any, cache_folder: Path | None = None) -> Source:
         try:
             return Source(content=source.SerializeToString())
         except Exception as error:  # its class depends on protobuf's backend
-            raise ModelError(f"cannot serialise the ModelProto ({error}): if it is over 2 GB, save it with "
-                             "external data and load the path") from error
+            raise ModelError(
+                f"cannot serialise the ModelProto ({error}): if it is over 2 GB, save it with "
+                "external data and load the path"
+            ) from error
     if hasattr(source, "read"):
         return _from_file(source)
     raise InputError(f"a source is a path, a URL, bytes, a binary file or a ModelProto, got {type(source).__name__}")
@@ -107,8 +111,9 @@ def _from_file(file: BinaryIO) -> Source:
 
 
 def _from_url(url: str, cache_folder: Path | None) -> Source:
-    return replace(_cached_download(url, "", cache_folder),
-                   fetch=lambda location: _cached_download(url, location, cache_folder))
+    return replace(
+        _cached_download(url, "", cache_folder), fetch=lambda location: _cached_download(url, location, cache_folder)
+    )
 
 
 def _cached_download(url: str, location: str, root: Path | None) -> Source:
@@ -148,9 +153,12 @@ def _checksum(source: Source) -> str:
 
 def _from_hub(address: str) -> Source:
     from urllib.parse import unquote
+
     if not (match := re.fullmatch(_HUB_ADDRESS, address)):
-        raise InputError("expected hf://[models/|datasets/|spaces/]org/repo[@revision]/path/model.onnx, got "
-                         + printable(without_secrets(address)))
+        raise InputError(
+            "expected hf://[models/|datasets/|spaces/]org/repo[@revision]/path/model.onnx, got "
+            + printable(without_secrets(address))
+        )
     try:
         from huggingface_hub import hf_hub_download
     except ImportError as error:
@@ -169,5 +177,8 @@ def _from_hub(address: str) -> Source:
     path = download(filename, revision)
     # The data must come from the model's own commit, even if the branch moves meanwhile.
     commit = next((p.name for p in path.parents if p.parent.name == "snapshots"), revision)
-    return Source(path, folder=path.parent, fetch=lambda location: Source(
-        download(posixpath.join(posixpath.dirname(filename), location), commit)))
+    return Source(
+        path,
+        folder=path.parent,
+        fetch=lambda location: Source(download(posixpath.join(posixpath.dirname(filename), location), commit)),
+    )

@@ -1,4 +1,5 @@
 """All that onnxops knows of tinygrad's internals. What it changes in them is in patches.py."""
+
 from .arithmetic import isolated, opaque
 from .hardware import check_device, default_device, device_for, devices, synchronize
 from .kernels import kernels_compiled
@@ -18,7 +19,33 @@ from .tensors import (
     to_tensor,
 )
 
-__all__ = ["Cache", "Rendered", "Replay", "Unreadable", "adopt", "can_read", "capturing", "check_device", "default_device",
-           "defer_check", "device_for", "devices", "hand_out", "is_tensor", "isolated", "keeping_gradients",
-           "kernels_compiled", "lend_compiler", "must_stay_lazy", "numpy_dtype", "opaque", "realize", "render",
-           "session", "synchronize", "tiny_dtype", "to_numpy", "to_tensor"]
+__all__ = [
+    "Cache",
+    "Rendered",
+    "Replay",
+    "Unreadable",
+    "adopt",
+    "can_read",
+    "capturing",
+    "check_device",
+    "default_device",
+    "defer_check",
+    "device_for",
+    "devices",
+    "hand_out",
+    "is_tensor",
+    "isolated",
+    "keeping_gradients",
+    "kernels_compiled",
+    "lend_compiler",
+    "must_stay_lazy",
+    "numpy_dtype",
+    "opaque",
+    "realize",
+    "render",
+    "session",
+    "synchronize",
+    "tiny_dtype",
+    "to_numpy",
+    "to_tensor",
+]

@@ -3,6 +3,7 @@
 tinygrad and C take both for exact numbers. `isolated` keeps them from merging two nodes, whoever compiles the graph
 and for any device. The rest, which patches.py puts to use, keeps such algebra out of a node too.
 """
+
 from __future__ import annotations
 
 import functools
@@ -30,7 +31,8 @@ _STORED = frozenset((Ops.BUFFER, Ops.AFTER, Ops.CONTIGUOUS, Ops.COPY, Ops.PARAM)
 _FLOATS, _INTEGERS = frozenset(dtypes.floats), frozenset(dtypes.ints)  # not the types of indices, which are exact
 # The operations that tinygrad does algebra at, and the types of operand for which that is wrong.
 _UNSAFE = dict.fromkeys((Ops.CAST, Ops.CMPNE), _FLOATS) | dict.fromkeys(
-    (*_ARITHMETIC, Ops.CMPLT, Ops.FLOORDIV, Ops.REDUCE), _FLOATS | _INTEGERS)
+    (*_ARITHMETIC, Ops.CMPLT, Ops.FLOORDIV, Ops.REDUCE), _FLOATS | _INTEGERS
+)
 _exact_bounds = vars(UOp)["_min_max"].func
 
 
@@ -79,11 +81,13 @@ def _without_algebra(matcher: PatternMatcher) -> PatternMatcher:
 
 def exact_rewrite(original: Callable[[PatternMatcher, UOp, object], object]) -> Callable[..., object]:
     """It runs for every node in every pass, so it tests for a session itself, and only where that matters."""
+
     def rewrite(matcher: PatternMatcher, uop: UOp, ctx: object = None) -> object:
         types = _UNSAFE.get(uop.op)
         if types and (uop.src[0].dtype in types or uop.src[-1].dtype in types) and state.in_session:
             matcher = _without_algebra(matcher)
         return original(matcher, uop, ctx)
+
     return rewrite
 
 
@@ -104,7 +108,9 @@ def _divide(a: float, b: float) -> float:
 
 
 IN_PYTHON = ops.python_alu | {
-    Ops.FDIV: _divide, Ops.CMPNE: lambda x, y: x != y or isinstance(x, float) and math.isnan(x)}
+    Ops.FDIV: _divide,
+    Ops.CMPNE: lambda x, y: x != y or isinstance(x, float) and math.isnan(x),
+}
 
 
 def exact_renderer(renderer: Renderer) -> Renderer:

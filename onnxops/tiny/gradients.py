@@ -1,4 +1,5 @@
 """Tells where tinygrad's gradients flow. Where they don't, it gives zeros without a word."""
+
 from __future__ import annotations
 
 from collections.abc import Iterable

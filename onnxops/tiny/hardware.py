@@ -1,4 +1,5 @@
 """Which of tinygrad's devices work here."""
+
 from __future__ import annotations
 
 import contextlib

@@ -1,4 +1,5 @@
 """Compiles tinygrad's kernels for onnxops: by our clang, and into caches that are bounded and apart from tinygrad's."""
+
 from __future__ import annotations
 
 import contextlib

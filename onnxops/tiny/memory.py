@@ -1,4 +1,5 @@
 """CPU buffers in numpy's memory."""
+
 from __future__ import annotations
 
 import numpy as np

@@ -3,6 +3,7 @@
 tests/test_patches.py has a test for each, which fails once tinygrad no longer needs it. Patch only attributes that are
 looked up at each use: a rule of a PatternMatcher keeps for ever the globals that it saw when it first ran.
 """
+
 from __future__ import annotations
 
 import contextlib
@@ -38,15 +39,21 @@ class Patch(NamedTuple):
 
 def _call(owner: object, name: str, ours: Callable[..., object]) -> Patch:
     """In a session, `ours` is called in place of a function, which it gets as its first argument."""
+
     def replacement(original: Callable[..., object]) -> object:
-        return lambda *args, **options: (ours(original, *args, **options) if state.in_session
-                                         else original(*args, **options))
+        return lambda *args, **options: (
+            ours(original, *args, **options) if state.in_session else original(*args, **options)
+        )
+
     return Patch(owner, name, replacement)
 
 
 def _property(owner: type, name: str, ours: Callable[[Any], object]) -> Patch:
-    return Patch(owner, name, lambda original: property(
-        lambda instance: ours(instance) if state.in_session else original.__get__(instance)))
+    return Patch(
+        owner,
+        name,
+        lambda original: property(lambda instance: ours(instance) if state.in_session else original.__get__(instance)),
+    )
 
 
 def _container(owner: object, name: str, kind: type, ours: Callable[[], object]) -> Patch:
@@ -55,6 +62,7 @@ def _container(owner: object, name: str, kind: type, ours: Callable[[], object])
             self.original = original
 
         data = property(lambda self: ours() if state.in_session else self.original)
+
     return Patch(owner, name, PerThread)
 
 
@@ -73,9 +81,11 @@ class _PerThreadSetting(helpers.ContextVar):
 
 def _setting(setting: helpers.ContextVar, value: object = None) -> Patch:
     """With no `value`, a session starts with the caller's."""
+
     def replacement(_: type) -> type:
         state.settings[setting.key] = setting.value if value is None else value
         return _PerThreadSetting
+
     return Patch(setting, "__class__", replacement)
 
 
@@ -85,8 +95,9 @@ def _compile_schedule(original: Callable[[UOp], UOp], linear: UOp) -> UOp:
         return call.replace(src=(kernels.program_for(call.src[0], Device[device].renderer), *call.src[1:]))
 
     kernels.trim_caches()
-    return original(linear.replace(src=tuple(compiled(call) if call.src[0].op is Ops.SINK else call
-                                             for call in linear.src)))
+    return original(
+        linear.replace(src=tuple(compiled(call) if call.src[0].op is Ops.SINK else call for call in linear.src))
+    )
 
 
 def _schedule(function: UOp) -> UOp | None:
@@ -228,6 +239,7 @@ if hasattr(os, "register_at_fork"):
 
 # The rest last, because Tensors outlive a call. Each is made when it is first needed.
 
+
 @functools.cache
 def lend_compiler() -> None:
     """tinygrad cannot open its CPU with no clang. Compile workers would lack ours."""
@@ -247,17 +259,20 @@ def repair_kernels() -> None:
         if found and type(found[1]) is ClangRenderer and _needs_repair(call):
             return found[0], kernels.RepairedRenderer(found[1].target)
         return found
+
     realize._get_call_to_compile = kernel_and_renderer  # type: ignore[assignment]
 
 
 def _needs_repair(call: UOp) -> bool:
     views = filter(None, (arg.contiguous_view() for arg in call.src[1:] if arg.op in (Ops.SHRINK, Ops.BITCAST)))
     return any(offset * buffer.dtype.itemsize % memory.ALIGNMENT for buffer, offset in views) or any(
-        uop.dtype == dtypes.bfloat16 for uop in call.src[0].toposort())
+        uop.dtype == dtypes.bfloat16 for uop in call.src[0].toposort()
+    )
 
 
 def repair_when_needed(buffer: UOp) -> None:
     """For a result that is not lazy. tinygrad tags a buffer as it makes a view of it, and until then stays as it is."""
+
     def rtag(tag: object = True) -> UOp:
         if not state.in_session:
             repair_kernels()
@@ -286,6 +301,7 @@ def _watch_realize() -> None:
         uops = [_before_reading(tensor.uop) for tensor in tensors]
         with session(_lazy_results[uops[0]]) if all(uop in _lazy_results for uop in uops) else contextlib.nullcontext():
             return original(*tensors, do_update_stats=do_update_stats)
+
     Tensor.realize = realize  # type: ignore[method-assign, assignment]
 
 

@@ -1,4 +1,5 @@
 """Turns a function on Tensors into C, without compiling or running anything."""
+
 from __future__ import annotations
 
 import platform
@@ -22,6 +23,7 @@ Spec = tuple[Sequence[int], np.dtype]
 @dataclass
 class Buffer:
     """One of the inputs, a constant table, or else scratch or an output."""
+
     nbytes: int
     input: int | None = None
     data: np.ndarray | None = None  # its bytes, as uint8
@@ -30,6 +32,7 @@ class Buffer:
 @dataclass(frozen=True)
 class Output:
     """A result, C-contiguous in a buffer of its own."""
+
     buffer: int
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -42,6 +45,7 @@ class Kernel:
     It includes no header, and its vector typedefs (`float4`, ...) may be repeated in one file, as C11 allows.
     Compile it with -fno-math-errno and -fwrapv, and without -ffast-math. Different kernels may share a name.
     """
+
     source: str
     name: str
     buffers: tuple[int, ...]
@@ -68,8 +72,11 @@ def render(function: Callable[..., Value], specs: Sequence[Spec], cache: Cache =
     None if it returns NotImplemented, or needs a Tensor's values.
     """
     checks: list[Tensor] = []
-    with (session(cache), Context(IMAGE=0, FLOAT16=0, CAPTURING=0, NO_MEMORY_PLANNER=1),
-          changed_state(rendering=True, viewless=True, checks=checks)):
+    with (
+        session(cache),
+        Context(IMAGE=0, FLOAT16=0, CAPTURING=0, NO_MEMORY_PLANNER=1),
+        changed_state(rendering=True, viewless=True, checks=checks),
+    ):
         inputs = [UOp.new_buffer("CPU", int(np.prod(shape)), tiny_dtype(dtype)) for shape, dtype in specs]
         try:
             results = function(*(Tensor(uop.reshape(tuple(shape))) for uop, (shape, _) in zip(inputs, specs)))

@@ -1,4 +1,5 @@
 """Records a function's kernels with TinyJit, and runs them again on other buffers."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence

@@ -4,6 +4,7 @@ tinygrad's own compare every index with every row. It optimises that away only f
 compile others. Here `x` has the shape [outer, rows, inner], `index` [count] and `updates` [outer, count, inner];
 none is empty. An index outside `x` reads 0 and writes nothing.
 """
+
 from __future__ import annotations
 
 from collections.abc import Callable
@@ -18,7 +19,8 @@ _COMBINE: dict[str, Callable[[UOp, UOp], UOp]] = {
     "add": lambda old, new: old | new if old.dtype == dtypes.bool else old + new,
     "mul": lambda old, new: old & new if old.dtype == dtypes.bool else old * new,
     "max": lambda old, new: ((old < new) | new.ne(new)).where(new, old),
-    "min": lambda old, new: ((new < old) | new.ne(new)).where(new, old)}
+    "min": lambda old, new: ((new < old) | new.ne(new)).where(new, old),
+}
 
 
 def take_rows(x: Tensor, index: Tensor) -> Tensor:
@@ -39,6 +41,7 @@ def take_rows(x: Tensor, index: Tensor) -> Tensor:
 
 def put_rows(x: Tensor, index: Tensor, updates: Tensor, reduction: str) -> Tensor:
     """A copy of `x`, with the updates applied in order."""
+
     def kernel(out: UOp, index: UOp, updates: UOp, _: UOp) -> UOp:
         outer, inner = UOp.range(out.shape[0], 0), UOp.range(out.shape[2], 1)
         at = UOp.range(index.shape[0], 2, AxisType.REDUCE)  # never run in parallel: rows may repeat
@@ -71,6 +74,7 @@ def _put_gradients(grad: Tensor, *operands: Tensor, reduction: str) -> tuple[Ten
 
         def share(factor: Tensor, zeros: Tensor, product: Tensor) -> Tensor:
             return (zeros == (factor == 0).int()).where(product / (factor == 0).where(1, factor), 0)
+
         return share(x, zeros, product), share(updates, take_rows(zeros, index), take_rows(product, index))
     best = put_rows(x, index, updates, reduction)
     kept, won = (x == best).cast(x.dtype), (updates == take_rows(best, index)).cast(x.dtype)

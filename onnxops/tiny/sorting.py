@@ -1,4 +1,5 @@
 """A stable sort that reads no value. tinygrad's own mishandles NaN, and finds its indices by comparing all pairs."""
+
 from __future__ import annotations
 
 import numpy as np

@@ -1,4 +1,5 @@
 """What this thread is doing with tinygrad. `patches.session` starts and ends it."""
+
 from __future__ import annotations
 
 import contextlib

@@ -1,4 +1,5 @@
 """Moves values between numpy and tinygrad, and computes Tensors."""
+
 from __future__ import annotations
 
 import contextlib
@@ -26,7 +27,8 @@ Value = Any  # a Tensor, an array, a list of them, a map or None, as in a graph
 _TINY: dict[np.dtype, DType] = {dtype: getattr(tiny_dtypes, dtype.name) for dtype in dtypes.NATIVE}
 _NUMPY = {tiny: dtype for dtype, tiny in _TINY.items()} | {
     getattr(tiny_dtypes, name.replace("float8_", "fp8").removesuffix("fn")): dtypes.BY_NAME[name]
-    for name in ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")}
+    for name in ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+}
 
 
 def tiny_dtype(dtype: DTypeLike) -> DType:

@@ -1,4 +1,5 @@
 """An ONNX model as a `torch.nn.Module`."""
+
 from __future__ import annotations
 
 import warnings
@@ -25,6 +26,7 @@ class Module(torch.nn.Module):
 
     With `gradients=True` they flow to the inputs. With False none do; nor with None, which warns if one is wanted.
     """
+
     gradients: bool | None = None  # here, for a Module that was pickled without them
     _warned = False
 
@@ -65,9 +67,11 @@ class Module(torch.nn.Module):
             return []
         wanted = [name for name, value in inputs.items() if _wants_gradient(value)]
         if wanted and not self.gradients:
-            warnings.warn(f"input {wanted[0]!r} wants a gradient, and this onnxops Module passes none: make it with "
-                          "gradients=True to pass them, or with gradients=False to say that none is needed",
-                          stacklevel=6)  # past torch's frames, to the caller's
+            warnings.warn(
+                f"input {wanted[0]!r} wants a gradient, and this onnxops Module passes none: make it with "
+                "gradients=True to pass them, or with gradients=False to say that none is needed",
+                stacklevel=6,
+            )  # past torch's frames, to the caller's
             self._warned = True
             return []
         return wanted
@@ -79,8 +83,11 @@ class Module(torch.nn.Module):
 def _wants_gradient(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_wants_gradient, value))
-    return isinstance(value, torch.Tensor) and (value.requires_grad and torch.is_grad_enabled()
-                                                or torch.autograd.forward_ad.unpack_dual(value).tangent is not None)
+    return isinstance(value, torch.Tensor) and (
+        value.requires_grad
+        and torch.is_grad_enabled()
+        or torch.autograd.forward_ad.unpack_dual(value).tangent is not None
+    )
 
 
 def _differentiable(model: Model, inputs: dict[str, Any], wanted: list[str], device: Any) -> list[Value]:
@@ -108,6 +115,7 @@ class _Walked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *seeds: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         from ..core.inputs import from_torch
+
         if torch.is_grad_enabled():
             raise UnsupportedError("an onnxops Module has no gradients of gradients, so it refuses create_graph=True")
         arrays = (None if seed is None else from_torch(seed) for seed in seeds)

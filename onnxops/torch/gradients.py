@@ -1,4 +1,5 @@
 """Gradients of a model's inputs, by the walk: right, or an error that names the node where they would be lost."""
+
 from __future__ import annotations
 
 from collections import defaultdict
@@ -18,13 +19,30 @@ from ..model import Model, inner_of
 from ..tiny.gradients import Watched, reached
 
 # Zero is the true gradient of these ops' inputs, from this position on.
-_FLAT = dict.fromkeys(["Bernoulli", "Binarizer", "Ceil", "EyeLike", "Floor", "Hardmax", "OneHotEncoder",
-                       "RandomNormalLike", "RandomUniformLike", "Round", "Shape", "Sign", "Size"], 0) | {"CastLike": 1}
+_FLAT = dict.fromkeys(
+    [
+        "Bernoulli",
+        "Binarizer",
+        "Ceil",
+        "EyeLike",
+        "Floor",
+        "Hardmax",
+        "OneHotEncoder",
+        "RandomNormalLike",
+        "RandomUniformLike",
+        "Round",
+        "Shape",
+        "Sign",
+        "Size",
+    ],
+    0,
+) | {"CastLike": 1}
 
 
 @dataclass
 class _Step:
     """A node as it ran."""
+
     node: Node
     args: Sequence[Value]
     results: Sequence[Value]
@@ -42,7 +60,7 @@ class _Step:
             yield from ((name, source, True) for name in (*node.outputs, *inner) for source in sources)
             return
         flows = reached(self.watched_results, self.watched_args)
-        for source, arg, watched, flow in zip(node.inputs[:_FLAT.get(node.op)], self.args, self.watched_args, flows):
+        for source, arg, watched, flow in zip(node.inputs[: _FLAT.get(node.op)], self.args, self.watched_args, flows):
             for name, result, made in zip(node.outputs, self.results, self.watched_results):
                 if _is_empty(arg) or _is_empty(result):
                     continue
@@ -73,10 +91,20 @@ class _RecordedWalk(Walk):
     def apply(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
         before = [Watched(arg) for arg in args]
         # tinygrad would try to pass gradients through integers and bools.
-        results = [result.detach() if isinstance(result, Tensor) and (_is_whole(result) or _FLAT.get(node.op) == 0)
-                   else result for result in super().apply(node, args, run_body)]
-        self.steps.append(_Step(node, args, results, self.operators[node].main.structural, before,
-                                [Watched(result) for result in results]))
+        results = [
+            result.detach() if isinstance(result, Tensor) and (_is_whole(result) or _FLAT.get(node.op) == 0) else result
+            for result in super().apply(node, args, run_body)
+        ]
+        self.steps.append(
+            _Step(
+                node,
+                args,
+                results,
+                self.operators[node].main.structural,
+                before,
+                [Watched(result) for result in results],
+            )
+        )
         return results
 
 
@@ -105,9 +133,12 @@ class Tape:
         """From the gradients of some outputs to those of the wanted inputs. Each has one for each of its `leaves`."""
         with tiny.session(self._cache), tiny.keeping_gradients():
             self._check(seeds)
-            terms = [(output * tiny.to_tensor(seed, output.device)).sum() for name, given in seeds.items()
-                     for output, seed in zip(leaves(self._outputs[name]), given)
-                     if isinstance(output, Tensor) and seed is not None]
+            terms = [
+                (output * tiny.to_tensor(seed, output.device)).sum()
+                for name, given in seeds.items()
+                for output, seed in zip(leaves(self._outputs[name]), given)
+                if isinstance(output, Tensor) and seed is not None
+            ]
             inputs = {name: leaves(self._feeds[name]) for name in self._wanted}
             targets = [x for xs in inputs.values() for x in xs if isinstance(x, Tensor) and x.is_floating_point()]
             try:

@@ -1,4 +1,5 @@
 """Finds the node, or the kernel, that is wrong by itself: when it is given the oracle's own inputs."""
+
 from __future__ import annotations
 
 import re
@@ -25,6 +26,7 @@ _MASKS = 1e30  # a larger value stands for infinity
 @dataclass(frozen=True)
 class Case:
     """A piece that fails, and what it should give."""
+
     piece: Piece
     expected: Values
     tolerance: Tolerance
@@ -41,8 +43,9 @@ class Finding:
 class Search:
     """`values` are the oracle's: the inputs, and all the inner values that it has."""
 
-    def __init__(self, cutter: Cutter, values: Values, oracle: str, tolerance: Tolerance,
-                 step: Callable[[], None]) -> None:
+    def __init__(
+        self, cutter: Cutter, values: Values, oracle: str, tolerance: Tolerance, step: Callable[[], None]
+    ) -> None:
         self._cutter, self._values, self._oracle, self._tolerance, self._step = cutter, values, oracle, tolerance, step
 
     def faulty_node(self) -> Finding | None:
@@ -52,8 +55,12 @@ class Search:
             piece = cutter.cut([name for name in cutter.results(node) if name in self._values], self._values)
             if problem := self._problem(piece, self._values, compiled=False):
                 labels = tuple(dict.fromkeys(one.label for one in (node, *piece.graph.nodes)))
-                return Finding("node", f"{node} is wrong on the inputs that {self._oracle} gave it: {problem}", labels,
-                               self._case(piece))
+                return Finding(
+                    "node",
+                    f"{node} is wrong on the inputs that {self._oracle} gave it: {problem}",
+                    labels,
+                    self._case(piece),
+                )
             self._step()
         return None
 
@@ -61,8 +68,12 @@ class Search:
         for labels in groups:
             piece = self._cutter.cut_group(labels, self._values)
             if problem := self._problem(piece, self._values, compiled=True):
-                return Finding("kernel", f"only the compiled path is wrong, in {_group(labels)}: {problem}", labels,
-                               self._case(piece))
+                return Finding(
+                    "kernel",
+                    f"only the compiled path is wrong, in {_group(labels)}: {problem}",
+                    labels,
+                    self._case(piece),
+                )
         return None
 
     def divergence(self, groups: Iterable[Labels], inputs: Values, tolerance: Tolerance) -> Finding:
@@ -78,8 +89,12 @@ class Search:
             expected = {name: self._values[name] for name in outputs}
             if not all(difference.ok for difference in compare_outputs(ours, expected, tolerance).values()):
                 if self._problem(cutter.cut(outputs, ours), ours, compiled=False):
-                    return Finding("kernel", f"only the compiled path is wrong, in {_group(labels)} or in the views "
-                                   "that feed it, and only within the whole model", labels)
+                    return Finding(
+                        "kernel",
+                        f"only the compiled path is wrong, in {_group(labels)} or in the views "
+                        "that feed it, and only within the whole model",
+                        labels,
+                    )
                 return Finding("drift", f"{reason}; they first pass the tolerance in {_group(labels)}")
         return Finding("drift", reason)
 

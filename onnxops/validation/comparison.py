@@ -1,4 +1,5 @@
 """Whether results match what is expected, and by how much they miss."""
+
 from __future__ import annotations
 
 import math
@@ -21,6 +22,7 @@ _USUAL = {"float32": (1e-3, 1e-4), "float16": (1e-2, 1e-2), "bfloat16": (5e-2, 5
 @dataclass(frozen=True)
 class Tolerance:
     """Floats must be within `atol + rtol * |expected|`, where None is the usual bound. The rest must be equal."""
+
     rtol: float | None = None
     atol: float | None = None
     l2: float | None = None  # bounds |got - expected| / |expected|, in the L2 norm
@@ -38,8 +40,13 @@ class Tolerance:
         return rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
 
 
-def tolerance_for(source: object, rtol: float | None = None, atol: float | None = None,
-                  precision: str | None = None, definition: Definition | None = None) -> Tolerance:
+def tolerance_for(
+    source: object,
+    rtol: float | None = None,
+    atol: float | None = None,
+    precision: str | None = None,
+    definition: Definition | None = None,
+) -> Tolerance:
     """The bounds that are given, over those in the tolerance.json of a test folder, or beside its model.onnx."""
     stored: Any = {}
     if isinstance(source, str | os.PathLike) and os.path.basename(source) == "model.onnx":
@@ -66,17 +73,21 @@ class Difference:
         return not self.problem
 
 
-def compare_outputs(got: Mapping[str, Value], expected: Mapping[str, Value],
-                    tolerance: Tolerance) -> dict[str, Difference]:
-    return {name: compare(got[name], value, tolerance) if name in got else _unlike("it is missing")
-            for name, value in expected.items()}
+def compare_outputs(
+    got: Mapping[str, Value], expected: Mapping[str, Value], tolerance: Tolerance
+) -> dict[str, Difference]:
+    return {
+        name: compare(got[name], value, tolerance) if name in got else _unlike("it is missing")
+        for name, value in expected.items()
+    }
 
 
 def compare(got: Value, expected: Value, tolerance: Tolerance) -> Difference:
     if any(value is None or isinstance(value, list | dict) for value in (got, expected)):
         return _compare_containers(got, expected, tolerance)
-    got, expected = (np.asarray(value, object if np.asarray(value).dtype.kind in "UT" else None)
-                     for value in (got, expected))
+    got, expected = (
+        np.asarray(value, object if np.asarray(value).dtype.kind in "UT" else None) for value in (got, expected)
+    )
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
         return _unlike(f"it is {describe(got)}, not {describe(expected)}")
     if got.dtype.hasobject:
@@ -107,9 +118,11 @@ def _compare_containers(got: Value, expected: Value, tolerance: Tolerance) -> Di
         # Some runtimes give a map's values as Python numbers.
         expected = {key: np.asarray(expected[key], np.asarray(got[key]).dtype) for key in keys}
     parts = {key: compare(got[key], expected[key], tolerance) for key in keys}
-    return Difference(max((part.error for part in parts.values()), default=0.0),
-                      max((part.l2 for part in parts.values()), default=0.0),
-                      next((f"in item {key!r}, {part.problem}" for key, part in parts.items() if part.problem), ""))
+    return Difference(
+        max((part.error for part in parts.values()), default=0.0),
+        max((part.l2 for part in parts.values()), default=0.0),
+        next((f"in item {key!r}, {part.problem}" for key, part in parts.items() if part.problem), ""),
+    )
 
 
 def _unlike(problem: str) -> Difference:
@@ -120,6 +133,8 @@ def _first_wrong(wrong: np.ndarray, got: np.ndarray, expected: np.ndarray) -> st
     if not (count := np.count_nonzero(wrong)):
         return ""
     place = tuple(map(int, np.unravel_index(np.argmax(wrong), got.shape)))
-    shown = [f"{float(array[place]):.7g}" if dtypes.is_float(array.dtype) else repr(np.asarray(array[place]).item())
-             for array in (got, expected)]
+    shown = [
+        f"{float(array[place]):.7g}" if dtypes.is_float(array.dtype) else repr(np.asarray(array[place]).item())
+        for array in (got, expected)
+    ]
     return f"{count:,} of {got.size:,} values differ; the first, at {list(place)}, is {shown[0]}, not {shown[1]}"

@@ -1,4 +1,5 @@
 """Inputs and expected outputs in files: .npy, .npz, .pb, .json and ONNX's test folders. Nothing is ever unpickled."""
+
 from __future__ import annotations
 
 import json
@@ -67,6 +68,7 @@ def _numbered(folder: Path, prefix: str, suffix: str) -> dict[int, Path]:
 
 def read_data_set(folder: Path, definition: Definition) -> DataSet:
     """A file's value goes by the name inside it, or else by its number."""
+
     def read(role: str, infos: Sequence[ValueInfo]) -> dict[str, Value]:
         values, names = {}, {info.name for info in infos}
         for number, path in _numbered(folder, f"{role}_", ".pb").items():
@@ -90,8 +92,11 @@ def read_inputs(path: Path, definition: Definition) -> dict[str, Value]:
     if path.suffix.lower() == ".npz":
         with _reading(path), Source(path).open() as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return dict(archive)
-    if path.suffix.lower() == ".json" and isinstance(content := read_json(path), dict) and not (
-            len(names) == 1 and definition.graph.inputs[0].kind == "map" and list(content) != names):
+    if (
+        path.suffix.lower() == ".json"
+        and isinstance(content := read_json(path), dict)
+        and not (len(names) == 1 and definition.graph.inputs[0].kind == "map" and list(content) != names)
+    ):
         return {name: _from_json(value, _declared(definition, name)) for name, value in content.items()}
     if len(names) != 1:
         raise InputError(printable(f"say which input {path} is for, as NAME=FILE: the model takes {names}"))

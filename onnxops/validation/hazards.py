@@ -1,4 +1,5 @@
 """What can be found with no oracle: a node that fails, makes a NaN or an Inf, or leaves float16's range."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
@@ -41,8 +42,12 @@ def walk_through(cutter: Cutter, inputs: Values, step: Callable[[], None]) -> tu
 
 
 def _attributes(node: Node) -> list[Value]:
-    return [np.asarray(value) for inner in Graph((node,), (), ()).all_nodes() for value in inner.attrs.values()
-            if isinstance(value, float | np.ndarray)]
+    return [
+        np.asarray(value)
+        for inner in Graph((node,), (), ()).all_nodes()
+        for value in inner.attrs.values()
+        if isinstance(value, float | np.ndarray)
+    ]
 
 
 def _hazards(values: Iterable[Value]) -> set[str]:

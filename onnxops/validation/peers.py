@@ -1,4 +1,5 @@
 """Other runtimes, as oracles for `validate` and as rivals for `bench`. Nothing else runs a model through them."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping
@@ -42,6 +43,7 @@ def open_peer(name: str, source: object, threads: int | None = None, as_written:
             return call(feeds)
         except Exception as error:
             raise _failure(name, "run", error) from error
+
     return run
 
 

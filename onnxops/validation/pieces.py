@@ -1,4 +1,5 @@
 """Cuts a few nodes out of a model, and runs them alone on values that are known."""
+
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
@@ -61,9 +62,14 @@ class Cutter:
         nodes = tuple(self.nodes[index] for index in sorted(kept))
         made = {name for node in nodes for name in node.outputs}
         feeds = {name: value for name, value in feeds.items() if name not in made}
-        return Piece(Graph(nodes, tuple(_declare(*item) for item in feeds.items()),
-                           tuple(_declare(name, values[name]) if name in values else ValueInfo(name)
-                                 for name in names)), feeds)
+        return Piece(
+            Graph(
+                nodes,
+                tuple(_declare(*item) for item in feeds.items()),
+                tuple(_declare(name, values[name]) if name in values else ValueInfo(name) for name in names),
+            ),
+            feeds,
+        )
 
     def cut_group(self, labels: Iterable[str], values: Values) -> Piece:
         """The nodes of one kernel, with the views between them and the constants that they fold."""

@@ -1,4 +1,5 @@
 """Edits of the model's own file: one that shows an oracle's inner values, and one cut down to a test folder."""
+
 from __future__ import annotations
 
 import json
@@ -24,8 +25,12 @@ def with_outputs(source: Source, names: Collection[str]) -> Source:
     """The model with those of `names` that its main graph makes as further outputs."""
     proto = onnx.load_from_string(source.read())
     declared = {info.name for info in proto.graph.output}
-    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for node in proto.graph.node for name in node.output
-                              if name in names and name not in declared)
+    proto.graph.output.extend(
+        onnx.ValueInfoProto(name=name)
+        for node in proto.graph.node
+        for name in node.output
+        if name in names and name not in declared
+    )
     return replace(source, path=None, content=proto.SerializeToString())
 
 
@@ -41,18 +46,27 @@ def save_test(source: Source, weights: Values, case: Case, folder: Path) -> None
     made = {name for node in piece.graph.nodes for name in node.outputs if name}
     outer = set(defined_names(whole.graph))  # a subgraph or a function brings its own initializers
     graph = helper.make_graph(
-        [node for node in whole.graph.node if not made.isdisjoint(node.output)], "piece",
-        [_declare(*item) for item in piece.feeds.items()], [_declare(*item) for item in outputs.items()],
-        [numpy_helper.from_array(weights[name], name) for name in piece.graph.captured if name in outer])
-    model = helper.make_model(graph, ir_version=max(whole.ir_version, 4), opset_imports=whole.opset_import,
-                              functions=whole.functions, producer_name="onnxops validate")
+        [node for node in whole.graph.node if not made.isdisjoint(node.output)],
+        "piece",
+        [_declare(*item) for item in piece.feeds.items()],
+        [_declare(*item) for item in outputs.items()],
+        [numpy_helper.from_array(weights[name], name) for name in piece.graph.captured if name in outer],
+    )
+    model = helper.make_model(
+        graph,
+        ir_version=max(whole.ir_version, 4),
+        opset_imports=whole.opset_import,
+        functions=whole.functions,
+        producer_name="onnxops validate",
+    )
     (data := folder / "test_data_set_0").mkdir(parents=True)
     (folder / "model.onnx").write_bytes(model.SerializeToString())
     for role, given in ("input", piece.feeds), ("output", outputs):
         for number, (name, value) in enumerate(given.items()):
             (data / f"{role}_{number}.pb").write_bytes(_serialise(name, value).SerializeToString())
-    (folder / "tolerance.json").write_text(json.dumps(
-        {name: bound for name, bound in vars(case.tolerance).items() if bound is not None}) + "\n")
+    (folder / "tolerance.json").write_text(
+        json.dumps({name: bound for name, bound in vars(case.tolerance).items() if bound is not None}) + "\n"
+    )
 
 
 def _serialise(name: str, value: Value) -> Message:
@@ -74,8 +88,10 @@ def _type(value: Value, with_shape: bool = False) -> onnx.TypeProto:
         return helper.make_sequence_type_proto(_type(value[0] if value else np.float32(0)))
     if isinstance(value, dict):
         key, item = next(iter(value.items()), (0, 0.0))
-        return helper.make_map_type_proto(onnx.TensorProto.STRING if isinstance(key, str) else onnx.TensorProto.INT64,
-                                          _type(np.float32(item) if type(item) is float else item))
+        return helper.make_map_type_proto(
+            onnx.TensorProto.STRING if isinstance(key, str) else onnx.TensorProto.INT64,
+            _type(np.float32(item) if type(item) is float else item),
+        )
     array = np.asarray(value)
     code = onnx.TensorProto.STRING if array.dtype.kind in "OU" else helper.np_dtype_to_tensor_dtype(array.dtype)
     return helper.make_tensor_type_proto(code, array.shape if with_shape else None)

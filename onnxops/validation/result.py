@@ -1,4 +1,5 @@
 """What `validate` returns."""
+
 from __future__ import annotations
 
 import os
@@ -13,6 +14,7 @@ from .comparison import Difference
 @dataclass(frozen=True)
 class Check:
     """One output, for one data set."""
+
     data: str
     output: str
     oracle: str

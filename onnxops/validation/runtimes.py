@@ -1,4 +1,5 @@
 """Opens a model in another runtime. It imports nothing of onnxops, whose start-up `bench` must not charge to a peer."""
+
 from __future__ import annotations
 
 import os
@@ -35,6 +36,7 @@ def _default(mapping: MutableMapping[str, Any], key: str, value: object) -> Iter
 def _onnxruntime(model: Path | bytes, folder: Path | None, threads: int, as_written: bool) -> Peer:
     with _default(os.environ, "ORT_DISABLE_TELEMETRY", "1"):
         import onnxruntime
+
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 4
@@ -59,6 +61,7 @@ def _openvino(file: Path | bytes, threads: int) -> Peer:
     def call(feeds: Mapping[str, Any]) -> dict[str, Any]:
         results = request.infer(dict(feeds), share_inputs=True).to_tuple()
         return {name: result for aliases, result in zip(names, results) for name in aliases}
+
     return call
 
 
@@ -66,6 +69,7 @@ def _torch(model: Path | bytes, folder: Path | None, threads: int) -> Peer:
     import onnx
     import onnx2torch
     import torch
+
     torch.set_num_threads(threads)
     proto = onnx.load_from_string(model if isinstance(model, bytes) else model.read_bytes())
     if folder:
@@ -79,4 +83,5 @@ def _torch(model: Path | bytes, folder: Path | None, threads: int) -> Peer:
         with torch.inference_mode():
             results = module(*(torch.from_numpy(np.array(feeds[name])) for name in inputs))
         return {name: result.numpy() for name, result in zip(outputs, results if len(outputs) > 1 else [results])}
+
     return call

@@ -1,4 +1,5 @@
 """`validate`: compares a model's results with an oracle's, and on a mismatch finds out where they part."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
@@ -24,8 +25,16 @@ ORACLES = ("onnxruntime", "torch", "none")
 _WALK = "the walk"
 
 
-def validate(source: object, inputs: object = None, *, rtol: float | None = None, atol: float | None = None,
-             against: str | None = None, dims: Mapping[str, int] | None = None, **load_options: Any) -> Validation:
+def validate(
+    source: object,
+    inputs: object = None,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    against: str | None = None,
+    dims: Mapping[str, int] | None = None,
+    **load_options: Any,
+) -> Validation:
     """Checks a model, or a test folder, against its stored outputs or else another runtime. Inputs that are not
     given are made up. docs/cli.md has the rest."""
     validator = Validator(source, rtol, atol, against, load_options)
@@ -34,8 +43,9 @@ def validate(source: object, inputs: object = None, *, rtol: float | None = None
 
 
 class Validator:
-    def __init__(self, source: object, rtol: float | None, atol: float | None, against: str | None,
-                 options: dict[str, Any]) -> None:
+    def __init__(
+        self, source: object, rtol: float | None, atol: float | None, against: str | None, options: dict[str, Any]
+    ) -> None:
         if against is not None and against not in ORACLES:
             raise InputError(f"against must be one of {', '.join(map(repr, ORACLES))}, got {against!r}")
         self._folder, self._against, self._options = source, against, options
@@ -109,12 +119,19 @@ class Validator:
             return None
         return self._blame(data, values, _WALK, got, groups)
 
-    def _blame(self, data: DataSet, values: Values, oracle: str, got: Values | NodeError,
-               groups: list[Labels]) -> Finding:
+    def _blame(
+        self, data: DataSet, values: Values, oracle: str, got: Values | NodeError, groups: list[Labels]
+    ) -> Finding:
         search = Search(self._cutter, values, oracle, self._own_tolerance, self.step)
-        return (search.faulty_node() or search.faulty_kernel(groups)
-                or (Finding("error", str(got)) if isinstance(got, NodeError)
-                    else search.divergence(groups, data.inputs, self._tolerance)))
+        return (
+            search.faulty_node()
+            or search.faulty_kernel(groups)
+            or (
+                Finding("error", str(got))
+                if isinstance(got, NodeError)
+                else search.divergence(groups, data.inputs, self._tolerance)
+            )
+        )
 
     def _groups(self) -> list[Labels]:
         """The nodes of each kernel and each host step, in the order in which they run."""
@@ -130,7 +147,8 @@ class Validator:
 
     def _matches(self, got: Values | NodeError, expected: Values) -> bool:
         return not isinstance(got, NodeError) and all(
-            difference.ok for difference in compare_outputs(got, expected, self._tolerance).values())
+            difference.ok for difference in compare_outputs(got, expected, self._tolerance).values()
+        )
 
     def _record(self, data: DataSet, oracle: str, got: Values | NodeError, expected: Values) -> bool:
         if isinstance(got, NodeError):

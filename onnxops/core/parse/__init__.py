@@ -1,4 +1,5 @@
 """Turns a model file into a `Definition`. Nothing after this layer sees protobuf."""
+
 from __future__ import annotations
 
 from ...errors import ModelError
@@ -27,10 +28,15 @@ def parse(source: object, has_op: HasOp, read_weights: bool = True) -> Definitio
     except MemoryError as error:
         raise ModelError(f"the model does not fit in memory: {error}") from None
     metadata = {
-        "ir_version": model.ir_version, "producer_name": text(model.producer_name),
-        "producer_version": text(model.producer_version), "domain": text(model.domain),
-        "model_version": model.model_version, "description": text(model.doc_string),
-        "graph_name": text(model.graph.name), "graph_description": text(model.graph.doc_string),
+        "ir_version": model.ir_version,
+        "producer_name": text(model.producer_name),
+        "producer_version": text(model.producer_version),
+        "domain": text(model.domain),
+        "model_version": model.model_version,
+        "description": text(model.doc_string),
+        "graph_name": text(model.graph.name),
+        "graph_description": text(model.graph.doc_string),
         "properties": {text(entry.key): text(entry.value) for entry in model.metadata_props},
-        "external_files": files.external_paths}
+        "external_files": files.external_paths,
+    }
     return Definition(graph, builder.weights, overridable, read_opsets(model), metadata)

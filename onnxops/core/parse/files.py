@@ -1,4 +1,5 @@
 """Reads a model's file and its external data. Nothing is memory-mapped, so a file may change once it is loaded."""
+
 from __future__ import annotations
 
 import os
@@ -93,7 +94,8 @@ class Files:
     def holds(self, tensor: TensorProto) -> bool:
         """Whether its data is still to be read. External data counts, even beside raw data."""
         return tensor.data_location == TensorProto.EXTERNAL or any(
-            entry.key == self._itself for entry in tensor.external_data)
+            entry.key == self._itself for entry in tensor.external_data
+        )
 
     def read_data(self, tensor: TensorProto, nbytes: int) -> np.ndarray:
         entries = {entry.key: text(entry.value) for entry in tensor.external_data}
@@ -106,8 +108,10 @@ class Files:
             self._sources[location] = _find_data(self._model, location)
         with self._open(self._sources[location]) as (file, size):
             if offset + nbytes > size:
-                raise ValueError(f"external data '{location}' is too short: it has {size:,} bytes, and the tensor "
-                                 f"ends at {offset + nbytes:,}")
+                raise ValueError(
+                    f"external data '{location}' is too short: it has {size:,} bytes, and the tensor "
+                    f"ends at {offset + nbytes:,}"
+                )
             limits.check_allocation(self._reserved + nbytes)
             data = aligned([nbytes])
             file.seek(offset)

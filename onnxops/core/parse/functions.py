@@ -1,4 +1,5 @@
 """Finds the function body that stands for a node: the model's own, or the standard's."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -45,20 +46,24 @@ class OwnFunctions:
         return count
 
 
-def standard_body(node: Node, attributes: Mapping[str, AttributeProto], schema: Any,
-                  types: Types) -> FunctionProto | None:
+def standard_body(
+    node: Node, attributes: Mapping[str, AttributeProto], schema: Any, types: Types
+) -> FunctionProto | None:
     """None where the op has no body, or none for these attributes and types. `OpSchema`'s stubs lack these calls."""
     if attributes.keys() - schema.attributes.keys():
         return None  # a body would ignore the unknown attribute
-    defaults = {key: attribute.default_value for key, attribute in schema.attributes.items()
-                if attribute.default_value.type}
+    defaults = {
+        key: attribute.default_value for key, attribute in schema.attributes.items() if attribute.default_value.type
+    }
     try:
         if version := _nearest(schema.function_opset_versions, node.version):
             data = schema.get_function_with_opset_version(version)
         elif version := _nearest(schema.context_dependent_function_opset_versions, node.version):
             data = schema.get_context_dependent_function_with_opset_version(
-                version, as_proto(node, {**defaults, **attributes}).SerializeToString(),
-                [kind.SerializeToString() for kind in types.of_inputs(node)])
+                version,
+                as_proto(node, {**defaults, **attributes}).SerializeToString(),
+                [kind.SerializeToString() for kind in types.of_inputs(node)],
+            )
         else:
             return None
     except REFUSALS:

@@ -1,4 +1,5 @@
 """Builds a regular `Graph`: nodes in order, functions inlined, names unique, initializers in one table."""
+
 from __future__ import annotations
 
 from collections import ChainMap, Counter
@@ -26,6 +27,7 @@ Attributes = Mapping[str, tuple[AttributeProto, "Scope"]]  # each with the scope
 @dataclass(frozen=True)
 class Scope:
     """The surroundings of a node."""
+
     opsets: Mapping[str, int]
     names: ChainMap[str, str] = field(default_factory=ChainMap)  # the file's name -> ours; "" for an omitted input
     reserved: Mapping[str, str] = field(default_factory=dict)  # our names for values that are yet to be defined
@@ -38,8 +40,13 @@ class Scope:
     def inside(self, place: str) -> Scope:
         if self.depth >= limits.MAX_DEPTH:
             raise ModelError(f"subgraphs and functions are nested deeper than the limit of {limits.MAX_DEPTH}")
-        return replace(self, names=self.names.new_child(), reserved={}, depth=self.depth + 1,
-                       place=f"{place} in {self.place}" if self.place else place)
+        return replace(
+            self,
+            names=self.names.new_child(),
+            reserved={},
+            depth=self.depth + 1,
+            place=f"{place} in {self.place}" if self.place else place,
+        )
 
     def look_up(self, name: str, reader: object) -> str:
         try:
@@ -103,15 +110,24 @@ class Builder:
         scope.names[local] = name
         return name
 
-    def _nodes(self, protos: Sequence[NodeProto], scope: Scope,
-               declared: Iterable[onnx.ValueInfoProto]) -> Iterator[Node]:
+    def _nodes(
+        self, protos: Sequence[NodeProto], scope: Scope, declared: Iterable[onnx.ValueInfoProto]
+    ) -> Iterator[Node]:
         hints = {info.name: info.type for info in declared}
         self._node_count += len(protos)
         _check_node_count(self._node_count)
         for proto in running_order(protos):
             domain = read_domain(proto.domain)
-            node = Node(text(proto.op_type), (), tuple(self._define(name, scope) for name in proto.output), {},
-                        domain, scope.opsets.get(domain, 1 if domain else 0), text(proto.name), scope.place)
+            node = Node(
+                text(proto.op_type),
+                (),
+                tuple(self._define(name, scope) for name in proto.output),
+                {},
+                domain,
+                scope.opsets.get(domain, 1 if domain else 0),
+                text(proto.name),
+                scope.place,
+            )
             if node.version < 1:
                 raise ModelError(f"the model imports no opset for {node}")
             self._types.known.update((b, hints[a]) for a, b in zip(proto.output, node.outputs) if a in hints)
@@ -129,21 +145,27 @@ class Builder:
         # A user's op may have any signature.
         if not self._has_op(node.domain, node.op, 0) and (schema := find_schema(node.domain, node.op, node.version)):
             check_node(node, protos, schema)
-            node = replace(node, inputs=node.inputs[:schema.max_input], outputs=node.outputs[:schema.max_output])
+            node = replace(node, inputs=node.inputs[: schema.max_input], outputs=node.outputs[: schema.max_output])
             if not self._has_op(node.domain, node.op, node.version) and (
-                    body := standard_body(node, protos, schema, self._types)):
+                body := standard_body(node, protos, schema, self._types)
+            ):
                 return self._inline(node, body, attributes, scope)
         attrs = {name: self._attribute(node, name, value, home, scope) for name, (value, home) in attributes.items()}
         return [self._types.add(replace(node, attrs=attrs), protos)]
 
     def _inline(self, call: Node, function: FunctionProto, attributes: Attributes, outer: Scope) -> Iterator[Node]:
-        if any(call.inputs[len(function.input):]) or any(call.outputs[len(function.output):]):
+        if any(call.inputs[len(function.input) :]) or any(call.outputs[len(function.output) :]):
             raise ModelError(f"{call} has more inputs or outputs than its function")
         arguments = dict.fromkeys(function.input, "") | dict(zip(function.input, call.inputs))
         wanted = [(formal, actual) for formal, actual in zip(function.output, call.outputs) if actual]
-        scope = replace(outer.inside(f"function {call.op} of '{_short(call.label)}'"), names=ChainMap(arguments),
-                        reserved=dict(wanted), prefix=f"{_short(call.label)}/", attributes={},
-                        opsets={**outer.opsets, **read_opsets(function)})
+        scope = replace(
+            outer.inside(f"function {call.op} of '{_short(call.label)}'"),
+            names=ChainMap(arguments),
+            reserved=dict(wanted),
+            prefix=f"{_short(call.label)}/",
+            attributes={},
+            opsets={**outer.opsets, **read_opsets(function)},
+        )
         defaults = {text(attribute.name): (attribute, scope) for attribute in function.attribute_proto}
         scope = replace(scope, attributes={**defaults, **attributes})
         yield from self._nodes(function.node, scope, function.value_info)

@@ -1,4 +1,5 @@
 """The types of values, by ONNX's inference. Few function bodies and loops depend on them, so it runs once one asks."""
+
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
@@ -49,13 +50,23 @@ class Types:
             values = {name: self._weights.get(name, self._literals.get(name)) for name in node.inputs}
             with suppress(*REFUSALS):
                 inferred = shape_inference.infer_node_outputs(
-                    schema, as_proto(node, self._attributes[node]),
+                    schema,
+                    as_proto(node, self._attributes[node]),
                     {name: self.known[name] for name in node.reads if name in self.known},
-                    {name: numpy_helper.from_array(array) for name, value in values.items()
-                     if (array := np.asarray(value)).size <= _SMALL and array.dtype.kind in "if"},
-                    opset_imports=[helper.make_opsetid(node.domain, node.version)])
-                self.known.update({name: _filled(kind, self.known.get(name, TypeProto()))
-                                   for name, kind in inferred.items() if name and kind.ByteSize()})
+                    {
+                        name: numpy_helper.from_array(array)
+                        for name, value in values.items()
+                        if (array := np.asarray(value)).size <= _SMALL and array.dtype.kind in "if"
+                    },
+                    opset_imports=[helper.make_opsetid(node.domain, node.version)],
+                )
+                self.known.update(
+                    {
+                        name: _filled(kind, self.known.get(name, TypeProto()))
+                        for name, kind in inferred.items()
+                        if name and kind.ByteSize()
+                    }
+                )
 
     def _with_scan_outputs(self, node: Node, body: Graph) -> Graph:
         """After no trips, nothing but their types tells what the scan outputs would have held."""
@@ -66,9 +77,18 @@ class Types:
         for info, passed in zip(body.inputs, _passed_to_body(node, self.of_inputs(node))):
             self.known[info.name] = _filled(self.known.get(info.name, TypeProto()), passed)
         self._infer(body.all_nodes())
-        return replace(body, outputs=(*body.outputs[:carried], *(
-            info if _is_whole(info) or info.name not in self.known else read_type(info.name, self.known[info.name])
-            for info in body.outputs[carried:])))
+        return replace(
+            body,
+            outputs=(
+                *body.outputs[:carried],
+                *(
+                    info
+                    if _is_whole(info) or info.name not in self.known
+                    else read_type(info.name, self.known[info.name])
+                    for info in body.outputs[carried:]
+                ),
+            ),
+        )
 
 
 def _is_whole(info: ValueInfo) -> bool:
@@ -98,7 +118,7 @@ def _passed_to_body(node: Node, given: list[TypeProto]) -> list[TypeProto]:
         return [helper.make_tensor_type_proto(code, None) if code else TypeProto() for code in codes]
     batched = node.version < 9
     passed = [TypeProto.FromString(kind.SerializeToString()) for kind in given[batched:]]
-    scanned = passed[len(passed) - node.attrs.get("num_scan_inputs", 0):]
+    scanned = passed[len(passed) - node.attrs.get("num_scan_inputs", 0) :]
     dropped = [(kind, 0) for kind in passed if batched]
     for kind, axis in (*dropped, *zip(scanned, node.attrs.get("scan_input_axes") or [0] * len(scanned))):
         if -len(dims := kind.tensor_type.shape.dim) <= axis < len(dims):

@@ -1,4 +1,5 @@
 """Puts a graph's nodes in running order."""
+
 from __future__ import annotations
 
 import heapq
@@ -16,8 +17,11 @@ def initializer_names(graph: GraphProto) -> list[str]:
 
 
 def defined_names(graph: GraphProto) -> set[str]:
-    return {*(info.name for info in graph.input), *initializer_names(graph),
-            *(name for node in graph.node for name in node.output)}
+    return {
+        *(info.name for info in graph.input),
+        *initializer_names(graph),
+        *(name for node in graph.node for name in node.output),
+    }
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -28,14 +32,19 @@ def running_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     """Each node comes after those that it reads from, and otherwise as early as the file has it."""
     nodes = list(nodes)
     producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    sorter = TopologicalSorter({index: [producers[name] for name in _reads(node) if name in producers]
-                                for index, node in enumerate(nodes)})
+    sorter = TopologicalSorter(
+        {index: [producers[name] for name in _reads(node) if name in producers] for index, node in enumerate(nodes)}
+    )
     try:
         sorter.prepare()
     except CycleError as error:
         node = nodes[min(error.args[1])]
-        raise ModelError(printable(f"the graph has a cycle through '{text(next(filter(None, node.output)))}', "
-                                   f"the output of a {text(node.op_type)}")) from None
+        raise ModelError(
+            printable(
+                f"the graph has a cycle through '{text(next(filter(None, node.output)))}', "
+                f"the output of a {text(node.op_type)}"
+            )
+        ) from None
     ready: list[int] = []
     ordered = []
     while sorter.is_active():

@@ -1,4 +1,5 @@
 """What the standard says of a node: its signature."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping
@@ -18,8 +19,9 @@ _NEWEST = {"": defs.onnx_opset_version(), defs.ONNX_ML_DOMAIN: defs.onnx_ml_opse
 @lru_cache(maxsize=1024)
 def find_schema(domain: str, op: str, version: int) -> defs.OpSchema | None:
     if version > _NEWEST.get(domain, version):
-        raise UnsupportedError(f"the model needs opset {version} of {domain or 'ai.onnx'}, and the newest known is "
-                               f"{_NEWEST[domain]}")
+        raise UnsupportedError(
+            f"the model needs opset {version} of {domain or 'ai.onnx'}, and the newest known is {_NEWEST[domain]}"
+        )
     try:
         return defs.get_schema(op, version, domain)
     except (defs.SchemaError, *REFUSALS):
@@ -29,20 +31,24 @@ def find_schema(domain: str, op: str, version: int) -> defs.OpSchema | None:
 @lru_cache(maxsize=1024)
 def _signature(schema: Any) -> tuple[list[bool], dict[str, int], list[str]]:
     """Whether each input is optional, each attribute's type, and the required attributes."""
-    return ([formal.option == defs.OpSchema.FormalParameterOption.Optional for formal in schema.inputs],
-            {key: attribute.type.value for key, attribute in schema.attributes.items()},
-            [key for key, attribute in schema.attributes.items() if attribute.required])
+    return (
+        [formal.option == defs.OpSchema.FormalParameterOption.Optional for formal in schema.inputs],
+        {key: attribute.type.value for key, attribute in schema.attributes.items()},
+        [key for key, attribute in schema.attributes.items() if attribute.required],
+    )
 
 
 def check_node(node: Node, attributes: Mapping[str, AttributeProto], schema: defs.OpSchema) -> None:
     """Refuses a node that does not fit its op. An unknown attribute is left for the registry to report."""
-    for what, names, least, most in (("inputs", node.inputs, schema.min_input, schema.max_input),
-                                     ("outputs", node.outputs, schema.min_output, schema.max_output)):
+    for what, names, least, most in (
+        ("inputs", node.inputs, schema.min_input, schema.max_input),
+        ("outputs", node.outputs, schema.min_output, schema.max_output),
+    ):
         if len(names) < least or any(names[most:]):
             bound = f"at least {least}" if len(names) < least else f"at most {most}"
             raise ModelError(f"{node} has {len(names)} {what}, and its op takes {bound}")
     optional, types, required = _signature(schema)
-    for position, name in enumerate(node.inputs[:schema.max_input]):
+    for position, name in enumerate(node.inputs[: schema.max_input]):
         if not name and not optional[min(position, len(optional) - 1)]:
             raise ModelError(f"{node} omits input {position}, which is required")
     for key in required:
@@ -56,11 +62,20 @@ def check_node(node: Node, attributes: Mapping[str, AttributeProto], schema: def
 
 
 ATTRIBUTE_FIELDS: dict[int, str] = {
-    AttributeProto.FLOAT: "f", AttributeProto.INT: "i", AttributeProto.STRING: "s", AttributeProto.TENSOR: "t",
-    AttributeProto.GRAPH: "g", AttributeProto.SPARSE_TENSOR: "sparse_tensor", AttributeProto.TYPE_PROTO: "tp",
-    AttributeProto.FLOATS: "floats", AttributeProto.INTS: "ints", AttributeProto.STRINGS: "strings",
-    AttributeProto.TENSORS: "tensors", AttributeProto.SPARSE_TENSORS: "sparse_tensors",
-    AttributeProto.TYPE_PROTOS: "type_protos"}
+    AttributeProto.FLOAT: "f",
+    AttributeProto.INT: "i",
+    AttributeProto.STRING: "s",
+    AttributeProto.TENSOR: "t",
+    AttributeProto.GRAPH: "g",
+    AttributeProto.SPARSE_TENSOR: "sparse_tensor",
+    AttributeProto.TYPE_PROTO: "tp",
+    AttributeProto.FLOATS: "floats",
+    AttributeProto.INTS: "ints",
+    AttributeProto.STRINGS: "strings",
+    AttributeProto.TENSORS: "tensors",
+    AttributeProto.SPARSE_TENSORS: "sparse_tensors",
+    AttributeProto.TYPE_PROTOS: "type_protos",
+}
 
 
 def attribute_type(attribute: AttributeProto) -> int:
@@ -73,8 +88,10 @@ def attribute_type(attribute: AttributeProto) -> int:
 
 def _serves_as(attribute: AttributeProto, want: int) -> bool:
     """Hand-built models write `alpha=1` for a float."""
-    return (attribute.type, want) in [(AttributeProto.INT, AttributeProto.FLOAT),
-                                      (AttributeProto.INTS, AttributeProto.FLOATS)]
+    return (attribute.type, want) in [
+        (AttributeProto.INT, AttributeProto.FLOAT),
+        (AttributeProto.INTS, AttributeProto.FLOATS),
+    ]
 
 
 def as_proto(node: Node, attributes: Mapping[str, AttributeProto]) -> NodeProto:

@@ -1,4 +1,5 @@
 """Tensors, from every form that a file may store them in. A bad one raises ValueError."""
+
 from __future__ import annotations
 
 import math
@@ -13,9 +14,15 @@ from .files import Files
 from .values import text
 
 # The typed field of each dtype. The rest keep their bit patterns in `int32_data`.
-_FIELDS = {"float32": ("float_data", "f4"), "complex64": ("float_data", "f4"), "float64": ("double_data", "f8"),
-           "complex128": ("double_data", "f8"), "int64": ("int64_data", "i8"), "uint32": ("uint64_data", "u8"),
-           "uint64": ("uint64_data", "u8")}
+_FIELDS = {
+    "float32": ("float_data", "f4"),
+    "complex64": ("float_data", "f4"),
+    "float64": ("double_data", "f8"),
+    "complex128": ("double_data", "f8"),
+    "int64": ("int64_data", "i8"),
+    "uint32": ("uint64_data", "u8"),
+    "uint64": ("uint64_data", "u8"),
+}
 
 
 def read_tensor(proto: TensorProto | SparseTensorProto, files: Files, placeholder: bool = False) -> np.ndarray:

@@ -1,4 +1,5 @@
 """The small parts of a model: text, opset imports and declared types."""
+
 from __future__ import annotations
 
 from dataclasses import replace
@@ -31,8 +32,9 @@ def read_type(name: str, proto: TypeProto) -> ValueInfo:
             tensor = getattr(proto, kind)
             element = _element_name(name, tensor.elem_type)
             shape = _read_shape(name, tensor.shape) if tensor.HasField("shape") else None
-            return ValueInfo(name, dtypes.BY_CODE.get(tensor.elem_type), shape,
-                             notation=f"{kind.removesuffix('_type')}({element})")
+            return ValueInfo(
+                name, dtypes.BY_CODE.get(tensor.elem_type), shape, notation=f"{kind.removesuffix('_type')}({element})"
+            )
         case "sequence_type":
             inner = read_type(name, proto.sequence_type.elem_type)
             return replace(inner, kind="sequence", optional=False, notation=f"seq({inner.notation})")
@@ -56,5 +58,7 @@ def _read_shape(name: str, shape: TensorShapeProto) -> tuple[int | str | None, .
     if len(shape.dim) > limits.MAX_RANK:
         raise ModelError(f"'{printable(name)}' has rank {len(shape.dim)}, and the limit is {limits.MAX_RANK}")
     # Exporters write -1, 0 and "?" for a dim that they don't know.
-    return tuple(dim.dim_value if dim.dim_value > 0 else None if dim.dim_param in ("", "?") else text(dim.dim_param)
-                 for dim in shape.dim)
+    return tuple(
+        dim.dim_value if dim.dim_value > 0 else None if dim.dim_param in ("", "?") else text(dim.dim_param)
+        for dim in shape.dim
+    )

@@ -2,6 +2,7 @@
 
 Protobuf would copy each one twice, and refuses more than 2 GB. Read straight into an array, it is copied once.
 """
+
 from __future__ import annotations
 
 from collections.abc import Callable
@@ -12,8 +13,9 @@ _RAW_DATA = (7, 5, 9)  # the numbers of ModelProto.graph, GraphProto.initializer
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # wire types
 
 
-def without_large_data(file: BinaryIO, start: int, end: int, stand_in: Callable[[int, int], bytes],
-                       route: tuple[int, ...] = _RAW_DATA) -> bytes:
+def without_large_data(
+    file: BinaryIO, start: int, end: int, stand_in: Callable[[int, int], bytes], route: tuple[int, ...] = _RAW_DATA
+) -> bytes:
     """The message in `file[start:end]`, with `stand_in(offset, size)` for each large field at the end of `route`.
     That goes last in its message, so that no field of the file's own overrides it.
 

@@ -1,4 +1,5 @@
 """Lays scheduled steps out as a table for runtime.c, and their buffers out in one arena."""
+
 from __future__ import annotations
 
 import struct
@@ -24,8 +25,12 @@ _TRANSPOSING_COST, _TRANSPOSING_TILE = 4, 64  # for an element, as `codegen.cost
 def place(steps: Sequence[Step], outside: Mapping[Buffer, int]) -> tuple[dict[Buffer, Dim], Dim]:
     """Each temporary's offset, and the arena's size. Buffers share a slot when their lives do not overlap."""
     touched = [[view.buffer for view in (*step.writes, *step.reads)] for step in steps]
-    last = {buffer: index for index, buffers in enumerate(touched) for buffer in buffers
-            if buffer not in outside and buffer.constant is None and buffer is not POSITIONS}
+    last = {
+        buffer: index
+        for index, buffers in enumerate(touched)
+        for buffer in buffers
+        if buffer not in outside and buffer.constant is None and buffer is not POSITIONS
+    }
     slots: list[list[Dim]] = []  # the sizes that each must hold
     free: list[int] = []
     taken: dict[Buffer, int] = {}
@@ -56,6 +61,7 @@ def _misfit(size: Dim, others: list[Dim]) -> float:
 @dataclass(frozen=True)
 class _ArgumentsOf:
     """As a field: the address of a generated function's arguments, which follow the call's own."""
+
     function: codegen.Function
 
 
@@ -79,12 +85,19 @@ class Assembler:
     def table(self, size_program: np.ndarray) -> Table:
         names, units = sorted(self._generated), dict[str, Unit]()
         for start in range(0, len(names), FUNCTIONS_PER_UNIT):
-            group = names[start:start + FUNCTIONS_PER_UNIT]
+            group = names[start : start + FUNCTIONS_PER_UNIT]
             units |= dict.fromkeys(group, Unit(code='#include "scalar.h"\n' + "".join(map(self._generated.get, group))))  # type: ignore[arg-type]
-        addresses = tuple(entry if isinstance(entry, str) else Function(units.get(entry.name, entry.unit), entry.name)
-                          for entry in self._addresses)
-        return Table(np.array(self._words, np.int64), np.array(self._patches, np.int32).reshape(-1, 3), addresses,
-                     size_program, len(self.sizes))
+        addresses = tuple(
+            entry if isinstance(entry, str) else Function(units.get(entry.name, entry.unit), entry.name)
+            for entry in self._addresses
+        )
+        return Table(
+            np.array(self._words, np.int64),
+            np.array(self._patches, np.int32).reshape(-1, 3),
+            addresses,
+            size_program,
+            len(self.sizes),
+        )
 
     def _step(self, step: Step) -> Kernel:
         """A record of the table: its length, the kernel's address, its struct, and its generated code's arguments."""
@@ -93,11 +106,20 @@ class Assembler:
         if isinstance(step, Map):
             function = codegen.for_map(step.expr, step.out)
             unit, name, flops = RUNTIME, function.name, step.out.size
-            self._fields(dict(rows=function.rows, columns=function.columns,
-                              cost=codegen.cost(step.expr) + _TRANSPOSING_COST * function.transposes,
-                              tile=_TRANSPOSING_TILE * function.transposes, code=function, args=_ArgumentsOf(function)))
-            faults = {code: Fault(f"{check.node}", check.message, tuple(map(self.size, check.sizes)))
-                      for code, check in enumerate(function.checks, 1)}
+            self._fields(
+                dict(
+                    rows=function.rows,
+                    columns=function.columns,
+                    cost=codegen.cost(step.expr) + _TRANSPOSING_COST * function.transposes,
+                    tile=_TRANSPOSING_TILE * function.transposes,
+                    code=function,
+                    args=_ArgumentsOf(function),
+                )
+            )
+            faults = {
+                code: Fault(f"{check.node}", check.message, tuple(map(self.size, check.sizes)))
+                for code, check in enumerate(function.checks, 1)
+            }
         else:
             unit, name, flops = replace(step.unit, layout=tuple(self._fields(step.args))), step.unit.kernel, step.flops
             faults = {code: Fault(f"{step.nodes[0]}", message) for code, message in step.faults.items()}
@@ -158,10 +180,19 @@ class Assembler:
 
 
 def _output_struct(out: Output) -> dict[str, object]:
-    *batch, stride, _ = out.view.steps if out.batched else [0] * BATCH_RANK + [0 if out.staged else out.view.row_stride, 1]
+    *batch, stride, _ = (
+        out.view.steps if out.batched else [0] * BATCH_RANK + [0 if out.staged else out.view.row_stride, 1]
+    )
     has_epilogue = out.epilogue is not RESULT or out.staged
     function = codegen.for_epilogue(out.epilogue, out.view, out.staged) if has_epilogue else None
-    return dict(data=out.view, stride=stride, bias=out.bias, residual=out.residual,
-                residual_stride=out.residual.row_stride if out.residual else 0,
-                clamp=dict(relu=out.relu, low=out.low, high=out.high), epilogue=function,
-                args=function and _ArgumentsOf(function), batch=batch)
+    return dict(
+        data=out.view,
+        stride=stride,
+        bias=out.bias,
+        residual=out.residual,
+        residual_stride=out.residual.row_stride if out.residual else 0,
+        clamp=dict(relu=out.relu, low=out.low, high=out.high),
+        epilogue=function,
+        args=function and _ArgumentsOf(function),
+        batch=batch,
+    )

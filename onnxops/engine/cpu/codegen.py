@@ -1,4 +1,5 @@
 """Prints an element-wise expression as C: an `Epilogue` of kernel.h, which is given its sizes and strides."""
+
 from __future__ import annotations
 
 import hashlib
@@ -18,24 +19,59 @@ _FUNCTION_COST = 20  # instructions, roughly, for one of `_FUNCTIONS`
 
 # C for each primitive. {f} is libm's suffix for floats, and {t} scalar.h's: f, or d for doubles.
 SPELLINGS = {
-    "Add": "{0} + {1}", "Sub": "{0} - {1}", "Mul": "{0} * {1}", "Div": "{0} / {1}", "Neg": "-{0}",
-    "MulAdd": "{0} * {1} + {2}", "Quotient": "{0} / {1}", "Remainder": "{0} % {1}", "Modulo": "MODULO({0}, {1})",
-    "Equal": "{0} == {1}", "Less": "{0} < {1}", "Greater": "{0} > {1}", "LessOrEqual": "{0} <= {1}",
-    "GreaterOrEqual": "{0} >= {1}", "IsNaN": "{0} != {0}", "Where": "{0} ? {1} : {2}",
-    "And": "{0} & {1}", "Or": "{0} | {1}", "Xor": "{0} ^ {1}", "Not": "!{0}", "BitwiseNot": "~{0}",
-    "ShiftLeft": "{0} << {1}", "ShiftRight": "{0} >> {1}", "Abs": "{0} < 0 ? -{0} : {0}",
-    "Max": "{1} > {0} | {1} != {1} ? {1} : {0}", "Min": "{1} < {0} | {1} != {1} ? {1} : {0}",
-    "AtLeast": "{0} < {1} ? {1} : {0}", "AtMost": "{0} > {1} ? {1} : {0}", "Relu": "{0} < 0 ? 0 : {0}",
-    "Sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}", "Reciprocal": "1 / {0}",
-    "Bits": "bits_of({0})", "Rank": "rank_of({0})", "Quantized": "quantized({0}, {1}, {2}, {3})"}
+    "Add": "{0} + {1}",
+    "Sub": "{0} - {1}",
+    "Mul": "{0} * {1}",
+    "Div": "{0} / {1}",
+    "Neg": "-{0}",
+    "MulAdd": "{0} * {1} + {2}",
+    "Quotient": "{0} / {1}",
+    "Remainder": "{0} % {1}",
+    "Modulo": "MODULO({0}, {1})",
+    "Equal": "{0} == {1}",
+    "Less": "{0} < {1}",
+    "Greater": "{0} > {1}",
+    "LessOrEqual": "{0} <= {1}",
+    "GreaterOrEqual": "{0} >= {1}",
+    "IsNaN": "{0} != {0}",
+    "Where": "{0} ? {1} : {2}",
+    "And": "{0} & {1}",
+    "Or": "{0} | {1}",
+    "Xor": "{0} ^ {1}",
+    "Not": "!{0}",
+    "BitwiseNot": "~{0}",
+    "ShiftLeft": "{0} << {1}",
+    "ShiftRight": "{0} >> {1}",
+    "Abs": "{0} < 0 ? -{0} : {0}",
+    "Max": "{1} > {0} | {1} != {1} ? {1} : {0}",
+    "Min": "{1} < {0} | {1} != {1} ? {1} : {0}",
+    "AtLeast": "{0} < {1} ? {1} : {0}",
+    "AtMost": "{0} > {1} ? {1} : {0}",
+    "Relu": "{0} < 0 ? 0 : {0}",
+    "Sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}",
+    "Reciprocal": "1 / {0}",
+    "Bits": "bits_of({0})",
+    "Rank": "rank_of({0})",
+    "Quantized": "quantized({0}, {1}, {2}, {3})",
+}
 _ON_FLOATS = {
-    "Abs": "__builtin_fabs{f}({0})", "Sqrt": "__builtin_sqrt{f}({0})", "Floor": "__builtin_floor{f}({0})",
-    "Ceil": "__builtin_ceil{f}({0})", "Round": "__builtin_rint{f}({0})", "Pow": "__builtin_pow{f}({0}, {1})",
-    "Remainder": "__builtin_fmod{f}({0}, {1})", "Modulo": "modulo({0}, {1})",
-    **{name: f"__builtin_{name.lower()}{{f}}({{0}})"
-       for name in "Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Log1p".split()}}
-_FUNCTIONS = {name: name.lower() + "_{t}({0})"  # scalar.h has these for float and for double
-              for name in "Exp Expm1 Log Tanh Erf Sin Cos Sigmoid Softplus Gelu".split()}
+    "Abs": "__builtin_fabs{f}({0})",
+    "Sqrt": "__builtin_sqrt{f}({0})",
+    "Floor": "__builtin_floor{f}({0})",
+    "Ceil": "__builtin_ceil{f}({0})",
+    "Round": "__builtin_rint{f}({0})",
+    "Pow": "__builtin_pow{f}({0}, {1})",
+    "Remainder": "__builtin_fmod{f}({0}, {1})",
+    "Modulo": "modulo({0}, {1})",
+    **{
+        name: f"__builtin_{name.lower()}{{f}}({{0}})"
+        for name in "Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Log1p".split()
+    },
+}
+_FUNCTIONS = {
+    name: name.lower() + "_{t}({0})"  # scalar.h has these for float and for double
+    for name in "Exp Expm1 Log Tanh Erf Sin Cos Sigmoid Softplus Gelu".split()
+}
 
 
 def cost(expr: Expr) -> int:
@@ -97,8 +133,14 @@ def for_map(expr: Expr, out: View) -> Function:
     if len(loops) > 1 and isinstance(size := _size(loops[-1], out), int) and size < _SHORT_ROW:
         longer = max(reversed(range(len(loops) - 1)), key=lambda at: hint(_size(loops[at], out)) > 2 * _SHORT_ROW)
         loops.append(loops.pop(longer))
-    strided = [view for view in views if loops and view.buffer is not POSITIONS
-               and not view.adjacent(loops[-1][-1]) and not same(view.strides[loops[-1][-1]], 0)]
+    strided = [
+        view
+        for view in views
+        if loops
+        and view.buffer is not POSITIONS
+        and not view.adjacent(loops[-1][-1])
+        and not same(view.strides[loops[-1][-1]], 0)
+    ]
     across = next((loop for loop in loops[:-1] for view in strided if view.adjacent(loop[-1])), None)
     if across:  # then a block of rows reads whole cache lines
         loops.insert(-1, loops.pop(loops.index(across)))
@@ -140,7 +182,7 @@ _TEMPLATE = """(const void *args, float *block, i64 stride, i64 row, i64 rows, i
       {each_row}
       {loop}(c, columns,
         {each_element}
-      )
+      );
     }}
   }}
   {reports}
@@ -174,14 +216,25 @@ class _Printer:
             self._advances.append("block += stride")
         once, each_row, each_element = self._lines
         body = _TEMPLATE.format(
-            once="\n  ".join(once), starts="\n    ".join(self._starts), rows_in_run=self._rows_in_run,
-            advances=", ".join(self._advances), each_row="\n      ".join(each_row),
+            once="\n  ".join(once),
+            starts="\n    ".join(self._starts),
+            rows_in_run=self._rows_in_run,
+            advances=", ".join(self._advances),
+            each_row="\n      ".join(each_row),
             loop="EACH_LONG" if cost(expr) > _FUNCTION_COST else "EACH_SHORT",
-            each_element="\n        ".join(each_element), reports="\n  ".join(self._reports))
+            each_element="\n        ".join(each_element),
+            reports="\n  ".join(self._reports),
+        )
         name = "map_" + hashlib.sha256(body.encode()).hexdigest()[:12]
-        return Function(name, f"EXPORT void {name}{body}", self._args, self._checks,
-                        product(_size(loop, self._out) for loop in self._rows), _size(self._columns, self._out),
-                        transposes)
+        return Function(
+            name,
+            f"EXPORT void {name}{body}",
+            self._args,
+            self._checks,
+            product(_size(loop, self._out) for loop in self._rows),
+            _size(self._columns, self._out),
+            transposes,
+        )
 
     def _value(self, part: Expr) -> tuple[str, int]:
         """C that names the part's value, and how often that changes."""
@@ -216,8 +269,10 @@ class _Printer:
         self._checks.append(check)
         number = len(self._checks)
         self._lines[_ONCE].append(f"i32 failed{number} = 0; i64 wrong{number} = LOWEST;")
-        self._lines[often] += [f"failed{number} |= {failed};",
-                               f"wrong{number} = MAX(wrong{number}, {failed} ? (i64){value} : LOWEST);"]
+        self._lines[often] += [
+            f"failed{number} |= {failed};",
+            f"wrong{number} = MAX(wrong{number}, {failed} ? (i64){value} : LOWEST);",
+        ]
         self._reports.insert(0, f"if (failed{number}) report_fault(a, {number}, wrong{number});")
 
     def _argument(self, value: Dim | View) -> str:
@@ -233,7 +288,9 @@ class _Printer:
         across = str(step) if isinstance(step, int) and -1 <= step <= 4 else self._argument(step)
         downs = [self._argument(_stride(loop, view)) for loop in self._rows]
         cursor, offset = f"p{base[1:]}", "".join(f" + i{at} * {down}" for at, down in enumerate(downs))
-        self._starts.append(f"{'i64' if counts else _pointer_type(view)} {cursor} = {base}{offset} + column * {across};")
+        self._starts.append(
+            f"{'i64' if counts else _pointer_type(view)} {cursor} = {base}{offset} + column * {across};"
+        )
         self._advances.append(f"{cursor} += {downs[-1]}")
         index = " + ".join(["0" if same(step, 0) else f"c * {across}", *(shift or ())])
         return f"{cursor} + {index}" if counts else f"{cursor}[{index}]"

@@ -1,4 +1,5 @@
 """Turns C into libraries, and loads them."""
+
 from __future__ import annotations
 
 import ctypes
@@ -17,9 +18,21 @@ from ...system.parallel import map_all
 from ..units import KERNELS, Unit, kernels_digest
 from .target import Target
 
-FLAGS = ["-O2", "-fPIC", "-ffreestanding", "-fno-math-errno", "-fno-trapping-math", "-fno-stack-protector", "-fwrapv",
-         "-fno-strict-aliasing", "-ffp-contract=on", "-fvisibility=hidden", "-Werror=implicit-function-declaration",
-         "-Wno-pass-failed", "-Wno-parentheses"]
+FLAGS = [
+    "-O2",
+    "-fPIC",
+    "-ffreestanding",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fno-stack-protector",
+    "-fwrapv",
+    "-fno-strict-aliasing",
+    "-ffp-contract=on",
+    "-fvisibility=hidden",
+    "-Werror=implicit-function-declaration",
+    "-Wno-pass-failed",
+    "-Wno-parentheses",
+]
 
 
 def key(unit: Unit, target: Target) -> str:
@@ -69,12 +82,25 @@ def build(unit: Unit, target: Target, link: bool = True) -> bytes:
     try:
         with tempfile.TemporaryDirectory(prefix="onnxops-") as folder:
             Path(folder, "unit.c").write_text(unit.source)
-            commands = [[*clang, *FLAGS, *target.flags, f"-DLANES={target.lanes}", f"-DREGISTERS={target.registers}",
-                         f"-I{KERNELS}", "-c", "unit.c", "-o", "unit.o"],
-                        [*linker, "-shared", "unit.o", "-o", "unit.so"]]
-            for command in commands[:1 + link]:
-                done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace",
-                                      stdin=subprocess.DEVNULL)
+            commands = [
+                [
+                    *clang,
+                    *FLAGS,
+                    *target.flags,
+                    f"-DLANES={target.lanes}",
+                    f"-DREGISTERS={target.registers}",
+                    f"-I{KERNELS}",
+                    "-c",
+                    "unit.c",
+                    "-o",
+                    "unit.o",
+                ],
+                [*linker, "-shared", "unit.o", "-o", "unit.so"],
+            ]
+            for command in commands[: 1 + link]:
+                done = subprocess.run(
+                    command, cwd=folder, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL
+                )
                 if done.returncode:
                     raise OSError(done.stderr.strip()[:2000] or f"exit status {done.returncode}")
             return Path(folder, "unit.so" if link else "unit.o").read_bytes()

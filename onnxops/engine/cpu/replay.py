@@ -1,4 +1,5 @@
 """Runs one plan's table. This is on the path of every call, so it does as little as it can."""
+
 from __future__ import annotations
 
 import ctypes
@@ -63,10 +64,15 @@ class Linked:
         self._libraries = libraries({RUNTIME, *table.units}, target, binaries)
         self.runtime = _runtime(self._libraries[RUNTIME])
         self._arrays = {key: constants.dense(key) for key in table.constants}
-        addresses = [self._arrays[entry].ctypes.data if isinstance(entry, str)
-                     else self._libraries[entry.unit].address(entry.name) for entry in table.addresses]
-        parts = [word for part in (table.words, table.patches, table.size_program)
-                 for word in (len(part), part.ctypes.data)]
+        addresses = [
+            self._arrays[entry].ctypes.data
+            if isinstance(entry, str)
+            else self._libraries[entry.unit].address(entry.name)
+            for entry in table.addresses
+        ]
+        parts = [
+            word for part in (table.words, table.patches, table.size_program) for word in (len(part), part.ctypes.data)
+        ]
         self._header = np.array([*parts, *addresses], np.uint64)  # runtime.c's `Plan`
         self.address = self._header.ctypes.data
         self.loads = {name: constants[key] for name, key in plan.loads.items()}
@@ -92,19 +98,28 @@ class Linked:
         table = self.plan.table
         sizes = np.empty(table.size_count + 2 * len(table.size_program), np.int64)  # the rest is room to work in
         try:
-            covered = self.runtime.compute_sizes(ctypes.c_void_p(self.address), array("q", variables).tobytes(),
-                                                 ctypes.c_void_p(sizes.ctypes.data), table.size_count)
+            covered = self.runtime.compute_sizes(
+                ctypes.c_void_p(self.address),
+                array("q", variables).tobytes(),
+                ctypes.c_void_p(sizes.ctypes.data),
+                table.size_count,
+            )
         except OverflowError:
             return None
-        return Bound(self, sizes[:table.size_count]) if covered else None
+        return Bound(self, sizes[: table.size_count]) if covered else None
 
 
 def _fits(spec: Input, value: Value) -> bool:
     if spec.dtype is None:
         from ...core.dtypes import NATIVE  # it imports ml_dtypes, which takes longer than a whole warm start
+
         return not (isinstance(value, np.ndarray) and value.dtype in NATIVE)
-    return (isinstance(value, np.ndarray) and (value.dtype, value.ndim) == (spec.dtype, spec.rank)
-            and spec.elements in (0, value.size) and (spec.content is None or value.tobytes() == spec.content))
+    return (
+        isinstance(value, np.ndarray)
+        and (value.dtype, value.ndim) == (spec.dtype, spec.rank)
+        and spec.elements in (0, value.size)
+        and (spec.content is None or value.tobytes() == spec.content)
+    )
 
 
 def _elements(value: np.ndarray) -> list[int]:
@@ -119,8 +134,11 @@ class Bound:
     def __init__(self, linked: Linked, computed: np.ndarray) -> None:
         plan, sizes, self._packed = linked.plan, computed.tolist(), computed.tobytes()
         self.linked, self.plan, self.sizes = linked, plan, sizes
-        self._outputs = [(result.name, tuple([sizes[at] for at in result.dims]), result.dtype)
-                         for result in plan.results if result.elements is None]
+        self._outputs = [
+            (result.name, tuple([sizes[at] for at in result.dims]), result.dtype)
+            for result in plan.results
+            if result.elements is None
+        ]
         self._need = SCRATCH_BYTES + plan.table.words.nbytes + 64 + sizes[0]
         try:
             limits.check_allocation(self._need + sum(prod(shape) * dtype.itemsize for _, shape, dtype in self._outputs))
@@ -128,8 +146,13 @@ class Bound:
             largest = max(plan.kernels, key=lambda kernel: sizes[kernel.flops], default=None)
             place = f" at node {largest.nodes[0]!r}" if largest else ""
             raise NodeError(f"the model cannot run{place}: {error}") from None
-        self.ints = {result.name: np.array([sizes[at] for at in result.elements], result.dtype).reshape(
-            [sizes[at] for at in result.dims]) for result in plan.results if result.elements is not None}
+        self.ints = {
+            result.name: np.array([sizes[at] for at in result.elements], result.dtype).reshape(
+                [sizes[at] for at in result.dims]
+            )
+            for result in plan.results
+            if result.elements is not None
+        }
 
     def run(self, values: dict[str, Value], threads: int, times: int = 0) -> dict[str, Value]:
         """The arrays that the plan writes. `times` is the address of an int64 for each kernel's nanoseconds."""
@@ -143,8 +166,13 @@ class Bound:
             workspace = Workspace(need)
         if workspace.size < need:
             workspace = Workspace(need + need // 8)
-        request = linked.request(threads, workspace.address, times, *map(id, map(values.__getitem__, linked.reads)),
-                                 *map(id, outputs.values()))
+        request = linked.request(
+            threads,
+            workspace.address,
+            times,
+            *map(id, map(values.__getitem__, linked.reads)),
+            *map(id, outputs.values()),
+        )
         if failure := linked.runtime.run_on_arrays(request, self._packed):
             raise self._error(failure, ctypes.c_int64.from_address(workspace.address).value)
         if workspace.size <= _MODEST or self._worth_keeping(workspace):

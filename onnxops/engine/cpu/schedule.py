@@ -1,4 +1,5 @@
 """Fuses the steps of a trace. By now shapes and strides are known, so no spelling of a reshape gets in the way."""
+
 from __future__ import annotations
 
 from collections import defaultdict
@@ -19,8 +20,10 @@ from ..units import Unit
 MAX_PARTS = 96  # in one generated expression, which keeps compiling quick
 MAX_KEYS = 65536  # in fused attention, where a few rows of scores must fit a thread's scratch
 # The primitives whose result a little more precision in an operand changes only a little.
-_SMOOTH = frozenset("""Add Sub Mul Div MulAdd Neg Abs Sqrt Pow Max Min AtLeast AtMost Relu Exp Expm1 Log Log1p Tanh Erf
-    Sigmoid Softplus Gelu Reciprocal Sin Cos""".split())
+_SMOOTH = frozenset(
+    """Add Sub Mul Div MulAdd Neg Abs Sqrt Pow Max Min AtLeast AtMost Relu Exp Expm1 Log Log1p Tanh Erf
+    Sigmoid Softplus Gelu Reciprocal Sin Cos""".split()
+)
 
 
 class _Flow:
@@ -132,8 +135,11 @@ def _become_epilogue(step: Map, flow: _Flow, order: dict[Step, int]) -> KernelCa
     """Has the kernel that makes an operand of `step` do its work, and write to its buffer."""
     if any(part.op == "check" for part in step.expr.parts()):
         return None
-    writers = {buffer: writer for buffer in dict.fromkeys(view.buffer for view in step.reads)
-               if isinstance(writer := flow.private_writer(buffer, step), KernelCall)}
+    writers = {
+        buffer: writer
+        for buffer in dict.fromkeys(view.buffer for view in step.reads)
+        if isinstance(writer := flow.private_writer(buffer, step), KernelCall)
+    }
     for buffer, call in sorted(writers.items(), key=lambda pair: -order[pair[1]]):
         out = call.output
         if not out or out.view.buffer is not buffer or not out.view.whole:
@@ -166,8 +172,9 @@ def _without_inner_rounding(expr: Expr, rounded_later: bool = False) -> Expr:
     selected or stored is always rounded, so every reader sees the same number."""
     users = _users(expr)
     in_chain = {expr} if rounded_later else set()
+    smooth = _SMOOTH | {"Where"} if rounded_later else _SMOOTH  # inside attention, a Where is a mask
     for part in reversed(expr.parts()):
-        if users[part] and all(user.op == "round" or user.op in _SMOOTH and user in in_chain for user in users[part]):
+        if users[part] and all(user.op == "round" or user.op in smooth and user in in_chain for user in users[part]):
             in_chain.add(part)
     spared = {part for part in in_chain if part.op == "round" and len(users[part]) < 2}
     return expr.substitute(lambda part: part.args[0] if part in spared else None) if spared else expr
@@ -205,7 +212,9 @@ def _become_attention(second: KernelCall, flow: _Flow, t: Emitter) -> bool:
     second.args = {
         "first": first.args | {"out": Output(unstored, batched=True, epilogue=before)},
         "second": second.args | {"a": operand | {"data": unstored}},
-        "after": Output(unstored, epilogue=RESULT if zeroes_nan else after), "nan_is_zero": zeroes_nan}
+        "after": Output(unstored, epilogue=RESULT if zeroes_nan else after),
+        "nan_is_zero": zeroes_nan,
+    }
     second.unit, second.flops = Unit("attention", "attention"), first.flops + second.flops
     second.nodes, second.results = first.nodes + softmax.nodes + second.nodes, first.results + second.results
     return True

@@ -1,4 +1,5 @@
 """The instruction sets that kernels are built for, and which of them this CPU has."""
+
 from __future__ import annotations
 
 import functools
@@ -33,10 +34,7 @@ X86 = (
     Target("avx512", 16, 32, _AVX512, ("AVX512_SKX",)),
     Target("avx2", 8, 16, ("-mavx2", "-mfma", "-mf16c", "-mprfchw"), ("AVX2", "FMA3", "F16C")),
 )
-ARM = (
-    Target("neon-dot", 4, 32, ("-march=armv8.2-a+dotprod",), ("ASIMDDP",)),
-    Target("neon", 4, 32, (), ("ASIMD",)),
-)
+ARM = (Target("neon-dot", 4, 32, ("-march=armv8.2-a+dotprod",), ("ASIMDDP",)), Target("neon", 4, 32, (), ("ASIMD",)))
 PORTABLE = Target("portable", 4, 16)
 
 

@@ -1,4 +1,5 @@
 """Rewrites, Graph -> Graph, that leave the engine fewer and larger ops. Every output keeps its name and value."""
+
 from __future__ import annotations
 
 from collections import Counter

@@ -1,4 +1,5 @@
 """Removes the nodes that do nothing, that repeat an earlier one, or whose results nothing reads."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
@@ -45,12 +46,13 @@ def simplify(model: Graph, facts: Facts) -> Graph:
                 earlier = () if first is node else first.outputs
             if earlier and results.isdisjoint(node.outputs):
                 same.update((name, source) for name, source in zip(node.outputs, earlier) if name)
-                if not any(node.outputs[len(earlier):]):
+                if not any(node.outputs[len(earlier) :]):
                     continue
             facts.learn(node)
             kept.append(node)
         outputs = tuple(replace(info, name=same.get(info.name, info.name)) for info in graph.outputs)
         return replace(graph, nodes=tuple(kept), outputs=outputs)
+
     return visit(model)
 
 

@@ -2,6 +2,7 @@
 
 The new weights are nodes on the old ones, not numbers, so they follow an update of the weights.
 """
+
 from __future__ import annotations
 
 from dataclasses import dataclass
@@ -100,8 +101,11 @@ def _merge_pad(match: Match) -> str | None:
 
 
 RULES = (
-    Rule("conv + batch norm", Applied("BatchNormalization", _CONV, "scale", "shift", "mean", "variance"),
-         _merge_batch_norm),
+    Rule(
+        "conv + batch norm",
+        Applied("BatchNormalization", _CONV, "scale", "shift", "mean", "variance"),
+        _merge_batch_norm,
+    ),
     Rule("conv + scale", Applied("Mul", _CONV, "operand"), partial(_merge_arithmetic, "Mul")),
     Rule("conv + bias", Applied("Add", _CONV, "operand"), partial(_merge_arithmetic, "Add")),
     Rule("pad + conv", Applied("Conv", Applied("Pad", "x", name="pad")), _merge_pad),

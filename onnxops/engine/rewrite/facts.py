@@ -1,4 +1,5 @@
 """What is known of a graph's values before it runs: some dtypes, and which values are constants."""
+
 from __future__ import annotations
 
 from contextlib import suppress
@@ -12,10 +13,12 @@ from ...errors import NodeError
 from ..constants import Constants, weight_key
 
 ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Pow"})
-_KEEPS_DTYPE = ARITHMETIC | frozenset("""
+_KEEPS_DTYPE = ARITHMETIC | frozenset(
+    """
     Abs AveragePool BatchNormalization Clip Concat Conv ConvTranspose Cos Erf Exp Expand Flatten Gather Gelu Gemm
     Identity LeakyRelu Log MatMul Max MaxPool Min Neg Pad Reciprocal ReduceMean ReduceSum Relu
-    Reshape Sigmoid Sin Slice Softmax Split Sqrt Squeeze Tanh Tile Transpose Unsqueeze""".split())
+    Reshape Sigmoid Sin Slice Softmax Split Sqrt Squeeze Tanh Tile Transpose Unsqueeze""".split()
+)
 _QUANTIZERS = {"DequantizeLinear": 1, "QuantizeLinear": 2}  # the input whose dtype the result has
 _FOLDED = {*ARITHMETIC, *_QUANTIZERS, "Cast", "Constant", "Reshape", "Sqrt", "Transpose", "Unsqueeze"}
 
@@ -67,5 +70,5 @@ class Facts:
             if (model := node.inputs[node.version < 17]) in self.dtypes:
                 self.dtypes[name] = self.dtypes[model]
         elif node.op in _QUANTIZERS and not node.attrs.get("output_dtype"):
-            if (model := "".join(node.inputs[_QUANTIZERS[node.op]:][:1])) in self.dtypes:
+            if (model := "".join(node.inputs[_QUANTIZERS[node.op] :][:1])) in self.dtypes:
                 self.dtypes[name] = self.dtypes[model]

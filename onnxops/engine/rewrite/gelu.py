@@ -1,4 +1,5 @@
 """GELU, as exporters spell it, becomes the standard `Gelu`."""
+
 from __future__ import annotations
 
 import math
@@ -12,14 +13,21 @@ _ERF = Applied("Erf", Either(Applied("Div", "x", math.sqrt(2)), product("x", mat
 
 _CUBIC_TERM = Either(product(_CUBIC, Applied("Pow", "x", 3)), product(_CUBIC, "x", "x", "x"))
 _SQUARE_TERM = Either(product(_CUBIC, Applied("Pow", "x", 2)), product(_CUBIC, "x", "x"))
-_TANH = Applied("Tanh", Either(product(_SLOPE, Applied("Add", "x", _CUBIC_TERM)),
-                            product(_SLOPE, "x", Applied("Add", 1, _SQUARE_TERM))))
+_TANH = Applied(
+    "Tanh",
+    Either(product(_SLOPE, Applied("Add", "x", _CUBIC_TERM)), product(_SLOPE, "x", Applied("Add", 1, _SQUARE_TERM))),
+)
 
 
 def _gated_by(curve: Pattern) -> Pattern:
     gate = Applied("Add", curve, 1)
-    return Either(product(gate, "x", 0.5), product(Applied("Div", gate, 2), "x"), product(gate, Applied("Div", "x", 2)),
-                  Applied("Div", product(gate, "x"), 2), product(Applied("Add", product(curve, 0.5), 0.5), "x"))
+    return Either(
+        product(gate, "x", 0.5),
+        product(Applied("Div", gate, 2), "x"),
+        product(gate, Applied("Div", "x", 2)),
+        Applied("Div", product(gate, "x"), 2),
+        product(Applied("Add", product(curve, 0.5), 0.5), "x"),
+    )
 
 
 def _gelu(approximate: str, match: Match) -> str:

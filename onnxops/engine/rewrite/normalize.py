@@ -1,4 +1,5 @@
 """Layer, RMS and instance norm, as exporters spell them, become `Normalize`. Scale and bias stay outside it."""
+
 from __future__ import annotations
 
 from ...core import dtypes
@@ -35,8 +36,14 @@ def _normalize(match: Match) -> str | None:
         return None
     if match.number_rank > 1 and axes[-1] >= 0:  # an exponent of high rank would shift the axes
         return None
-    result = match.emit("Normalize", match["x"], domain="onnxops", axes=list(axes), epsilon=float(epsilon.item()),
-                        center=int("mean" in match))
+    result = match.emit(
+        "Normalize",
+        match["x"],
+        domain="onnxops",
+        axes=list(axes),
+        epsilon=float(epsilon.item()),
+        center=int("mean" in match),
+    )
     rank = max(match.number_rank, epsilon.ndim)
     return match.emit("Expand", result, [1] * rank) if rank > 1 else result
 

@@ -5,6 +5,7 @@ value. A number matches a constant with that one element. `Applied` matches a no
 
 A rule only computes its root's output anew. The nodes that it matched stay for as long as anything else reads them.
 """
+
 from __future__ import annotations
 
 import itertools
@@ -48,8 +49,16 @@ def product(*factors: Pattern) -> Pattern:
         return factors[0]
     first, *rest = factors
     sides = [side for side in itertools.product((True, False), repeat=len(rest)) if not all(side)]
-    return Either(*(Applied("Mul", product(first, *(factor for factor, left in zip(rest, side) if left)),
-                         product(*(factor for factor, left in zip(rest, side) if not left))) for side in sides))
+    return Either(
+        *(
+            Applied(
+                "Mul",
+                product(first, *(factor for factor, left in zip(rest, side) if left)),
+                product(*(factor for factor, left in zip(rest, side) if not left)),
+            )
+            for side in sides
+        )
+    )
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,7 @@ class Rule:
 @dataclass(frozen=True)
 class Scope:
     """The nodes of one graph so far. A match never crosses into a subgraph, where a node may run many times."""
+
     facts: Facts
     readers: Counter[str]  # has a key for every name in the model
     producers: dict[str, Node] = field(default_factory=dict)
@@ -119,13 +129,13 @@ class Match:
         if not all(name in self._facts.keys for name in names):
             return False
         test = Node("Moderate", names, ("moderate",), domain="onnxops")
-        key, = self._facts.constants.define(test, [self._facts.keys[name] for name in names])
+        (key,) = self._facts.constants.define(test, [self._facts.keys[name] for name in names])
         self.assumed.add(key)
         return bool(self._facts.constants[key])
 
     def argument(self, node: Node, position: int, attribute: str, default: Any = None) -> np.ndarray | None:
         """An input that was an attribute in old opsets. None if it is not a constant."""
-        if any(node.inputs[position:position + 1]):
+        if any(node.inputs[position : position + 1]):
             return self.value(node.inputs[position])
         value = node.attrs.get(attribute, default)
         return None if value is None else np.asarray(value)
@@ -144,8 +154,19 @@ class Match:
         while name in self._scope.readers:
             name += "'"
         labels = (label for node in self._found.nodes[::-1] for label in node.fused or (node.label,))
-        self.emitted.append(Node(op, names, (name,), attrs, domain, 1 if domain else OPSET, self.root.name,
-                                 self.root.place, tuple(dict.fromkeys(labels))))
+        self.emitted.append(
+            Node(
+                op,
+                names,
+                (name,),
+                attrs,
+                domain,
+                1 if domain else OPSET,
+                self.root.name,
+                self.root.place,
+                tuple(dict.fromkeys(labels)),
+            )
+        )
         self._scope.readers[name] = 0
         self._facts.learn(self.emitted[-1])
         return name
@@ -173,6 +194,7 @@ def rewrite(model: Graph, rules: Sequence[Rule], facts: Facts) -> tuple[Graph, C
                     break
             nodes += replacement
         return replace(graph, nodes=tuple(nodes))
+
     return visit(model), fusions
 
 

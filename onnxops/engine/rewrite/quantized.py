@@ -2,6 +2,7 @@
 
 The results are standard ops on the old scales and zero points, so they follow an update of those.
 """
+
 from __future__ import annotations
 
 import math
@@ -101,15 +102,26 @@ def _blocked_product(match: Match) -> str | None:
         zeros = match.emit("Expand", zero or np.zeros((), dtype), blocks)
         zero = match.emit("BlockCodes", zeros, domain="onnxops", bits=bits, multiple=8 // bits)
     scale = match.emit("Transpose", match.emit("Expand", scale, blocks))
-    return match.emit("MatMulNBits", match["input"], codes, scale, zero, domain="com.microsoft", K=shape[0], N=shape[1],
-                      bits=bits, block_size=size)
+    return match.emit(
+        "MatMulNBits",
+        match["input"],
+        codes,
+        scale,
+        zero,
+        domain="com.microsoft",
+        K=shape[0],
+        N=shape[1],
+        bits=bits,
+        block_size=size,
+    )
 
 
 def _integer_max_pool(match: Match) -> str | None:
     """A negative scale reverses the order, as does flipping every bit."""
     x, attrs = _quantized(match, "x"), match.root.attrs
-    may_be_all_padding = max(attrs.get("pads") or [0]) >= min(attrs.get("kernel_shape") or [0]) \
-        or max(attrs.get("dilations") or [1]) > 1
+    may_be_all_padding = (
+        max(attrs.get("pads") or [0]) >= min(attrs.get("kernel_shape") or [0]) or max(attrs.get("dilations") or [1]) > 1
+    )
     if not x or may_be_all_padding:
         return None
     negative = match.emit("Less", x.scale, np.zeros((), np.float32))

@@ -1,4 +1,5 @@
 """Collects the steps of a trace. This, with `Tracer`'s way to apply other ops, is all that a lowering uses."""
+
 from __future__ import annotations
 
 from collections import Counter
@@ -23,6 +24,7 @@ from .views import POSITIONS, Buffer, View, inverse, row_major
 @dataclass(frozen=True, eq=False)
 class Opaque:
     """What no kernel can read: a sequence, a map, an empty optional, or an input whose type tinygrad lacks."""
+
     input: str | None = None
     constant: str | None = None
 
@@ -39,8 +41,13 @@ class Emitter:
         self._whole: dict[Buffer, View] = {}
         self._constant_views: dict[str, View | Opaque] = {}
 
-    def new(self, shape: Sequence[Dim], dtype: np.dtype = FLOAT32, order: Sequence[int] | None = None,
-            stored: np.dtype | None = None) -> View:
+    def new(
+        self,
+        shape: Sequence[Dim],
+        dtype: np.dtype = FLOAT32,
+        order: Sequence[int] | None = None,
+        stored: np.dtype | None = None,
+    ) -> View:
         """A new buffer, with its axes in `order` from the outermost. Halves are kept in float32 unless `stored`."""
         order = range(len(shape)) if order is None else order
         laid = tuple(shape[axis] for axis in order)
@@ -170,8 +177,14 @@ class Emitter:
             order.append(order.pop(order.index(adjacent % view.ndim)))
         return self.copy(view, order, FLOAT32)
 
-    def call(self, unit: Unit, args: dict[str, Field], results: Sequence[View] = (), flops: Dim = 0,
-             faults: dict[int, str] | None = None) -> None:
+    def call(
+        self,
+        unit: Unit,
+        args: dict[str, Field],
+        results: Sequence[View] = (),
+        flops: Dim = 0,
+        faults: dict[int, str] | None = None,
+    ) -> None:
         """Calls a kernel. It writes `results`, and the `Output` among `args` if there is one."""
         output = next((field for field in fields(args) if isinstance(field, Output)), None)
         self.steps.append(KernelCall(unit, args, output, list(results), [self.node], flops, faults or {}))

@@ -10,6 +10,7 @@ An `op` is one of the primitives of ops/, such as "Add" or "Exp", or one of thes
     round   its float32 argument, rounded to a half-precision `dtype`. Unlike a cast, this may be left out.
     check   its first argument. If the third is true the call fails, and reports the second with the reason in `value`.
 """
+
 from __future__ import annotations
 
 from collections.abc import Callable
@@ -29,6 +30,7 @@ _PREDICATES = {"Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "IsN
 @dataclass(frozen=True)
 class Check:
     """`message` is formatted with the value that failed, and then with `sizes`."""
+
     node: Node
     message: str
     sizes: tuple[Dim, ...] = ()
@@ -47,7 +49,7 @@ class Expr(Traced):
         if op == "Quantized":  # of a float, a zero point in the result's type, and that type's bounds
             args = tuple(as_expr(operand, INT32) for operand in operands)
             return Expr(op, args[1].dtype, args)
-        typed = [operand for operand in operands[op == "Where":] if isinstance(operand, Expr)]
+        typed = [operand for operand in operands[op == "Where" :] if isinstance(operand, Expr)]
         if len({operand.dtype for operand in typed}) != 1:
             raise TypeError(f"the operands of {op} must have one type")
         dtype = typed[0].dtype
@@ -71,6 +73,7 @@ class Expr(Traced):
                 for arg in expr.args:
                     visit(arg)
                 seen[expr] = None
+
         visit(self)
         return list(seen)
 

@@ -1,4 +1,5 @@
 """Shape arithmetic on symbolic integers. It launches no kernel: a plan computes the results among its sizes."""
+
 from __future__ import annotations
 
 import operator
@@ -23,19 +24,39 @@ def _quotient(a: Dim, b: Dim) -> Dim:
 
 
 _PREDICATES: dict[str, Callable[..., Dim]] = {
-    "Equal": operator.eq, "Less": operator.lt, "Greater": operator.gt, "LessOrEqual": operator.le,
-    "GreaterOrEqual": operator.ge}
+    "Equal": operator.eq,
+    "Less": operator.lt,
+    "Greater": operator.gt,
+    "LessOrEqual": operator.le,
+    "GreaterOrEqual": operator.ge,
+}
 _ON_BOOLS: dict[str, Callable[..., Dim]] = {
-    "And": operator.and_, "Or": operator.or_, "Xor": operator.xor, "Not": operator.not_}
+    "And": operator.and_,
+    "Or": operator.or_,
+    "Xor": operator.xor,
+    "Not": operator.not_,
+}
 _PRIMITIVES: dict[str, Callable[..., Dim]] = {
-    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Quotient": _quotient, "Modulo": operator.mod,
-    "Neg": operator.neg, "Abs": abs, "Max": largest, "Min": smallest, "AtLeast": largest, "AtMost": smallest,
-    "Where": lambda test, a, b: a if test else b, **_PREDICATES}
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Quotient": _quotient,
+    "Modulo": operator.mod,
+    "Neg": operator.neg,
+    "Abs": abs,
+    "Max": largest,
+    "Min": smallest,
+    "AtLeast": largest,
+    "AtMost": smallest,
+    "Where": lambda test, a, b: a if test else b,
+    **_PREDICATES,
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Ints(Traced):
     """A few integers or bools, such as a shape. What cannot be done on them symbolically is done by a kernel."""
+
     array: np.ndarray  # of ints and Syms
     dtype: np.dtype
     emitter: Emitter
@@ -63,7 +84,7 @@ class Ints(Traced):
         return replace(self, array=np.broadcast_to(self.array, shape))
 
     def apply(self, op: str, *operands: Value) -> Value:
-        dtype = next((x.dtype for x in operands[op == "Where":] if isinstance(x, Traced)), self.dtype)
+        dtype = next((x.dtype for x in operands[op == "Where" :] if isinstance(x, Traced)), self.dtype)
         function = _PRIMITIVES.get(op) or (_ON_BOOLS.get(op) if dtype == BOOL else None)
         if function and all(isinstance(x, Ints | int | Sym) for x in operands):
             arrays = [x.array if isinstance(x, Ints) else np.array(x, object) for x in operands]

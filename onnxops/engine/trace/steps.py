@@ -1,4 +1,5 @@
 """What a trace is made of: element-wise maps, whose C is generated, and calls of kernels."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from .views import View
 @dataclass(eq=False)
 class Map:
     """Fills `out` from `expr`, whose views all have its shape."""
+
     out: View
     expr: Expr
     nodes: list[Node]
@@ -34,6 +36,7 @@ class Output:
 
     The last axis is the columns. The others are the rows, which have one stride unless the kernel is `batched`.
     """
+
     view: View
     fused: bool = False  # the kernel applies `bias`, `residual`, `relu` and the bounds itself, before the epilogue
     batched: bool = False

@@ -3,6 +3,7 @@
 A `Sym` is a polynomial over atoms, and carries the value it has in the call being traced. Comparing one answers
 from that value and records a guard, so a plan is valid for just the calls that would have been traced alike.
 """
+
 from __future__ import annotations
 
 import functools
@@ -23,12 +24,19 @@ _MANY_TERMS = 8
 
 class Code(IntEnum):
     """What a row (code, a, b) of a size program does. `a` and `b` are earlier rows. runtime.c has the same list."""
+
     VARIABLE, CONSTANT, ADD, MULTIPLY, DIVIDE, MAXIMUM, HALF_ULP, ZERO, NOT_ZERO, NOT_NEGATIVE, RESULT = range(11)
 
 
 # A guard is about a gap, and is kept as one of three tests of it, scaled and shifted so.
-_TESTS = {"==": (Code.ZERO, 1, 0), "!=": (Code.NOT_ZERO, 1, 0), ">=": (Code.NOT_NEGATIVE, 1, 0),
-          ">": (Code.NOT_NEGATIVE, 1, -1), "<=": (Code.NOT_NEGATIVE, -1, 0), "<": (Code.NOT_NEGATIVE, -1, -1)}
+_TESTS = {
+    "==": (Code.ZERO, 1, 0),
+    "!=": (Code.NOT_ZERO, 1, 0),
+    ">=": (Code.NOT_NEGATIVE, 1, 0),
+    ">": (Code.NOT_NEGATIVE, 1, -1),
+    "<=": (Code.NOT_NEGATIVE, -1, 0),
+    "<": (Code.NOT_NEGATIVE, -1, -1),
+}
 
 
 class Symbols:
@@ -81,7 +89,7 @@ class Symbols:
             return rows.setdefault((code, a, b), len(rows))
 
         def term(factors: tuple[int, ...], coefficient: int) -> int:
-            coefficient = max(min(coefficient, 2**64 - 2), -2**64)  # a size that large fails all the same
+            coefficient = max(min(coefficient, 2**64 - 2), -(2**64))  # a size that large fails all the same
             parts = [atoms[atom] for atom in factors]
             if coefficient != 1 or not parts:
                 parts.append(row(Code.CONSTANT, coefficient // 2, coefficient - coefficient // 2))
@@ -116,6 +124,7 @@ def _comparison(holds: str, fails: str, test: Callable[[int, int], bool]) -> Cal
                 if (holds if result else fails) == "==":
                     self.symbols.equal[gap] = self.symbols.equal[-gap] = (self, other)  # type: ignore[index]
         return result
+
     return compare
 
 
@@ -248,11 +257,13 @@ def product(values: Iterable[Dim]) -> Dim:
 
 def largest(*values: Dim) -> Dim:
     """As `max`, with no guard."""
+
     def larger(a: Dim, b: Dim) -> Dim:
         sym = a if isinstance(a, Sym) else b
         if same(a, b) or not isinstance(sym, Sym):
             return max(a, b)
         return sym.symbols.atom(Code.MAXIMUM, a, b, max(hint(a), hint(b)), _signed(a) and _signed(b))
+
     return functools.reduce(larger, values)
 
 

@@ -3,6 +3,7 @@
 In order: fold it; lower it to our kernels; run its own function, if that is algebra or a composite; have tinygrad
 generate kernels from its Tensor form; or leave it to the host.
 """
+
 from __future__ import annotations
 
 import logging
@@ -43,9 +44,11 @@ def lowers(function: OpFunction, raw: bool = False, ints: bool = False) -> Calla
     It returns NotImplemented for what it does not cover. With `ints`, it gets Ints if all its inputs can be. A `raw`
     one gets every value as it is, constants of any type too.
     """
+
     def register(lowering: _F) -> _F:
         LOWERINGS[function] = Form(lowering, structural=raw, algebra=ints, composite=True)
         return lowering
+
     return register
 
 
@@ -58,8 +61,15 @@ class NeedsHost(Exception):
 
 
 class Tracer(Emitter, Builder):
-    def __init__(self, shared: Shared, constants: Constants, program: Program, stage: Stage, given: dict[str, Value],
-                 generate: Callable[[Tracer, Node, Form, Sequence[Value]], Value]) -> None:
+    def __init__(
+        self,
+        shared: Shared,
+        constants: Constants,
+        program: Program,
+        stage: Stage,
+        given: dict[str, Value],
+        generate: Callable[[Tracer, Node, Form, Sequence[Value]], Value],
+    ) -> None:
         super().__init__(constants)
         self.shared, self.program, self.stage, self.given, self._generate = shared, program, stage, given, generate
         self.target = shared.target
@@ -189,8 +199,9 @@ class Tracer(Emitter, Builder):
         return results
 
     def build(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
-        given = [self.literal(arg) if isinstance(arg, int | Sym | list | np.ndarray | np.generic) else arg
-                 for arg in args]
+        given = [
+            self.literal(arg) if isinstance(arg, int | Sym | list | np.ndarray | np.generic) else arg for arg in args
+        ]
         return self._apply(replace(node, name=self.node.label, place=self.node.place), given)
 
     def _apply(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
@@ -223,8 +234,15 @@ class Tracer(Emitter, Builder):
         data = [arg for at, arg in enumerate(args) if arg is not None and not form.const(at)]
         symbolic = form.algebra and self.all_as_ints(data)
         context = Context(node, "CPU", _needs_host, _needs_host)
-        return form.call(node, args, self.read, self.as_ints if symbolic else self.view, context, self,
-                         defaults=self.shared.operators[node].main)
+        return form.call(
+            node,
+            args,
+            self.read,
+            self.as_ints if symbolic else self.view,
+            context,
+            self,
+            defaults=self.shared.operators[node].main,
+        )
 
     def _fold(self, node: Node, op: Op, args: Sequence[Value]) -> list[Value]:
         keys = [self.key(arg) or "" for arg in args]

@@ -1,4 +1,5 @@
 """A tensor during tracing: strides over a buffer. Most shape ops only make another view, and cost nothing."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -109,8 +110,12 @@ class View(Traced):
         return same(self.strides[axis], 1) or same(self.shape[axis], 1)
 
     def same_as(self, other: View) -> bool:
-        return (self.buffer is other.buffer and same(self.offset, other.offset) and all_same(self.shape, other.shape)
-                and all(same(self.strides[axis], other.strides[axis]) for axis in self.axes))
+        return (
+            self.buffer is other.buffer
+            and same(self.offset, other.offset)
+            and all_same(self.shape, other.shape)
+            and all(same(self.strides[axis], other.strides[axis]) for axis in self.axes)
+        )
 
     def permute(self, order: Sequence[int]) -> View:
         return replace(self, shape=tuple(self.shape[a] for a in order), strides=tuple(self.strides[a] for a in order))
@@ -123,15 +128,18 @@ class View(Traced):
     def expand(self, shape: Sequence[Dim]) -> View:
         """Broadcasts to `shape`, which the caller has checked."""
         extra = len(shape) - self.ndim
-        kept = [0 if same(old, 1) or old != new else stride
-                for old, new, stride in zip(self.shape, shape[extra:], self.strides)]
+        kept = [
+            0 if same(old, 1) or old != new else stride
+            for old, new, stride in zip(self.shape, shape[extra:], self.strides)
+        ]
         return replace(self, shape=tuple(shape), strides=(0,) * extra + tuple(kept))
 
     def narrow(self, axis: int, start: Dim, size: Dim, step: Dim = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = size, strides[axis] * step
-        return replace(self, shape=tuple(shape), strides=tuple(strides),
-                       offset=self.offset + start * self.strides[axis])
+        return replace(
+            self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + start * self.strides[axis]
+        )
 
     def unfold(self, axis: int, size: Dim, step: Dim) -> View:
         """As a Tensor's: windows of `size` that start `step` apart, along a new last axis."""
@@ -181,7 +189,7 @@ class View(Traced):
 
 
 def row_major(shape: Sequence[Dim]) -> tuple[Dim, ...]:
-    return tuple(product(shape[axis + 1:]) for axis in range(len(shape)))
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def inverse(order: Sequence[int]) -> list[int]:
@@ -202,5 +210,6 @@ def _typical(stride: Dim) -> float:
     """A stride's size for ranking, where a run-time dim that is 1 today still counts for more."""
     if isinstance(stride, int):
         return abs(stride)
-    return max(abs(hint(stride)), *(abs(factor) * 1.5 ** len(atoms) for atoms, factor in stride.terms.items())) \
-        + 0.01 * max(map(len, stride.terms))
+    return max(
+        abs(hint(stride)), *(abs(factor) * 1.5 ** len(atoms) for atoms, factor in stride.terms.items())
+    ) + 0.01 * max(map(len, stride.terms))

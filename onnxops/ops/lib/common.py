@@ -1,4 +1,5 @@
 """Helpers that several families of ops share."""
+
 from __future__ import annotations
 
 import functools
@@ -53,6 +54,7 @@ def _holds(value: object, *dtypes: np.dtype) -> bool:
 
 def in_float32(function: _F) -> _F:
     """Computes an op on half-precision values in float32, and rounds its results to the first input's type."""
+
     @functools.wraps(function)
     def widened(*args: Value, **attrs: object) -> Value:
         result = function(*(cast(arg, FLOAT32) if _holds(arg, *HALVES) else arg for arg in args), **attrs)
@@ -64,5 +66,7 @@ def in_float32(function: _F) -> _F:
             if not _holds(value, FLOAT32):
                 return value
             return value.rounded(first.dtype) if isinstance(value, Traced) else cast(value, dtype_of(first))
+
         return tuple(map(narrow, result)) if isinstance(result, tuple) else narrow(result)
+
     return typing.cast(_F, widened)

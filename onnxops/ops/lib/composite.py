@@ -1,4 +1,5 @@
 """Helpers for composites: ops that are written once, in terms of other ops, through a `Builder`."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -39,6 +40,7 @@ def check_shape(name: str, value: Value, *shapes: Sequence[object]) -> None:
 
     The standard ops in a composite broadcast, and would find an answer for inputs that do not belong together.
     """
+
     def fits(shape: Sequence[object]) -> bool:
         return value.ndim == len(shape) and all(want is None or size == want for size, want in zip(value.shape, shape))
 

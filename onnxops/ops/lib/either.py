@@ -1,4 +1,5 @@
 """Steps that work alike on Tensors, numpy arrays and traced values, so that one body can serve every path."""
+
 from __future__ import annotations
 
 import math
@@ -89,7 +90,7 @@ def take(x: Value, indices: Value, axis: int = 0) -> Value:
     """`numpy.take`, for indices that count from the front."""
     if isinstance(x, Traced):
         return x.emitter.Gather(x, indices, axis=axis)
-    before, rows, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1:]
+    before, rows, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     shape = (*before, *indices.shape, *after)
     limits.check_allocation(math.prod(shape) * x.dtype.itemsize)
     if 0 in shape or not rows:
@@ -101,10 +102,10 @@ def take(x: Value, indices: Value, axis: int = 0) -> Value:
 
 def offsets_along(shape: Sequence[int], indices: Value, axis: int, extents: Sequence[int]) -> Value:
     """Flat offsets into `shape`: by `indices` along `axis`, and counting up to `extents` along the others."""
-    offsets = indices * math.prod(shape[axis + 1:])
+    offsets = indices * math.prod(shape[axis + 1 :])
     for other, extent in enumerate(extents):
         if other != axis:
-            offsets = offsets + positions(indices, extent, other, len(shape)) * math.prod(shape[other + 1:])
+            offsets = offsets + positions(indices, extent, other, len(shape)) * math.prod(shape[other + 1 :])
     return offsets
 
 

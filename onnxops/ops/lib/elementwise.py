@@ -1,4 +1,5 @@
 """Registers element-wise ops, so that each takes one line. Halves are computed in float32, and then rounded."""
+
 from __future__ import annotations
 
 from ...core.dtypes import is_float
@@ -36,11 +37,13 @@ def on_floats(name: str, tensor: Function, host: Function) -> Function:
         if not is_float(dtype_of(x)):
             raise TypeError("the input must hold floats")
         return function(x)
+
     return unary(name, checked)
 
 
 def binary(name: str, function: Function, same_types: bool = True) -> Function:
     """Returns the op's own function, which takes the attributes of old opsets."""
+
     @algebra(name)
     def form(a: Value, b: Value, *, broadcast: int = 0, axis: int | None = None) -> Value:
         b = aligned(a, b, broadcast, axis)

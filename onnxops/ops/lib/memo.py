@@ -1,4 +1,5 @@
 """Tables that an op builds from its attributes, kept for as long as the node lives."""
+
 from __future__ import annotations
 
 import weakref

@@ -1,4 +1,5 @@
 """Between an image and the patches that a window sees of it."""
+
 from __future__ import annotations
 
 import numpy as np
@@ -15,12 +16,15 @@ def patches(b: Builder, x: Value, window: Window, fill: float = 0) -> Value:
     lead, fill = x.ndim - len(window), beside(x, fill, dtype_of(x))
     if 0 in x.shape or any(axis.output == 0 for axis in window):
         return filled(x, (*x.shape[:lead], *(axis.output for axis in window), *(axis.kernel for axis in window)), fill)
-    afters = [(axis.output - 1) * axis.stride + axis.span - axis.before - size
-              for axis, size in zip(window, x.shape[lead:])]
+    afters = [
+        (axis.output - 1) * axis.stride + axis.span - axis.before - size for axis, size in zip(window, x.shape[lead:])
+    ]
     x = stored(b.Pad(x, [*(axis.before for axis in window), *afters], fill, list(range(lead, x.ndim))))
     for at, axis in enumerate(window, lead):
         if isinstance(x, np.ndarray):
-            x = b.Slice(np.lib.stride_tricks.sliding_window_view(x, axis.span, at), [0], [x.shape[at]], [at], [axis.stride])
+            x = b.Slice(
+                np.lib.stride_tricks.sliding_window_view(x, axis.span, at), [0], [x.shape[at]], [at], [axis.stride]
+            )
         else:
             x = x.unfold(at, axis.span, axis.stride)
         x = b.Slice(x, [0], [axis.span], [-1], [axis.dilation])
@@ -29,6 +33,7 @@ def patches(b: Builder, x: Value, window: Window, fill: float = 0) -> Value:
 
 def overlap_add(b: Builder, x: Value, window: Window) -> Value:
     """Sums patches [N, C, *kernel, *positions] into the image [N, C, *outputs] of a transposed window."""
+
     def resized(x: Value, size: int) -> Value:
         return b.Pad(x, [0, size - x.shape[-1]], None, [-1])
 

@@ -3,6 +3,7 @@
 An op that is written with these and with Python's operators means the same on every path. Each primitive has a Tensor
 function, a numpy function and, under its name, a spelling in engine/cpu/codegen.py.
 """
+
 from __future__ import annotations
 
 from collections.abc import Callable
@@ -22,6 +23,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Traced, Value], V
 
 class Traced:
     """A value of the compiled path. `==` is left as identity, so use `equal`."""
+
     dtype: np.dtype
 
     def apply(self, op: str, *operands: Value) -> Value:
@@ -35,6 +37,7 @@ class Traced:
         return self.cast(dtype)
 
     if TYPE_CHECKING:  # a whole value also has `shape`, the shape methods, `checked`, and the `emitter` that traces it
+
         def __getattr__(self, name: str) -> Value: ...
 
     def __neg__(self) -> Value:
@@ -56,6 +59,7 @@ def primitive(name: str, tensor: Function, host: Function) -> Function:
             if isinstance(operand, Traced):
                 return operand.apply(name, *operands)
         return (tensor if any(isinstance(operand, Tensor) for operand in operands) else host)(*operands)
+
     return apply
 
 

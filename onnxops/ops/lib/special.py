@@ -2,6 +2,7 @@
 
 Each branch of a `where` gets a harmless input wherever the other is taken, or its gradient would be 0 * inf.
 """
+
 from __future__ import annotations
 
 import functools
@@ -60,9 +61,11 @@ def magnitude(x: Tensor) -> Tensor:
 
 def _odd(function: Unary) -> Unary:
     """An odd function, from its values for x >= 0."""
+
     def extended(x: Tensor) -> Tensor:
         y = function(magnitude(x))
         return (x < 0).where(-y, y)
+
     return extended
 
 
@@ -92,6 +95,7 @@ def log1p(x: Tensor) -> Tensor:
     def small(x: Tensor) -> Tensor:
         ratio = x / (2 + x)
         return ratio * _series(ratio * ratio, lambda k: 2 / (2 * k + 1), 4)
+
     return _by_size(x, 0.25, small, lambda x: (1 + x).log())
 
 
@@ -111,8 +115,12 @@ def tanh(x: Tensor) -> Tensor:
 
 
 def sinh(x: Tensor) -> Tensor:
-    return _by_size(x, 0.5, lambda x: x * _series(x * x, lambda k: 1 / math.factorial(2 * k + 1), 4),
-                    lambda x: (x - _LN2).exp() - (-x - _LN2).exp())
+    return _by_size(
+        x,
+        0.5,
+        lambda x: x * _series(x * x, lambda k: 1 / math.factorial(2 * k + 1), 4),
+        lambda x: (x - _LN2).exp() - (-x - _LN2).exp(),
+    )
 
 
 def cosh(x: Tensor) -> Tensor:
@@ -181,9 +189,11 @@ def tan(x: Tensor) -> Tensor:
 @functools.cache
 def _erfc_fit(degree: int) -> list[float]:
     """erfc(x) * exp(x * x) * (x + 3) as a polynomial in 1.125 * (x - 3) / (x + 3) + 0.125, for x up to 24."""
+
     def scaled(point: float) -> float:
         x = 3 * (1 + point) / (1.25 - point)
         return math.erfc(x) * math.exp(x * x) * (x + 3)
+
     chebyshev = np.polynomial.chebyshev
     return chebyshev.cheb2poly(chebyshev.chebinterpolate(np.vectorize(scaled), degree)).tolist()
 
@@ -199,6 +209,7 @@ def erfc(x: Tensor) -> Tensor:
 def erf(x: Tensor) -> Tensor:
     def term(k: int) -> float:
         return 2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1))
+
     return _by_size(x, 0.5, lambda x: x * _series(x * x, term, 6), lambda x: 1 - erfc(x))
 
 

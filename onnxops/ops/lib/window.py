@@ -2,6 +2,7 @@
 
 Only integer arithmetic, so that an input's sizes may be symbolic. Each comparison on one is a guard: keep them few.
 """
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ _SAME = ("SAME_UPPER", "SAME_LOWER")
 
 class Axis(NamedTuple):
     """Tap `k` of window `i` lies at `i * stride + k * dilation - before`: in the input, or if transposed the output."""
+
     kernel: int
     stride: int
     dilation: int
@@ -28,9 +30,17 @@ class Axis(NamedTuple):
 Window = tuple[Axis, ...]  # one for each spatial axis
 
 
-def sliding_window(sizes: Sequence[int], kernel_shape: Ints, *, strides: Ints = None, dilations: Ints = None,
-                   pads: Ints = None, auto_pad: str = "NOTSET", ceil_mode: int = 0,
-                   may_overhang: bool = True) -> Window:
+def sliding_window(
+    sizes: Sequence[int],
+    kernel_shape: Ints,
+    *,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    may_overhang: bool = True,
+) -> Window:
     """The window of a pool or a convolution over the spatial `sizes`. A pool's only window may overhang the input by
     less than a stride: ONNX's shape inference and onnxruntime both round the count of windows towards zero."""
     window = []
@@ -54,9 +64,17 @@ def sliding_window(sizes: Sequence[int], kernel_shape: Ints, *, strides: Ints = 
     return tuple(window)
 
 
-def transposed_window(sizes: Sequence[int], kernel_shape: Ints, *, strides: Ints = None, dilations: Ints = None,
-                      pads: Ints = None, auto_pad: str = "NOTSET", output_padding: Ints = None,
-                      output_shape: Ints = None) -> Window:
+def transposed_window(
+    sizes: Sequence[int],
+    kernel_shape: Ints,
+    *,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+    auto_pad: str = "NOTSET",
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+) -> Window:
     """The window that each element of the spatial `sizes` spreads over the output."""
     rank = len(sizes)
     extras = _per_axis("output_padding", output_padding, rank, 0)
@@ -77,25 +95,53 @@ def transposed_window(sizes: Sequence[int], kernel_shape: Ints, *, strides: Ints
     return tuple(window)
 
 
-def conv_window(x: Sequence[int], w: Sequence[int], *, group: int = 1, kernel_shape: Ints = None, strides: Ints = None,
-                dilations: Ints = None, pads: Ints = None, auto_pad: str = "NOTSET") -> Window:
+def conv_window(
+    x: Sequence[int],
+    w: Sequence[int],
+    *,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+    auto_pad: str = "NOTSET",
+) -> Window:
     """Conv's window, from the shapes of its input and weights, and its attributes."""
     kernel = _kernel(x, w, group, kernel_shape)
     if x[1] != w[1] * group:
         raise ValueError(f"the input has {x[1]} channels, and the weights are for {group} group(s) of {w[1]}")
-    return sliding_window(x[2:], kernel, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad,
-                          may_overhang=False)
+    return sliding_window(
+        x[2:], kernel, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad, may_overhang=False
+    )
 
 
-def conv_transpose_window(x: Sequence[int], w: Sequence[int], *, group: int = 1, kernel_shape: Ints = None,
-                          strides: Ints = None, dilations: Ints = None, pads: Ints = None, auto_pad: str = "NOTSET",
-                          output_padding: Ints = None, output_shape: Ints = None) -> Window:
+def conv_transpose_window(
+    x: Sequence[int],
+    w: Sequence[int],
+    *,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+    auto_pad: str = "NOTSET",
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+) -> Window:
     """ConvTranspose's window, from the shapes of its input and weights, and its attributes."""
     kernel = _kernel(x, w, group, kernel_shape)
     if x[1] != w[0]:
         raise ValueError(f"the input has {x[1]} channels, and the weights are for {w[0]}")
-    return transposed_window(x[2:], kernel, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad,
-                             output_padding=output_padding, output_shape=output_shape)
+    return transposed_window(
+        x[2:],
+        kernel,
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        auto_pad=auto_pad,
+        output_padding=output_padding,
+        output_shape=output_shape,
+    )
 
 
 def _kernel(x: Sequence[int], w: Sequence[int], group: int, kernel_shape: Ints) -> Sequence[int]:
@@ -117,8 +163,14 @@ def _declared(rank: int, kernel: Ints, strides: Ints, dilations: Ints, pads: Int
     if not kernel:
         raise ValueError("kernel_shape is missing")
     pads = _per_axis("pads", pads if auto_pad in ("NOTSET", "") else None, 2 * rank, 0)
-    columns = (_per_axis("kernel_shape", kernel, rank, 1), _per_axis("strides", strides, rank, 1),
-               _per_axis("dilations", dilations, rank, 1), pads[:rank], pads[rank:], [0] * rank)
+    columns = (
+        _per_axis("kernel_shape", kernel, rank, 1),
+        _per_axis("strides", strides, rank, 1),
+        _per_axis("dilations", dilations, rank, 1),
+        pads[:rank],
+        pads[rank:],
+        [0] * rank,
+    )
     return [Axis(*values) for values in zip(*columns)]
 
 

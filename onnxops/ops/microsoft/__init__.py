@@ -1,2 +1,3 @@
 """onnxruntime's own ops."""
+
 from . import attention, blocks, fused, quantized, twins  # noqa: F401

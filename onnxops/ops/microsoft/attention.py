@@ -1,4 +1,5 @@
 """onnxruntime's attention ops. They compute in float32 or wider."""
+
 from __future__ import annotations
 
 from typing import Any
@@ -32,20 +33,43 @@ lacks("RotaryEmbedding", DOMAIN, **other_than(scale=[1], is_packed_batching=[0])
 lacks("Attention", DOMAIN, **other_than(do_rotary=[0]))
 lacks("QAttention", DOMAIN, **other_than(do_rotary=[0], past_present_share_buffer=[0]))
 lacks("MultiHeadAttention", DOMAIN, cache_indirection=lambda node: any(node.inputs[9:10]))
-lacks("GroupQueryAttention", DOMAIN, local_window_size=lambda node: node.attrs.get("local_window_size") == 0,
-      **other_than(k_quant_type=["NONE"], v_quant_type=["NONE"], sliding_window_cache=[0]))
+lacks(
+    "GroupQueryAttention",
+    DOMAIN,
+    local_window_size=lambda node: node.attrs.get("local_window_size") == 0,
+    **other_than(k_quant_type=["NONE"], v_quant_type=["NONE"], sliding_window_cache=[0]),
+)
 
 
 @composite("RotaryEmbedding", domain=DOMAIN)
-def rotary(b: Builder, x: Value, positions: Value, cos: Value, sin: Value, *, interleaved: int = 0, num_heads: int = 0,
-           rotary_embedding_dim: int = 0, scale: float = 1.0, is_packed_batching: int = 0) -> Value:
+def rotary(
+    b: Builder,
+    x: Value,
+    positions: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+    is_packed_batching: int = 0,
+) -> Value:
     check_shape("position_ids", positions, [x.shape[0], x.shape[-2]], [1], [])
     if positions.ndim < 2:  # the position of the first token
         positions = b.Add(b.Reshape(positions, [1, 1]), b.Range(0, x.shape[-2], 1))
     if x.ndim == 3 and not num_heads:
         num_heads = x.shape[2] // (2 * cos.shape[1])
-    return rotary_embedding(b, x, cos, sin, positions, interleaved=interleaved, num_heads=num_heads,
-                            rotary_embedding_dim=rotary_embedding_dim)
+    return rotary_embedding(
+        b,
+        x,
+        cos,
+        sin,
+        positions,
+        interleaved=interleaved,
+        num_heads=num_heads,
+        rotary_embedding_dim=rotary_embedding_dim,
+    )
 
 
 def _padding_conditions(b: Builder, mask: Value, batch: Any, length: Any, keys: Value) -> list[Value]:
@@ -66,8 +90,19 @@ def _padding_conditions(b: Builder, mask: Value, batch: Any, length: Any, keys: 
     return [b.Greater(mask, np.zeros((), dtype_of(mask)))]
 
 
-def _attend_masked(b: Builder, q: Value, k: Value, v: Value, offset: Any, mask: Value, extra_bias: Value, *,
-                   unidirectional: int = 0, scale: float = 0.0, mask_filter_value: float = -10000.0) -> Attended:
+def _attend_masked(
+    b: Builder,
+    q: Value,
+    k: Value,
+    v: Value,
+    offset: Any,
+    mask: Value,
+    extra_bias: Value,
+    *,
+    unidirectional: int = 0,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+) -> Attended:
     q, k, v = widen(b, q), widen(b, k), widen(b, v)
     (batch, _, length, _), dtype = q.shape, dtype_of(q)
     keys, bias = b.Range(0, k.shape[2], 1), None
@@ -96,8 +131,17 @@ def _remember(b: Builder, past: Value, new: Value, used: int | None) -> tuple[Va
     return joined, b.Concat(joined, b.Slice(past, [joined.shape[2]], [past.shape[2]], [2]), axis=2)
 
 
-def _self_attention(b: Builder, projected: Value, sizes: list[int] | None, heads: int, mask: Value, past: Value,
-                    extra_bias: Value, used: int | None, **attrs: Any) -> tuple[Value, ...]:
+def _self_attention(
+    b: Builder,
+    projected: Value,
+    sizes: list[int] | None,
+    heads: int,
+    mask: Value,
+    past: Value,
+    extra_bias: Value,
+    used: int | None,
+    **attrs: Any,
+) -> tuple[Value, ...]:
     """`projected` holds queries, keys and values side by side, and `past` stacks keys on values."""
     check_shape("past", past, [2, None, None, None, None])
     if mask is not None and mask.ndim == 2 and mask.shape[1] == 1:  # it stands for every key, so it changes nothing
@@ -115,48 +159,111 @@ def _self_attention(b: Builder, projected: Value, sizes: list[int] | None, heads
 
 
 @composite("Attention", domain=DOMAIN)
-def projected_attention(b: Builder, x: Value, weights: Value, bias: Value = None, mask: Value = None,
-                        past: Value = None, extra_bias: Value = None, past_length: Const[int | None] = None, *,
-                        num_heads: int, qkv_hidden_sizes: list[int] | None = None, unidirectional: int = 0,
-                        scale: float = 0.0, mask_filter_value: float = -10000.0, past_present_share_buffer: int = 0,
-                        do_rotary: int = 0, rotary_embedding_dim: int = 0) -> tuple[Value, ...]:
+def projected_attention(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value = None,
+    mask: Value = None,
+    past: Value = None,
+    extra_bias: Value = None,
+    past_length: Const[int | None] = None,
+    *,
+    num_heads: int,
+    qkv_hidden_sizes: list[int] | None = None,
+    unidirectional: int = 0,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    do_rotary: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> tuple[Value, ...]:
     if past_present_share_buffer and past is not None and past_length is None:
         raise ValueError("past_present_share_buffer needs the input past_sequence_length")
     check_shape("weights", weights, [None, None])
     check_shape("bias", bias, weights.shape[1:])
     projected = b.MatMul(x, weights) if bias is None else b.Add(b.MatMul(x, weights), bias)
-    return _self_attention(b, projected, qkv_hidden_sizes, num_heads, mask, past, extra_bias,
-                           past_length if past_present_share_buffer else None, unidirectional=unidirectional,
-                           scale=scale, mask_filter_value=mask_filter_value)
+    return _self_attention(
+        b,
+        projected,
+        qkv_hidden_sizes,
+        num_heads,
+        mask,
+        past,
+        extra_bias,
+        past_length if past_present_share_buffer else None,
+        unidirectional=unidirectional,
+        scale=scale,
+        mask_filter_value=mask_filter_value,
+    )
 
 
 @composite("QAttention", domain=DOMAIN)
-def quantized_attention(b: Builder, x: Value, weights: Value, bias: Value, x_scale: Value, weight_scale: Value,
-                        mask: Value = None, x_zero: Value = None, weight_zero: Value = None, past: Value = None, *,
-                        num_heads: int, unidirectional: int = 0, scale: float = 0.0,
-                        mask_filter_value: float = -10000.0, past_present_share_buffer: int = 0,
-                        do_rotary: int = 0) -> tuple[Value, ...]:
+def quantized_attention(
+    b: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask: Value = None,
+    x_zero: Value = None,
+    weight_zero: Value = None,
+    past: Value = None,
+    *,
+    num_heads: int,
+    unidirectional: int = 0,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    do_rotary: int = 0,
+) -> tuple[Value, ...]:
     for name, single in ("input_scale", x_scale), ("input_zero_point", x_zero):
         check_shape(name, single, [], [1])
     check_shape("weight_scale", weight_scale, [], [1], weights.shape[1:])
     projected = matmul_integer_to_float(b, x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
-    return _self_attention(b, projected, None, num_heads, mask, past, None, None, unidirectional=unidirectional,
-                           scale=scale, mask_filter_value=mask_filter_value)
+    return _self_attention(
+        b,
+        projected,
+        None,
+        num_heads,
+        mask,
+        past,
+        None,
+        None,
+        unidirectional=unidirectional,
+        scale=scale,
+        mask_filter_value=mask_filter_value,
+    )
 
 
 def _unpack(b: Builder, packed: Value) -> list[Value]:
     """[batch, length, heads, parts, size] as so many parts of [batch, length, heads * size]."""
     batch, length, heads, parts, size = packed.shape
-    return [b.Reshape(b.Slice(packed, [i], [i + 1], [3]), [batch, length, heads * size], allowzero=1)
-            for i in range(parts)]
+    return [
+        b.Reshape(b.Slice(packed, [i], [i + 1], [3]), [batch, length, heads * size], allowzero=1) for i in range(parts)
+    ]
 
 
 @composite("MultiHeadAttention", domain=DOMAIN)
-def multi_head_attention(b: Builder, q: Value, k: Value = None, v: Value = None, bias: Value = None, mask: Value = None,
-                         extra_bias: Value = None, past_key: Value = None, past_value: Value = None,
-                         past_length: Const[int | None] = None, cache_indirection: Value = None, *, num_heads: int,
-                         unidirectional: int = 0, scale: float = 0.0,
-                         mask_filter_value: float = -10000.0) -> tuple[Value, ...]:
+def multi_head_attention(
+    b: Builder,
+    q: Value,
+    k: Value = None,
+    v: Value = None,
+    bias: Value = None,
+    mask: Value = None,
+    extra_bias: Value = None,
+    past_key: Value = None,
+    past_value: Value = None,
+    past_length: Const[int | None] = None,
+    cache_indirection: Value = None,
+    *,
+    num_heads: int,
+    unidirectional: int = 0,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+) -> tuple[Value, ...]:
     if k is None:
         q, k, v = _unpack(b, q)
     elif v is None:
@@ -172,8 +279,18 @@ def multi_head_attention(b: Builder, q: Value, k: Value = None, v: Value = None,
     q, k, v = heads(q, 0), heads(k, q.shape[2]), heads(v, 2 * q.shape[2])
     keys, present_key = _remember(b, past_key, k, past_length)
     values, present_value = _remember(b, past_value, v, past_length)
-    result = _attend_masked(b, q, keys, values, keys.shape[2] - k.shape[2], mask, extra_bias,
-                            unidirectional=unidirectional, scale=scale, mask_filter_value=mask_filter_value)
+    result = _attend_masked(
+        b,
+        q,
+        keys,
+        values,
+        keys.shape[2] - k.shape[2],
+        mask,
+        extra_bias,
+        unidirectional=unidirectional,
+        scale=scale,
+        mask_filter_value=mask_filter_value,
+    )
     y, scores = (cast(b, x, dtype_of(q)) for x in (result.output, result.biased))
     return merge_heads(b, y), present_key, present_value, scores
 
@@ -207,18 +324,48 @@ def _rms_norm(b: Builder, x: Value, weight: Value, epsilon: float) -> Value:
 
 @composite("GroupQueryAttention", domain=DOMAIN)
 def group_query_attention(
-        b: Builder, q: Value, k: Value, v: Value, past_key: Value, past_value: Value, last_indices: Value,
-        total: Const[int], cos: Value = None, sin: Value = None, positions: Value = None, extra_bias: Value = None,
-        head_sink: Value = None, k_scale: Value = None, v_scale: Value = None, q_norm_weight: Value = None,
-        k_norm_weight: Value = None, query_lengths: Value = None, *, num_heads: int, kv_num_heads: int,
-        scale: float = 0.0, softcap: float = 0.0, causal: int = 1, local_window_size: int = -1, do_rotary: int = 0,
-        rotary_interleaved: int = 0, smooth_softmax: int = 0, qk_output: int = 0, qk_norm_epsilon: float = 1e-6,
-        q_norm_epsilon: float | None = None, k_norm_epsilon: float | None = None, sliding_window_cache: int = 0,
-        k_quant_type: str = "NONE", v_quant_type: str = "NONE", kv_cache_bit_width: int = 0) -> tuple[Value, ...]:
+    b: Builder,
+    q: Value,
+    k: Value,
+    v: Value,
+    past_key: Value,
+    past_value: Value,
+    last_indices: Value,
+    total: Const[int],
+    cos: Value = None,
+    sin: Value = None,
+    positions: Value = None,
+    extra_bias: Value = None,
+    head_sink: Value = None,
+    k_scale: Value = None,
+    v_scale: Value = None,
+    q_norm_weight: Value = None,
+    k_norm_weight: Value = None,
+    query_lengths: Value = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    causal: int = 1,
+    local_window_size: int = -1,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    smooth_softmax: int = 0,
+    qk_output: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float | None = None,
+    k_norm_epsilon: float | None = None,
+    sliding_window_cache: int = 0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+) -> tuple[Value, ...]:
     """Batch entries differ in length: `last_indices` tells each one's, so caches may have spare rows at the end."""
     if k is None:
-        q, k, v = b.Split(split_heads(b, q, num_heads + 2 * kv_num_heads), [num_heads, kv_num_heads, kv_num_heads],
-                          axis=1, outputs=3)
+        q, k, v = b.Split(
+            split_heads(b, q, num_heads + 2 * kv_num_heads), [num_heads, kv_num_heads, kv_num_heads], axis=1, outputs=3
+        )
     else:
         q, k, v = split_heads(b, q, num_heads), split_heads(b, k, kv_num_heads), split_heads(b, v, kv_num_heads)
     batch, _, length, size = q.shape

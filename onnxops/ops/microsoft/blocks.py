@@ -2,6 +2,7 @@
 
 A byte may pack several elements: lowest bits first, but for MatMulBnb4.
 """
+
 from __future__ import annotations
 
 import math
@@ -17,10 +18,30 @@ from ..lib.composite import cast, check_shape, like, widen
 from .fused import DOMAIN, add_bias, other_than
 
 # What each 4-bit code of bitsandbytes stands for, by `quant_type`: FP4, then NF4.
-_BNB4_LEVELS = np.array([
-    [sign * twelfths / 12 for sign in (1, -1) for twelfths in (0, 1 / 16, 8, 12, 4, 6, 2, 3)],
-    [-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0,
-     0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1]], np.float32)
+_BNB4_LEVELS = np.array(
+    [
+        [sign * twelfths / 12 for sign in (1, -1) for twelfths in (0, 1 / 16, 8, 12, 4, 6, 2, 3)],
+        [
+            -1,
+            -0.6961928,
+            -0.52507305,
+            -0.3949175,
+            -0.28444138,
+            -0.18477343,
+            -0.091050036,
+            0,
+            0.0795803,
+            0.1609302,
+            0.2461123,
+            0.33791524,
+            0.44070983,
+            0.562617,
+            0.72295684,
+            1,
+        ],
+    ],
+    np.float32,
+)
 
 
 def _shifts(bits: int) -> np.ndarray:
@@ -42,9 +63,22 @@ lacks("MatMulNBits", DOMAIN, **other_than(weight_prepacked=[0]))
 
 @composite("MatMulNBits", domain=DOMAIN)
 @in_float32
-def matmul_n_bits(b: Builder, x: Value, weight: Value, scales: Value, zeros: Value = None, groups: Value = None,
-                  bias: Value = None, *, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,
-                  weight_prepacked: int = 0) -> Value:
+def matmul_n_bits(
+    b: Builder,
+    x: Value,
+    weight: Value,
+    scales: Value,
+    zeros: Value = None,
+    groups: Value = None,
+    bias: Value = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: int = 0,
+) -> Value:
     """`accuracy_level` only permits rounding `x`, which this form never does."""
     blocks = -(-K // max(block_size, 1))
     sizes = x.shape[-1], math.prod(weight.shape) * len(_shifts(bits)), math.prod(scales.shape)
@@ -73,8 +107,10 @@ def matmul_n_bits(b: Builder, x: Value, weight: Value, scales: Value, zeros: Val
 def block_codes(values: np.ndarray, *, bits: int, multiple: int) -> np.ndarray:
     """The columns of an integer matrix as the packed, unsigned rows that MatMulNBits takes, padded to `multiple`."""
     offset = 0 if values.dtype.name.startswith("u") else 2 ** (bits - 1)
-    codes = np.pad(values.astype(np.uint8) if not offset else values.astype(np.int8).view(np.uint8) + np.uint8(offset),
-                   [(0, -len(values) % multiple), (0, 0)])
+    codes = np.pad(
+        values.astype(np.uint8) if not offset else values.astype(np.int8).view(np.uint8) + np.uint8(offset),
+        [(0, -len(values) % multiple), (0, 0)],
+    )
     packed = np.bitwise_or.reduce(codes.reshape(-1, 8 // bits, codes.shape[1]) << _shifts(bits)[:, None], axis=1)
     return np.ascontiguousarray(packed.T)
 
@@ -83,8 +119,19 @@ lacks("MatMulBnb4", DOMAIN, **other_than(quant_type=[0, 1]))
 
 
 @composite("MatMulBnb4", domain=DOMAIN)
-def matmul_bnb4(b: Builder, x: Value, codes: Value, scales: Value, *, K: int, N: int, block_size: int, quant_type: int,
-                transB: int = 1, training_mode: int = 0) -> Value:
+def matmul_bnb4(
+    b: Builder,
+    x: Value,
+    codes: Value,
+    scales: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Value:
     """The blocks run through the flattened [N, K] weight. Compiled, it folds into a matrix of floats."""
     if min(K, N, block_size) < 1:
         raise ValueError("K, N and block_size must be positive")
@@ -101,8 +148,9 @@ def matmul_bnb4(b: Builder, x: Value, codes: Value, scales: Value, *, K: int, N:
     return b.MatMul(x, b.Transpose(weight) if transB else weight)
 
 
-def _check_blocks(b: Builder, table: Value, scales: Value, zeros: Value, blocked: int, block_size: int,
-                  per_byte: int) -> None:
+def _check_blocks(
+    b: Builder, table: Value, scales: Value, zeros: Value, blocked: int, block_size: int, per_byte: int
+) -> None:
     sizes = [*table.shape[:-1], table.shape[-1] * per_byte]
     sizes[blocked] = (sizes[blocked] + block_size - 1) // block_size if block_size else 1
     if dtypes.is_float(dtype_of(table)):  # one scale may then serve a whole axis that is not in blocks
@@ -112,8 +160,18 @@ def _check_blocks(b: Builder, table: Value, scales: Value, zeros: Value, blocked
 
 
 @composite("GatherBlockQuantized", domain=DOMAIN)
-def gather_block_quantized(b: Builder, table: Value, indices: Value, scales: Value, zeros: Value = None, *,
-                           bits: int = 4, block_size: int = 128, gather_axis: int = 0, quantize_axis: int = 1) -> Value:
+def gather_block_quantized(
+    b: Builder,
+    table: Value,
+    indices: Value,
+    scales: Value,
+    zeros: Value = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
     """An index out of range gives zeros, as its schema says."""
     axis, blocked = axis_of(gather_axis, table.ndim), axis_of(quantize_axis, table.ndim)
     default_zero = 2 ** (bits - 1)

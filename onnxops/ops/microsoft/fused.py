@@ -1,4 +1,5 @@
 """onnxruntime's fused norms, activations and linear layers."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
@@ -17,15 +18,26 @@ from ..lib.composite import cast, check_shape, in_range, like, widen
 DOMAIN = "com.microsoft"
 # The activations that a fused op may name, and the order of their parameters.
 _ACTIVATIONS = {
-    "Relu": (), "Sigmoid": (), "Tanh": (), "Softplus": (), "Softsign": (), "HardSwish": (), "Elu": ("alpha",),
-    "LeakyRelu": ("alpha",), "ThresholdedRelu": ("alpha",), "HardSigmoid": ("alpha", "beta"),
-    "Selu": ("alpha", "gamma")}
+    "Relu": (),
+    "Sigmoid": (),
+    "Tanh": (),
+    "Softplus": (),
+    "Softsign": (),
+    "HardSwish": (),
+    "Elu": ("alpha",),
+    "LeakyRelu": ("alpha",),
+    "ThresholdedRelu": ("alpha",),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+}
 
 
 def other_than(**covered: Sequence[object]) -> dict[str, Callable[[Node], bool]]:
     """For `lacks`: attributes, each with the values that are covered."""
+
     def test(name: str) -> Callable[[Node], bool]:
         return lambda node: name in node.attrs and node.attrs[name] not in covered[name]
+
     return {name: test(name) for name in covered}
 
 
@@ -50,8 +62,17 @@ def _norm(b: Builder, x: Value, scale: Value, bias: Value, axes: list[int], epsi
     return add_bias(b, b.Mul(normalized, cast(b, scale, dtype_of(x))), bias)
 
 
-def _skip_norm(b: Builder, x: Value, skip: Value, scale: Value, shift: Value, bias: Value, epsilon: float,
-               ctx: Context, center: int) -> tuple[Value, ...]:
+def _skip_norm(
+    b: Builder,
+    x: Value,
+    skip: Value,
+    scale: Value,
+    shift: Value,
+    bias: Value,
+    epsilon: float,
+    ctx: Context,
+    center: int,
+) -> tuple[Value, ...]:
     check_shape("skip", skip, x.shape, [1, *x.shape[1:]], x.shape[-2:])
     for name, vector in ("gamma", scale), ("beta", shift), ("bias", bias):
         check_shape(name, vector, x.shape[-1:])
@@ -60,25 +81,40 @@ def _skip_norm(b: Builder, x: Value, skip: Value, scale: Value, shift: Value, bi
     if any(ctx.node.outputs[1:3]):
         mean = b.ReduceMean(total, [-1]) if center else b.Expand(like(0, total), [*total.shape[:-1], 1])
         inverse = b.Reciprocal(deviation(b, b.Sub(total, mean), [-1], epsilon))
-    return (cast(b, y, dtype_of(x)), cast(b, mean, dtypes.FLOAT32), cast(b, inverse, dtypes.FLOAT32),
-            cast(b, total, dtype_of(x)))
+    return (
+        cast(b, y, dtype_of(x)),
+        cast(b, mean, dtypes.FLOAT32),
+        cast(b, inverse, dtypes.FLOAT32),
+        cast(b, total, dtype_of(x)),
+    )
 
 
 @composite("SkipLayerNormalization", domain=DOMAIN)
-def skip_layer_norm(b: Builder, x: Value, skip: Value, scale: Value, shift: Value = None, bias: Value = None, *,
-                    epsilon: float = 1e-12, ctx: Context) -> tuple[Value, ...]:
+def skip_layer_norm(
+    b: Builder,
+    x: Value,
+    skip: Value,
+    scale: Value,
+    shift: Value = None,
+    bias: Value = None,
+    *,
+    epsilon: float = 1e-12,
+    ctx: Context,
+) -> tuple[Value, ...]:
     return _skip_norm(b, x, skip, scale, shift, bias, epsilon, ctx, center=1)
 
 
 @composite("SkipSimplifiedLayerNormalization", domain=DOMAIN)
-def skip_rms_norm(b: Builder, x: Value, skip: Value, scale: Value, bias: Value = None, *,
-                  epsilon: float = 1e-12, ctx: Context) -> tuple[Value, ...]:
+def skip_rms_norm(
+    b: Builder, x: Value, skip: Value, scale: Value, bias: Value = None, *, epsilon: float = 1e-12, ctx: Context
+) -> tuple[Value, ...]:
     return _skip_norm(b, x, skip, scale, None, bias, epsilon, ctx, center=0)
 
 
 @composite("SimplifiedLayerNormalization")  # onnxruntime puts it in the default domain
-def simplified_layer_norm(b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5,
-                          stash_type: int = 1, ctx: Context) -> tuple[Value, Value]:
+def simplified_layer_norm(
+    b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, ctx: Context
+) -> tuple[Value, Value]:
     axes, x = list(range(axis_of(axis, x.ndim), x.ndim)), widen(b, x)
     y = _norm(b, x, scale, None, axes, epsilon, center=0)
     check_shape("the input, once scaled,", y, x.shape)
@@ -86,8 +122,18 @@ def simplified_layer_norm(b: Builder, x: Value, scale: Value, *, axis: int = -1,
     return cast(b, y, dtype_of(scale)), cast(b, inverse, dtypes.from_code(stash_type))
 
 
-def embed(b: Builder, ids: Value, segments: Value, positions: Value, mask: Value, tables: Sequence[Value], scale: Value,
-          shift: Value, epsilon: float, restore: Callable[[int, Value], Value]) -> tuple[Value, Value, Value]:
+def embed(
+    b: Builder,
+    ids: Value,
+    segments: Value,
+    positions: Value,
+    mask: Value,
+    tables: Sequence[Value],
+    scale: Value,
+    shift: Value,
+    epsilon: float,
+    restore: Callable[[int, Value], Value],
+) -> tuple[Value, Value, Value]:
     """The normalised embeddings, the mask's lengths, and the sum before the norm.
 
     `tables` are those of words, positions and segments. `restore` makes floats of rows from the table at that place.
@@ -123,11 +169,33 @@ def embed(b: Builder, ids: Value, segments: Value, positions: Value, mask: Value
 
 
 @composite("EmbedLayerNormalization", domain=DOMAIN)
-def embed_layer_norm(b: Builder, ids: Value, segments: Value, word_table: Value, position_table: Value,
-                     segment_table: Value, scale: Value, shift: Value, mask: Value = None, positions: Value = None, *,
-                     epsilon: float = 1e-12, mask_index_type: int = 1) -> tuple[Value, ...]:
-    y, lengths, total = embed(b, ids, segments, positions, mask, [word_table, position_table, segment_table], scale,
-                              shift, epsilon, lambda _, rows: widen(b, rows))
+def embed_layer_norm(
+    b: Builder,
+    ids: Value,
+    segments: Value,
+    word_table: Value,
+    position_table: Value,
+    segment_table: Value,
+    scale: Value,
+    shift: Value,
+    mask: Value = None,
+    positions: Value = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> tuple[Value, ...]:
+    y, lengths, total = embed(
+        b,
+        ids,
+        segments,
+        positions,
+        mask,
+        [word_table, position_table, segment_table],
+        scale,
+        shift,
+        epsilon,
+        lambda _, rows: widen(b, rows),
+    )
     return cast(b, y, dtype_of(word_table)), lengths, cast(b, total, dtype_of(word_table))
 
 
@@ -143,8 +211,17 @@ def quick_gelu(b: Builder, x: Value, *, alpha: float = 1.702) -> Value:
 
 
 @composite("FusedMatMul", "TransposeMatMul", domain=DOMAIN)
-def fused_matmul(b: Builder, left: Value, right: Value, *, alpha: float = 1.0, transA: int = 0, transB: int = 0,
-                 transBatchA: int = 0, transBatchB: int = 0) -> Value:
+def fused_matmul(
+    b: Builder,
+    left: Value,
+    right: Value,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Value:
     def arranged(x: Value, rows_first: int, transposed: int) -> Value:
         order = list(range(x.ndim))
         if rows_first:  # the rows' axis stands before the batch's
@@ -167,18 +244,43 @@ def _activate(b: Builder, x: Value, name: str, attrs: dict[str, float]) -> Value
 
 
 @composite("FusedGemm", domain=DOMAIN)
-def fused_gemm(b: Builder, left: Value, right: Value, addend: Value = None, *, alpha: float = 1.0, beta: float = 1.0,
-               transA: int = 0, transB: int = 0, activation: str = "", activation_alpha: float | None = None,
-               activation_beta: float | None = None, activation_gamma: float | None = None) -> Value:
+def fused_gemm(
+    b: Builder,
+    left: Value,
+    right: Value,
+    addend: Value = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+) -> Value:
     y = b.Gemm(left, right, addend, alpha=alpha, beta=beta, transA=transA, transB=transB)
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
-    return _activate(b, y, activation, {key: value for key, value in given.items()
-                                        if value is not None and key in _ACTIVATIONS.get(activation, ())})
+    return _activate(
+        b,
+        y,
+        activation,
+        {key: value for key, value in given.items() if value is not None and key in _ACTIVATIONS.get(activation, ())},
+    )
 
 
 @composite("FusedConv", domain=DOMAIN)
-def fused_conv(b: Builder, x: Value, weight: Value, bias: Value = None, residual: Value = None, *,
-               activation: str = "", activation_params: Sequence[float] = (), **attrs: Any) -> Value:
+def fused_conv(
+    b: Builder,
+    x: Value,
+    weight: Value,
+    bias: Value = None,
+    residual: Value = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **attrs: Any,
+) -> Value:
     y = b.Conv(x, weight, bias, **attrs)
     check_shape("Z", residual, y.shape)
     y = add_bias(b, y, residual)

@@ -1,4 +1,5 @@
 """onnxruntime's ops on 8-bit activations. Each is a standard op between a dequantization and a quantization."""
+
 from __future__ import annotations
 
 import math
@@ -50,8 +51,16 @@ def _quantize_like(b: Builder, y: Value, scale: Value, zero: Value, x: Value) ->
 
 
 @composite("MatMulIntegerToFloat", domain=DOMAIN)
-def matmul_integer_to_float(b: Builder, left: Value, right: Value, left_scale: Value, right_scale: Value,
-                            left_zero: Value = None, right_zero: Value = None, bias: Value = None) -> Value:
+def matmul_integer_to_float(
+    b: Builder,
+    left: Value,
+    right: Value,
+    left_scale: Value,
+    right_scale: Value,
+    left_zero: Value = None,
+    right_zero: Value = None,
+    bias: Value = None,
+) -> Value:
     check_shape("bias", bias, right.shape[-1:] if right.ndim > 1 else [1])
     sums = cast(b, b.MatMulInteger(left, right, _scalar(b, left_zero), _scalar(b, right_zero)), dtypes.FLOAT32)
     scale = b.Mul(_scalar(b, widen(b, left_scale)), _scalar(b, widen(b, right_scale)))
@@ -61,22 +70,41 @@ def matmul_integer_to_float(b: Builder, left: Value, right: Value, left_scale: V
 
 
 @composite("DynamicQuantizeMatMul", domain=DOMAIN)
-def dynamic_quantize_matmul(b: Builder, x: Value, weight: Value, weight_scale: Value, weight_zero: Value = None,
-                            bias: Value = None) -> Value:
+def dynamic_quantize_matmul(
+    b: Builder, x: Value, weight: Value, weight_scale: Value, weight_zero: Value = None, bias: Value = None
+) -> Value:
     quantized, scale, zero = b.DynamicQuantizeLinear(widen(b, x), outputs=3)
-    return cast(b, matmul_integer_to_float(b, quantized, weight, scale, weight_scale, zero, weight_zero, bias),
-                dtype_of(x))
+    return cast(
+        b, matmul_integer_to_float(b, quantized, weight, scale, weight_scale, zero, weight_zero, bias), dtype_of(x)
+    )
 
 
 @composite("QGemm", domain=DOMAIN)
-def quantized_gemm(b: Builder, left: Value, left_scale: Value, left_zero: Value, right: Value, right_scale: Value,
-                   right_zero: Value, addend: Value = None, y_scale: Value = None, y_zero: Value = None, *,
-                   alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Value:
+def quantized_gemm(
+    b: Builder,
+    left: Value,
+    left_scale: Value,
+    left_zero: Value,
+    right: Value,
+    right_scale: Value,
+    right_zero: Value,
+    addend: Value = None,
+    y_scale: Value = None,
+    y_zero: Value = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
     check_shape("A", left, [None, None])
     check_shape("B", right, [None, None])
     right_scale, right_zero = _paired(b, right_scale, right_zero)
-    sums = b.MatMulInteger(b.Transpose(left) if transA else left, b.Transpose(right) if transB else right,
-                           _single(b, left_zero), right_zero)
+    sums = b.MatMulInteger(
+        b.Transpose(left) if transA else left,
+        b.Transpose(right) if transB else right,
+        _single(b, left_zero),
+        right_zero,
+    )
     check_shape("b_scale", right_scale, [], [right.shape[0 if transB else 1]])
     scale = b.Mul(b.Mul(_single(b, left_scale), like(alpha, left_scale)), right_scale)
     y = b.Mul(cast(b, add_bias(b, sums, addend), dtypes.FLOAT32), scale)
@@ -85,10 +113,24 @@ def quantized_gemm(b: Builder, left: Value, left_scale: Value, left_zero: Value,
 
 
 @composite("DynamicQuantizeLSTM", domain=DOMAIN)
-def dynamic_quantize_lstm(b: Builder, x: Value, weight: Value, recurrence: Value, bias: Value, lengths: Value,
-                          hidden: Value, cell: Value, peepholes: Value, weight_scale: Value, weight_zero: Value,
-                          recurrence_scale: Value, recurrence_zero: Value, **attrs: Any) -> tuple[Value, ...]:
+def dynamic_quantize_lstm(
+    b: Builder,
+    x: Value,
+    weight: Value,
+    recurrence: Value,
+    bias: Value,
+    lengths: Value,
+    hidden: Value,
+    cell: Value,
+    peepholes: Value,
+    weight_scale: Value,
+    weight_zero: Value,
+    recurrence_scale: Value,
+    recurrence_zero: Value,
+    **attrs: Any,
+) -> tuple[Value, ...]:
     """Only the weights are quantized here. onnxruntime also rounds each step's inputs to 8 bits."""
+
     def restored(values: Value, scale: Value, zero: Value) -> Value:
         check_shape("a weight's scale", scale, values.shape[:1], values.shape[::2])
         check_shape("a weight's zero point", zero, values.shape[:1], values.shape[::2])
@@ -96,36 +138,83 @@ def dynamic_quantize_lstm(b: Builder, x: Value, weight: Value, recurrence: Value
         scale, zero = (b.Reshape(part, [values.shape[0], 1, -1]) for part in (scale, zero))
         return b.Transpose(b.Mul(b.Sub(values, zero), scale), perm=[0, 2, 1])
 
-    return b.LSTM(x, restored(weight, weight_scale, weight_zero),
-                  restored(recurrence, recurrence_scale, recurrence_zero), bias, lengths, hidden, cell, peepholes,
-                  outputs=3, **attrs)
+    return b.LSTM(
+        x,
+        restored(weight, weight_scale, weight_zero),
+        restored(recurrence, recurrence_scale, recurrence_zero),
+        bias,
+        lengths,
+        hidden,
+        cell,
+        peepholes,
+        outputs=3,
+        **attrs,
+    )
 
 
 @composite("QEmbedLayerNormalization", domain=DOMAIN)
 def quantized_embed_layer_norm(
-        b: Builder, ids: Value, segments: Value, word_table: Value, position_table: Value, segment_table: Value,
-        gamma: Value, beta: Value, mask: Value, word_scale: Value, position_scale: Value, segment_scale: Value,
-        gamma_scale: Value, beta_scale: Value, word_zero: Value, position_zero: Value, segment_zero: Value,
-        gamma_zero: Value, beta_zero: Value, *, epsilon: float = 1e-12) -> tuple[Value, ...]:
+    b: Builder,
+    ids: Value,
+    segments: Value,
+    word_table: Value,
+    position_table: Value,
+    segment_table: Value,
+    gamma: Value,
+    beta: Value,
+    mask: Value,
+    word_scale: Value,
+    position_scale: Value,
+    segment_scale: Value,
+    gamma_scale: Value,
+    beta_scale: Value,
+    word_zero: Value,
+    position_zero: Value,
+    segment_zero: Value,
+    gamma_zero: Value,
+    beta_zero: Value,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Value, ...]:
     """Only the rows that are read become floats, so the tables stay small."""
     parameters = [(word_scale, word_zero), (position_scale, position_zero), (segment_scale, segment_zero)]
     gamma, beta = _restore(b, gamma, gamma_scale, gamma_zero), _restore(b, beta, beta_scale, beta_zero)
-    return embed(b, ids, segments, None, mask, [word_table, position_table, segment_table], gamma, beta, epsilon,
-                 lambda at, rows: _restore(b, rows, *parameters[at]))[:2]
+    return embed(
+        b,
+        ids,
+        segments,
+        None,
+        mask,
+        [word_table, position_table, segment_table],
+        gamma,
+        beta,
+        epsilon,
+        lambda at, rows: _restore(b, rows, *parameters[at]),
+    )[:2]
 
 
 def _register_binary(name: str) -> None:
     @composite(f"QLinear{name}", domain=DOMAIN)
-    def binary(b: Builder, left: Value, left_scale: Value, left_zero: Value, right: Value, right_scale: Value,
-               right_zero: Value, y_scale: Value, y_zero: Value = None) -> Value:
+    def binary(
+        b: Builder,
+        left: Value,
+        left_scale: Value,
+        left_zero: Value,
+        right: Value,
+        right_scale: Value,
+        right_zero: Value,
+        y_scale: Value,
+        y_zero: Value = None,
+    ) -> Value:
         y = getattr(b, name)(_restore(b, left, left_scale, left_zero), _restore(b, right, right_scale, right_zero))
         return _quantize_like(b, y, y_scale, y_zero, left)
 
 
 def _register_unary(name: str, compute: Callable[..., Value]) -> None:
     @composite(f"QLinear{name}", domain=DOMAIN)
-    def unary(b: Builder, x: Value, x_scale: Value, x_zero: Value, y_scale: Value, y_zero: Value = None,
-              **attrs: Any) -> Value:
+    def unary(
+        b: Builder, x: Value, x_scale: Value, x_zero: Value, y_scale: Value, y_zero: Value = None, **attrs: Any
+    ) -> Value:
         return _quantize_like(b, compute(b, _restore(b, x, x_scale, x_zero), **attrs), y_scale, y_zero, x)
 
 
@@ -138,6 +227,7 @@ def _softmax(b: Builder, x: Value, *, opset: int, axis: int = -1) -> Value:
 def _pool(name: str) -> Callable[..., Value]:
     def pool(b: Builder, x: Value, *, channels_last: int = 0, **attrs: Any) -> Value:
         return channels_first(b, lambda x: getattr(b, name)(x, **attrs), x, channels_last)
+
     return pool
 
 
@@ -152,12 +242,22 @@ _register_unary("GlobalAveragePool", _pool("GlobalAveragePool"))
 
 @composite("QLinearConcat", domain=DOMAIN)
 def quantized_concat(b: Builder, y_scale: Value, y_zero: Value, *triples: Value, axis: int) -> Value:
-    parts = [_restore(b, *triples[start:start + 3]) for start in range(0, len(triples), 3)]
+    parts = [_restore(b, *triples[start : start + 3]) for start in range(0, len(triples), 3)]
     return _quantize_like(b, b.Concat(*parts, axis=axis), y_scale, y_zero, triples[0])
 
 
 @composite("QLinearWhere", domain=DOMAIN)
-def quantized_where(b: Builder, condition: Value, x: Value, x_scale: Value, x_zero: Value, y: Value, y_scale: Value,
-                    y_zero: Value, z_scale: Value, z_zero: Value) -> Value:
+def quantized_where(
+    b: Builder,
+    condition: Value,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    y: Value,
+    y_scale: Value,
+    y_zero: Value,
+    z_scale: Value,
+    z_zero: Value,
+) -> Value:
     chosen = b.Where(condition, _restore(b, x, x_scale, x_zero), _restore(b, y, y_scale, y_zero))
     return _quantize_like(b, chosen, z_scale, z_zero, x)

@@ -1,4 +1,5 @@
 """onnxruntime's own spellings of standard ops, most of them older than the standard's, and two from numpy."""
+
 from __future__ import annotations
 
 from typing import Any
@@ -37,8 +38,9 @@ def expand_dims(b: Builder, x: Value, axis: Const[int]) -> Value:
 
 
 @composite("ConvTransposeWithDynamicPads", domain=DOMAIN)
-def conv_transpose(b: Builder, x: Value, weight: Value, pads: Const[list[int] | None] = None, bias: Value = None,
-                   **attrs: Any) -> Value:
+def conv_transpose(
+    b: Builder, x: Value, weight: Value, pads: Const[list[int] | None] = None, bias: Value = None, **attrs: Any
+) -> Value:
     return b.ConvTranspose(x, weight, bias, **attrs, **({"pads": [int(size) for size in pads]} if pads else {}))
 
 

@@ -1,4 +1,5 @@
 """The ops of ai.onnx.ml that prepare features or present results."""
+
 from __future__ import annotations
 
 import math
@@ -43,8 +44,14 @@ def binarizer(x: Value, *, threshold: float = 0.0) -> Value:
 
 
 @algebra("Imputer", domain=ML)
-def imputer(x: Value, *, imputed_value_floats: Floats = None, imputed_value_int64s: Ints = None,
-            replaced_value_float: float = 0.0, replaced_value_int64: int = 0) -> Value:
+def imputer(
+    x: Value,
+    *,
+    imputed_value_floats: Floats = None,
+    imputed_value_int64s: Ints = None,
+    replaced_value_float: float = 0.0,
+    replaced_value_int64: int = 0,
+) -> Value:
     floats = dtypes.is_float(dtype_of(x))
     new, old = (imputed_value_floats, replaced_value_float) if floats else (imputed_value_int64s, replaced_value_int64)
     if not new:
@@ -79,8 +86,11 @@ def feature_vectorizer(*xs: np.ndarray, inputdimensions: Ints = None) -> np.ndar
     widths = inputdimensions or [table.shape[1] for table in tables]
     if len(widths) != len(xs):
         raise ValueError(f"inputdimensions {widths} do not fit {len(xs)} inputs")
-    return np.concatenate([pad(table, [0, 0, 0, width - table.shape[1]]) for table, width in zip(tables, widths)],
-                          axis=1, dtype=np.float32)
+    return np.concatenate(
+        [pad(table, [0, 0, 0, width - table.shape[1]]) for table, width in zip(tables, widths)],
+        axis=1,
+        dtype=np.float32,
+    )
 
 
 def _places(keys: Any) -> dict[Any, int]:
@@ -104,30 +114,68 @@ def _translate(x: np.ndarray, keys: Any, values: Any, default: Any, dtype: Any, 
 
 
 @host_op("CategoryMapper", domain=ML)
-def category_mapper(x: np.ndarray, *, cats_int64s: Sequence[int], cats_strings: Sequence[str], default_int64: int = -1,
-                    default_string: str = "_Unused", ctx: Context) -> np.ndarray:
+def category_mapper(
+    x: np.ndarray,
+    *,
+    cats_int64s: Sequence[int],
+    cats_strings: Sequence[str],
+    default_int64: int = -1,
+    default_string: str = "_Unused",
+    ctx: Context,
+) -> np.ndarray:
     if x.dtype.hasobject:
         return _translate(x, cats_strings, cats_int64s, default_int64, np.int64, ctx)
     return _translate(x, cats_int64s, cats_strings, default_string, object, ctx)
 
 
 @host_op("LabelEncoder", domain=ML)
-def label_encoder_by_classes(x: np.ndarray, *, classes_strings: Sequence[str] = (), default_int64: int = -1,
-                             default_string: str = "_Unused", ctx: Context) -> np.ndarray:
-    return category_mapper(x, cats_int64s=range(len(classes_strings)), cats_strings=classes_strings,
-                           default_int64=default_int64, default_string=default_string, ctx=ctx)
+def label_encoder_by_classes(
+    x: np.ndarray,
+    *,
+    classes_strings: Sequence[str] = (),
+    default_int64: int = -1,
+    default_string: str = "_Unused",
+    ctx: Context,
+) -> np.ndarray:
+    return category_mapper(
+        x,
+        cats_int64s=range(len(classes_strings)),
+        cats_strings=classes_strings,
+        default_int64=default_int64,
+        default_string=default_string,
+        ctx=ctx,
+    )
 
 
 @host_op("LabelEncoder", since=2, domain=ML)
-def label_encoder(x: np.ndarray, *, keys_floats: Floats = None, keys_int64s: Ints = None, keys_strings: Strings = None,
-                  keys_tensor: Any = None, values_floats: Floats = None, values_int64s: Ints = None,
-                  values_strings: Strings = None, values_tensor: Any = None, default_float: float = -0.0,
-                  default_int64: int = -1, default_string: str = "_Unused", default_tensor: Any = None,
-                  ctx: Context) -> np.ndarray:
+def label_encoder(
+    x: np.ndarray,
+    *,
+    keys_floats: Floats = None,
+    keys_int64s: Ints = None,
+    keys_strings: Strings = None,
+    keys_tensor: Any = None,
+    values_floats: Floats = None,
+    values_int64s: Ints = None,
+    values_strings: Strings = None,
+    values_tensor: Any = None,
+    default_float: float = -0.0,
+    default_int64: int = -1,
+    default_string: str = "_Unused",
+    default_tensor: Any = None,
+    ctx: Context,
+) -> np.ndarray:
     keys = [given for given in (keys_floats, keys_int64s, keys_strings, keys_tensor) if given is not None]
-    values = [(given, np.dtype(dtype)) for given, dtype in [
-        (values_floats, np.float32), (values_int64s, np.int64), (values_strings, object),
-        (values_tensor, getattr(values_tensor, "dtype", None))] if given is not None]
+    values = [
+        (given, np.dtype(dtype))
+        for given, dtype in [
+            (values_floats, np.float32),
+            (values_int64s, np.int64),
+            (values_strings, object),
+            (values_tensor, getattr(values_tensor, "dtype", None)),
+        ]
+        if given is not None
+    ]
     if len(keys) != 1 or len(values) != 1:
         raise ValueError("it needs one list of keys and one of values")
     table, dtype = values[0]
@@ -136,8 +184,9 @@ def label_encoder(x: np.ndarray, *, keys_floats: Floats = None, keys_int64s: Int
 
 
 @host_op("OneHotEncoder", domain=ML)
-def one_hot_encoder(x: np.ndarray, *, cats_int64s: Ints = None, cats_strings: Strings = None, zeros: int = 1,
-                    ctx: Context) -> np.ndarray:
+def one_hot_encoder(
+    x: np.ndarray, *, cats_int64s: Ints = None, cats_strings: Strings = None, zeros: int = 1, ctx: Context
+) -> np.ndarray:
     categories = cats_strings or cats_int64s or []
     found = _find(x if x.dtype.hasobject else x.astype(np.int64), once(ctx.node, lambda: _places(categories)))
     if not zeros and (found < 0).any():
@@ -152,8 +201,9 @@ def _check_map(value: Value) -> None:
 
 
 @host_op("DictVectorizer", domain=ML)
-def dict_vectorizer(x: dict[Any, Any], *, int64_vocabulary: Ints = None,
-                    string_vocabulary: Strings = None) -> np.ndarray:
+def dict_vectorizer(
+    x: dict[Any, Any], *, int64_vocabulary: Ints = None, string_vocabulary: Strings = None
+) -> np.ndarray:
     _check_map(x)
     sample = next(iter(x.values()), np.float32(0))  # an empty map does not tell its type
     blank, dtype = ("", object) if isinstance(sample, str) else (0, np.asarray(sample).dtype)

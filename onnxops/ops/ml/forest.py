@@ -1,4 +1,5 @@
 """A tree ensemble as flat arrays: built and checked once from a node's attributes, then evaluated in numpy."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping
@@ -22,6 +23,7 @@ _BATCH = 1 << 16  # pairs of a row and a tree that are walked together; their ar
 @dataclass(frozen=True, eq=False)
 class Forest:
     """The arrays from `mode` to `children` have an entry for each node of every tree, leaves included."""
+
     roots: np.ndarray  # int32
     mode: np.ndarray  # uint8, a place in MODES
     feature: np.ndarray  # int32; 0 at a leaf
@@ -58,7 +60,7 @@ class Forest:
         x = x if x.dtype == np.float64 else x.astype(np.float32, copy=False)
         scores, step = np.zeros((len(x), self.targets)), max(_BATCH // max(len(self.roots), 1), 1)
         for start in range(0, len(x) if len(self.roots) else 0, step):
-            scores[start:start + step] = self._tally(self._leaves(x[start:start + step]))
+            scores[start : start + step] = self._tally(self._leaves(x[start : start + step]))
         return scores
 
     def _leaves(self, x: np.ndarray) -> np.ndarray:
@@ -166,12 +168,20 @@ def _from_ids(attrs: Mapping[str, Any]) -> Forest:
     targets = column(attrs, f"{kind}_ids", np.int64)
     voters = [column(attrs, f"{kind}_{name}", np.int64, len(targets)) for name in ("treeids", "nodeids")]
     return _checked(
-        roots=orphans[np.unique(trees[orphans], return_index=True)[1]], mode=mode, children=children,
-        feature=column(attrs, "nodes_featureids", np.int64, count), nan_is_true=_nan_is_true(attrs, count),
-        threshold=column(attrs, "nodes_values", np.float64, count), member_node=np.empty(0), member_value=np.empty(0),
-        vote_leaf=find(voters[0], voters[1], f"{kind}_nodeids"), vote_target=targets,
+        roots=orphans[np.unique(trees[orphans], return_index=True)[1]],
+        mode=mode,
+        children=children,
+        feature=column(attrs, "nodes_featureids", np.int64, count),
+        nan_is_true=_nan_is_true(attrs, count),
+        threshold=column(attrs, "nodes_values", np.float64, count),
+        member_node=np.empty(0),
+        member_value=np.empty(0),
+        vote_leaf=find(voters[0], voters[1], f"{kind}_nodeids"),
+        vote_target=targets,
         vote_weight=column(attrs, f"{kind}_weights", np.float64, len(targets)),
-        targets=len(labels) if labels else attrs.get("n_targets"), aggregate=attrs.get("aggregate_function", "SUM"))
+        targets=len(labels) if labels else attrs.get("n_targets"),
+        aggregate=attrs.get("aggregate_function", "SUM"),
+    )
 
 
 def _from_positions(attrs: Mapping[str, Any]) -> Forest:
@@ -191,20 +201,40 @@ def _from_positions(attrs: Mapping[str, Any]) -> Forest:
 
     def with_leaves(values: np.ndarray, fill: int = 0) -> np.ndarray:
         return np.pad(values, (0, len(leaves)), constant_values=fill)
+
     return _checked(
-        roots=_within(column(attrs, "tree_roots", np.int64), count, "tree_roots"), mode=with_leaves(mode, LEAF),
-        children=np.stack(sides, 1), feature=with_leaves(column(attrs, "nodes_featureids", np.int64, count)),
+        roots=_within(column(attrs, "tree_roots", np.int64), count, "tree_roots"),
+        mode=with_leaves(mode, LEAF),
+        children=np.stack(sides, 1),
+        feature=with_leaves(column(attrs, "nodes_featureids", np.int64, count)),
         nan_is_true=with_leaves(_nan_is_true(attrs, count)),
         threshold=with_leaves(column(attrs, "nodes_splits", np.float64, count)),
-        member_node=owners[ends.cumsum()[~ends]], member_value=members[~ends], vote_leaf=leaves, vote_weight=weights,
-        vote_target=column(attrs, "leaf_targetids", np.int64, len(leaves)), targets=attrs.get("n_targets"),
-        aggregate=dict(enumerate(AGGREGATES)).get(code := attrs.get("aggregate_function", 1), code))
+        member_node=owners[ends.cumsum()[~ends]],
+        member_value=members[~ends],
+        vote_leaf=leaves,
+        vote_weight=weights,
+        vote_target=column(attrs, "leaf_targetids", np.int64, len(leaves)),
+        targets=attrs.get("n_targets"),
+        aggregate=dict(enumerate(AGGREGATES)).get(code := attrs.get("aggregate_function", 1), code),
+    )
 
 
-def _checked(*, roots: np.ndarray, mode: np.ndarray, feature: np.ndarray, threshold: np.ndarray,
-             nan_is_true: np.ndarray, children: np.ndarray, member_node: np.ndarray, member_value: np.ndarray,
-             vote_leaf: np.ndarray, vote_target: np.ndarray, vote_weight: np.ndarray, targets: int | None,
-             aggregate: str) -> Forest:
+def _checked(
+    *,
+    roots: np.ndarray,
+    mode: np.ndarray,
+    feature: np.ndarray,
+    threshold: np.ndarray,
+    nan_is_true: np.ndarray,
+    children: np.ndarray,
+    member_node: np.ndarray,
+    member_value: np.ndarray,
+    vote_leaf: np.ndarray,
+    vote_target: np.ndarray,
+    vote_weight: np.ndarray,
+    targets: int | None,
+    aggregate: str,
+) -> Forest:
     if aggregate not in AGGREGATES:
         raise ValueError(f"aggregate_function '{aggregate}' is unknown")
     inner, order = mode != LEAF, np.argsort(vote_leaf, kind="stable")
@@ -213,12 +243,20 @@ def _checked(*, roots: np.ndarray, mode: np.ndarray, feature: np.ndarray, thresh
     if not 0 < targets < 2**31:
         raise ValueError(f"it cannot have {targets} targets")
     return Forest(
-        roots.astype(np.int32), mode.astype(np.uint8),
-        _within(feature * inner, 2**31 - 1, "nodes_featureids").astype(np.int32), threshold, nan_is_true,
-        children.astype(np.int32), member_node.astype(np.int32), member_value,
+        roots.astype(np.int32),
+        mode.astype(np.uint8),
+        _within(feature * inner, 2**31 - 1, "nodes_featureids").astype(np.int32),
+        threshold,
+        nan_is_true,
+        children.astype(np.int32),
+        member_node.astype(np.int32),
+        member_value,
         np.searchsorted(vote_leaf[order], np.arange(len(mode) + 1)).astype(np.int32),
-        _within(vote_target, targets, "the list of targets")[order].astype(np.int32), vote_weight[order], targets,
-        aggregate)
+        _within(vote_target, targets, "the list of targets")[order].astype(np.int32),
+        vote_weight[order],
+        targets,
+        aggregate,
+    )
 
 
 def _refuse_cycles(children: np.ndarray, inner: np.ndarray) -> None:

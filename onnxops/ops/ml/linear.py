@@ -1,4 +1,5 @@
 """The linear and support-vector models of ai.onnx.ml."""
+
 from __future__ import annotations
 
 import itertools
@@ -23,23 +24,40 @@ def _arrays(ctx: Context, *lists: Floats) -> list[np.ndarray]:
 def _affine(x: Value, coefficients: np.ndarray, intercepts: np.ndarray, count: int) -> Value:
     x = cast(as_rows(x), np.float32)
     if coefficients.size != count * x.shape[1] or intercepts.size not in (0, count):
-        raise ValueError(f"{coefficients.size} coefficients and {intercepts.size} intercepts do not fit "
-                         f"{x.shape[1]} features and {count} outputs")
+        raise ValueError(
+            f"{coefficients.size} coefficients and {intercepts.size} intercepts do not fit "
+            f"{x.shape[1]} features and {count} outputs"
+        )
     y = x @ beside(x, coefficients.reshape(count, x.shape[1]).T)
     return y + beside(x, intercepts) if intercepts.size else y
 
 
 @both("LinearRegressor", domain=ML)
-def linear_regressor(x: Value, *, coefficients: Floats = None, intercepts: Floats = None, targets: int = 1,
-                     post_transform: str = "NONE", ctx: Context) -> Value:
+def linear_regressor(
+    x: Value,
+    *,
+    coefficients: Floats = None,
+    intercepts: Floats = None,
+    targets: int = 1,
+    post_transform: str = "NONE",
+    ctx: Context,
+) -> Value:
     weights, biases = _arrays(ctx, coefficients, intercepts)
     return transformed(_affine(x, weights, biases, targets), post_transform)
 
 
 @both("LinearClassifier", domain=ML)
-def linear_classifier(x: Value, *, coefficients: list[float], intercepts: Floats = None, multi_class: int = 0,
-                      classlabels_ints: list[int] | None = None, classlabels_strings: list[str] | None = None,
-                      post_transform: str = "NONE", ctx: Context) -> tuple[Value, Value]:
+def linear_classifier(
+    x: Value,
+    *,
+    coefficients: list[float],
+    intercepts: Floats = None,
+    multi_class: int = 0,
+    classlabels_ints: list[int] | None = None,
+    classlabels_strings: list[str] | None = None,
+    post_transform: str = "NONE",
+    ctx: Context,
+) -> tuple[Value, Value]:
     labels = class_labels(classlabels_ints, classlabels_strings)
     weights, biases = _arrays(ctx, coefficients, intercepts)
     count = biases.size or weights.size // max(as_rows(x).shape[1], 1)
@@ -75,9 +93,19 @@ def _kernel(x: np.ndarray, vectors: np.ndarray, count: int, kind: str, params: F
 
 
 @host_op("SVMRegressor", domain=ML)
-def svm_regressor(x: np.ndarray, *, coefficients: list[float], rho: list[float], support_vectors: Floats = None,
-                  n_supports: int = 0, kernel_type: str = "LINEAR", kernel_params: Floats = None, one_class: int = 0,
-                  post_transform: str = "NONE", ctx: Context) -> np.ndarray:
+def svm_regressor(
+    x: np.ndarray,
+    *,
+    coefficients: list[float],
+    rho: list[float],
+    support_vectors: Floats = None,
+    n_supports: int = 0,
+    kernel_type: str = "LINEAR",
+    kernel_params: Floats = None,
+    one_class: int = 0,
+    post_transform: str = "NONE",
+    ctx: Context,
+) -> np.ndarray:
     weights, vectors = _arrays(ctx, coefficients, support_vectors)
     rows = _kernel(as_rows(x), vectors, n_supports, kernel_type, kernel_params) if n_supports else as_rows(x)
     if weights.size != rows.shape[1]:
@@ -87,11 +115,22 @@ def svm_regressor(x: np.ndarray, *, coefficients: list[float], rho: list[float],
 
 
 @host_op("SVMClassifier", domain=ML)
-def svm_classifier(x: np.ndarray, *, coefficients: list[float], rho: list[float], support_vectors: Floats = None,
-                   vectors_per_class: list[int] | None = None, kernel_type: str = "LINEAR",
-                   kernel_params: Floats = None, prob_a: Floats = None, prob_b: Floats = None,
-                   classlabels_ints: list[int] | None = None, classlabels_strings: list[str] | None = None,
-                   post_transform: str = "NONE", ctx: Context) -> tuple[np.ndarray, np.ndarray]:
+def svm_classifier(
+    x: np.ndarray,
+    *,
+    coefficients: list[float],
+    rho: list[float],
+    support_vectors: Floats = None,
+    vectors_per_class: list[int] | None = None,
+    kernel_type: str = "LINEAR",
+    kernel_params: Floats = None,
+    prob_a: Floats = None,
+    prob_b: Floats = None,
+    classlabels_ints: list[int] | None = None,
+    classlabels_strings: list[str] | None = None,
+    post_transform: str = "NONE",
+    ctx: Context,
+) -> tuple[np.ndarray, np.ndarray]:
     labels = class_labels(classlabels_ints, classlabels_strings)
     weights, vectors = _arrays(ctx, coefficients, support_vectors)
     if not vectors_per_class or not any(vectors_per_class):
@@ -102,8 +141,10 @@ def svm_classifier(x: np.ndarray, *, coefficients: list[float], rho: list[float]
         raise ValueError(f"vectors_per_class, rho and coefficients do not fit {len(labels)} classes")
     kernels, weights = _kernel(as_rows(x), vectors, count, kernel_type, kernel_params), weights.reshape(-1, count)
     # For each class, what its own vectors say in its duel with each of the others.
-    says = [kernels[:, start:end] @ weights[:, start:end].T
-            for start, end in itertools.pairwise(itertools.accumulate(vectors_per_class, initial=0))]
+    says = [
+        kernels[:, start:end] @ weights[:, start:end].T
+        for start, end in itertools.pairwise(itertools.accumulate(vectors_per_class, initial=0))
+    ]
     scores = np.stack([says[i][:, j - 1] + says[j][:, i] for i, j in pairs], 1) + rho
     first, second = np.eye(len(labels))[np.transpose(pairs)]
     winners = ((scores > 0) @ first + ~(scores > 0) @ second).argmax(1)
@@ -128,6 +169,7 @@ def _couple(duels: np.ndarray, classes: int) -> np.ndarray:
     def excess() -> np.ndarray:
         slope = np.einsum("nij,nj->ni", q, p)
         return slope - (p * slope).sum(1, keepdims=True)
+
     for _ in range(100):
         unsettled = np.abs(excess()).max(1) >= 0.005 / classes
         if not unsettled.any():

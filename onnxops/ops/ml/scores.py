@@ -2,6 +2,7 @@
 
 The spec says little on these, so converters write for onnxruntime's reading of it, and so do we.
 """
+
 from __future__ import annotations
 
 import math

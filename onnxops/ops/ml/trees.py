@@ -1,4 +1,5 @@
 """The tree ensembles of ai.onnx.ml: what each makes of its forest's raw scores."""
+
 from __future__ import annotations
 
 import inspect
@@ -16,14 +17,19 @@ Finish = Callable[[Node, np.ndarray, np.dtype], Value]
 # For each op, the step from `Forest.evaluate`'s scores and the input's type to its outputs.
 FINISH: dict[str, Finish] = {}
 ENSEMBLES: list[Callable[..., Value]] = []
-_SHARED = ("post_transform nodes_modes nodes_featureids nodes_truenodeids nodes_falsenodeids nodes_hitrates "
-           "nodes_missing_value_tracks_true ")
-_BY_IDS = ("nodes_treeids nodes_nodeids nodes_values nodes_values_as_tensor nodes_hitrates_as_tensor base_values "
-           "base_values_as_tensor {0}_treeids {0}_nodeids {0}_ids {0}_weights {0}_weights_as_tensor ")
+_SHARED = (
+    "post_transform nodes_modes nodes_featureids nodes_truenodeids nodes_falsenodeids nodes_hitrates "
+    "nodes_missing_value_tracks_true "
+)
+_BY_IDS = (
+    "nodes_treeids nodes_nodeids nodes_values nodes_values_as_tensor nodes_hitrates_as_tensor base_values "
+    "base_values_as_tensor {0}_treeids {0}_nodeids {0}_ids {0}_weights {0}_weights_as_tensor "
+)
 
 
 def _ensemble(name: str, attributes: str, since: int = 1) -> Callable[[Finish], Finish]:
     """Registers an op that takes `attributes`, which `forest_of` and `finish` read from the node."""
+
     def register(finish: Finish) -> Finish:
         def run(x: np.ndarray, *, ctx: Context, **attrs: Any) -> Value:
             return finish(ctx.node, forest_of(ctx.node).evaluate(as_rows(x)), x.dtype)
@@ -34,6 +40,7 @@ def _ensemble(name: str, attributes: str, since: int = 1) -> Callable[[Finish], 
         FINISH[name] = finish
         ENSEMBLES.append(host_op(name, since=since, domain=ML)(run))
         return finish
+
     return register
 
 
@@ -44,8 +51,12 @@ def _with_base(node: Node, scores: np.ndarray) -> np.ndarray:
     return scores + np.append(base, np.zeros(count - len(base)))
 
 
-@_ensemble("TreeEnsemble", "aggregate_function n_targets tree_roots nodes_splits nodes_trueleafs nodes_falseleafs "
-           "leaf_targetids leaf_weights membership_values", since=5)
+@_ensemble(
+    "TreeEnsemble",
+    "aggregate_function n_targets tree_roots nodes_splits nodes_trueleafs nodes_falseleafs "
+    "leaf_targetids leaf_weights membership_values",
+    since=5,
+)
 def finish_ensemble(node: Node, scores: np.ndarray, dtype: np.dtype) -> np.ndarray:
     code = node.attrs.get("post_transform", 0)
     return transformed(scores, dict(enumerate(TRANSFORMS)).get(code, code)).astype(dtype)

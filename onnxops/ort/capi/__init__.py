@@ -1,4 +1,5 @@
 """The inner modules of onnxruntime that clients import from."""
+
 from . import _pybind_state, onnxruntime_inference_collection, onnxruntime_pybind11_state
 
 __all__ = ["_pybind_state", "onnxruntime_inference_collection", "onnxruntime_pybind11_state"]

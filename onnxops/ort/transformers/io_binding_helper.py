@@ -1,4 +1,5 @@
 """Turns a NodeArg's type into numpy's or torch's."""
+
 from typing import Any
 
 from onnxops.core.dtypes import BY_NAME  # absolute, as this module is also imported under onnxruntime's name
@@ -18,6 +19,7 @@ class TypeHelper:
     @staticmethod
     def ort_type_to_torch_type(ort_type: str) -> Any:
         import torch
+
         if ort_type not in _DTYPES or not hasattr(torch, _DTYPES[ort_type].name):
             raise InvalidArgument(f"torch has no dtype for {ort_type!r}")
         return getattr(torch, _DTYPES[ort_type].name)

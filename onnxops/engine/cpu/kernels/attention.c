@@ -3,20 +3,30 @@
 #include "softmax.h"
 
 enum { FEW_ROWS = 3, LONG_SUM = 32768, QUERY_ROWS = 8 * MR };
-typedef struct { const float *data; i64 batch[BATCH_RANK], row, column; } Operand;
+typedef struct {
+  const float *data;
+  i64 batch[BATCH_RANK], row, column;
+} Operand;
 typedef struct {
   i64 batch[BATCH_RANK], m, n, k;
-  Operand a, b;   /* a's columns are adjacent */
-  float *packed;  /* room for each distinct b */
+  Operand a, b;  /* a's columns are adjacent */
+  float *packed; /* room for each distinct b */
   Output out;
 } Product;
-typedef struct { Product first, second; Output after; i64 nan_is_zero; } Attention;  /* the scores have no memory */
+typedef struct {
+  Product first, second;
+  Output after;
+  i64 nan_is_zero;
+} Attention; /* the scores have no memory */
 
 static i64 batches(const Product *p) { return p->batch[0] * p->batch[1] * p->batch[2] * p->batch[3]; }
 static int packs(const Product *p) { return p->m > FEW_ROWS || p->k > LONG_SUM; }
 static i64 packed_size(const Product *p) { return CEIL_DIV(p->n, NR) * NR * p->k; }
 
-typedef struct { const float *a, *b, *packed; float *out; } Matrices;
+typedef struct {
+  const float *a, *b, *packed;
+  float *out;
+} Matrices;
 
 static Matrices matrices(const Product *p, i64 index) {
   Matrices at = {p->a.data, p->b.data, p->packed, p->out.data};
@@ -42,15 +52,18 @@ static void pack_panel(const float *b, i64 row, i64 column, i64 k, i64 columns, 
   for (i64 j = 0; j < across; j += 4)
     for (i64 i = 0; i < down; i += 4) {
       quad in[4];
-      UNROLL for (int x = 0; x < 4; x++) in[x] = *(const quad *)(b + (j + x) * column + i);
-      UNROLL for (int y = 0; y < 4; y++) *(quad *)(to + (i + y) * NR + j) = (quad){in[0][y], in[1][y], in[2][y], in[3][y]};
+      FOR_UNROLLED (int x = 0; x < 4; x++) in[x] = *(const quad *)(b + (j + x) * column + i);
+      FOR_UNROLLED (int y = 0; y < 4; y++)
+        *(quad *)(to + (i + y) * NR + j) = (quad){in[0][y], in[1][y], in[2][y], in[3][y]};
     }
   for (i64 i = across < columns ? 0 : down; i < k; i++)
-    _Pragma("clang loop vectorize(disable)") for (i64 j = i < down ? across : 0; j < columns; j++)
-      to[i * NR + j] = b[i * row + j * column];
+    FOR_SCALARS (i64 j = i < down ? across : 0; j < columns; j++) to[i * NR + j] = b[i * row + j * column];
 }
 
-typedef struct { const Product *p[2]; i64 panels[2], per_task[2], groups[2], tasks[2]; } PackJob;
+typedef struct {
+  const Product *p[2];
+  i64 panels[2], per_task[2], groups[2], tasks[2];
+} PackJob;
 
 /* With two products, their tasks alternate, so that a thread packs the matrices that it goes on to use. */
 static void pack_task(const void *job, i64 index, void *scratch) {
@@ -83,21 +96,27 @@ static void pack(const Product *first, const Product *second, Team *team) {
 /* One row times an unpacked b: packing would cost more than the product. */
 static void row_product(const float *a, const float *b, i64 row, i64 column, i64 k, i64 n, float *out) {
   i64 j = 0;
-#define COLUMNS(count) for (; column == 1 && j + count * LANES <= n; j += count * LANES) { \
+#define COLUMNS(count) \
+  for (; column == 1 && j + count * LANES <= n; j += count * LANES) { \
     vec sums[count] = {0}; \
-    for (i64 i = 0; i < k; i++) UNROLL for (int v = 0; v < count; v++) sums[v] += a[i] * load(b + i * row + j + v * LANES); \
-    UNROLL for (int v = 0; v < count; v++) store(out + j + v * LANES, sums[v]); }
-  COLUMNS(8) COLUMNS(4) COLUMNS(1)
+    for (i64 i = 0; i < k; i++) \
+      FOR_UNROLLED (int v = 0; v < count; v++) sums[v] += a[i] * load(b + i * row + j + v * LANES); \
+    FOR_UNROLLED (int v = 0; v < count; v++) store(out + j + v * LANES, sums[v]); \
+  }
+  COLUMNS(8);
+  COLUMNS(4);
+  COLUMNS(1);
   for (; row == 1 && k % LANES == 0 && j + 4 <= n; j += 4) {
     vec sums[4] = {0};
-    for (i64 i = 0; i < k; i += LANES) UNROLL for (int v = 0; v < 4; v++) sums[v] += load(a + i) * load(b + (j + v) * column + i);
-    UNROLL for (int v = 0; v < 4; v++) out[j + v] = sum_of(sums[v]);
+    for (i64 i = 0; i < k; i += LANES)
+      FOR_UNROLLED (int v = 0; v < 4; v++) sums[v] += load(a + i) * load(b + (j + v) * column + i);
+    FOR_UNROLLED (int v = 0; v < 4; v++) out[j + v] = sum_of(sums[v]);
   }
   for (i64 whole = row == 1 ? k / LANES * LANES : 0; j < n; j++) {
     vec sums = {0};
     for (i64 i = 0; i < whole; i += LANES) sums += load(a + i) * load(b + j * column + i);
     float sum = sum_of(sums);
-    _Pragma("nounroll") for (i64 i = whole; i < k; i++) sum += a[i] * b[i * row + j * column];
+    FOR_ROLLED (i64 i = whole; i < k; i++) sum += a[i] * b[i * row + j * column];
     out[j] = sum;
   }
 }
@@ -121,7 +140,11 @@ static void product_block(const Product *p, const Matrices *at, const float *a, 
   }
 }
 
-typedef struct { const Product *p; Grid grid; i64 total, per_task; } ProductJob;
+typedef struct {
+  const Product *p;
+  Grid grid;
+  i64 total, per_task;
+} ProductJob;
 
 static void product_task(const void *job, i64 task, void *scratch) {
   const ProductJob *j = job;
@@ -145,7 +168,10 @@ KERNEL(batched_matmul, Product) {
   team->parallel(team, product_task, &job, CEIL_DIV(job.total, job.per_task));
 }
 
-typedef struct { const Attention *p; i64 rows, down, stride; } AttentionJob;
+typedef struct {
+  const Attention *p;
+  i64 rows, down, stride;
+} AttentionJob;
 
 static void attention_task(const void *job, i64 index, void *scratch) {
   const AttentionJob *j = job;
@@ -161,14 +187,15 @@ static void attention_task(const void *job, i64 index, void *scratch) {
     for (i64 i = 0; i < rows; i++) factors[i] = exponentials(scores + i * j->stride, scores + i * j->stride, keys);
     for (i64 i = 0; i < rows; i++)
       if (after->epilogue) scale_row(scores + i * j->stride, keys, factors[i]);
-      else if (j->p->nan_is_zero && factors[i] != factors[i]) memset(scores + i * j->stride, 0, keys * 4), factors[i] = 1;
+      else if (j->p->nan_is_zero && factors[i] != factors[i])
+        memset(scores + i * j->stride, 0, keys * 4), factors[i] = 1;
     apply(after, scores, j->stride, row, (Block){0, rows, 0, keys});
   }
   at = matrices(second, batch);
   float *out = at.out + query * second->out.stride;
   Block block = {0, rows, 0, second->n};
   product_block(second, &at, scores, j->stride, out, second->out.stride, block);
-  for (i64 i = 0; i < rows && keys && !after->epilogue; i++)  /* there are fewer results to scale than scores */
+  for (i64 i = 0; i < rows && keys && !after->epilogue; i++) /* there are fewer results to scale than scores */
     scale_row(out + i * second->out.stride, second->n, factors[i]);
   apply(&second->out, out, second->out.stride, row, block);
 }

@@ -2,19 +2,24 @@
 #include "blocks.h"
 #include "dot.h"
 
-#define FEW 4  /* up to this many rows, unpacking for each product is quicker than going through scratch */
+#define FEW 4 /* up to this many rows, unpacking for each product is quicker than going through scratch */
 #define FEW_TASK_WEIGHTS 32768  /* a task of few rows takes at least this many */
-#define FEW_TASKS_PER_THREAD 64  /* at most */
+#define FEW_TASKS_PER_THREAD 64 /* at most */
 
-typedef struct { const Blocked *p; Grid grid; } BlockedJob;
+typedef struct {
+  const Blocked *p;
+  Grid grid;
+} BlockedJob;
 
 /* A field is masked where it lies in its half of the word, which saves a shift. This undoes its place. */
 #define PLACE(field) (1.0f / (1 << (field) % (FIELDS / 2) * BITS))
 
-/* A field in its place, less the zero point, with no rounding. Under the exponent of 2^23, a field's bits are its value as a float,
-   so one subtraction stands for the conversion too. */
+/* A field in its place, less the zero point, with no rounding. Under the exponent of 2^23, a field's bits are its value
+   as a float, so one subtraction stands for the conversion too. */
 #define UNITS 0x1p23f
-INLINE vec offset_of(vec zero, const int field) { return WHOLE_ZEROS ? zero / PLACE(field) + UNITS : zero / PLACE(field); }
+INLINE vec offset_of(vec zero, const int field) {
+  return WHOLE_ZEROS ? zero / PLACE(field) + UNITS : zero / PLACE(field);
+}
 INLINE vec centered(ivec word, vec offset, const int field) {
   const i32 mask = ((1 << BITS) - 1) << field % (FIELDS / 2) * BITS;
   ivec half = field < FIELDS / 2 ? word : word >> 16;
@@ -41,18 +46,20 @@ INLINE void few_rows(const Blocked *p, const float *a, i64 panel, float sums[FEW
   const int nv = NV, ways = mr == 1 ? 2 : 1;
   const i64 words = p->block_size / FIELDS, stride = p->blocks * p->block_size;
   const i32 *w = p->words + panel * p->blocks * words * NR;
-  EACH store(sums[i] + j * LANES, (vec){0});
+  EACH_SUM (i, j) store(sums[i] + j * LANES, (vec){0});
   for (i64 at = panel * p->blocks * NR, end = at + p->blocks * NR; at < end; at += NR) {
     vec acc[2][FEW][NV] = {0}, offsets[FIELDS / 2][NV];
-    UNROLL for (int field = 0; field < FIELDS / 2; field++)
-      UNROLL for (int j = 0; j < NV; j++) offsets[field][j] = offset_of(zero_points(p->zeros, at + j * LANES), field);
+    FOR_UNROLLED (int field = 0; field < FIELDS / 2; field++)
+      FOR_UNROLLED (int j = 0; j < NV; j++) offsets[field][j] = offset_of(zero_points(p->zeros, at + j * LANES), field);
     __builtin_prefetch(p->scales + at + BLOCKS_AHEAD * NR);
-    _Pragma("nounroll") for (i64 word = 0; word < words; word++, w += NR, a += FIELDS) {
-      UNROLL for (int j = 0; j < NR; j += LINE_FLOATS) __builtin_prefetch(w + j + WORDS_AHEAD);
-      UNROLL for (int field = 0; field < FIELDS; field++)
-        EACH acc[field % ways][i][j] += a[i * stride + field] * centered(((const ivec *)w)[j], offsets[field % (FIELDS / 2)][j], field);
+    FOR_ROLLED (i64 word = 0; word < words; word++, w += NR, a += FIELDS) {
+      FOR_UNROLLED (int j = 0; j < NR; j += LINE_FLOATS) __builtin_prefetch(w + j + WORDS_AHEAD);
+      FOR_UNROLLED (int field = 0; field < FIELDS; field++)
+        EACH_SUM (i, j)
+          acc[field % ways][i][j] +=
+              a[i * stride + field] * centered(((const ivec *)w)[j], offsets[field % (FIELDS / 2)][j], field);
     }
-    EACH {
+    EACH_SUM (i, j) {
       vec sum = ways > 1 ? acc[0][i][j] + acc[1][i][j] : acc[0][i][j];
       store(sums[i] + j * LANES, load(sums[i] + j * LANES) + sum * load(p->scales + at + j * LANES));
     }
@@ -69,7 +76,8 @@ static void few_task(const void *job, i64 index, void *scratch) {
     else if (p->m == 2) few_rows(p, p->a, column / NR, sums, 2);
     else if (p->m == 3) few_rows(p, p->a, column / NR, sums, 3);
     else few_rows(p, p->a, column / NR, sums, 4);
-    for (i64 i = 0; i < p->m; i++) memcpy(out->data + i * out->stride + column, sums[i], MIN(NR, p->n - column) * sizeof(float));
+    for (i64 i = 0; i < p->m; i++)
+      memcpy(out->data + i * out->stride + column, sums[i], MIN(NR, p->n - column) * sizeof(float));
   }
   finish(out, 0, p->m, block.column, block.columns);
 }
@@ -79,11 +87,11 @@ static void unpack_panel(const Blocked *p, i64 panel, float *to) {
   const i32 *w = p->words + panel * p->blocks * words * NR;
   for (i64 at = panel * p->blocks * NR, end = at + p->blocks * NR; at < end; at += NR)
     for (i64 word = 0; word < words; word++, w += NR, to += FIELDS * NR)
-      UNROLL for (int j = 0; j < NR; j += LANES) {
+      FOR_UNROLLED (int j = 0; j < NR; j += LANES) {
         vec scale = load(p->scales + at + j), zero = zero_points(p->zeros, at + j);
         ivec codes = *(const ivec *)(w + j);
         __builtin_prefetch(w + j + WORDS_AHEAD);
-        UNROLL for (int field = 0; field < FIELDS; field++)
+        FOR_UNROLLED (int field = 0; field < FIELDS; field++)
           store(to + field * NR + j, centered(codes, offset_of(zero, field), field) * (PLACE(field) * scale));
       }
 }
@@ -111,7 +119,8 @@ KERNEL(blocked_matmul, Blocked) {
   prepared.a = team->scratch;
   for (i64 i = 0; i < a->m; i++)
     prepare_row(a, a->a + i * a->a_stride, (float *)team->scratch + i * a->blocks * a->block_size);
-  i64 columns = MAX(CEIL_DIV(FEW_TASK_WEIGHTS, a->k * NR), CEIL_DIV(a->n, NR * FEW_TASKS_PER_THREAD * team->threads)) * NR;
+  i64 columns =
+      MAX(CEIL_DIV(FEW_TASK_WEIGHTS, a->k * NR), CEIL_DIV(a->n, NR * FEW_TASKS_PER_THREAD * team->threads)) * NR;
   BlockedJob job = {&prepared, {a->m, a->n, a->m, columns, 1, CEIL_DIV(a->n, columns)}};
   team->parallel(team, few_task, &job, job.grid.across);
 }

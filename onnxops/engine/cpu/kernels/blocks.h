@@ -6,8 +6,8 @@
 #include "gemm.h"
 
 #define FIELDS (32 / BITS)
-#define WORDS_AHEAD 512  /* how far ahead the codes are prefetched: 2 KB */
-#define BLOCKS_AHEAD 16  /* and the scales */
+#define WORDS_AHEAD 512 /* how far ahead the codes are prefetched: 2 KB */
+#define BLOCKS_AHEAD 16 /* and the scales */
 
 #ifdef ZERO
 #define WHOLE_ZEROS (sizeof(ZERO) == 1)

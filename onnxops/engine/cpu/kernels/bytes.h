@@ -2,7 +2,12 @@
 #pragma once
 #include "window.h"
 
-typedef struct { Windows windows; const u8 *x; i64 is_signed; const u8 *zero; } Image;
+typedef struct {
+  Windows windows;
+  const u8 *x;
+  i64 is_signed;
+  const u8 *zero;
+} Image;
 
 /* How many windows from `at` on, up to `most`, lie in one line and reach past neither of its ends. */
 INLINE i64 unpadded(const Axis *w, i64 at, i64 most) {
@@ -33,7 +38,8 @@ static void copy_windows(const Image *image, Place *at, i64 count, i64 first, i6
           const u8 *from = x + iz * d.step + iy * h.step + ix * w.step;
           if ((u64)iz < d.size && (u64)iy < h.size && (u64)ix < w.size)
             for (i64 i = 0; i < together; i++) copy_run(to + i * stride, from + i * w.stride * w.step, size);
-          else for (i64 i = 0; i < together; i++) memset(to + i * stride, *image->zero, size);
+          else
+            for (i64 i = 0; i < together; i++) memset(to + i * stride, *image->zero, size);
         }
     at->x += together - 1;
     advance(&image->windows, at);

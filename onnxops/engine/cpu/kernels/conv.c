@@ -10,7 +10,11 @@ typedef struct {
   const weight *w;
   Output out;
 } Conv;
-typedef struct { const Conv *p; i64 bundle; Grid grid; } ConvJob;  /* a task takes a block of `bundle` groups */
+typedef struct {
+  const Conv *p;
+  i64 bundle;
+  Grid grid;
+} ConvJob; /* a task takes a block of `bundle` groups */
 
 /* Marks the taps at which all `count` windows of a tile lie in the padding. With a long dilation most do. */
 INLINE void mark_padding(const float **table, i64 taps, i64 count, const float *zeros) {
@@ -38,22 +42,24 @@ static void conv_task(const void *job, i64 index, void *scratch) {
       if (j->bundle == 1) mark_padding(table + tile * taps * MR, taps, count, p->zeros);
     }
     for (i64 group = first; group < end; group++) {
-      if (group > first) for (i64 i = 0; i < entries; i++) table[i] += channels;
-      multiply(table, rows, taps, channels, p->w + (group * padded + block.column) * taps * channels,
-               block.columns, &p->out, block.row + done, group * p->filters + block.column);
+      if (group > first)
+        for (i64 i = 0; i < entries; i++) table[i] += channels;
+      multiply(table, rows, taps, channels, p->w + (group * padded + block.column) * taps * channels, block.columns,
+               &p->out, block.row + done, group * p->filters + block.column);
     }
   }
   finish(&p->out, block.row, block.rows, first * p->filters + block.column, (end - first) * block.columns);
 }
 
-enum { BUNDLE_FILTERS = 64 };  /* small groups share a task and its table, up to this many filters in all */
+enum { BUNDLE_FILTERS = 64 }; /* small groups share a task and its table, up to this many filters in all */
 
 KERNEL(conv, Conv) {
   i64 m = places_of(&a->windows), bundle = MIN(MAX(BUNDLE_FILTERS / a->filters, 1), a->groups);
   if (!m) return;
   i64 bundles = CEIL_DIV(a->groups, bundle);
-  ConvJob job = {a, bundle, cut(m, a->filters, taps_of(&a->windows) * a->channels * bundle, a->channels * bundle,
-                                CEIL_DIV(team->threads, bundles))};
+  ConvJob job = {a, bundle,
+                 cut(m, a->filters, taps_of(&a->windows) * a->channels * bundle, a->channels * bundle,
+                     CEIL_DIV(team->threads, bundles))};
   if (bundle > 1) job.grid.columns = a->filters, job.grid.across = 1;
   team->parallel(team, conv_task, &job, job.grid.down * job.grid.across * bundles);
 }

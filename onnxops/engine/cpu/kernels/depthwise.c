@@ -1,23 +1,27 @@
 /* Convolution in which each channel has its own filter, so a vector is neighbouring channels of one pixel. */
 #include "depthwise.h"
 
-enum { PLACES = 6 };  /* a tile is so many windows by SPAN channels, whose sums take 12 registers */
+enum { PLACES = 6 }; /* a tile is so many windows by SPAN channels, whose sums take 12 registers */
 
-typedef struct { const Depthwise *p; i64 rows; } DepthwiseJob;
+typedef struct {
+  const Depthwise *p;
+  i64 rows;
+} DepthwiseJob;
 
 /* `vectors` vectors of n channels each, from `column` on. */
 INLINE void tile(const Depthwise *p, const float *const *table, i64 taps, i64 row, i64 count, i64 column,
                  const int vectors, i64 n) {
   const float *w = p->w + column / SPAN * SPAN * taps + column % SPAN;
   vec sums[2][PLACES] = {0};
-  _Pragma("nounroll") for (const float *end = w + taps * SPAN; w < end; w += SPAN, table += PLACES)
-    UNROLL for (int i = 0; i < PLACES; i++) UNROLL for (int v = 0; v < vectors; v++)
-      sums[v][i] += load_first(table[i] + column + v * LANES, n) * load(w + v * LANES);
-  UNROLL for (int i = 0; i < PLACES; i++) {  /* the next tile's new pixels, and its results */
+  FOR_ROLLED (const float *end = w + taps * SPAN; w < end; w += SPAN, table += PLACES)
+    FOR_UNROLLED (int i = 0; i < PLACES; i++)
+      FOR_UNROLLED (int v = 0; v < vectors; v++)
+        sums[v][i] += load_first(table[i] + column + v * LANES, n) * load(w + v * LANES);
+  FOR_UNROLLED (int i = 0; i < PLACES; i++) { /* the next tile's new pixels, and its results */
     __builtin_prefetch(table[i - PLACES] + column + PLACES * p->windows.w.stride * p->windows.w.step);
     __builtin_prefetch(p->out.data + (row + PLACES + i) * p->out.stride + column, 1);
   }
-  UNROLL for (int v = 0; v < vectors; v++) emit(&p->out, sums[v], PLACES, count, row, 1, column + v * LANES, n);
+  FOR_UNROLLED (int v = 0; v < vectors; v++) emit(&p->out, sums[v], PLACES, count, row, 1, column + v * LANES, n);
 }
 
 static void depthwise_task(const void *job, i64 index, void *scratch) {

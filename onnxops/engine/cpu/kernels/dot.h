@@ -30,7 +30,7 @@ INLINE partial step(partial sums, ivec a, ivec w) {
 #elif defined(__ARM_FEATURE_DOTPROD)
   __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(w));
 #else
-  UNROLL for (int i = 0; i < 32; i += 8) sums += (SIGNED_DOT ? a << i >> 24 : a << i >> 24 & 255) * (w << i >> 24);
+  FOR_UNROLLED (int i = 0; i < 32; i += 8) sums += (SIGNED_DOT ? a << i >> 24 : a << i >> 24 & 255) * (w << i >> 24);
 #endif
   return sums;
 }

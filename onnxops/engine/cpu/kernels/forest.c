@@ -1,8 +1,12 @@
 /* Sums the votes of a tree ensemble. Several walks go on side by side with no branch, so that their loads overlap. */
 #include "kernel.h"
 
-/* `test` holds the feature, and in its low bits which outcomes pass: less, equal, greater, NaN. A leaf leads to itself. */
-typedef struct { float threshold; u32 test, next[2]; } Branch;
+/* `test` holds the feature, and in its low bits which outcomes pass: less, equal, greater, NaN. A leaf leads to itself.
+ */
+typedef struct {
+  float threshold;
+  u32 test, next[2];
+} Branch;
 typedef struct {
   i64 rows, features, trees, targets;
   const float *x;
@@ -12,7 +16,7 @@ typedef struct {
   const double *vote_weight;
   double *scores;
 } Forest;
-enum { OUTCOME_BITS = 4, WALKS = 8, ROWS = 32 };  /* WALKS go side by side, and a task takes ROWS rows */
+enum { OUTCOME_BITS = 4, WALKS = 8, ROWS = 32 }; /* WALKS go side by side, and a task takes ROWS rows */
 
 INLINE int passes(float x, const Branch *node) {
 #ifdef ONLY_TEST
@@ -30,23 +34,23 @@ static void forest_task(const void *job, i64 index, void *scratch) {
     u32 at[WALKS];
     i64 rows[WALKS], count = 0;
     const float *x[WALKS];
-    UNROLL for (int i = 0; i < WALKS; i++) {
+    FOR_UNROLLED (int i = 0; i < WALKS; i++) {
       at[i] = p->roots[MIN(tree, p->trees - 1)], rows[i] = row, x[i] = p->x + row * p->features;
       count += tree < p->trees;
       if (++row == end) row = first, tree++;
     }
     for (u32 moved = 1; moved;) {
       moved = 0;
-      UNROLL for (int i = 0; i < WALKS; i++) {
+      FOR_UNROLLED (int i = 0; i < WALKS; i++) {
         const Branch *node = p->nodes + at[i];
         u32 next = node->next[passes(x[i][node->test >> OUTCOME_BITS], node)];
-        __asm__("" : "+r"(next));  /* or clang makes vector gathers of the walks, which are slower */
+        __asm__("" : "+r"(next)); /* or clang makes vector gathers of the walks, which are slower */
         moved |= next ^ at[i];
         at[i] = next;
       }
     }
     for (i64 i = 0; i < count; i++)
-      _Pragma("nounroll") for (i64 vote = p->vote_start[at[i]]; vote < p->vote_start[at[i] + 1]; vote++)
+      FOR_ROLLED (i64 vote = p->vote_start[at[i]]; vote < p->vote_start[at[i] + 1]; vote++)
         p->scores[rows[i] * p->targets + p->vote_target[vote]] += p->vote_weight[vote];
   }
 }

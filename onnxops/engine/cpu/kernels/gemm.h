@@ -23,10 +23,10 @@ INLINE vec load_bfloat(const weight *p) { return (vec)(__builtin_convertvector(*
 
 INLINE vec load_half(const weight *p) {
 #if defined(__F16C__) || defined(__aarch64__)
-  return __builtin_convertvector((_Float16 __attribute__((vector_size(LANES * 2))))*(const halves *)p, vec);
+  return __builtin_convertvector((_Float16 __attribute__((vector_size(LANES * 2)))) * (const halves *)p, vec);
 #else
   vec v;
-  UNROLL for (int i = 0; i < LANES; i++) v[i] = from_half(p[i]);
+  FOR_UNROLLED (int i = 0; i < LANES; i++) v[i] = from_half(p[i]);
   return v;
 #endif
 }
@@ -39,20 +39,20 @@ typedef float weight;
 #endif
 
 enum {
-  UNROLLED = 4,  /* terms in one step of a tile's loop */
-  STEP_BYTES = UNROLLED * NR * sizeof(weight),  /* of B, that a step reads */
-  AHEAD_BYTES = STEP_BYTES / 2,  /* that a step prefetches, so two tiles or more can fetch the next panel between them */
-  NEAR_AHEAD_BYTES = 2048,  /* a lone tile cannot, and prefetches its own panel at this distance */
+  UNROLLED = 4,                                /* terms in one step of a tile's loop */
+  STEP_BYTES = UNROLLED * NR * sizeof(weight), /* of B, that a step reads */
+  AHEAD_BYTES = STEP_BYTES / 2, /* that a step prefetches, so two tiles or more can fetch the next panel between them */
+  NEAR_AHEAD_BYTES = 2048,      /* a lone tile cannot, and prefetches its own panel at this distance */
 };
 
 typedef struct {
-  const float *const *rows;  /* [taps][MR]; a tap whose first is null is all zeros */
-  i64 taps, depth, offset;   /* `offset` floats are skipped in each run */
+  const float *const *rows; /* [taps][MR]; a tap whose first is null is all zeros */
+  i64 taps, depth, offset;  /* `offset` floats are skipped in each run */
   const weight *b;
-  const char *ahead;  /* where to prefetch from; each step moves it on by `ahead_step` bytes */
+  const char *ahead; /* where to prefetch from; each step moves it on by `ahead_step` bytes */
   i64 ahead_step;
   float *c;
-  i64 stride, resume;  /* `resume`: c holds the sums of earlier terms */
+  i64 stride, resume; /* `resume`: c holds the sums of earlier terms */
   const float *bias, *residual;
   i64 residual_stride;
   const Clamp *clamp;
@@ -60,56 +60,74 @@ typedef struct {
 
 /* Stops the compiler from starting the next term early, which can run it out of registers. */
 #ifdef __aarch64__
-#define PIN(v) __asm__ volatile("" :: "w"(v))
+#define PIN(v) __asm__ volatile("" ::"w"(v))
 #elif !defined(__x86_64__) || LANES == 16 && !defined(__AVX512F__)
 #define PIN(v)
 #else
-#define PIN(v) __asm__ volatile("" :: "v"(v))
+#define PIN(v) __asm__ volatile("" ::"v"(v))
 #endif
 /* For each vector of a tile. */
-#define EACH UNROLL for (int i = 0; i < mr; i++) UNROLL for (int j = 0; j < nv; j++)
+#define EACH_SUM(i, j) \
+  FOR_UNROLLED (int i = 0; i < mr; i++) \
+    FOR_UNROLLED (int j = 0; j < nv; j++)
 
 INLINE void tile_body(const Tile *t, const int mr, const int nv) {
   vec acc[MR][NV] = {0};
-  UNROLL for (int i = 0; i < mr; i++) UNROLL for (int j = 0; j < nv * LANES; j += LINE_FLOATS) {
-    __builtin_prefetch(t->c + i * t->stride + j, 1);
-    if (t->residual) __builtin_prefetch(t->residual + i * t->residual_stride + j);
-  }
+  FOR_UNROLLED (int i = 0; i < mr; i++)
+    FOR_UNROLLED (int j = 0; j < nv * LANES; j += LINE_FLOATS) {
+      __builtin_prefetch(t->c + i * t->stride + j, 1);
+      if (t->residual) __builtin_prefetch(t->residual + i * t->residual_stride + j);
+    }
   const weight *b = t->b;
   const char *ahead = t->ahead;
   const i64 depth = t->depth, step = t->ahead_step;
   for (const float *const *rows = t->rows, *const *end = rows + t->taps * MR; rows < end; rows += MR) {
-    if (!rows[0]) { b += depth * NR; continue; }
-    const float *a[MR];
-    UNROLL for (int i = 0; i < mr; i++) a[i] = rows[i] + t->offset + depth;
-#define TERM(k) { \
-      vec w[NV]; \
-      UNROLL for (int j = 0; j < nv; j++) w[j] = load_weights(b + j * LANES); \
-      EACH acc[i][j] += splat(a[i][k]) * w[j]; \
-      EACH PIN(acc[i][j]); \
-      b += NR; }
-    i64 k = -depth;  /* it counts up to 0 from the runs' ends, which saves a register */
-    _Pragma("nounroll") for (; k <= -UNROLLED; k += UNROLLED, ahead += step) {
-      UNROLL for (int line = 0; line < AHEAD_BYTES; line += CACHE_LINE) __builtin_prefetch(ahead + line, 0, 2);  /* to L2 */
-      TERM(k) TERM(k + 1) TERM(k + 2) TERM(k + 3)
+    if (!rows[0]) {
+      b += depth * NR;
+      continue;
     }
-    _Pragma("nounroll") for (; k < 0; k++) TERM(k)
+    const float *a[MR];
+    FOR_UNROLLED (int i = 0; i < mr; i++) a[i] = rows[i] + t->offset + depth;
+#define TERM(k) \
+  { \
+    vec w[NV]; \
+    FOR_UNROLLED (int j = 0; j < nv; j++) w[j] = load_weights(b + j * LANES); \
+    EACH_SUM (i, j) acc[i][j] += splat(a[i][k]) * w[j]; \
+    EACH_SUM (i, j) PIN(acc[i][j]); \
+    b += NR; \
   }
-  if (t->resume) EACH acc[i][j] += load(t->c + i * t->stride + j * LANES);
-  if (t->bias) EACH acc[i][j] += load(t->bias + j * LANES);
-  if (t->residual) EACH acc[i][j] += load(t->residual + i * t->residual_stride + j * LANES);
+    i64 k = -depth; /* it counts up to 0 from the runs' ends, which saves a register */
+    FOR_ROLLED (; k <= -UNROLLED; k += UNROLLED, ahead += step) {
+      FOR_UNROLLED (int line = 0; line < AHEAD_BYTES; line += CACHE_LINE)
+        __builtin_prefetch(ahead + line, 0, 2); /* to L2 */
+      TERM(k);
+      TERM(k + 1);
+      TERM(k + 2);
+      TERM(k + 3);
+    }
+    FOR_ROLLED (; k < 0; k++) TERM(k);
+  }
+  if (t->resume)
+    EACH_SUM (i, j) acc[i][j] += load(t->c + i * t->stride + j * LANES);
+  if (t->bias)
+    EACH_SUM (i, j) acc[i][j] += load(t->bias + j * LANES);
+  if (t->residual)
+    EACH_SUM (i, j) acc[i][j] += load(t->residual + i * t->residual_stride + j * LANES);
   if (t->clamp) clamp(t->clamp, (vec *)acc, mr * NV);
   float *c = t->c;
   const i64 stride = t->stride;
-  EACH store(c + i * stride + j * LANES, acc[i][j]);
+  EACH_SUM (i, j) store(c + i * stride + j * LANES, acc[i][j]);
 }
 
-#define TILE(mr, nv) static __attribute__((noinline)) void tile_##mr##_##nv(const Tile *t) { tile_body(t, mr, nv); }
+#define TILE(mr, nv) \
+  static __attribute__((noinline)) void tile_##mr##_##nv(const Tile *t) { tile_body(t, mr, nv); }
 #define TILES(nv) TILE(1, nv) TILE(2, nv) TILE(3, nv) TILE(4, nv) TILE(5, nv) TILE(6, nv)
 #define NAMES(nv) {tile_1_##nv, tile_2_##nv, tile_3_##nv, tile_4_##nv, tile_5_##nv, tile_6_##nv}
-TILES(1) TILES(2)
+TILES(1);
+TILES(2);
 #if NV == 4
-TILES(3) TILES(4)
+TILES(3);
+TILES(4);
 static void (*const tiles[NV][MR])(const Tile *) = {NAMES(1), NAMES(2), NAMES(3), NAMES(4)};
 #else
 static void (*const tiles[NV][MR])(const Tile *) = {NAMES(1), NAMES(2)};
@@ -122,7 +140,7 @@ static void ragged_tile(const Tile *t, i64 mr, i64 columns) {
   for (i64 i = 0; i < mr && t->resume; i++) memcpy(sums[i], t->c + i * t->stride, columns * sizeof(float));
   tiles[(columns - 1) / LANES][mr - 1](&whole);
   for (i64 i = 0; i < mr; i++)
-    _Pragma("clang loop vectorize(disable) unroll(disable)") for (i64 j = 0; j < columns; j++) {
+    FOR_SCALARS (i64 j = 0; j < columns; j++) {
       float sum = t->bias ? sums[i][j] + t->bias[j] : sums[i][j];
       if (t->residual) sum += t->residual[i * t->residual_stride + j];
       vec wide = splat(sum);
@@ -150,21 +168,23 @@ INLINE void point_at_rows(const float **table, const float *a, i64 stride, i64 m
 /* A single row reads each weight once, so it takes several panels at a time: that gives enough independent sums,
    and enough streams to draw the memory's whole bandwidth. The sums are those that tiles would make. */
 enum { ROW_PANELS = 4, ROW_COLUMNS = ROW_PANELS * NR };
-enum { ROW_AHEAD = 128 / NR };  /* it prefetches this many terms ahead: 128 weights of each panel */
+enum { ROW_AHEAD = 128 / NR }; /* it prefetches this many terms ahead: 128 weights of each panel */
 
 static void one_row(const float *a, i64 depth, i64 step, const weight *b, const Output *out, i64 row, i64 column) {
   enum { VECTORS = ROW_PANELS * NV };
   float *c = out->data + row * out->stride + column;
   for (i64 start = 0; start < depth; start += step) {
     vec acc[VECTORS] = {0};
-    _Pragma("nounroll") for (i64 k = start; k < MIN(start + step, depth); k++)
-      UNROLL for (int v = 0; v < VECTORS; v++) {
+    FOR_ROLLED (i64 k = start; k < MIN(start + step, depth); k++)
+      FOR_UNROLLED (int v = 0; v < VECTORS; v++) {
         const weight *w = b + (v / NV * depth + k) * NR + v % NV * LANES;
-        if (v % NV * LANES * sizeof(weight) % CACHE_LINE == 0)  /* past a panel's end, from the one that follows it here */
-          __builtin_prefetch(k + ROW_AHEAD < depth ? w + ROW_AHEAD * NR : w + (ROW_AHEAD + (ROW_PANELS - 1) * depth) * NR);
+        if (v % NV * LANES * sizeof(weight) % CACHE_LINE ==
+            0) /* past a panel's end, from the one that follows it here */
+          __builtin_prefetch(k + ROW_AHEAD < depth ? w + ROW_AHEAD * NR
+                                                   : w + (ROW_AHEAD + (ROW_PANELS - 1) * depth) * NR);
         acc[v] += a[k] * load_weights(w);
       }
-    UNROLL for (int v = 0; v < VECTORS; v++) store(c + v * LANES, start ? acc[v] + load(c + v * LANES) : acc[v]);
+    FOR_UNROLLED (int v = 0; v < VECTORS; v++) store(c + v * LANES, start ? acc[v] + load(c + v * LANES) : acc[v]);
   }
   for (i64 j = 0; j < ROW_COLUMNS; j += LANES) {
     vec sum = out->bias ? load(c + j) + load(out->bias + column + j) : load(c + j);
@@ -181,7 +201,8 @@ static void multiply(const float *const *table, i64 m, i64 taps, i64 depth, cons
   i64 count = tile_count(m), blocks = MAX(CEIL_DIV(taps * depth, DEPTH_BLOCK), 1), panel = taps * depth * NR;
   /* A long sum goes in `blocks` passes, each over whole taps or, with one tap, over a part of its run. */
   i64 tap_step = CEIL_DIV(taps, blocks), depth_step = taps > 1 ? depth : CEIL_DIV(depth, blocks * UNROLLED) * UNROLLED;
-  for (; m == 1 && taps == 1 && table[0] && depth && n >= ROW_COLUMNS; n -= ROW_COLUMNS, column += ROW_COLUMNS, b += ROW_PANELS * panel)
+  for (; m == 1 && taps == 1 && table[0] && depth && n >= ROW_COLUMNS;
+       n -= ROW_COLUMNS, column += ROW_COLUMNS, b += ROW_PANELS * panel)
     one_row(table[0], depth, depth_step, b, out, row, column);
   i64 starts[count + 1];
   for (i64 tile = 0; tile <= count; tile++) starts[tile] = tile_start(m, tile);
@@ -197,15 +218,16 @@ static void multiply(const float *const *table, i64 m, i64 taps, i64 depth, cons
     for (i64 j = 0; j < n; j += NR) {
       i64 columns = MIN(NR, n - j), done = (tap * depth + k) * NR, size = t.taps * t.depth * NR;
       t.b = b + j / NR * panel + done;
-      const weight *next = j + NR < n ? t.b + panel : last ? t.b + size : b + done + size;  /* of B, to be read next */
+      const weight *next = j + NR < n ? t.b + panel : last ? t.b + size : b + done + size; /* of B, to be read next */
       t.bias = last && out->bias ? out->bias + column + j : 0;
       for (i64 tile = 0; tile < count; tile++) {
         i64 first = row + starts[tile], mr = starts[tile + 1] - starts[tile];
         t.rows = table + (tile * taps + tap) * MR;
         t.c = out->data + first * out->stride + column + j;
         t.residual = last && out->residual ? out->residual + first * out->residual_stride + column + j : 0;
-        t.ahead = t.ahead_step > AHEAD_BYTES ? (const char *)t.b + NEAR_AHEAD_BYTES
-                                    : (const char *)next + tile * t.ahead_step * (t.taps * (t.depth / UNROLLED));
+        t.ahead = t.ahead_step > AHEAD_BYTES
+                      ? (const char *)t.b + NEAR_AHEAD_BYTES
+                      : (const char *)next + tile * t.ahead_step * (t.taps * (t.depth / UNROLLED));
         if (columns % LANES) ragged_tile(&t, mr, columns);
         else tiles[columns / LANES - 1][mr - 1](&t);
       }
@@ -213,21 +235,26 @@ static void multiply(const float *const *table, i64 m, i64 taps, i64 depth, cons
   }
 }
 
-/* An m x n result, cut into `down` x `across` tasks of `rows` x `columns`. With `by_columns`, tasks count down first. */
-typedef struct { i64 m, n, rows, columns, down, across, by_columns; } Grid;
-typedef struct { i64 row, rows, column, columns; } Block;
+/* An m x n result, cut into `down` x `across` tasks of `rows` x `columns`. With `by_columns`, tasks count down first.
+ */
+typedef struct {
+  i64 m, n, rows, columns, down, across, by_columns;
+} Grid;
+typedef struct {
+  i64 row, rows, column, columns;
+} Block;
 
 enum {
-  TASK_A_FLOATS = LANES * 8192,  /* the most of A that a task keeps in L2: 512 KB with AVX-512, 256 KB with AVX2 */
-  TASK_B_FLOATS = 49152,  /* and of B, where the tasks below read it again: 192 KB */
-  TASK_C_FLOATS = 32768,  /* and of the result, which stays in cache for its epilogue: 128 KB */
+  TASK_A_FLOATS = LANES * 8192, /* the most of A that a task keeps in L2: 512 KB with AVX-512, 256 KB with AVX2 */
+  TASK_B_FLOATS = 49152,        /* and of B, where the tasks below read it again: 192 KB */
+  TASK_C_FLOATS = 32768,        /* and of the result, which stays in cache for its epilogue: 128 KB */
   MAX_TASK_ROWS = 40 * MR,
-  MIN_CACHED = 4,  /* to fit the cache, a task is never cut to fewer tiles or panels than this */
-  MIN_SHARED_ROWS = 8 * MR,  /* nor, to keep threads busy, to fewer rows */
-  MIN_COST_ROWS = 8,  /* fewer rows take as long, since they wait for B to come from memory */
-  TASK_COST_LOG2 = 17,  /* of the multiply-adds that make a task worth handing out */
-  TASKS_PER_THREAD = 12,  /* at most; several, so that a slow thread can leave some to the others */
-  SPARE_PANELS = 8,  /* with this many for each thread, tasks can be rounded up to whole steps of EACH_LONG */
+  MIN_CACHED = 4,           /* to fit the cache, a task is never cut to fewer tiles or panels than this */
+  MIN_SHARED_ROWS = 8 * MR, /* nor, to keep threads busy, to fewer rows */
+  MIN_COST_ROWS = 8,        /* fewer rows take as long, since they wait for B to come from memory */
+  TASK_COST_LOG2 = 17,      /* of the multiply-adds that make a task worth handing out */
+  TASKS_PER_THREAD = 12,    /* at most; several, so that a slow thread can leave some to the others */
+  SPARE_PANELS = 8,         /* with this many for each thread, tasks can be rounded up to whole steps of EACH_LONG */
 };
 
 /* `reach` is the floats of A that one more row adds. Threads take neighbouring tasks, and so split whichever of A
@@ -236,7 +263,8 @@ static Grid cut(i64 m, i64 n, i64 k, i64 reach, i64 threads) {
   k = MAX(k, 1);
   i64 cached_rows = TASK_A_FLOATS / MAX(MIN(reach, DEPTH_BLOCK), 1);
   i64 max_rows = MAX(MIN(cached_rows, MAX_TASK_ROWS) / MR, MIN_CACHED) * MR, panels = CEIL_DIV(n, NR);
-  i64 tasks = MAX(MIN(MAX(m, MIN_COST_ROWS) * n * k >> TASK_COST_LOG2, threads > 1 ? TASKS_PER_THREAD * threads : 1), 1);
+  i64 tasks =
+      MAX(MIN(MAX(m, MIN_COST_ROWS) * n * k >> TASK_COST_LOG2, threads > 1 ? TASKS_PER_THREAD * threads : 1), 1);
   Grid g = {m, n, .down = CEIL_DIV(m, max_rows), .by_columns = n * k > m * reach};
 
   g.down = MAX(g.down, MIN(g.by_columns ? CEIL_DIV(tasks, panels) : tasks, CEIL_DIV(m, MIN_SHARED_ROWS)));

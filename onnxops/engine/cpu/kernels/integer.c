@@ -7,13 +7,17 @@
 #include "dot.h"
 #include "gemm.h"
 
-typedef struct { i32 step, vector, weights[LANES]; } Extra;
-typedef struct { i32 run, starts[]; } Index;  /* where each panel's extras start */
+typedef struct {
+  i32 step, vector, weights[LANES];
+} Extra;
+typedef struct {
+  i32 run, starts[];
+} Index; /* where each panel's extras start */
 
 typedef struct {
   Image image;
-  i64 is_matrix, groups, channels, filters;  /* the last two in each group */
-  const i32 *weights, *totals;  /* [group][panel][step][NR], and the sum of each column's weights */
+  i64 is_matrix, groups, channels, filters; /* the last two in each group */
+  const i32 *weights, *totals;              /* [group][panel][step][NR], and the sum of each column's weights */
   const Index *index;
   const Extra *extras;
   Output out;
@@ -24,18 +28,19 @@ typedef struct {
   i64 a_stride, steps, run;
   const i32 *weights, *totals;
   const Extra *extra, *extras_end;
-  i32 zero;  /* the activations' zero point */
+  i32 zero; /* the activations' zero point */
   i32 *sums;
 } Panel;
 
-#define MOST_COLUMNS 1024  /* in a task */
-#define SUMS_STRIDE (MOST_COLUMNS + 3 * LINE_FLOATS)  /* an odd number of cache lines keeps rows from sharing cache sets */
-#define SUM(i, j) ((volatile ivec *)(sums + (i) * SUMS_STRIDE))[j]  /* in memory: the registers hold partial sums */
+#define MOST_COLUMNS 1024 /* in a task */
+#define SUMS_STRIDE \
+  (MOST_COLUMNS + 3 * LINE_FLOATS) /* an odd number of cache lines keeps rows from sharing cache sets */
+#define SUM(i, j) ((volatile ivec *)(sums + (i) * SUMS_STRIDE))[j] /* in memory: the registers hold partial sums */
 
 INLINE void add_step(partial parts[MR][NV], const u8 *a, i64 stride, const i32 *weights, const int mr, const int nv) {
   ivec w[NV];
-  UNROLL for (int j = 0; j < nv; j++) w[j] = ((const ivec *)weights)[j];
-  EACH {
+  FOR_UNROLLED (int j = 0; j < nv; j++) w[j] = ((const ivec *)weights)[j];
+  EACH_SUM (i, j) {
     i32 four;
     memcpy(&four, a + i * stride, 4);
     parts[i][j] = step(parts[i][j], (ivec){0} + four, w[j]);
@@ -46,8 +51,8 @@ INLINE void add_step(partial parts[MR][NV], const u8 *a, i64 stride, const i32 *
 INLINE void add_run(i32 *sums, const u8 *a, i64 stride, const i32 *w, i64 steps, const int mr, const int nv) {
   partial parts[MR][NV] = {0};
   add_step(parts, a, stride, w, mr, nv);
-  _Pragma("nounroll") for (i64 k = 1; k < steps; k++) add_step(parts, a + 4 * k, stride, w + k * NR, mr, nv);
-  EACH SUM(i, j) += widened(parts[i][j]);
+  FOR_ROLLED (i64 k = 1; k < steps; k++) add_step(parts, a + 4 * k, stride, w + k * NR, mr, nv);
+  EACH_SUM (i, j) SUM(i, j) += widened(parts[i][j]);
 }
 
 INLINE void panel_body(const Panel *p, const int mr, const int nv) {
@@ -56,16 +61,22 @@ INLINE void panel_body(const Panel *p, const int mr, const int nv) {
   const i64 stride = p->a_stride, run = p->run;
   i32 *sums = p->sums;
   ivec start[NV];
-  UNROLL for (int j = 0; j < nv; j++) start[j] = -p->zero * ((const ivec *)p->totals)[j];
-  EACH SUM(i, j) = start[j];
+  FOR_UNROLLED (int j = 0; j < nv; j++) start[j] = -p->zero * ((const ivec *)p->totals)[j];
+  EACH_SUM (i, j) SUM(i, j) = start[j];
   for (i64 left = p->steps; left > 0; left -= run, a += 4 * run, w += run * NR)
     add_run(sums, a, stride, w, MIN(run, left), mr, nv);
   for (const Extra *extra = p->extra, *end = p->extras_end; extra < end; extra++)
     add_run(sums + extra->vector * LANES, p->a + 4 * extra->step, stride, extra->weights, 1, mr, 1);
 }
 
-#define PANEL(mr) static void panel_##mr(const Panel *p) { panel_body(p, mr, NV); }
-PANEL(1) PANEL(2) PANEL(3) PANEL(4) PANEL(5) PANEL(6)
+#define PANEL(mr) \
+  static void panel_##mr(const Panel *p) { panel_body(p, mr, NV); }
+PANEL(1);
+PANEL(2);
+PANEL(3);
+PANEL(4);
+PANEL(5);
+PANEL(6);
 static void (*const panels[MR])(const Panel *) = {panel_1, panel_2, panel_3, panel_4, panel_5, panel_6};
 
 /* A single row reads each weight once, so it takes ROW_PANELS panels at a time, for more streams from memory. */
@@ -73,19 +84,23 @@ static void add_one_row(i32 *sums, const u8 *a, const i32 *w, i64 steps, i64 run
   const int mr = ROW_PANELS, nv = NV;
   for (i64 k = 0; k < steps;) {
     partial parts[ROW_PANELS][MR][NV] = {0};
-    _Pragma("nounroll") for (i64 end = MIN(k + run, steps); k < end; k++)
-      UNROLL for (int i = 0; i < mr; i++) {
+    FOR_ROLLED (i64 end = MIN(k + run, steps); k < end; k++)
+      FOR_UNROLLED (int i = 0; i < mr; i++) {
         const i32 *next = w + (i * steps + k + ROW_AHEAD + (k + ROW_AHEAD < steps ? 0 : (mr - 1) * steps)) * NR;
-        UNROLL for (int j = 0; j < NR; j += LINE_FLOATS) __builtin_prefetch(next + j);
+        FOR_UNROLLED (int j = 0; j < NR; j += LINE_FLOATS) __builtin_prefetch(next + j);
         add_step(parts[i], a + 4 * k, 0, w + (i * steps + k) * NR, 1, nv);
       }
-    EACH SUM(0, i * nv + j) += widened(parts[i][0][j]);
+    EACH_SUM (i, j) SUM(0, i * nv + j) += widened(parts[i][0][j]);
   }
 }
 
-enum { SIGN_BIT = 0x80 };  /* flipping it in the bytes and their zero point gives the signedness that `step` takes */
+enum { SIGN_BIT = 0x80 }; /* flipping it in the bytes and their zero point gives the signedness that `step` takes */
 
-typedef struct { const Product *p; i64 steps, in_place; Grid grid; } ProductJob;
+typedef struct {
+  const Product *p;
+  i64 steps, in_place;
+  Grid grid;
+} ProductJob;
 
 static void product_task(const void *job, i64 index, void *scratch) {
   const ProductJob *j = job;
@@ -97,18 +112,20 @@ static void product_task(const void *job, i64 index, void *scratch) {
   u8 flip = p->image.is_signed != SIGNED_DOT ? SIGN_BIT : 0, zero = *p->image.zero ^ flip;
   i32 *sums = scratch;
   u8 *copy = (u8 *)(sums + MR * SUMS_STRIDE);
-  Panel t = {copy, CEIL_DIV(j->steps, CACHE_LINE / 4) * CACHE_LINE, j->steps, p->index->run, .zero = SIGNED_DOT ? (i8)zero : zero};
+  Panel t = {copy, CEIL_DIV(j->steps, CACHE_LINE / 4) * CACHE_LINE, j->steps, p->index->run,
+             .zero = SIGNED_DOT ? (i8)zero : zero};
   const Windows *s = &p->image.windows;
   Place at = place_at(s, block.row);
   for (i64 tile = 0, row = block.row, end; tile < tiles; tile++, row = end) {
     end = block.row + tile_start(block.rows, tile + 1);
     if (j->in_place) t.a_stride = s->w.step, t.a = p->image.x + row * t.a_stride + group * p->channels;
     else copy_windows(&p->image, &at, end - row, group * p->channels, p->channels, copy, t.a_stride);
-    if (flip) for (i64 i = 0, bytes = (end - row) * t.a_stride; i < bytes; i++) copy[i] ^= SIGN_BIT;
+    if (flip)
+      for (i64 i = 0, bytes = (end - row) * t.a_stride; i < bytes; i++) copy[i] ^= SIGN_BIT;
     for (i64 panel = first; panel < first + count; panel++) {
       t.weights = p->weights + panel * size, t.totals = p->totals + panel * NR, t.sums = sums + (panel - first) * NR;
       t.extra = p->extras + p->index->starts[panel], t.extras_end = p->extras + p->index->starts[panel + 1];
-      t.steps = panel < first + together ? 0 : j->steps;  /* those get only their start and their extras here */
+      t.steps = panel < first + together ? 0 : j->steps; /* those get only their start and their extras here */
       panels[end - row - 1](&t);
     }
     for (i64 panel = 0; panel < together; panel += ROW_PANELS)
@@ -120,8 +137,8 @@ static void product_task(const void *job, i64 index, void *scratch) {
 
 /* As `cut` has them for floats. */
 enum {
-  TASK_WEIGHT_BYTES = LANES * 24576,  /* that a task reads from L2 for each of its tiles: 384 KB with AVX-512 */
-  BYTE_TASK_COST_LOG2 = TASK_COST_LOG2 + 2,  /* a lane does four multiply-adds at once */
+  TASK_WEIGHT_BYTES = LANES * 24576,        /* that a task reads from L2 for each of its tiles: 384 KB with AVX-512 */
+  BYTE_TASK_COST_LOG2 = TASK_COST_LOG2 + 2, /* a lane does four multiply-adds at once */
   BYTE_TASKS_PER_THREAD = 16,
 };
 
@@ -136,7 +153,8 @@ KERNEL(integer_product, Product) {
   g.rows = CEIL_DIV(m, g.down * MR) * MR;
   g.down = CEIL_DIV(m, g.rows);
   g.across = MIN(MAX(g.across, tasks / 2 / g.down), panel_count);
-  g.columns = m == 1 ? CEIL_DIV(panel_count, g.across * ROW_PANELS) * ROW_COLUMNS : CEIL_DIV(panel_count, g.across) * NR;
+  g.columns =
+      m == 1 ? CEIL_DIV(panel_count, g.across * ROW_PANELS) * ROW_COLUMNS : CEIL_DIV(panel_count, g.across) * NR;
   g.across = CEIL_DIV(n, g.columns);
   ProductJob job = {a, CEIL_DIV(k, 4), a->is_matrix && k % 4 == 0 && a->image.is_signed == SIGNED_DOT, g};
   team->parallel(team, product_task, &job, a->groups * g.down * g.across);

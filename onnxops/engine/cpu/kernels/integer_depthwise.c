@@ -1,31 +1,40 @@
 /* An 8-bit convolution with one filter for each of at least LANES channels. With so few taps, floats are exact. */
 #include "bytes.h"
 
-#define MAX_TAPS ((1 << 24) / (255 * 255))  /* a float holds a sum of this many products of bytes exactly */
-#define WIDE 4  /* vectors at a time */
-#define TASK_PRODUCTS 65536  /* enough to be worth handing to a thread */
-#define EPILOGUE_SUMS 2048  /* 8 KB go to the epilogue at a time, from L1 */
+#define MAX_TAPS ((1 << 24) / (255 * 255)) /* a float holds a sum of this many products of bytes exactly */
+#define WIDE 4                             /* vectors at a time */
+#define TASK_PRODUCTS 65536                /* enough to be worth handing to a thread */
+#define EPILOGUE_SUMS 2048                 /* 8 KB go to the epilogue at a time, from L1 */
 
-typedef struct { Image image; i64 channels; const float *weights; Output out; } Depthwise;  /* see pack_depthwise */
-typedef struct { const Depthwise *p; i64 rows, inside[MAX_TAPS], copied[MAX_TAPS]; } DepthwiseJob;
+typedef struct {
+  Image image;
+  i64 channels;
+  const float *weights;
+  Output out;
+} Depthwise; /* see pack_depthwise */
+typedef struct {
+  const Depthwise *p;
+  i64 rows, inside[MAX_TAPS], copied[MAX_TAPS];
+} DepthwiseJob;
 
 INLINE vec load_bytes(const u8 *p, const int is_signed) {
   typedef u8 unsigned_bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
   typedef i8 signed_bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
   return __builtin_convertvector(is_signed ? __builtin_convertvector(*(const signed_bytes *)p, ivec)
-                                           : __builtin_convertvector(*(const unsigned_bytes *)p, ivec), vec);
+                                           : __builtin_convertvector(*(const unsigned_bytes *)p, ivec),
+                                 vec);
 }
 
 INLINE void filter(const u8 *x, const i64 *offsets, i64 taps, const float *w, i64 channels, float zero, i32 *sums,
                    const int count, const int is_signed) {
   vec acc[WIDE];
-  UNROLL for (int j = 0; j < count; j++) acc[j] = -zero * load(w + j * LANES);
-  _Pragma("nounroll") for (i64 tap = 0; tap < taps; tap++) {
+  FOR_UNROLLED (int j = 0; j < count; j++) acc[j] = -zero * load(w + j * LANES);
+  FOR_ROLLED (i64 tap = 0; tap < taps; tap++) {
     w += channels;
-    UNROLL for (int j = 0; j < count; j++)
+    FOR_UNROLLED (int j = 0; j < count; j++)
       acc[j] += load_bytes(x + offsets[tap] + j * LANES, is_signed) * load(w + j * LANES);
   }
-  UNROLL for (int j = 0; j < count; j++) ((ivec *)sums)[j] = __builtin_convertvector(acc[j], ivec);
+  FOR_UNROLLED (int j = 0; j < count; j++) ((ivec *)sums)[j] = __builtin_convertvector(acc[j], ivec);
 }
 
 /* The sums of `count` windows that are `step` bytes apart. */

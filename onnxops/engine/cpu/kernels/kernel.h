@@ -12,14 +12,20 @@ typedef unsigned long long u64;
 
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline, unused))
-#define UNROLL _Pragma("clang loop unroll(full)")
-#define VECTORIZE _Pragma("clang loop vectorize(assume_safety) interleave_count(1)")
+/* `for`, with a word to the compiler. The elements of FOR_VECTORS must be independent. */
+#define FOR_UNROLLED _Pragma("clang loop unroll(full)") for
+#define FOR_ROLLED _Pragma("nounroll") for
+#define FOR_SCALARS _Pragma("clang loop vectorize(disable) unroll(disable)") for
+#define FOR_VECTORS _Pragma("clang loop vectorize(assume_safety) interleave_count(1)") for
+#define FOR_FOUR_VECTORS _Pragma("clang loop vectorize(assume_safety) interleave_count(4)") for
 /* Loops over independent elements. A long chain of arithmetic keeps the CPU busy only if four vectors go at once. */
-#define EACH_SHORT(i, n, ...) VECTORIZE for (i64 i = 0; i < (n); i++) { __VA_ARGS__ }
-#define EACH_LONG(i, n, ...) { \
-    _Pragma("clang loop vectorize(assume_safety) interleave_count(4)") \
-    for (i64 i = 0; i < ((n) & -4 * LANES); i++) { __VA_ARGS__ } \
-    VECTORIZE for (i64 i = (n) & -4 * LANES; i < (n); i++) { __VA_ARGS__ } }
+#define EACH_SHORT(i, n, ...) \
+  FOR_VECTORS (i64 i = 0; i < (n); i++) { __VA_ARGS__; }
+#define EACH_LONG(i, n, ...) \
+  do { \
+    FOR_FOUR_VECTORS (i64 i = 0; i < ((n) & -4 * LANES); i++) { __VA_ARGS__; } \
+    FOR_VECTORS (i64 i = (n) & -4 * LANES; i < (n); i++) { __VA_ARGS__; } \
+  } while (0)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -48,9 +54,9 @@ typedef struct Team {
      contiguous range of its own, then takes what others have left. A task may not call it. */
   void (*parallel)(struct Team *, Task *, const void *job, i64 count);
   i64 threads;
-  void *scratch;  /* the calling thread's */
-  volatile i64 fault;  /* a kernel sets it to refuse its inputs; the run stops after that kernel */
-  i64 wrong_value;     /* for the fault's message */
+  void *scratch;      /* the calling thread's */
+  volatile i64 fault; /* a kernel sets it to refuse its inputs; the run stops after that kernel */
+  i64 wrong_value;    /* for the fault's message */
 } Team;
 
 /* A kernel's arguments are a struct of 8-byte fields: pointers, i64 and double. Any size may be 0. */
@@ -59,12 +65,18 @@ typedef struct Team {
   static __attribute__((unused)) void name(const Args *a, Team *team)
 
 /* A unit ends with these, which export one kernel, and hold its struct to the words that Python fills it with. */
-enum { INTEGER = __builtin_classify_type(0), REAL = __builtin_classify_type(0.0), POINTER = __builtin_classify_type("" + 0) };
+enum {
+  INTEGER = __builtin_classify_type(0),
+  REAL = __builtin_classify_type(0.0),
+  POINTER = __builtin_classify_type("" + 0)
+};
 #define FIELD(name, path, word, kind) \
   _Static_assert(__builtin_offsetof(name##_arguments, path) == 8 * word && \
-                 __builtin_classify_type(((name##_arguments *)0)->path) == kind, #path " is not as Python passes it");
+                     __builtin_classify_type(((name##_arguments *)0)->path) == kind, \
+                 #path " is not as Python passes it");
 #define FIELD_COUNT(name, count) _Static_assert(sizeof(name##_arguments) == 8 * count, "Python passes other fields");
-#define ENTRY(name) EXPORT void entry(const name##_arguments *a, Team *team) { name(a, team); }
+#define ENTRY(name) \
+  EXPORT void entry(const name##_arguments *a, Team *team) { name(a, team); }
 
 /* Generated element-wise code that a kernel applies, in place, to a finished block of its output while that is
    still in cache. The output is seen as a matrix, and the block is given in its rows and columns. */
@@ -76,12 +88,18 @@ INLINE void report_fault(i64 *args, i64 fault, i64 wrong_value) {
 }
 
 /* Relu, or Clip with either bound absent. NaN goes through. */
-typedef struct { i64 relu; const float *low, *high; } Clamp;
+typedef struct {
+  i64 relu;
+  const float *low, *high;
+} Clamp;
 
 INLINE void clamp(const Clamp *c, vec *v, const int count) {
-  if (c->relu) UNROLL for (int i = 0; i < count; i++) v[i] = larger((vec){0}, v[i]);
-  if (c->low) UNROLL for (int i = 0; i < count; i++) v[i] = larger(splat(*c->low), v[i]);
-  if (c->high) UNROLL for (int i = 0; i < count; i++) v[i] = choose(v[i] > *c->high, splat(*c->high), v[i]);
+  if (c->relu)
+    FOR_UNROLLED (int i = 0; i < count; i++) v[i] = larger((vec){0}, v[i]);
+  if (c->low)
+    FOR_UNROLLED (int i = 0; i < count; i++) v[i] = larger(splat(*c->low), v[i]);
+  if (c->high)
+    FOR_UNROLLED (int i = 0; i < count; i++) v[i] = choose(v[i] > *c->high, splat(*c->high), v[i]);
 }
 
 enum { BATCH_RANK = 4 };
@@ -96,7 +114,7 @@ typedef struct {
   Clamp clamp;
   Epilogue *epilogue;
   const void *args;
-  i64 batch[BATCH_RANK];  /* the strides between the matrices of a batched product */
+  i64 batch[BATCH_RANK]; /* the strides between the matrices of a batched product */
 } Output;
 
 INLINE void finish(const Output *out, i64 row, i64 rows, i64 column, i64 columns) {
@@ -107,16 +125,16 @@ INLINE void finish(const Output *out, i64 row, i64 rows, i64 column, i64 columns
 /* `v` with the lanes that are `width` apart swapped. */
 INLINE vec swapped(vec v, const int width) {
   vec result;
-  UNROLL for (int i = 0; i < LANES; i++) result[i] = v[i ^ width];
+  FOR_UNROLLED (int i = 0; i < LANES; i++) result[i] = v[i ^ width];
   return result;
 }
 
 INLINE float sum_of(vec v) {
-  UNROLL for (int width = LANES / 2; width; width /= 2) v += swapped(v, width);
+  FOR_UNROLLED (int width = LANES / 2; width; width /= 2) v += swapped(v, width);
   return v[0];
 }
 
 INLINE float peak_of(vec v) {
-  UNROLL for (int width = LANES / 2; width; width /= 2) v = larger(swapped(v, width), v);
+  FOR_UNROLLED (int width = LANES / 2; width; width /= 2) v = larger(swapped(v, width), v);
   return v[0];
 }

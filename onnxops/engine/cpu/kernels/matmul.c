@@ -1,8 +1,17 @@
 /* A matrix times packed weights. */
 #include "gemm.h"
 
-typedef struct { i64 m, n, k; const float *a; i64 a_stride; const weight *b; Output out; } MatMul;
-typedef struct { const MatMul *p; Grid grid; } MatMulJob;
+typedef struct {
+  i64 m, n, k;
+  const float *a;
+  i64 a_stride;
+  const weight *b;
+  Output out;
+} MatMul;
+typedef struct {
+  const MatMul *p;
+  Grid grid;
+} MatMulJob;
 
 static void matmul_task(const void *job, i64 index, void *scratch) {
   const MatMul *p = ((const MatMulJob *)job)->p;

@@ -1,10 +1,21 @@
 /* Softmax and normalisation, mostly along the adjacent elements of each row. */
 #include "softmax.h"
 
-typedef struct { i64 rows, n; const float *x; i64 stride, log; Output out; } Softmax;
-typedef struct { i64 rows, n; const float *x; i64 stride, center; double epsilon; Output out; } Normalize;
+typedef struct {
+  i64 rows, n;
+  const float *x;
+  i64 stride, log;
+  Output out;
+} Softmax;
+typedef struct {
+  i64 rows, n;
+  const float *x;
+  i64 stride, center;
+  double epsilon;
+  Output out;
+} Normalize;
 
-enum { TASK_FLOATS = 6144 };  /* 24 KB, so that a task's rows are still in cache for its epilogue */
+enum { TASK_FLOATS = 6144 }; /* 24 KB, so that a task's rows are still in cache for its epilogue */
 INLINE i64 rows_per_task(i64 n) { return CEIL_DIV(TASK_FLOATS, n); }
 
 static void softmax_task(const void *job, i64 index, void *scratch) {
@@ -30,13 +41,13 @@ INLINE float moment(const float *x, i64 n, float shift, const int squared) {
   while (i + 4 * LANES <= n) {
     vec sums[4] = {0};
     for (i64 end = MIN(n, i + PARTIAL_SUM); i + 4 * LANES <= end; i += 4 * LANES)
-      UNROLL for (int v = 0; v < 4; v++) {
+      FOR_UNROLLED (int v = 0; v < 4; v++) {
         vec d = load(x + i + v * LANES) - shift;
         sums[v] = squared ? sums[v] + d * d : sums[v] + d;
       }
     total += sum_of(sums[0] + sums[1] + (sums[2] + sums[3]));
   }
-  _Pragma("nounroll") for (; i < n; i++) total += squared ? (x[i] - shift) * (x[i] - shift) : x[i] - shift;
+  FOR_ROLLED (; i < n; i++) total += squared ? (x[i] - shift) * (x[i] - shift) : x[i] - shift;
   return total / n;
 }
 
@@ -47,7 +58,7 @@ static void normalize_task(const void *job, i64 index, void *scratch) {
     const float *x = p->x + row * p->stride;
     float *y = p->out.data + row * p->out.stride, mean = p->center ? moment(x, n, 0, 0) : 0;
     float scale = 1 / __builtin_sqrtf(moment(x, n, mean, 1) + (float)p->epsilon);
-    VECTORIZE for (i64 i = 0; i < n; i++) y[i] = (x[i] - mean) * scale;
+    FOR_VECTORS (i64 i = 0; i < n; i++) y[i] = (x[i] - mean) * scale;
   }
   finish(&p->out, first, rows, 0, n);
 }
@@ -58,8 +69,14 @@ KERNEL(normalize, Normalize) {
 
 /* The mean and 1 / deviation of each column of [outer][n][inner], for a norm across rows. Blocks of rows are
    measured while in cache, each about its own mean, and then merged. */
-enum { BLOCK_ROWS = 64, BLOCK_COLUMNS = 256 };  /* 64 KB */
-typedef struct { i64 outer, n, inner; const float *x; i64 center; double epsilon; float *parts, *mean, *scale; } Moments;
+enum { BLOCK_ROWS = 64, BLOCK_COLUMNS = 256 }; /* 64 KB */
+typedef struct {
+  i64 outer, n, inner;
+  const float *x;
+  i64 center;
+  double epsilon;
+  float *parts, *mean, *scale;
+} Moments;
 
 static void block_moments(const void *job, i64 index, void *scratch) {
   const Moments *p = job;
@@ -69,10 +86,12 @@ static void block_moments(const void *job, i64 index, void *scratch) {
   memset(mean, 0, 2 * p->inner * sizeof(float));
   for (i64 start = 0; start < p->inner; start += BLOCK_COLUMNS) {
     i64 end = MIN(start + BLOCK_COLUMNS, p->inner);
-    for (i64 i = 0; i < rows && p->center; i++) VECTORIZE for (i64 j = start; j < end; j++) mean[j] += x[i * p->inner + j];
-    VECTORIZE for (i64 j = start; j < end; j++) mean[j] /= rows;
+    for (i64 i = 0; i < rows && p->center; i++)
+      FOR_VECTORS (i64 j = start; j < end; j++) mean[j] += x[i * p->inner + j];
+    FOR_VECTORS (i64 j = start; j < end; j++) mean[j] /= rows;
     for (i64 i = 0; i < rows; i++)
-      VECTORIZE for (i64 j = start; j < end; j++) squares[j] += (x[i * p->inner + j] - mean[j]) * (x[i * p->inner + j] - mean[j]);
+      FOR_VECTORS (i64 j = start; j < end; j++)
+        squares[j] += (x[i * p->inner + j] - mean[j]) * (x[i * p->inner + j] - mean[j]);
   }
 }
 
@@ -84,7 +103,7 @@ static void merge_moments(const void *job, i64 index, void *scratch) {
   for (i64 block = 0; block < blocks; block++) {
     const float *part = p->parts + 2 * (outer * blocks + block) * p->inner + first;
     double before = block * BLOCK_ROWS, rows = MIN(BLOCK_ROWS, p->n - before), share = rows / (before + rows);
-    VECTORIZE for (i64 j = 0; j < columns; j++) {
+    FOR_VECTORS (i64 j = 0; j < columns; j++) {
       double gap = part[j] - mean[j];
       mean[j] += gap * share;
       squares[j] += part[p->inner + j] + gap * gap * before * share;

@@ -4,15 +4,25 @@
 #if FLOATS
 typedef Output Result;
 #else
-typedef struct { ELEMENT *data; i64 stride; } Result;  /* an epilogue is only for floats */
+typedef struct {
+  ELEMENT *data;
+  i64 stride;
+} Result; /* an epilogue is only for floats */
 #define finish(...)
 #endif
 
-typedef struct { Windows windows; i64 channels; const ELEMENT *x; Result out; } Pool;
+typedef struct {
+  Windows windows;
+  i64 channels;
+  const ELEMENT *x;
+  Result out;
+} Pool;
 enum { WIDTH = LANES * 4 / sizeof(ELEMENT) };
 
 /* The taps of a window that are not in the padding: how many, the first one's offset, and the step between them. */
-typedef struct { i64 count, offset, step; } Taps;
+typedef struct {
+  i64 count, offset, step;
+} Taps;
 
 INLINE Taps taps_inside(const Axis *a, i64 window) {
   i64 first = window * a->stride - a->before, over = first + (a->kernel - 1) * a->dilation - a->size;
@@ -20,7 +30,7 @@ INLINE Taps taps_inside(const Axis *a, i64 window) {
   return (Taps){a->kernel - early - late, (first + early * a->dilation) * a->step, a->dilation * a->step};
 }
 
-#define EACH(i, taps) _Pragma("nounroll") for (i64 i = 0; i < taps.count; i++)
+#define EACH(i, taps) FOR_ROLLED (i64 i = 0; i < taps.count; i++)
 
 /* Defines a function that pools n channels of one window. */
 #define POOL(name, n) \
@@ -29,17 +39,22 @@ INLINE Taps taps_inside(const Axis *a, i64 window) {
     channels result = (channels){0} + (ELEMENT)START; \
     typedef __typeof__(result > result) bits; \
     bits nans = {0}; \
-    EACH(kz, d) EACH(ky, h) EACH(kx, w) { \
-      channels v = *(const channels *)(x + kz * d.step + ky * h.step + kx * w.step); \
-      bits more = v > result; \
-      result = SUMS ? result + v : (channels)((bits)v & more | (bits)result & ~more); \
-      nans |= v != v; \
-    } \
+    EACH (kz, d) \
+      EACH (ky, h) \
+        EACH (kx, w) { \
+          channels v = *(const channels *)(x + kz * d.step + ky * h.step + kx * w.step); \
+          bits more = v > result; \
+          result = SUMS ? result + v : (channels)((bits)v & more | (bits)result & ~more); \
+          nans |= v != v; \
+        } \
     *(channels *)y = SUMS ? result : (channels)((bits)result | nans); \
   }
-POOL(four_vectors, 4 * WIDTH) POOL(one_vector, WIDTH) POOL(one_channel, 1)
+POOL(four_vectors, 4 * WIDTH);
+POOL(one_vector, WIDTH);
+POOL(one_channel, 1);
 
-#define TASK_TAPS 16384.0  /* enough to be worth handing to a thread; a double, so that the divisions do not round down */
+#define TASK_TAPS \
+  16384.0 /* enough to be worth handing to a thread; a double, so that the divisions do not round down */
 
 INLINE i64 rows_per_task(const Pool *p) {
   return 1 + TASK_TAPS / p->channels / p->windows.d.kernel / p->windows.h.kernel / p->windows.w.kernel;

@@ -1,11 +1,21 @@
 /* DynamicQuantizeLinear's scale and zero point, from the range of a tensor. */
 #include "scalar.h"
 
-#define SHARE_FLOATS 8192  /* enough to be worth handing to a thread */
-#define MOST_SHARES 32  /* their results are on the stack */
+#define SHARE_FLOATS 8192 /* enough to be worth handing to a thread */
+#define MOST_SHARES 32    /* their results are on the stack */
 
-typedef struct { i64 size; const float *x; float *scale; u8 *zero; } Range;
-typedef struct { const Range *p; i64 shares; u32 *negative; i32 *positive; } RangeJob;
+typedef struct {
+  i64 size;
+  const float *x;
+  float *scale;
+  u8 *zero;
+} Range;
+typedef struct {
+  const Range *p;
+  i64 shares;
+  u32 *negative;
+  i32 *positive;
+} RangeJob;
 
 /* As unsigned integers the largest bits are the most negative float's, and as signed ones the most positive's. Either
    way a NaN comes out on top, and integer maxima vectorize where those of floats would not. */

@@ -4,24 +4,31 @@
 enum { LSTM, GRU_RESET_AFTER, GRU_RESET_BEFORE, RNN_TANH, RNN_RELU };
 typedef struct {
   i64 kind, steps, batch, hidden, ways, reverse;
-  const float *given;       /* [steps][batch][ways][gates * hidden], with the biases */
-  const weight *r, *r_new;  /* packed, for each way. A GRU's third gate is apart, in r_new */
-  const float *new_bias;    /* [ways][hidden], which GRU_RESET_AFTER adds before the reset */
+  const float *given;      /* [steps][batch][ways][gates * hidden], with the biases */
+  const weight *r, *r_new; /* packed, for each way. A GRU's third gate is apart, in r_new */
+  const float *new_bias;   /* [ways][hidden], which GRU_RESET_AFTER adds before the reset */
   const i32 *lengths;
-  float *h, *c;  /* [ways][batch][hidden]: the first states, and then the last. A GRU works in c */
-  float *sums;   /* [ways][batch][gates * hidden] */
-  float *y;      /* [steps][batch][ways][hidden] */
+  float *h, *c; /* [ways][batch][hidden]: the first states, and then the last. A GRU works in c */
+  float *sums;  /* [ways][batch][gates * hidden] */
+  float *y;     /* [steps][batch][ways][hidden] */
 } Recurrent;
 
-enum { ROWS = 4 * MR };  /* sequences in a task */
-typedef struct { const float *a; i64 rows, hidden; const weight *b; i64 n, per_task; Output out; } StateProduct;
+enum { ROWS = 4 * MR }; /* sequences in a task */
+typedef struct {
+  const float *a;
+  i64 rows, hidden;
+  const weight *b;
+  i64 n, per_task;
+  Output out;
+} StateProduct;
 
 static void product_task(const void *job, i64 index, void *scratch) {
   const StateProduct *p = job;
   const float *table[ROWS];
   i64 column = index * p->per_task;
   point_at_rows(table, p->a, p->hidden, p->rows);
-  multiply(table, p->rows, 1, p->hidden, p->b + column * p->hidden, MIN(p->per_task, p->n - column), &p->out, 0, column);
+  multiply(table, p->rows, 1, p->hidden, p->b + column * p->hidden, MIN(p->per_task, p->n - column), &p->out, 0,
+           column);
 }
 
 /* States times weights. With a team, each thread keeps its share of the weights in its own cache. */
@@ -44,27 +51,29 @@ static void run_rows(const Recurrent *p, i64 way, i64 first, i64 rows, Team *tea
     if (gru) {
       int before = p->kind == GRU_RESET_BEFORE;
       for (i64 i = 0; i < rows; i++) {
-        EACH_LONG(j, 2 * n, sums[i * width + j] = sigmoid_f(sums[i * width + j]);)
-        if (before) VECTORIZE for (i64 j = 0; j < n; j++) cs[i * n + j] = sums[i * width + n + j] * hs[i * n + j];
+        EACH_LONG(j, 2 * n, sums[i * width + j] = sigmoid_f(sums[i * width + j]));
+        if (before)
+          FOR_VECTORS (i64 j = 0; j < n; j++) cs[i * n + j] = sums[i * width + n + j] * hs[i * n + j];
       }
       state_product((StateProduct){before ? cs : hs, rows, n, p->r_new + way * CEIL_DIV(n, NR) * NR * n, n,
-                                   .out = {sums + 2 * n, width, p->new_bias ? p->new_bias + way * n : 0}}, team);
+                                   .out = {sums + 2 * n, width, p->new_bias ? p->new_bias + way * n : 0}},
+                    team);
     }
     for (i64 i = 0; i < rows; i++) {
       float *h = hs + i * n, *c = cs + i * n, *y = p->y + (at + i * p->ways) * n, *sum = sums + i * width;
       if (p->lengths && time >= p->lengths[first + i]) {
         memset(y, 0, n * sizeof(float));
-      } else if (p->kind == LSTM) {  /* the gates' order: input, output, forget, cell */
-        EACH_LONG(j, 3 * n, sum[j] = sigmoid_f(sum[j]);)
-        EACH_LONG(j, n, c[j] = sum[2 * n + j] * c[j] + sum[j] * tanh_f(sum[3 * n + j]);)
-        EACH_LONG(j, n, y[j] = h[j] = sum[n + j] * tanh_f(c[j]);)
+      } else if (p->kind == LSTM) { /* the gates' order: input, output, forget, cell */
+        EACH_LONG(j, 3 * n, sum[j] = sigmoid_f(sum[j]));
+        EACH_LONG(j, n, c[j] = sum[2 * n + j] * c[j] + sum[j] * tanh_f(sum[3 * n + j]));
+        EACH_LONG(j, n, y[j] = h[j] = sum[n + j] * tanh_f(c[j]));
       } else if (p->kind == RNN_TANH) {
-        EACH_LONG(j, n, y[j] = h[j] = tanh_f(sum[j]);)
+        EACH_LONG(j, n, y[j] = h[j] = tanh_f(sum[j]));
       } else if (p->kind == RNN_RELU) {
-        VECTORIZE for (i64 j = 0; j < n; j++) y[j] = h[j] = relu(sum[j]);
+        FOR_VECTORS (i64 j = 0; j < n; j++) y[j] = h[j] = relu(sum[j]);
       } else {
         const float *input = given + i * p->ways * width + 2 * n;
-        VECTORIZE for (i64 j = 0; j < n; j++) {
+        FOR_VECTORS (i64 j = 0; j < n; j++) {
           float fresh = tanh_f(input[j] + sum[2 * n + j] * (p->kind == GRU_RESET_AFTER ? sum[n + j] : 1));
           y[j] = h[j] = (1 - sum[j]) * fresh + sum[j] * h[j];
         }

@@ -2,12 +2,17 @@
    a type WIDE that long sums are kept in, COMBINE(a, b) and its NEUTRAL. */
 #include "kernel.h"
 
-typedef struct { i64 outer, n, inner; const T *x; T *y; i64 exclusive, reverse; } Reduce;
+typedef struct {
+  i64 outer, n, inner;
+  const T *x;
+  T *y;
+  i64 exclusive, reverse;
+} Reduce;
 enum {
-  COLUMNS = 256,  /* in a strip, which is reduced down its rows */
-  RUN = 128,  /* terms that are combined in T before they join the total, to keep a long sum from drifting */
-  WAYS = 2 * LANES,  /* a lone row is folded into a strip of this many columns */
-  TASK_ELEMENTS = 16384,  /* enough to be worth handing to a thread */
+  COLUMNS = 256,         /* in a strip, which is reduced down its rows */
+  RUN = 128,             /* terms that are combined in T before they join the total, to keep a long sum from drifting */
+  WAYS = 2 * LANES,      /* a lone row is folded into a strip of this many columns */
+  TASK_ELEMENTS = 16384, /* enough to be worth handing to a thread */
 };
 
 INLINE i64 per_task(const Reduce *p) { return CEIL_DIV(TASK_ELEMENTS, MAX(p->n, 1) * MIN(p->inner, COLUMNS)); }
@@ -17,10 +22,10 @@ static void reduce_strip(const T *x, i64 n, i64 stride, i64 columns, WIDE *total
   T part[COLUMNS];
   for (i64 j = 0; j < columns; j++) totals[j] = NEUTRAL;
   for (i64 start = 0; start < n; start += RUN) {
-    VECTORIZE for (i64 j = 0; j < columns; j++) part[j] = x[start * stride + j];
+    FOR_VECTORS (i64 j = 0; j < columns; j++) part[j] = x[start * stride + j];
     for (i64 i = start + 1; i < MIN(start + RUN, n); i++)
-      VECTORIZE for (i64 j = 0; j < columns; j++) part[j] = COMBINE(part[j], x[i * stride + j]);
-    VECTORIZE for (i64 j = 0; j < columns; j++) totals[j] = COMBINE(totals[j], part[j]);
+      FOR_VECTORS (i64 j = 0; j < columns; j++) part[j] = COMBINE(part[j], x[i * stride + j]);
+    FOR_VECTORS (i64 j = 0; j < columns; j++) totals[j] = COMBINE(totals[j], part[j]);
   }
 }
 
@@ -31,7 +36,7 @@ static T reduce_row(const T *x, i64 n) {
     reduce_strip(x, whole / WAYS, WAYS, WAYS, totals);
     for (int j = 0; j < WAYS; j++) total = COMBINE(total, totals[j]);
   }
-  _Pragma("nounroll") for (i64 i = whole; i < n; i++) total = COMBINE(total, x[i]);
+  FOR_ROLLED (i64 i = whole; i < n; i++) total = COMBINE(total, x[i]);
   return total;
 }
 
@@ -41,7 +46,8 @@ static T reduce_row(const T *x, i64 n) {
   WIDE totals[COLUMNS]; \
   for (i64 strip = index * per_task(p), across = CEIL_DIV(p->inner, COLUMNS), outer, first, columns; \
        outer = strip / across, first = strip % across * COLUMNS, columns = MIN(COLUMNS, p->inner - first), \
-       strip < MIN((index + 1) * per_task(p), strips(p)); strip++)
+           strip < MIN((index + 1) * per_task(p), strips(p)); \
+       strip++)
 
 static void reduce_task(const void *job, i64 index, void *scratch) {
   EACH_STRIP {
@@ -50,7 +56,7 @@ static void reduce_task(const void *job, i64 index, void *scratch) {
       continue;
     }
     reduce_strip(p->x + outer * p->n * p->inner + first, p->n, p->inner, columns, totals);
-    VECTORIZE for (i64 j = 0; j < columns; j++) p->y[outer * p->inner + first + j] = totals[j];
+    FOR_VECTORS (i64 j = 0; j < columns; j++) p->y[outer * p->inner + first + j] = totals[j];
   }
 }
 
@@ -59,7 +65,7 @@ static void running_task(const void *job, i64 index, void *scratch) {
     for (i64 j = 0; j < columns; j++) totals[j] = NEUTRAL;
     for (i64 i = 0; i < p->n; i++) {
       i64 at = (outer * p->n + (p->reverse ? p->n - 1 - i : i)) * p->inner + first;
-      VECTORIZE for (i64 j = 0; j < columns; j++) {
+      FOR_VECTORS (i64 j = 0; j < columns; j++) {
         WIDE before = totals[j];
         totals[j] = COMBINE(before, p->x[at + j]);
         p->y[at + j] = p->exclusive ? before : totals[j];

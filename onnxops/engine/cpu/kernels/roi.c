@@ -1,20 +1,27 @@
 /* RoiAlign over a channels-last image. A task is one row of bins of one region. */
 #include "scalar.h"
 
-enum { BAD_IMAGE = 1, BAD_REGION, MAX_SAMPLES = 1 << 24 };  /* in one bin */
+enum { BAD_IMAGE = 1, BAD_REGION, MAX_SAMPLES = 1 << 24 }; /* in one bin */
 
-typedef struct { i64 size, step, bins; } Axis;
+typedef struct {
+  i64 size, step, bins;
+} Axis;
 typedef struct {
   i64 batch, batch_step, channels, regions, samples, peaks, half_pixel;
   double scale;
-  Axis axes[2];  /* across, then down, as a region's corners are given */
+  Axis axes[2]; /* across, then down, as a region's corners are given */
   const float *x, *corners;
   const i64 *images;
   float *y;
 } RoiAlign;
 
-typedef struct { float start, bin, samples; } Side;
-typedef struct { i64 offsets[2]; float weights[2]; } Pair;
+typedef struct {
+  float start, bin, samples;
+} Side;
+typedef struct {
+  i64 offsets[2];
+  float weights[2];
+} Pair;
 
 INLINE Side side_of(const RoiAlign *p, i64 region, int axis) {
   float shift = p->half_pixel ? 0.5f : 0, low = p->corners[4 * region + axis] * (float)p->scale;
@@ -48,12 +55,13 @@ static void roi_task(const void *job, i64 index, void *scratch) {
         Pair rows = pair_of(h, down, index % h->bins, i), columns = pair_of(w, across, bin, j);
 #define TERM(r, k) (x[rows.offsets[r] + columns.offsets[k] + c] * (rows.weights[r] * columns.weights[k]))
         if (p->peaks)
-          VECTORIZE for (i64 c = 0; c < n; c++)
+          FOR_VECTORS (i64 c = 0; c < n; c++)
             y[c] = peak(y[c], peak(peak(TERM(0, 0), TERM(0, 1)), peak(TERM(1, 0), TERM(1, 1))));
         else
-          VECTORIZE for (i64 c = 0; c < n; c++) y[c] += TERM(0, 0) + TERM(0, 1) + TERM(1, 0) + TERM(1, 1);
+          FOR_VECTORS (i64 c = 0; c < n; c++) y[c] += TERM(0, 0) + TERM(0, 1) + TERM(1, 0) + TERM(1, 1);
       }
-    if (!p->peaks && samples) for (i64 c = 0; c < n; c++) y[c] /= samples;
+    if (!p->peaks && samples)
+      for (i64 c = 0; c < n; c++) y[c] /= samples;
   }
 }
 

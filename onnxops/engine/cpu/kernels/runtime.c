@@ -8,8 +8,13 @@
 enum { MAX_THREADS = 128, MAX_CALLERS = 32, SPIN_NS = 20000, PARK_AFTER_NS = 400000 };
 
 /* From the C library that the process already has. Opaque is larger than any system's mutex or condition. */
-typedef struct { i64 space[32]; } Opaque;
-typedef struct { i64 seconds; long nanoseconds; } Time;
+typedef struct {
+  i64 space[32];
+} Opaque;
+typedef struct {
+  i64 seconds;
+  long nanoseconds;
+} Time;
 int pthread_create(void **, const void *, void *(*)(void *), void *), pthread_detach(void *);
 int pthread_mutex_init(Opaque *, const void *), pthread_mutex_lock(Opaque *), pthread_mutex_unlock(Opaque *);
 int pthread_cond_init(Opaque *, const void *), pthread_cond_wait(Opaque *, Opaque *), pthread_cond_broadcast(Opaque *);
@@ -24,10 +29,16 @@ typedef struct {
   i64 threads;
   LINE i64 active;
   LINE i64 taken;
-  struct { LINE i64 next; i64 end; } ranges[MAX_THREADS];
+  struct {
+    LINE i64 next;
+    i64 end;
+  } ranges[MAX_THREADS];
 } Slot;
 
-typedef struct { Team team; Slot *slot; } Caller;
+typedef struct {
+  Team team;
+  Slot *slot;
+} Caller;
 
 static Slot slots[MAX_CALLERS];
 static LINE i64 slots_used, workers, parked, wakings;
@@ -42,7 +53,7 @@ static i64 now(void) {
 /* One round of waiting that began at `since`. False once it has gone on so long that sleeping is better. */
 static int keep_waiting(i64 since) {
   u64 waited = now() - since;
-  if (waited > SPIN_NS) sched_yield();  /* the thread we wait for may need this core */
+  if (waited > SPIN_NS) sched_yield(); /* the thread we wait for may need this core */
 #ifdef __x86_64__
   __builtin_ia32_pause();
 #endif
@@ -90,7 +101,10 @@ static void wake_workers(i64 threads) {
     void *handle;
     i64 *memory = malloc(SCRATCH_BYTES + 64);
     if (memory) *memory = workers + 1;
-    if (!memory || pthread_create(&handle, 0, work, memory)) { free(memory); break; }
+    if (!memory || pthread_create(&handle, 0, work, memory)) {
+      free(memory);
+      break;
+    }
     pthread_detach(handle);
     FETCH_ADD(&workers, 1);
   }
@@ -140,19 +154,26 @@ EXPORT void reset(void) {
 
 /* A plan: a table of [length, kernel, arguments...] records, patches that each add a value to one of its words, and a
    program that computes its sizes. */
-typedef struct { i32 word, source, index; } Patch;
-typedef struct { i64 code, a, b; } Row;
 typedef struct {
-  i64 word_count; const i64 *words;
-  i64 patch_count; const Patch *patches;
-  i64 row_count; const Row *rows;
+  i32 word, source, index;
+} Patch;
+typedef struct {
+  i64 code, a, b;
+} Row;
+typedef struct {
+  i64 word_count;
+  const i64 *words;
+  i64 patch_count;
+  const Patch *patches;
+  i64 row_count;
+  const Row *rows;
   i64 addresses[];
 } Plan;
 enum { VARIABLE, CONSTANT, ADD, MULTIPLY, DIVIDE, MAXIMUM, HALF_ULP, ZERO, NOT_ZERO, NOT_NEGATIVE, RESULT };
 
 /* Returns 0 if a guard fails or a size overflows. `sizes` has room for `count`, and then for two words a row. */
 EXPORT int compute_sizes(const Plan *plan, const i64 *variables, i64 *sizes, int count) {
-  typedef __int128 wide __attribute__((aligned(8)));  /* so that sums on the way to a guard cannot overflow */
+  typedef __int128 wide __attribute__((aligned(8))); /* so that sums on the way to a guard cannot overflow */
   wide *values = (wide *)(sizes + count), *value = values;
   for (const Row *row = plan->rows; row < plan->rows + plan->row_count; row++, value++) {
     if (row->code <= CONSTANT) {
@@ -165,20 +186,42 @@ EXPORT int compute_sizes(const Plan *plan, const i64 *variables, i64 *sizes, int
     switch (row->code) {
       case ADD: *value = a + b; break;
       case MAXIMUM: *value = MAX(a, b); break;
-      case MULTIPLY: if (!narrow) return 0; *value = (wide)x * y; break;
-      case DIVIDE: if (!narrow || !y) return 0; *value = y == -1 ? -a : x / y - (x % y && (x < 0) != (y < 0)); break;
-      case HALF_ULP: if (!narrow) return 0; *value = x >> 24 > 0 ? 1ll << (39 - __builtin_clzll(x)) : 0; break;
-      case ZERO: if (a) return 0; break;
-      case NOT_ZERO: if (!a) return 0; break;
-      case NOT_NEGATIVE: if (a < 0) return 0; break;
-      case RESULT: if (!narrow) return 0; sizes[row->b] = x; break;
+      case MULTIPLY:
+        if (!narrow) return 0;
+        *value = (wide)x * y;
+        break;
+      case DIVIDE:
+        if (!narrow || !y) return 0;
+        *value = y == -1 ? -a : x / y - (x % y && (x < 0) != (y < 0));
+        break;
+      case HALF_ULP:
+        if (!narrow) return 0;
+        *value = x >> 24 > 0 ? 1ll << (39 - __builtin_clzll(x)) : 0;
+        break;
+      case ZERO:
+        if (a) return 0;
+        break;
+      case NOT_ZERO:
+        if (!a) return 0;
+        break;
+      case NOT_NEGATIVE:
+        if (a < 0) return 0;
+        break;
+      case RESULT:
+        if (!narrow) return 0;
+        sizes[row->b] = x;
+        break;
     }
   }
   return 1;
 }
 
 /* `memory` holds scratch, the arena and then the table. `times`, if set, gets each kernel's nanoseconds. */
-typedef struct { i64 threads; char *memory; i64 *times; } Run;
+typedef struct {
+  i64 threads;
+  char *memory;
+  i64 *times;
+} Run;
 
 /* The entry of a plan. `data` points to its inputs and then to its outputs. It returns 0, or
    (the kernel's number + 1) << 32 | its fault, with the wrong value in the first word of `memory`. */
@@ -202,7 +245,12 @@ EXPORT i64 run_plan(const Plan *plan, const i64 *sizes, void *const *data, const
 }
 
 /* The same for Python, where asking for an array's address would cost more than a small model's kernels. */
-typedef struct { const Plan *plan; i64 data_offset, count; Run run; const char *objects[]; } Request;
+typedef struct {
+  const Plan *plan;
+  i64 data_offset, count;
+  Run run;
+  const char *objects[];
+} Request;
 
 EXPORT i64 run_on_arrays(const Request *request, const i64 *sizes) {
   void *data[request->count + 1];
@@ -211,8 +259,15 @@ EXPORT i64 run_on_arrays(const Request *request, const i64 *sizes) {
 }
 
 /* Runs generated element-wise code over a matrix. */
-typedef struct { i64 rows, columns, cost, tile; Epilogue *code; i64 *args; } Map;
-typedef struct { const Map *map; i64 rows, columns, across; } MapJob;
+typedef struct {
+  i64 rows, columns, cost, tile;
+  Epilogue *code;
+  i64 *args;
+} Map;
+typedef struct {
+  const Map *map;
+  i64 rows, columns, across;
+} MapJob;
 
 static void map_task(const void *job, i64 index, void *scratch) {
   const MapJob *j = job;

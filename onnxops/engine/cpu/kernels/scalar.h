@@ -3,7 +3,7 @@
 #pragma once
 #include "kernel.h"
 
-#define ROUNDER 12582912.0f  /* adding it leaves a small float's nearest integer in the low bits */
+#define ROUNDER 12582912.0f /* adding it leaves a small float's nearest integer in the low bits */
 
 INLINE u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
 INLINE float from_bits(u32 x) { return __builtin_bit_cast(float, x); }
@@ -21,12 +21,15 @@ INLINE u16 to_half(float x) { return __builtin_bit_cast(u16, (_Float16)x); }
 #else
 INLINE float from_half(u16 x) {
   u32 rest = (u32)(x & 0x7fff) << 13;
-  return from_bits((rest >= 0x0f800000 ? rest | 0x7f800000 : bits_of(from_bits(rest) * 0x1p112f)) | (x & 0x8000u) << 16);
+  return from_bits((rest >= 0x0f800000 ? rest | 0x7f800000 : bits_of(from_bits(rest) * 0x1p112f)) | (x & 0x8000u)
+                                                                                                        << 16);
 }
 INLINE u16 to_half(float x) {
   u32 size = bits_of(magnitude(x)), normal = (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
-  u32 rest = size > 0x7f800000 ? 0x7e00 : size >= 0x47800000 ? 0x7c00
-           : size < 0x38800000 ? bits_of(magnitude(x) + 0.5f) - 0x3f000000 : normal;
+  u32 rest = size > 0x7f800000    ? 0x7e00
+             : size >= 0x47800000 ? 0x7c00
+             : size < 0x38800000  ? bits_of(magnitude(x) + 0.5f) - 0x3f000000
+                                  : normal;
   return rest | (bits_of(x) >> 16 & 0x8000);
 }
 #endif
@@ -45,12 +48,12 @@ INLINE float two_to(i32 n) { return from_bits((u32)(n + 127) << 23); }
 INLINE float exp_f(float x) {
   i32 n;
   float rest = exp_parts(at_most(at_least(x, -105), 89), &n);
-  return (1 + rest) * two_to(n >> 1) * two_to(n - (n >> 1));  /* two steps reach infinity and the subnormals */
+  return (1 + rest) * two_to(n >> 1) * two_to(n - (n >> 1)); /* two steps reach infinity and the subnormals */
 }
 
 INLINE float expm1_f(float x) {
   i32 n;
-  float rest = exp_parts(at_most(at_least(x, -80), 89), &n), half = two_to(n - 1);  /* two_to(128) is infinite */
+  float rest = exp_parts(at_most(at_least(x, -80), 89), &n), half = two_to(n - 1); /* two_to(128) is infinite */
   return 2 * (half * rest + (half - 0.5f));
 }
 
@@ -63,7 +66,7 @@ INLINE float exp2_f(float x) {
 
 INLINE float sigmoid_f(float x) {
   i32 n;
-  float rest = exp_parts(at_most(at_least(-x, -80), 88.7f), &n);  /* n of 128 gives infinity, and so 0 */
+  float rest = exp_parts(at_most(at_least(-x, -80), 88.7f), &n); /* n of 128 gives infinity, and so 0 */
   return 1 / (1 + (1 + rest) * two_to(n));
 }
 
@@ -73,37 +76,47 @@ INLINE float tanh_f(float x) {
 }
 
 INLINE float log_f(float x) {
-  u32 moved = bits_of(x < 0x1p-126f ? x * 0x1p23f : x) - 0x3f3504f3;  /* the mantissa goes to [sqrt(1/2), sqrt(2)) */
+  u32 moved = bits_of(x < 0x1p-126f ? x * 0x1p23f : x) - 0x3f3504f3; /* the mantissa goes to [sqrt(1/2), sqrt(2)) */
   float n = ((i32)moved >> 23) - (x < 0x1p-126f ? 23 : 0), m = from_bits((moved & 0x7fffff) + 0x3f3504f3);
   float s = (m - 1) / (m + 1), z = s * s;
-  float result = n * 0.693359375f + (2 * s + (s * z * (0.666666854f + z * (0.399886686f + z * 0.295842985f))
-                                              - n * 2.12194440e-4f));
+  float result = n * 0.693359375f +
+                 (2 * s + (s * z * (0.666666854f + z * (0.399886686f + z * 0.295842985f)) - n * 2.12194440e-4f));
   return x == 0 ? -INF : x < 0 ? __builtin_nanf("") : x < INF ? result : x;
 }
 
 INLINE float softplus_f(float x) {
   float small = exp_f(-magnitude(x)), sum = 1 + small;
-  return relu(x) + (log_f(sum) - (sum - 1 - small) / sum);  /* the last term undoes the rounding of the sum */
+  return relu(x) + (log_f(sum) - (sum - 1 - small) / sum); /* the last term undoes the rounding of the sum */
 }
 
 INLINE float erf_f(float x) {
   float a = at_most(magnitude(x), 4), s = a * a;
-  float near = a * (1.12837917f + s * (-0.376126271f + s * (0.112836002f + s * (-0.0268544447f + s * (0.00518953541f
-               + s * (-0.00080208416f + s * 7.88911979e-05f))))));
-  float log2_rest = a * (-1.62791098f + a * (-0.918375551f + a * (-0.148705782f + a * (0.0288085235f
-                    + a * (-0.00147527858f + a * (-0.00102451581f + a * (0.000292362094f + a * -2.57653237e-05f)))))));
+  float near =
+      a * (1.12837917f +
+           s * (-0.376126271f +
+                s * (0.112836002f +
+                     s * (-0.0268544447f + s * (0.00518953541f + s * (-0.00080208416f + s * 7.88911979e-05f))))));
+  float log2_rest =
+      a *
+      (-1.62791098f +
+       a * (-0.918375551f +
+            a * (-0.148705782f +
+                 a * (0.0288085235f +
+                      a * (-0.00147527858f + a * (-0.00102451581f + a * (0.000292362094f + a * -2.57653237e-05f)))))));
   return __builtin_copysignf(a < 1 ? near : 1 - exp2_f(log2_rest), x);
 }
 
 INLINE float gelu_f(float x) {
   float a = at_most(magnitude(x), 8);
   float s = a * a, low = (-0.999999791f + a * -1.1511152f) + s * (-0.459126953f + a * -0.0527434668f);
-  float high = (0.00742310368f + a * -0.000412371271f) + s * (-7.30708691e-05f + a * (1.59803507e-05f + a * -9.33578211e-07f));
-  float log2_tail = low + s * s * high;  /* in halves, as the chain of dependent steps is what takes the time */
-  return 0.5f * x + 0.5f * magnitude(x) - a * exp2_f(log2_tail);  /* relu(x), but NaN for -Inf, as -Inf * 0 is */
+  float high =
+      (0.00742310368f + a * -0.000412371271f) + s * (-7.30708691e-05f + a * (1.59803507e-05f + a * -9.33578211e-07f));
+  float log2_tail = low + s * s * high; /* in halves, as the chain of dependent steps is what takes the time */
+  return 0.5f * x + 0.5f * magnitude(x) - a * exp2_f(log2_tail); /* relu(x), but NaN for -Inf, as -Inf * 0 is */
 }
 
-/* sin(x + shift pi). x / pi is found to 106 bits; a huge x is a multiple of 2^52, so it needs only (2^52 / pi) mod 2. */
+/* sin(x + shift pi). x / pi is found to 106 bits; a huge x is a multiple of 2^52, so it needs only (2^52 / pi) mod 2.
+ */
 INLINE float sine(float x, double shift) {
   int huge = magnitude(x) >= 0x1p76f;
   double wide = huge ? x * 0x1p-52f : x, high = huge ? 0x1.529fc2757d1f5p-1 : 0x1.45f306dc9c883p-2;
@@ -119,8 +132,15 @@ INLINE float sin_f(float x) { return sine(x, 0); }
 INLINE float cos_f(float x) { return sine(x, 0.5); }
 
 /* The same functions for doubles, from the C library. */
-#define FROM_LIBM(name) INLINE double name##_d(double x) { return __builtin_##name(x); }
-FROM_LIBM(exp) FROM_LIBM(expm1) FROM_LIBM(log) FROM_LIBM(tanh) FROM_LIBM(erf) FROM_LIBM(sin) FROM_LIBM(cos)
+#define FROM_LIBM(name) \
+  INLINE double name##_d(double x) { return __builtin_##name(x); }
+FROM_LIBM(exp);
+FROM_LIBM(expm1);
+FROM_LIBM(log);
+FROM_LIBM(tanh);
+FROM_LIBM(erf);
+FROM_LIBM(sin);
+FROM_LIBM(cos);
 INLINE double sigmoid_d(double x) { return 1 / (1 + exp_d(-x)); }
 INLINE double softplus_d(double x) { return (x < 0 ? 0 : x) + __builtin_log1p(exp_d(-__builtin_fabs(x))); }
 INLINE double gelu_d(double x) { return x * __builtin_erfc(x * -0.7071067811865476) / 2; }

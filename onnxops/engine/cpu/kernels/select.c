@@ -1,8 +1,13 @@
 /* Scatter and TopK. */
 #include "kernel.h"
 
-#ifdef COMBINE  /* with the element type T */
-typedef struct { i64 count, width; const i64 *offsets; const T *updates; T *y; } Scatter;
+#ifdef COMBINE /* with the element type T */
+typedef struct {
+  i64 count, width;
+  const i64 *offsets;
+  const T *updates;
+  T *y;
+} Scatter;
 
 /* In order and on one thread, since offsets may repeat. They have been checked. */
 KERNEL(scatter, Scatter) {
@@ -10,12 +15,17 @@ KERNEL(scatter, Scatter) {
     T *y = a->y + a->offsets[i];
     const T *update = a->updates + i * a->width;
     if (a->width == 1) *y = COMBINE(*y, *update);
-    else VECTORIZE for (i64 j = 0; j < a->width; j++) y[j] = COMBINE(y[j], update[j]);
+    else
+      FOR_VECTORS (i64 j = 0; j < a->width; j++) y[j] = COMBINE(y[j], update[j]);
   }
 }
 #else
-typedef struct { i64 rows, n, k; const i64 *keys; i64 *indices; } TopK;
-enum { TASK_KEYS = 4096 };  /* enough to be worth handing to a thread */
+typedef struct {
+  i64 rows, n, k;
+  const i64 *keys;
+  i64 *indices;
+} TopK;
+enum { TASK_KEYS = 4096 }; /* enough to be worth handing to a thread */
 
 INLINE int worse(const i64 *keys, i64 a, i64 b) { return keys[a] < keys[b] || keys[a] == keys[b] && a > b; }
 
@@ -31,7 +41,8 @@ static void sink(const i64 *keys, i64 *heap, i64 size, i64 at, i64 item) {
 
 static void top_task(const void *job, i64 index, void *scratch) {
   const TopK *p = job;
-  for (i64 k = p->k, rows = CEIL_DIV(TASK_KEYS, p->n), row = index * rows; row < MIN((index + 1) * rows, p->rows); row++) {
+  for (i64 k = p->k, rows = CEIL_DIV(TASK_KEYS, p->n), row = index * rows; row < MIN((index + 1) * rows, p->rows);
+       row++) {
     const i64 *keys = p->keys + row * p->n;
     i64 *heap = p->indices + row * k;
     for (i64 i = k - 1; i >= 0; i--) sink(keys, heap, k, i, i);

@@ -4,23 +4,30 @@
 
 enum { PIXELS = (PLACES - 1) * STRIDE + ACROSS };
 
-typedef struct { const Depthwise *p; i64 tiles, across; } SlidingJob;  /* `tiles` for a task, `across` in a line */
-typedef struct { i64 weights; const float *pixels[PIXELS]; } Line;  /* one row of the kernel */
+typedef struct {
+  const Depthwise *p;
+  i64 tiles, across;
+} SlidingJob; /* `tiles` for a task, `across` in a line */
+typedef struct {
+  i64 weights;
+  const float *pixels[PIXELS];
+} Line; /* one row of the kernel */
 
 INLINE void tile(const Depthwise *p, const Line *line, const Line *end, const float *w, i64 row, i64 count, i64 column,
                  i64 n) {
   vec sums[PLACES] = {0};
-  _Pragma("nounroll") for (; line < end; line++) {
+  FOR_ROLLED (; line < end; line++) {
     vec taps[ACROSS];
-    UNROLL for (int k = 0; k < ACROSS; k++) taps[k] = load(w + line->weights + k * SPAN);
-    UNROLL for (int i = 0; i < PIXELS; i++) {
+    FOR_UNROLLED (int k = 0; k < ACROSS; k++) taps[k] = load(w + line->weights + k * SPAN);
+    FOR_UNROLLED (int i = 0; i < PIXELS; i++) {
       vec pixel = load_first(line->pixels[i] + column, n);
-      UNROLL for (int k = 0; k < ACROSS; k++)
+      FOR_UNROLLED (int k = 0; k < ACROSS; k++)
         if (i >= k && (i - k) % STRIDE == 0 && (i - k) / STRIDE < PLACES) sums[(i - k) / STRIDE] += pixel * taps[k];
     }
   }
-  if (column % 16 == 0) UNROLL for (int i = 0; i < PLACES; i++)  /* the next tile's results, once for each cache line */
-    __builtin_prefetch(p->out.data + (row + PLACES + i) * p->out.stride + column, 1);
+  if (column % 16 == 0)
+    FOR_UNROLLED (int i = 0; i < PLACES; i++) /* the next tile's results, once for each cache line */
+      __builtin_prefetch(p->out.data + (row + PLACES + i) * p->out.stride + column, 1);
   emit(&p->out, sums, PLACES, count, row, 1, column, n);
 }
 
@@ -34,7 +41,7 @@ INLINE Line *point_at_lines(const Depthwise *p, Place at, Line *line) {
       if ((u64)iz >= d->size || (u64)iy >= h->size) continue;
       const float *first = image + iz * d->step + iy * h->step + left * w->step;
       line->weights = (kz * h->kernel + ky) * ACROSS * SPAN;
-      UNROLL for (int i = 0; i < PIXELS; i++)
+      FOR_UNROLLED (int i = 0; i < PIXELS; i++)
         line->pixels[i] = (u64)(left + i) < w->size ? first + i * w->step : p->zeros;
       line++;
     }
@@ -43,7 +50,7 @@ INLINE Line *point_at_lines(const Depthwise *p, Place at, Line *line) {
 
 static void sliding_task(const void *job, i64 index, void *scratch) {
   const SlidingJob *j = job;
-  const Depthwise p = *j->p;  /* a copy, which stores cannot change */
+  const Depthwise p = *j->p; /* a copy, which stores cannot change */
   const i64 width = p.windows.w.output, taps = taps_of(&p.windows), places = places_of(&p.windows);
   i64 start = index * j->tiles, first = start / j->across * width + start % j->across * PLACES, row = first;
   Place at = place_at(&p.windows, first);

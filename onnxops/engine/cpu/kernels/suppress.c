@@ -1,17 +1,17 @@
 /* NonMaxSuppression, for each image and class. */
 #include "scalar.h"
-#pragma clang fp contract(off)  /* an overlap right at the threshold must round as it does on the walk */
+#pragma clang fp contract(off) /* an overlap right at the threshold must round as it does on the walk */
 
 typedef struct {
   i64 images, classes, count, centered;
-  const float *boxes, *scores, *overlap, *floor;  /* with no floor, any score but NaN passes */
+  const float *boxes, *scores, *overlap, *floor; /* with no floor, any score but NaN passes */
   const i64 *most;
-  i32 *picks;   /* [image][class][count], of which each row's first `picked` are written */
+  i32 *picks; /* [image][class][count], of which each row's first `picked` are written */
   i64 *picked;
 } Suppress;
 
 enum { TOP, LEFT, BOTTOM, RIGHT, AREA, FIELDS };
-enum { RUN = 4 * LANES };  /* kept boxes that a candidate meets between two looks at the result */
+enum { RUN = 4 * LANES }; /* kept boxes that a candidate meets between two looks at the result */
 
 /* Larger for a higher score, and of equal scores for the earlier box. */
 INLINE i64 key_of(float score, i64 box) {
@@ -41,7 +41,7 @@ static void read_box(const float *given, i64 centered, float box[FIELDS]) {
 static int overlaps_any(const float box[FIELDS], const float *kept, i64 stride, i64 count, float overlap) {
   int any = 0;
   for (i64 start = 0; start < count && !any; start += RUN)
-    VECTORIZE for (i64 i = start; i < MIN(start + RUN, count); i++) {
+    FOR_VECTORS (i64 i = start; i < MIN(start + RUN, count); i++) {
 #define KEPT(field) kept[field * stride + i]
       float height = relu(MIN(KEPT(BOTTOM), box[BOTTOM]) - MAX(KEPT(TOP), box[TOP]));
       float shared = height * relu(MIN(KEPT(RIGHT), box[RIGHT]) - MAX(KEPT(LEFT), box[LEFT]));

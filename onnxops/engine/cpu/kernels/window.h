@@ -3,9 +3,16 @@
 #include "scalar.h"
 
 /* Tap k of window i lies at i * stride + k * dilation - before. `step` is the elements from one pixel to the next. */
-typedef struct { i64 size, step, kernel, stride, dilation, before, output; } Axis;
-typedef struct { i64 batch, batch_step; Axis d, h, w; } Windows;
-typedef struct { i64 image, z, y, x; } Place;
+typedef struct {
+  i64 size, step, kernel, stride, dilation, before, output;
+} Axis;
+typedef struct {
+  i64 batch, batch_step;
+  Axis d, h, w;
+} Windows;
+typedef struct {
+  i64 image, z, y, x;
+} Place;
 
 INLINE i64 places_of(const Windows *s) { return s->batch * s->d.output * s->h.output * s->w.output; }
 INLINE i64 taps_of(const Windows *s) { return s->d.kernel * s->h.kernel * s->w.kernel; }
@@ -25,7 +32,7 @@ INLINE void advance(const Windows *s, Place *at) {
 INLINE void point_at_windows(const Windows *s, const float *x, const float *zeros, Place *at, i64 count,
                              const float **restrict table, const int width) {
   const Axis d = s->d, h = s->h, w = s->w;
-  for (i64 i = 0, run; i < count; i += run) {  /* a run is a whole tile inside one line, or else one place */
+  for (i64 i = 0, run; i < count; i += run) { /* a run is a whole tile inside one line, or else one place */
     i64 left = at->x * w.stride - w.before, reach = (w.kernel - 1) * w.dilation + (count - 1) * w.stride;
     run = !i && at->x + count <= w.output && left >= 0 && left + reach < w.size ? count : 1;
     const float *image = x + at->image * s->batch_step, **entry = table + i;
@@ -33,10 +40,11 @@ INLINE void point_at_windows(const Windows *s, const float *x, const float *zero
       for (i64 ky = 0, iy = at->y * h.stride - h.before; ky < h.kernel; ky++, iy += h.dilation) {
         const float *line = image + iz * d.step + iy * h.step;
         u64 size = (u64)iz < d.size && (u64)iy < h.size ? w.size : 0;
-        _Pragma("nounroll") for (i64 kx = 0, ix = left; kx < w.kernel; kx++, ix += w.dilation, entry += width) {
+        FOR_ROLLED (i64 kx = 0, ix = left; kx < w.kernel; kx++, ix += w.dilation, entry += width) {
           *entry = (u64)ix < size ? line + ix * w.step : zeros;
-          if (run > 1) UNROLL for (int j = 1; j < width; j++)
-            if (j < run) entry[j] = *entry + j * (size ? w.stride * w.step : 0);
+          if (run > 1)
+            FOR_UNROLLED (int j = 1; j < width; j++)
+              if (j < run) entry[j] = *entry + j * (size ? w.stride * w.step : 0);
         }
       }
     at->x += run - 1;
@@ -48,24 +56,28 @@ INLINE void point_at_windows(const Windows *s, const float *x, const float *zero
 INLINE vec load_first(const float *p, i64 n) {
   if (n == LANES) return load(p);
   vec v = {0};
-  UNROLL for (int i = 0; i < LANES; i++) if (i < n) v[i] = p[i];
+  FOR_UNROLLED (int i = 0; i < LANES; i++)
+    if (i < n) v[i] = p[i];
   return v;
 }
 
 INLINE void store_first(float *p, vec v, i64 n) {
   if (n == LANES) return store(p, v);
-  UNROLL for (int i = 0; i < LANES; i++) if (i < n) p[i] = v[i];
+  FOR_UNROLLED (int i = 0; i < LANES; i++)
+    if (i < n) p[i] = v[i];
 }
 
 /* Applies the bias, the residual and the clamp to n columns of `live` rows that lie `step` apart, and stores them. */
 INLINE void emit(const Output *out, vec *sums, const int rows, i64 live, i64 row, i64 step, i64 column, i64 n) {
-  if (out->bias) UNROLL for (int i = 0; i < rows; i++) sums[i] += load_first(out->bias + column, n);
-  if (out->residual) UNROLL for (int i = 0; i < rows; i++)
-    if (i < live) sums[i] += load_first(out->residual + (row + i * step) * out->residual_stride + column, n);
+  if (out->bias)
+    FOR_UNROLLED (int i = 0; i < rows; i++) sums[i] += load_first(out->bias + column, n);
+  if (out->residual)
+    FOR_UNROLLED (int i = 0; i < rows; i++)
+      if (i < live) sums[i] += load_first(out->residual + (row + i * step) * out->residual_stride + column, n);
   clamp(&out->clamp, sums, rows);
   float *y = out->data + row * out->stride + column;
   const i64 stride = step * out->stride;
-  UNROLL for (int i = 0; i < rows; i++, y += stride) {
+  FOR_UNROLLED (int i = 0; i < rows; i++, y += stride) {
     if (i == live) return;
     store_first(y, sums[i], n);
   }

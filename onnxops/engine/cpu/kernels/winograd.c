@@ -4,7 +4,7 @@
 #include "gemm.h"
 #include "window.h"
 
-enum { POINTS = HIGH * WIDE, MAX_SIDE = 8 };  /* neither HIGH nor WIDE is over MAX_SIDE */
+enum { POINTS = HIGH * WIDE, MAX_SIDE = 8 }; /* neither HIGH nor WIDE is over MAX_SIDE */
 static const float roots[] = {ROOTS};
 
 /* In `tiles`, a kernel counts pieces, a stride is a tile's extent, and an output counts tiles. Those of a dilated axis
@@ -13,29 +13,36 @@ typedef struct {
   Windows tiles;
   i64 height, width, channels, filters, span;
   const float *x, *zeros, *w;
-  Windows windows;       /* for the direct way: the plain convolution's, and its [filter][channel][tap] */
+  Windows windows; /* for the direct way: the plain convolution's, and its [filter][channel][tap] */
   const float *weights;
   Output out;
 } Winograd;
 
 /* Tiles that are worked on together. `patches` is [point][tile][depth], with a `plane` from one point to the next. */
-typedef struct { const Winograd *p; i64 depth, count, plane; float *patches; } Batch;
+typedef struct {
+  const Winograd *p;
+  i64 depth, count, plane;
+  float *patches;
+} Batch;
 
 /* Applies the factors x^2 - root^2, but for the one numbered `skip`, to every other element of d. */
 INLINE vec filtered(const vec *d, const int n, const int skip) {
   vec e[MAX_SIDE / 2];
   int left = n / 2 - (skip >= 0);
-  UNROLL for (int k = 0; k < MAX_SIDE / 2; k++) if (k < left) e[k] = d[2 * k];
-  UNROLL for (int j = 0; j < n / 2 - 1; j++) if (j != skip) {
-    left--;
-    UNROLL for (int k = 0; k < MAX_SIDE / 2 - 1; k++) if (k < left) e[k] = e[k + 1] - roots[j] * roots[j] * e[k];
-  }
+  FOR_UNROLLED (int k = 0; k < MAX_SIDE / 2; k++)
+    if (k < left) e[k] = d[2 * k];
+  FOR_UNROLLED (int j = 0; j < n / 2 - 1; j++)
+    if (j != skip) {
+      left--;
+      FOR_UNROLLED (int k = 0; k < MAX_SIDE / 2 - 1; k++)
+        if (k < left) e[k] = e[k + 1] - roots[j] * roots[j] * e[k];
+    }
   return e[0];
 }
 
 INLINE void to_points(const vec *d, vec *points, const int n) {
   points[0] = n > 1 ? filtered(d, n, -1) : d[0];
-  UNROLL for (int j = 0; j < n / 2 - 1; j++) {
+  FOR_UNROLLED (int j = 0; j < n / 2 - 1; j++) {
     vec odd = filtered(d + 1, n, j), even = filtered(d + 2, n, j);
     points[2 * j + 1] = even + roots[j] * odd, points[2 * j + 2] = even - roots[j] * odd;
   }
@@ -45,9 +52,9 @@ INLINE void to_points(const vec *d, vec *points, const int n) {
 /* Output i of m. */
 INLINE vec from_points(const vec *points, const int n, const int i, i64 m) {
   vec sum = i ? -(vec){0} : points[0];
-  UNROLL for (int j = 0; j < n / 2 - 1; j++) {
+  FOR_UNROLLED (int j = 0; j < n / 2 - 1; j++) {
     float power = 1;
-    UNROLL for (int k = 0; k < i; k++) power *= roots[j];
+    FOR_UNROLLED (int k = 0; k < i; k++) power *= roots[j];
     sum += power * (i % 2 ? points[2 * j + 1] - points[2 * j + 2] : points[2 * j + 1] + points[2 * j + 2]);
   }
   return n > 1 && i == m - 1 ? sum + points[n - 1] : sum;
@@ -66,15 +73,15 @@ static void transform_patch(const float *const pixels[HIGH][WIDE], i64 channels,
   for (i64 next = 0; next < channels; next += LANES) {
     i64 c = MIN(next, channels - LANES);
     vec rows[HIGH][WIDE], d[HIGH], points[HIGH];
-    UNROLL for (int i = 0; i < HIGH; i++) {
+    FOR_UNROLLED (int i = 0; i < HIGH; i++) {
       vec line[WIDE];
-      UNROLL for (int j = 0; j < WIDE; j++) line[j] = load(pixels[i][j] + c);
+      FOR_UNROLLED (int j = 0; j < WIDE; j++) line[j] = load(pixels[i][j] + c);
       to_points(line, rows[i], WIDE);
     }
-    UNROLL for (int j = 0; j < WIDE; j++) {
-      UNROLL for (int i = 0; i < HIGH; i++) d[i] = rows[i][j];
+    FOR_UNROLLED (int j = 0; j < WIDE; j++) {
+      FOR_UNROLLED (int i = 0; i < HIGH; i++) d[i] = rows[i][j];
       to_points(d, points, HIGH);
-      UNROLL for (int i = 0; i < HIGH; i++) store(patch + (i * WIDE + j) * plane + c, points[i]);
+      FOR_UNROLLED (int i = 0; i < HIGH; i++) store(patch + (i * WIDE + j) * plane + c, points[i]);
     }
   }
 }
@@ -94,7 +101,7 @@ INLINE float energy_of(const float *pixel, i64 channels) {
 
 /* Every pixel of a patch leaves its rounding error in every output, also in those that do not read it. That is lost
    in their own unless the pixel is far larger than others, or not finite. */
-#define MAX_ENERGY_RATIO 0x1p14f  /* a pixel 128 times as large as another */
+#define MAX_ENERGY_RATIO 0x1p14f /* a pixel 128 times as large as another */
 
 /* Returns whether the tile's pixels are alike enough. */
 static int transform_tile(const Batch *b, Place at, float *patch) {
@@ -109,8 +116,8 @@ static int transform_tile(const Batch *b, Place at, float *patch) {
         const float *pixels[HIGH][WIDE], *image = p->x + at.image * p->tiles.batch_step + z * d->step;
         for (i64 i = 0, y = top; i < HIGH; i++, y += h->dilation)
           for (i64 j = 0, x = left; j < WIDE; j++, x += w->dilation)
-            pixels[i][j] = (u64)z < d->size & (u64)y < h->size & (u64)x < w->size
-                           ? image + y * h->step + x * w->step : p->zeros;
+            pixels[i][j] =
+                (u64)z < d->size & (u64)y < h->size & (u64)x < w->size ? image + y * h->step + x * w->step : p->zeros;
         transform_patch(pixels, p->channels, patch, b->plane);
         for (const float *const *pixel = *pixels; pixel < *pixels + POINTS; pixel++) {
           if (*pixel == p->zeros) continue;
@@ -122,7 +129,9 @@ static int transform_tile(const Batch *b, Place at, float *patch) {
 }
 
 /* The part of a tile that lies inside the output: its first row in the output's matrix, and its extent. */
-typedef struct { i64 row, high, wide, direct; } Extent;
+typedef struct {
+  i64 row, high, wide, direct;
+} Extent;
 
 INLINE i64 inside(const Axis *a, i64 start, i64 size) {
   return start + (a->stride - 1) * a->dilation < size ? a->stride : CEIL_DIV(MAX(size - start, 0), a->dilation);
@@ -139,14 +148,15 @@ INLINE void restore(const Winograd *p, const float *products, i64 plane, Extent 
   const i64 high = p->tiles.h.stride, wide = p->tiles.w.stride;
   const i64 down = p->tiles.h.dilation * p->width, across = p->tiles.w.dilation;
   vec rows[HIGH][WIDE], points[HIGH];
-  UNROLL for (int j = 0; j < WIDE; j++) {
-    UNROLL for (int i = 0; i < HIGH; i++) points[i] = load(products + (i * WIDE + j) * plane);
-    UNROLL for (int i = 0; i < MAX(HIGH - 1, 1); i++) if (i < high) rows[i][j] = from_points(points, HIGH, i, high);
+  FOR_UNROLLED (int j = 0; j < WIDE; j++) {
+    FOR_UNROLLED (int i = 0; i < HIGH; i++) points[i] = load(products + (i * WIDE + j) * plane);
+    FOR_UNROLLED (int i = 0; i < MAX(HIGH - 1, 1); i++)
+      if (i < high) rows[i][j] = from_points(points, HIGH, i, high);
   }
-  _Pragma("nounroll") for (i64 i = 0; i < tile.high; i++) {
+  FOR_ROLLED (i64 i = 0; i < tile.high; i++) {
     vec line[WIDE], sums[WIDE - 1];
-    UNROLL for (int j = 0; j < WIDE; j++) line[j] = rows[i][j];
-    UNROLL for (int j = 0; j < WIDE - 1; j++) sums[j] = from_points(line, WIDE, j, wide);
+    FOR_UNROLLED (int j = 0; j < WIDE; j++) line[j] = rows[i][j];
+    FOR_UNROLLED (int j = 0; j < WIDE - 1; j++) sums[j] = from_points(line, WIDE, j, wide);
     emit(&p->out, sums, WIDE - 1, tile.wide, tile.row + i * down, across, column, n);
   }
 }
@@ -166,10 +176,10 @@ static void compute_directly(const Winograd *p, i64 row, i64 count, i64 column, 
     vec sums[WIDE - 1] = {0};
     for (i64 k = 0; k < depth; k += LANES) {
       i64 n = MIN(LANES, depth - k);
-      UNROLL for (int j = 0; j < WIDE - 1; j++)
+      FOR_UNROLLED (int j = 0; j < WIDE - 1; j++)
         if (j < count) sums[j] += load_first(scratch + j * depth + k, n) * load_first(w + k, n);
     }
-    UNROLL for (int j = 0; j < WIDE - 1; j++) sums[j] = splat(sum_of(sums[j]));
+    FOR_UNROLLED (int j = 0; j < WIDE - 1; j++) sums[j] = splat(sum_of(sums[j]));
     emit(&p->out, sums, WIDE - 1, count, row, across, column, 1);
   }
 }
@@ -211,7 +221,10 @@ static void multiply_span(const Batch *b, const Extent *tiles, i64 column, float
 
 /* A task is a batch of tiles and one of `parts` of the filters. Each part transforms the patches for itself, which is
    quicker than fetching them from another core. */
-typedef struct { const Winograd *p; i64 depth, batches, parts; } WinogradJob;
+typedef struct {
+  const Winograd *p;
+  i64 depth, batches, parts;
+} WinogradJob;
 
 static void winograd_task(const void *job, i64 index, void *scratch) {
   const WinogradJob *j = job;
@@ -238,11 +251,11 @@ static void winograd_task(const void *job, i64 index, void *scratch) {
 /* A batch is counted in groups of MR tiles. Its patches should stay in cache, but each batch reads all the weights, so
    many filters want long batches. */
 enum {
-  BATCH_FLOATS = 32768,  /* of patches: 128 KB */
-  FILTERS_PER_TILE = 4,  /* a batch has at least one tile for so many */
+  BATCH_FLOATS = 32768, /* of patches: 128 KB */
+  FILTERS_PER_TILE = 4, /* a batch has at least one tile for so many */
   MIN_BATCH = 6,
   MAX_BATCH = 10,
-  PLANE_PADDING = 4 * LINE_FLOATS,  /* `padded` adds under two lines to a point's patches, and to its products */
+  PLANE_PADDING = 4 * LINE_FLOATS, /* `padded` adds under two lines to a point's patches, and to its products */
 };
 
 KERNEL(winograd, Winograd) {

@@ -1,4 +1,5 @@
 """Products with weights that are quantized in blocks. The weights stay as small in memory as they are in the model."""
+
 from __future__ import annotations
 
 import numpy as np
@@ -37,9 +38,22 @@ def pack_block_values(values: np.ndarray, *, columns: int, blocks: int, bits: in
 
 @lowers(ops.matmul_n_bits)
 @in_float32
-def matmul_n_bits(t: Tracer, x: View, codes: View, scales: View, zeros: View | None, groups: View | None,
-                  bias: View | None, *, K: int, N: int, block_size: int, bits: int, accuracy_level: int,
-                  weight_prepacked: int) -> Value:
+def matmul_n_bits(
+    t: Tracer,
+    x: View,
+    codes: View,
+    scales: View,
+    zeros: View | None,
+    groups: View | None,
+    bias: View | None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int,
+    accuracy_level: int,
+    weight_prepacked: int,
+) -> Value:
     if groups or weight_prepacked or bits not in (2, 4, 8) or min(K, N, block_size) < 1 or block_size % 16:
         return NotImplemented
     check_shape("bias", bias, [N])
@@ -47,7 +61,9 @@ def matmul_n_bits(t: Tracer, x: View, codes: View, scales: View, zeros: View | N
     if x.dtype != FLOAT32 or not x.ndim or x.shape[-1] != K or blocks * block_size * panel * 4 > PANEL_BYTES:
         return NotImplemented
     expected: list[tuple[View, tuple[np.dtype, ...], int]] = [
-        (codes, (UINT8,), blocks * block_size * bits // 8), (scales, (FLOAT32,), blocks)]
+        (codes, (UINT8,), blocks * block_size * bits // 8),
+        (scales, (FLOAT32,), blocks),
+    ]
     if zeros:
         expected.append((zeros, (UINT8, FLOAT32), -(-blocks * bits // 8) if zeros.dtype == UINT8 else blocks))
     if not all(t.key(part) and part.dtype in types and part.size == N * each for part, types, each in expected):
@@ -58,13 +74,27 @@ def matmul_n_bits(t: Tracer, x: View, codes: View, scales: View, zeros: View | N
 
     defines = {"ZERO": "u8" if zeros.dtype == UINT8 else "float"} if zeros else {}
     rows, m, out = as_rows(t, x), product(x.shape[:-1]), t.new((*x.shape[:-1], N))
-    args: dict[str, Field] = dict(m=m, n=N, k=K, blocks=blocks, block_size=block_size, a=rows, a_stride=rows.row_stride,
-                words=t.PackCodes(codes, domain="onnxops", columns=N, panel=panel), scales=packed(scales),
-                zeros=packed(zeros), out=Output(out))
+    args: dict[str, Field] = dict(
+        m=m,
+        n=N,
+        k=K,
+        blocks=blocks,
+        block_size=block_size,
+        a=rows,
+        a_stride=rows.row_stride,
+        words=t.PackCodes(codes, domain="onnxops", columns=N, panel=panel),
+        scales=packed(scales),
+        zeros=packed(zeros),
+        out=Output(out),
+    )
     if accuracy_level == 4 and bits == 4 and block_size % CHUNK == 0:
         chunks = t.new((m * -(-K // CHUNK) * CHUNK_FLOATS,))
-        t.call(Unit.of("rounded_blocks", "rounded_matmul", **defines, **dot_defines(t)), dict(blocked=args, chunks=chunks),
-               [chunks], flops=2 * out.size * K)
+        t.call(
+            Unit.of("rounded_blocks", "rounded_matmul", **defines, **dot_defines(t)),
+            dict(blocked=args, chunks=chunks),
+            [chunks],
+            flops=2 * out.size * K,
+        )
     else:
         t.call(Unit.of("blocks", "blocked_matmul", BITS=bits, **defines), args, flops=2 * out.size * K)
     return out if bias is None else t.Add(out, bias)

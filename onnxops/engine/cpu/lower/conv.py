@@ -1,4 +1,5 @@
 """Convolutions: which kernel does each, and how its weights are laid out."""
+
 from __future__ import annotations
 
 import functools
@@ -69,8 +70,13 @@ def conv_transpose(t: Tracer, x: View, w: View, bias: View | None, *, group: int
         for at, (phases, _, _) in enumerate(runs):
             place = place.narrow(2 + 2 * at, phases.start, len(phases))
         if all(plain.kernel for _, _, plain in runs):
-            y = _convolve(t, x, _phase_weights(t, w, group, [taps for _, taps, _ in runs]), group,
-                          tuple(plain for _, _, plain in runs))
+            y = _convolve(
+                t,
+                x,
+                _phase_weights(t, w, group, [taps for _, taps, _ in runs]),
+                group,
+                tuple(plain for _, _, plain in runs),
+            )
             counts = [len(phases) for phases, _, _ in runs]
             repeated = t.Expand(t.Reshape(bias, [group, 1, -1]), [1, math.prod(counts), 1])
             y = t.Add(y, t.Reshape(repeated, [-1])).reshape((*y.shape[:-1], group, *counts, w.shape[1]))
@@ -90,8 +96,9 @@ def _phase_runs(axis: Axis, periods: Any) -> list[tuple[range, np.ndarray, Axis]
     for tap in reversed(range(axis.kernel)):
         taps.setdefault(tap * axis.dilation % axis.stride, []).append(tap)
     runs = []
-    for lags, members in itertools.groupby(range(axis.stride), lambda phase: [
-            tap * axis.dilation // axis.stride for tap in taps.get(phase, [])]):
+    for lags, members in itertools.groupby(
+        range(axis.stride), lambda phase: [tap * axis.dilation // axis.stride for tap in taps.get(phase, [])]
+    ):
         phases, before = list(members), max(lags, default=0) - axis.before // axis.stride
         plain = Axis(len(lags), 1, lags[0] - lags[1] if len(lags) > 1 else 1, before, 0, periods)
         runs.append((range(phases[0], phases[-1] + 1), np.array([taps.get(phase, []) for phase in phases]), plain))
@@ -105,12 +112,17 @@ def _phase_weights(t: Tracer, w: View, group: int, taps: list[np.ndarray]) -> Vi
     for at in reversed(range(rank)):
         w = t.Gather(w, taps[at], axis=3 + at)
     w = t.Transpose(w, perm=[0, *range(3, 3 + 2 * rank, 2), 2, 1, *range(4, 3 + 2 * rank, 2)])
-    return t.Reshape(w, [-1, *w.shape[-1 - rank:]])
+    return t.Reshape(w, [-1, *w.shape[-1 - rank :]])
 
 
 def _covered(x: View, w: View, bias: View | None) -> bool:
-    return (x.dtype == FLOAT32 and x.dtype == w.dtype == (bias or w).dtype and has_image_rank(x) and w.size != 0
-            and math.prod(dims(w)[2:]) <= MAX_TAPS)
+    return (
+        x.dtype == FLOAT32
+        and x.dtype == w.dtype == (bias or w).dtype
+        and has_image_rank(x)
+        and w.size != 0
+        and math.prod(dims(w)[2:]) <= MAX_TAPS
+    )
 
 
 def _fixed(w: View) -> View:
@@ -132,11 +144,17 @@ def _convolve(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
         if channels * math.prod(kernel) <= MAX_TAPS:
             return _depthwise(t, x, w, group, window)
     if group == 1 and t.key(w):
-        if all(axis.kernel == axis.stride == 1 and same(axis.before, 0) and same(axis.output, size)
-               for axis, size in zip(window, x.shape[1:])):
+        if all(
+            axis.kernel == axis.stride == 1 and same(axis.before, 0) and same(axis.output, size)
+            for axis, size in zip(window, x.shape[1:])
+        ):
             return t.MatMul(x, t.Transpose(t.Reshape(w, [filters, channels])))
-        if channels >= FEW_CHANNELS and 1 < math.prod(kernel) <= MAX_SHIFTS and is_narrow(t, filters, window) \
-                and all(axis.stride == 1 for axis in window):
+        if (
+            channels >= FEW_CHANNELS
+            and 1 < math.prod(kernel) <= MAX_SHIFTS
+            and is_narrow(t, filters, window)
+            and all(axis.stride == 1 for axis in window)
+        ):
             return _few_filters(t, x, w, window)
         if (cuts := choose_cuts(window, channels, filters)) and t.read(t.Moderate(w, domain="onnxops")):
             return winograd(t, t.floats(x, adjacent=-1), w, window, cuts)
@@ -147,9 +165,20 @@ def _convolve(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
     matrices = t.Transpose(t.Reshape(w, [group, filters // group, w.shape[1], -1]), perm=[0, 3, 2, 1])
     matrices = t.Reshape(matrices, [group, -1, filters // group])
     packed, unit = pack(t, matrices, "conv") if t.key(w) else (_panels(t, matrices, t.target.panel), Unit.of("conv"))
-    t.call(unit, dict(windows=windows(x, window), groups=group, channels=channels, filters=filters // group,
-                      x=x, zeros=t.ConstantOfShape([channels * group]), w=packed, out=Output(out, fused=True)),
-           flops=2 * out.size * (w.size // filters))
+    t.call(
+        unit,
+        dict(
+            windows=windows(x, window),
+            groups=group,
+            channels=channels,
+            filters=filters // group,
+            x=x,
+            zeros=t.ConstantOfShape([channels * group]),
+            w=packed,
+            out=Output(out, fused=True),
+        ),
+        flops=2 * out.size * (w.size // filters),
+    )
     return out
 
 
@@ -217,7 +246,16 @@ def _depthwise(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
     else:
         x = x.reshape((x.shape[0], *x.shape[2:]))
     packed = _panels(t, t.Transpose(t.Reshape(w, [1, filters, -1]), perm=[0, 2, 1]), 2 * t.target.lanes)
-    t.call(_depthwise_unit(window),
-           dict(windows=windows(x, window), channels=filters, x=x, zeros=t.ConstantOfShape([filters]), w=packed,
-                out=Output(out, fused=True)), flops=2 * out.size * (w.size // filters))
+    t.call(
+        _depthwise_unit(window),
+        dict(
+            windows=windows(x, window),
+            channels=filters,
+            x=x,
+            zeros=t.ConstantOfShape([filters]),
+            w=packed,
+            out=Output(out, fused=True),
+        ),
+        flops=2 * out.size * (w.size // filters),
+    )
     return out

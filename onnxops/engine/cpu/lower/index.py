@@ -1,4 +1,5 @@
 """Gathers, as element-wise reads at a checked offset. They cost the elements read, and fuse like any other map."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -21,8 +22,11 @@ from ...trace.views import POSITIONS, View
 
 def spread(view: View, shape: Sequence[Dim], start: int) -> View:
     """`view` with its axes placed from `start` on in `shape`, and repeated along the others."""
-    return replace(view, shape=(*view.shape, *(1,) * (len(shape) - start - view.ndim)),
-                   strides=(*view.strides, *(0,) * (len(shape) - start - view.ndim))).expand(shape)
+    return replace(
+        view,
+        shape=(*view.shape, *(1,) * (len(shape) - start - view.ndim)),
+        strides=(*view.strides, *(0,) * (len(shape) - start - view.ndim)),
+    ).expand(shape)
 
 
 def offset_along(t: Tracer, x: View, axis: int, indices: View) -> Expr:
@@ -52,14 +56,14 @@ def gather(t: Tracer, x: Value, indices: Value, *, axis: int) -> Value:
     if isinstance(x, Ints) and not any(isinstance(index, Sym) for index in indices.array.flat):
         return replace(x, array=np.asarray(ops.gather(x.array, indices.array.astype(INT64), axis=axis), object))
     x, indices = t.view(x), t.view(indices)
-    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1:])
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if t.is_literal(indices) and same(indices.size, 1):
         index = t.read(indices).item()
         if not -x.shape[axis] <= index < x.shape[axis]:
             raise IndexError(f"index {index} is out of range [{-x.shape[axis]}, {x.shape[axis] - 1}]")
         return x.narrow(axis, index + x.shape[axis] if index < 0 else index, 1).reshape(shape)
     x = _stored(t, x)
-    strides = (*x.strides[:axis], *(0,) * indices.ndim, *x.strides[axis + 1:])
+    strides = (*x.strides[:axis], *(0,) * indices.ndim, *x.strides[axis + 1 :])
     return _read(t, x, shape, strides, offset_along(t, x, axis, spread(indices, shape, axis)))
 
 

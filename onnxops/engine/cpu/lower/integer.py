@@ -1,4 +1,5 @@
 """Products and convolutions of 8-bit values. The kernel gives int32 sums, and all scaling becomes its epilogue."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -34,8 +35,13 @@ def _fits(t: Tracer, x: View, w: View, x_zero: View, w_zero: View, filters: Dim)
     """Whether the kernel takes these operands."""
     if x.dtype not in BYTES or w.dtype not in BYTES or (x_zero.dtype, w_zero.dtype) != (x.dtype, w.dtype):
         return False
-    return bool(t.key(w) and t.key(w_zero) and same(x_zero.size, 1) and w_zero.size in (1, filters)
-                and 0 < w.size <= MAX_DEPTH * filters)
+    return bool(
+        t.key(w)
+        and t.key(w_zero)
+        and same(x_zero.size, 1)
+        and w_zero.size in (1, filters)
+        and 0 < w.size <= MAX_DEPTH * filters
+    )
 
 
 def _image(t: Tracer, x: View, window: Window, zero: View) -> dict[str, Field]:
@@ -62,20 +68,35 @@ def _product(t: Tracer, x: View, x_zero: View, w: View, w_zero: View, window: Wi
         matrix = replace(x, shape=(1, rows, x.shape[-1]), strides=(0, x.row_stride or 0, 1))
         image, places = _image(t, matrix, (Axis(1, 1, 1, 0, 0, dims(matrix)[1]),), x_zero), x.shape[:-1]
     out, dot = _sums(t, (*places, groups * filters)), dot_defines(t)
-    weights, totals, index, extras = t.PackIntegers(w, w_zero, domain="onnxops", outputs=4, panel=t.target.panel,
-                        lanes=t.target.lanes,
-                            dot=dot["DOT"])
-    t.call(Unit.of("integer", "integer_product", **dot),
-           dict(image=image, is_matrix=not window, groups=groups, channels=x.shape[-1] // groups, filters=filters,
-                weights=weights, totals=totals, index=index, extras=extras, out=out), flops=2 * out.view.size * depth)
+    weights, totals, index, extras = t.PackIntegers(
+        w, w_zero, domain="onnxops", outputs=4, panel=t.target.panel, lanes=t.target.lanes, dot=dot["DOT"]
+    )
+    t.call(
+        Unit.of("integer", "integer_product", **dot),
+        dict(
+            image=image,
+            is_matrix=not window,
+            groups=groups,
+            channels=x.shape[-1] // groups,
+            filters=filters,
+            weights=weights,
+            totals=totals,
+            index=index,
+            extras=extras,
+            out=out,
+        ),
+        flops=2 * out.view.size * depth,
+    )
     return out.view
 
 
 def _depthwise(t: Tracer, x: View, x_zero: View, w: View, w_zero: View, window: Window) -> View:
     out, packed = _sums(t, (*_places(x, window), w.shape[0])), t.PackDepthwiseIntegers(w, w_zero, domain="onnxops")
-    t.call(Unit.of("integer_depthwise"),
-           dict(image=_image(t, x, window, x_zero), channels=w.shape[0], weights=packed, out=out),
-           flops=2 * out.view.size * w.shape[2])
+    t.call(
+        Unit.of("integer_depthwise"),
+        dict(image=_image(t, x, window, x_zero), channels=w.shape[0], weights=packed, out=out),
+        flops=2 * out.view.size * w.shape[2],
+    )
     return out.view
 
 
@@ -85,8 +106,14 @@ def _centered(t: Tracer, a: View, b: View, a_zero: View, b_zero: View) -> list[V
 
 
 def _has_weights(t: Tracer, a: View, b: View, a_zero: View, b_zero: View) -> bool:
-    return (a.ndim > 0 and b.ndim == 2 and b_zero.ndim < 2 and a_zero.ndim < 2 and a.shape[-1] == b.shape[0]
-            and _fits(t, a, b, a_zero, b_zero, b.shape[1]))
+    return (
+        a.ndim > 0
+        and b.ndim == 2
+        and b_zero.ndim < 2
+        and a_zero.ndim < 2
+        and a.shape[-1] == b.shape[0]
+        and _fits(t, a, b, a_zero, b_zero, b.shape[1])
+    )
 
 
 @lowers(quantize.matmul_integer)
@@ -105,8 +132,9 @@ def matmul_integer(t: Tracer, a: View, b: View, a_zero: View | None, b_zero: Vie
 
 
 @lowers(conv.conv_integer)
-def conv_integer(t: Tracer, x: View, w: View, x_zero: View | None, w_zero: View | None, *, group: int,
-                 **attrs: Any) -> Value:
+def conv_integer(
+    t: Tracer, x: View, w: View, x_zero: View | None, w_zero: View | None, *, group: int, **attrs: Any
+) -> Value:
     x_zero, w_zero = x_zero or t.literal(0, x.dtype), w_zero or t.literal(0, w.dtype)
     window = conv_window(dims(x), dims(w), group=group, **attrs)
     if not has_image_rank(x) or not _fits(t, x, w, x_zero, w_zero, w.shape[0]):

@@ -4,6 +4,7 @@ Weights less their zero point may not fit a byte, and sums of them may not fit t
 So they are clipped until they do, and the few steps that lose something are repeated with what they lost. The result
 is exact for any weights, and fastest for the usual ones, which are mostly small.
 """
+
 from __future__ import annotations
 
 import numpy as np
@@ -25,7 +26,7 @@ def _clipped(steps: np.ndarray, run: int) -> np.ndarray:
             above, below = (np.full(kept[:, ::run, 0].shape, room, np.int16) for room in (ROOM, -ROOM))
         for half in range(2):
             part = kept[:, start::run, half]
-            high, low = above[:, :part.shape[1]], below[:, :part.shape[1]]
+            high, low = above[:, : part.shape[1]], below[:, : part.shape[1]]
             np.maximum(np.minimum(part, high, out=part), low, out=part)
             high -= np.maximum(part, 0)
             low -= np.minimum(part, 0)
@@ -38,7 +39,7 @@ def _overflows(steps: np.ndarray, kept: np.ndarray, lanes: int) -> np.ndarray:
 
 
 def _best_run(steps: np.ndarray, lanes: int) -> int:
-    sample = steps[::-(-steps.size // SAMPLE)]
+    sample = steps[:: -(-steps.size // SAMPLE)]
     return min(RUNS, key=lambda run: 1 / run + EXTRA_COST * _overflows(sample, _clipped(sample, run), lanes).mean())
 
 

@@ -1,4 +1,5 @@
 """Matrix products: on packed weights where the right side is a constant matrix, else batched."""
+
 from __future__ import annotations
 
 from dataclasses import replace
@@ -27,8 +28,8 @@ def pack_matrix(w: np.ndarray, *, panel: int, stored: str) -> np.ndarray:
     packed, whole = aligned((*outer, -(-n // panel), k, panel), BY_NAME[stored], zeroed=True), n // panel
     if stored == "float16" and np.isinf(w.astype(FLOAT16)).sum() > np.isinf(w).sum():
         raise ValueError("a weight is too large for float16: use precision='bfloat16'")
-    packed[..., :whole, :, :] = w[..., :whole * panel].reshape(*outer, k, whole, panel).swapaxes(-2, -3)
-    packed[..., whole:, :, :n % panel] = w[..., None, :, whole * panel:]
+    packed[..., :whole, :, :] = w[..., : whole * panel].reshape(*outer, k, whole, panel).swapaxes(-2, -3)
+    packed[..., whole:, :, : n % panel] = w[..., None, :, whole * panel :]
     return packed
 
 
@@ -66,8 +67,11 @@ def _by_weights(t: Tracer, a: View, w: View) -> View:
     (k, n), a = w.shape[-2:], as_rows(t, a)
     packed, unit = pack(t, w, "matmul")
     out, m = t.new((*a.shape[:-1], n)), product(a.shape[:-1])
-    t.call(unit, dict(m=m, n=n, k=k, a=a, a_stride=a.row_stride, b=packed, out=Output(out, fused=True)),
-           flops=2 * m * n * k)
+    t.call(
+        unit,
+        dict(m=m, n=n, k=k, a=a, a_stride=a.row_stride, b=packed, out=Output(out, fused=True)),
+        flops=2 * m * n * k,
+    )
     return out
 
 
@@ -92,8 +96,12 @@ def _batched(t: Tracer, a: View, b: View, batch: tuple[Dim, ...]) -> Value:
     (m, k), n = a.shape[-2:], b.shape[-1]
     shape = (*batch, m, n)
     a = t.floats(a, adjacent=-1).expand((*batch, m, k))
-    if (source := _unrepeated(b)) and source.ndim - 2 <= BATCH_RANK and all(x == y for x, y in zip(b.shape, batch)) \
-            and b.ndim == len(shape):
+    if (
+        (source := _unrepeated(b))
+        and source.ndim - 2 <= BATCH_RANK
+        and all(x == y for x, y in zip(b.shape, batch))
+        and b.ndim == len(shape)
+    ):
         b, batch = source, source.shape[:-2]
         a = a.reshape((*batch, m, k))
     b = t.floats(b).expand((*batch, k, n))
@@ -109,7 +117,12 @@ def _batched(t: Tracer, a: View, b: View, batch: tuple[Dim, ...]) -> Value:
     out = t.new((*a.shape[:-1], n))
     distinct = product(size for size, stride in zip(b.shape[:-2], b.strides) if not same(stride, 0))
     room = t.new((distinct * ceil_div(n, t.target.panel) * t.target.panel * k,))
-    t.call(Unit.of("attention", "batched_matmul"),
-           dict(batch=a.shape[:-2], m=m, n=n, k=k, a=_operand(a), b=_operand(b), packed=room,
-                out=Output(out, batched=True)), [room], flops=2 * out.size * k)
+    t.call(
+        Unit.of("attention", "batched_matmul"),
+        dict(
+            batch=a.shape[:-2], m=m, n=n, k=k, a=_operand(a), b=_operand(b), packed=room, out=Output(out, batched=True)
+        ),
+        [room],
+        flops=2 * out.size * k,
+    )
     return out.reshape(shape)

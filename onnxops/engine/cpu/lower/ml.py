@@ -1,4 +1,5 @@
 """ai.onnx.ml. A kernel walks a tree ensemble; the labels and transforms, which are cheap, stay in numpy."""
+
 from __future__ import annotations
 
 from dataclasses import replace
@@ -21,14 +22,23 @@ def ensemble(t: Tracer, x: View, **attrs: Any) -> Value:
     node, forest = t.node, forest_of(t.node)
     if x.dtype != FLOAT32 or x.ndim != 2 or x.shape[1] < max(forest.features, 1) or forest.features >= 1 << 28:
         return NotImplemented
-    if forest.aggregate not in ("SUM", "AVERAGE") or (forest.mode == MEMBER).any() or not len(forest.roots) \
-            or not np.array_equal(forest.threshold, forest.threshold.astype(FLOAT32)):
+    if (
+        forest.aggregate not in ("SUM", "AVERAGE")
+        or (forest.mode == MEMBER).any()
+        or not len(forest.roots)
+        or not np.array_equal(forest.threshold, forest.threshold.astype(FLOAT32))
+    ):
         return NotImplemented
     scores, *outputs = (f"{name}\0{step}" for step, name in enumerate([node.outputs[0], *node.outputs]))
     step = replace(node, domain="onnxops", attrs={"ensemble": node}, name=node.label)
-    return Graph((replace(step, op="TreeScores", outputs=(scores,)),
-                  replace(step, op="TreeOutputs", inputs=(scores,), outputs=tuple(outputs))),
-                 (), tuple(map(ValueInfo, outputs)))
+    return Graph(
+        (
+            replace(step, op="TreeScores", outputs=(scores,)),
+            replace(step, op="TreeOutputs", inputs=(scores,), outputs=tuple(outputs)),
+        ),
+        (),
+        tuple(map(ValueInfo, outputs)),
+    )
 
 
 for _function in trees.ENSEMBLES:
@@ -44,9 +54,21 @@ def tree_scores(t: Tracer, x: View, *, ensemble: Node) -> View:
     counts = forest.vote_weight != 0
     starts = np.append(0, counts.cumsum())[forest.vote_start].astype(np.int32)
     scores = t.new((x.shape[0], forest.targets), np.dtype(np.float64))
-    t.call(Unit.of("forest", ONLY_TEST=only) if only else Unit.of("forest"), dict(
-        rows=x.shape[0], features=x.shape[1], trees=len(forest.roots), targets=forest.targets, x=t.dense(x),
-        roots=t.literal(forest.roots), nodes=t.literal(nodes), vote_start=t.literal(starts),
-        vote_target=t.literal(forest.vote_target[counts]), vote_weight=t.literal(forest.vote_weight[counts]),
-        scores=scores), [scores])
+    t.call(
+        Unit.of("forest", ONLY_TEST=only) if only else Unit.of("forest"),
+        dict(
+            rows=x.shape[0],
+            features=x.shape[1],
+            trees=len(forest.roots),
+            targets=forest.targets,
+            x=t.dense(x),
+            roots=t.literal(forest.roots),
+            nodes=t.literal(nodes),
+            vote_start=t.literal(starts),
+            vote_target=t.literal(forest.vote_target[counts]),
+            vote_weight=t.literal(forest.vote_weight[counts]),
+            scores=scores,
+        ),
+        [scores],
+    )
     return t.Div(scores, np.float64(len(forest.roots))) if forest.aggregate == "AVERAGE" else scores

@@ -1,4 +1,5 @@
 """Softmax and the norms. A norm's scale and bias become the epilogue of `Normalize`."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -27,8 +28,13 @@ def _along_rows(t: Tracer, name: str, x: View, axes: Sequence[int], **options: f
     laid, outer = x.permute(order), x.ndim - len(axes)
     rows = as_rows(t, laid.reshape((*laid.shape[:outer], product(laid.shape[outer:]))))
     out = t.new(rows.shape)
-    t.call(Unit.of("norm", name), dict(rows=product(rows.shape[:-1]), n=rows.shape[-1], x=rows, stride=rows.row_stride,
-                                    **options, out=Output(out)), flops=4 * x.size)
+    t.call(
+        Unit.of("norm", name),
+        dict(
+            rows=product(rows.shape[:-1]), n=rows.shape[-1], x=rows, stride=rows.row_stride, **options, out=Output(out)
+        ),
+        flops=4 * x.size,
+    )
     return out.reshape(laid.shape).permute(inverse(order))
 
 
@@ -48,6 +54,10 @@ def normalize(t: Tracer, x: View, *, axes: list[int], epsilon: float, center: in
     x, order, sizes = in_three(t, x, axes)  # such as an instance norm after a convolution: leave the layout alone
     mean, scale = (t.new([1 if axis in axes else size for axis, size in enumerate(x.shape)], order=order) for _ in "ms")
     parts = t.new((2 * mean.size * ceil_div(sizes["n"], _BLOCK_ROWS),))
-    t.call(Unit.of("norm", "moments"), dict(**sizes, x=x, center=center, epsilon=float(epsilon), parts=parts, mean=mean,
-                                            scale=scale), [mean, scale, parts], flops=3 * x.size)
+    t.call(
+        Unit.of("norm", "moments"),
+        dict(**sizes, x=x, center=center, epsilon=float(epsilon), parts=parts, mean=mean, scale=scale),
+        [mean, scale, parts],
+        flops=3 * x.size,
+    )
     return (x - mean) * scale

@@ -1,4 +1,5 @@
 """Pad, as copies into the parts of its result."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -17,13 +18,14 @@ from ...trace.views import View
 
 
 @lowers(ops.pad)
-def pad(t: Tracer, x: View, pads: Const[list[int]], value: View | None, axes: Const[list[int] | None], *,
-        mode: str) -> Value:
+def pad(
+    t: Tracer, x: View, pads: Const[list[int]], value: View | None, axes: Const[list[int] | None], *, mode: str
+) -> Value:
     axes = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
     if len(pads) != 2 * len(axes) or value is not None and (value.size != 1 or value.dtype != x.dtype):
         return NotImplemented
     borders: dict[int, tuple[Any, Any]] = {}
-    for axis, before, after in zip(axes, pads, pads[len(axes):]):
+    for axis, before, after in zip(axes, pads, pads[len(axes) :]):
         start, cut = -before if before < 0 else 0, -after if after < 0 else 0
         if start + cut > x.shape[axis]:
             return NotImplemented
@@ -46,8 +48,14 @@ def pad(t: Tracer, x: View, pads: Const[list[int]], value: View | None, axes: Co
     return x if borders or mode in ("edge", "reflect", "wrap") else NotImplemented
 
 
-def framed(t: Tracer, x: View, borders: dict[int, tuple[Dim, Dim]], first: View, last: View | None = None,
-           order: Sequence[int] | None = None) -> View:
+def framed(
+    t: Tracer,
+    x: View,
+    borders: dict[int, tuple[Dim, Dim]],
+    first: View,
+    last: View | None = None,
+    order: Sequence[int] | None = None,
+) -> View:
     """`x` with `first` before it and `last`, or else `first` again, after it."""
     if not (borders or order):
         return x

@@ -1,4 +1,5 @@
 """Each window's largest element, or its sum."""
+
 from __future__ import annotations
 
 import functools
@@ -36,8 +37,15 @@ def pool(t: Tracer, x: View, *, window: Window, sums: bool) -> Value:
     x = x.move(1, -1)
     x = t.floats(x, adjacent=-1) if floats else x if x.adjacent(-1) else t.copy(x)
     start, out = 0 if sums else "-INF" if floats else np.iinfo(x.dtype).min, new_image(t, x, window, channels)
-    t.call(Unit.of("pool", ELEMENT=c_type(x.dtype), FLOATS=int(floats), SUMS=int(sums), START=start),
-           dict(windows=windows(x, window), channels=channels, x=x,
-                out=Output(out) if floats else dict(data=out, stride=channels)),
-           [] if floats else [out], flops=out.size * product(axis.kernel for axis in window))
+    t.call(
+        Unit.of("pool", ELEMENT=c_type(x.dtype), FLOATS=int(floats), SUMS=int(sums), START=start),
+        dict(
+            windows=windows(x, window),
+            channels=channels,
+            x=x,
+            out=Output(out) if floats else dict(data=out, stride=channels),
+        ),
+        [] if floats else [out],
+        flops=out.size * product(axis.kernel for axis in window),
+    )
     return out.move(-1, 1)

@@ -1,4 +1,5 @@
 """Pow. The exponents that models use most are a few products and roots."""
+
 from __future__ import annotations
 
 import math
@@ -18,8 +19,14 @@ def _root(x: View) -> View:
 
 
 _SHORT: dict[float, Callable[[View], View]] = {
-    1: lambda x: x, 2: lambda x: x * x, 3: lambda x: x * x * x, 4: lambda x: (square := x * x) * square,
-    -1: lambda x: 1 / x, 0.5: _root, 0.75: lambda x: (root := _root(x)) * ops.sqrt(root)}
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    4: lambda x: (square := x * x) * square,
+    -1: lambda x: 1 / x,
+    0.5: _root,
+    0.75: lambda x: (root := _root(x)) * ops.sqrt(root),
+}
 
 
 @lowers(ops.power)

@@ -1,4 +1,5 @@
 """Reductions and running totals."""
+
 from __future__ import annotations
 
 import functools
@@ -20,8 +21,10 @@ from ...trace.views import View
 from ...units import Unit
 from ..codegen import SPELLINGS, c_number, c_type
 
-COMBINE = {how: f"({SPELLINGS[primitive].format('(a)', '(b)')})"
-           for how, primitive in dict(sum="Add", product="Mul", max="Max", min="Min").items()}
+COMBINE = {
+    how: f"({SPELLINGS[primitive].format('(a)', '(b)')})"
+    for how, primitive in dict(sum="Add", product="Mul", max="Max", min="Min").items()
+}
 _ON_INTS = {"sum": operator.add, "product": operator.mul, "max": largest, "min": smallest}
 
 
@@ -36,12 +39,13 @@ def in_three(t: Tracer, x: View, axes: Sequence[int]) -> tuple[View, list[int], 
     """`x` dense with `axes` together, the order that this puts its axes in, and its sizes as [outer][n][inner]."""
     order = x.memory_order()
     places = [order.index(axis) for axis in axes if axis in x.axes] or [0]
-    between = any(axis in x.axes and axis not in axes for axis in order[min(places):max(places)])
-    inner = [] if between else [axis for axis in order[max(places):] if axis not in axes]
+    between = any(axis in x.axes and axis not in axes for axis in order[min(places) : max(places)])
+    inner = [] if between else [axis for axis in order[max(places) :] if axis not in axes]
     outer = [axis for axis in order if axis not in axes and axis not in inner]
     order = [*outer, *(axis for axis in order if axis in axes), *inner]
-    sizes = {name: product(x.shape[axis] for axis in group)
-             for name, group in dict(outer=outer, n=axes, inner=inner).items()}
+    sizes = {
+        name: product(x.shape[axis] for axis in group) for name, group in dict(outer=outer, n=axes, inner=inner).items()
+    }
     return t.dense(x, order), order, sizes
 
 
@@ -54,8 +58,9 @@ def reduce(t: Tracer, how: str, x: View, axes: Sequence[int]) -> View:
 
 
 @in_float32
-def _reduction(t: Tracer, x: Value, axes: Const[list[int] | None], *, keepdims: int, noop_with_empty_axes: int,
-               ctx: Context) -> Value:
+def _reduction(
+    t: Tracer, x: Value, axes: Const[list[int] | None], *, keepdims: int, noop_with_empty_axes: int, ctx: Context
+) -> Value:
     how = {"ReduceSum": "sum", "ReduceProd": "product", "ReduceMax": "max", "ReduceMin": "min"}[ctx.node.op]
     chosen = ops.reduced_axes(x, axes, noop_with_empty_axes)
     shape = ops.reduced_shape(x, chosen, keepdims)
@@ -78,6 +83,10 @@ for _function in (ops.reduce_sum, ops.reduce_product, ops.reduce_max, ops.reduce
 def running(t: Tracer, x: View, axis: Const[int], *, exclusive: int, reverse: int, ctx: Context) -> View:
     x, order, sizes = in_three(t, x, [axis_of(axis, x.ndim)])
     y = t.new(x.shape, x.dtype, order)
-    t.call(_unit("running", "sum" if ctx.node.op == "CumSum" else "product", x.dtype),
-           dict(**sizes, x=x, y=y, exclusive=exclusive, reverse=reverse), [y], flops=x.size)
+    t.call(
+        _unit("running", "sum" if ctx.node.op == "CumSum" else "product", x.dtype),
+        dict(**sizes, x=x, y=y, exclusive=exclusive, reverse=reverse),
+        [y],
+        flops=x.size,
+    )
     return y

@@ -2,6 +2,7 @@
 
 The common modes have their tables computed at run time, as ops/interpolation.py does, so that sizes stay symbolic.
 """
+
 from __future__ import annotations
 
 import functools
@@ -29,6 +30,7 @@ MAX_TAPS = 32  # of an antialiasing filter, as each is a term of one expression
 
 class Taps(NamedTuple):
     """Vectors along one axis of the output: where each tap reads, its weight, and where to extrapolate instead."""
+
     places: list[View]
     weights: list[View]
     outside: View | None = None
@@ -36,23 +38,38 @@ class Taps(NamedTuple):
 
 @lowers(ops.resize)
 @in_float32
-def resize(t: Tracer, x: View, roi: Const[list[float] | None], scales: View | None, sizes: Const[list[int] | None], *,
-           extrapolation_value: float, **attrs: Any) -> Value:
+def resize(
+    t: Tracer,
+    x: View,
+    roi: Const[list[float] | None],
+    scales: View | None,
+    sizes: Const[list[int] | None],
+    *,
+    extrapolation_value: float,
+    **attrs: Any,
+) -> Value:
     if x.dtype != FLOAT32 and attrs["mode"] != "nearest" or x.size == 0:
         return NotImplemented
     # Before opset 11, exporters ask for a size by computing scales, which then change with each shape.
-    factors: Any = scales and (t.as_fixed_point(scales) or t.read(scales, symbolic=False).astype(float).ravel().tolist())
+    factors: Any = scales and (
+        t.as_fixed_point(scales) or t.read(scales, symbolic=False).astype(float).ravel().tolist()
+    )
     tables = _computed_taps(t, x.shape, factors, sizes, **attrs)
     if tables is None:
         factors = scales and t.read(scales, symbolic=False).ravel().tolist()
         known = resize_tables(t.specialise(x.shape), roi, factors, sizes and list(map(int, sizes)), **attrs)
-        if any(table.indices.shape[1] > MAX_TAPS or table.outside.any() and x.dtype != FLOAT32
-               for table in known.values()):
+        if any(
+            table.indices.shape[1] > MAX_TAPS or table.outside.any() and x.dtype != FLOAT32 for table in known.values()
+        ):
             return NotImplemented
-        tables = {axis: Taps([t.literal(tap, INT64) for tap in table.indices.T],
-                             [t.literal(tap, FLOAT32) for tap in table.weights.T],
-                             t.literal(table.outside) if table.outside.any() else None)
-                  for axis, table in known.items()}
+        tables = {
+            axis: Taps(
+                [t.literal(tap, INT64) for tap in table.indices.T],
+                [t.literal(tap, FLOAT32) for tap in table.weights.T],
+                t.literal(table.outside) if table.outside.any() else None,
+            )
+            for axis, table in known.items()
+        }
     y, order = t.copy(x) if x.buffer is POSITIONS else x, x.memory_order()
     if all(len(taps.places) == 1 and not taps.outside for taps in tables.values()):
         return _gather(t, y, tables, order) if tables else x
@@ -86,16 +103,38 @@ def _gather(t: Tracer, x: View, tables: dict[int, Taps], order: list[int], fill:
     return t.map(total, t.new(shape, x.dtype, order))
 
 
-def _computed_taps(t: Tracer, shape: tuple[Dim, ...], scales: list[Any] | None, sizes: list[Any] | None, *, mode: str,
-                   nearest_mode: str, cubic_coeff_a: float, coordinate_transformation_mode: str, exclude_outside: int,
-                   antialias: int, axes: list[int] | None, keep_aspect_ratio_policy: str) -> dict[int, Taps] | None:
+def _computed_taps(
+    t: Tracer,
+    shape: tuple[Dim, ...],
+    scales: list[Any] | None,
+    sizes: list[Any] | None,
+    *,
+    mode: str,
+    nearest_mode: str,
+    cubic_coeff_a: float,
+    coordinate_transformation_mode: str,
+    exclude_outside: int,
+    antialias: int,
+    axes: list[int] | None,
+    keep_aspect_ratio_policy: str,
+) -> dict[int, Taps] | None:
     """None for rare modes, and for arguments that are wrong. `scales` are floats, or Dims in fixed point."""
     one = FIXED_POINT if scales and not isinstance(scales[0], float) else 1
     changed, source = axes_of(axes or range(len(shape)), len(shape)), SOURCES.get(coordinate_transformation_mode)
-    if (not source or exclude_outside or antialias or keep_aspect_ratio_policy != "stretch"
-            or mode not in RADII or nearest_mode not in ROUNDINGS
-            or bool(scales) == bool(sizes) or len(scales or sizes or ()) != len(changed)
-            or not all(one > 1 or (2**-16 <= value if scales else value > 0) and value < MAX_LENGTH for value in scales or sizes or ())):
+    if (
+        not source
+        or exclude_outside
+        or antialias
+        or keep_aspect_ratio_policy != "stretch"
+        or mode not in RADII
+        or nearest_mode not in ROUNDINGS
+        or bool(scales) == bool(sizes)
+        or len(scales or sizes or ()) != len(changed)
+        or not all(
+            one > 1 or (2**-16 <= value if scales else value > 0) and value < MAX_LENGTH
+            for value in scales or sizes or ()
+        )
+    ):
         return None
     tables = {}
     for at, axis in enumerate(changed):
@@ -115,8 +154,10 @@ def _computed_taps(t: Tracer, shape: tuple[Dim, ...], scales: list[Any] | None, 
             tables[axis] = Taps([_clamped(t, nearest(place, nearest_mode, bool(scales), shrinks), count)], [])
         else:
             offsets, weights = zip(*weights_around(place - floor(place), mode, cubic_coeff_a))
-            tables[axis] = Taps([_clamped(t, floor(place) + offset, count) for offset in offsets],
-                                [t.map(weight.cast(FLOAT32)) for weight in weights])
+            tables[axis] = Taps(
+                [_clamped(t, floor(place) + offset, count) for offset in offsets],
+                [t.map(weight.cast(FLOAT32)) for weight in weights],
+            )
     return tables
 
 

@@ -1,4 +1,5 @@
 """Shapes, branches and joins. The ops that only rearrange elements need nothing here: they make views."""
+
 from __future__ import annotations
 
 from dataclasses import replace

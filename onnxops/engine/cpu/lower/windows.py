@@ -1,4 +1,5 @@
 """What convolutions and pools share. They work on channels-last images, which to other ops is a matter of strides."""
+
 from __future__ import annotations
 
 from typing import Any
@@ -31,8 +32,18 @@ def windows(x: View, window: Window) -> dict[str, Field]:
     if any(abs(hint(value)) >= MAX_REACH for axis in window for value in (axis.span, axis.stride, axis.before)):
         raise NeedsHost("its window is too large")
     given = [(1, 0, Axis(1, 1, 1, 0, 0, 1))] * (SPATIAL_RANK - len(window)) + [*zip(x.shape[1:], x.strides[1:], window)]
-    axes = [dict(size=size, step=step, kernel=axis.kernel, stride=axis.stride, dilation=axis.dilation,
-                 before=axis.before, output=axis.output) for size, step, axis in given]
+    axes = [
+        dict(
+            size=size,
+            step=step,
+            kernel=axis.kernel,
+            stride=axis.stride,
+            dilation=axis.dilation,
+            before=axis.before,
+            output=axis.output,
+        )
+        for size, step, axis in given
+    ]
     return dict(batch=x.shape[0], batch_step=x.strides[0], **dict(zip("dhw", axes)))
 
 
@@ -44,18 +55,26 @@ def padded(t: Tracer, x: View, pads: dict[int, tuple[Dim, Dim]], fill: float) ->
 def is_narrow(t: Tracer, channels: Dim, window: Window) -> bool:
     """Whether the channels fill so little of a vector that `shifts` is the better way."""
     return hint(channels) <= t.target.lanes // 2 and all(
-        0 <= hint(axis.before) <= axis.span <= MAX_SHIFTS and 0 <= hint(axis.after) <= axis.span for axis in window)
+        0 <= hint(axis.before) <= axis.span <= MAX_SHIFTS and 0 <= hint(axis.after) <= axis.span for axis in window
+    )
 
 
 def shifts(t: Tracer, x: View, axes: dict[int, Axis], fill: float) -> list[View]:
     """What each tap reads, in row-major order. Element-wise work on these has its vectors along the last axis."""
-    pads = {at: (largest(axis.before, 0),
-                 largest((axis.output - 1) * axis.stride + axis.span - axis.before - x.shape[at], 0))
-            for at, axis in axes.items()}
+    pads = {
+        at: (
+            largest(axis.before, 0),
+            largest((axis.output - 1) * axis.stride + axis.span - axis.before - x.shape[at], 0),
+        )
+        for at, axis in axes.items()
+    }
     views = [x if x.adjacent(-1) and all(same(sum(pair), 0) for pair in pads.values()) else padded(t, x, pads, fill)]
     for at, axis in axes.items():
-        views = [view.narrow(at, pads[at][0] - axis.before + tap * axis.dilation, axis.output, axis.stride)
-                 for view in views for tap in range(axis.kernel)]
+        views = [
+            view.narrow(at, pads[at][0] - axis.before + tap * axis.dilation, axis.output, axis.stride)
+            for view in views
+            for tap in range(axis.kernel)
+        ]
     return views
 
 

@@ -1,4 +1,5 @@
 """Winograd's convolution, which needs fewer products for more weights and a little more rounding: see winograd.c."""
+
 from __future__ import annotations
 
 import math
@@ -29,6 +30,7 @@ TRANSFORM_COST, FETCH_COST = 16, 8
 
 class Cut(NamedTuple):
     """How one axis is done: its kernel in `pieces`, each of which gives `outputs` outputs from `points` inputs."""
+
     points: int
     outputs: int
     pieces: int
@@ -52,14 +54,18 @@ def choose_cuts(window: Window, channels: int, filters: int) -> list[Cut] | None
     places = math.prod(hint(axis.output) for axis in window)
     taps = math.prod(axis.kernel for axis in window)
     weights = taps * channels * filters
-    if min(channels, filters) < 16 or taps > MAX_KERNEL or weights * places < MIN_WORK \
-            or any(axis.stride > 1 for axis in window):
+    if (
+        min(channels, filters) < 16
+        or taps > MAX_KERNEL
+        or weights * places < MIN_WORK
+        or any(axis.stride > 1 for axis in window)
+    ):
         return None
     best, least = None, 0.85 * weights * (places + FETCH_COST)
     for patch in PATCHES:
         if len(window) == 1 and patch[0] > 1:
             continue
-        cuts = [_cut(axis.kernel, points) for axis, points in zip(window, (1, *patch)[-len(window):])]
+        cuts = [_cut(axis.kernel, points) for axis, points in zip(window, (1, *patch)[-len(window) :])]
         tiles = math.prod(cut.tiles(axis._replace(output=hint(axis.output))) for cut, axis in zip(cuts, window))
         points, depth = math.prod(patch), math.prod(cut.pieces for cut in cuts) * channels
         cost = points * (depth * filters * (tiles + FETCH_COST) + tiles * (depth + filters) * TRANSFORM_COST)
@@ -73,7 +79,7 @@ def _filter_transform(cut: Cut, kernel: int) -> np.ndarray:
     taps = cut.points + 1 - cut.outputs
     places = [0.0, *(sign * root for root in ROOTS.get(cut.points, ()) for sign in (1, -1))]
     rows = [at ** np.arange(taps) / math.prod(at - other for other in places if other != at) for at in places]
-    matrix = np.array([*rows, np.eye(taps)[-1]][:cut.points])
+    matrix = np.array([*rows, np.eye(taps)[-1]][: cut.points])
     pieces = np.eye(cut.pieces * taps, kernel).reshape(cut.pieces, taps, kernel)
     return np.einsum("pt,ctk->pck", matrix, pieces)
 
@@ -88,9 +94,9 @@ def pack_winograd(w: np.ndarray, *, cuts: list[Cut], panel: int, span: int) -> n
     packed = aligned((-(-filters // span), points, span // panel, pieces, channels, panel), FLOAT32, zeroed=True)
     for start in range(0, filters, panel):
         # A small product for each channel: one large one would wake BLAS's threads, which then spin.
-        part = w[start:start + panel].reshape(-1, channels, taps).transpose(1, 2, 0).astype(np.float64, order="C")
+        part = w[start : start + panel].reshape(-1, channels, taps).transpose(1, 2, 0).astype(np.float64, order="C")
         values = (transform.reshape(-1, taps) @ part).swapaxes(0, 1).reshape(points, pieces, channels, -1)
-        packed[start // span, :, start % span // panel, ..., :part.shape[-1]] = values
+        packed[start // span, :, start % span // panel, ..., : part.shape[-1]] = values
     return packed
 
 
@@ -98,14 +104,28 @@ def winograd(t: Tracer, x: View, w: View, window: Window, cuts: list[Cut]) -> Vi
     """The weights stay in float32 whatever the precision: the transforms would magnify their rounding."""
     (filters, channels), span = w.shape[:2], max(t.target.panel, 32)
     packed = t.PackWinograd(w, domain="onnxops", cuts=[list(cut) for cut in cuts], panel=t.target.panel, span=span)
-    tiles = tuple(axis._replace(kernel=cut.pieces, stride=cut.outputs, output=cut.tiles(axis))
-                  for cut, axis in zip(cuts, window))
+    tiles = tuple(
+        axis._replace(kernel=cut.pieces, stride=cut.outputs, output=cut.tiles(axis)) for cut, axis in zip(cuts, window)
+    )
     high, wide = [1, *(cut.points for cut in cuts)][-2:]
     height, width = [1, *(axis.output for axis in window)][-2:]
     out = new_image(t, x, window, filters)
-    t.call(Unit.of("winograd", HIGH=high, WIDE=wide, ROOTS=", ".join(map(str, ROOTS[wide]))),
-           dict(tiles=windows(x, tiles), height=height, width=width, channels=channels, filters=filters, span=span, x=x,
-                zeros=t.ConstantOfShape([channels]), w=packed, windows=windows(x, window),
-                weights=t.dense(w), out=Output(out, fused=True)),
-           flops=2 * out.size * product(w.shape[1:]))
+    t.call(
+        Unit.of("winograd", HIGH=high, WIDE=wide, ROOTS=", ".join(map(str, ROOTS[wide]))),
+        dict(
+            tiles=windows(x, tiles),
+            height=height,
+            width=width,
+            channels=channels,
+            filters=filters,
+            span=span,
+            x=x,
+            zeros=t.ConstantOfShape([channels]),
+            w=packed,
+            windows=windows(x, window),
+            weights=t.dense(w),
+            out=Output(out, fused=True),
+        ),
+        flops=2 * out.size * product(w.shape[1:]),
+    )
     return out
