@@ -285,6 +285,11 @@ def command(*args, env=(), **options):
     return subprocess.run([sys.executable, "-m", "onnxops", *args], env=os.environ | dict(env), **options)
 
 
+def test_inspect_knows_the_ops_in_a_new_process(path):
+    done = command("inspect", path, "--json", capture_output=True, check=True)
+    assert json.loads(done.stdout)["unsupported"] == []
+
+
 def test_image_reads_are_counted_on_the_null_device(save):
     model = make_model(
         [node("Conv", "x w", pads=[1] * 4)], {"x": normal(1, 16, 16, 16)}, weights={"w": normal(16, 16, 3, 3)}

@@ -9,7 +9,7 @@ import numpy as np
 from ..core.dtypes import stored_bits
 from ..core.graph import Definition, ValueInfo
 from ..core.parse import parse
-from ..core.registry import Operators
+from ..ops import Operators
 from ..system.source import cache_root, resolve
 from ..validation import datasets
 from . import OK, arguments, output
