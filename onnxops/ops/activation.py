@@ -145,7 +145,7 @@ def swiglu(gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
 
 
 def _less_peak(b: Builder, x: Value, axis: int) -> Value:
-    """The peak cancels in the result, so no gradient needs to pass through it."""
+    """`x` less its maximum along `axis`. That cancels in a softmax, so no gradient needs to pass through it."""
     return b.Sub(x, b.ReduceMax(x.detach() if isinstance(x, Tensor) else x, [axis]))
 
 

@@ -17,7 +17,7 @@ from .lib.composite import cast, check_shape, in_range, like, widen
 
 
 def split_heads(b: Builder, x: Value, heads: int | None) -> Value:
-    """From [batch, length, heads * size]."""
+    """[batch, length, heads * size] as [batch, heads, length, size]."""
     if x.ndim != 3 or not heads or heads < 0 or x.shape[2] % heads != 0:
         raise ValueError(f"cannot split {list(x.shape)} into {heads} heads")
     return b.Transpose(b.Reshape(x, [*x.shape[:2], heads, x.shape[2] // heads], allowzero=1), perm=[0, 2, 1, 3])
@@ -56,7 +56,7 @@ def restrict(b: Builder, bias: Value, conditions: list[Value], fill: np.ndarray)
 @dataclass(frozen=True)
 class Attended:
     output: Value
-    scaled: Value  # the scores after each step
+    scaled: Value  # this and the next three are the scores, after each operation on them
     capped: Value
     biased: Value
     weights: Value

@@ -20,13 +20,13 @@ _SPELLED = {"FLOAT": "float32", "DOUBLE": "float64", "STRING": "object"}  # opse
 
 
 def widen(x: Value) -> Value:
-    """A Tensor or array of a short float type in float32; any other as it is."""
+    """`x` in float32, if its type is a shorter float; else as it is."""
     dtype = dtype_of(x)
     return convert(x, dtypes.FLOAT32) if dtypes.is_float(dtype) and dtype.itemsize < 4 else x
 
 
 def convert(x: Value, dtype: np.dtype, saturate: int = 1, round_mode: str = "up") -> Value:
-    """A Tensor or an array in another type. NotImplemented if it is a Tensor, and tinygrad lacks the type."""
+    """`x` in `dtype`. NotImplemented if tinygrad lacks that type, unless `x` is an array."""
     source = dtype_of(x)
     if source == dtype:
         return x

@@ -39,7 +39,7 @@ def _labels(equation: str, ranks: list[int]) -> tuple[list[list[str]], list[str]
 
 
 def _without_repeats(b: Builder, x: Value, labels: list[str]) -> tuple[Value, list[str]]:
-    """A repeated label takes a diagonal."""
+    """`x` and its labels, with a diagonal taken for each label that is repeated."""
     for axis in reversed(range(x.ndim)):
         if (first := labels.index(labels[axis])) != axis:
             if x.shape[first] != x.shape[axis]:

@@ -1,4 +1,4 @@
-"""The ops that rewrites introduce, in plain form: the oracle for their kernels, and their form on other devices."""
+"""Ops of our own domain, which rewrites introduce and the norms are written with."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def normalize(b: Builder, x: Value, *, axes: list[int], epsilon: float, center: 
 
 
 def deviation(b: Builder, centered: Value, axes: list[int], epsilon: float) -> Value:
-    """It takes a second pass over the data, as E[x^2] - E[x]^2 cancels when the mean is large."""
+    """The root of the mean square plus `epsilon`. Centre first: E[x^2] - E[x]^2 cancels when the mean is large."""
     return b.Sqrt(b.Add(b.ReduceMean(b.Mul(centered, centered), axes), like(epsilon, centered)))
 
 

@@ -69,7 +69,7 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 
 
 def _whole(depth: float) -> int:
-    """`int` would fix a symbolic one."""
+    """`depth` as an integer. A symbolic one is left alone, as `int` would tie the plan to its value."""
     return int(depth) if isinstance(depth, float) else depth
 
 

@@ -19,7 +19,7 @@ from .reduce import total
 from .shape import broadcast_shapes
 
 _LARGEST_DET = 8  # elimination takes a few kernels for each row, so larger matrices go to the host
-_LONGEST_SUM = 2**16  # terms; summing a product in stages takes memory, so it starts later than for a reduction
+_LONGEST_SUM = 2**16  # terms; summing a product in blocks takes memory, so it starts later than for a reduction
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ def negative_log_likelihood(
     ignored = None if ignore_index is None else b.Equal(target, ignore_index)
 
     def counted(values: Value) -> Value:
-        """A selection, as a product with 0 would make NaN of an ignored infinity."""
+        """`values`, with 0 where the target is ignored. A product with 0 would make NaN of an infinity."""
         return values if ignored is None else b.Where(ignored, like(0, values), values)
 
     target = in_range(b, counted(target), classes, "class")

@@ -23,7 +23,7 @@ from .shape import reshape
 
 
 def in_python(function: Function) -> Function:
-    """For what numpy lacks."""
+    """A function on Python floats as one on arrays, for what numpy lacks."""
     return lambda x: np.vectorize(function, [np.float64])(x).astype(x.dtype)
 
 
@@ -60,7 +60,8 @@ _erf = primitive("Erf", special.erf, in_python(math.erf))
 unary("Erf", lambda x: _erf(x) if is_float(dtype_of(x)) else convert(_erf(convert(x, FLOAT32)), dtype_of(x)))
 
 quotient = primitive("Div", special.divide, np.divide)
-# These round the quotient toward zero, and `_modulo` down. An integer divisor must not be 0 or -1.
+# `whole_quotient` and `_remainder` round the quotient toward zero, and `_modulo` rounds it down. An integer divisor
+# must not be 0 or -1.
 whole_quotient = primitive(
     "Quotient", functools.partial(Tensor.div, rounding_mode="trunc"), lambda a, b: (a - np.fmod(a, b)) // b
 )

@@ -25,7 +25,8 @@ def saturated(steps: Value, zero_point: Value, dtype: np.dtype, saturate: int = 
     """Rounds a float count of steps to even, adds the zero point, if any, and clamps the sum to `dtype`."""
     if isinstance(steps, Traced) and steps.dtype == FLOAT32 and dtype.kind in "iu" and dtype.itemsize < 4:
         bounds, zero_point = np.iinfo(dtype), zero_point or beside(steps, 0, dtype)
-        return steps.apply("Quantized", steps, zero_point, bounds.min, bounds.max)  # what follows, in four instructions
+        # One primitive does all that follows, in four instructions.
+        return steps.apply("Quantized", steps, zero_point, bounds.min, bounds.max)
     is_float = dtypes.is_float(dtype)
     steps = steps if is_float else round_to_even(steps)
     if zero_point is not None:

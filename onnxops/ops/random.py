@@ -48,7 +48,7 @@ def _dtype(code: int | None, like: Value) -> np.dtype:
 
 
 def _near(x: Value, draws: Value) -> Value:
-    """`draws` in the kind and type of `x`."""
+    """`draws` in the dtype of `x`, and as a Tensor if `x` is one."""
     return convert(draws, dtype_of(x)) if isinstance(draws, Tensor) else beside(x, draws, dtype_of(x))
 
 

@@ -49,7 +49,7 @@ class _Pile:
         self.levels: list[list[Value]] = []
 
     def add(self, value: Value, level: int = 0) -> Value:
-        """Gives the value that now holds `value`."""
+        """Returns `value` or, if it filled a group, the join that now holds it."""
         if level == len(self.levels):
             self.levels.append([])
         self.levels[level].append(value)
@@ -63,7 +63,7 @@ class _Pile:
 
 
 def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Activation]:
-    """Only the functions that have an alpha or a beta use one up."""
+    """The function for each name. Only those that take an alpha or a beta use up the next in its list."""
     given, functions = {"alpha": iter(alphas), "beta": iter(betas)}, list[Activation]()
     for name in names:
         if name.lower() not in _ACTIVATIONS:

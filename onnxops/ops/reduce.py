@@ -34,7 +34,7 @@ def _in_blocks(x: Tensor, block: int, filler: float) -> Tensor:
 
 
 def total(x: Tensor, axes: Axes, longest: int = 4096) -> Tensor:
-    """A sum that keeps its dims. Beyond `longest` terms it is taken in stages, as one running float would drift."""
+    """A sum that keeps its dims. Beyond `longest` terms it is taken in blocks, as one running float would drift."""
     count = math.prod(x.shape[axis] for axis in axes)
     if count <= longest or not x.is_floating_point() or not x.numel():
         return x.sum(axes, keepdim=True, dtype=x.dtype)

@@ -76,7 +76,7 @@ def upsample_1(b: Builder, x: Value, *, height_scale: float, width_scale: float,
 
 
 def blend_type(x: Value) -> np.dtype:
-    """A float type that holds its values."""
+    """The type in which to interpolate `x`: a float or complex one that holds its values."""
     dtype = dtype_of(x)
     return dtype if dtype.kind == "c" else FLOAT32 if dtype.itemsize < 4 or dtype == FLOAT32 else FLOAT64
 

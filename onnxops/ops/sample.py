@@ -74,7 +74,7 @@ def _interpolate(
 def grid_sample(
     x: Value, grid: Value, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
 ) -> Value:
-    mode, rank = mode.removeprefix("bi"), x.ndim - 2  # opset 16's names start so
+    mode, rank = mode.removeprefix("bi"), x.ndim - 2  # opset 16 says bilinear and bicubic
     if mode not in ("nearest", "linear", "cubic") or padding_mode not in ("zeros", "border", "reflection"):
         raise ValueError(f"mode {mode!r} or padding_mode {padding_mode!r} is unknown")
     if grid.ndim != x.ndim or rank < 1 or (grid.shape[0], grid.shape[-1]) != (x.shape[0], rank):

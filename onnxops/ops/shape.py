@@ -1,7 +1,7 @@
 """Ops that rearrange elements, or make tensors from shapes.
 
-Those marked `view` serve Tensors, numpy arrays and the compiled path's symbolic arrays with one body. So they
-use only `shape`, `reshape`, slicing and the two helpers below, and compare dims as little as they can.
+Those marked `view` are algebra that only changes strides, so compiled they launch no kernel. They use only `shape`,
+`reshape`, slicing, `_permute` and `_broadcast`. They compare dims as little as they can, since each time is a guard.
 """
 
 from __future__ import annotations

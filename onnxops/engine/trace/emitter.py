@@ -67,7 +67,7 @@ class Emitter:
         return whole is not None and whole.dtype == value.dtype and whole.same_as(value)
 
     def specialise(self, sizes: Sequence[Dim]) -> list[int]:
-        """Makes the plan valid for these sizes alone. Ints count too, as an earlier node may have fixed them."""
+        """Makes the plan valid for these sizes alone. Plain ints are noted too: an earlier node may have fixed them."""
         self.symbols.pinned += map(hint, sizes)
         return list(map(int, sizes))
 
@@ -81,7 +81,7 @@ class Emitter:
         return self._constant_views[key]
 
     def key(self, value: Value) -> str | None:
-        """Its key, if it is a constant. One in half precision keeps its key when it is widened."""
+        """The key of `value`, if it is a constant. One in half precision keeps its key when it is widened."""
         if isinstance(value, Opaque):
             return value.constant
         if isinstance(value, View) and value.buffer.constant and self._whole[value.buffer].same_as(value):
@@ -110,7 +110,7 @@ class Emitter:
         return self.constant(self.constants.define(node, [])[0])
 
     def view(self, value: Value) -> Value:
-        """Puts Ints where a kernel can read them."""
+        """Ints as a View, in memory that a kernel can read. Any other value stays as it is."""
         if isinstance(value, Ints):
             value = self.literal(value.array, value.dtype)
         if not isinstance(value, Ints):
@@ -146,7 +146,7 @@ class Emitter:
         """`view` cast to `dtype`. An `optional` rounding may be left out inside a fused chain of arithmetic."""
         if view.dtype == dtype or view.dtype in HALVES and dtype == FLOAT32:  # every load gives float32 already
             return replace(view, dtype=dtype)
-        if key := view.buffer.constant:  # all of it is folded, and then seen in the same way
+        if key := view.buffer.constant:  # the cast of the whole buffer is folded, and the strides are kept
             node = Node("Cast", ("input",), ("output",), {"to": CODES[dtype]}, version=NEWEST)
             return replace(view, buffer=self.constant(self.constants.define(node, [key])[0]).buffer, dtype=dtype)
         return self.map(load(view).rounded(dtype) if optional else load(view).cast(dtype))

@@ -104,7 +104,7 @@ class Ints(Traced):
         return self.emitter.view(self).checked(failed, message, *sizes)
 
     def holding(self, items: Value, dtype: np.dtype) -> Ints | None:
-        """None if they would wrap around in `dtype`, as only a kernel does that."""
+        """`items` as Ints of `dtype`; or None if they would wrap around in it, as only a kernel does that."""
         array = np.array(np.frompyfunc(lambda item: item if isinstance(item, Sym) else int(item), 1, 1)(items), object)
         low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1))
         return Ints(array, dtype, self.emitter) if all(fits(item, low, high) for item in array.flat) else None

@@ -62,7 +62,7 @@ class KernelCall:
     unit: Unit
     args: dict[str, Field]  # the fields of the kernel's struct. Their names, order and kinds are checked by the build.
     output: Output | None  # the one among `args` that it writes
-    results: list[View]  # and the Views
+    results: list[View]  # the Views among `args` that it writes
     nodes: list[Node]
     flops: Dim = 0
     faults: dict[int, str] = field(default_factory=dict)  # what each value of `team->fault` means
@@ -81,7 +81,7 @@ Step = Map | KernelCall
 
 
 def fields(value: Field) -> Iterator[Field]:
-    """Those inside structs and arrays too."""
+    """The plain fields of `value`, through all its structs and arrays."""
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from fields(item)

@@ -28,7 +28,7 @@ class Code(IntEnum):
     VARIABLE, CONSTANT, ADD, MULTIPLY, DIVIDE, MAXIMUM, HALF_ULP, ZERO, NOT_ZERO, NOT_NEGATIVE, RESULT = range(11)
 
 
-# A guard is about a gap, and is kept as one of three tests of it, scaled and shifted so.
+# A guard relates a difference, its gap, to 0. It is kept as (test, sign, shift): that test of gap * sign + shift.
 _TESTS = {
     "==": (Code.ZERO, 1, 0),
     "!=": (Code.NOT_ZERO, 1, 0),
@@ -68,7 +68,7 @@ class Symbols:
             self._guards[code, gap * sign + shift if (sign, shift) != (1, 0) else gap] = None
 
     def make(self, terms: Terms) -> Dim:
-        """Equal polynomials are one object, and constant ones are plain ints."""
+        """The polynomial with these terms. Equal ones are one object, and constant ones are plain ints."""
         terms = {atoms: factor for atoms, factor in terms.items() if factor}
         if not any(terms):
             return terms.get((), 0)
@@ -231,7 +231,7 @@ def hint(value: Dim) -> int:
 
 
 def fits(value: Dim, low: int, high: int) -> bool:
-    """Only a yes is guarded, so it must be right to act on a no in every call."""
+    """Whether low <= value <= high. Only a yes is guarded, so it must be right to act on a no in every call."""
     simple = not isinstance(value, Sym) or all(abs(factor) < 2**63 for factor in value.terms.values())
     return simple and low <= hint(value) <= high and low <= value <= high
 

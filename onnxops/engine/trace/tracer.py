@@ -32,7 +32,7 @@ LOG = logging.getLogger("onnxops")
 LOWERINGS: dict[OpFunction, Form] = {}
 BEST_ON_HOST = {signal.dft, training.gradient}  # numpy's FFT is quicker than generated kernels; the other reruns nodes
 MOST_SPECIALISED = 3  # plans for one node's exact sizes or values; after that it runs on the host
-_MEASURES = (shape.shape_of, shape.size_of)  # folded, they would seem to depend on a weight's values
+_MEASURES = (shape.shape_of, shape.size_of)  # not folded, or they would seem to depend on a weight's values
 _LEAST = 2.0**-16  # from here on, fixed point holds a float32 exactly
 Label = tuple[str, int]  # a dim's name, and its size in this call
 
@@ -106,7 +106,7 @@ class Tracer(Emitter, Builder):
         return self.outside(dims, value.dtype, input=name)
 
     def _variables(self, name: str, part: str, values: Sequence[int], hints: Sequence[int | str | None]) -> list[Dim]:
-        """For an input's dims or its elements. Those that `hints` calls fixed, or equal to others, are guarded so."""
+        """Symbols for an input's dims or elements. Those that `hints` calls fixed, or equal to others, get a guard."""
         result: list[Dim] = []
         for index, value in enumerate(values):
             variable = self.symbols.variable((name, part, index), value, signed=part != "dim")
@@ -136,7 +136,8 @@ class Tracer(Emitter, Builder):
         return Ints(array, value.dtype, self)
 
     def all_as_ints(self, values: Sequence[Value]) -> list[Ints] | None:
-        """Inputs and initializers are read only for a shape's sake: otherwise they are data, and may often change."""
+        """All of `values` as Ints, or None. Inputs and initializers count only if the node makes a shape of them:
+        otherwise they are data, and may often change."""
         makes_a_shape = not self.program.shape_like.isdisjoint(self.node.outputs)
         for value in values:
             if isinstance(value, Ints):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Buffer:
     dtype: np.dtype  # as stored: a half-precision value may be kept in float32
     size: Dim
-    input: str | None = None  # the value that the caller holds it for
+    input: str | None = None  # the name of the stage's input that it holds
     constant: str | None = None  # its key among the constants
     copy_of: View | None = None  # what it was filled from, if only so that a reshape was possible
 
@@ -61,7 +61,7 @@ class View(Traced):
 
     @property
     def axes(self) -> list[int]:
-        """Those that can have more than one element."""
+        """The axes that can have more than one element."""
         return [axis for axis, size in enumerate(self.shape) if not same(size, 1)]
 
     @property
@@ -147,7 +147,7 @@ class View(Traced):
         return replace(starts, shape=(*starts.shape, size), strides=(*starts.strides, self.strides[axis]))
 
     def __getitem__(self, pieces: tuple[slice, ...]) -> View:
-        """Slices whose bounds are already in range and count from the front."""
+        """Each slice is `:`, or has bounds that are in range and count from the front. Nothing checks that."""
         view = self
         for axis, piece in enumerate(pieces):
             if piece.start is not None:

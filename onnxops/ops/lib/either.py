@@ -1,4 +1,4 @@
-"""Steps that work alike on Tensors, numpy arrays and traced values, so that one body can serve every path."""
+"""Helpers that work alike on Tensors, numpy arrays and traced values, so that one body can serve every path."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def beside(x: Value, values: ArrayLike, dtype: DTypeLike | None = None) -> Value
 
 
 def check_room(x: Value, count: int) -> None:
-    """For so many elements like those of `x`. A plan checks all of its own at once."""
+    """Refuses `count` elements of `x`'s type if they could never fit in memory. A plan checks its own all at once."""
     if not isinstance(x, Traced):
         limits.check_allocation(count * x.dtype.itemsize)
 

@@ -1,4 +1,4 @@
-"""Element-wise steps that work on Tensors, on numpy arrays, and on the values that the compiled path traces.
+"""Element-wise operations that work on Tensors, on numpy arrays, and on the values that the compiled path traces.
 
 An op that is written with these and with Python's operators means the same on every path. Each primitive has a Tensor
 function, a numpy function and, under its name, a spelling in engine/cpu/codegen.py.

@@ -70,7 +70,7 @@ def _odd(function: Unary) -> Unary:
 
 
 def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    """The constant comes first."""
+    """The polynomial at `x`, for coefficients from the constant term up."""
     result = x * coefficients[-1]
     for coefficient in coefficients[-2:0:-1]:
         result = (result + coefficient) * x
@@ -161,7 +161,7 @@ def acos(x: Tensor) -> Tensor:
 
 
 def _less_half_turns(x: Tensor, offset: float) -> tuple[Tensor, Tensor]:
-    """Where this is exact, and there the angle in [-pi/2, pi/2] whose sine is sin(x + offset * pi)."""
+    """A mask of where this reduction is exact, and the angle in [-pi/2, pi/2] whose sine is sin(x + offset * pi)."""
     bits = 26 if x.dtype == dtypes.float64 else 11
     turns = (x * (1 / math.pi) + (offset + 0.5)).floor()
     angle, rest = x, _PI
@@ -199,7 +199,7 @@ def _erfc_fit(degree: int) -> list[float]:
 
 
 def erfc(x: Tensor) -> Tensor:
-    """For x >= 0."""
+    """1 - erf(x), for x >= 0."""
     inverse = (x + 3).reciprocal()
     fit = _erfc_fit(22 if x.dtype == dtypes.float64 else 9)
     return (-x * x).exp() * inverse * _polynomial(1.25 - 6.75 * inverse, fit)

@@ -17,7 +17,7 @@ MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRA
 MEMBER, LEAF = 6, 7
 AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 _TESTS = (np.less_equal, np.less, np.greater_equal, np.greater, np.equal, np.not_equal)
-_BATCH = 1 << 16  # pairs of a row and a tree that are walked together; their arrays fit the cache
+_BATCH = 1 << 16  # pairs of a row and a tree that descend together; their arrays fit the cache
 
 
 @dataclass(frozen=True, eq=False)

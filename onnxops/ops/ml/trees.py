@@ -84,7 +84,7 @@ def finish_classifier(node: Node, scores: np.ndarray, dtype: np.dtype) -> tuple[
 
 @host_op("TreeScores", domain="onnxops")
 def tree_scores_array(x: np.ndarray, *, ensemble: Node) -> np.ndarray:
-    """The compiled path cuts an ensemble into this step, which has a kernel, and the next."""
+    """The compiled path cuts an ensemble into this op, which has a kernel, and `TreeOutputs`."""
     return forest_of(ensemble).evaluate(x)
 
 
