@@ -27,6 +27,8 @@ _FOR_ONE_CPU = (
     "the ops of com.microsoft.nchwc, which onnxruntime writes when it optimises a file for one CPU: load "
     "the original model instead"
 )
+_SEARCHES = ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")
+_INSTEAD_OF_SEARCH = ", which generates text inside the model: export the decoder alone, and drive it with run.stream"
 
 
 @dataclass(frozen=True)
@@ -209,7 +211,8 @@ class Operators:
         for node in graph.all_nodes():
             title = f"{node.domain + ':' if node.domain else ''}{node.op} (opset {node.version})"
             if not self.find(node.domain, node.op, node.version):
-                problems.append(_FOR_ONE_CPU if node.domain == "com.microsoft.nchwc" else title)
+                advice = _INSTEAD_OF_SEARCH if node.domain == "com.microsoft" and node.op in _SEARCHES else ""
+                problems.append(_FOR_ONE_CPU if node.domain == "com.microsoft.nchwc" else title + advice)
                 continue
             gaps = {} if self[node].custom else GAPS.get((node.domain, node.op), {})
             problems += [f"this {feature} of {title}" for feature, uses in gaps.items() if uses(node)]

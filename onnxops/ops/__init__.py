@@ -14,6 +14,7 @@ from . import (  # noqa: F401
     image,
     index,
     linalg,
+    linear_attention,
     logic,
     loss,
     math,

@@ -77,7 +77,7 @@ def _clipped(x: Value, clip: float | None) -> Value:
     return x if clip is None else x.clip(-clip, clip)
 
 
-def _scan(
+def over_time(
     step: Callable[..., list[Value]], inputs: Value, states: list[Value], lengths: Value, backward: bool
 ) -> list[Value]:
     """All hidden states, then the last of each state. Time is data, so that every step runs the same kernels."""
@@ -148,7 +148,7 @@ def _run(
             continue
         inputs = x @ w[way].T if bias is None else x @ w[way].T + bias[way].reshape(2, gates * hidden).sum(0)
         runs.append(
-            _scan(
+            over_time(
                 functools.partial(step, way, functions[way * each :][:each]),
                 stored(inputs),
                 list(map(stored, states)),

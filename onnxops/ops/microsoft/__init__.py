@@ -1,3 +1,3 @@
 """onnxruntime's own ops."""
 
-from . import attention, blocks, fused, quantized, twins  # noqa: F401
+from . import attention, blocks, experts, fused, hybrid, quantized, twins  # noqa: F401

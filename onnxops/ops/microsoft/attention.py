@@ -25,11 +25,12 @@ from ..attention import (
     split_heads,
 )
 from ..lib.common import dtype_of
-from ..lib.composite import cast, check_shape, in_range, widen
+from ..lib.composite import cast, check_shape, in_range, like, widen
 from .fused import DOMAIN, other_than
 from .quantized import matmul_integer_to_float
 
 lacks("RotaryEmbedding", DOMAIN, **other_than(scale=[1], is_packed_batching=[0]))
+lacks("MRotaryEmbedding", DOMAIN, **other_than(mrope_layout=[0, 1]))
 lacks("Attention", DOMAIN, **other_than(do_rotary=[0]))
 lacks("QAttention", DOMAIN, **other_than(do_rotary=[0], past_present_share_buffer=[0]))
 lacks("MultiHeadAttention", DOMAIN, cache_indirection=lambda node: any(node.inputs[9:10]))
@@ -37,7 +38,8 @@ lacks(
     "GroupQueryAttention",
     DOMAIN,
     local_window_size=lambda node: node.attrs.get("local_window_size") == 0,
-    **other_than(k_quant_type=["NONE"], v_quant_type=["NONE"], sliding_window_cache=[0]),
+    qk_output=lambda node: node.attrs.get("qk_output") and node.attrs.get("sliding_window_cache"),
+    **other_than(k_quant_type=["NONE"], v_quant_type=["NONE"], sliding_window_cache=[0, 1]),
 )
 
 
@@ -70,6 +72,41 @@ def rotary(
         num_heads=num_heads,
         rotary_embedding_dim=rotary_embedding_dim,
     )
+
+
+@composite("MRotaryEmbedding", domain=DOMAIN)
+def multimodal_rotary(
+    b: Builder,
+    x: Value,
+    positions: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    mrope_section: list[int],
+    mrope_layout: int = 0,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+    is_packed_batching: int = 0,
+) -> Value:
+    """A token has a place in time, height and width. Each pair of elements is turned by one of the three."""
+    heads = x if x.ndim == 4 else split_heads(b, x, num_heads)
+    width, pairs = rotary_embedding_dim or heads.shape[3], sum(mrope_section)
+    if len(mrope_section) != 3 or min(mrope_section) < 0 or 2 * pairs != width:
+        raise ValueError(f"mrope_section must be 3 counts that add up to half of {width}, and is {mrope_section}")
+    check_shape("position_ids", positions, [3, x.shape[0], x.shape[-2]])
+    check_shape("cos_cache", cos, [None, pairs])
+    check_shape("sin_cache", sin, cos.shape)
+    if mrope_layout:  # they take turns, and time has what is left
+        axes = [pair % 3 if pair // 3 < mrope_section[pair % 3] else 0 for pair in range(pairs)]
+    else:
+        axes = np.repeat(range(3), mrope_section).tolist()
+    rows = b.Gather(b.Transpose(in_range(b, positions, cos.shape[0], "position"), perm=[1, 2, 0]), axes, axis=2)
+    places = b.Add(b.Mul(rows, pairs), b.Range(0, pairs, 1))
+    cos, sin = (widen(b, b.Gather(b.Reshape(table, [-1]), places)) for table in (cos, sin))
+    y = rotate(b, heads, b.Mul(cos, like(scale, cos)), b.Mul(sin, like(scale, sin)), interleaved)
+    return y if x.ndim == 4 else merge_heads(b, y)
 
 
 def _padding_conditions(b: Builder, mask: Value, batch: Any, length: Any, keys: Value) -> list[Value]:
@@ -295,12 +332,11 @@ def multi_head_attention(
     return merge_heads(b, y), present_key, present_value, scores
 
 
-def _write_cache(b: Builder, past: Value, new: Value, starts: Value, capacity: Any) -> Value:
-    """For each batch entry: the rows of `past` before its start, then `new`, then zeros."""
+def _write_cache(b: Builder, past: Value, new: Value, starts: Value, slots: Value) -> Value:
+    """For each batch entry: the rows of `past` before its start, then `new`, then zeros. `slots` picks from these."""
     batch, heads, length, size = new.shape
     zeros = b.Expand(np.zeros((), dtype_of(new)), [batch, heads, 1, size])
     rows = b.Concat(zeros, new, *([] if past is None else [past]), axis=2)
-    slots = b.Range(0, capacity, 1)
     after = b.Sub(slots, b.Squeeze(starts, [3]))
     source = b.Where(b.Less(after, 0), b.Add(slots, length + 1), b.Where(b.Less(after, length), b.Add(after, 1), 0))
     # A row that `past` lacks must fail as out of range, and not be read from the next head.
@@ -308,6 +344,36 @@ def _write_cache(b: Builder, past: Value, new: Value, starts: Value, capacity: A
     firsts = b.Reshape(b.Mul(b.Range(0, batch * heads, 1), rows.shape[2]), [batch, heads, 1], allowzero=1)
     indices = b.Where(b.Less(source, rows.shape[2]), b.Add(firsts, source), count)
     return b.Gather(b.Reshape(rows, [count, size], allowzero=1), indices)
+
+
+def _evicted(b: Builder, count: Value, capacity: Any, window: int) -> Value:
+    """How many of `count` tokens a windowed cache has lost. When it is full it drops all that the window has left."""
+    group = capacity - window + 1
+    return b.Mul(b.Div(b.Add(b.Max(b.Sub(count, capacity), 0), group - 1), group), group)
+
+
+def _slide_caches(
+    b: Builder, pasts: list[Value], news: list[Value], starts: Value, ends: Value, window: int
+) -> tuple[Value, list[Value], list[Value]]:
+    """For windowed caches: the keys' positions, the keys and values to attend to, and the next caches."""
+    if pasts[0] is None or window < 1 or pasts[0].shape[2] < window:
+        raise ValueError(f"sliding_window_cache needs a past that has at least local_window_size rows, {window}")
+    capacity = pasts[0].shape[2]
+    before, after = (_evicted(b, count, capacity, window) for count in (starts, ends))
+    staged = b.Range(0, capacity + news[0].shape[2], 1)  # a step may evict what its first tokens still see
+    kept = b.Add(b.Range(0, capacity, 1), b.Squeeze(b.Sub(after, before), [3]))
+    seen, present = (
+        [_write_cache(b, past, new, b.Sub(starts, before), slots) for past, new in zip(pasts, news)]
+        for slots in (staged, kept)
+    )
+    return b.Add(staged, before), seen, present
+
+
+def _columns_at(b: Builder, bias: Value, keys: Value) -> Value:
+    """Each batch entry's own columns. Keys past the last column are masked anyway."""
+    rows = [keys.shape[0], *bias.shape[1:3]]
+    columns = b.Expand(b.Min(keys, bias.shape[3] - 1), [*rows, keys.shape[3]])
+    return b.GatherElements(b.Expand(bias, [*rows, bias.shape[3]]), columns, axis=3)
 
 
 def _with_sink(b: Builder, k: Value, v: Value, bias: Value, sink: Value, length: Any) -> tuple[Value, Value, Value]:
@@ -373,6 +439,7 @@ def group_query_attention(
     check_shape("the values", v, k.shape)
     if (past_key is None) != (past_value is None) or past_key is not None and past_key.shape != past_value.shape:
         raise ValueError("past_key and past_value go together, and have one shape")
+    check_shape("past_key", past_key, [batch, kv_num_heads, None, size])
     check_shape("seqlens_k", b.Reshape(last_indices, [-1]), [batch])
     check_shape("query_seqlens", query_lengths, [batch])
     check_shape("attention_bias", extra_bias, [None, None, length, total])
@@ -396,11 +463,17 @@ def group_query_attention(
         angles = angles_at(b, cos, sin, positions)
         q = rotate(b, q, *angles, rotary_interleaved)
         k = k if k.shape[2] == 0 else rotate(b, k, *angles, rotary_interleaved)
-    capacity = total if past_key is None else max(total, past_key.shape[2])
-    present = [_write_cache(b, past, new, start_of(new), capacity) for past, new in ((past_key, k), (past_value, v))]
+    if sliding_window_cache:
+        if not causal or k.shape[2] != length:
+            raise ValueError("sliding_window_cache needs causal attention, and a key for each query")
+        keys, seen, present = _slide_caches(b, [past_key, past_value], [k, v], start_of(k), ends, local_window_size)
+        extra_bias = None if extra_bias is None else _columns_at(b, extra_bias, keys)
+    else:
+        slots = b.Range(0, total if past_key is None else max(total, past_key.shape[2]), 1)
+        present = [_write_cache(b, past, new, start_of(new), slots) for past, new in ((past_key, k), (past_value, v))]
+        keys, seen = b.Range(0, total, 1), [b.Slice(cache, [0], [total], [2]) for cache in present]
 
-    q, k, v = widen(b, q), *(widen(b, b.Slice(cache, [0], [total], [2])) for cache in present)
-    keys = b.Range(0, total, 1)
+    q, k, v = (widen(b, x) for x in (q, *seen))
     conditions = band(b, queries, keys, local_window_size - 1, 0) if causal else [b.Less(keys, ends)]
     bias = restrict(b, widen(b, extra_bias), conditions, np.array(-np.inf, dtype_of(q)))
     if head_sink is not None or smooth_softmax == 1:

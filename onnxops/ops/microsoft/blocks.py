@@ -50,7 +50,7 @@ def _shifts(bits: int) -> np.ndarray:
     return np.arange(0, 8, bits, dtype=np.uint8)
 
 
-def _as_floats(b: Builder, x: Value, bits: int) -> Value:
+def as_floats(b: Builder, x: Value, bits: int) -> Value:
     """The fields of each byte, along the last axis."""
     if bits != 8:
         fields = b.BitwiseAnd(b.BitShift(b.Unsqueeze(x, [-1]), _shifts(bits), direction="RIGHT"), np.uint8(2**bits - 1))
@@ -89,7 +89,7 @@ def matmul_n_bits(
 
     def rows(values: Value, count: int) -> Value:
         values = b.Reshape(values, [N, -1])
-        return b.Slice(_as_floats(b, values, bits) if dtype_of(values) == np.uint8 else values, [0], [count], [1])
+        return b.Slice(as_floats(b, values, bits) if dtype_of(values) == np.uint8 else values, [0], [count], [1])
 
     def spread(values: Value) -> Value:
         if groups is not None:
@@ -185,15 +185,15 @@ def gather_block_quantized(
     indices = b.Where(b.Less(indices, 0), b.Add(indices, count), indices)
     valid = b.And(b.GreaterOrEqual(indices, 0), b.Less(indices, count))
     indices = b.Where(valid, indices, 0)
-    values = _as_floats(b, b.Gather(table, indices, axis=axis), bits)
+    values = as_floats(b, b.Gather(table, indices, axis=axis), bits)
 
     def for_each_value(per_block: Value, packing: int) -> Value:
         if axis == blocked:
-            return _as_floats(b, b.Gather(per_block, b.Div(indices, block_size or count), axis=axis), packing)
+            return as_floats(b, b.Gather(per_block, b.Div(indices, block_size or count), axis=axis), packing)
         chosen = b.Gather(per_block, b.Mul(indices, int(per_block.shape[axis] != 1)), axis=axis)
         moved = blocked if blocked < axis else blocked + indices.ndim - 1
         size = values.shape[moved]
-        return b.Gather(_as_floats(b, chosen, packing), b.Div(b.Range(0, size, 1), block_size or size), axis=moved)
+        return b.Gather(as_floats(b, chosen, packing), b.Div(b.Range(0, size, 1), block_size or size), axis=moved)
 
     centered = b.Sub(values, like(default_zero, values) if zeros is None else for_each_value(zeros, bits))
     y = b.Mul(centered, for_each_value(scales, 8))

@@ -3,9 +3,11 @@
 from . import (  # noqa: F401
     blocks,
     conv,
+    experts,
     index,
     integer,
     integer_weights,
+    linear_attention,
     matmul,
     ml,
     norm,

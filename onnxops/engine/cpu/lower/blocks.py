@@ -68,33 +68,48 @@ def matmul_n_bits(
         expected.append((zeros, (UINT8, FLOAT32), -(-blocks * bits // 8) if zeros.dtype == UINT8 else blocks))
     if not all(t.key(part) and part.dtype in types and part.size == N * each for part, types, each in expected):
         return NotImplemented
+    out = t.new((*x.shape[:-1], N))
+    unit, args, rooms = blocked_product(t, x, codes, scales, zeros, out, N, block_size, bits, accuracy_level)
+    t.call(unit, args, rooms, flops=2 * out.size * K)
+    return out if bias is None else t.Add(out, bias)
+
+
+def blocked_product(
+    t: Tracer,
+    x: View,
+    codes: View,
+    scales: View,
+    zeros: View | None,
+    out: View,
+    columns: int,
+    block_size: int,
+    bits: int,
+    accuracy_level: int,
+) -> tuple[Unit, dict[str, Field], list[View]]:
+    """The kernel, its arguments, and the buffers that it works in. `out` gets the first of the weights' `columns`."""
+    rows, m, k = as_rows(t, x), product(x.shape[:-1]), int(x.shape[-1])
+    blocks, panel = -(-k // block_size), t.target.panel
 
     def packed(values: View | None) -> Value:
-        return values and t.PackBlockValues(values, domain="onnxops", columns=N, blocks=blocks, bits=bits, panel=panel)
+        attrs = dict(columns=columns, blocks=blocks, bits=bits, panel=panel)
+        return values and t.PackBlockValues(values, domain="onnxops", **attrs)
 
     defines = {"ZERO": "u8" if zeros.dtype == UINT8 else "float"} if zeros else {}
-    rows, m, out = as_rows(t, x), product(x.shape[:-1]), t.new((*x.shape[:-1], N))
     args: dict[str, Field] = dict(
         m=m,
-        n=N,
-        k=K,
+        n=out.shape[-1],
+        k=k,
         blocks=blocks,
         block_size=block_size,
         a=rows,
         a_stride=rows.row_stride,
-        words=t.PackCodes(codes, domain="onnxops", columns=N, panel=panel),
+        words=t.PackCodes(codes, domain="onnxops", columns=columns, panel=panel),
         scales=packed(scales),
         zeros=packed(zeros),
         out=Output(out),
     )
     if accuracy_level == 4 and bits == 4 and block_size % CHUNK == 0:
-        chunks = t.new((m * -(-K // CHUNK) * CHUNK_FLOATS,))
-        t.call(
-            Unit.of("rounded_blocks", "rounded_matmul", **defines, **dot_defines(t)),
-            dict(blocked=args, chunks=chunks),
-            [chunks],
-            flops=2 * out.size * K,
-        )
-    else:
-        t.call(Unit.of("blocks", "blocked_matmul", BITS=bits, **defines), args, flops=2 * out.size * K)
-    return out if bias is None else t.Add(out, bias)
+        chunks = t.new((m * -(-k // CHUNK) * CHUNK_FLOATS,))
+        unit = Unit.of("rounded_blocks", "rounded_matmul", **defines, **dot_defines(t))
+        return unit, dict(blocked=args, chunks=chunks), [chunks]
+    return Unit.of("blocks", "blocked_matmul", BITS=bits, **defines), args, []
