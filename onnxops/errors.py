@@ -23,6 +23,10 @@ class NodeError(OnnxError):
     """A node failed on the values that reached it."""
 
 
+class WatcherRaised(BaseException):
+    """Carries what a user's `watch` raised past all that would turn it into a NodeError."""
+
+
 def printable(text: object) -> str:
     """`text` with control characters escaped, so that a name from a model cannot drive a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

@@ -13,7 +13,8 @@ from .core.options import Ops, Options
 from .errors import InputError
 from .model import Model, inner_of, restore, share, start_engine
 from .store import folder
-from .store.cache import Entry, read_definition
+from .store.cache import read_definition
+from .store.entry import Entry
 from .system import forking
 from .system.source import Source, cache_root, resolve
 
@@ -44,17 +45,17 @@ def load(
     with forking.postponed():
         device = options.choose_device()
         if root and jit and device == "CPU" and not ops:
-            definition, key = read_definition(root, local, read)
+            definition, parsed = read_definition(root, local, read)
         else:
-            definition, key = read(local), None
-        if root and not key:
+            definition, parsed = read(local), None
+        if root and not parsed:
             folder.tidy(root)  # the walk's kernels and downloads count too
         if precision == "float32":
             from .core.widen import widen
 
             definition = widen(definition)
         shared = share(definition, options)
-        entry = Entry(root, key, shared) if root and key else None
+        entry = Entry(parsed, shared) if parsed else None
         return Model(start_engine(shared, definition.weights, entry), options, device, entry)
 
 
@@ -69,7 +70,7 @@ def with_any_rank(model: Model, names: Collection[str]) -> Model:
         old = inner.definition
         graph = replace(old.graph, inputs=opened(old.graph.inputs))
         shared = share(replace(old, graph=graph, overridable=opened(old.overridable)), inner.options)
-        entry = inner.entry and inner.entry.variant(shared, "any rank", *names)
+        entry = inner.entry and Entry(inner.entry.parsed, shared, ("any rank", *names))
         return Model(start_engine(shared, old.weights, entry), inner.options, inner.device, entry)
 
 

@@ -17,15 +17,17 @@ from .calls.destinations import check_destinations, fill
 from .calls.instance import Instance, Results, Snapshot, layout
 from .core.draws import Draws
 from .core.graph import Definition, ValueInfo, detached
+from .core.inputs import holds_tensor
 from .core.interface import Inputs
-from .core.options import Options, debug_level, may_debug
+from .core.options import Options, check_watch, debug_level, may_debug
 from .core.weights import Weights
 from .engine.cpu import replay, target
 from .engine.engine import Call, Engine
 from .engine.shared import Shared
 from .errors import InputError, NodeError, OnnxError, printable
-from .store import memory
-from .store.cache import Entry, Units
+from .store import folder, memory
+from .store.cache import Units
+from .store.entry import Entry
 from .system import forking
 from .system.files import replacing
 from .system.source import cache_root
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from .calls.report import Report
+    from .core.debug import Watch
     from .store.container import Writer
 
 _SAMPLE_SIZES = (None, 64, 512, 1)  # for open dims: a model may need a least size, or fit only one
@@ -59,16 +62,18 @@ class Model:
     def weights(self) -> Weights:
         return self._inner.open().weights
 
-    def __call__(self, inputs: Inputs, *, outputs: Sequence[str] | None = None, debug: int = 0) -> Results:
+    def __call__(
+        self, inputs: Inputs, *, outputs: Sequence[str] | None = None, debug: int = 0, watch: Watch | None = None
+    ) -> Results:
         """The outputs by name, as Tensors."""
         with forking.postponed():
             from . import tiny
-            from .core.inputs import holds_tensor
         inner = self._inner
         if holds_tensor(inputs) or tiny.capturing():
             snapshot, names, level = inner.open(), inner.interface.names(outputs), debug_level(debug)
-            return inner.record(lambda call: inner.walked(snapshot, inputs, names, call, level, lazy=True))
-        results = self.arrays(inputs, outputs=outputs, debug=debug)
+            check_watch(watch)
+            return inner.record(lambda call: inner.walked(snapshot, inputs, names, call, level, watch, lazy=True))
+        results = self.arrays(inputs, outputs=outputs, debug=debug, watch=watch)
         return {name: tiny.adopt(value, inner.device) for name, value in results.items()}
 
     def arrays(
@@ -78,16 +83,27 @@ class Model:
         outputs: Sequence[str] | None = None,
         out: Mapping[str, np.ndarray] | None = None,
         debug: int = 0,
+        watch: Watch | None = None,
     ) -> Results:
         """The outputs by name, as numpy arrays. Those that `out` names are written into its arrays."""
         inner = self._inner
         snapshot = inner.current or inner.open()
-        if outputs is None and out is None and type(inputs) is dict and not debug and not may_debug():
+        if outputs is out is watch is None and type(inputs) is dict and not debug and not may_debug():
             inputs = inputs.copy()  # kernels read these arrays while other threads run, and may change the dict
             if shortcut := snapshot.engine.shortcuts.get(layout(inputs)):
                 bound, inner.last = shortcut
                 return bound.run(inputs, inner.threads)
-        return self._prepare(snapshot, outputs, out, debug)(inputs)
+        return self._prepare(snapshot, outputs, out, debug, watch)(inputs)
+
+    def frozen(self, inputs: Inputs, *, outputs: Sequence[str] | None = None) -> Results:
+        """As a call on Tensors, with the weights as constants. On the CPU it is one step of tinygrad's graph."""
+        with forking.postponed():
+            from .calls.frozen import Frozen
+        inner = self._inner
+        with self._lock:  # an update must not come between making a step and listing it
+            inner.frozen = inner.frozen or Frozen(inner)
+            results = inner.frozen.call(inputs, inner.interface.names(outputs))
+        return self(inputs, outputs=outputs) if results is None else results
 
     def submit(
         self,
@@ -111,18 +127,24 @@ class Model:
         return background.submit(self, prepare, in_order=inner.draws.seed is not None)
 
     def _prepare(
-        self, snapshot: Snapshot, outputs: Sequence[str] | None, out: Mapping[str, np.ndarray] | None, debug: int
+        self,
+        snapshot: Snapshot,
+        outputs: Sequence[str] | None,
+        out: Mapping[str, np.ndarray] | None,
+        debug: int,
+        watch: Watch | None = None,
     ) -> Callable[[Inputs], Results]:
         """Checks all the arguments but the inputs, and returns the function of those."""
         inner = self._inner
-        names, walks = inner.interface.names(outputs), inner.must_walk(debug)
+        names, walks = inner.interface.names(outputs), inner.goes_node_by_node(debug) or watch is not None
+        check_watch(watch)
         level = debug_level(debug) if walks else 0
         destinations = None if out is None else check_destinations(out, names)
 
         def run(inputs: Inputs) -> Results:
             results = inner.record(
                 lambda call: (
-                    inner.walked(snapshot, inputs, names, call, level)
+                    inner.walked(snapshot, inputs, names, call, level, watch)
                     if walks
                     else inner.compiled(snapshot, inputs, names, call)
                 )
@@ -176,6 +198,8 @@ class Model:
             engine = old.engine.updated(weights.arrays, changed) if changed else old.engine
             self._inner.current = Snapshot(weights, engine, old.recorders)
             self._inner.entry = None if changed else self._inner.entry
+            if changed and self._inner.frozen:
+                self._inner.frozen.update(changed)
 
     def report(self) -> Report:
         from .calls.report import make_report
@@ -192,11 +216,16 @@ class Model:
         with self._lock:
             if not (snapshot := self._inner.current):
                 return
+            folder.finish_writing()
+            if self._inner.entry and self._inner.entry.parsed.store():
+                snapshot.engine.replace_constants({})
             weights, edited = snapshot.weights, snapshot.weights.edited()
             self._closed_weights = Weights(
                 memory.put_away(weights.arrays, self._inner.shared.cache or None), self._inner.device, edited
             )
             self._inner.current = None
+            if self._inner.frozen:
+                self._inner.frozen.release()
             del snapshot, weights
         if self._submitted:
             from .system import background

@@ -1,10 +1,13 @@
+import json
+
 import numpy as np
 import pytest
-from onnx import ValueInfoProto, helper
-from support import assert_same, ints, make_model, node, normal
+from onnx import ValueInfoProto, helper, parser, save
+from support import DEVICE, PATHS, assert_same, by_onnxruntime, ints, make_model, node, normal
 from tinygrad import GlobalCounters, Tensor
 
 import onnxops
+from onnxops.cli import main
 
 X = np.float32([1, -3, np.inf, np.nan])
 FEEDS = {"x": X, "shape": ints(2, 2)}
@@ -61,7 +64,7 @@ def test_each_level_adds_to_the_one_before(capsys, level, lines):
 @pytest.mark.parametrize("given", [np.asarray, lambda x: Tensor(x, device="CPU")], ids=["arrays", "tensors"])
 def test_level_4_computes_each_node_once(given):
     nodes = [node("MatMul", "x x", "a"), node("Relu", "a", "b"), node("Neg", "b", "c"), node("Abs", "c")]
-    run = onnxops.load(make_model(nodes, {"x": normal(64, 64)}), device="CPU")
+    run = onnxops.load(make_model(nodes, {"x": normal(64, 64)}), device="CPU", jit=False)
     before = GlobalCounters.global_ops
     run([given(normal(64, 64))], debug=4)
     assert 1 <= (GlobalCounters.global_ops - before) / (2 * 64**3) < 1.5
@@ -70,7 +73,7 @@ def test_level_4_computes_each_node_once(given):
 def test_a_shape_that_is_read_from_the_device_is_a_cache_miss(capsys):
     feeds = {"x": X, "sizes": ints(4, 0)}
     model = make_model([node("Relu", "sizes", "shape"), node("Reshape", "x shape", allowzero=1)], feeds, dynamic=True)
-    run = onnxops.load(model, ops={"Relu": lambda x: x + 0})
+    run = onnxops.load(model, ops={"Relu": lambda x: x + 0}, jit=False)
     run.arrays({"x": X, "sizes": ints(2, 2)}, debug=3)
     assert capsys.readouterr().out.count("constant cache misses: 1") == 1
 
@@ -110,3 +113,106 @@ def test_the_limit_does_not_count_subgraph_nodes(monkeypatch):
     model, feeds = branching()
     monkeypatch.setenv("ONNXLIMIT", "0")
     assert_same(onnxops.run_onnx(model, feeds)["chosen"].numpy(), X)
+
+
+def test_the_limit_takes_a_name_and_digits_are_always_an_index(monkeypatch):
+    names = ["first", "0", "twice", "twice"]
+    model = make_model(
+        [node("Neg", f"v{at}", f"v{at + 1}", name=name) for at, name in enumerate(names)], {"v0": X}, ["v4"]
+    )
+    run = onnxops.load(model)
+    for limit, last in ("first", "v1"), ("0", "v1"), ("1", "v2"):
+        monkeypatch.setenv("ONNXLIMIT", limit)
+        assert list(run.arrays([X])) == [last]
+    for limit, why in ("twice", "nodes 2, 3"), ("third", "no node"), ("-1", "no node"):
+        monkeypatch.setenv("ONNXLIMIT", limit)
+        with pytest.raises(onnxops.InputError, match=why):
+            run.arrays([X])
+
+
+DOUBLING = parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+    g (float[n] x, int64 trips) => (float[n] y) {
+        [loop] last = Loop(trips, "", x) <body = b (int64 i, bool go, float[n] old) => (bool more, float[n] new) {
+            more = Identity(go)
+            [double] new = Add(old, old) }>
+        [root] y = Sqrt(last) }""")
+
+
+@pytest.mark.parametrize("how", [*PATHS, "tensors"])
+def test_a_watcher_gets_every_node_with_values_that_it_may_keep_or_change(how):
+    run, steps, x = onnxops.load(DOUBLING, jit=how != "walk", device=DEVICE), [], np.float32([1, 4])
+
+    def watch(step):
+        steps.append((step, {name: value.copy() for name, value in step.outputs.items()}))
+        for value in step.inputs.values():
+            value[...] = 0
+
+    results = run([Tensor(x, device=DEVICE or "CPU") if how == "tensors" else x, np.array(2)], watch=watch)
+    assert_same([results["y"].numpy(), x], [np.float32([2, 4]), np.float32([1, 4])])
+    assert [(s.index, s.name, s.op, s.path) for s, _ in steps if s.op != "Identity"] == [
+        (1, "double", "Add", (("loop", 0),)),
+        (1, "double", "Add", (("loop", 1),)),
+        (0, "loop", "Loop", ()),
+        (1, "root", "Sqrt", ()),
+    ]
+    assert [s.outputs["new"].tolist() for s, _ in steps if s.op == "Add"] == [[2, 8], [4, 16]]
+    assert all(s.seconds > 0 and np.array_equal(s.outputs[name], kept[name]) for s, kept in steps for name in kept)
+    assert list(steps[-2][0].inputs) == ["trips", "x"]
+
+
+@pytest.mark.parametrize(
+    "error", [ValueError("mine"), MemoryError(), StopIteration(), onnxops.NodeError("mine")], ids=repr
+)
+def test_what_a_watcher_raises_reaches_the_caller_as_it_is(error):
+    def watch(step):
+        raise error
+
+    with pytest.raises(type(error)) as caught:
+        onnxops.load(DOUBLING, device=DEVICE).arrays([X, np.array(3)], watch=watch)
+    assert caught.value is error
+
+
+@pytest.mark.skipif(bool(DEVICE), reason="other devices stay on the walk")
+def test_on_the_cpu_each_node_runs_by_itself_on_the_engine_and_is_rounded():
+    x, weights = (
+        normal(2, 8, 6, 6, dtype=np.float16),
+        {"w": normal(8, 8, 3, 3, dtype=np.float16), "big": np.float16([2048])},
+    )
+    nodes = [
+        node("Conv", "x w", "c"),
+        node("Add", "c big", "s"),
+        node("Sub", "s big", "d"),
+        node("Transpose", "d", "t"),
+        node("Relu", "t"),
+    ]
+    run, seen, before = (
+        onnxops.load(make_model(nodes, {"x": x}, weights=weights, dynamic=True)),
+        {},
+        GlobalCounters.kernel_count,
+    )
+    y = run.arrays([x], watch=lambda step: seen.update(step.outputs))["y"]
+    assert GlobalCounters.kernel_count == before and run.report().placement == {"compiled": 4, "host": 1}
+    assert_same(seen["c"], by_onnxruntime(make_model(nodes[:1], {"x": x}, ["c"], weights), {"x": x})[0], atol=1e-2)
+    assert np.array_equal(y, np.maximum(seen["c"] + weights["big"] - weights["big"], 0).T)
+    run.update_weights({"big": np.float16([0])})
+    assert np.array_equal(run.arrays([x], watch=id)["y"], np.maximum(seen["c"], 0).T)
+
+
+def test_dump_saves_the_values_inside_a_loop_and_loses_nothing(tmp_path, capsys):
+    save(DOUBLING, model := tmp_path / "m.onnx")
+    np.savez(data := tmp_path / "in.npz", x=np.float32([1, 4]), trips=np.array(2))
+    command = ["run", str(model), "-i", str(data), "--dump"]
+    for folder, only, names in (
+        ("all", [], ["x", "trips", "more", "new", "more", "new", "last", "y"]),
+        ("some", ["--only", "Add", "--only", "ro*"], ["new", "new", "y"]),
+    ):
+        assert main([*command, str(tmp_path / folder), *only]) == 0
+        index = json.loads((tmp_path / folder / "index.json").read_text())
+        assert [entry["name"] for entry in index] == names
+        trips = [entry for entry in index if entry["name"] == "new"]
+        assert [(entry["path"], np.load(tmp_path / folder / entry["file"]).tolist()) for entry in trips] == [
+            ([["loop", 0]], [2, 8]),
+            ([["loop", 1]], [4, 16]),
+        ]
+    assert main([*command, str(tmp_path / "all")]) == 2 and "new or empty folder" in capsys.readouterr().err
+    assert main([*command, str(tmp_path / "none"), "--only", "Conv"]) == 2

@@ -10,6 +10,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 from support import make_model, node, normal
 
@@ -105,3 +106,62 @@ def test_a_published_client_gives_onnxruntimes_answers(client, monkeypatch):
 
     error, _ = clients.compare(client, rounds=0)
     assert error <= clients.CLIENTS[client][1]
+
+
+def strided_model():
+    """Its output's length is a function of its input's, which the file does not declare."""
+    nodes = [node("Conv", "x w", "c", strides=[2], pads=[1, 1]), node("Tanh", "c")]
+    return make_model(nodes, {"x": normal(2, 3, 9)}, weights={"w": normal(4, 3, 3)}, dynamic=True)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_torch_compiles_a_module_into_one_graph_with_dynamic_sizes(torch, backend):
+    module, graphs = onnxops.torch.Module(strided_model()), []
+
+    def whole(x):
+        y = module(x=x * 2)
+        return (y + torch.arange(y.shape[2])).reshape(-1, y.shape[2] * 2)
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    compiled = torch.compile(whole, fullgraph=True, dynamic=True, backend=counting)
+    for shape in (2, 3, 9), (5, 3, 20), (4, 3, 33):
+        x = torch.from_numpy(normal(*shape))
+        torch.testing.assert_close(compiled(x), whole(x))
+    assert len(graphs) == 1
+
+
+def test_torch_compiles_a_module_whose_sizes_depend_on_data(torch):
+    module = onnxops.torch.Module(make_model([node("NonZero", "x")], {"x": normal(4)}, dynamic=True))
+    compiled = torch.compile(lambda x: module(x).sum(), fullgraph=True, backend="aot_eager")
+    assert [compiled(torch.tensor(x)).item() for x in ([0.0, 1, 1, 0], [0.0, 0, 0, 0], [1.0, 1, 1, 1])] == [3, 0, 6]
+
+
+def test_gradients_pass_through_a_compiled_module_or_are_warned_of(torch):
+    x = torch.from_numpy(normal(2, 3, 9)).requires_grad_()
+    module = onnxops.torch.Module(strided_model(), gradients=True)
+    compiled = torch.compile(lambda x: module(x).square().sum(), fullgraph=True, backend="aot_eager")
+    plain = torch.nn.functional.conv1d(x, torch.from_numpy(normal(4, 3, 3)), stride=2, padding=1).tanh().square().sum()
+    torch.testing.assert_close(torch.autograd.grad(compiled(x), x), torch.autograd.grad(plain, x), atol=1e-5, rtol=1e-4)
+    with pytest.warns(UserWarning, match="'x' wants a gradient"):
+        assert not torch.compile(onnxops.torch.Module(module.model), fullgraph=True, backend="aot_eager")(
+            x
+        ).requires_grad
+
+
+def test_a_module_with_a_sequence_breaks_the_graph_and_none_is_exported(torch):
+    graph = "g (float[2] x) => (seq(float[2]) y) { y = SequenceConstruct(x, x) }"
+    module, x = (
+        onnxops.torch.Module(onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 21]>' + graph)),
+        torch.ones(2),
+    )
+    torch.testing.assert_close(torch.compile(module, backend="eager")(x), [x, x])
+    with pytest.raises(onnxops.OnnxError, match="cannot export"):
+        torch.export.export(onnxops.torch.Module(strided_model()), (torch.ones(2, 3, 9),))
+
+
+def test_the_jax_example_runs_under_jit_and_vmap():
+    done = subprocess.run([sys.executable, ROOT / "examples/in_jax.py"], capture_output=True, text=True)
+    assert done.stdout.split()[-1:] == ["True"], done.stderr

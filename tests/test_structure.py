@@ -9,6 +9,7 @@ import pytest
 from onnx import defs
 
 import onnxops
+from onnxops.core.parse.schemas import find_signature, signature_of
 from onnxops.ops import Operators
 
 ROOT = Path(__file__).parent.parent
@@ -106,3 +107,8 @@ def test_every_version_of_every_standard_op_has_a_function_that_takes_its_attrib
 
 def test_the_table_of_ops_is_current():
     assert (ROOT / "docs/ops.md").read_text() == ops_table.table(), "run: python tests/ops_table.py > docs/ops.md"
+
+
+def test_the_table_of_signatures_agrees_with_onnx():
+    for schema in defs.get_all_schemas_with_history():
+        assert find_signature(schema.domain, schema.name, schema.since_version) == signature_of(schema), schema.name

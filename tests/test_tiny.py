@@ -96,10 +96,10 @@ def test_sums_of_products_lower_without_algebra():
 
 
 def test_bfloat16_constants_keep_their_values():
-    x, fills = np.array([1.5, -3, 0], dtypes.BFLOAT16), [0, -2.5, 1e-30, 3e38, -np.inf, np.inf, np.nan]
+    x, fills = np.array([1.5, -3, 0], dtypes.BY_NAME["bfloat16"]), [0, -2.5, 1e-30, 3e38, -np.inf, np.inf, np.nan]
     got = computed(lambda x: Tensor.stack(*(x.pad((0, 1), value=fill) for fill in fills)), x)
-    assert_same(got, np.array([[*x, fill] for fill in fills], dtypes.BFLOAT16), rtol=0, atol=0)
-    assert_same(computed(lambda x: x.cast("bfloat16"), ints(3, -1)), np.array([3, -1], dtypes.BFLOAT16))
+    assert_same(got, np.array([[*x, fill] for fill in fills], dtypes.BY_NAME["bfloat16"]), rtol=0, atol=0)
+    assert_same(computed(lambda x: x.cast("bfloat16"), ints(3, -1)), np.array([3, -1], dtypes.BY_NAME["bfloat16"]))
 
 
 def test_a_session_leaves_tinygrads_settings_as_they_were():

@@ -3,9 +3,10 @@ engine, recorded kernels on other devices, and the walk."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -14,28 +15,33 @@ from ..core.graph import Definition, Value, has_odd_bools
 from ..core.interface import Inputs, Interface
 from ..core.options import Options, debug_level, may_debug
 from ..core.weights import Weights
+from ..engine.cpu.replay import Bound
 from ..engine.engine import Call, Engine
-from ..errors import NodeError, OnnxError
-from ..store.cache import Entry
+from ..errors import NodeError, OnnxError, WatcherRaised
+from ..store.entry import Entry
 from ..system import forking
-from ..system.limits import setting
 
 if TYPE_CHECKING:
+    from ..core.debug import Watch
     from ..core.runner import Walk
     from ..engine.device import Recorder
+    from ..engine.stepper import NodeEngine
+    from .frozen import Frozen
 
+_T = TypeVar("_T")
 Results = dict[str, Value]
 _MAX_RECORDERS = 32
 _MAX_SHORTCUTS = 256
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Snapshot:
     """A model under one set of weights. A call keeps the one that it began with."""
 
     weights: Weights
     engine: Engine
     recorders: dict[tuple[str, ...], Recorder] = field(default_factory=dict)  # by outputs; they take any weights
+    node_engine: NodeEngine | None = None  # for the debugger
 
 
 class Instance:
@@ -47,6 +53,7 @@ class Instance:
         self.current: Snapshot | None = Snapshot(Weights(engine.constants.weights, device), engine)
         self.last: Call | None = None
         self.compiles = 0
+        self.frozen: Frozen | None = None
 
     def open(self) -> Snapshot:
         if not (snapshot := self.current):
@@ -61,23 +68,25 @@ class Instance:
     def new_call(self) -> Call:
         return Call(self.threads, self.draws)
 
-    def must_walk(self, debug: int = 0) -> bool:
-        debugged = (debug or may_debug()) and (debug_level(debug) or setting("ONNXLIMIT") is not None)
+    def goes_node_by_node(self, debug: int = 0) -> bool:
+        debugged = (debug or may_debug()) and (debug_level(debug) or os.environ.get("ONNXLIMIT"))
         return bool(debugged) or not self.options.jit
 
-    def record(self, compute: Callable[[Call], Results], call: Call | None = None) -> Results:
+    def record(self, compute: Callable[[Call], _T], call: Call | None = None) -> _T:
         """Computes one call, and keeps what it did for the report."""
         call = call or self.new_call()
         try:
-            results = compute(call)
+            self.last, results = call, compute(call)
+            return results
+        except WatcherRaised as carrier:
+            (raised,) = carrier.args
         except MemoryError as error:
             raise NodeError(f"the model ran out of memory: {error}") from None
         except RecursionError:
             raise OnnxError("the model is nested too deeply for Python's recursion limit") from None
         finally:
             self.compiles += call.compiled
-        self.last = call
-        return results
+        raise raised
 
     def run(self, inputs: Inputs, outputs: Sequence[str] | None, call: Call) -> Results:
         """The compiled path, under a `call` that the caller can time or stop."""
@@ -96,6 +105,21 @@ class Instance:
                 engine.shortcuts.clear()
             engine.shortcuts[layout(inputs)] = bound, call  # type: ignore[arg-type]
         return results
+
+    def one_plan(
+        self, feeds: dict[str, Value], unknown: Collection[str], names: tuple[str, ...], call: Call
+    ) -> Bound | None:
+        """The plan that alone computes `names`, whatever elements the `unknown` inputs have; None if there is none."""
+        if self.device != "CPU":
+            return None
+        engine, overridden = self.open().engine, tuple(name for name in feeds if name not in self.interface.inputs)
+        try:
+            bound = engine.bind(engine.program(names, overridden, call), feeds, call)
+        except NodeError:  # perhaps only for the elements that stood in
+            return None
+        plan = bound.plan
+        valued = any(spec.name in unknown and (spec.elements or spec.content is not None) for spec in plan.inputs)
+        return None if plan.host or plan.rest or valued else bound
 
     def _recorded(self, snapshot: Snapshot, feeds: dict[str, Value], names: tuple[str, ...], call: Call) -> Results:
         with forking.postponed():
@@ -119,15 +143,29 @@ class Instance:
         )
 
     def walked(
-        self, snapshot: Snapshot, inputs: Inputs, names: tuple[str, ...], call: Call, level: int = 0, lazy: bool = False
+        self,
+        snapshot: Snapshot,
+        inputs: Inputs,
+        names: tuple[str, ...],
+        call: Call,
+        level: int = 0,
+        watch: Watch | None = None,
+        lazy: bool = False,
     ) -> Results:
+        """Node by node: on the engine's kernels where it may, and else on tinygrad's."""
         walk = self.new_walk(snapshot, call, lazy)
         from .. import tiny
 
-        with tiny.session(walk.cache):
+        if self.options.jit and self.device == "CPU" and not lazy:
+            with forking.postponed():
+                from ..engine.stepper import NodeEngine, Stepper
+            snapshot.node_engine = snapshot.node_engine or NodeEngine(self.shared, snapshot.weights.arrays)
+            walk.on_host = True
+            walk = Stepper(**vars(walk), engine=snapshot.node_engine, this_call=call)
+        with walk.session():
             before = tiny.kernels_compiled()
-            results = walk.call(self.interface, inputs, names, level)
-            call.compiled, call.placement = tiny.kernels_compiled() > before, walk.placement
+            results = walk.call(self.interface, inputs, names, level, watch)
+            call.compiled, call.placement = call.compiled or tiny.kernels_compiled() > before, walk.placement
         return results
 
 

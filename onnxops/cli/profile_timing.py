@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from ..core.graph import Node, Value
+from ..core.graph import Value
 from ..engine.engine import Call
 from ..model import Model, inner_of
 
@@ -72,22 +72,22 @@ def _events(call: Call) -> Iterator[Event]:
 def _walked(model: Model, inputs: Mapping[str, Value]) -> Run:
     """On other devices a kernel does not know its nodes, so each node is run, and waited for, by itself."""
     from .. import tiny
+    from ..core.debug import Watcher
 
-    class Stopwatch:
-        def before(self, *_: Any) -> None:
-            self.began = time.perf_counter()
+    class Stopwatch(Watcher):
+        """It leaves the values on the device."""
 
-        def after(self, node: Node, results: Sequence[Value], *_: Any) -> None:
+        def after(self, args: Sequence[Value], results: Sequence[Value], consts: object) -> None:
             tiny.realize(list(results))
-            tiny.synchronize(inner_of(model).device)
-            if not node.graphs:
-                events.append(Event((node.label,), (node.op,), "walk", time.perf_counter() - self.began))
+            tiny.synchronize(inner.device)
+            done = self._running.pop()
+            if not done.node.graphs:
+                events.append(Event((done.node.label,), (done.node.op,), "walk", self._clock() - done.started))
 
-    events: list[Event] = []
-    began = time.perf_counter()
-    with tiny.session(inner_of(model).shared.cache):
-        walk = inner_of(model).new_walk(inner_of(model).open(), inner_of(model).new_call())
-        walk.debug = Stopwatch()  # type: ignore[assignment]
+    inner, events, began = inner_of(model), list[Event](), time.perf_counter()
+    with tiny.session(inner.shared.cache):
+        walk = inner.new_walk(inner.open(), inner.new_call())
+        walk.watcher = Stopwatch(0, None, inner.definition)
         walk.run(walk.model, inputs)
     return Run(time.perf_counter() - began, events)
 

@@ -3,18 +3,18 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..core import dtypes
 from ..core.graph import Value, describe
 from ..errors import InputError
 from ..model import inner_of
 from . import OK, arguments, output
+from .saving import dumping, portable, save
 
 _SHOWN = 4  # elements in a table
 _LISTED = 64  # and in JSON
@@ -39,20 +39,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="print each node as it runs, in more detail from 1 to 4",
     )
-    parser.add_argument("--limit", type=arguments.whole(0), metavar="N", help="stop after node N, counted from 0")
+    parser.add_argument("--limit", metavar="NODE", help="stop after the node with this name, or this index from 0")
+    parser.add_argument("--dump", type=Path, metavar="FOLDER", help="save every value there, with an index")
+    parser.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="dump just the values of this op, node or name, where * is any text; may be repeated",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     if args.outputs and args.limit is not None:
         raise InputError("--limit and --output both choose what to compute: give only one")
+    if args.only and not args.dump:
+        raise InputError("--only chooses what --dump saves, and there is no --dump")
     arguments.check_distinct(args.source, args.file)
     model = arguments.load_model(args)
     arguments.check_computes(model)
     data = arguments.load_data(args, inner_of(model).definition)
-    with _limited(args.limit), redirect_stdout(sys.stderr if args.json else sys.stdout):
-        results = model.arrays(data.inputs, outputs=args.outputs, debug=args.debug)
+    dump = dumping(args.dump, data.inputs, args.only) if args.dump else nullcontext()
+    with _limited(args.limit), redirect_stdout(sys.stderr if args.json else sys.stdout), dump as watch:
+        results = model.arrays(data.inputs, outputs=args.outputs, debug=args.debug, watch=watch)
     if args.file:
-        _save(args.file, results)
+        save(args.file, results)
     summaries = {name: _summary(value) for name, value in results.items()}
     if args.json:
         output.print_json(
@@ -79,13 +90,15 @@ def run(args: argparse.Namespace) -> int:
     )
     if args.file:
         output.say(f"Saved the outputs in {args.file}")
+    if args.dump:
+        output.say(f"Saved the values in {args.dump}, and their names in its index.json")
     return OK
 
 
 @contextmanager
-def _limited(limit: int | None) -> Iterator[None]:
+def _limited(limit: str | None) -> Iterator[None]:
     before = os.environ.get("ONNXLIMIT", "")
-    os.environ["ONNXLIMIT"] = before if limit is None else str(limit)
+    os.environ["ONNXLIMIT"] = before if limit is None else limit
     try:
         yield
     finally:
@@ -102,7 +115,7 @@ def _summary(value: Value) -> dict[str, Any]:
     if not isinstance(value, np.ndarray):
         return summary | {"values": value}
     summary |= {"dtype": summary["type"].partition("[")[0], "shape": value.shape}
-    array = _portable(value)
+    array = portable(value)
     if array.size and array.dtype.kind in "biuf":
         finite, nans = array[np.isfinite(array)], np.count_nonzero(np.isnan(array))
         summary |= {"nan": nans, "inf": array.size - finite.size - nans}
@@ -118,35 +131,7 @@ def _short(number: object) -> str:
 def _preview(value: Value) -> str:
     if not isinstance(value, np.ndarray):
         return ""
-    first = _portable(value.ravel()[:_SHOWN]).tolist()
+    first = portable(value.ravel()[:_SHOWN]).tolist()
     return " ".join(repr(item)[:40] if isinstance(item, str) else _short(item) for item in first) + " ..." * (
         value.size > _SHOWN
     )
-
-
-def _portable(array: np.ndarray) -> np.ndarray:
-    """In a type that numpy reads back by itself, and without pickle."""
-    if array.dtype.hasobject:
-        return array.astype(str)
-    if array.dtype.type.__module__ == "numpy":
-        return array
-    return array.astype(np.float32 if dtypes.is_float(array.dtype) else np.int8)
-
-
-def _flattened(name: str, value: Value) -> Iterator[tuple[str, np.ndarray]]:
-    if isinstance(value, list):
-        for index, item in enumerate(value):
-            yield from _flattened(f"{name}.{index}", item)
-    elif isinstance(value, dict):
-        yield f"{name}.keys", np.array(list(value))
-        yield f"{name}.values", np.array(list(value.values()))
-    elif value is not None:
-        yield name, _portable(value)
-
-
-def _save(path: str, results: Mapping[str, Value]) -> None:
-    """`np.savez` would take an output named "file" for its own argument, and add ".npz" to the path."""
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, array in (part for item in results.items() for part in _flattened(*item)):
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.lib.format.write_array(file, array, allow_pickle=False)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from ..system import forking
 from .graph import Definition, Graph, Value, ValueInfo, has_odd_bools
+from .inputs import check_inputs
 from .options import output_names
 
 Inputs = Mapping[str, Any] | Sequence[Any]  # by name, or in graph order
@@ -48,8 +48,6 @@ class Interface:
             given = inputs if isinstance(inputs, dict) else {info.name: value for info, value in zip(declared, inputs)}
             if all(_is_ready(info, given.get(info.name)) for info in declared):
                 return {info.name: given[info.name] for info in declared}
-        with forking.postponed():
-            from .inputs import check_inputs  # it imports ml_dtypes, which takes longer than a whole warm start
         return check_inputs(self.definition, inputs, needed, keep_tensors)
 
 

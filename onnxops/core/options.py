@@ -84,6 +84,10 @@ def output_names(outputs: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+def check_watch(watch: object) -> None:
+    _require(watch is None or callable(watch), "watch", watch, "a function that takes a step")
+
+
 def debug_level(debug: Any) -> int:
     _require(isinstance(debug, int | np.integer | None) and (debug or 0) >= 0, "debug", debug, "a level from 0 to 4")
     return int(debug or limits.setting("DEBUGONNX") or 0)

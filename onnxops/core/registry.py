@@ -134,6 +134,10 @@ class Op:
         assert form
         return form
 
+    @property
+    def random(self) -> bool:
+        return any(form.random for form in (self.tensor, self.host) if form)
+
 
 Table = dict[tuple[str, str], dict[int, Form]]
 TENSOR_FORMS: Table = defaultdict(dict)

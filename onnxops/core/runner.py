@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,11 +14,10 @@ from tinygrad import Tensor
 
 from .. import tiny
 from ..errors import OnnxError
-from ..system.limits import setting
 from . import dtypes
 from .builder import Builder
 from .consts import ConstCache
-from .debug import Debug, limited
+from .debug import Watch, Watcher, limited
 from .draws import Draws
 from .graph import Graph, Node, Value, detached, leaves
 from .inputs import check_inputs
@@ -60,31 +61,35 @@ class Walk:
     lazy: bool = False  # realise nothing unasked, so that gradients and TinyJit see the whole model
     cache: tiny.Cache = None  # where tinygrad's kernels are kept
     on_host: bool = False  # take and give arrays, and use numpy wherever an op can
-    debug: Debug | None = None
+    watcher: Watcher | None = None
     placement: Counter[str] = field(default_factory=Counter)
     consts: ConstCache = field(default_factory=lambda: ConstCache(tiny.to_numpy))
 
-    def call(self, interface: Interface, inputs: Inputs, names: tuple[str, ...], level: int = 0) -> dict[str, Value]:
+    def call(
+        self, interface: Interface, inputs: Inputs, names: tuple[str, ...], level: int = 0, watch: Watch | None = None
+    ) -> dict[str, Value]:
         """From a caller's inputs to lazy Tensors, or else to arrays that nothing else holds."""
         feeds = interface.check(inputs, names, keep_tensors=self.lazy)
         graph = self.model if names is interface.outputs else interface.select(names)
-        if (limit := setting("ONNXLIMIT")) is not None and limit < len(self.model.nodes):
-            graph = limited(self.model, limit)
-            feeds = check_inputs(interface.definition, feeds, graph.last_use, self.lazy)
+        if (limit := os.environ.get("ONNXLIMIT")) and (part := limited(self.model, limit)):
+            graph, feeds = part, check_inputs(interface.definition, feeds, part.last_use, self.lazy)
         self.device = next((str(x.device) for x in feeds.values() if isinstance(x, Tensor) and x.device), self.device)
-        with tiny.session(self.cache):
-            if level:
-                self.debug = Debug(level, replace(interface.definition, weights=self.weights.arrays))
-                self.debug.start(feeds)
+        with self.session():
+            if level or watch:
+                self.watcher = Watcher(level, watch, replace(interface.definition, weights=self.weights.arrays))
+                self.watcher.start(feeds)
             results = self.run(graph, feeds)
             if not self.lazy:
                 tiny.realize(results)
             results = detached(tiny.to_tensor(results, self.device) if self.lazy else tiny.to_numpy(results))
         return {info.name: value for info, value in zip(graph.outputs, results)}
 
+    def session(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.on_host else tiny.session(self.cache)
+
     def run(self, graph: Graph, feeds: Mapping[str, Value]) -> list[Value]:
         """The outputs of `graph`: Tensors, or arrays where they were computed on the host."""
-        with tiny.keeping_gradients() if self.lazy else tiny.session(self.cache):
+        with tiny.keeping_gradients() if self.lazy else self.session():
             results = self._run(graph, {name: self._enter(name, value) for name, value in feeds.items()}, {})
             if self.lazy:
                 tiny.hand_out(results)
@@ -94,17 +99,24 @@ class Walk:
         return value if self._stays_on_host(name, value) else tiny.to_tensor(value, self.device)
 
     def _stays_on_host(self, name: str, value: Value) -> bool:
-        return isinstance(value, np.ndarray) and value.size <= SMALL and name in self.operators.shape_like(self.model)
+        small = isinstance(value, np.ndarray) and value.size <= SMALL
+        return self.on_host or small and name in self.operators.shape_like(self.model)
 
     def _run(self, graph: Graph, values: dict[str, Value], outer: Mapping[str, Value]) -> list[Value]:
         scope = ChainMap(values, outer)  # type: ignore[arg-type]
+
+        def run_body(body: Graph, feeds: dict[str, Value]) -> list[Value]:
+            if self.watcher:
+                self.watcher.next_trip()
+            return self._run(body, feeds, scope)
+
         for index, node in enumerate(graph.nodes):
             args = [self._look_up(name, scope) for name in node.inputs]
-            if self.debug:
-                self.debug.before(index, node, args, self.operators[node])
-            results = self.apply(node, args, lambda body, feeds: self._run(body, feeds, scope))
-            if self.debug:
-                self.debug.after(node, results, self.consts)
+            if self.watcher:
+                self.watcher.before(index, node, args, self.operators[node])
+            results = self.apply(node, args, run_body)
+            if self.watcher:
+                self.watcher.after(args, results, self.consts)
             values.update((name, result) for name, result in zip(node.outputs, results) if name)
             for name in (*node.reads, *node.outputs):
                 if graph.last_use.get(name, index) == index and name in values:
@@ -188,7 +200,7 @@ class _Eager(Builder):
             for arg in args
         ]
         if self.walk.operators[node].main.rereads:  # or tinygrad would compute each element anew for every read
-            given = [arg.contiguous() if isinstance(arg, Tensor) else arg for arg in given]
+            given = [tiny.in_memory(arg) if isinstance(arg, Tensor) else arg for arg in given]
         return self.walk.compute(node, given)
 
 

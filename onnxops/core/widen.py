@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UnsupportedError
-from .dtypes import BY_CODE, CODES, FLOAT32, HALVES
+from .dtypes import BY_CODE, FLOAT32, HALVES, code_of
 from .graph import NEWEST, Definition, Graph, Node, ValueInfo
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")
@@ -40,7 +40,7 @@ def widen(definition: Definition) -> Definition:
     wide = {name: name + suffix for name in (*sources, *results)}
 
     def cast(source: str, result: str, dtype: Any) -> Node:
-        return Node("Cast", (source,), (result,), {"to": CODES[dtype]}, version=NEWEST)
+        return Node("Cast", (source,), (result,), {"to": code_of(dtype)}, version=NEWEST)
 
     nodes = (
         *(cast(name, wide[name], FLOAT32) for name in sources if name in graph.last_use),
@@ -76,5 +76,5 @@ def _attribute(key: str, value: Any, wide: dict[str, str]) -> Any:
     if isinstance(value, np.ndarray) and _is_half(value.dtype):
         return value.astype(FLOAT32)
     if key in _TYPE_ATTRIBUTES and isinstance(value, int) and _is_half(BY_CODE.get(value)):
-        return CODES[FLOAT32]
+        return code_of(FLOAT32)
     return "FLOAT" if key == "to" and value == "FLOAT16" else value  # before opset 6, a type has a name

@@ -45,6 +45,10 @@ def make_program(
     )
 
 
+def program_for_node(node: Node, constants: Mapping[str, str], shape_like: frozenset[str]) -> Program:
+    return Program((), {}, shape_like, {}, _stage([node], list(filter(None, node.outputs)), constants, {}, {}))
+
+
 def _declared(inputs: Iterable[ValueInfo]) -> dict[str, Hints]:
     return {info.name: info.shape for info in inputs if info.shape is not None}
 

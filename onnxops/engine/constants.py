@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,11 +16,11 @@ import numpy as np
 
 from ..core.graph import Node, Value
 from ..errors import NodeError
-from ..system.parallel import map_all
+from ..system.parallel import Backlog
 
 _WEIGHT = "weight:"
 _WORTH_KEEPING = 4096  # bytes; a larger value that no plan uses is made again if it is needed
-_WORTH_THREADS = 1 << 22  # bytes to pack
+_WORTH_THREADS = 1 << 16  # bytes to pack
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Recipe:
 
 def weight_key(name: str) -> str:
     return _WEIGHT + name
+
+
+def packs(node: Node) -> bool:
+    """Whether it lays weights out for a kernel. It needs only numpy, and only that kernel reads its results."""
+    return node.domain == "onnxops" and node.op.startswith("Pack")
 
 
 def digest(value: Any) -> str:
@@ -52,6 +58,8 @@ class Constants:
     ) -> None:
         self.weights, self.recipes, self._evaluate = weights, recipes, evaluate
         self.values: dict[str, Value] = {}
+        self.packing = Backlog()
+        self._started: set[str] = set()
         self._digests: dict[str, str] = {}
 
     def define(self, node: Node, inputs: Sequence[str]) -> list[str]:
@@ -96,15 +104,18 @@ class Constants:
             pending.pop()
         return known[key]
 
-    def pack_all(self, keys: Iterable[str]) -> None:
-        """Makes the packed weights among `keys` on several threads. They need only numpy, once their inputs exist."""
-        packed = [
-            key
-            for key in keys
-            if key not in self.values and key in self.recipes and self.recipes[key].node.op.startswith("Pack")
-        ]
-        if sum(self[name].nbytes for key in packed for name in self.recipes[key].node.inputs if name) > _WORTH_THREADS:
-            map_all(self.__getitem__, packed)
+    def pack_ahead(self, key: str) -> None:
+        """Has another thread start on it, if it is a large packed weight. `packing.finish()` waits for that."""
+
+        def pack() -> None:
+            with suppress(NodeError, MemoryError):  # whoever needs the value meets the error again
+                self[key]
+
+        recipe = self.recipes.get(key)
+        if recipe and not recipe.output and packs(recipe.node) and key not in self.values and key not in self._started:
+            if sum(self[name].nbytes for name in recipe.node.inputs if name) > _WORTH_THREADS:
+                self._started.add(key)
+                self.packing.add(pack)
 
     def dense(self, key: str) -> np.ndarray:
         """The value, laid out for a kernel."""

@@ -7,22 +7,18 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ..core.draws import Draws
 from ..core.graph import Graph, Node, Value, detached
-from ..core.weights import Weights
 from ..errors import NodeError
 from ..system import forking
 from .constants import Constants
 from .cpu.replay import Bound, Linked
 from .plan import HostStep, Kernel, Plan, Program, Stage
 from .shared import Shared
-
-if TYPE_CHECKING:
-    from ..core.runner import Walk
 
 MAX_PLANS = 32  # for one stage, and programs for one model; past it the oldest goes
 MAX_SHAPES = 256  # remembered for one stage; another only costs running the plans' size programs
@@ -98,7 +94,8 @@ class Engine:
         valid = set(self.plans())
         stages = filter(None, [reference() for reference in others.keyrefs()])  # a copy: other threads may add to it
         used = [(stage, plan) for stage in stages for plan in valid.intersection(others[stage].copy())]
-        self.constants.pack_all({key for _, plan in used for key in plan.table.constants})
+        for key in (key for _, plan in used for key in plan.table.constants):
+            self.constants.pack_ahead(key)
         for stage, plan in used:
             self._link(stage, plan)
 
@@ -150,17 +147,29 @@ class Engine:
         """The outputs, by name, in memory of their own. Arrays among `values` are contiguous, and aligned."""
         fresh: dict[str, Value] = {}
         call.program = program
-        values = self._run(program, program.root, values, call, fresh)
+        values = self.run_stage(program, program.root, values, call, fresh)
         results = {name: fresh[name] if name in fresh else detached(values[name]) for name in program.root.outputs}
         if call.compiled:
             call.whole, values = None, {}  # they hold constants that may be about to be replaced
-            with forking.postponed(), self.shared.lock:
-                self.constants.trim(self.shared.code.constants())
-                if self.after_compile:
-                    self.after_compile(self)
+            self._settle()
         return results
 
-    def _run(
+    def bind(self, program: Program, values: dict[str, Value], call: Call) -> Bound:
+        """The first plan that a call on `values` would run."""
+        if not (bound := self._find(program.root, values)):
+            bound = self._compile(program, program.root, values, call)
+            self._settle()
+        call.program, call.plans = program, {bound.plan: 1}
+        return bound
+
+    def _settle(self) -> None:
+        with forking.postponed():
+            with self.shared.lock:
+                self.constants.trim(self.shared.code.constants())
+            if self.after_compile:
+                self.after_compile(self)
+
+    def run_stage(
         self, program: Program, stage: Stage, values: dict[str, Value], call: Call, fresh: dict[str, Value]
     ) -> dict[str, Value]:
         while True:
@@ -195,14 +204,14 @@ class Engine:
 
         def run_body(body: Graph, feeds: dict[str, Value]) -> list[Value]:
             stage = next(step.bodies[key] for key, graph in node.graphs.items() if graph is body)
-            given = {name: _laid_out(feeds[name]) if name in feeds else values[name] for name in stage.needs}
-            results = self._run(program, stage, given, call, {})
+            given = {name: laid_out(feeds[name]) if name in feeds else values[name] for name in stage.needs}
+            results = self.run_stage(program, stage, given, call, {})
             return [results[name] for name in stage.outputs]
 
-        walk = _on_host(self.shared, self.constants.weights, call.draws)
+        walk = self.shared.host_walk(self.constants.weights, call.draws)
         walk.placement = call.placement = Counter() if call.placement is None else call.placement
         results = walk.apply(node, [values.get(name) for name in node.inputs], run_body)
-        values.update((name, _laid_out(result)) for name, result in zip(node.outputs, results) if name)
+        values.update((name, laid_out(result)) for name, result in zip(node.outputs, results) if name)
 
     def _find(self, stage: Stage, values: dict[str, Value]) -> Bound | None:
         shapes = self._shapes.get(stage)
@@ -216,7 +225,9 @@ class Engine:
             key = None
         if bound := shapes.bound.get(key):
             return bound
-        for plan in reversed(shapes.plans):
+        for (
+            plan
+        ) in shapes.plans:  # the oldest first, so that a call gives the same bits before and after later compiles
             if self._holds(plan.assumed) and (bound := self._link(stage, plan).bind(values)):
                 if len(shapes.bound) >= MAX_SHAPES:
                     shapes.bound = {}
@@ -253,28 +264,11 @@ class Engine:
         return linked[plan]
 
 
-def _on_host(shared: Shared, weights: Mapping[str, np.ndarray], draws: Draws) -> Walk:
-    """A walk that runs single nodes on arrays: in numpy if it can, and then without tinygrad's lock."""
-    with forking.postponed():
-        from ..core.runner import Walk
-    return Walk(
-        shared.definition.graph,
-        shared.operators,
-        Weights(weights, "CPU"),
-        draws,
-        "CPU",
-        cache=shared.cache,
-        on_host=True,
-    )
-
-
 def _fold(shared: Shared, node: Node, args: list[Value]) -> Sequence[Value]:
-    with forking.postponed():
-        from .cpu import lower  # noqa: F401  # weights are packed by ops that it registers
-    return _on_host(shared, {}, Draws(None)).apply(node, args)
+    return shared.host_walk({}, Draws(None)).apply(node, args)
 
 
-def _laid_out(value: Value) -> Value:
+def laid_out(value: Value) -> Value:
     if isinstance(value, np.ndarray | np.generic) and not (
         type(value) is np.ndarray and value.flags.c_contiguous and value.flags.aligned
     ):

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+import numpy as np
+
+from ..core.draws import Draws
 from ..core.graph import Definition
 from ..core.options import Ops
 from ..core.registry import Operators
+from ..core.weights import Weights
 from ..system import forking, progress
 from .cpu import native, target
 from .plan import Code
 from .units import RUNTIME
+
+if TYPE_CHECKING:
+    from ..core.runner import Walk
 
 
 @dataclass(eq=False)
@@ -24,7 +31,7 @@ class Shared:
     precision: str | None = None
     cache: Path | Literal[False] = False  # for tinygrad's kernels
     code: Code = field(default_factory=Code)
-    binaries: MutableMapping[str, bytes] = field(default_factory=dict)
+    binaries: dict[str, bytes] = field(default_factory=dict)
     target: target.Target = field(default_factory=lambda: target.best())
     lock: forking.Lock = field(default_factory=forking.Lock)  # held while compiling
     _operators: Operators | None = None
@@ -35,8 +42,17 @@ class Shared:
         if not self._operators:
             with forking.postponed():
                 from .. import ops
+                from ..core import runner  # noqa: F401
+                from .cpu import lower  # noqa: F401  # it registers the ops that pack weights
             self._operators = ops.Operators(self.custom_ops)
         return self._operators
+
+    def host_walk(self, weights: Mapping[str, np.ndarray], draws: Draws) -> Walk:
+        """A walk that runs single nodes on arrays: in numpy if it can, and then without tinygrad's lock."""
+        graph, operators = self.definition.graph, self.operators
+        from ..core.runner import Walk
+
+        return Walk(graph, operators, Weights(weights, "CPU"), draws, "CPU", cache=self.cache, on_host=True)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:

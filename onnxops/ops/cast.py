@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-import ml_dtypes
 import numpy as np
 from tinygrad import Tensor
 
@@ -15,7 +14,7 @@ from ..core.registry import Context, algebra, both
 from .lib.common import dtype_of
 from .lib.primitives import Traced
 
-_E8M0 = dtypes.BY_NAME["float8_e8m0fnu"]
+_E8M0 = "float8_e8m0fnu"
 _SPELLED = {"FLOAT": "float32", "DOUBLE": "float64", "STRING": "object"}  # opset 1 names its target in words
 
 
@@ -37,7 +36,9 @@ def convert(x: Value, dtype: np.dtype, saturate: int = 1, round_mode: str = "up"
     if isinstance(x, Tensor):
         if dtypes.is_float(source) and dtype.kind in "iu":
             x = x.trunc()  # or tinygrad would push the cast into a `where`, and fail on a NaN constant there
-        result = (x.float() if dtypes.BFLOAT16 in (source, dtype) else x).cast(tiny.tiny_dtype(dtype))
+        result = (x.float() if dtypes.is_bfloat16(source) or dtypes.is_bfloat16(dtype) else x).cast(
+            tiny.tiny_dtype(dtype)
+        )
         return result if np.can_cast(source, dtype) else result.contiguous()  # tinygrad skips a cast that is undone
     x = np.asarray(x)
     if source.kind in "OU":
@@ -51,9 +52,9 @@ def convert(x: Value, dtype: np.dtype, saturate: int = 1, round_mode: str = "up"
     if not dtypes.is_float(dtype):
         return widen(x).astype(dtype)
     x = widen(x) if dtypes.is_float(x.dtype) else x.astype(np.float64)
-    if dtype == _E8M0:
+    if dtype.name == _E8M0:
         return _power_of_two(x, saturate, round_mode)
-    largest = float(ml_dtypes.finfo(dtype).max)
+    largest = float(dtypes.info(dtype).max)
     return np.asarray(np.clip(x, -largest, largest) if saturate else x).astype(dtype)
 
 
@@ -81,7 +82,7 @@ def _power_of_two(x: np.ndarray, saturate: int, round_mode: str) -> np.ndarray:
     fraction, exponent = np.frexp(held)  # the fraction is in [0.5, 1)
     up = {"up": fraction > 0.5, "down": False, "nearest": fraction >= 0.75}[round_mode]
     valid = ~np.isnan(size) if saturate else held == size
-    return np.where(valid, exponent + 126 + up, 255).astype(np.uint8).view(_E8M0)
+    return np.where(valid, exponent + 126 + up, 255).astype(np.uint8).view(dtypes.BY_NAME[_E8M0])
 
 
 def _cast(x: Value, dtype: np.dtype, saturate: int, round_mode: str, opset: int) -> Value:
@@ -104,7 +105,7 @@ def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up
 def _bit_width(dtype: np.dtype) -> int:
     if dtype.kind in "bc":
         return 8 * dtype.itemsize
-    return (ml_dtypes.finfo if dtypes.is_float(dtype) else ml_dtypes.iinfo)(dtype).bits
+    return dtypes.info(dtype).bits
 
 
 @both("BitCast")

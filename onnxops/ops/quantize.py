@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ..core import dtypes
@@ -33,7 +32,7 @@ def saturated(steps: Value, zero_point: Value, dtype: np.dtype, saturate: int = 
         zero_point = convert(zero_point, dtype_of(steps))
         steps = where(equal(zero_point, 0), steps, steps + zero_point) if is_float else steps + zero_point  # -0 stays
     if not is_float:
-        low, high = ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
+        low, high = dtypes.info(dtype).min, dtypes.info(dtype).max
         steps = where(steps > low, at_most(steps, high), low)  # NaN becomes the lowest
     return convert(steps, dtype, saturate)
 

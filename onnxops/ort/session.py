@@ -156,7 +156,7 @@ class InferenceSession:
         if run_options is not None:
             run_options._stop_if_asked()
             call.stop = run_options._stop_if_asked
-        if inner_of(runner).must_walk():
+        if inner_of(runner).goes_node_by_node():
             return runner.arrays(feeds, outputs=selected)
         if profile is None:
             return inner_of(runner).run(feeds, selected, call)

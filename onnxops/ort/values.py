@@ -1,7 +1,4 @@
-"""`OrtValue`: an input or a result, around a numpy array that it may share with the caller.
-
-`dtypes` is imported only where it is needed, as ml_dtypes would slow a warm start.
-"""
+"""`OrtValue`: an input or a result, around a numpy array that it may share with the caller."""
 
 from __future__ import annotations
 
@@ -13,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..core.dtypes import BY_CODE, BY_NAME, code_of, name_of
 from ..core.graph import Value, ValueInfo, describe
 from . import errors
 from .memory import OrtMemoryInfo, require_cpu
@@ -99,9 +97,7 @@ class OrtValue:
         return self.numpy().nbytes
 
     def element_type(self) -> int:
-        from ..core.dtypes import BY_CODE
-
-        return next(code for code, dtype in BY_CODE.items() if dtype == self.numpy().dtype)
+        return code_of(self.numpy().dtype)
 
     def data_type(self) -> str:
         return tensor_type(self._value.dtype) if self.is_tensor() else self._notation
@@ -179,10 +175,8 @@ def tensor_type(dtype: np.dtype) -> str:
 
 def element_dtype(element_type: ElementType) -> np.dtype:
     """Only the numeric types have one."""
-    from ..core.dtypes import BY_CODE
-
     dtype = BY_CODE.get(element_type) if isinstance(element_type, int) else np.dtype(element_type)
-    if element_type is None or dtype is None or dtype not in BY_CODE.values() or dtype.hasobject:
+    if element_type is None or dtype is None or name_of(dtype) not in BY_NAME or dtype.hasobject:
         raise errors.InvalidArgument(f"{element_type!r} is not one of ONNX's numeric types")
     return dtype
 

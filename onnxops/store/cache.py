@@ -1,55 +1,80 @@
-"""What the cache keeps of a model: its parsed form, its plans, its packed constants and its machine code."""
+"""What the cache keeps of a model as it was parsed, and how it is found again."""
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..core.graph import Definition, Value
-from ..engine.engine import Engine
-from ..engine.shared import Shared
+from ..core.graph import Definition
 from ..errors import ModelError
-from ..system import caching
+from ..system.parallel import Backlog
 from ..system.source import Source
 from . import folder
 from .container import MAPPED
-from .identity import Fingerprint, fingerprint, library_versions, name_of, release, unchanged_since
-from .memory import drop_pages, return_free_memory
+from .identity import Fingerprint, Stamp, fingerprint, library_versions, name_of, release, settled_stamp
 
 Fingerprints = dict[str, Fingerprint]  # by path
 
 
-def read_definition(root: Path, source: Source, parse: Callable[[Source], Definition]) -> tuple[Definition, str | None]:
-    """The parsed model, and its key in the cache. It has no key if we cannot be sure which bytes it was parsed from."""
+class Parsed:
+    """A parsed model on its way into the cache. It has no `key` if we cannot be sure which bytes it came from."""
+
+    def __init__(self, root: Path, definition: Definition, key: str | None, stored: bool) -> None:
+        self.root, self.key, self.naming = root, key, Backlog()  # until that is finished, the key may be missing
+        self._unstored = None if stored else definition
+
+    @property
+    def unstored_bytes(self) -> int:
+        definition = self._unstored
+        return sum(array.nbytes for array in definition.weights.values()) if definition else 0
+
+    def store(self) -> bool:
+        """Returns whether it swapped the weights for their copies in the file, which take no memory until read."""
+        self.naming.finish()
+        definition, self._unstored, name = self._unstored, None, f"{self.key}.model"
+        mapped = definition and self.key and folder.write(self.root, name, definition) >= MAPPED
+        if definition and mapped and (copy := folder.read(self.root, name)):
+            definition.weights.update(copy.weights)  # type: ignore[attr-defined]
+            return True
+        return False
+
+
+def read_definition(root: Path, source: Source, parse: Callable[[Source], Definition]) -> tuple[Definition, Parsed]:
+    """A large model that the cache has never seen is hashed while it compiles, and stored after its first call."""
     manifest = _Manifest(root, source)
-    before = manifest.current_files()
-    key = manifest.key(before)
-    if definition := folder.read(root, f"{key}.model"):
+    folder.finish_writing()
+    stamps = {path: settled_stamp(path, time.time_ns()) for path in manifest.model_paths}
+    before = {} if all(stamps.values()) and manifest.has_new_size(stamps) else manifest.current_files()
+    if (key := manifest.key(before)) and (definition := folder.read(root, f"{key}.model")):
         manifest.save(before)
         external = [path for path in before if path not in manifest.model_paths]  # it may be cached from a copy
-        return replace(definition, metadata={**definition.metadata, "external_files": external}), key
+        definition = replace(definition, metadata={**definition.metadata, "external_files": external})
+        return definition, Parsed(root, definition, key, stored=True)
     # The key must name the bytes that the parser read. For an external file that was written a moment ago, and that
     # only parsing told us of, that takes a second attempt.
     for _ in range(2):
         started, fetched = time.time_ns(), list[Source]()
         definition = parse(_recording_fetches(source, fetched))
-        paths = list(dict.fromkeys(manifest.model_paths + definition.metadata["external_files"]))
-        after = _fingerprints(paths, manifest.files | before)
-        if len(after) < len(paths) or not all(data.path for data in fetched):
-            break  # a file has gone, or a download was kept in no file
-        if all(_unchanged(path, before, after) if path in before else unchanged_since(path, started) for path in after):
-            manifest.save(after)
-            key = manifest.key(after)
-            if folder.write(root, f"{key}.model", definition) >= MAPPED:
-                definition = folder.read(root, f"{key}.model") or definition  # mapped, so that the parser's copy can go
-            return definition, key
-        before = after
-    return definition, None
+        parsed = Parsed(root, definition, None, stored=False)
+        if not all(data.path for data in fetched):
+            break  # a download was kept in no file
+        stamps = {**{path: settled_stamp(path, started) for path in definition.metadata["external_files"]}, **stamps}
+        stamps = {path: stamps[path] for path in (*manifest.model_paths, *stamps)}
+        naming = functools.partial(manifest.name, parsed, before, stamps)
+        if all(stamps.values()) and manifest.has_new_size(stamps):
+            parsed.naming.add(naming)
+            break
+        before = naming()
+        if parsed.key or not before:
+            parsed.store()
+            break
+    return definition, parsed
 
 
 class _Manifest:
@@ -69,13 +94,36 @@ class _Manifest:
             return _fingerprints(list(self.files), self.files | model) or model
         return model
 
-    def key(self, files: Fingerprints) -> str:
+    def key(self, files: Fingerprints) -> str | None:
+        if self.model_paths and not files:
+            return None
         return name_of(release(), library_versions(), *self._content_digests, *(file.digest for file in files.values()))
+
+    def name(self, parsed: Parsed, before: Fingerprints, stamps: Mapping[str, Stamp | None]) -> Fingerprints:
+        """Gives `parsed` its key, if each file has the digest or the status that it had before it was parsed."""
+        after = _fingerprints(list(stamps), self.files | before)
+        if len(after) == len(stamps) and all(
+            _unchanged(path, before, after) if path in before else stamp and after[path].stamp == stamp
+            for path, stamp in stamps.items()
+        ):
+            self.save(after)
+            parsed.key = self.key(after)
+        return after
+
+    def has_new_size(self, stamps: Mapping[str, Stamp | None]) -> bool:
+        """Whether a large file has a size that none in the cache had. It need not be hashed to look for it."""
+        return any(folder.read(self._root, name) is None for name in _size_marks(stamps.values()))
 
     def save(self, files: Fingerprints) -> None:
         """With no warning if it fails: a read-only cache that has the model serves well enough without this."""
         if files != self.files:
             folder.write(self._root, self._name, [(path, *parts) for path, parts in files.items()], quiet=True)
+            for name in _size_marks(settled_stamp(path) for path in files):
+                folder.write(self._root, name, [], quiet=True)
+
+
+def _size_marks(stamps: Iterable[Stamp | None]) -> list[str]:
+    return [name_of("size", stamp.size) + ".files" for stamp in stamps if stamp and stamp.size >= MAPPED]
 
 
 def _unchanged(path: str, old: Fingerprints, new: Fingerprints) -> bool:
@@ -115,6 +163,9 @@ class Units(dict[str, bytes]):
     def __init__(self, root: Path) -> None:
         self._root = root
 
+    def copy(self) -> Units:
+        return Units(self._root)  # the cache has them all
+
     def get(self, key: str) -> bytes | None:  # type: ignore[override]
         if key not in self and (binary := folder.read(self._root, f"{key}.unit")):
             super().__setitem__(key, binary)
@@ -124,54 +175,3 @@ class Units(dict[str, bytes]):
         if self.get(key) is None:
             folder.write(self._root, f"{key}.unit", binary)
         super().__setitem__(key, binary)
-
-
-class Entry:
-    """The compiled form of one model under one set of options. Its constants are those of the original weights."""
-
-    def __init__(self, root: Path, key: str, shared: Shared) -> None:
-        self._root, self._key = root, name_of(key, shared.precision, shared.target, shared.target.key)
-        self._packs: list[str] = []  # files of constants; none is ever rewritten, so a new plan adds only its own
-        self.constants: dict[str, Value] = {}
-        if stored := folder.read(root, f"{self._key}.code"):
-            code, binaries, packs = stored
-            for name in packs:
-                if pack := folder.read(root, name):
-                    self._packs.append(name)
-                    self.constants |= pack
-            if self._packs == packs:  # otherwise the model compiles again, which writes the missing constants
-                shared.code = code
-            dict.update(shared.binaries, binaries)  # type: ignore[arg-type]
-
-    def variant(self, shared: Shared, *changes: str) -> Entry:
-        """The entry of the same model after `changes`."""
-        return Entry(self._root, name_of(self._key, changes), shared)
-
-    def store(self, engine: Engine) -> None:
-        """Called after each compile under the original weights, with the model's lock held."""
-        shared, weights = engine.shared, engine.constants.weights
-        drop_pages(weights)  # packing has read them, and most will not be read again
-        if not self._store_new_constants(engine):
-            return
-        folder.write(self._root, f"{self._key}.code", (shared.code, dict(shared.binaries), self._packs))
-        size = sum(getattr(value, "nbytes", 0) for value in (*weights.values(), *self.constants.values()))
-        if size > caching.limit():  # each of its files fits, and evicts another
-            caching.warn(self._root, f"this model takes {size:,} bytes, which is over ONNXOPS_CACHE_MB")
-
-    def _store_new_constants(self, engine: Engine) -> bool:
-        """Writes those that the plans use and no pack has yet, as a new pack. Returns False if it could not."""
-        values = engine.constants.values.copy()  # other threads may change it
-        unstored = engine.shared.code.constants() - self.constants.keys()
-        if not (pack := {key: values[key] for key in sorted(unstored) if key in values}):
-            return True
-        name = name_of(self._key, list(pack)) + ".pack"
-        if not (size := folder.write(self._root, name, pack)):
-            return False
-        if size >= MAPPED and (mapped := folder.read(self._root, name)):
-            pack = mapped  # the copies in memory can go
-            del values
-            engine.replace_constants(mapped)
-            return_free_memory()
-        self._packs.append(name)
-        self.constants |= pack
-        return True

@@ -9,12 +9,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from ..core import graph
+from ..core.dtypes import BY_NAME, name_of
 from ..engine import plan
 from .container import Reader, Writer
 
@@ -87,21 +87,10 @@ class _Encoder:
         raise TypeError(f"a {type(value).__name__} cannot be stored")
 
 
-@functools.cache
 def _name(dtype: np.dtype) -> str:
-    with suppress(KeyError):
-        if _dtype(dtype.name) == dtype:
-            return dtype.name
-    raise TypeError(f"the dtype {dtype} cannot be stored")
-
-
-@functools.cache
-def _dtype(name: str) -> np.dtype:
-    if name in np.sctypeDict:
-        return np.dtype(name)
-    from ..core.dtypes import BY_NAME  # it imports ml_dtypes, which takes longer than a whole warm start
-
-    return BY_NAME[name]
+    if name_of(dtype) not in BY_NAME:
+        raise TypeError(f"the dtype {dtype} cannot be stored")
+    return name_of(dtype)
 
 
 def decode(reader: Reader, section: str) -> Any:
@@ -127,13 +116,13 @@ def decode(reader: Reader, section: str) -> Any:
         "frozenset": frozenset,
         "set": set,
         "dict": dict,
-        "dtype": _dtype,
+        "dtype": BY_NAME.__getitem__,
         "numbers": np.ndarray.tolist,
         "scalar": lambda array: array[()],
         "text": lambda place: text(*place),
         "bytes": lambda place: reader.blob(place).tobytes(),
         "objects": lambda parts: objects(*parts),
-        "array": lambda parts: reader.blob(parts[2]).view(_dtype(parts[0])).reshape(parts[1]),
+        "array": lambda parts: reader.blob(parts[2]).view(BY_NAME[parts[0]]).reshape(parts[1]),
         "shared": lambda parts: shell(*parts),
         "fill": lambda parts: fill(shell(parts[0], parts[1]), parts[2]),
     }

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ _OURS = {
     "tinygrad": r"[0-9a-f]{4}|[0-9a-f]{32}\.part|tmp\w{8}",
     "downloads/" + "[0-9a-f]" * 32: r"\d+-[0-9a-f]{8}\.bin|[0-9a-f]{16,32}\.part",
 }
+_WRITER = "onnxops cache"
 _unswept: Counter[Path] = Counter()  # bytes that this process has written
 
 
@@ -92,6 +94,25 @@ def write(root: Path, name: str, value: object, quiet: bool = False) -> int:
         tidy(root)
         return writer.size
     return 0
+
+
+def in_background(write: Callable[[], None]) -> None:
+    """On a thread that the interpreter waits for at its exit, so that a short script leaves a whole cache."""
+    thread = threading.Thread(target=write, name=_WRITER, daemon=False)
+    try:
+        thread.start()
+    except RuntimeError:  # the main thread has ended
+        write()
+
+
+def is_writing() -> bool:
+    return any(thread.name == _WRITER for thread in threading.enumerate())
+
+
+def finish_writing() -> None:
+    for thread in threading.enumerate():
+        if thread.name == _WRITER and thread.is_alive():
+            thread.join()
 
 
 def tidy(root: Path) -> None:

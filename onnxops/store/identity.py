@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
 import os
 import time
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from ..system.source import Source
 
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = ("numpy", "onnx", "tinygrad")
+_PIECE = 8 << 20  # bytes to hash at a time: a thread in the background waits for the interpreter after each
 _MILLISECOND = 10**6  # in nanoseconds
 
 
@@ -47,28 +49,47 @@ def library_versions() -> list[str]:
     return sorted(found)
 
 
+class Stamp(NamedTuple):
+    """What the system says of a file, which changes whenever the file does."""
+
+    device: int
+    inode: int
+    size: int
+    written: int
+    changed: int
+
+
 class Fingerprint(NamedTuple):
     digest: str
-    stamp: tuple[int, ...] | None  # while a file has this status it has this digest; None if that is not sure
+    stamp: tuple[int, ...] | None  # while a file has this `Stamp` it has this digest; None if that is not sure
 
 
 def fingerprint(path: str, known: Mapping[str, Fingerprint]) -> Fingerprint:
     """Hashes a file, unless its status shows that it is as `known`."""
     now = time.time_ns()
     with Source(Path(path)).open() as file:
-        status = os.fstat(file.fileno())
-        stamp = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        if path in known and known[path].stamp == stamp:
+        stamp = settled_stamp(file.fileno(), now)
+        if stamp and path in known and known[path].stamp == stamp:
             return known[path]
-        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
-    return Fingerprint(digest, stamp if _settled(status, now) else None)
+        digest, piece = hashlib.sha256(), memoryview(bytearray(min(_PIECE, os.fstat(file.fileno()).st_size + 1)))
+        while count := file.readinto(piece):  # type: ignore[attr-defined]
+            digest.update(piece[:count])
+        unchanged = stamp and settled_stamp(file.fileno(), now) == stamp
+    return Fingerprint(digest.hexdigest(), tuple(stamp) if stamp and unchanged else None)
 
 
-def unchanged_since(path: str, moment: int) -> bool:
-    return _settled(os.stat(path), moment)
+def settled_stamp(file: str | int, moment: float = math.inf) -> Stamp | None:
+    """None if the file is missing, or if it changed about `moment` or later."""
+    try:
+        status = os.stat(file)
+    except (OSError, ValueError):
+        return None
+    if not _settled(status, moment):
+        return None
+    return Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _settled(status: os.stat_result, moment: int) -> bool:
+def _settled(status: os.stat_result, moment: float) -> bool:
     """A second write in the same tick of the file system's clock would leave the times as they were."""
     has_fine_times = status.st_ctime_ns % (10 * _MILLISECOND) != 0  # FAT and others count in whole seconds, or in two
     tick = (100 if has_fine_times else 3000) * _MILLISECOND

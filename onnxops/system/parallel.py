@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import suppress
 from typing import TypeVar
 
 from . import limits, progress
@@ -12,14 +15,53 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 
 
-def map_all(function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
-    with ExitStack() as stack:
-        try:
-            from concurrent.futures import ThreadPoolExecutor
+class Backlog:
+    """Jobs that the other cores start on at once. Whoever needs them done helps with the rest."""
 
-            pool = ThreadPoolExecutor(limits.cpu_count())
-            stack.callback(pool.shutdown, cancel_futures=True)
-            results = pool.map(function, items)
-        except RuntimeError:  # no pool starts once the main thread has ended, though a server's threads go on
-            results = (function(item) for item in items)
-        return list(progress.track(results, len(items)))
+    def __init__(self) -> None:
+        self._jobs: deque[Callable[[], object]] = deque()
+        self._workers: list[threading.Thread] = []
+
+    def add(self, job: Callable[[], object]) -> None:
+        """`job` must deal with its own errors."""
+        self._jobs.append(job)
+        self._workers = [worker for worker in self._workers if worker.is_alive()]
+        if len(self._workers) < limits.cpu_count() - 1:
+            with suppress(RuntimeError):  # no thread starts once the main one has ended, though a server's go on
+                (worker := threading.Thread(target=self._work, name="onnxops", daemon=True)).start()
+                self._workers.append(worker)
+
+    def finish(self) -> None:
+        try:
+            self._work(len(self._jobs))
+            for worker in self._workers:
+                worker.join()
+        finally:
+            self._jobs.clear()
+
+    def _work(self, total: int = 0) -> None:
+        while True:
+            try:
+                job = self._jobs.popleft()
+            except IndexError:
+                return
+            job()
+            progress.show(total - len(self._jobs), total)
+
+
+def map_all(function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
+    results, errors, backlog = dict[int, _R](), list[Exception](), Backlog()
+
+    def apply(at: int) -> None:
+        try:
+            if not errors:
+                results[at] = function(items[at])
+        except Exception as error:
+            errors.append(error)
+
+    for at in range(len(items)):
+        backlog.add(functools.partial(apply, at))
+    backlog.finish()
+    if errors:
+        raise errors[0]
+    return [results[at] for at in range(len(items))]

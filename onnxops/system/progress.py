@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
 
-_T = TypeVar("_T")
 DELAY = 1.0  # seconds before it appears
 _terminal = threading.Lock()  # one bar at a time
 _own = threading.local()
@@ -64,10 +62,7 @@ def _on_terminal() -> bool:
         return False
 
 
-def track(results: Iterable[_T], total: int) -> Iterator[_T]:
+def show(done: int, total: int) -> None:
     """Advances this thread's bar, if it has one."""
-    bar = getattr(_own, "bar", None)
-    for done, result in enumerate(results, 1):
-        if bar:
-            bar.done, bar.total = done, total
-        yield result
+    if bar := getattr(_own, "bar", None):
+        bar.done, bar.total = done, total

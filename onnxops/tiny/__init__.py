@@ -1,6 +1,6 @@
 """All that onnxops knows of tinygrad's internals. What it changes in them is in patches.py."""
 
-from .arithmetic import isolated, opaque
+from .arithmetic import in_memory, isolated, opaque
 from .hardware import check_device, default_device, device_for, devices, synchronize
 from .kernels import kernels_compiled
 from .patches import lend_compiler, session
@@ -13,6 +13,7 @@ from .tensors import (
     is_tensor,
     keeping_gradients,
     numpy_dtype,
+    overwrite,
     realize,
     tiny_dtype,
     to_numpy,
@@ -33,6 +34,7 @@ __all__ = [
     "device_for",
     "devices",
     "hand_out",
+    "in_memory",
     "is_tensor",
     "isolated",
     "keeping_gradients",
@@ -41,6 +43,7 @@ __all__ = [
     "must_stay_lazy",
     "numpy_dtype",
     "opaque",
+    "overwrite",
     "realize",
     "render",
     "session",

@@ -41,6 +41,11 @@ def opaque(x: Tensor) -> Tensor:
     return x.isnan().where(-x, x)
 
 
+def in_memory(value: Tensor) -> Tensor:
+    """`value`, computed once if it is not stored, or a view of what is stored."""
+    return value if value.uop.base.op in _STORED else value.contiguous()
+
+
 def isolated(value: _Value) -> _Value | Tensor:
     """A node's result, rounded or wrapped to its type before any other node reads it."""
     if not isinstance(value, Tensor) or value.dtype == dtypes.bool:
@@ -48,7 +53,7 @@ def isolated(value: _Value) -> _Value | Tensor:
     last = value.uop.base.op
     if value.dtype in (dtypes.float32, dtypes.float64):
         return opaque(value) if last in _ARITHMETIC else value
-    return value if last in _STORED else value.contiguous()
+    return in_memory(value)
 
 
 def _parts(pattern: UPat) -> Iterator[UPat]:

@@ -53,7 +53,7 @@ class RepairedRenderer(ClangRenderer):
 
 def _bits(constant: re.Match[str]) -> str:
     value = float("".join(constant.groups("")))
-    return f"(unsigned short){np.array(value, dtypes.BFLOAT16).view(np.uint16)}"
+    return f"(unsigned short){np.array(value, dtypes.BY_NAME['bfloat16']).view(np.uint16)}"
 
 
 class CpuRenderer(RepairedRenderer):

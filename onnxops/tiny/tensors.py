@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeGuard, cast
 
 import numpy as np
-from numpy.typing import DTypeLike
 from tinygrad import Tensor, UOp
 from tinygrad import dtypes as tiny_dtypes
 from tinygrad.device import Buffer, canonicalize_device
@@ -24,21 +23,20 @@ from .patches import session
 from .state import changed_state, state
 
 Value = Any  # a Tensor, an array, a list of them, a map or None, as in a graph
-_TINY: dict[np.dtype, DType] = {dtype: getattr(tiny_dtypes, dtype.name) for dtype in dtypes.NATIVE}
-_NUMPY = {tiny: dtype for dtype, tiny in _TINY.items()} | {
-    getattr(tiny_dtypes, name.replace("float8_", "fp8").removesuffix("fn")): dtypes.BY_NAME[name]
-    for name in ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+_NAMES = {  # of the types that a caller's Tensor may have
+    getattr(tiny_dtypes, name.replace("float8_", "fp8").removesuffix("fn"), None): name for name in dtypes.BY_NAME
 }
 
 
-def tiny_dtype(dtype: DTypeLike) -> DType:
-    if np.dtype(dtype) not in _TINY:
+@functools.cache
+def tiny_dtype(dtype: np.dtype) -> DType:
+    if np.dtype(dtype) not in dtypes.NATIVE:
         raise TypeError(f"a Tensor cannot hold {np.dtype(dtype).name}")
-    return _TINY[np.dtype(dtype)]
+    return getattr(tiny_dtypes, np.dtype(dtype).name)
 
 
 def numpy_dtype(dtype: DType) -> np.dtype:
-    return _NUMPY[strong_dtype(dtype)]
+    return dtypes.BY_NAME[_NAMES[strong_dtype(dtype)]]
 
 
 def is_tensor(value: object) -> TypeGuard[Tensor]:
@@ -56,17 +54,17 @@ def to_tensor(value: Value, device: Place) -> Value:
     if not isinstance(value, np.ndarray | np.generic):
         return value
     dtype = value.dtype if value.dtype.isnative else value.dtype.newbyteorder("=")
-    return adopt(np.array(value, dtype, order="C"), device) if dtype in _TINY else value
+    return adopt(np.array(value, dtype, order="C"), device) if dtype in dtypes.NATIVE else value
 
 
 def adopt(array: Value, device: Place) -> Value:
     """As `to_tensor`, for a fresh array that nothing else will use: on the CPU, the Tensor takes over its memory."""
     if isinstance(array, list):
         return [adopt(item, device) for item in array]
-    if not isinstance(array, np.ndarray) or array.dtype not in _TINY:
+    if not isinstance(array, np.ndarray) or array.dtype not in dtypes.NATIVE:
         return to_tensor(array, device)
     patches.lend_compiler()
-    storage = UOp.new_buffer(canonicalize_device(device), array.size, _TINY[array.dtype])
+    storage = UOp.new_buffer(canonicalize_device(device), array.size, tiny_dtype(array.dtype))
     buffer = cast(Buffer, storage.buffer)
     if array.size and buffer.device == "CPU":
         memory.give(buffer, array)
@@ -75,6 +73,14 @@ def adopt(array: Value, device: Place) -> Value:
         with session():
             buffer.allocate().allocator._copyin(buffer._buf, _bytes(np.require(array, requirements=["C", "W"])))
     return Tensor(storage if array.ndim == 1 else UOp(Ops.RESHAPE, src=(storage, _shape(array.shape))))
+
+
+def overwrite(tensor: Tensor, array: np.ndarray) -> None:
+    """In place, for a Tensor from `to_tensor`, so that what a TinyJit has recorded sees it."""
+    if array.size:
+        with session():
+            buffer = cast(Buffer, tensor.uop.base.buffer)
+            buffer.allocator._copyin(buffer._buf, _bytes(np.array(array, order="C")))
 
 
 _shape = functools.lru_cache(maxsize=256)(shape_to_shape_arg)  # `reshape` would take most of the time of `adopt`
@@ -102,8 +108,8 @@ def _bytes(array: np.ndarray) -> memoryview:
 
 def realize(values: Iterable[object]) -> None:
     """Computes the Tensors among `values`, and in lists among them."""
-    with session():
-        if not state.rendering and (pending := [t for t in tensors_in(values) if t.dtype in _NUMPY and t.numel()]):
+    if not state.rendering and (pending := [t for t in tensors_in(values) if t.dtype in _NAMES and t.numel()]):
+        with session():
             Tensor.realize(*pending)
 
 

@@ -53,7 +53,7 @@ def tolerance_for(
         source = Path(source).parent
     if definition and precision not in ("float16", "bfloat16"):  # it may compute in halves, and hand out float32
         types = {array.dtype for array in definition.weights.values()}
-        precision = next((half.name for half in dtypes.HALVES[::-1] if half in types), None)
+        precision = min((dtype.name for dtype in types if dtype in dtypes.HALVES), default=None)
     if datasets.is_folder(source) and (path := Path(source, "tolerance.json")).exists():
         stored = datasets.read_json(path)
         if not isinstance(stored, dict) or stored.keys() - {field.name for field in fields(Tolerance)}:

@@ -12,12 +12,12 @@ from typing import BinaryIO
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, StringStringEntryProto, TensorProto
 
 from ...errors import ModelError, printable
 from ...system import limits
 from ...system.memory import aligned
 from ...system.source import Source
+from .protos import ModelProto, StringStringEntryProto, TensorProto
 from .values import text
 from .wire import without_large_data
 

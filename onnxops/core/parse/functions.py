@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, NodeProto
-
 from ...system import limits
 from ..graph import Node
 from .inference import Types
 from .order import subgraphs
-from .schemas import REFUSALS, as_proto
+from .protos import AttributeProto, FunctionProto, NodeProto
+from .schemas import as_proto, find_schema, refusals
 from .values import read_domain, text
 
 HasOp = Callable[[str, str, int], bool]
@@ -46,11 +45,10 @@ class OwnFunctions:
         return count
 
 
-def standard_body(
-    node: Node, attributes: Mapping[str, AttributeProto], schema: Any, types: Types
-) -> FunctionProto | None:
+def standard_body(node: Node, attributes: Mapping[str, AttributeProto], types: Types) -> FunctionProto | None:
     """None where the op has no body, or none for these attributes and types. `OpSchema`'s stubs lack these calls."""
-    if attributes.keys() - schema.attributes.keys():
+    schema: Any = find_schema(node.domain, node.op, node.version)
+    if not schema or attributes.keys() - schema.attributes.keys():
         return None  # a body would ignore the unknown attribute
     defaults = {
         key: attribute.default_value for key, attribute in schema.attributes.items() if attribute.default_value.type
@@ -66,7 +64,7 @@ def standard_body(
             )
         else:
             return None
-    except REFUSALS:
+    except refusals():
         return None
     body = FunctionProto.FromString(data)
     body.attribute_proto.extend(defaults.values())

@@ -7,17 +7,26 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, TypeProto
 
 from ...errors import ModelError, printable
 from ...system import limits
 from ..graph import NEWEST, Graph, Node, ValueInfo
 from .files import Files
 from .functions import HasOp, Key, OwnFunctions, key_of, standard_body
-from .inference import Types
+from .inference import Types, tensor_type
 from .order import defined_names, initializer_names, running_order
-from .schemas import ATTRIBUTE_FIELDS, attribute_type, check_node, find_schema
+from .protos import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    TypeProto,
+    ValueInfoProto,
+)
+from .schemas import ATTRIBUTE_FIELDS, attribute_type, check_node, find_signature
 from .tensors import read_tensor, stored_part
 from .values import read_domain, read_opsets, read_type, text
 
@@ -56,7 +65,7 @@ class Scope:
 
 
 class Builder:
-    def __init__(self, model: onnx.ModelProto, has_op: HasOp, files: Files, read_weights: bool) -> None:
+    def __init__(self, model: ModelProto, has_op: HasOp, files: Files, read_weights: bool) -> None:
         self.weights: dict[str, np.ndarray] = {}
         self._model, self._has_op, self._files, self._read_weights = model, has_op, files, read_weights
         self._functions = OwnFunctions(model.functions, has_op)
@@ -87,7 +96,7 @@ class Builder:
             if local and local not in given:
                 name = self._define(local, scope)
                 self.weights[name] = self._tensor(tensor, f"initializer '{name}'", not self._read_weights)
-                self._types.known[name] = onnx.helper.make_tensor_type_proto(stored_part(tensor).data_type, tensor.dims)
+                self._types.known[name] = tensor_type(stored_part(tensor).data_type, tensor.dims)
         nodes = tuple(self._nodes(proto.node, scope, [*proto.value_info, *proto.output]))
         reader = f"an output of {scope.place or 'the graph'}"
         outputs = tuple(read_type(scope.look_up(info.name, reader), info.type) for info in proto.output)
@@ -110,9 +119,7 @@ class Builder:
         scope.names[local] = name
         return name
 
-    def _nodes(
-        self, protos: Sequence[NodeProto], scope: Scope, declared: Iterable[onnx.ValueInfoProto]
-    ) -> Iterator[Node]:
+    def _nodes(self, protos: Sequence[NodeProto], scope: Scope, declared: Iterable[ValueInfoProto]) -> Iterator[Node]:
         hints = {info.name: info.type for info in declared}
         self._node_count += len(protos)
         _check_node_count(self._node_count)
@@ -143,11 +150,12 @@ class Builder:
                 raise ModelError(printable(f"function '{node.op}' calls itself"))
             return self._inline(node, function, attributes, replace(scope, calls=(*scope.calls, key)))
         # A user's op may have any signature.
-        if not self._has_op(node.domain, node.op, 0) and (schema := find_schema(node.domain, node.op, node.version)):
-            check_node(node, protos, schema)
-            node = replace(node, inputs=node.inputs[: schema.max_input], outputs=node.outputs[: schema.max_output])
+        if not self._has_op(node.domain, node.op, 0):
+            if takes := find_signature(node.domain, node.op, node.version):
+                check_node(node, protos, takes)
+                node = replace(node, inputs=node.inputs[: takes.max_input], outputs=node.outputs[: takes.max_output])
             if not self._has_op(node.domain, node.op, node.version) and (
-                body := standard_body(node, protos, schema, self._types)
+                body := standard_body(node, protos, self._types)
             ):
                 return self._inline(node, body, attributes, scope)
         attrs = {name: self._attribute(node, name, value, home, scope) for name, (value, home) in attributes.items()}
@@ -174,7 +182,7 @@ class Builder:
                 raise ModelError(f"{call} asks for an output that is an omitted input")
             if name != actual:  # the function hands back an input, or one value twice
                 copy = Node("Identity", (name,), (actual,), version=NEWEST, place=scope.place)
-                self._types.add(replace(copy, version=onnx.defs.onnx_opset_version()), {})
+                self._types.add(copy, {})
                 yield copy
 
     def _attribute(self, node: Node, key: str, attribute: AttributeProto, home: Scope, scope: Scope) -> object:

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-from onnx import AttributeProto, TensorProto, TypeProto, helper, numpy_helper, shape_inference
 
 from ..graph import Graph, Node, ValueInfo
-from .schemas import REFUSALS, as_proto, find_schema
+from .protos import AttributeProto, TensorProto, TypeProto
+from .schemas import as_proto, find_schema, newest_installed, refusals
 from .values import read_type
 
 _SMALL = 64  # elements; a larger constant is no shape or list of axes
@@ -43,12 +43,15 @@ class Types:
         self._pending.clear()
 
     def _infer(self, nodes: Iterable[Node]) -> None:
+        from onnx import helper, numpy_helper, shape_inference
+
         for node in nodes:
-            schema = find_schema(node.domain, node.op, node.version)
+            version = min(node.version, newest_installed(node.domain, node.version))
+            schema = find_schema(node.domain, node.op, version)
             if node not in self._attributes or not schema or not all(n in self.known for n in node.inputs if n):
                 continue
             values = {name: self._weights.get(name, self._literals.get(name)) for name in node.inputs}
-            with suppress(*REFUSALS):
+            with suppress(*refusals()):
                 inferred = shape_inference.infer_node_outputs(
                     schema,
                     as_proto(node, self._attributes[node]),
@@ -58,7 +61,7 @@ class Types:
                         for name, value in values.items()
                         if (array := np.asarray(value)).size <= _SMALL and array.dtype.kind in "if"
                     },
-                    opset_imports=[helper.make_opsetid(node.domain, node.version)],
+                    opset_imports=[helper.make_opsetid(node.domain, version)],
                 )
                 self.known.update(
                     {
@@ -91,6 +94,11 @@ class Types:
         )
 
 
+def tensor_type(code: int, shape: Iterable[int] | None = None) -> TypeProto:
+    dims = None if shape is None else {"dim": [{"dim_value": size} for size in shape]}
+    return TypeProto(tensor_type={"elem_type": code, "shape": dims})
+
+
 def _is_whole(info: ValueInfo) -> bool:
     return info.dtype is not None and info.shape is not None and all(isinstance(size, int) for size in info.shape)
 
@@ -115,7 +123,7 @@ def _passed_to_body(node: Node, given: list[TypeProto]) -> list[TypeProto]:
     """What the types of a loop's inputs say of its body's."""
     if node.op == "Loop":  # its state may change shape
         codes = [TensorProto.INT64, TensorProto.BOOL, *(kind.tensor_type.elem_type for kind in given[2:])]
-        return [helper.make_tensor_type_proto(code, None) if code else TypeProto() for code in codes]
+        return [tensor_type(code) if code else TypeProto() for code in codes]
     batched = node.version < 9
     passed = [TypeProto.FromString(kind.SerializeToString()) for kind in given[batched:]]
     scanned = passed[len(passed) - node.attrs.get("num_scan_inputs", 0) :]

@@ -6,9 +6,8 @@ import heapq
 from collections.abc import Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 
-from onnx import GraphProto, NodeProto
-
 from ...errors import ModelError, printable
+from .protos import GraphProto, NodeProto
 from .values import text
 
 

@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto
 
 from ...system import limits
 from .. import dtypes
 from .files import Files
+from .protos import SparseTensorProto, TensorProto
 from .values import text
 
 # The typed field of each dtype. The rest keep their bit patterns in `int32_data`.

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnx import FunctionProto, ModelProto, TensorProto, TensorShapeProto, TypeProto
-
 from ...errors import ModelError, printable
 from ...system import limits
 from .. import dtypes
 from ..graph import ValueInfo
+from .protos import FunctionProto, ModelProto, TensorProto, TensorShapeProto, TypeProto
 
 
 def text(value: str | bytes) -> str:

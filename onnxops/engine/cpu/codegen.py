@@ -8,12 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...core.dtypes import BFLOAT16, BOOL, FLOAT16, is_float
+from ...core.dtypes import BOOL, FLOAT16, HALVES, is_float
 from ..trace.expr import RESULT, Check, Expr
 from ..trace.symbols import Dim, hint, product, same
 from ..trace.views import POSITIONS, View
 
-_HALVES = {FLOAT16: "half", BFLOAT16: "bfloat"}
 _SHORT_ROW = 8  # rows of a fixed length below this are not worth a vector loop
 _FUNCTION_COST = 20  # instructions, roughly, for one of `_FUNCTIONS`
 
@@ -86,6 +85,11 @@ def c_type(dtype: np.dtype) -> str:
     return "double" if dtype.itemsize == 8 else "float"
 
 
+def half_name(dtype: np.dtype) -> str:
+    """As in scalar.h's conversions."""
+    return "half" if dtype == FLOAT16 else "bfloat"
+
+
 def c_number(value: float, dtype: np.dtype) -> str:
     if not is_float(dtype):
         return f"({c_type(dtype)}){int(value) % 2**64}ull" if abs(value) >= 2**31 else f"({int(value)})"
@@ -97,9 +101,9 @@ def c_number(value: float, dtype: np.dtype) -> str:
 
 
 def _c_cast(code: str, source: np.dtype, dtype: np.dtype) -> str:
-    if dtype in _HALVES:
+    if dtype in HALVES:
         code = f"rounded_to_odd({code})" if source.itemsize == 8 and is_float(source) else code
-        return f"from_{_HALVES[dtype]}(to_{_HALVES[dtype]}({code}))"
+        return f"from_{half_name(dtype)}(to_{half_name(dtype)}({code}))"
     if dtype == BOOL:
         return f"{code} != 0"
     if dtype.kind in "iu" and is_float(source):  # C leaves a value out of range undefined
@@ -209,8 +213,8 @@ class _Printer:
         for part in expr.parts():
             self._values[part] = self._values.get(part) or self._value(part)
         result = self._values[expr][0]
-        if half := stores and _HALVES.get(self._out.buffer.dtype):
-            result = f"to_{half}({result})"
+        if stores and self._out.buffer.dtype in HALVES:
+            result = f"to_{half_name(self._out.buffer.dtype)}({result})"
         self._lines[_EACH_ELEMENT].append(f"{self._element(self._out) if stores else 'block[c]'} = {result};")
         if RESULT in expr.parts() or not stores:
             self._advances.append("block += stride")
@@ -262,7 +266,7 @@ class _Printer:
             often = max(often, _EACH_ROW if same(_stride(self._columns, view), 0) else _EACH_ELEMENT)
         else:
             code = self._argument(view.offset) if view.buffer is POSITIONS else f"*{self._argument(view)}"
-        return f"from_{_HALVES[view.buffer.dtype]}({code})" if view.buffer.dtype in _HALVES else code, often
+        return f"from_{half_name(view.buffer.dtype)}({code})" if view.buffer.dtype in HALVES else code, often
 
     def _check(self, check: Check, value: str, failed: str, often: int) -> None:
         """Maxima, since a branch would keep the loop from becoming vector code."""
@@ -297,7 +301,7 @@ class _Printer:
 
 
 def _pointer_type(view: View) -> str:
-    return f"{'u16' if view.buffer.dtype in _HALVES else c_type(view.buffer.dtype)} *"
+    return f"{'u16' if view.buffer.dtype in HALVES else c_type(view.buffer.dtype)} *"
 
 
 def _same_load(a: Expr, b: Expr) -> bool:

@@ -10,6 +10,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable, MutableMapping
+from contextlib import suppress
 from pathlib import Path
 
 from ...errors import OnnxError
@@ -35,8 +36,18 @@ FLAGS = [
 ]
 
 
+PREBUILT = Path(__file__).with_name("prebuilt")
+
+
 def key(unit: Unit, target: Target) -> str:
     return hashlib.sha256(repr((unit, target, target.key, FLAGS, kernels_digest())).encode()).hexdigest()[:32]
+
+
+def prebuilt(unit: Unit, target: Target) -> bytes | None:
+    """From when the package was installed. An edit to a kernel changes the key, so nothing stale is found."""
+    with suppress(OSError):
+        return (PREBUILT / key(unit, target)).read_bytes()
+    return None
 
 
 class Library:
@@ -116,7 +127,7 @@ def libraries(units: Iterable[Unit], target: Target, binaries: MutableMapping[st
     """Loads each unit, compiling those that neither this process nor `binaries` has."""
     keys = {unit: key(unit, target) for unit in units}
     found = {unit: library for unit, name in keys.items() if (library := _loaded.get(name))}
-    code = {unit: binaries.get(name) for unit, name in keys.items() if unit not in found}
+    code = {unit: binaries.get(name) or prebuilt(unit, target) for unit, name in keys.items() if unit not in found}
     if missing := [unit for unit, binary in code.items() if binary is None]:
         code.update(zip(missing, map_all(lambda unit: build(unit, target), missing)))
     for unit, binary in code.items():

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import mmap
 import os
 import struct
 from array import array
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
 from math import prod
 
 import numpy as np
 
+from ...core.dtypes import NATIVE
 from ...core.graph import Value
 from ...errors import NodeError
 from ...system import limits
+from ...system.memory import aligned
 from ..constants import Constants
 from ..plan import FIXED_POINT, Input, Plan, Stage
 from ..units import RUNTIME
@@ -63,6 +66,7 @@ class Linked:
         self.plan, self.last_need, table = plan, 0, plan.table
         self._libraries = libraries({RUNTIME, *table.units}, target, binaries)
         self.runtime = _runtime(self._libraries[RUNTIME])
+        constants.packing.finish()
         self._arrays = {key: constants.dense(key) for key in table.constants}
         addresses = [
             self._arrays[entry].ctypes.data
@@ -111,8 +115,6 @@ class Linked:
 
 def _fits(spec: Input, value: Value) -> bool:
     if spec.dtype is None:
-        from ...core.dtypes import NATIVE  # it imports ml_dtypes, which takes longer than a whole warm start
-
         return not (isinstance(value, np.ndarray) and value.dtype in NATIVE)
     return (
         isinstance(value, np.ndarray)
@@ -134,14 +136,14 @@ class Bound:
     def __init__(self, linked: Linked, computed: np.ndarray) -> None:
         plan, sizes, self._packed = linked.plan, computed.tolist(), computed.tobytes()
         self.linked, self.plan, self.sizes = linked, plan, sizes
-        self._outputs = [
+        self.outputs = [
             (result.name, tuple([sizes[at] for at in result.dims]), result.dtype)
             for result in plan.results
             if result.elements is None
         ]
-        self._need = SCRATCH_BYTES + plan.table.words.nbytes + 64 + sizes[0]
+        self.need = SCRATCH_BYTES + plan.table.words.nbytes + 64 + sizes[0]
         try:
-            limits.check_allocation(self._need + sum(prod(shape) * dtype.itemsize for _, shape, dtype in self._outputs))
+            limits.check_allocation(self.need + sum(prod(shape) * dtype.itemsize for _, shape, dtype in self.outputs))
         except MemoryError as error:
             largest = max(plan.kernels, key=lambda kernel: sizes[kernel.flops], default=None)
             place = f" at node {largest.nodes[0]!r}" if largest else ""
@@ -156,9 +158,9 @@ class Bound:
 
     def run(self, values: dict[str, Value], threads: int, times: int = 0) -> dict[str, Value]:
         """The arrays that the plan writes. `times` is the address of an int64 for each kernel's nanoseconds."""
-        linked, need = self.linked, self._need
+        linked, need = self.linked, self.need
         outputs = {}
-        for name, shape, dtype in self._outputs:
+        for name, shape, dtype in self.outputs:
             outputs[name] = np.empty(shape, dtype)
         try:
             workspace = idle.pop()
@@ -186,5 +188,33 @@ class Bound:
 
     def _worth_keeping(self, workspace: Workspace) -> bool:
         """Not after one outsized call, nor once it has long been much larger than calls need."""
-        workspace.wasted = workspace.wasted + 1 if workspace.size > 4 * self._need else 0
-        return workspace.wasted < 256 and (bool(workspace.wasted) or self._need <= 4 * self.linked.last_need)
+        workspace.wasted = workspace.wasted + 1 if workspace.size > 4 * self.need else 0
+        return workspace.wasted < 256 and (bool(workspace.wasted) or self.need <= 4 * self.linked.last_need)
+
+
+class Hook:
+    """Lets native code run a plan, through `words`: runtime.c's `Hook`. `places` has an argument and an offset
+    for each array."""
+
+    def __init__(self, bound: Bound, places: Mapping[str, tuple[int, int]], threads: int) -> None:
+        self._runtime, self._places, self._threads, self.outputs = bound.linked.runtime, places, threads, bound.outputs
+        self.words = aligned([3], np.uint64, zeroed=True)
+        self.words[0] = ctypes.c_void_p.from_buffer(self._runtime.run_hook).value
+        self.point_at(bound)
+
+    def point_at(self, bound: Bound | None) -> None:
+        """It waits for a run in progress. With None, runs fill the outputs with NaN."""
+        arrays = [(*self._places[name], 0) for name in (bound.linked.reads if bound else ())]
+        arrays += [(*self._places[name], prod(shape) * dtype.itemsize) for name, shape, dtype in self.outputs]
+        sizes, workspace = np.array(bound.sizes if bound else [], np.int64), Workspace(bound.need if bound else 1)
+        head = [
+            bound.linked.address if bound else 0,
+            sizes.ctypes.data,
+            self._threads,
+            workspace.address,
+            0,
+            len(arrays),
+        ]
+        prepared = np.array([*head, *itertools.chain(*arrays)], np.uint64)
+        self._runtime.set_hook(ctypes.c_void_p(self.words.ctypes.data), ctypes.c_void_p(prepared.ctypes.data))
+        self._held = bound, sizes, workspace, prepared

@@ -38,12 +38,16 @@ ARM = (Target("neon-dot", 4, 32, ("-march=armv8.2-a+dotprod",), ("ASIMDDP",)), T
 PORTABLE = Target("portable", 4, 16)
 
 
+def family() -> tuple[Target, ...]:
+    """Those for this kind of CPU."""
+    return {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine().lower(), ())
+
+
 @functools.cache
 def available() -> list[Target]:
     """The targets that this CPU runs, best first."""
     features = getattr(importlib.import_module("numpy._core._multiarray_umath"), "__cpu_features__", {})
-    family = {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine().lower(), ())
-    return [target for target in family if all(map(features.get, target.needs))] + [PORTABLE]
+    return [target for target in family() if all(map(features.get, target.needs))] + [PORTABLE]
 
 
 def best() -> Target:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...core import dtypes
 from ...core.graph import Graph, Node
-from ...core.registry import SMALL, Op
+from ...core.registry import SMALL
 from .facts import Facts
 
 
@@ -39,7 +39,7 @@ def simplify(model: Graph, facts: Facts) -> Graph:
                 node = replace(node, inputs=tuple(same.get(name, name) for name in node.inputs))
             if _copies_input(node, facts):
                 earlier = node.inputs[:1]
-            elif node.graphs or not facts.is_ours(node) or _is_random(facts.operators[node]):
+            elif node.graphs or not facts.is_ours(node) or facts.operators[node].random:
                 earlier = ()
             else:
                 first = seen.setdefault(_computation(node), node)
@@ -54,10 +54,6 @@ def simplify(model: Graph, facts: Facts) -> Graph:
         return replace(graph, nodes=tuple(kept), outputs=outputs)
 
     return visit(model)
-
-
-def _is_random(op: Op) -> bool:
-    return any(form.random for form in (op.tensor, op.host) if form)
 
 
 def _copies_input(node: Node, facts: Facts) -> bool:

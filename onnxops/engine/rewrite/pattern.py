@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ...core import dtypes
@@ -262,5 +261,5 @@ def _is_number(array: np.ndarray | None, number: float) -> bool:
         return False
     slack = 0.0
     if isinstance(number, float) and dtypes.is_float(array.dtype):
-        slack = float(ml_dtypes.finfo(array.dtype).eps) * (0.5 if array.dtype in dtypes.HALVES else 8)
+        slack = float(dtypes.info(array.dtype).eps) * (0.5 if array.dtype in dtypes.HALVES else 8)
     return abs(float(array.item()) - number) <= slack * abs(number)

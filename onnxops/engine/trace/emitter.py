@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ...core.dtypes import CODES, FLOAT32, HALVES, INT64
+from ...core.dtypes import FLOAT32, HALVES, INT64, code_of
 from ...core.graph import NEWEST, Node, Value
 from ...ops.shape import broadcast_shapes
 from ..constants import Constants
@@ -147,7 +147,7 @@ class Emitter:
         if view.dtype == dtype or view.dtype in HALVES and dtype == FLOAT32:  # every load gives float32 already
             return replace(view, dtype=dtype)
         if key := view.buffer.constant:  # the cast of the whole buffer is folded, and the strides are kept
-            node = Node("Cast", ("input",), ("output",), {"to": CODES[dtype]}, version=NEWEST)
+            node = Node("Cast", ("input",), ("output",), {"to": code_of(dtype)}, version=NEWEST)
             return replace(view, buffer=self.constant(self.constants.define(node, [key])[0]).buffer, dtype=dtype)
         return self.map(load(view).rounded(dtype) if optional else load(view).cast(dtype))
 

@@ -11,7 +11,7 @@ import itertools
 import math
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any, TypeAlias
 
@@ -287,3 +287,35 @@ def half_ulp(value: Dim) -> Dim:
     """Half the gap between float32's neighbours at `value`, which is not negative."""
     result = (1 << hint(value).bit_length()) >> 25
     return value.symbols.atom(Code.HALF_ULP, value, 0, result, signed=False) if isinstance(value, Sym) else result
+
+
+def evaluate(
+    program: np.ndarray, variables: Sequence[Any], wanted: Collection[int], larger: Callable[..., Any]
+) -> dict[int, Any]:
+    """The `wanted` results of a size program, on another library's symbolic integers. Testing each guard tells that
+    library what the results rely on."""
+    rows, values, results = program.tolist(), dict[int, Any](), {}
+    operations = {
+        Code.ADD: operator.add,
+        Code.MULTIPLY: operator.mul,
+        Code.DIVIDE: operator.floordiv,
+        Code.MAXIMUM: larger,
+    }
+    tests = {Code.ZERO: operator.eq, Code.NOT_ZERO: operator.ne, Code.NOT_NEGATIVE: operator.ge}
+    needed = {at for at, (code, _, b) in enumerate(rows) if code in tests or code == Code.RESULT and b in wanted}
+    for at, (code, a, b) in reversed(list(enumerate(rows))):
+        if at in needed and code > Code.CONSTANT:
+            needed.update([a, b] if code in operations else [a])
+    for at in sorted(needed):
+        code, a, b = rows[at]
+        if code <= Code.CONSTANT:
+            values[at] = variables[a] if code == Code.VARIABLE else a + b
+        elif code in operations:
+            values[at] = operations[code](values[a], values[b])
+        elif code == Code.HALF_ULP:
+            values[at] = half_ulp(int(values[a]))
+        elif code == Code.RESULT:
+            results[b] = values[a]
+        elif not tests[code](values[a], 0):
+            raise ValueError("the plan does not cover these sizes")
+    return results

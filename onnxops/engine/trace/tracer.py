@@ -19,7 +19,7 @@ from ...core.graph import NEWEST, Graph, Node, Value
 from ...core.registry import SMALL, Context, Form, Op, OpFunction
 from ...errors import OnnxError
 from ...ops import shape, signal, training
-from ..constants import Constants, digest
+from ..constants import Constants, digest, packs
 from ..plan import FIXED_POINT, Input, Program, Stage
 from ..shared import Shared
 from .emitter import Emitter, Opaque
@@ -210,7 +210,7 @@ class Tracer(Emitter, Builder):
         if op.main.random or op.main.function in BEST_ON_HOST:
             raise NeedsHost("it draws random numbers" if op.main.random else "it is best run there")
         measures = op.main.function in _MEASURES and isinstance(args[0], View)
-        if not (op.custom or node.graphs or measures or op.host and op.host.random) and all(map(self.key, given)):
+        if not (op.custom or node.graphs or measures or op.random) and all(map(self.key, given)):
             return self._fold(node, op, args)
         if any(isinstance(arg, Opaque) for arg in given):
             raise NeedsHost("no kernel reads strings, sequences, maps or types that tinygrad lacks")
@@ -249,13 +249,17 @@ class Tracer(Emitter, Builder):
         keys = [self.key(arg) or "" for arg in args]
         widened = [isinstance(arg, View) and arg.dtype != arg.buffer.dtype for arg in args]
         # Weights that are only rearranged stay in half precision, so that they can be packed so.
-        rearranges = any(widened[:1]) and (op.main.function in shape.VIEWS or node.op.startswith("Pack"))
+        rearranges = any(widened[:1]) and (op.main.function in shape.VIEWS or packs(node))
         if any(widened) and not rearranges:
-            cast = Node("Cast", ("input",), ("output",), {"to": dtypes.CODES[dtypes.FLOAT32]}, version=NEWEST)
+            cast = Node("Cast", ("input",), ("output",), {"to": dtypes.code_of(dtypes.FLOAT32)}, version=NEWEST)
             keys = [self.constants.define(cast, [key])[0] if wide else key for key, wide in zip(keys, widened)]
         by_value = not op.tensor and node.domain != "onnxops"  # such as NonZero: the result's shape may depend on them
         self.assumed.update(key for at, key in enumerate(keys) if key and (by_value or op.main.const(at)))
-        results = [self.constant(key) if key else None for key in self.constants.define(node, keys)]
+        keys = self.constants.define(node, keys)
+        if packs(node):  # a kernel takes only their addresses, so tracing need not wait for them
+            self.constants.pack_ahead(keys[0])
+            return [self.outside((), dtypes.UINT8, constant=key) for key in keys]
+        results = [self.constant(key) if key else None for key in keys]
         return [result and result.cast(dtypes.FLOAT32) for result in results] if rearranges else results
 
 

@@ -147,14 +147,20 @@ class View(Traced):
         return replace(starts, shape=(*starts.shape, size), strides=(*starts.strides, self.strides[axis]))
 
     def __getitem__(self, pieces: tuple[slice, ...]) -> View:
-        """Each slice is `:`, or has bounds that are in range and count from the front. Nothing checks that."""
+        """Slices, one for each of the first axes."""
+
+        def clamped(bound: Dim | None, size: Dim, low: Dim, high: Dim, default: Dim) -> Dim:
+            return default if bound is None else min(max(bound + size if bound < 0 else bound, low), high)
+
         view = self
-        for axis, piece in enumerate(pieces):
-            if piece.start is not None:
-                step = 1 if piece.step is None else piece.step
-                span = (-1 if piece.stop is None else piece.stop) - piece.start
-                count = ceil_div(span, step) if step > 0 else ceil_div(-span, -step)
-                view = view.narrow(axis, piece.start, count, step)
+        for axis, piece in enumerate(pieces if isinstance(pieces, tuple) else (pieces,)):
+            if piece.start is not None or piece.stop is not None or piece.step is not None:
+                size, step = self.shape[axis], 1 if piece.step is None else piece.step
+                low, high = (0, size) if step > 0 else (-1, size - 1)
+                start = clamped(piece.start, size, low, high, low if step > 0 else high)
+                span = clamped(piece.stop, size, low, high, high if step > 0 else low) - start
+                count = ceil_div(max(span, 0), step) if step > 0 else ceil_div(max(-span, 0), -step)
+                view = view.narrow(axis, start, count, step)
         return view
 
     def runs(self) -> list[tuple[Dim, Dim]]:
@@ -181,6 +187,8 @@ class View(Traced):
         return replace(self, shape=tuple(shape), strides=tuple(strides)) if len(runs) == 1 else None
 
     def reshape(self, shape: Sequence[Dim]) -> View:
+        if any(same(size, -1) for size in shape):
+            shape = [self.size // -product(shape) if same(size, -1) else size for size in shape]
         view = self.reshaped(shape)
         if view is None:
             view = self.emitter.copy(self)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -40,7 +40,7 @@ def dtype_of(x: Value) -> np.dtype:
 def cast(x: Value, dtype: DTypeLike) -> Value:
     if isinstance(x, Traced):
         return x.cast(np.dtype(dtype))
-    return x.cast(tiny.tiny_dtype(dtype)) if isinstance(x, Tensor) else x.astype(dtype, copy=False)
+    return x.cast(tiny.tiny_dtype(np.dtype(dtype))) if isinstance(x, Tensor) else x.astype(dtype, copy=False)
 
 
 def stored(x: Value) -> Value:
@@ -48,7 +48,7 @@ def stored(x: Value) -> Value:
     return x.contiguous() if isinstance(x, Tensor) else x
 
 
-def _holds(value: object, *dtypes: np.dtype) -> bool:
+def _holds(value: object, dtypes: Container[np.dtype]) -> bool:
     return isinstance(value, Tensor | Traced | np.ndarray | np.generic) and dtype_of(value) in dtypes
 
 
@@ -57,13 +57,13 @@ def in_float32(function: _F) -> _F:
 
     @functools.wraps(function)
     def widened(*args: Value, **attrs: object) -> Value:
-        result = function(*(cast(arg, FLOAT32) if _holds(arg, *HALVES) else arg for arg in args), **attrs)
+        result = function(*(cast(arg, FLOAT32) if _holds(arg, HALVES) else arg for arg in args), **attrs)
         first = args[isinstance(args[0], Builder)]
-        if not _holds(first, *HALVES):
+        if not _holds(first, HALVES):
             return result
 
         def narrow(value: Value) -> Value:
-            if not _holds(value, FLOAT32):
+            if not _holds(value, [FLOAT32]):
                 return value
             return value.rounded(first.dtype) if isinstance(value, Traced) else cast(value, dtype_of(first))
 

@@ -22,7 +22,7 @@ def cast(b: Builder, value: Value, dtype: np.dtype) -> Value:
     """`value` in `dtype`. An omitted input stays omitted."""
     if value is None or dtype_of(value) == dtype:
         return value
-    return b.Cast(value, to=dtypes.CODES[dtype])
+    return b.Cast(value, to=dtypes.code_of(dtype))
 
 
 def widen(b: Builder, value: Value) -> Value:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ....core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32
+from ....core.dtypes import BY_NAME, FLOAT16, FLOAT32, HALVES
 from ....core.graph import Value
 from ....core.registry import host_op
 from ....ops import linalg
@@ -19,6 +19,7 @@ from ...trace.tracer import Tracer, lowers
 from ...trace.views import View
 from ...units import Unit
 from ..assemble import BATCH_RANK
+from ..codegen import half_name
 
 
 @host_op("PackMatrix", domain="onnxops")
@@ -37,8 +38,7 @@ def pack(t: Tracer, w: View, file: str) -> tuple[View, Unit]:
     """Constant matrices in panels, and the variant of kernels/`file`.c that reads them."""
     stored = BY_NAME[t.shared.precision] if t.shared.precision else w.buffer.dtype
     packed = t.PackMatrix(w, domain="onnxops", panel=t.target.panel, stored=stored.name)
-    weight = {FLOAT16: "half", BFLOAT16: "bfloat"}.get(stored)
-    return packed, Unit.of(file, WEIGHT=weight) if weight else Unit.of(file)
+    return packed, Unit.of(file, WEIGHT=half_name(stored)) if stored in HALVES else Unit.of(file)
 
 
 def as_rows(t: Tracer, x: View) -> View:

@@ -1,0 +1,64 @@
+"""The debugger's path on the CPU: the walk, with each node run by itself on the engine's kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ..core.graph import Graph, Node, Value
+from ..core.registry import SMALL, Op
+from ..core.runner import RunBody, Walk
+from ..ops.shape import VIEWS, concat
+from .compile import program_for_node
+from .constants import weight_key
+from .engine import Call, Engine, laid_out
+from .plan import Code, Program
+from .shared import Shared
+
+
+class NodeEngine(Engine):
+    """Has a program for each node. They are kept apart from the model's own, and are never stored."""
+
+    def __init__(self, shared: Shared, weights: Mapping[str, np.ndarray]) -> None:
+        super().__init__(replace(shared, code=Code(), binaries=shared.binaries.copy()), weights)
+        self.by_node: dict[tuple[object, ...], Program] = {}
+
+
+@dataclass(kw_only=True)
+class Stepper(Walk):
+    engine: NodeEngine
+    this_call: Call
+    keys: dict[str, str] = field(default_factory=dict)  # of the values that are constants, which kernels take packed
+
+    def run(self, graph: Graph, feeds: Mapping[str, Value]) -> list[Value]:
+        self.keys = {name: weight_key(name) for name in self.weights if name not in feeds}
+        self.this_call.placement = self.placement
+        return super().run(graph, feeds)
+
+    def apply(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
+        op, keys = self.operators[node], [self.keys.get(name, "") for name in node.inputs]
+        if op.custom or node.graphs or op.random or node.op == "Gradient":
+            return super().apply(node, args, run_body)
+        if all(key or not name for name, key in zip(node.inputs, keys)):
+            made = self.engine.constants.define(node, keys)
+            self.keys.update(zip(node.outputs, made))
+            self.placement["compiled"] += 1
+            return [self.engine.constants[key] for key in made]
+        if _needs_no_kernel(op, args):
+            return list(map(laid_out, super().apply(node, args)))
+        if not (program := self.engine.by_node.get((node, *keys))):
+            program = program_for_node(node, self.keys, self.operators.shape_like(self.model))
+            self.engine.by_node[node, *keys] = program
+        given = {name: laid_out(arg) for name, arg in zip(node.inputs, args) if name in program.root.needs}
+        results = self.engine.run_stage(program, program.root, given, self.this_call, {})
+        return [results.get(name) for name in node.outputs]
+
+
+def _needs_no_kernel(op: Op, args: Sequence[Value]) -> bool:
+    """numpy is as quick and as exact at moving elements about, and at the arithmetic of shapes."""
+    if not op.tensor or op.tensor.structural or op.main.function in VIEWS or op.main.function is concat:
+        return True
+    given = [arg for arg in args if arg is not None]
+    return bool(op.host) and all(isinstance(x, np.ndarray) and x.dtype.kind in "iub" and x.size <= SMALL for x in given)

@@ -1,0 +1,139 @@
+"""A Module as a custom op, which torch.compile takes into its graph."""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.dtypes import BY_NAME
+from ..core.graph import Value
+from ..core.inputs import from_torch
+from ..engine.cpu.replay import Bound
+from ..errors import NodeError, UnsupportedError
+from ..model import Model, inner_of
+from .tensors import device_of, to_torch, torch_dtype
+
+# By a token that no other process has used, since torch's caches on disk keep the shapes that they were told.
+MODULES: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+Dims = tuple[int | torch.SymInt, ...]
+
+
+def input_names(model: Model) -> list[str]:
+    return [*model.inputs, *(info.name for info in inner_of(model).shared.definition.overridable)]
+
+
+def has_only_tensors(model: Model) -> bool:
+    return all(
+        info.kind == "tensor" and not info.optional and (info.dtype is None or torch_dtype(info.dtype))
+        for info in (*model.inputs.values(), *model.outputs.values())
+    )
+
+
+def may_draw(model: Model) -> bool:
+    shared = inner_of(model).shared
+    return any(shared.operators[node].random for node in shared.definition.graph.all_nodes())
+
+
+def _by_name(token: str, values: Sequence[Value], places: Sequence[int]) -> tuple[Model, dict[str, Value]]:
+    names = input_names(model := MODULES[token].model)
+    return model, {names[place]: value for place, value in zip(places, values)}
+
+
+@torch.library.custom_op("onnxops::run", mutates_args=())
+def run(tensors: list[Tensor], places: list[int], token: str, dropped: int) -> list[Tensor]:
+    """`places` are among the `input_names`. `dropped` is that of an input whose gradient is lost, or -1."""
+    model, inputs = _by_name(token, tensors, places)
+    if dropped >= 0:
+        MODULES[token]._warn_of_gradient(input_names(model)[dropped])
+    return [to_torch(value, device_of(tensors)) for value in model.arrays(inputs).values()]
+
+
+@run.register_fake
+def _shapes(tensors: list[Tensor], places: list[int], token: str, dropped: int) -> list[Tensor]:
+    """Exact, if one plan serves all calls like this one. Otherwise a size that the model leaves open is unknown."""
+    model, inputs = _by_name(token, tensors, places)
+    inner, call = inner_of(model), inner_of(model).new_call()
+    samples = {name: np.zeros([_hint(n) for n in x.shape], BY_NAME[str(x.dtype)[6:]]) for name, x in inputs.items()}
+    feeds, names = inner.interface.check(samples, inner.interface.outputs), inner.interface.outputs
+    bound = inner.options.jit and inner.record(lambda call: inner.one_plan(feeds, feeds, names, call), call)
+    if bound and all(isinstance(n, int) or n.node.has_hint() for x in tensors for n in x.shape):
+        outputs = _planned(bound, inputs, feeds)
+    else:
+        outputs = _declared(model, feeds)
+    return [tensors[0].new_empty(outputs[name][0], dtype=torch_dtype(outputs[name][1])) for name in names]
+
+
+def _hint(size: int | torch.SymInt) -> int:
+    return size if isinstance(size, int) else size.node.hint if size.node.has_hint() else 2
+
+
+def _planned(bound: Bound, inputs: dict[str, Tensor], feeds: dict[str, Value]) -> dict[str, tuple[Dims, np.dtype]]:
+    from ..engine.trace.symbols import evaluate
+
+    plan = bound.plan
+    variables = [size for name in bound.linked.reads for size in inputs[name].shape]
+    sizes = evaluate(plan.table.size_program, variables, {at for one in plan.results for at in one.dims}, torch.sym_max)
+    found = {name: (tuple(x.shape), feeds[name].dtype) for name, x in inputs.items()}
+    found |= {result.name: (tuple(sizes[at] for at in result.dims), result.dtype) for result in plan.results}
+    found |= {name: (array.shape, array.dtype) for name, array in bound.linked.loads.items()}
+    return found | {name: found[source] for name, source in plan.renames.items()}
+
+
+def _declared(model: Model, feeds: dict[str, Value]) -> dict[str, tuple[Dims, np.dtype]]:
+    tried: dict[str, Value] = {}
+    if any(info.shape is None or info.dtype is None for info in model.outputs.values()):
+        with suppress(NodeError):
+            tried = model.clone().arrays(feeds)  # a clone, to leave the model's series of draws alone
+    found = {}
+    for name, info in model.outputs.items():
+        shape = (None,) * tried[name].ndim if info.shape is None and name in tried else info.shape
+        if shape is None or (dtype := tried[name].dtype if name in tried else info.dtype) is None:
+            raise UnsupportedError(
+                f"torch.compile needs the rank and type of output {name!r}: declare them in the model"
+            )
+        unknown = torch.library.get_ctx().new_dynamic_size
+        found[name] = tuple(size if isinstance(size, int) else unknown() for size in shape), dtype
+    return found
+
+
+@torch.library.custom_op("onnxops::gradients", mutates_args=())
+def gradients(
+    tensors: list[Tensor], places: list[int], token: str, seeds: list[Tensor | None], wanted: list[int]
+) -> list[Tensor]:
+    """Of the `tensors` at the positions in `wanted`, by walking the model again."""
+    from .gradients import Tape
+
+    model, inputs = _by_name(token, tensors, places)
+    names = [list(inputs)[at] for at in wanted]
+    given = {name: [from_torch(seed)] for name, seed in zip(model.outputs, seeds) if seed is not None}
+    found = Tape(model, inputs, names).backward(given)
+    results = [tensors[at].new_zeros(tensors[at].shape) for at in wanted]
+    return [
+        zeros if one is None else zeros.copy_(to_torch(one, None)) for zeros, (one,) in zip(results, found.values())
+    ]
+
+
+@gradients.register_fake
+def _like_inputs(
+    tensors: list[Tensor], places: list[int], token: str, seeds: object, wanted: list[int]
+) -> list[Tensor]:
+    return [tensors[at].new_empty(tensors[at].shape) for at in wanted]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    tensors, ctx.places, ctx.token, _ = inputs
+    ctx.wanted = [at for at, x in enumerate(tensors) if x.requires_grad]
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, seeds: list[Tensor | None]) -> tuple[object, ...]:
+    floats = [seed if seed is not None and seed.is_floating_point() else None for seed in seeds]
+    found = dict(zip(ctx.wanted, gradients(list(ctx.saved_tensors), ctx.places, ctx.token, floats, ctx.wanted)))
+    return [found.get(at) for at in range(len(ctx.places))], None, None, None
+
+
+run.register_autograd(_backward, setup_context=_remember)
