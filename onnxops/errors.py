@@ -29,7 +29,8 @@ class WatcherRaised(BaseException):
 
 def printable(text: object) -> str:
     """`text` with control characters escaped, so that a name from a model cannot drive a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    text = str(text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def without_secrets(text: str) -> str:

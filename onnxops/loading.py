@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .core.graph import Definition, ValueInfo
 from .core.options import Ops, Options
@@ -16,7 +17,11 @@ from .store import folder
 from .store.cache import read_definition
 from .store.entry import Entry
 from .system import forking
+from .system.memory import uncollected
 from .system.source import Source, cache_root, resolve
+
+if TYPE_CHECKING:
+    from .core.registry import Operators
 
 Folder = str | os.PathLike[str] | bool | None
 
@@ -37,12 +42,20 @@ def load(
     root = cache_root(cache)
     local = resolve(source, root)
 
+    @functools.cache
+    def operators() -> Operators:
+        from .ops import Operators  # by now, another thread is reading the weights
+
+        return Operators(ops)
+
     def read(source: Source) -> Definition:
-        from .core import run
+        from .core.parse import parse
 
-        return run.read(source, run.Operators(ops))
+        definition = parse(source, lambda *key: operators().find(*key) is not None)
+        operators().bind(definition.graph)
+        return definition
 
-    with forking.postponed():
+    with forking.postponed(), uncollected():
         device = options.choose_device()
         if root and jit and device == "CPU" and not ops:
             definition, parsed = read_definition(root, local, read)

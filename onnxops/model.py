@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
@@ -30,6 +32,7 @@ from .store.cache import Units
 from .store.entry import Entry
 from .system import forking
 from .system.files import replacing
+from .system.memory import uncollected
 from .system.source import cache_root
 
 if TYPE_CHECKING:
@@ -54,9 +57,7 @@ class Model:
         self.inputs: dict[str, ValueInfo] = {info.name: info for info in graph.inputs}
         self.outputs: dict[str, ValueInfo] = {info.name: info for info in graph.outputs}
         if "tinygrad" in sys.modules:  # a warm start does not import it just to lend it a compiler
-            with forking.postponed():
-                from . import tiny
-            tiny.lend_compiler()
+            _tiny().lend_compiler()
 
     @property
     def weights(self) -> Weights:
@@ -66,9 +67,7 @@ class Model:
         self, inputs: Inputs, *, outputs: Sequence[str] | None = None, debug: int = 0, watch: Watch | None = None
     ) -> Results:
         """The outputs by name, as Tensors."""
-        with forking.postponed():
-            from . import tiny
-        inner = self._inner
+        tiny, inner = _tiny(), self._inner
         if holds_tensor(inputs) or tiny.capturing():
             snapshot, names, level = inner.open(), inner.interface.names(outputs), debug_level(debug)
             check_watch(watch)
@@ -299,6 +298,13 @@ class Model:
 
     def _title(self) -> str:
         return f"onnxops.Model on {self._inner.device}" + ", closed" * (not self._inner.current)
+
+
+@functools.cache
+def _tiny() -> ModuleType:
+    with forking.postponed(), uncollected():
+        from . import tiny
+    return tiny
 
 
 def inner_of(model: Model) -> Instance:

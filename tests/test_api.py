@@ -29,8 +29,9 @@ SIGNATURES = {
     "devices": "()",
 }
 METHODS = {
-    "__call__": "(self, inputs, *, outputs=None, debug=0)",
-    "arrays": "(self, inputs, *, outputs=None, out=None, debug=0)",
+    "__call__": "(self, inputs, *, outputs=None, debug=0, watch=None)",
+    "arrays": "(self, inputs, *, outputs=None, out=None, debug=0, watch=None)",
+    "frozen": "(self, inputs, *, outputs=None)",
     "submit": "(self, inputs, *, outputs=None, out=None, debug=0)",
     "compile": "(self, inputs=None, *, dims=None)",
     "update_weights": "(self, mapping)",
@@ -232,7 +233,7 @@ def test_the_report_describes_the_last_call():
     run.arrays([normal(3, 8)], debug=1)
     compiles = run.report().compiles
     run.arrays([normal(3, 8)], debug=1)
-    assert (run.report().placement, run.report().compiles) == ({"walk": 4}, compiles)
+    assert (run.report().placement, run.report().compiles) == ({"compiled": 3, "host": 1}, compiles)
 
 
 def test_a_model_shows_its_signature_with_names_escaped():

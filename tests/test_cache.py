@@ -2,10 +2,12 @@
 
 import errno
 import gc
+import itertools
 import os
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -17,9 +19,12 @@ from support import assert_same, by_onnxruntime, make_model, node, normal
 from test_ops_ml import ML, trees
 
 import onnxops
+from onnxops.engine import units
+from onnxops.engine.cpu import native, prebuild, target
 from onnxops.store import cache, container, folder, identity
 from onnxops.system.source import cache_root
 
+SAMPLES = prebuild._samples
 START = """
 import sys, numpy as np, onnxops
 run = onnxops.load(sys.argv[1], cache=sys.argv[2])
@@ -282,3 +287,62 @@ def test_large_weights_are_held_once_and_a_table_only_by_its_rows(root):
             folder.clear(root)
         assert_same(run.arrays([rows])["y"], values["table"][rows] @ values["w"], atol=1e-3)
         del run
+
+
+SHORT_SCRIPT = """
+import hashlib, sys, numpy as np, onnxops
+run = onnxops.load(sys.argv[1], cache=sys.argv[2])
+results = [run.arrays([np.linspace(0, 1, 32 * size**2, dtype="f").reshape(1, 32, size, size)])["y"] for size in (3, 40, 3)]
+print(run.report().compiles, {"onnx", "ml_dtypes"} & set(sys.modules) or "light", hashlib.sha256(b"".join(results)).hexdigest())
+"""
+
+
+def test_a_short_script_leaves_a_whole_cache_which_gives_the_same_bits(tmp_path, root):
+    values = {"w": normal(8192, 32, 3, 3)}  # large enough to be written in the background
+    nodes = [node("Conv", "x w", "c", pads=[1] * 4), node("ReduceMean", "c", axes=[2])]
+    onnx.save(
+        make_model(nodes, {"x": normal(1, 32, 3, 3)}, weights=values, opset=13, dynamic=True),
+        path := tmp_path / "m.onnx",
+    )
+    time.sleep(0.2)  # a file that has only just been written is hashed at once
+    cold = python(SHORT_SCRIPT, path, root).split()
+    assert int(cold[0]) > 0 and cold[1] == "light"
+    for source in path, shutil.copy(path, tmp_path / "copy.onnx"):
+        assert python(SHORT_SCRIPT, source, root, ONNXOPS_CC="/no/compiler").split() == ["0", *cold[1:]]
+
+
+def test_a_large_file_that_is_replaced_while_it_loads_is_not_cached_as_the_other(tmp_path, root, monkeypatch):
+    x, values = normal(1, 2048), [{"w": normal(2048, 1100, seed=seed)} for seed in (1, 2)]
+    for at, one in enumerate(values):
+        onnx.save(make_model([node("MatMul", "x w")], {"x": x}, weights=one), tmp_path / f"{at}.onnx")
+    (link := tmp_path / "m.onnx").symlink_to("0.onnx")
+    time.sleep(0.2)
+    usual = cache.fingerprint
+
+    def late(path, known):
+        link.unlink()
+        link.symlink_to("1.onnx")
+        return usual(path, known)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "fingerprint", late)
+        with onnxops.load(link, cache=root) as run:
+            assert_same(run.arrays([x])["y"], x @ values[0]["w"], atol=1e-3)
+    assert_same(onnxops.load(link, cache=root).arrays([x])["y"], x @ values[1]["w"], atol=1e-3)
+
+
+def test_kernels_that_were_built_ahead_are_used_until_their_source_changes(tmp_path, monkeypatch):
+    chosen, unit = target.best(), units.Unit.of("quantize", "choose_scale")
+    monkeypatch.setattr(native, "PREBUILT", tmp_path)
+    monkeypatch.setattr(prebuild, "_samples", lambda: itertools.islice(SAMPLES(), 1))
+    prebuild.prebuild(tmp_path, [chosen])
+    code = "run = onnxops.load(sys.argv[1], cache=False); print(run.arrays([np.ones((2, 8), 'f')])['y'].sum())"
+    onnx.save(
+        make_model([node("MatMul", "x w")], {"x": normal(2, 8)}, weights={"w": np.ones((8, 3), "f")}),
+        path := tmp_path / "m.onnx",
+    )
+    start = "import pathlib, sys, numpy as np, onnxops, onnxops.engine.cpu.native as n; n.PREBUILT = pathlib.Path(sys.argv[2]); "
+    assert float(python(start + code, path, tmp_path, ONNXOPS_CC="/no/compiler")) == 48
+    assert native.prebuilt(units.RUNTIME, chosen) and not native.prebuilt(unit, chosen)
+    monkeypatch.setattr(native, "kernels_digest", lambda: "edited")
+    assert not native.prebuilt(units.RUNTIME, chosen)

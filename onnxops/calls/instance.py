@@ -12,6 +12,7 @@ import numpy as np
 
 from ..core.draws import Draws
 from ..core.graph import Definition, Value, has_odd_bools
+from ..core.inputs import holds_tensor
 from ..core.interface import Inputs, Interface
 from ..core.options import Options, debug_level, may_debug
 from ..core.weights import Weights
@@ -156,7 +157,7 @@ class Instance:
         walk = self.new_walk(snapshot, call, lazy)
         from .. import tiny
 
-        if self.options.jit and self.device == "CPU" and not lazy:
+        if self.options.jit and self.device == "CPU" and not lazy and not holds_tensor(inputs):
             with forking.postponed():
                 from ..engine.stepper import NodeEngine, Stepper
             snapshot.node_engine = snapshot.node_engine or NodeEngine(self.shared, snapshot.weights.arrays)

@@ -16,6 +16,7 @@ from ..core.options import Ops
 from ..core.registry import Operators
 from ..core.weights import Weights
 from ..system import forking, progress
+from ..system.memory import uncollected
 from .cpu import native, target
 from .plan import Code
 from .units import RUNTIME
@@ -56,7 +57,7 @@ class Shared:
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
-        with forking.postponed(), self.lock, progress.compiling():
+        with forking.postponed(), self.lock, progress.compiling(), uncollected():
             yield
 
     def drop_unused_binaries(self) -> None:

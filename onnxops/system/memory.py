@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,3 +22,15 @@ def aligned(shape: Sequence[int], dtype: DTypeLike = np.uint8, *, zeroed: bool =
     memory = (np.zeros if zeroed else np.empty)(size + CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % CACHE_LINE
     return memory[start : start + size].view(dtype).reshape(shape)
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Pauses the garbage collector. Importing and tracing make many lasting objects, which it would scan in vain."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -21,12 +21,14 @@ class Backlog:
     def __init__(self) -> None:
         self._jobs: deque[Callable[[], object]] = deque()
         self._workers: list[threading.Thread] = []
+        self._cores = 0
 
     def add(self, job: Callable[[], object]) -> None:
         """`job` must deal with its own errors."""
         self._jobs.append(job)
         self._workers = [worker for worker in self._workers if worker.is_alive()]
-        if len(self._workers) < limits.cpu_count() - 1:
+        self._cores = self._cores or limits.cpu_count()
+        if len(self._workers) < self._cores - 1:
             with suppress(RuntimeError):  # no thread starts once the main one has ended, though a server's go on
                 (worker := threading.Thread(target=self._work, name="onnxops", daemon=True)).start()
                 self._workers.append(worker)

@@ -17,9 +17,7 @@ from tinygrad.codegen.late.coalesce import pm_simplify_add_image
 from tinygrad.dtype import DType, Invalid, PyConst
 from tinygrad.renderer import Renderer
 from tinygrad.renderer.cstyle import CStyleLanguage
-from tinygrad.renderer.ptx import PTXRenderer
 from tinygrad.renderer.wgsl import WGSLRenderer
-from tinygrad.runtime import ops_python
 from tinygrad.uop import ops, symbolic
 from tinygrad.uop.ops import Ops, PatternMatcher, UOp, UPat
 
@@ -120,6 +118,9 @@ IN_PYTHON = ops.python_alu | {
 
 def exact_renderer(renderer: Renderer) -> Renderer:
     """A copy that divides where `renderer` multiplies by a reciprocal, and whose C keeps each operation's type."""
+    from tinygrad.renderer.ptx import PTXRenderer
+    from tinygrad.runtime import ops_python
+
     exact = object.__new__(type(renderer))
     vars(exact).update(vars(renderer))
     spellings = exact.code_for_op = dict(renderer.code_for_op)

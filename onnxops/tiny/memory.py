@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 from tinygrad import Device, GlobalCounters
-from tinygrad.device import Buffer, BufferSpec
-from tinygrad.helpers import getenv
-from tinygrad.runtime.ops_cpu import CPUAllocator
-from tinygrad.runtime.support.hcq import HCQBuffer, MMIOInterface
+from tinygrad.device import Allocator, Buffer
+from tinygrad.helpers import getenv, to_mv
 
 from ..system.memory import aligned
+
+if TYPE_CHECKING:
+    from tinygrad.runtime.support.hcq import HCQBuffer
 
 ALIGNMENT = 16  # bytes; what tinygrad's own CPU kernels assume
 
@@ -25,16 +28,31 @@ class _UnopenedCPU:
         return getattr(Device["CPU"], name)
 
 
-class _NumpyAllocator(CPUAllocator):
-    def free(self, opaque: HCQBuffer, size: int, options: BufferSpec | None = None) -> None:
-        """The array goes with its last reference."""
+class _NumpyAllocator(Allocator):
+    """As much of the CPU's allocator as a buffer needs once it has memory. That one takes 0.2 s to import."""
+
+    def _as_buffer(self, buffer: HCQBuffer) -> memoryview:
+        return to_mv(buffer.va_addr, buffer.size)  # type: ignore[arg-type]
+
+    def _copyin(self, buffer: HCQBuffer, source: memoryview) -> None:
+        self.dev.synchronize()
+        self._as_buffer(buffer)[: source.nbytes] = source.cast("B")
+
+    def _copyout(self, destination: memoryview, buffer: HCQBuffer) -> None:
+        self.dev.synchronize()
+        destination.cast("B")[:] = self._as_buffer(buffer)[: destination.nbytes]
+
+    def _offset(self, buffer: HCQBuffer, size: int, offset: int) -> HCQBuffer:
+        return buffer.offset(offset=offset, size=size)
 
 
-_ALLOCATOR = _NumpyAllocator(_UnopenedCPU())  # type: ignore[arg-type]
+_ALLOCATOR = _NumpyAllocator(_UnopenedCPU(), supports_copy_from_disk=False, supports_transfer=False)  # type: ignore[arg-type]
 
 
 def give(buffer: Buffer, array: np.ndarray) -> None:
     """Makes `array` the memory of a CPU `buffer`, or a copy of it if a kernel could not take it."""
+    from tinygrad.runtime.support.hcq import HCQBuffer, MMIOInterface
+
     if not (array.flags.c_contiguous and array.flags.writeable) or array.ctypes.data % ALIGNMENT:
         source, array = array, aligned(array.shape, array.dtype)
         array[...] = source

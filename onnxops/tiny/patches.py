@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import threading
 import weakref
@@ -21,7 +22,6 @@ from tinygrad.device import Buffer
 from tinygrad.engine import jit, realize
 from tinygrad.renderer import Renderer
 from tinygrad.renderer.cstyle import ClangRenderer
-from tinygrad.runtime import ops_cpu
 from tinygrad.runtime.support.compiler_cpu import ClangCompiler
 from tinygrad.uop import ops
 from tinygrad.uop.ops import Ops, PatternMatcher, UPat
@@ -32,7 +32,7 @@ from .state import Cache, Unreadable, can_read, capturing, changed_state, state
 
 
 class Patch(NamedTuple):
-    owner: object
+    owner: object  # or the name of a module that is slow to import
     name: str
     replacement: Callable[[Any], object]  # of the attribute's present value
 
@@ -165,7 +165,9 @@ IN_SESSION = [
     # Our kernels are written more strictly than its own, compiled by our clang, and kept in our caches.
     _call(realize, "lower_and_compile", _compile_schedule),
     # Opening the CPU compiles four kernels, at every start.
-    _call(ops_cpu, "do_to_program", lambda _, kernel, renderer: kernels.program_for(kernel, renderer)),
+    _call(
+        "tinygrad.runtime.ops_cpu", "do_to_program", lambda _, kernel, renderer: kernels.program_for(kernel, renderer)
+    ),
     # Its caches grow with each new shape, and a schedule made by its algebra must not serve us, nor the reverse.
     _container(realize, "runtime_cache", UserDict, lambda: kernels.loaded),
     Patch(schedule, "pm_schedule", lambda _: _SCHEDULER),
@@ -211,6 +213,7 @@ def session(cache: Cache = None) -> Iterator[None]:
     with _lock, changed_state(cache=cache, settings={}, jits=list(realize.capturing) if capturing() else []):
         try:
             for owner, name, replacement in IN_SESSION:
+                owner = importlib.import_module(owner) if isinstance(owner, str) else owner
                 _originals.append((owner, name, original := getattr(owner, name)))
                 setattr(owner, name, replacement(original))
             with changed_state(in_session=True):

@@ -25,6 +25,7 @@ def parse(source: object, has_op: HasOp, read_weights: bool = True) -> Definitio
             model = files.read_model()
             builder = Builder(model, has_op, files, read_weights)
             graph, overridable = builder.build()
+            files.wait()
     except MemoryError as error:
         raise ModelError(f"the model does not fit in memory: {error}") from None
     metadata = {

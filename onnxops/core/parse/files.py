@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import posixpath
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
@@ -16,11 +17,15 @@ from google.protobuf.message import DecodeError
 from ...errors import ModelError, printable
 from ...system import limits
 from ...system.memory import aligned
+from ...system.parallel import Backlog
 from ...system.source import Source
 from .protos import ModelProto, StringStringEntryProto, TensorProto
 from .values import text
-from .wire import without_large_data
+from .wire import LARGE, without_large_data
 
+_PIECE = 32 << 20  # bytes that a thread reads at a time
+_CUT = "its file was cut short while it was being read"
+_MAX_OPEN = 16  # files; a model may have one for each tensor
 _OTHER_FORMATS = {
     rb"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to get the model",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|!--)": "an HTML page; download the raw file, not its page",
@@ -48,11 +53,17 @@ class Files:
         self._sources = {self._itself: source}
         self._stamps: dict[Path, tuple[int, ...]] = {}
         self._reserved = 0
+        self._reads, self._failures = Backlog(), list[OSError]()
+        self._open_files: dict[Source, tuple[BinaryIO, int]] = {}  # those that are being read in the background
+        self._closing = ExitStack()
 
     def __enter__(self) -> Files:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._reads.finish()
+        with suppress(ModelError):  # there is an error already, or `wait` has closed them
+            self._closing.close()
         if isinstance(error, ModelError):
             for source in self._sources.values():
                 source.discard()
@@ -106,7 +117,13 @@ class Files:
             raise ValueError(f"its shape {list(tensor.dims)} needs {nbytes} bytes, and it holds {length}")
         if location not in self._sources:
             self._sources[location] = _find_data(self._model, location)
-        with self._open(self._sources[location]) as (file, size):
+        source = self._sources[location]
+        ahead = source.path and nbytes >= LARGE and hasattr(os, "preadv")
+        if ahead and source not in self._open_files and len(self._open_files) < _MAX_OPEN:
+            self._open_files[source] = self._closing.enter_context(self._open(source))
+        with (
+            nullcontext(self._open_files[source]) if source in self._open_files else self._open(source) as (file, size)
+        ):
             if offset + nbytes > size:
                 raise ValueError(
                     f"external data '{location}' is too short: it has {size:,} bytes, and the tensor "
@@ -114,10 +131,31 @@ class Files:
                 )
             limits.check_allocation(self._reserved + nbytes)
             data = aligned([nbytes])
-            file.seek(offset)
-            if file.readinto(data) != nbytes:  # type: ignore[attr-defined]
-                raise ValueError("its file was cut short while it was being read")
+            if ahead and source in self._open_files:
+                for start in range(0, nbytes, _PIECE):
+                    self._reads.add(
+                        functools.partial(self._fill, file.fileno(), data[start : start + _PIECE], offset + start)
+                    )
+            else:
+                file.seek(offset)
+                if file.readinto(data) != nbytes:  # type: ignore[attr-defined]
+                    raise ValueError(_CUT)
         return data
+
+    def _fill(self, descriptor: int, data: np.ndarray, offset: int) -> None:
+        try:
+            if os.preadv(descriptor, [data], offset) != len(data):  # type: ignore[list-item]
+                raise OSError(_CUT)
+        except OSError as error:
+            self._failures.append(error)
+
+    def wait(self) -> None:
+        """Until this has returned, large arrays from `read_data` may not have their elements yet."""
+        self._reads.finish()
+        self._open_files.clear()
+        self._closing.close()
+        if self._failures:
+            raise ModelError(printable(f"cannot read the model's weights: {self._failures[0]}"))
 
     @contextmanager
     def _open(self, source: Source) -> Iterator[tuple[BinaryIO, int]]:

@@ -77,6 +77,8 @@ def _elements(proto: TensorProto, dtype: np.dtype, count: int, files: Files) -> 
         data = (values if values.dtype.kind == "f" else values.astype(f"u{dtype.itemsize}")).view(np.uint8)
     fitting(data, nbytes, "bytes")
     files.reserve(count * dtype.itemsize)
+    if dtype == dtypes.BOOL or bits < 8:
+        files.wait()
     if dtype == dtypes.BOOL:  # kernels count on 0 or 1
         return data.view(dtype) if data.max(initial=0) <= 1 else data != 0
     return (_unpack(data, bits, count) if bits < 8 else data).view(dtype)
@@ -102,6 +104,7 @@ def _densify(proto: SparseTensorProto, dtype: np.dtype, shape: tuple[int, ...], 
     if not values.size:
         return dense
     indices = read_tensor(proto.indices, files)
+    files.wait()
     if indices.dtype.kind not in "iu" or indices.shape not in [(values.size,), (values.size, len(shape))]:
         raise ValueError(f"{values.size} sparse values have indices of {indices.dtype.name}{list(indices.shape)}")
     if (indices < 0).any() or (indices >= (dense.size if indices.ndim == 1 else np.array(shape))).any():

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ...system import limits
 from ..plan import Fault, Function, Kernel, Source, Table
 from ..trace.expr import RESULT
 from ..trace.steps import Field, Map, Output, Step
@@ -17,6 +18,7 @@ from ..units import RUNTIME, Unit
 from . import codegen
 
 FUNCTIONS_PER_UNIT = 16  # generated functions are compiled in groups: units build in parallel, but each costs a process
+_WORTH_A_PROCESS = 2  # functions
 BATCH_RANK = 4  # as in kernel.h
 _LINE = 64  # bytes
 _TRANSPOSING_COST, _TRANSPOSING_TILE = 4, 64  # for an element, as `codegen.cost` counts; columns at a time
@@ -84,8 +86,8 @@ class Assembler:
 
     def table(self, size_program: np.ndarray) -> Table:
         names, units = sorted(self._generated), dict[str, Unit]()
-        for start in range(0, len(names), FUNCTIONS_PER_UNIT):
-            group = names[start : start + FUNCTIONS_PER_UNIT]
+        count = max(-(-len(names) // FUNCTIONS_PER_UNIT), min(limits.cpu_count(), len(names) // _WORTH_A_PROCESS))
+        for group in (names[start::count] for start in range(count)):
             units |= dict.fromkeys(group, Unit(code='#include "scalar.h"\n' + "".join(map(self._generated.get, group))))  # type: ignore[arg-type]
         addresses = tuple(
             entry if isinstance(entry, str) else Function(units.get(entry.name, entry.unit), entry.name)

@@ -48,6 +48,7 @@ class Symbols:
         self._atoms: dict[tuple[Code, Hashable, Dim], Dim] = {}
         self._guards: dict[tuple[Code, Dim], None] = {}
         self._interned: dict[frozenset[Any], Sym] = {}
+        self.products: dict[tuple[int | None, ...], Dim] = {}  # every layer asks for the same ones
         self.pinned: list[int | bytes] = []  # the values that the plan is valid for alone
         self.equal: dict[Sym, tuple[Sym, Dim]] = {}  # the pairs that a guard holds equal, by their difference
 
@@ -142,6 +143,8 @@ class Sym:
     def __add__(self, other: Dim) -> Dim:
         if not hasattr(other, "__index__"):
             return NotImplemented
+        if same(other, 0):
+            return self
         total = defaultdict(int, self.terms)
         for atoms, factor in _terms(other).items():
             total[atoms] += factor
@@ -150,6 +153,12 @@ class Sym:
     def __mul__(self, other: Dim) -> Dim:
         if not hasattr(other, "__index__"):
             return NotImplemented
+        key = (id(self), id(other)) if isinstance(other, Sym) else (id(self), None, other)
+        if key not in self.symbols.products:
+            self.symbols.products[key] = self._times(other)
+        return self.symbols.products[key]
+
+    def _times(self, other: Dim) -> Dim:
         total: dict[tuple[int, ...], int] = defaultdict(int)
         for atoms, factor in self.terms.items():
             for other_atoms, other_factor in _terms(other).items():
