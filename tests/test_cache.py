@@ -292,8 +292,9 @@ def test_large_weights_are_held_once_and_a_table_only_by_its_rows(root):
 SHORT_SCRIPT = """
 import hashlib, sys, numpy as np, onnxops
 run = onnxops.load(sys.argv[1], cache=sys.argv[2])
-results = [run.arrays([np.linspace(0, 1, 32 * size**2, dtype="f").reshape(1, 32, size, size)])["y"] for size in (3, 40, 3)]
-print(run.report().compiles, {"onnx", "ml_dtypes"} & set(sys.modules) or "light", hashlib.sha256(b"".join(results)).hexdigest())
+images = [np.linspace(0, 1, 32 * size**2, dtype="f").reshape(1, 32, size, size) for size in (3, 40, 3)]
+digest = hashlib.sha256(b"".join(run.arrays([x])["y"] for x in images)).hexdigest()
+print(run.report().compiles, {"onnx", "ml_dtypes"} & set(sys.modules) or "light", digest)
 """
 
 
@@ -341,7 +342,10 @@ def test_kernels_that_were_built_ahead_are_used_until_their_source_changes(tmp_p
         make_model([node("MatMul", "x w")], {"x": normal(2, 8)}, weights={"w": np.ones((8, 3), "f")}),
         path := tmp_path / "m.onnx",
     )
-    start = "import pathlib, sys, numpy as np, onnxops, onnxops.engine.cpu.native as n; n.PREBUILT = pathlib.Path(sys.argv[2]); "
+    start = (
+        "import pathlib, sys, numpy as np, onnxops.engine.cpu.native as n, onnxops; "
+        "n.PREBUILT = pathlib.Path(sys.argv[2]); "
+    )
     assert float(python(start + code, path, tmp_path, ONNXOPS_CC="/no/compiler")) == 48
     assert native.prebuilt(units.RUNTIME, chosen) and not native.prebuilt(unit, chosen)
     monkeypatch.setattr(native, "kernels_digest", lambda: "edited")
