@@ -2,6 +2,7 @@
 
 from . import (  # noqa: F401
     blocks,
+    causal_conv,
     conv,
     experts,
     index,
