@@ -156,28 +156,30 @@ class Model:
         self, inputs: Inputs | None = None, *, dims: Mapping[str, int | tuple[int, int]] | None = None
     ) -> Model:
         """Compiles now, by running the model on `inputs`, and on made-up ones that span the ranges in `dims`."""
-        from .calls.samples import corners, has_open_dims, sample_inputs
+        from .calls.samples import Sampler, corners, has_open_dims
 
         inner = self._inner
         snapshot, definition = inner.open(), inner.definition
-        path = inner.compiled if inner.options.jit else inner.walked
+        path, sampler = inner.compiled if inner.options.jit else inner.walked, Sampler(definition)
 
-        def run(feeds: Inputs) -> None:  # the model's own series of draws is left alone
-            inner.record(
-                lambda call: path(snapshot, feeds, inner.interface.outputs, call), Call(inner.threads, Draws(0))
-            )
+        def run(feeds: Inputs) -> None:
+            call, names = Call(inner.threads, Draws(0)), inner.interface.outputs  # the model's own draws are left alone
+            inner.record(lambda call: path(snapshot, feeds, names, call), call)
+            for turn in sampler.conversation(inner.interface.check(feeds, names)) if inner.has_plans else ():
+                with suppress(NodeError):  # many decoders take only some kinds of call
+                    inner.prepare(snapshot, turn)
 
         def run_samples(sizes: dict[str, int]) -> None:
             failure = None
             for size in _SAMPLE_SIZES:
                 try:
-                    run(sample_inputs(definition, sizes, size=size))
+                    run(sampler.inputs(sizes, size=size))
                 except NodeError as error:
                     failure = failure or error
                 else:
                     if not dims and has_open_dims(definition):
                         with suppress(NodeError):  # many models take only a batch of one
-                            run(sample_inputs(definition, sizes, batch=2, size=size))
+                            run(sampler.inputs(sizes, batch=2, size=size))
                     return
             raise InputError(f"the model does not run on made-up inputs, so pass real ones to compile(): {failure}")
 
@@ -257,7 +259,7 @@ class Model:
         if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
             raise InputError(f"save takes a path, got {path!r}")
         snapshot, file = self._inner.open(), Path(os.path.realpath(os.fsdecode(path)))
-        if self._inner.options.jit and self._inner.device == "CPU" and not snapshot.engine.plans():
+        if self._inner.has_plans and not snapshot.engine.plans():
             with suppress(OnnxError):  # the file works all the same, and compiles where it is run
                 self.compile()
         try:

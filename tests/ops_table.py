@@ -32,10 +32,15 @@ Every op of ONNX's own domains runs in every version. "From" lists the opsets at
 Any op on strings, sequences, or a type that tinygrad lacks (float8, 6-bit, 4-bit, 2-bit, complex) runs on the host.
 Any op whose inputs are all constant is computed once, and integer arithmetic on shapes launches no kernel.
 `run.report().placement` says where the nodes of a call ran.
+
+MoE and QMoE compute only the chosen experts, and have a kernel where their weights are initializers. Their schemas
+leave the routing open, so it is onnxruntime's on a CPU: of equal scores the last wins, QMoE's softmax is over the
+chosen experts whatever `normalize_routing_weights` says, and a negative share in `router_weights` counts as 0.
 """
 MISSING = """\
 `com.microsoft.nchwc` is missing as a whole. onnxruntime writes it when it optimises a file for one CPU, so load the
-original model instead.
+original model instead. BeamSearch, GreedySearch, Sampling and WhisperBeamSearch generate text inside the model: export
+the decoder alone, and drive it with `run.stream`.
 
 Some values of these attributes and inputs are missing too.
 

@@ -66,6 +66,19 @@ class Instance:
         """With the current weights."""
         return replace(self.shared.definition, weights=self.open().weights.arrays)
 
+    @property
+    def has_plans(self) -> bool:
+        """Whether calls run on the CPU's engine. The other paths compile for each shape."""
+        return self.options.jit and self.device == "CPU"
+
+    def prepare(self, snapshot: Snapshot, feeds: dict[str, Value]) -> None:
+        """Compiles what a call with `feeds` needs, and runs as little of it as it can."""
+        call, engine = Call(self.threads, Draws(0)), snapshot.engine
+        try:
+            engine.prepare(engine.program(self.interface.outputs, (), call), feeds, call)
+        finally:
+            self.compiles += call.compiled
+
     def new_call(self) -> Call:
         return Call(self.threads, self.draws)
 

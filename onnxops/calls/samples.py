@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from math import prod
 from typing import Any
@@ -15,50 +16,164 @@ from ..core import dtypes
 from ..core.graph import Definition, Value, ValueInfo
 from ..errors import InputError
 from ..system import limits
+from .equations import Equations
+from .shape_rules import RULES
+from .sizes import Sizes
 
 Shape = tuple[int, ...]
+Floats = Callable[[Shape, np.dtype], np.ndarray]
+_USUAL = 16
+_SHORT, _MIDDLING, _LONG = 2, 5, 11  # lengths in a conversation. They differ, or a plan might rely on two being equal.
+_LONGEST = 1 << 17  # a larger constant is not taken for a length
+_ONES = "mask|scale|speed|temperature"  # the inputs with such names are all ones
 _WORDS = np.array(["the", "quick", "brown", "fox"], object)
 
 
-def sample_inputs(
-    definition: Definition,
-    dims: Mapping[str, int] | None = None,
-    seed: int = 0,
-    batch: int = 1,
-    size: int | None = None,
-) -> dict[str, Value]:
-    """A value for each input. An open dim that `dims` does not name is `batch`, or else `size` or a usual one."""
-    infos, dims = definition.graph.inputs, dims or {}
-    if unknown := [name for name in dims if name not in dim_names(definition)]:
-        raise InputError(
-            f"no input has the dim {', '.join(map(repr, unknown))}: their named dims are "
-            f"{', '.join(map(repr, dim_names(definition))) or 'none'}"
+def sample_inputs(definition: Definition, dims: Mapping[str, int] | None = None, **options: Any) -> dict[str, Value]:
+    return Sampler(definition).inputs(dims, **options)
+
+
+class Sampler:
+    def __init__(self, definition: Definition) -> None:
+        self._definition, self._infos = definition, definition.graph.inputs
+        self._equations = e = Equations(definition, RULES)
+        alone = Sizes(e)
+        alone.assume_windows()
+        alone.solve()
+        self._pasts = {  # the dims that count a decoder's earlier tokens
+            variable: None
+            for info in self._infos
+            for axis, variable in e.open_axes(info).items()
+            if alone[variable] is None and _counts_past(info, axis, variable in e.growing)
+        }
+
+    def inputs(
+        self,
+        dims: Mapping[str, int] | None = None,
+        *,
+        given: Mapping[str, Sequence[int]] | None = None,
+        seed: int = 0,
+        batch: int = 1,
+        size: int | None = None,
+        past: int | None = None,
+    ) -> dict[str, Value]:
+        """A value for each input. An open dim follows `dims`, the `given` shapes and the graph, in that order.
+
+        One that they leave free is `batch`, a decoder's `past`, or else `size` or a usual one.
+        """
+        names = [name for name in self._equations.named if not name.isdecimal()]
+        if unknown := [name for name in dims or () if name not in names]:
+            raise InputError(
+                f"no input has the dim {', '.join(map(repr, unknown))}: their named dims are "
+                f"{', '.join(map(repr, names)) or 'none'}"
+            )
+        sizes, rng = Sizes(self._equations), np.random.default_rng(seed)
+        sizes.assume_names(dims or {})
+        sizes.assume_shapes(self._infos, given or {})
+        past = self._settle(sizes, batch, size, (size or _USUAL) if past is None else past)
+        return self._fill(
+            sizes, size, past, rng, lambda shape, dtype: np.asarray(rng.standard_normal(shape, np.float32), dtype)
         )
-    shapes, past = _shapes(infos, dims, batch, size)
-    length = max(
-        (
-            shapes[info.name][1]
-            for info in infos
-            if info.shape and len(info.shape) > 1 and not isinstance(info.shape[1], int)
-        ),
-        default=1,
-    )
-    rng, values = np.random.default_rng(seed), dict[str, Value]()
-    for info in infos:
-        try:
-            limits.check_allocation(8 * prod(shapes[info.name]))
-        except MemoryError as error:
-            raise InputError(f"cannot make up the input {info.name!r}: {error}") from None
-        array = _elements(info, shapes[info.name], rng, _table_rows(definition, info.name), past, length)
-        values[info.name] = [array] if info.kind == "sequence" else {} if info.kind == "map" else array
-    return values
+
+    def conversation(self, feeds: Mapping[str, Value]) -> Iterator[dict[str, Value]]:
+        """A decoder's kinds of call: prompts, steps and later turns, on both sides of each length that it tests for.
+
+        The caches are as in `feeds` but for their length. They hold zeros, which take no memory.
+        """
+        e, rng = self._equations, np.random.default_rng(0)
+        caches = [
+            info
+            for info in self._infos
+            if isinstance(feeds.get(info.name), np.ndarray)
+            and any(axis in self._pasts or axis in e.windows for axis in e.open_axes(info).values())
+        ]
+        turns = list(itertools.product((0, 1, _MIDDLING), (1, _SHORT, _LONG))) if caches else []
+        for limit in sorted(limit for limit in e.thresholds if caches and 1 < limit <= _LONGEST):
+            turns += [(0, limit + 1), (_MIDDLING, limit + 1), (limit + 1, 1), (limit + 1, _SHORT)]
+        for past, length in turns:
+            sizes = Sizes(e)
+            for info in caches:
+                for axis, variable in e.open_axes(info).items():
+                    sizes.assume(variable, past if variable in self._pasts else feeds[info.name].shape[axis])
+            self._settle(sizes, 1, length, past)
+            with suppress(InputError):  # it is too large
+                yield self._fill(sizes, length, past, rng, functools.cache(np.zeros))
+
+    def _settle(self, sizes: Sizes, batch: int, size: int | None, past: int) -> int:
+        """Gives every open dim a size, and returns the length of the past."""
+        e, pasts = self._equations, [*self._pasts, self._equations.history]
+        sizes.assume_windows()
+        sizes.solve()
+        past = sizes.first(pasts, past if self._pasts or e.windows else 0)
+        for variable in pasts:
+            sizes.assume(variable, past)
+        sizes.solve()
+        # A mask's dims and a state's tend to follow from those of the tokens, so they are chosen last.
+        infos = sorted(self._infos, key=lambda info: ("mask" in info.name, len(info.shape or ()) > 3))
+        axes = [(info, axis, variable) for info in infos for axis, variable in e.open_axes(info).items()]
+        batch = sizes.first([variable for info, axis, variable in axes if _is_batch(info, axis)], batch)
+        for info, axis, variable in sorted(axes, key=lambda item: "+" in _label(*item[:2])):
+            if sizes[variable] is None:
+                sizes.assume(variable, batch if _is_batch(info, axis) else _usual(info, axis, size))
+                sizes.solve()
+        return past
+
+    def _fill(
+        self, sizes: Sizes, size: int | None, past: int, rng: np.random.Generator, floats: Floats
+    ) -> dict[str, Value]:
+        e, values = self._equations, dict[str, Value]()
+        shapes = {
+            info.name: (size or _USUAL,) if (shape := sizes.shape(info)) is None else tuple(dim or 0 for dim in shape)
+            for info in self._infos
+        }
+        tokens = [
+            shape[1] for name, shape in shapes.items() if re.search("input_ids|inputs_embeds", name) and shape[1:]
+        ]
+        for info in self._infos if past and tokens else ():  # the mask spans both, whatever its dim is called
+            is_mask = "attention_mask" in info.name and "encoder" not in info.name and len(shapes[info.name]) == 2
+            if is_mask and 1 in e.open_axes(info):
+                shapes[info.name] = shapes[info.name][0], past + tokens[0]
+        length = max((shapes[info.name][1] for info in self._infos if 1 in e.open_axes(info)), default=1)
+        for info in self._infos:
+            shape, dtype = shapes[info.name], info.dtype or dtypes.FLOAT32
+            try:
+                limits.check_allocation(8 * prod(shape))
+            except MemoryError as error:
+                raise InputError(f"cannot make up the input {info.name!r}: {error}") from None
+            if (count := sizes[e.elements.get(info.name)]) is not None:
+                array = np.full(shape, count, dtype)
+            elif (dtypes.is_float(dtype) or dtype.kind == "c") and not re.search(_ONES, info.name.lower()):
+                array = floats(shape, dtype)
+            else:
+                array = _elements(info, shape, rng, _table_rows(self._definition, info.name), past, length)
+            values[info.name] = [array] if info.kind == "sequence" else {} if info.kind == "map" else array
+        return values
 
 
-def dim_names(definition: Definition) -> list[str]:
-    """The inputs' named dims, and the terms of those that are sums."""
-    labels = [dim for info in definition.graph.inputs for dim in info.shape or () if isinstance(dim, str)]
-    terms = [term.strip() for label in labels for term in label.split("+")]
-    return [name for name in dict.fromkeys(labels + terms) if not name.isdecimal()]
+def _label(info: ValueInfo, axis: int) -> str:
+    return str(info.shape and info.shape[axis] or "").lower()
+
+
+def _counts_past(info: ValueInfo, axis: int, grows: bool) -> bool:
+    """The graph tells that an axis grows, but any input of a last Concat does. Names tell what it does not."""
+    rank, label = len(info.shape or ()), _label(info, axis)
+    if "encoder" in info.name or "+" in label:
+        return False
+    if grows:
+        return rank > 3 and axis > 1 or bool(re.search("past|cache", info.name + label))
+    return "past" in label or "past" in info.name and rank > 3 and axis == rank - 2
+
+
+def _is_batch(info: ValueInfo, axis: int) -> bool:
+    label = _label(info, axis)
+    return "batch" in label or axis == 0 and len(info.shape or ()) > 1 and not re.search("seq|len|time", label)
+
+
+def _usual(info: ValueInfo, axis: int, size: int | None) -> int:
+    is_image = len(info.shape or ()) == 4 and "past" not in info.name
+    if "channel" in _label(info, axis) or is_image and axis == 1:
+        return 3 if len(info.shape or ()) == 4 else 1
+    return size or (224 if is_image else _USUAL)
 
 
 def has_open_dims(definition: Definition) -> bool:
@@ -90,47 +205,6 @@ def _range(name: str, given: Any) -> tuple[int, int]:
     raise InputError(f"the dim {name!r} must be a size or (least, most), got {given!r}")
 
 
-def _shapes(
-    infos: tuple[ValueInfo, ...], dims: Mapping[str, int], batch: int, size: int | None
-) -> tuple[dict[str, Shape], int]:
-    """Each input's shape, and the length of a language model's past."""
-    sizes = dict(dims)
-
-    def resolve(info: ValueInfo, axis: int, dim: int | str | None) -> int:
-        if isinstance(dim, int):
-            return dim
-        if dim and dim not in sizes and "+" in dim:
-            return sum(
-                resolve(info, axis, int(term) if term.isdecimal() else term) for term in map(str.strip, dim.split("+"))
-            )
-        rank, label = len(info.shape or ()), (dim or "").lower()
-        if "batch" in label or axis == 0 and rank > 1 and not re.search("seq|len|time", label):
-            usual = batch
-        elif "channel" in label or rank == 4 and axis == 1 and "past" not in info.name:
-            usual = 3 if rank == 4 else 1
-        else:
-            usual = size or (224 if rank == 4 and "past" not in info.name else 16)
-        return sizes.setdefault(dim, usual) if dim else usual
-
-    shapes = {
-        info.name: (size or 16,)
-        if info.shape is None
-        else tuple(resolve(info, axis, dim) for axis, dim in enumerate(info.shape))
-        for info in infos
-    }
-    past = next(
-        (shape[-2] for name, shape in shapes.items() if "past" in name and "encoder" not in name and len(shape) >= 4), 0
-    )
-    tokens = next(
-        (shape[1] for name, shape in shapes.items() if re.search("input_ids|inputs_embeds", name) and len(shape) > 1), 0
-    )
-    for info in infos if past and tokens else ():  # the mask spans both, whatever its dim is called
-        if "attention_mask" in info.name and "encoder" not in info.name and len(info.shape or ()) == 2:
-            if info.shape and not isinstance(info.shape[1], int):
-                shapes[info.name] = shapes[info.name][0], past + tokens
-    return shapes, past
-
-
 def _table_rows(definition: Definition, name: str) -> int:
     """How many indices are valid for an input: the rows of the smallest table that it is looked up in."""
     names, rows = {name}, []
@@ -147,10 +221,8 @@ def _elements(info: ValueInfo, shape: Shape, rng: np.random.Generator, rows: int
     dtype, name = info.dtype or dtypes.FLOAT32, info.name.lower()
     if dtype == dtypes.STRING:
         return np.array(_WORDS[rng.integers(len(_WORDS), size=shape)], object)
-    if dtype == dtypes.BOOL or re.search("mask|scale|speed|temperature", name):
-        return np.ones(shape, dtype)
-    if dtypes.is_float(dtype) or dtype.kind == "c":
-        return np.asarray(rng.standard_normal(shape, np.float32)).astype(dtype)
+    if dtype == dtypes.BOOL or re.search(_ONES, name):
+        return np.full(shape, past > 0 or "use_cache" not in name, dtype)
     values: Any = 1  # as a count, a size, an index or a divisor
     if "position" in name and shape:
         values = past + np.arange(shape[-1])

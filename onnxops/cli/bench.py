@@ -19,6 +19,7 @@ from ..model import inner_of
 from ..system.source import cache_root, resolve
 from ..validation import datasets, peers
 from ..validation.comparison import tolerance_for
+from ..validation.unspecified import mask_unspecified
 from . import FAILED, OK, explain
 from .arguments import add_running, add_source, add_tolerance, load_data, load_model, whole
 from .bench_rounds import Contestant, Job, turns
@@ -160,18 +161,20 @@ def _start(
     ours, source = variant.contestants[0], str(datasets.model_in(variant.source))
     if args.compiled:
         with load_model(own) as model:
-            data, file = load_data(own, inner_of(model).definition), None
+            definition, file = inner_of(model).definition, None
     else:
         local = resolve(source, cache_root())
-        data, file = load_data(own, parse(local, lambda *key: key[2] > 0, read_weights=False)), local.path
+        definition, file = parse(local, lambda *key: key[2] > 0, read_weights=False), local.path
         if not file:  # a download that no cache keeps
             file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.onnx")
             file.write_bytes(local.content)
+    data = load_data(own, definition)
     stated = variant.source if Path(variant.source, "tolerance.json").exists() else args.source
     tolerance = tolerance_for(stated, args.rtol, args.atol, args.precision)
     expected, variant.oracle = data.outputs, data.name if data.outputs else None
     if not expected and file and (expected := _ask_oracle(ours, file, data.inputs)):
         variant.oracle = "onnxruntime"
+    expected = mask_unspecified(definition, data.inputs, expected)
     for contestant in variant.contestants:
         contestant.job = replace(contestant.job, source=source if contestant is ours else str(file))
         contestant.start(data.inputs)

@@ -22,6 +22,7 @@ from .shared import Shared
 
 MAX_PLANS = 32  # for one stage, and programs for one model; past it the oldest goes
 MAX_SHAPES = 256  # remembered for one stage; another only costs running the plans' size programs
+MAX_DRY_FLOPS = 2e11  # of a stage that is run only to compile the next: a few seconds
 
 
 class Call:
@@ -162,6 +163,12 @@ class Engine:
         call.program, call.plans = program, {bound.plan: 1}
         return bound
 
+    def prepare(self, program: Program, values: dict[str, Value], call: Call) -> None:
+        """Compiles what `run` would. It runs a stage only to reach the next, and gives up at one that takes long."""
+        self.run_stage(program, program.root, values, call, {}, dry=True)
+        if call.compiled:
+            self._settle()
+
     def _settle(self) -> None:
         with forking.postponed():
             with self.shared.lock:
@@ -170,13 +177,21 @@ class Engine:
                 self.after_compile(self)
 
     def run_stage(
-        self, program: Program, stage: Stage, values: dict[str, Value], call: Call, fresh: dict[str, Value]
+        self,
+        program: Program,
+        stage: Stage,
+        values: dict[str, Value],
+        call: Call,
+        fresh: dict[str, Value],
+        dry: bool = False,
     ) -> dict[str, Value]:
         while True:
             if call.stop:
                 call.stop()
             bound = self._find(stage, values) or self._compile(program, stage, values, call)
             plan, linked, times = bound.plan, bound.linked, 0
+            if dry and (not plan.rest or sum(bound.sizes[kernel.flops] for kernel in plan.kernels) > MAX_DRY_FLOPS):
+                return values
             call.plans[plan] = call.plans.get(plan, 0) + 1
             if call.times is not None:
                 call.times.append((bound, np.zeros(len(plan.kernels), np.int64)))

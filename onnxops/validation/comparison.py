@@ -85,6 +85,8 @@ def compare_outputs(
 def compare(got: Value, expected: Value, tolerance: Tolerance) -> Difference:
     if any(value is None or isinstance(value, list | dict) for value in (got, expected)):
         return _compare_containers(got, expected, tolerance)
+    if isinstance(expected, np.ma.MaskedArray) and (got.dtype, got.shape) == (expected.dtype, expected.shape):
+        got, expected = np.ma.array(got, mask=expected.mask).filled(0), expected.filled(0)
     got, expected = (
         np.asarray(value, object if np.asarray(value).dtype.kind in "UT" else None) for value in (got, expected)
     )

@@ -13,7 +13,7 @@ from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
-from ..calls.samples import dim_names, sample_inputs
+from ..calls.samples import sample_inputs
 from ..core.graph import Definition, Value, ValueInfo
 from ..core.inputs import check_inputs
 from ..errors import InputError, ModelError, OnnxError, printable
@@ -34,11 +34,8 @@ class DataSet:
         missing = [info for info in definition.graph.inputs if info.name not in self.inputs and not info.optional]
         if not missing and not dims:
             return replace(self, inputs=given)
-        sizes = {name: 0 for name in dim_names(definition) if "past" in name and "+" not in name}
-        for info in definition.graph.inputs:
-            shape = getattr(given.get(info.name), "shape", ())
-            sizes |= {dim: size for dim, size in zip(info.shape or (), shape) if isinstance(dim, str)}
-        made = sample_inputs(definition, sizes | dict(dims or {}), seed)
+        shapes = {name: value.shape for name, value in given.items() if isinstance(value, np.ndarray)}
+        made = sample_inputs(definition, dims, given=shapes, seed=seed, past=0)
         inputs = check_inputs(definition, given | {info.name: made[info.name] for info in missing})
         return DataSet(self.name, inputs, {} if missing else self.outputs)
 

@@ -20,6 +20,7 @@ from .datasets import DataSet
 from .hazards import walk_through
 from .pieces import Cutter, Values
 from .result import Check, Validation
+from .unspecified import mask_unspecified
 
 ORACLES = ("onnxruntime", "torch", "none")
 _WALK = "the walk"
@@ -87,6 +88,7 @@ class Validator:
             got = error
         groups = self._groups()
         oracle, expected = self._expected(data)
+        expected = mask_unspecified(self.definition, data.inputs, expected)
         if not expected:
             return self._without_oracle(data, got, groups)
         values = None
@@ -182,7 +184,7 @@ class Validator:
         """All the values that the other runtime computes."""
         try:
             exposed = protos.with_outputs(self._source, self._cutter.graph.last_use)
-            return {**inputs, **self._open_peer(exposed)(inputs)}
+            return {**inputs, **mask_unspecified(self.definition, inputs, self._open_peer(exposed)(inputs))}
         except peers.PeerError as error:
             self._notes.append(f"Note: {error}")
             return None

@@ -18,7 +18,8 @@ def parse(source: object, has_op: HasOp, read_weights: bool = True) -> Definitio
 
     An op for which `has_op(domain, op, version)` is false is replaced by its function body, if it has one. A model's
     own function gives way only to an op that exists at version 0, as the user's do and ours don't.
-    Without `read_weights`, initializers are placeholders that take no memory, and no external data is read.
+    Without `read_weights`, no external data is read, and initializers are placeholders that take no memory, but for
+    those as small as a shape.
     """
     try:
         with Files(resolve(source)) as files:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -95,7 +96,8 @@ class Builder:
         for local, tensor in dict(zip(initializer_names(proto), tensors)).items():  # of repeats, the last counts
             if local and local not in given:
                 name = self._define(local, scope)
-                self.weights[name] = self._tensor(tensor, f"initializer '{name}'", not self._read_weights)
+                is_shape = math.prod(tensor.dims) <= 16 and stored_part(tensor).data_location != TensorProto.EXTERNAL
+                self.weights[name] = self._tensor(tensor, f"initializer '{name}'", not (self._read_weights or is_shape))
                 self._types.known[name] = tensor_type(stored_part(tensor).data_type, tensor.dims)
         nodes = tuple(self._nodes(proto.node, scope, [*proto.value_info, *proto.output]))
         reader = f"an output of {scope.place or 'the graph'}"

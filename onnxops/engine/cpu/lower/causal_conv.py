@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ....core.dtypes import FLOAT32
 from ....core.graph import Value
 from ....ops import conv as ops
@@ -33,7 +35,7 @@ def causal_conv(
     t.map(load(past.expand((batch, channels, history))), signal.narrow(2, 0, history))
     t.map(load(x), signal.narrow(2, history, length))
     by_tap = t.Transpose(w, perm=[2, 0, 1])  # folded, so each tap's weights are adjacent
-    total = load(bias.reshape((bias.size, 1)).expand(x.shape)) if bias else 0
+    total = load((bias.reshape((bias.size, 1)) if bias else t.literal(np.float32(0))).expand(x.shape))
     for tap in range(taps):
         weight = load(by_tap.narrow(0, tap, 1).expand(x.shape))
         total = multiply_add(load(signal.narrow(2, tap * dilation, length)), weight, total)
