@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from .calls.report import Report
+    from .calls.stream import Stream
     from .core.debug import Watch
     from .store.container import Writer
 
@@ -104,6 +105,13 @@ class Model:
             results = inner.frozen.call(inputs, inner.interface.names(outputs))
         return self(inputs, outputs=outputs) if results is None else results
 
+    def stream(self, state: Mapping[str, str] | None = None, initial: Mapping[str, Any] | None = None) -> Stream:
+        """A series of calls that keeps state. `state` maps an input's name to the output that is its next value."""
+        with forking.postponed():
+            from .calls.stream import Stream
+        self._inner.open()
+        return Stream(self._inner, state, initial)
+
     def submit(
         self,
         inputs: Inputs,
@@ -138,25 +146,21 @@ class Model:
         names, walks = inner.interface.names(outputs), inner.goes_node_by_node(debug) or watch is not None
         check_watch(watch)
         level = debug_level(debug) if walks else 0
-        destinations = None if out is None else check_destinations(out, names)
+        destinations = {} if out is None else check_destinations(out, names)
 
-        def run(inputs: Inputs) -> Results:
-            results = inner.record(
-                lambda call: (
-                    inner.walked(snapshot, inputs, names, call, level, watch)
-                    if walks
-                    else inner.compiled(snapshot, inputs, names, call)
-                )
-            )
-            return fill(destinations, results) if destinations else results
+        def run(inputs: Inputs, call: Call) -> Results:
+            if walks:
+                return fill(destinations, inner.walked(snapshot, inputs, names, call, level, watch))
+            return inner.compiled(snapshot, inputs, names, call, destinations)
 
-        return run
+        return lambda inputs: inner.record(functools.partial(run, inputs))
 
     def compile(
         self, inputs: Inputs | None = None, *, dims: Mapping[str, int | tuple[int, int]] | None = None
     ) -> Model:
         """Compiles now, by running the model on `inputs`, and on made-up ones that span the ranges in `dims`."""
         from .calls.samples import Sampler, corners, has_open_dims
+        from .calls.stream import prepare_in_place
 
         inner = self._inner
         snapshot, definition = inner.open(), inner.definition
@@ -168,6 +172,7 @@ class Model:
             for turn in sampler.conversation(inner.interface.check(feeds, names)) if inner.has_plans else ():
                 with suppress(NodeError):  # many decoders take only some kinds of call
                     inner.prepare(snapshot, turn)
+                    prepare_in_place(inner, snapshot, turn)
 
         def run_samples(sizes: dict[str, int]) -> None:
             failure = None

@@ -10,7 +10,9 @@ from onnx import helper
 from support import DEVICE, assert_same, by_onnxruntime, ints, make_model, node, normal
 
 import onnxops
+from onnxops.calls.equations import Equations
 from onnxops.calls.samples import sample_inputs
+from onnxops.calls.shape_rules import RULES
 from onnxops.calls.sizes import InputSizes, input_sizes
 from onnxops.cli import main
 from onnxops.model import inner_of
@@ -106,20 +108,25 @@ STATES = {
 @pytest.mark.parametrize("case", STATES)
 def test_the_graph_fixes_dims_that_have_no_names(case):
     model, want = STATES[case]
-    assert input_sizes(definition_of(model), {"x": (2, 7, 4)}) == {"s": want}
+    assert input_sizes(Equations(definition_of(model), RULES), {"x": (2, 7, 4)}) == {"s": want}
 
 
 def test_a_cache_that_is_given_keeps_its_length():
     model = projected([node("Attention", [*"hhhmss"], "y p q", q_num_heads=3, kv_num_heads=3)], 4, "y p")
     model.graph.input.append(helper.make_tensor_value_info("m", 1, [None, None]))
-    assert input_sizes(definition_of(model), {"x": (2, 7, 4), "s": (2, 3, 5, 8)}) == {"m": InputSizes((7, 12))}
+    assert input_sizes(Equations(definition_of(model), RULES), {"x": (2, 7, 4), "s": (2, 3, 5, 8)}) == {
+        "m": InputSizes((7, 12))
+    }
 
 
 def test_a_name_counts_first_if_it_is_given_and_last_if_it_is_not():
     nodes = [node("MatMul", "a u", "y"), node("MatMul", "b v", "z"), node("Relu", "c", "r")]
     inputs = {"a": ["n", "d"], "b": ["n", "d"], "c": ["m", "n + 2"], "e": ["m"]}
     definition = definition_of(declared(nodes, inputs, "y z r", {"u": normal(3, 2), "v": normal(5, 2)}))
-    shapes = [[one.shape for one in input_sizes(definition, given).values()] for given in ({}, {"a": (4, 3)})]
+    shapes = [
+        [one.shape for one in input_sizes(Equations(definition, RULES), given).values()]
+        for given in ({}, {"a": (4, 3)})
+    ]
     assert shapes == [[(None, 3), (None, 5), (None, None), (None,)], [(4, 3), (None, 6), (None,)]]
 
 
@@ -160,7 +167,7 @@ def decoder(measure="length"):
 
 
 def test_a_decoders_caches():
-    sizes = input_sizes(definition_of(decoder()), {"tokens": (2, 5), "mask": (2, 5)})
+    sizes = input_sizes(Equations(definition_of(decoder()), RULES), {"tokens": (2, 5), "mask": (2, 5)})
     assert list(sizes.values()) == [InputSizes((2, 1, 3, 16), window=3)] * 2 + [InputSizes((2, 1, 0, 32), grows=2)] * 2
 
 
@@ -196,7 +203,7 @@ def test_after_compile_a_conversation_compiles_nothing(measure, turns):
     compiles, total = run.report().compiles, 0
     state = {
         name: np.zeros(one.shape, np.float32)
-        for name, one in input_sizes(inner_of(run).definition, {"tokens": (1, 1), "mask": (1, 1)}).items()
+        for name, one in input_sizes(inner_of(run).equations(), {"tokens": (1, 1), "mask": (1, 1)}).items()
     }
     for length in turns:
         total += length
@@ -229,7 +236,7 @@ def test_the_commands_run_a_decoder_and_its_saved_file_needs_no_parser(tmp_path)
 import sys, onnxops
 from onnxops.calls.sizes import input_sizes
 from onnxops.model import inner_of
-sizes = input_sizes(inner_of(onnxops.load_compiled({str(saved)!r})).definition, {{"tokens": (1, 1)}})
+sizes = input_sizes(inner_of(onnxops.load_compiled({str(saved)!r})).equations(), {{"tokens": (1, 1)}})
 assert sizes["k1"].shape == (1, 1, 0, 32) and not {{"onnx", "tinygrad"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)

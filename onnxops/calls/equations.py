@@ -58,6 +58,7 @@ Rule: TypeAlias = "Callable[..., Known | Sequence[Known]]"
 class Equations:
     def __init__(self, definition: Definition, rules: Mapping[str, Rule]) -> None:
         self._symbols, self._weights, self._rules = Symbols(), definition.weights, rules
+        self.inputs = definition.graph.inputs
         self.axes: dict[tuple[str, int], Sym] = {}  # the variable for each open dim of an input
         self.named: dict[str, list[Sym]] = {}  # those with each name, after one for the name itself
         self.history = self.variable(None)  # how many tokens a language model has seen before this call

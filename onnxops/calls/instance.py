@@ -16,17 +16,20 @@ from ..core.inputs import holds_tensor
 from ..core.interface import Inputs, Interface
 from ..core.options import Options, debug_level, may_debug
 from ..core.weights import Weights
+from ..engine.caches import Caches
 from ..engine.cpu.replay import Bound
 from ..engine.engine import Call, Engine
 from ..errors import NodeError, OnnxError, WatcherRaised
 from ..store.entry import Entry
 from ..system import forking
+from .destinations import check_destinations, fill, shared_buffers
 
 if TYPE_CHECKING:
     from ..core.debug import Watch
     from ..core.runner import Walk
     from ..engine.device import Recorder
     from ..engine.stepper import NodeEngine
+    from .equations import Equations
     from .frozen import Frozen
 
 _T = TypeVar("_T")
@@ -43,6 +46,7 @@ class Snapshot:
     engine: Engine
     recorders: dict[tuple[str, ...], Recorder] = field(default_factory=dict)  # by outputs; they take any weights
     node_engine: NodeEngine | None = None  # for the debugger
+    equations: Equations | None = None
 
 
 class Instance:
@@ -71,13 +75,23 @@ class Instance:
         """Whether calls run on the CPU's engine. The other paths compile for each shape."""
         return self.options.jit and self.device == "CPU"
 
-    def prepare(self, snapshot: Snapshot, feeds: dict[str, Value]) -> None:
+    def prepare(self, snapshot: Snapshot, feeds: dict[str, Value], caches: Caches | None = None) -> None:
         """Compiles what a call with `feeds` needs, and runs as little of it as it can."""
         call, engine = Call(self.threads, Draws(0)), snapshot.engine
+        call.caches = caches
         try:
             engine.prepare(engine.program(self.interface.outputs, (), call), feeds, call)
         finally:
             self.compiles += call.compiled
+
+    def equations(self) -> Equations:
+        """What the graph demands of its inputs' sizes."""
+        with forking.postponed():
+            from .equations import Equations
+            from .shape_rules import RULES
+        snapshot = self.open()
+        snapshot.equations = snapshot.equations or Equations(self.definition, RULES)
+        return snapshot.equations
 
     def new_call(self) -> Call:
         return Call(self.threads, self.draws)
@@ -102,23 +116,48 @@ class Instance:
             self.compiles += call.compiled
         raise raised
 
-    def run(self, inputs: Inputs, outputs: Sequence[str] | None, call: Call) -> Results:
+    def run(
+        self, inputs: Inputs, outputs: Sequence[str] | None, call: Call, out: Mapping[str, np.ndarray] | None = None
+    ) -> Results:
         """The compiled path, under a `call` that the caller can time or stop."""
-        return self.record(lambda call: self.compiled(self.open(), inputs, self.interface.names(outputs), call), call)
+        names = self.interface.names(outputs)
+        destinations = check_destinations(out, names) if out else {}
+        return self.record(lambda call: self.compiled(self.open(), inputs, names, call, destinations), call)
 
-    def compiled(self, snapshot: Snapshot, inputs: Inputs, names: tuple[str, ...], call: Call) -> Results:
+    def compiled(
+        self, snapshot: Snapshot, inputs: Inputs, names: tuple[str, ...], call: Call, out: Mapping[str, np.ndarray] = {}
+    ) -> Results:
         feeds, engine = self.interface.check(inputs, names), snapshot.engine
         if self.device != "CPU":
-            return self._recorded(snapshot, feeds, names, call)
-        overridden = tuple(name for name in feeds if name not in self.interface.inputs)
-        results = engine.run(engine.program(names, overridden, call), feeds, call)
+            return fill(out, self._recorded(snapshot, feeds, names, call))
+        if out and (caches := shared_buffers(out, feeds)):
+            with caches:
+                return fill(out, self.on_engine(snapshot, feeds, names, call, caches))
+        results = self.on_engine(snapshot, feeds, names, call)
         bound, call.whole = call.whole, None  # a call is kept for the report, and must not keep the weights
         # Later inputs with the same layout need no checks, if these needed no conversion.
         if bound and names is self.interface.outputs and not call.compiled and _unconverted(inputs, feeds):
             if len(engine.shortcuts) >= _MAX_SHORTCUTS:
                 engine.shortcuts.clear()
             engine.shortcuts[layout(inputs)] = bound, call  # type: ignore[arg-type]
-        return results
+        return fill(out, results) if out else results
+
+    def on_engine(
+        self,
+        snapshot: Snapshot,
+        feeds: dict[str, Value],
+        names: tuple[str, ...],
+        call: Call,
+        caches: Caches | None = None,
+    ) -> Results:
+        """`feeds` have been checked."""
+        overridden = tuple(name for name in feeds if name not in self.interface.inputs)
+        try:
+            call.caches = caches
+            return snapshot.engine.run(snapshot.engine.program(names, overridden, call), feeds, call)
+        finally:
+            if caches:  # a call is kept for the report, and must not keep the buffers
+                call.caches = call.whole = None
 
     def one_plan(
         self, feeds: dict[str, Value], unknown: Collection[str], names: tuple[str, ...], call: Call

@@ -7,10 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ..core.graph import Definition, ValueInfo
+from ..core.graph import ValueInfo
 from ..engine.trace.symbols import Sym
 from .equations import Equations, Size, terms_of, total
-from .shape_rules import RULES
 
 
 @dataclass(frozen=True)
@@ -20,17 +19,16 @@ class InputSizes:
     window: int | None = None  # for a windowed cache: the least number of rows, which `shape` has unless it was named
 
 
-def input_sizes(definition: Definition, given: Mapping[str, Sequence[int]]) -> dict[str, InputSizes]:
+def input_sizes(e: Equations, given: Mapping[str, Sequence[int]]) -> dict[str, InputSizes]:
     """For each input whose shape is not `given`. Caches among them are empty.
 
-    A named dim takes its size from the given inputs, and else from the graph. `definition` needs its weights.
+    A named dim takes its size from the given inputs, and else from the graph.
     """
-    e = Equations(definition, RULES)
     sizes = Sizes(e)
     for (name, _), variable in e.axes.items():
         if variable in e.growing and name not in given:
             sizes.assume(variable, 0)
-    sizes.assume_shapes(definition.graph.inputs, given)
+    sizes.assume_shapes(e.inputs, given)
     sizes.assume_windows()
     sizes.assume(e.history, sizes.first(e.growing, 0))
     sizes.solve()
@@ -40,7 +38,7 @@ def input_sizes(definition: Definition, given: Mapping[str, Sequence[int]]) -> d
         grows = next((axis for axis, variable in axes if variable in e.growing), None)
         return InputSizes(sizes.shape(info), grows, next((e.windows[v] for _, v in axes if v in e.windows), None))
 
-    return {info.name: of(info) for info in definition.graph.inputs if info.name not in given}
+    return {info.name: of(info) for info in e.inputs if info.name not in given}
 
 
 class Sizes:

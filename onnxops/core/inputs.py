@@ -44,6 +44,10 @@ def check_inputs(
     return feeds | {info.name: None for info in absent if info.optional} if absent else feeds
 
 
+def check_value(info: ValueInfo, value: object) -> Value:
+    return _check("input", info, value, keep_tensors=False)
+
+
 def check_array(name: str, value: object, dtype: np.dtype | None, shape: tuple[int, ...] | None) -> np.ndarray:
     """A new value for an initializer, by the rules for inputs. It may share the caller's memory."""
     return _check("weight", ValueInfo(name, dtype, shape), value, keep_tensors=False)

@@ -14,7 +14,7 @@ from .cpu import lower as lower  # importing them registers them
 from .cpu.assemble import Assembler
 from .cpu.generic import generate
 from .cpu.schedule import schedule
-from .plan import Hints, HostStep, Plan, Program, Result, Stage
+from .plan import Cache, Hints, HostStep, InPlace, Plan, Program, Result, Stage
 from .rewrite import fuse
 from .shared import Shared
 from .trace.emitter import Opaque
@@ -30,6 +30,7 @@ def make_program(
     definition: Definition,
     outputs: Sequence[str],
     overridden: Sequence[str],
+    caches: tuple[Cache, ...],
     operators: Operators,
     constants: Constants,
 ) -> Program:
@@ -42,7 +43,19 @@ def make_program(
         operators.shape_like(fused.graph),
         dict(fused.fusions),
         _stage(fused.graph.nodes, outputs, weights, _declared(inputs), {}),
+        caches,
+        frozenset(cache.input for cache in caches if _readers(fused.graph, cache.input) == 1),
     )
+
+
+def _readers(graph: Graph, name: str) -> int:
+    """How many nodes of one run may read its elements."""
+    count = sum(info.name == name for info in graph.outputs)
+    for node in graph.nodes:
+        if name in node.reads and (node.domain, node.op) not in (("", "Shape"), ("", "Size")):
+            branches = [_readers(body, name) for body in node.graphs.values() if (node.domain, node.op) == ("", "If")]
+            count += max(branches) if branches else node.inputs.count(name) + 2 * len(node.graphs)
+    return count
 
 
 def program_for_node(node: Node, constants: Mapping[str, str], shape_like: frozenset[str]) -> Program:
@@ -103,11 +116,14 @@ def make_plan(shared: Shared, constants: Constants, program: Program, stage: Sta
 
     # What outlives the kernels is a constant, another name for an input, a few sizes, or an array that they fill.
     keys, renames, ints, arrays = dict(stage.constants), dict[str, str](), dict[str, Ints](), dict[str, View]()
+    kept: dict[str, View] = {}  # or it is a cache's output, in that cache's memory
     for name in (*_free(trace.later, stage.outputs), *(name for node in trace.host for name in node.reads)):
         if (value := trace.values.get(name)) is None or name in stage.needs or name in arrays:
             continue
         if isinstance(value, Ints):
             ints[name] = value
+        elif isinstance(value, View) and t.caches.holds(name, value):
+            kept[name] = value
         elif isinstance(value, View) and not t.is_as_given(value):
             arrays[name] = _own_array(t, value, arrays.values())
         elif key := t.key(value):
@@ -115,7 +131,7 @@ def make_plan(shared: Shared, constants: Constants, program: Program, stage: Sta
         else:
             renames[name] = str(value.input if isinstance(value, Opaque) else value.buffer.input)
 
-    steps = schedule(t, list(arrays.values()))
+    steps = schedule(t, [*arrays.values(), *t.caches.written.values()])
     readable = [trace.values[name] for name, spec in t.inputs.items() if spec.dtype is not None]
     assembler = Assembler(steps, {view.buffer: index for index, view in enumerate([*readable, *arrays.values()])})
     results = [Result(name, view.dtype, tuple(map(assembler.size, view.shape))) for name, view in arrays.items()]
@@ -123,10 +139,13 @@ def make_plan(shared: Shared, constants: Constants, program: Program, stage: Sta
         Result(name, value.dtype, tuple(map(assembler.size, value.shape)), tuple(map(assembler.size, value.array.flat)))
         for name, value in ints.items()
     ]
+    in_place = tuple(
+        InPlace(name, cache, tuple(map(assembler.size, view.shape))) for name, cache, view in t.caches.results(kept)
+    )
     variables = [
         (name, part, index)
         for name, spec in t.inputs.items()
-        for part, count in (("dim", spec.rank), ("element", spec.elements))
+        for part, count in (("dim", spec.rank), ("stride", spec.spaced is not None), ("element", spec.elements))
         for index in range(count)
     ]
     host, rest = _following(t, trace, keys, ints)
@@ -138,6 +157,7 @@ def make_plan(shared: Shared, constants: Constants, program: Program, stage: Sta
         assumed=constants.digests(t.assumed),
         table=assembler.table(t.symbols.program(variables, assembler.sizes)),
         results=tuple(results),
+        in_place=in_place,
         kernels=assembler.kernels,
         renames=renames,
         loads={name: keys[name] for name in loaded if name in keys},

@@ -15,6 +15,7 @@ from ..core.draws import Draws
 from ..core.graph import Graph, Node, Value, detached
 from ..errors import NodeError
 from ..system import forking
+from .caches import Caches
 from .constants import Constants
 from .cpu.replay import Bound, Linked
 from .plan import HostStep, Kernel, Plan, Program, Stage
@@ -29,6 +30,7 @@ class Call:
     """One call of a model: how to run it, and then what it did."""
 
     __slots__ = (
+        "caches",
         "compiled",
         "draws",
         "host_times",
@@ -45,6 +47,7 @@ class Call:
     def __init__(self, threads: int, draws: Draws) -> None:
         self.threads, self.draws = threads, draws
         self.compiled = False
+        self.caches: Caches | None = None
         self.program: Program | None = None
         self.whole: Bound | None = None  # set if that alone made the outputs, and would for any inputs of these shapes
         self.plans: dict[Plan, int] = {}  # how often each ran
@@ -64,6 +67,7 @@ class _Shapes:
         inputs = [spec for plan in plans for spec in plan.inputs]
         self.watched = list(dict.fromkeys(spec.name for spec in inputs))
         self.valued = list(dict.fromkeys(spec.name for spec in inputs if spec.elements or spec.content is not None))
+        self.spaced = list(dict.fromkeys(spec.name for spec in inputs if spec.spaced is not None))
         self.bound: dict[Any, Bound] = {}
 
 
@@ -116,7 +120,8 @@ class Engine:
         return {key: self.constants[key] for key in self.shared.code.recipes.copy() if key in keys}
 
     def program(self, outputs: tuple[str, ...], overridden: tuple[str, ...], call: Call) -> Program:
-        if program := self._programs.get((outputs, overridden)):
+        key = outputs, overridden, call.caches.specs if call.caches else ()
+        if program := self._programs.get(key):
             return program
         code = self.shared.code
 
@@ -125,7 +130,7 @@ class Engine:
                 (
                     p
                     for p in code.programs
-                    if (p.root.outputs, p.overridden) == (outputs, overridden) and self._holds(p.assumed)
+                    if (p.root.outputs, p.overridden, p.caches) == key and self._holds(p.assumed)
                 ),
                 None,
             )
@@ -135,13 +140,11 @@ class Engine:
                 if not (program := find()):
                     from .compile import make_program
 
-                    program = make_program(
-                        self.shared.definition, outputs, overridden, self.shared.operators, self.constants
-                    )
+                    program = make_program(self.shared.definition, *key, self.shared.operators, self.constants)
                     code.programs, call.compiled = (*code.programs[1 - MAX_PLANS :], program), True
         if len(self._programs) >= MAX_PLANS:
             self._programs, self._shapes = {}, {}
-        self._programs[outputs, overridden] = program
+        self._programs[key] = program
         return program
 
     def run(self, program: Program, values: dict[str, Value], call: Call) -> dict[str, Value]:
@@ -196,7 +199,11 @@ class Engine:
             if call.times is not None:
                 call.times.append((bound, np.zeros(len(plan.kernels), np.int64)))
                 times = call.times[-1][1].ctypes.data
-            made = bound.run(values, call.threads, times)
+            if caches := call.caches:
+                claimed = caches.claim(bound)
+                made = bound.run(values, call.threads, times, caches.journal) | claimed
+            else:
+                made = bound.run(values, call.threads, times)
             if stage is program.root and linked.makes_all(stage):
                 call.whole = bound
             values = {**values, **made, **bound.ints, **linked.loads}
@@ -225,7 +232,9 @@ class Engine:
 
         walk = self.shared.host_walk(self.constants.weights, call.draws)
         walk.placement = call.placement = Counter() if call.placement is None else call.placement
-        results = walk.apply(node, [values.get(name) for name in node.inputs], run_body)
+        stored = {name: cache.dtype for cache in program.caches for name in (cache.input, cache.output)}  # in halves?
+        args = [np.asarray(values[name], stored[name]) if name in stored else values.get(name) for name in node.inputs]
+        results = walk.apply(node, args, run_body)
         values.update((name, laid_out(result)) for name, result in zip(node.outputs, results) if name)
 
     def _find(self, stage: Stage, values: dict[str, Value]) -> Bound | None:
@@ -236,13 +245,14 @@ class Engine:
             key: Any = tuple([((value := values[name]).shape, value.dtype) for name in shapes.watched])
             if shapes.valued:
                 key = key, tuple([values[name].tobytes() for name in shapes.valued])
+            if shapes.spaced:
+                key = key, tuple([values[name].strides for name in shapes.spaced])
         except AttributeError:  # a sequence, a map or an empty optional
             key = None
         if bound := shapes.bound.get(key):
             return bound
-        for (
-            plan
-        ) in shapes.plans:  # the oldest first, so that a call gives the same bits before and after later compiles
+        # The oldest first, so that a call gives the same bits before and after later compiles.
+        for plan in shapes.plans:
             if self._holds(plan.assumed) and (bound := self._link(stage, plan).bind(values)):
                 if len(shapes.bound) >= MAX_SHAPES:
                     shapes.bound = {}

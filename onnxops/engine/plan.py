@@ -28,6 +28,17 @@ class Source(IntEnum):
 
 
 @dataclass(frozen=True)
+class Cache:
+    """An input whose memory a call may use for an output. Along `axis`, there is room for it to grow."""
+
+    input: str
+    output: str
+    dtype: np.dtype  # as the model has it; it may be stored in half precision
+    axis: int | None = None
+    owned: bool = False  # by a stream, and not by the caller
+
+
+@dataclass(frozen=True)
 class Input:
     """A value that a plan uses. Its dims, and then its `elements`, are the plan's variables."""
 
@@ -36,6 +47,7 @@ class Input:
     rank: int = 0
     elements: int = 0
     content: bytes | None = None  # the plan is valid for this alone
+    spaced: int | None = None  # an axis whose stride is one more variable, after the dims, as room follows the next
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,15 @@ class Result:
     dtype: np.dtype
     dims: tuple[int, ...]
     elements: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """A cache that a plan writes to. With a `name`, that output is the start of its buffer."""
+
+    name: str
+    cache: Cache
+    dims: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -110,6 +131,7 @@ class Plan:
     assumed: dict[str, str]  # a constant's key -> the digest of the value that was relied on
     table: Table
     results: tuple[Result, ...]
+    in_place: tuple[InPlace, ...]
     kernels: tuple[Kernel, ...]
     renames: dict[str, str]  # new name -> the input that it stands for
     loads: dict[str, str]  # name -> key, of the constants that host steps read or that are outputs
@@ -137,13 +159,15 @@ class Stage:
 
 @dataclass(eq=False)
 class Program:
-    """The model for one choice of outputs and of overridden initializers."""
+    """The model for one choice of outputs, of overridden initializers and of caches."""
 
     overridden: tuple[str, ...]
     assumed: dict[str, str]
     shape_like: frozenset[str]
     fusions: dict[str, int]
     root: Stage
+    caches: tuple[Cache, ...] = ()
+    read_once: frozenset[str] = frozenset()  # the caches whose elements one node alone reads, so it may overwrite them
     # For each node, by its outputs: the sizes or values that it has needed plans of their own for.
     specialised: dict[tuple[str, ...], set[str]] = field(default_factory=dict)
 

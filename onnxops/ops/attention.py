@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from ..core import dtypes
 from ..core.builder import Builder
 from ..core.graph import Value
-from ..core.registry import composite
+from ..core.registry import Context, composite
 from .lib.common import dtype_of
 from .lib.composite import cast, check_shape, in_range, like, widen
 
@@ -62,6 +62,13 @@ class Attended:
     weights: Value
 
 
+def check_heads(q: Value, k: Value, v: Value) -> None:
+    if not q.ndim == k.ndim == v.ndim == 4 or k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0:
+        raise ValueError(f"cannot match the heads of {list(q.shape)}, {list(k.shape)} and {list(v.shape)}")
+    check_shape("the keys", k, [q.shape[0], None, None, q.shape[3]])
+    check_shape("the values", v, [*k.shape[:3], None])
+
+
 def attend(
     b: Builder,
     q: Value,
@@ -73,11 +80,8 @@ def attend(
     softmax_dtype: np.dtype | None = None,
 ) -> Attended:
     """Query heads that share a key head get an axis of their own, so that keys and values are never repeated."""
-    if not q.ndim == k.ndim == v.ndim == 4 or k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0:
-        raise ValueError(f"cannot match the heads of {list(q.shape)}, {list(k.shape)} and {list(v.shape)}")
+    check_heads(q, k, v)
     batch, heads, length, size = q.shape
-    check_shape("the keys", k, [batch, None, None, size])
-    check_shape("the values", v, [*k.shape[:3], None])
 
     def grouped(x: Value) -> Value:
         first, count, *rest = (1,) * (4 - x.ndim) + tuple(x.shape)
@@ -96,6 +100,65 @@ def attend(
     weights = cast(b, b.Softmax(cast(b, biased, softmax_dtype or dtype_of(q)), axis=-1), dtype_of(q))
     output = b.MatMul(weights, b.Unsqueeze(cast(b, v, dtype_of(q)), [2]))
     return Attended(*map(ungrouped, (output, scaled, capped, biased, weights)))
+
+
+def attend_masked(
+    b: Builder,
+    q: Value,
+    k: Value,
+    v: Value,
+    starts: Value,
+    ends: Value = None,
+    bias: Value = None,
+    sink: Value = None,
+    *,
+    left: int = -1,
+    right: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    blind_is_zero: bool = False,
+    softmax_dtype: np.dtype | None = None,
+) -> Attended:
+    """The first query stands at `starts` among the keys, of which `ends` count: each is one number, or one for each
+    batch entry. A query sees `left` keys back and `right` on, or all if that is negative. A `sink` is the score, for
+    each head, of one more key whose value is zero. A query is blind if it sees no key."""
+    keys, hidden, (batch, _, length, _) = b.Range(0, k.shape[2], 1), like(-np.inf, q), q.shape
+    conditions = band(b, query_positions(b, length, per_batch(b, starts)), keys, left, right)
+    bias = restrict(b, bias, conditions + ([] if ends is None else [b.Less(keys, per_batch(b, ends))]), hidden)
+    if sink is not None:
+        rows = [batch, q.shape[1], length]
+        sink = b.Expand(b.Reshape(sink, [-1, 1, 1]), [*rows, 1])
+        bias = b.Concat(b.Expand(like(0, q) if bias is None else bias, [*rows, k.shape[2]]), sink, axis=3)
+        k, v = (b.Pad(x, [0, 1], None, [2]) for x in (k, v))
+    result = attend(b, q, k, v, bias, scale, softcap, softmax_dtype)
+    if not blind_is_zero or bias is None:
+        return result
+    blind = b.Equal(b.ReduceMax(bias, [-1]), hidden)
+    return replace(
+        result, **{part: b.Where(blind, like(0, q), getattr(result, part)) for part in ("output", "weights")}
+    )
+
+
+@composite("Attend", domain="onnxops")
+def attend_within(
+    b: Builder,
+    q: Value,
+    k: Value,
+    v: Value,
+    starts: Value,
+    ends: Value = None,
+    bias: Value = None,
+    sink: Value = None,
+    *,
+    left: int = -1,
+    right: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    blind_is_zero: bool = False,
+) -> Value:
+    """The output of `attend_masked`. Its kernel skips the keys that a query does not see."""
+    options = dict(left=left, right=right, scale=scale, softcap=softcap, blind_is_zero=blind_is_zero)
+    return attend_masked(b, q, k, v, starts, ends, bias, sink, **options).output  # type: ignore[arg-type]
 
 
 def _mask_as_bias(b: Builder, mask: Value, total: Any, hidden: np.ndarray) -> Value:
@@ -125,35 +188,32 @@ def attention(
     qk_matmul_output_mode: int = 0,
     left_window_size: int = -1,
     right_window_size: int = -1,
+    ctx: Context,
 ) -> tuple[Value, ...]:
     if (past_key is None) != (past_value is None) or qk_matmul_output_mode not in range(4):
         raise ValueError("past_key and past_value go together, and qk_matmul_output_mode is from 0 to 3")
     packed, dtype, q = q.ndim == 3, dtype_of(q), widen(b, q)
     if packed:
         q, k, v = split_heads(b, q, q_num_heads), split_heads(b, k, kv_num_heads), split_heads(b, v, kv_num_heads)
-    offset = 0
+    starts = b.Identity(0)
     if past_key is not None:
-        offset, k, v = past_key.shape[2], b.Concat(past_key, k, axis=2), b.Concat(past_value, v, axis=2)
+        starts, k, v = b.Identity(past_key.shape[2]), b.Concat(past_key, k, axis=2), b.Concat(past_value, v, axis=2)
     elif valid_keys is not None:
-        offset = b.Sub(per_batch(b, valid_keys), q.shape[2])
-
-    keys, hidden = b.Range(0, k.shape[2], 1), like(-np.inf, q)
-    conditions = band(
-        b, query_positions(b, q.shape[2], offset), keys, left_window_size, 0 if is_causal else right_window_size
+        starts = b.Sub(cast(b, valid_keys, dtypes.INT64), q.shape[2])
+    check_heads(q, k, v)
+    bias = None if mask is None else _mask_as_bias(b, mask, k.shape[2], like(-np.inf, q))
+    operands = q, widen(b, k), cast(b, v, dtype_of(q)), starts, cast(b, valid_keys, dtypes.INT64), bias
+    options: dict[str, Any] = dict(
+        left=left_window_size, right=0 if is_causal else right_window_size, scale=scale, softcap=softcap
     )
-    if valid_keys is not None:
-        conditions.append(b.Less(keys, per_batch(b, valid_keys)))
-    bias = restrict(b, None if mask is None else _mask_as_bias(b, mask, k.shape[2], hidden), conditions, hidden)
-
-    result = attend(
-        b, q, widen(b, k), v, bias, scale, softcap, dtypes.from_code(softmax_precision) if softmax_precision else None
-    )
-    y, weights = result.output, result.weights
-    if mask is not None or valid_keys is not None or left_window_size >= 0:  # a query may be left with no key
-        blind = b.Equal(b.ReduceMax(bias, [-1]), hidden)
-        y = b.Where(blind, like(0, y), y)
-        weights = b.Where(blind, like(0, y), weights) if qk_matmul_output_mode == 3 else None
-    scores = (result.scaled, result.capped, result.biased, weights)[qk_matmul_output_mode]
+    bounded = max(options["left"], options["right"]) >= 0 or valid_keys is not None
+    options["blind_is_zero"] = mask is not None or valid_keys is not None or left_window_size >= 0
+    softmax_dtype = dtypes.from_code(softmax_precision) if softmax_precision else dtype_of(q)
+    if (bounded or past_key is not None) and not any(ctx.node.outputs[3:]) and softmax_dtype == dtype_of(q):
+        y, scores = b.Attend(*operands, domain="onnxops", **options), None
+    else:
+        result = attend_masked(b, *operands, **options, softmax_dtype=softmax_dtype)
+        y, scores = result.output, (result.scaled, result.capped, result.biased, result.weights)[qk_matmul_output_mode]
     return cast(b, merge_heads(b, y) if packed else y, dtype), k, v, cast(b, scores, dtype)
 
 

@@ -89,8 +89,8 @@ def scatter_nd(b: Builder, x: Value, indices: Value, updates: Value, *, reductio
     return _scatter(b, table, rows, updates, reduction).reshape(x.shape)
 
 
-@algebra("TensorScatter", since=24)
-def tensor_scatter(cache: Value, update: Value, starts: Value = None, *, axis: int = -2, mode: str = "linear") -> Value:
+def scatter_axis(cache: Value, update: Value, starts: Value, axis: int, mode: str) -> int:
+    """TensorScatter's axis from the front, once its inputs are seen to fit."""
     axis = axis_of(axis, cache.ndim)
     if axis == 0 or mode not in ("linear", "circular"):
         raise ValueError(f"cannot write along axis {axis} in mode '{mode}'")
@@ -98,13 +98,19 @@ def tensor_scatter(cache: Value, update: Value, starts: Value = None, *, axis: i
         new > old or a != axis and new != old for a, (new, old) in enumerate(zip(update.shape, cache.shape))
     ):
         raise ValueError(f"the update must have the cache's shape, or be shorter along axis {axis}")
+    if starts is not None and starts.shape != cache.shape[:1]:
+        raise ValueError("it needs one write index for each batch")
+    return axis
+
+
+@algebra("TensorScatter", since=24)
+def tensor_scatter(cache: Value, update: Value, starts: Value = None, *, axis: int = -2, mode: str = "linear") -> Value:
+    axis = scatter_axis(cache, update, starts, axis, mode)
     if 0 in update.shape:
         return cache
     size, length = cache.shape[axis], update.shape[axis]
     source = positions(cache, size, axis, cache.ndim)
     if starts is not None:
-        if starts.shape != cache.shape[:1]:
-            raise ValueError("it needs one write index for each batch")
         if mode == "linear":
             check_range(starts, 0, size - length, "write index")
         source = source - as_int64(starts).reshape(cache.shape[:1] + (1,) * (cache.ndim - 1))

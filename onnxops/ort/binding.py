@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..calls.destinations import check_destinations, fill
 from ..core.graph import Value
-from ..errors import OnnxError
 from . import errors
 from .memory import require_cpu
 from .values import OrtValue, check_shape, stored_dtype, to_feed
@@ -88,14 +86,9 @@ class IOBinding:
     def _run(self, session: InferenceSession, run_options: RunOptions | None) -> None:
         if not (names := list(self._outputs)):
             raise errors.InvalidArgument("no output is bound: call bind_output first")
-        results = dict(zip(names, session.run_with_ort_values(names, self._inputs, run_options)))
-        if self._buffers:
-            arrays = {name: results.pop(name)._value for name in self._buffers}
-            try:
-                fill(check_destinations(self._buffers, names), arrays)
-            except OnnxError as error:
-                raise errors.translated(error) from None
-        self._outputs.update(results)
+        for name, value in zip(names, session._run(names, self._inputs, run_options, self._buffers or None)):
+            if name not in self._buffers:
+                self._outputs[name] = OrtValue(value, session._runner.outputs[name].notation)
 
 
 def _array_at(address: int, element_type: ElementType, shape: Sequence[int] | None) -> np.ndarray:

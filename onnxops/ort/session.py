@@ -27,6 +27,7 @@ from .profile import Profile
 from .values import OrtValue, placeholder, to_feed
 
 CPU = "CPUExecutionProvider"
+Buffers = Mapping[str, ndarray]
 Feed = Mapping[str, object]
 Names = Iterable[str] | None
 Providers = str | Iterable[str | tuple[str, Mapping[str, object]]] | None
@@ -112,7 +113,9 @@ class InferenceSession:
     def run(self, output_names: Names, input_feed: Feed, run_options: RunOptions | None = None) -> list[Value]:
         return self._run(output_names, input_feed, run_options)
 
-    def _run(self, output_names: Names, input_feed: Feed, run_options: RunOptions | None) -> list[Value]:
+    def _run(
+        self, output_names: Names, input_feed: Feed, run_options: RunOptions | None, out: Buffers | None = None
+    ) -> list[Value]:
         """Apart from `run`, which subclasses replace."""
         names, selected = self._output_names, None
         if output_names is not None and (names := self._check_outputs(output_names)) != self._output_names:
@@ -128,9 +131,9 @@ class InferenceSession:
                 if getattr(feeds.get(name), "ndim", 0):
                     runner = self._any_rank_runner()
             if run_options is None and self._profile is None:
-                results = runner.arrays(feeds, outputs=selected)
+                results = runner.arrays(feeds, outputs=selected, out=out)
             else:
-                results = self._watched(runner, feeds, selected, run_options)
+                results = self._watched(runner, feeds, selected, run_options, out)
         except OnnxError as error:
             raise errors.translated(error) from None
         return [results[name] for name in names]
@@ -148,7 +151,12 @@ class InferenceSession:
             return self._any_rank
 
     def _watched(
-        self, runner: Model, feeds: Feed, selected: list[str] | None, run_options: RunOptions | None
+        self,
+        runner: Model,
+        feeds: Feed,
+        selected: list[str] | None,
+        run_options: RunOptions | None,
+        out: Buffers | None,
     ) -> dict[str, Value]:
         """A run that can be stopped or timed."""
         profile = self._profile
@@ -157,11 +165,11 @@ class InferenceSession:
             run_options._stop_if_asked()
             call.stop = run_options._stop_if_asked
         if inner_of(runner).goes_node_by_node():
-            return runner.arrays(feeds, outputs=selected)
+            return runner.arrays(feeds, outputs=selected, out=out)
         if profile is None:
-            return inner_of(runner).run(feeds, selected, call)
+            return inner_of(runner).run(feeds, selected, call, out)
         with profile.timing(call):
-            return inner_of(runner).run(feeds, selected, call)
+            return inner_of(runner).run(feeds, selected, call, out)
 
     def run_with_ort_values(
         self, output_names: Names, input_dict_ort_values: Feed, run_options: RunOptions | None = None

@@ -59,7 +59,7 @@ def _units(sample: Sample, chosen: target.Target) -> set[Unit]:
     nodes, inputs, weights = sample
     graph = Graph(tuple(nodes), tuple(ValueInfo(name) for name in inputs), (ValueInfo("y"),))
     engine = Engine(shared := Shared(Definition(graph, {}), target=chosen), weights)
-    program = make_program(shared.definition, ["y"], [], shared.operators, engine.constants)
+    program = make_program(shared.definition, ["y"], [], (), shared.operators, engine.constants)
     return {
         unit for unit in make_plan(shared, engine.constants, program, program.root, inputs).table.units if unit.file
     }

@@ -85,7 +85,7 @@ class Linked:
         valued = any(spec.elements or spec.content is not None for spec in plan.inputs)
         self._plain = not (plan.host or plan.rest or valued)
         count = len(self.reads) + len(self.writes)
-        self.request = functools.partial(struct.Struct(f"{6 + count}Q").pack, self.address, _DATA_OFFSET, count)
+        self.request = functools.partial(struct.Struct(f"{7 + count}Q").pack, self.address, _DATA_OFFSET, count)
 
     def makes_all(self, stage: Stage) -> bool:
         """Whether it returns just the stage's outputs, in their order, and relies on no input's elements."""
@@ -98,6 +98,8 @@ class Linked:
             if not _fits(spec, value := values[spec.name]):
                 return None
             variables += value.shape if spec.dtype is not None else ()
+            if spec.spaced is not None:
+                variables.append(value.strides[spec.spaced] // value.itemsize)
             variables += _elements(value) if spec.elements else ()
         table = self.plan.table
         sizes = np.empty(table.size_count + 2 * len(table.size_program), np.int64)  # the rest is room to work in
@@ -141,6 +143,7 @@ class Bound:
             for result in plan.results
             if result.elements is None
         ]
+        self.in_place = [(result, [sizes[at] for at in result.dims]) for result in plan.in_place]
         self.need = SCRATCH_BYTES + plan.table.words.nbytes + 64 + sizes[0]
         try:
             limits.check_allocation(self.need + sum(prod(shape) * dtype.itemsize for _, shape, dtype in self.outputs))
@@ -156,7 +159,7 @@ class Bound:
             if result.elements is not None
         }
 
-    def run(self, values: dict[str, Value], threads: int, times: int = 0) -> dict[str, Value]:
+    def run(self, values: dict[str, Value], threads: int, times: int = 0, journal: int = 0) -> dict[str, Value]:
         """The arrays that the plan writes. `times` is the address of an int64 for each kernel's nanoseconds."""
         linked, need = self.linked, self.need
         outputs = {}
@@ -172,6 +175,7 @@ class Bound:
             threads,
             workspace.address,
             times,
+            journal,
             *map(id, map(values.__getitem__, linked.reads)),
             *map(id, outputs.values()),
         )
@@ -212,6 +216,7 @@ class Hook:
             sizes.ctypes.data,
             self._threads,
             workspace.address,
+            0,
             0,
             len(arrays),
         ]

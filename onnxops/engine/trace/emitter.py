@@ -185,8 +185,8 @@ class Emitter:
         flops: Dim = 0,
         faults: dict[int, str] | None = None,
     ) -> None:
-        """Calls a kernel. It writes `results`, and the `Output` among `args` if there is one."""
-        output = next((field for field in fields(args) if isinstance(field, Output)), None)
+        """Calls a kernel. It writes `results`, and the `Output` among `args` that has memory, if there is one."""
+        output = next((x for x in fields(args) if isinstance(x, Output) and x.view.buffer is not POSITIONS), None)
         self.steps.append(KernelCall(unit, args, output, list(results), [self.node], flops, faults or {}))
 
 

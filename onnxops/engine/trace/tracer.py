@@ -22,10 +22,11 @@ from ...ops import shape, signal, training
 from ..constants import Constants, digest, packs
 from ..plan import FIXED_POINT, Input, Program, Stage
 from ..shared import Shared
+from .caches import TracedCaches
 from .emitter import Emitter, Opaque
 from .integers import Ints
 from .symbols import Dim, Sym, hint
-from .views import View
+from .views import Buffer, View, row_major
 
 _F = TypeVar("_F", bound=OpFunction)
 LOG = logging.getLogger("onnxops")
@@ -74,6 +75,7 @@ class Tracer(Emitter, Builder):
         self.shared, self.program, self.stage, self.given, self._generate = shared, program, stage, given, generate
         self.target = shared.target
         self.inputs: dict[str, Input] = {}
+        self.caches = TracedCaches(program, stage)
         self.specialised: dict[tuple[str, ...], str] = {}  # as in `Program`, for this trace
         self.why_on_host: dict[Node, str] = {}
         self._labelled: dict[Label, Dim] = {}
@@ -103,13 +105,29 @@ class Tracer(Emitter, Builder):
         self.inputs[name] = Input(name, value.dtype, value.ndim)
         usual = tuple(1 if size == 1 else None for size in value.shape)
         dims = self._variables(name, "dim", value.shape, self.stage.dims.get(name, usual))
-        return self.outside(dims, value.dtype, input=name)
+        cache = self.caches.by_name.get(name)
+        if not cache or cache.axis is None:
+            view = self.outside(dims, value.dtype, input=name)
+        else:  # its strides leave room, so it is never taken for a plain array
+            strides = list(row_major(dims))
+            if axis := cache.axis:
+                self.inputs[name] = replace(self.inputs[name], spaced=axis - 1)
+                (step,) = self._variables(name, "stride", [value.strides[axis - 1] // value.itemsize], ["room"])
+                strides[:axis] = [outer * step for outer in row_major(dims[:axis])]
+            view = View(Buffer(value.dtype, -1, input=name), cache.dtype, tuple(dims), tuple(strides), 0, self)
+        if cache and name == cache.input:
+            self.caches.given[view.buffer] = cache, view
+        return view
+
+    def overwrite(self, view: View, shape: Sequence[Dim]) -> View | None:
+        """`view` in `shape`, if it is a cache that this node may change in place. Its kernel must `remember` that."""
+        return self.caches.take(view, shape, overwrites=True)
 
     def _variables(self, name: str, part: str, values: Sequence[int], hints: Sequence[int | str | None]) -> list[Dim]:
         """Symbols for an input's dims or elements. Those that `hints` calls fixed, or equal to others, get a guard."""
         result: list[Dim] = []
         for index, value in enumerate(values):
-            variable = self.symbols.variable((name, part, index), value, signed=part != "dim")
+            variable = self.symbols.variable((name, part, index), value, signed=part == "element")
             expected = hints[index] if len(hints) == len(values) else None
             own = expected if isinstance(expected, str) else repr((name, part, index))
             label = None if expected == value else self._merged_label((own, value))
@@ -170,7 +188,8 @@ class Tracer(Emitter, Builder):
         if ints := self.as_ints(value):
             return ints.array if symbolic else np.array(list(map(int, ints.array.flat)), ints.dtype).reshape(ints.shape)
         if not self.is_as_given(value):
-            raise NeedsValue
+            is_cache = isinstance(value, View) and value.buffer.input in self.caches.by_name
+            raise NeedsHost("it reads a cache in Python") if is_cache else NeedsValue
         name = value.buffer.input
         self.specialise(value.shape)
         self.inputs[name] = replace(self.inputs[name], content=self.given[name].tobytes())
@@ -181,16 +200,20 @@ class Tracer(Emitter, Builder):
         """The outputs of one of the model's nodes; or a Graph, which is to be traced in its place."""
         self.node, pinned = node, self.symbols.pinned
         pinned.clear()
+        before = len(self.steps), len(self.required), len(self.caches.written)
         try:
             if len(self.program.specialised.get(node.outputs, ())) >= MOST_SPECIALISED:
                 raise NeedsHost("it would need a plan for each size or value")
             results = self._apply(node, args)
             if not (results and isinstance(results[0], Graph)):
                 node.check_results(results)
-        except NeedsHost as obstacle:
-            self.why_on_host[node] = str(obstacle)
+        except (NeedsHost, NeedsValue) as obstacle:
+            if isinstance(obstacle, NeedsHost):
+                self.why_on_host[node] = str(obstacle)
+            del self.steps[before[0] :], self.required[before[1] :]  # the node will run later, from its start
+            self.caches.written = dict(list(self.caches.written.items())[: before[2]])
             raise
-        except (OnnxError, NeedsValue):
+        except OnnxError:
             raise
         except Exception as error:
             given = [self.given.get(arg.input or "") if isinstance(arg, Opaque) else arg for arg in args]

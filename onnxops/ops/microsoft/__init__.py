@@ -1,3 +1,3 @@
 """onnxruntime's own ops."""
 
-from . import attention, blocks, experts, fused, hybrid, quantized, twins  # noqa: F401
+from . import attention, blocks, experts, fused, grouped, hybrid, quantized, twins  # noqa: F401

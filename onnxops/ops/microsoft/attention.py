@@ -6,16 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ...core import dtypes
 from ...core.builder import Builder
 from ...core.consts import Const
 from ...core.graph import Value
-from ...core.registry import composite, lacks
+from ...core.registry import Context, composite, lacks
 from ..attention import (
-    Attended,
-    angles_at,
     attend,
     band,
+    check_heads,
     merge_heads,
     per_batch,
     query_positions,
@@ -34,13 +32,6 @@ lacks("MRotaryEmbedding", DOMAIN, **other_than(mrope_layout=[0, 1]))
 lacks("Attention", DOMAIN, **other_than(do_rotary=[0]))
 lacks("QAttention", DOMAIN, **other_than(do_rotary=[0], past_present_share_buffer=[0]))
 lacks("MultiHeadAttention", DOMAIN, cache_indirection=lambda node: any(node.inputs[9:10]))
-lacks(
-    "GroupQueryAttention",
-    DOMAIN,
-    local_window_size=lambda node: node.attrs.get("local_window_size") == 0,
-    qk_output=lambda node: node.attrs.get("qk_output") and node.attrs.get("sliding_window_cache"),
-    **other_than(k_quant_type=["NONE"], v_quant_type=["NONE"], sliding_window_cache=[0, 1]),
-)
 
 
 @composite("RotaryEmbedding", domain=DOMAIN)
@@ -139,7 +130,9 @@ def _attend_masked(
     unidirectional: int = 0,
     scale: float = 0.0,
     mask_filter_value: float = -10000.0,
-) -> Attended:
+    wants_scores: bool = False,
+) -> tuple[Value, Value]:
+    """The output and, if they are wanted, the scores."""
     q, k, v = widen(b, q), widen(b, k), widen(b, v)
     (batch, _, length, _), dtype = q.shape, dtype_of(q)
     keys, bias = b.Range(0, k.shape[2], 1), None
@@ -147,12 +140,18 @@ def _attend_masked(
     if mask is not None:
         bias = restrict(b, None, _padding_conditions(b, mask, batch, length, keys), np.array(mask_filter_value, dtype))
     # A lone query is the newest token, and sees every key.
-    if unidirectional and not (k.shape[2] != offset + length and length == 1):
-        causal = band(b, query_positions(b, length, offset), keys, -1, 0)
-        bias = restrict(b, bias, causal, np.array(np.finfo(dtype).min))
+    causal = unidirectional and not (k.shape[2] != offset + length and length == 1)
+    skips = causal and not wants_scores and mask_filter_value > -1e30  # else a masked key could tie with a later one
+    if causal and not skips:
+        earlier = band(b, query_positions(b, length, offset), keys, -1, 0)
+        bias = restrict(b, bias, earlier, np.array(np.finfo(dtype).min))
     if extra_bias is not None:
         bias = widen(b, extra_bias) if bias is None else b.Add(bias, widen(b, extra_bias))
-    return attend(b, q, k, v, bias, scale or None)
+    if skips:
+        check_heads(q, k, v)
+        return b.Attend(q, k, v, offset, None, bias, domain="onnxops", right=0, scale=scale or None), None
+    result = attend(b, q, k, v, bias, scale or None)
+    return result.output, result.biased
 
 
 def _remember(b: Builder, past: Value, new: Value, used: int | None) -> tuple[Value, Value]:
@@ -164,8 +163,8 @@ def _remember(b: Builder, past: Value, new: Value, used: int | None) -> tuple[Va
         return joined, joined
     if used < 0 or used + new.shape[2] > past.shape[2]:
         raise ValueError(f"a cache of {past.shape[2]} rows has no room for {new.shape[2]} more after {used}")
-    joined = b.Concat(b.Slice(past, [0], [used], [2]), new, axis=2)
-    return joined, b.Concat(joined, b.Slice(past, [joined.shape[2]], [past.shape[2]], [2]), axis=2)
+    present = b.TensorScatter(past, new, b.Expand(used, [past.shape[0]]))
+    return b.Slice(present, [0], [used + new.shape[2]], [2]), present
 
 
 def _self_attention(
@@ -188,8 +187,8 @@ def _self_attention(
     q, k, v = (split_heads(b, part, heads) for part in parts)
     pasts = [None if past is None else b.Squeeze(b.Slice(past, [i], [i + 1]), [0]) for i in range(2)]
     (k, present_key), (v, present_value) = _remember(b, pasts[0], k, used), _remember(b, pasts[1], v, used)
-    result = _attend_masked(b, q, k, v, k.shape[2] - q.shape[2], mask, extra_bias, **attrs)
-    y = merge_heads(b, cast(b, result.output, dtype_of(q)))
+    y, _ = _attend_masked(b, q, k, v, k.shape[2] - q.shape[2], mask, extra_bias, **attrs)
+    y = merge_heads(b, cast(b, y, dtype_of(q)))
     if k.shape[3] != v.shape[3]:
         return (y,)
     return y, b.Concat(b.Unsqueeze(present_key, [0]), b.Unsqueeze(present_value, [0]), axis=0)
@@ -300,6 +299,7 @@ def multi_head_attention(
     unidirectional: int = 0,
     scale: float = 0.0,
     mask_filter_value: float = -10000.0,
+    ctx: Context,
 ) -> tuple[Value, ...]:
     if k is None:
         q, k, v = _unpack(b, q)
@@ -316,7 +316,7 @@ def multi_head_attention(
     q, k, v = heads(q, 0), heads(k, q.shape[2]), heads(v, 2 * q.shape[2])
     keys, present_key = _remember(b, past_key, k, past_length)
     values, present_value = _remember(b, past_value, v, past_length)
-    result = _attend_masked(
+    results = _attend_masked(
         b,
         q,
         keys,
@@ -327,160 +327,7 @@ def multi_head_attention(
         unidirectional=unidirectional,
         scale=scale,
         mask_filter_value=mask_filter_value,
+        wants_scores=any(ctx.node.outputs[3:]),
     )
-    y, scores = (cast(b, x, dtype_of(q)) for x in (result.output, result.biased))
+    y, scores = (cast(b, x, dtype_of(q)) for x in results)
     return merge_heads(b, y), present_key, present_value, scores
-
-
-def _write_cache(b: Builder, past: Value, new: Value, starts: Value, slots: Value) -> Value:
-    """For each batch entry: the rows of `past` before its start, then `new`, then zeros. `slots` picks from these."""
-    batch, heads, length, size = new.shape
-    zeros = b.Expand(np.zeros((), dtype_of(new)), [batch, heads, 1, size])
-    rows = b.Concat(zeros, new, *([] if past is None else [past]), axis=2)
-    after = b.Sub(slots, b.Squeeze(starts, [3]))
-    source = b.Where(b.Less(after, 0), b.Add(slots, length + 1), b.Where(b.Less(after, length), b.Add(after, 1), 0))
-    # A row that `past` lacks must fail as out of range, and not be read from the next head.
-    count = batch * heads * rows.shape[2]
-    firsts = b.Reshape(b.Mul(b.Range(0, batch * heads, 1), rows.shape[2]), [batch, heads, 1], allowzero=1)
-    indices = b.Where(b.Less(source, rows.shape[2]), b.Add(firsts, source), count)
-    return b.Gather(b.Reshape(rows, [count, size], allowzero=1), indices)
-
-
-def _evicted(b: Builder, count: Value, capacity: Any, window: int) -> Value:
-    """How many of `count` tokens a windowed cache has lost. When it is full it drops all that the window has left."""
-    group = capacity - window + 1
-    return b.Mul(b.Div(b.Add(b.Max(b.Sub(count, capacity), 0), group - 1), group), group)
-
-
-def _slide_caches(
-    b: Builder, pasts: list[Value], news: list[Value], starts: Value, ends: Value, window: int
-) -> tuple[Value, list[Value], list[Value]]:
-    """For windowed caches: the keys' positions, the keys and values to attend to, and the next caches."""
-    if pasts[0] is None or window < 1 or pasts[0].shape[2] < window:
-        raise ValueError(f"sliding_window_cache needs a past that has at least local_window_size rows, {window}")
-    capacity = pasts[0].shape[2]
-    before, after = (_evicted(b, count, capacity, window) for count in (starts, ends))
-    staged = b.Range(0, capacity + news[0].shape[2], 1)  # a step may evict what its first tokens still see
-    kept = b.Add(b.Range(0, capacity, 1), b.Squeeze(b.Sub(after, before), [3]))
-    seen, present = (
-        [_write_cache(b, past, new, b.Sub(starts, before), slots) for past, new in zip(pasts, news)]
-        for slots in (staged, kept)
-    )
-    return b.Add(staged, before), seen, present
-
-
-def _columns_at(b: Builder, bias: Value, keys: Value) -> Value:
-    """Each batch entry's own columns. Keys past the last column are masked anyway."""
-    rows = [keys.shape[0], *bias.shape[1:3]]
-    columns = b.Expand(b.Min(keys, bias.shape[3] - 1), [*rows, keys.shape[3]])
-    return b.GatherElements(b.Expand(bias, [*rows, bias.shape[3]]), columns, axis=3)
-
-
-def _with_sink(b: Builder, k: Value, v: Value, bias: Value, sink: Value, length: Any) -> tuple[Value, Value, Value]:
-    """A sink is the score of one more key, whose value is zero."""
-    k, v = (b.Concat(x, b.Expand(np.zeros((), dtype_of(x)), [*x.shape[:2], 1, x.shape[3]]), axis=2) for x in (k, v))
-    rows = [k.shape[0], bias.shape[1] if sink.shape[0] == 1 else sink.shape[0], length]
-    sink = b.Expand(b.Reshape(cast(b, sink, dtype_of(bias)), [-1, 1, 1]), [*rows, 1])
-    return k, v, b.Concat(b.Expand(bias, [*rows, bias.shape[3]]), sink, axis=3)
-
-
-def _rms_norm(b: Builder, x: Value, weight: Value, epsilon: float) -> Value:
-    return b.Mul(b.Normalize(x, domain="onnxops", axes=[-1], epsilon=epsilon, center=0), weight)
-
-
-@composite("GroupQueryAttention", domain=DOMAIN)
-def group_query_attention(
-    b: Builder,
-    q: Value,
-    k: Value,
-    v: Value,
-    past_key: Value,
-    past_value: Value,
-    last_indices: Value,
-    total: Const[int],
-    cos: Value = None,
-    sin: Value = None,
-    positions: Value = None,
-    extra_bias: Value = None,
-    head_sink: Value = None,
-    k_scale: Value = None,
-    v_scale: Value = None,
-    q_norm_weight: Value = None,
-    k_norm_weight: Value = None,
-    query_lengths: Value = None,
-    *,
-    num_heads: int,
-    kv_num_heads: int,
-    scale: float = 0.0,
-    softcap: float = 0.0,
-    causal: int = 1,
-    local_window_size: int = -1,
-    do_rotary: int = 0,
-    rotary_interleaved: int = 0,
-    smooth_softmax: int = 0,
-    qk_output: int = 0,
-    qk_norm_epsilon: float = 1e-6,
-    q_norm_epsilon: float | None = None,
-    k_norm_epsilon: float | None = None,
-    sliding_window_cache: int = 0,
-    k_quant_type: str = "NONE",
-    v_quant_type: str = "NONE",
-    kv_cache_bit_width: int = 0,
-) -> tuple[Value, ...]:
-    """Batch entries differ in length: `last_indices` tells each one's, so caches may have spare rows at the end."""
-    if k is None:
-        q, k, v = b.Split(
-            split_heads(b, q, num_heads + 2 * kv_num_heads), [num_heads, kv_num_heads, kv_num_heads], axis=1, outputs=3
-        )
-    else:
-        q, k, v = split_heads(b, q, num_heads), split_heads(b, k, kv_num_heads), split_heads(b, v, kv_num_heads)
-    batch, _, length, size = q.shape
-    check_shape("the keys", k, [batch, kv_num_heads, length, size], [batch, kv_num_heads, 0, size])
-    check_shape("the values", v, k.shape)
-    if (past_key is None) != (past_value is None) or past_key is not None and past_key.shape != past_value.shape:
-        raise ValueError("past_key and past_value go together, and have one shape")
-    check_shape("past_key", past_key, [batch, kv_num_heads, None, size])
-    check_shape("seqlens_k", b.Reshape(last_indices, [-1]), [batch])
-    check_shape("query_seqlens", query_lengths, [batch])
-    check_shape("attention_bias", extra_bias, [None, None, length, total])
-    check_shape("head_sink", head_sink, [num_heads])
-    if q_norm_weight is not None:
-        q = _rms_norm(b, q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
-        k = _rms_norm(b, k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
-    dtype, ends = dtype_of(q), in_range(b, b.Add(per_batch(b, last_indices), 1), total + 1, "sequence length")
-
-    def start_of(x: Value) -> Value:
-        return b.Max(b.Sub(ends, x.shape[2] if query_lengths is None else per_batch(b, query_lengths)), 0)
-
-    queries = query_positions(b, length, start_of(q))
-    if do_rotary:
-        if positions is None:
-            positions = b.Squeeze(queries, [1, 3])
-        elif positions.ndim != 2 or positions.shape[0] != batch or positions.shape[1] < length:
-            raise ValueError(f"position_ids must have shape {[batch, length]}, and has {list(positions.shape)}")
-        elif query_lengths is None and length == total:  # a first prompt counts up from the first id
-            positions = b.Add(b.Slice(positions, [0, 0], [1, 1]), b.Range(0, length, 1))
-        angles = angles_at(b, cos, sin, positions)
-        q = rotate(b, q, *angles, rotary_interleaved)
-        k = k if k.shape[2] == 0 else rotate(b, k, *angles, rotary_interleaved)
-    if sliding_window_cache:
-        if not causal or k.shape[2] != length:
-            raise ValueError("sliding_window_cache needs causal attention, and a key for each query")
-        keys, seen, present = _slide_caches(b, [past_key, past_value], [k, v], start_of(k), ends, local_window_size)
-        extra_bias = None if extra_bias is None else _columns_at(b, extra_bias, keys)
-    else:
-        slots = b.Range(0, total if past_key is None else max(total, past_key.shape[2]), 1)
-        present = [_write_cache(b, past, new, start_of(new), slots) for past, new in ((past_key, k), (past_value, v))]
-        keys, seen = b.Range(0, total, 1), [b.Slice(cache, [0], [total], [2]) for cache in present]
-
-    q, k, v = (widen(b, x) for x in (q, *seen))
-    conditions = band(b, queries, keys, local_window_size - 1, 0) if causal else [b.Less(keys, ends)]
-    bias = restrict(b, widen(b, extra_bias), conditions, np.array(-np.inf, dtype_of(q)))
-    if head_sink is not None or smooth_softmax == 1:
-        k, v, bias = _with_sink(b, k, v, bias, np.zeros(1, dtypes.FLOAT32) if head_sink is None else head_sink, length)
-    result = attend(b, q, k, v, bias, scale or None, softcap)
-    y = merge_heads(b, cast(b, result.output, dtype))
-    if not qk_output:
-        return y, *present
-    scores = b.Where(b.Equal(result.biased, np.array(-np.inf, dtype_of(q))), np.zeros((), dtype_of(q)), result.biased)
-    return y, *present, cast(b, b.Slice(scores if qk_output == 1 else result.weights, [0], [total], [3]), dtype)

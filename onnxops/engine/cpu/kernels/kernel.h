@@ -57,7 +57,12 @@ typedef struct Team {
   void *scratch;      /* the calling thread's */
   volatile i64 fault; /* a kernel sets it to refuse its inputs; the run stops after that kernel */
   i64 wrong_value;    /* for the fault's message */
+  /* To be called before an input is changed in place, by the calling thread: a failed call then puts back these
+     `bytes`, after it has moved the `moved` bytes at `address` up by as many. Returns 0 if there is no memory. */
+  int (*remember)(struct Team *, void *address, i64 bytes, i64 moved);
 } Team;
+
+INLINE void refuse(Team *team, i64 fault, i64 wrong_value) { team->fault = fault, team->wrong_value = wrong_value; }
 
 /* A kernel's arguments are a struct of 8-byte fields: pointers, i64 and double. Any size may be 0. */
 #define KERNEL(name, Args) \

@@ -35,9 +35,18 @@ typedef struct {
   } ranges[MAX_THREADS];
 } Slot;
 
+/* What was overwritten in place, the latest first. */
+typedef struct Saved {
+  struct Saved *earlier;
+  char *address;
+  i64 bytes, moved;
+  char data[];
+} Saved;
+
 typedef struct {
   Team team;
   Slot *slot;
+  Saved **journal;
 } Caller;
 
 static Slot slots[MAX_CALLERS];
@@ -144,6 +153,24 @@ static void parallel(Team *team, Task *task, const void *job, i64 count) {
     if (!keep_waiting(since)) nanosleep(&(Time){0, 30000}, 0);
 }
 
+static int remember(Team *team, void *address, i64 bytes, i64 moved) {
+  Saved **journal = ((Caller *)team)->journal, *saved;
+  if (bytes <= 0 || !journal) return 1;
+  if (!(saved = malloc(sizeof(Saved) + bytes))) return 0;
+  *saved = (Saved){*journal, address, bytes, moved};
+  memcpy(saved->data, address, bytes);
+  *journal = saved;
+  return 1;
+}
+
+EXPORT void close_journal(Saved **journal, int undo) {
+  for (Saved *saved; (saved = *journal); free(saved)) {
+    *journal = saved->earlier;
+    if (undo) __builtin_memmove(saved->address + saved->bytes, saved->address, saved->moved);
+    if (undo) memcpy(saved->address, saved->data, saved->bytes);
+  }
+}
+
 /* Called once, and again in the child of a fork, which has none of the threads. */
 EXPORT void reset(void) {
   for (i64 d = 0; d < slots_used; d++) memset(&slots[d], 0, sizeof(Slot));
@@ -221,6 +248,7 @@ typedef struct {
   i64 threads;
   char *memory;
   i64 *times;
+  Saved **journal;
 } Run;
 
 /* The entry of a plan. `data` points to its inputs and then to its outputs. It returns 0, or
@@ -232,7 +260,7 @@ EXPORT i64 run_plan(const Plan *plan, const i64 *sizes, void *const *data, const
   for (const Patch *p = plan->patches; p < plan->patches + plan->patch_count; p++)
     table[p->word] += sources[p->source][p->index];
 
-  Caller caller = {{parallel, MIN(run->threads, MAX_THREADS), run->memory}};
+  Caller caller = {{parallel, MIN(run->threads, MAX_THREADS), run->memory, .remember = remember}, 0, run->journal};
   i64 count = 0;
   for (i64 *call = table; call < table + plan->word_count && !caller.team.fault; call += call[0], count++) {
     i64 start = run->times ? now() : 0;

@@ -36,10 +36,9 @@ INLINE float peak_in(const float *x, i64 n, vec tail) {
 
 #define PARTIAL_SUM (256 * LANES) /* summing this many terms at a time keeps a long row from drifting */
 
-/* Softmax, but for the factor that it returns. `y` may be `x`. A NaN or an infinite peak makes the factor NaN. */
-INLINE float exponentials(const float *x, float *y, i64 n) {
-  vec tail = load_tail(x, n), sums = {0};
-  float peak = peak_in(x, n, tail);
+/* y = e^(x - peak), where `y` may be `x`. Returns their sum. */
+INLINE float exponentials_below(const float *x, float *y, i64 n, vec tail, float peak) {
+  vec sums = {0};
   i64 i = 0;
 #define STEPS(count) \
   while (i + count * LANES <= n) { \
@@ -59,7 +58,13 @@ INLINE float exponentials(const float *x, float *y, i64 n) {
     sums += tail;
     for (i64 j = 0; j < n - i; j++) y[i + j] = tail[j];
   }
-  return 1 / sum_of(sums);
+  return sum_of(sums);
+}
+
+/* Softmax, but for the factor that it returns. A NaN or an infinite peak makes the factor NaN. */
+INLINE float exponentials(const float *x, float *y, i64 n) {
+  vec tail = load_tail(x, n);
+  return 1 / exponentials_below(x, y, n, tail, peak_in(x, n, tail));
 }
 
 INLINE void scale_row(float *y, i64 n, float factor) { EACH_SHORT(i, n, y[i] *= factor); }

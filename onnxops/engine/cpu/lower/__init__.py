@@ -1,6 +1,7 @@
 """How ops become our kernels, one file a family. An op that is not here still compiles: see trace/tracer.py."""
 
 from . import (  # noqa: F401
+    attend,
     blocks,
     causal_conv,
     conv,

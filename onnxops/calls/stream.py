@@ -1,0 +1,233 @@
+"""`run.stream`: a series of calls that keeps state between them, with caches that grow in place."""
+
+from __future__ import annotations
+
+import math
+import mmap
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..core.dtypes import FLOAT16, FLOAT32, NATIVE
+from ..core.graph import Value, ValueInfo, detached
+from ..core.inputs import check_inputs, check_value
+from ..core.interface import Inputs
+from ..core.options import debug_level
+from ..engine.caches import Caches, Outgrown, start_of
+from ..engine.engine import Call
+from ..engine.plan import Cache
+from ..errors import InputError, NodeError
+from .instance import Instance, Results, Snapshot
+from .sizes import InputSizes, input_sizes
+
+_LEAST_BYTES, _GROWTH = (
+    1 << 18,
+    4,
+)  # of each run of rows. Room that is not used takes no memory, and growing means a copy
+
+
+def default_pairs(inner: Instance) -> dict[str, str]:
+    """As exporters name them: `past_key_values.0.key` or `past.0.conv`, and `present.0.…`."""
+    pairs = {}
+    for name in (info.name for info in inner.shared.definition.graph.inputs):
+        guesses = (name.replace(word, "present", 1) for word in ("past_key_values", "past_key_value", "past"))
+        if output := next((guess for guess in guesses if guess != name and guess in inner.interface.outputs), None):
+            pairs[name] = output
+    return pairs
+
+
+class Stream:
+    """Call it with the inputs that are not state. docs/streams.md has the rest."""
+
+    def __init__(self, inner: Instance, state: Mapping[str, str] | None, initial: Mapping[str, Value] | None) -> None:
+        self._inner, graph = inner, inner.shared.definition.graph
+        self._pairs = _checked_pairs(inner, state)
+        self._infos = {info.name: info for info in graph.inputs if info.name in self._pairs}
+        others = tuple(info for info in graph.inputs if info.name not in self._pairs)
+        self._others = replace(inner.interface.definition, graph=replace(graph, inputs=others))
+        self._outputs = tuple(name for name in inner.interface.outputs if name not in self._pairs.values())
+        if not isinstance(initial, Mapping | None):
+            raise InputError(f"initial must map the names of state inputs to values, got {type(initial).__name__}")
+        if unknown := [name for name in initial or () if name not in self._pairs]:
+            raise InputError(f"initial names {unknown[0]!r}, and the state is {', '.join(map(repr, self._pairs))}")
+        self._initial = {name: detached(check_value(self._infos[name], x)) for name, x in (initial or {}).items()}
+        self._state: _State | None = None  # until the first call
+
+    def reset(self) -> None:
+        """Back to the start."""
+        self._state = None
+
+    @property
+    def state(self) -> dict[str, Value]:
+        """Copies, by input name. Before the first call there are only the initial values."""
+        return self._state.copies() if self._state else {name: detached(x) for name, x in self._initial.items()}
+
+    def clone(self) -> Stream:
+        """An independent stream from this point on."""
+        other = object.__new__(Stream)
+        vars(other).update(vars(self))
+        other._state = self._state and replace(self._state, values={}, buffers={}).holding(self._state.values)
+        return other
+
+    __copy__ = clone  # two streams must never write to one buffer
+
+    def __call__(self, inputs: Inputs) -> Results:
+        """As `arrays`, without the state among the inputs or the outputs."""
+        if isinstance(inputs, Mapping) and (own := [name for name in inputs if name in self._pairs]):
+            raise InputError(f"input {own[0]!r} is the stream's own state: give its first value as `initial`")
+        feeds = check_inputs(self._others, inputs)
+        return self._inner.record(lambda call: self._step(self._state or self._start(feeds), feeds, call))
+
+    def _start(self, feeds: Mapping[str, Value]) -> _State:
+        equations = self._inner.equations()
+        sizes = known = input_sizes(equations, _shapes(feeds))
+        if self._initial:  # it may give the sizes of other state
+            known = input_sizes(equations, _shapes({**feeds, **self._initial}))
+        values = {
+            name: self._initial[name] if name in self._initial else _zeros(info, known[name].shape)
+            for name, info in self._infos.items()
+        }
+        return _State.empty(self._inner, self._pairs, values, sizes).holding(values)
+
+    def _step(self, state: _State, feeds: dict[str, Value], call: Call) -> Results:
+        inner, snapshot, names = self._inner, self._inner.open(), self._inner.interface.outputs
+        if inner.goes_node_by_node():
+            return self._advance(state, inner.walked(snapshot, feeds | state.values, names, call, debug_level(0)), {})
+        if not inner.has_plans:
+            return self._advance(state, inner.compiled(snapshot, feeds | state.values, names, call), {})
+        while True:
+            try:
+                with Caches(state.specs, state.buffers) as caches:
+                    results = inner.on_engine(snapshot, feeds | state.values, names, call, caches)
+                    return self._advance(state, results, caches.changed)
+            except Outgrown as outgrown:
+                state = state.holding({name: state.values[name] for name in outgrown.sizes}, outgrown.sizes)
+
+    def _advance(self, state: _State, results: Results, in_place: Mapping[str, np.ndarray]) -> Results:
+        """Nothing changes until every next value is known to fit its input."""
+        kept, fresh = {}, {}
+        for name, output in self._pairs.items():
+            if output in in_place:
+                kept[name] = in_place[output]
+            elif output not in results:
+                raise InputError(f"ONNXLIMIT stopped the model before its state {output!r}")
+            else:
+                try:
+                    fresh[name] = check_value(self._infos[name], results[output])
+                except InputError as error:
+                    raise InputError(f"output {output!r} cannot be the next state: {error}") from None
+        alone = len(set(self._pairs.values())) == len(self._pairs)  # so nothing else holds these results
+        self._state = replace(state, values=kept).holding(fresh, copied=not alone)
+        return {name: results[name] for name in self._outputs}
+
+
+@dataclass(frozen=True)
+class _State:
+    caches: dict[str, Cache]  # the values that kernels may change in place
+    specs: tuple[Cache, ...]
+    halved: bool  # whether a float32 cache that grows is stored in float16
+    values: dict[str, Value]
+    buffers: dict[str, np.ndarray]  # of the caches; a value that grows is the start of its buffer
+
+    @staticmethod
+    def empty(
+        inner: Instance, pairs: Mapping[str, str], values: Mapping[str, Value], sizes: Mapping[str, InputSizes]
+    ) -> _State:
+        readers = Counter(pairs.values())
+        caches = {
+            name: Cache(name, pairs[name], value.dtype, sizes[name].grows, owned=True)
+            for name, value in values.items()
+            if inner.has_plans and isinstance(value, np.ndarray) and value.dtype in NATIVE and readers[pairs[name]] == 1
+        }
+        return _State(caches, tuple(caches.values()), inner.shared.precision == "float16", {}, {})
+
+    def holding(self, values: Mapping[str, Value], room: Mapping[str, int] = {}, copied: bool = True) -> _State:
+        """With these values too. `room` is for those that are known to grow to some size."""
+        if not values:
+            return self
+        state = replace(self, values=dict(self.values), buffers=dict(self.buffers))
+        for name, value in values.items():
+            if (cache := self.caches.get(name)) and cache.axis is not None:
+                state.reserve(name, value.shape, room.get(name, 0))[...] = value
+            else:
+                state.values[name] = value = detached(value) if copied else value
+                state.buffers.update({name: value} if cache else {})
+        return state
+
+    def reserve(self, name: str, shape: tuple[int, ...], room: int) -> np.ndarray:
+        """Makes a cache that grows zeros of this shape."""
+        axis, dtype = self.caches[name].axis, self.caches[name].dtype
+        assert axis is not None
+        row_bytes = max(math.prod(shape[axis + 1 :]) * dtype.itemsize, 1)
+        room = max(_GROWTH * shape[axis], _GROWTH * room, _LEAST_BYTES // row_bytes)
+        roomy = (*shape[:axis], room | 1, *shape[axis + 1 :])  # odd, so that heads do not share the CPU's cache sets
+        self.buffers[name] = _reserved(roomy, FLOAT16 if self.halved and dtype == FLOAT32 else dtype)
+        self.values[name] = start_of(self.buffers[name], axis, shape[axis])
+        return self.values[name]
+
+    def copies(self) -> dict[str, Value]:
+        return {
+            name: np.array(value, self.caches[name].dtype, order="C") if name in self.caches else detached(value)
+            for name, value in self.values.items()
+        }
+
+
+def prepare_in_place(inner: Instance, snapshot: Snapshot, feeds: dict[str, Value]) -> None:
+    """Compiles what the default stream needs for a call with these inputs, its state among them."""
+    if not (pairs := default_pairs(inner)):
+        return
+    sizes = input_sizes(inner.equations(), _shapes({name: x for name, x in feeds.items() if name not in pairs}))
+    state = _State.empty(inner, pairs, {name: feeds[name] for name in pairs}, sizes)
+    longest = max(size for shape in _shapes(feeds).values() for size in (0, *shape))
+    for name, cache in state.caches.items():
+        if cache.axis is None:
+            state.buffers[name] = feeds[name]
+        else:
+            state.reserve(name, feeds[name].shape, longest)
+    with suppress(Outgrown), Caches(state.specs, state.buffers) as caches:
+        inner.prepare(snapshot, feeds | state.values, caches)
+
+
+def _shapes(values: Mapping[str, Value]) -> dict[str, tuple[int, ...]]:
+    return {name: value.shape for name, value in values.items() if isinstance(value, np.ndarray)}
+
+
+def _checked_pairs(inner: Instance, state: object) -> dict[str, str]:
+    pairs = default_pairs(inner) if state is None else state
+    if not isinstance(pairs, Mapping):
+        raise InputError(f"state must map input names to output names, got {type(state).__name__}")
+    if state is None and not pairs:
+        raise InputError(
+            "no input named past… has an output named present…: say what the state is with state={input: output}"
+        )
+    for name, output in pairs.items():
+        for role, given, known in ("input", name, inner.interface.inputs), ("output", output, inner.interface.outputs):
+            if not isinstance(given, str) or given not in known:
+                raise InputError(
+                    f"state names {given!r}, which is no {role}: the model has {', '.join(map(repr, sorted(known)))}"
+                )
+    return dict(pairs)
+
+
+def _zeros(info: ValueInfo, shape: tuple[int | None, ...] | None) -> Value:
+    if info.kind == "sequence":
+        return []
+    if info.kind != "tensor" or info.dtype is None or shape is None or None in shape:
+        if info.optional:
+            return None
+        raise InputError(
+            f"nothing tells the size of the state {info.name!r}, {info}: give its first value as `initial`"
+        )
+    return np.full(shape, "", object) if info.dtype.hasobject else np.zeros(shape, info.dtype)  # type: ignore[arg-type]
+
+
+def _reserved(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Zeros that take memory only where they are written, and give it back when they are freed."""
+    try:
+        memory = mmap.mmap(-1, max(math.prod(shape) * dtype.itemsize, 1), access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError) as error:
+        raise NodeError(f"the stream ran out of memory: {error}") from None
+    return np.ndarray(shape, dtype, memory)
