@@ -45,8 +45,25 @@ def test_half_precision_weights_are_the_rounded_weights(precision):
     run = onnxops.load(
         make_model([node("MatMul", "x w")], {"x": normal(1, 70)}, weights={"w": w}, dynamic=True), precision=precision
     )
-    for x in (normal(1, 70), normal(20, 70)):
+    for x in (normal(m, 70) for m in (*range(1, 14), 20)):
         assert_same(run.arrays([x])["y"], x @ w.astype(precision).astype(np.float32), atol=1e-4)
+
+
+def test_floats_that_fit_16_bits_give_the_same_bits_for_any_number_of_rows():
+    x, w = normal(20, 1100), normal(1100, 150)
+    run = onnxops.load(make_model([node("MatMul", "x w")], {"x": x}, weights={"w": w}, dynamic=True))
+    for stored in ("float16", "bfloat16"):
+        narrow = w.astype(stored).astype(np.float32)
+        wide = narrow.copy()
+        wide[-1, -1] = 1 + 2**-20  # one weight that needs all 32
+        run.update_weights({"w": wide})
+        want = run.arrays([x])["y"]
+        assert_same(want, x @ wide, atol=1e-3)
+        assert np.abs(run.arrays([np.eye(1, 1100, 1099, np.float32)])["y"][0] - wide[-1]).max() == 0
+        run.update_weights({"w": narrow})
+        for m in (*range(1, 14), 20):
+            assert_same(run.arrays([x[:m]])["y"][:, :-1], want[:m, :-1], rtol=0, atol=0)
+    assert run.report().compiles == 1
 
 
 @pytest.mark.parametrize("transposed", [False, True])

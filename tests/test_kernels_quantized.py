@@ -295,7 +295,7 @@ def test_n_bit_products_follow_new_lengths_and_weights():
 
 def test_accuracy_level_4_rounds_each_32_activations(any_target):
     cases, want = Cases(), []
-    for m, (k, n, block) in itertools.product((0, 1, 2, 3, 9), [(75, 37, 32), (300, 130, 128)]):
+    for m, (k, n, block) in itertools.product((0, 1, 2, 3, 4, 5, 20), [(75, 37, 32), (300, 130, 128)]):
         x = integers(np.int8, m, k).clip(-127).astype(np.float32)
         x[:, ::32], x[1:2], x[2:3, :32] = 127, -127, 0  # these need no rounding, and reach the largest sums
         want.append(

@@ -21,7 +21,7 @@ DEFINES = {
     "pool": {"ELEMENT": "float", "FLOATS": 1, "SUMS": 0, "START": "-INF"},
     "reduce": {"T": "float", "WIDE": "double", "NEUTRAL": 0, "COMBINE(a, b)": "((a) + (b))"},
     "winograd": {"HIGH": 6, "WIDE": 6, "ROOTS": "0.5, 2"},
-    "matmul": {"WEIGHT": "half"},
+    "conv": {"WEIGHT": "half"},
     "scatter": {"T": "float", "COMBINE(a, b)": "(b)"},
     "sliding": {"ACROSS": 7, "STRIDE": 2, "PLACES": 8},
 }

@@ -2,9 +2,10 @@
 #include "blocks.h"
 #include "dot.h"
 
-#define FEW 4 /* up to this many rows, unpacking for each product is quicker than going through scratch */
-#define FEW_TASK_WEIGHTS 32768  /* a task of few rows takes at least this many */
-#define FEW_TASKS_PER_THREAD 64 /* at most */
+enum {
+  DIRECT_ROWS = 4,   /* up to this many, unpacking for each product is quicker than going through scratch */
+  WORDS_AHEAD = 512, /* how far ahead more rows prefetch the codes: 2 KB */
+};
 
 typedef struct {
   const Blocked *p;
@@ -29,7 +30,7 @@ INLINE vec centered(ivec word, vec offset, const int field) {
   return (vec)(half & (mask | (i32)bits_of(UNITS))) - offset;
 }
 
-/* Lays a row out for `few_rows`: its terms times their PLACE, and zeros to the end of the last block. */
+/* Lays a row out for `direct_round`: its terms times their PLACE, and zeros to the end of the last block. */
 static void prepare_row(const Blocked *p, const float *a, float *to) {
   static const float places[16] = {PLACE(0), PLACE(1), PLACE(2), PLACE(3), PLACE(4), PLACE(5), PLACE(6), PLACE(7),
                                    PLACE(0), PLACE(1), PLACE(2), PLACE(3), PLACE(4), PLACE(5), PLACE(6), PLACE(7)};
@@ -41,54 +42,51 @@ static void prepare_row(const Blocked *p, const float *a, float *to) {
   }
 }
 
-/* One panel, straight from its codes. Few rows make few sums, so each is split in `ways` to keep the adders busy. */
-INLINE void few_rows(const Blocked *p, const float *a, i64 panel, float sums[FEW][NR], const int mr) {
+/* Straight from the codes. Few rows make few sums, so each is split in `ways` to keep the adders busy. */
+INLINE void direct_round(const Blocked *product, Round round, RoundSums sums, const int mr) {
+  const Blocked p = *product;
   const int nv = NV, ways = mr == 1 ? 2 : 1;
-  const i64 words = p->block_size / FIELDS, stride = p->blocks * p->block_size;
-  const i32 *w = p->words + panel * p->blocks * words * NR;
-  EACH_SUM (i, j) store(sums[i] + j * LANES, (vec){0});
-  for (i64 at = panel * p->blocks * NR, end = at + p->blocks * NR; at < end; at += NR) {
-    vec acc[2][FEW][NV] = {0}, offsets[FIELDS / 2][NV];
-    FOR_UNROLLED (int field = 0; field < FIELDS / 2; field++)
-      FOR_UNROLLED (int j = 0; j < NV; j++) offsets[field][j] = offset_of(zero_points(p->zeros, at + j * LANES), field);
-    __builtin_prefetch(p->scales + at + BLOCKS_AHEAD * NR);
-    FOR_ROLLED (i64 word = 0; word < words; word++, w += NR, a += FIELDS) {
-      FOR_UNROLLED (int j = 0; j < NR; j += LINE_FLOATS) __builtin_prefetch(w + j + WORDS_AHEAD);
-      FOR_UNROLLED (int field = 0; field < FIELDS; field++)
-        EACH_SUM (i, j)
-          acc[field % ways][i][j] +=
-              a[i * stride + field] * centered(((const ivec *)w)[j], offsets[field % (FIELDS / 2)][j], field);
+  const i64 words = p.block_size / FIELDS * NR, stride = p.blocks * p.block_size, format = *p.scale_format;
+  const Streams streams = streams_of(&p, round);
+  memset(sums, 0, mr * sizeof(*sums));
+  for (i64 block = 0; block < p.blocks; block++)
+    FOR_ROLLED (i64 s = 0; s < round.live; s++) {
+      const i64 at = streams.blocks[s] + block * NR;
+      const i32 *w = (const i32 *)streams.words[s] + block * words;
+      const float *a = p.a + block * p.block_size;
+      vec acc[2][DIRECT_ROWS][NV] = {0}, offsets[FIELDS / 2][NV];
+      FOR_UNROLLED (int field = 0; field < FIELDS / 2; field++)
+        FOR_UNROLLED (int j = 0; j < NV; j++)
+          offsets[field][j] = offset_of(zero_points(p.zeros, at + j * LANES), field);
+      prefetch_block(&p, format, at);
+      FOR_ROLLED (i64 word = 0; word < words; word += NR, w += NR, a += FIELDS) {
+        if (word % (STREAMS * NR) == 0) prefetch_codes(&streams, (block + 1) * words + word + s * NR);
+        FOR_UNROLLED (int field = 0; field < FIELDS; field++)
+          EACH_SUM (i, j)
+            acc[field % ways][i][j] +=
+                a[i * stride + field] * centered(((const ivec *)w)[j], offsets[field % (FIELDS / 2)][j], field);
+      }
+      vec scales[NV];
+      FOR_UNROLLED (int j = 0; j < NV; j++) scales[j] = load_as(format, p.scales, at + j * LANES);
+      EACH_SUM (i, j) sums[i][s][j] += (ways > 1 ? acc[0][i][j] + acc[1][i][j] : acc[0][i][j]) * scales[j];
     }
-    EACH_SUM (i, j) {
-      vec sum = ways > 1 ? acc[0][i][j] + acc[1][i][j] : acc[0][i][j];
-      store(sums[i] + j * LANES, load(sums[i] + j * LANES) + sum * load(p->scales + at + j * LANES));
-    }
-  }
 }
 
-static void few_task(const void *job, i64 index, void *scratch) {
-  const Blocked *p = ((const BlockedJob *)job)->p;
-  const Output *out = &p->out;
-  Block block = block_of(&((const BlockedJob *)job)->grid, index);
-  for (i64 column = block.column; column < block.column + block.columns; column += NR) {
-    float sums[FEW][NR];
-    if (p->m == 1) few_rows(p, p->a, column / NR, sums, 1);
-    else if (p->m == 2) few_rows(p, p->a, column / NR, sums, 2);
-    else if (p->m == 3) few_rows(p, p->a, column / NR, sums, 3);
-    else few_rows(p, p->a, column / NR, sums, 4);
-    for (i64 i = 0; i < p->m; i++)
-      memcpy(out->data + i * out->stride + column, sums[i], MIN(NR, p->n - column) * sizeof(float));
-  }
-  finish(out, 0, p->m, block.column, block.columns);
-}
+#define DIRECT(mr) \
+  static void direct_##mr(const void *p, Round round, RoundSums sums) { direct_round(p, round, sums, mr); }
+DIRECT(1);
+DIRECT(2);
+DIRECT(3);
+DIRECT(4);
+static MultiplyRound *const direct_rounds[DIRECT_ROWS] = {direct_1, direct_2, direct_3, direct_4};
 
 static void unpack_panel(const Blocked *p, i64 panel, float *to) {
-  const i64 words = p->block_size / FIELDS;
-  const i32 *w = p->words + panel * p->blocks * words * NR;
+  const i64 words = p->block_size / FIELDS, format = *p->scale_format;
+  const i32 *w = p->words + panel * panel_words(p);
   for (i64 at = panel * p->blocks * NR, end = at + p->blocks * NR; at < end; at += NR)
     for (i64 word = 0; word < words; word++, w += NR, to += FIELDS * NR)
       FOR_UNROLLED (int j = 0; j < NR; j += LANES) {
-        vec scale = load(p->scales + at + j), zero = zero_points(p->zeros, at + j);
+        vec scale = load_as(format, p->scales, at + j), zero = zero_points(p->zeros, at + j);
         ivec codes = *(const ivec *)(w + j);
         __builtin_prefetch(w + j + WORDS_AHEAD);
         FOR_UNROLLED (int field = 0; field < FIELDS; field++)
@@ -111,7 +109,7 @@ static void many_task(const void *job, i64 index, void *scratch) {
 
 KERNEL(blocked_matmul, Blocked) {
   if (!a->m || !a->n) return;
-  if (a->m > FEW) {
+  if (a->m > DIRECT_ROWS) {
     BlockedJob job = {a, cut(a->m, a->n, a->k, a->k, team->threads)};
     return team->parallel(team, many_task, &job, job.grid.down * job.grid.across);
   }
@@ -119,8 +117,6 @@ KERNEL(blocked_matmul, Blocked) {
   prepared.a = team->scratch;
   for (i64 i = 0; i < a->m; i++)
     prepare_row(a, a->a + i * a->a_stride, (float *)team->scratch + i * a->blocks * a->block_size);
-  i64 columns =
-      MAX(CEIL_DIV(FEW_TASK_WEIGHTS, a->k * NR), CEIL_DIV(a->n, NR * FEW_TASKS_PER_THREAD * team->threads)) * NR;
-  BlockedJob job = {&prepared, {a->m, a->n, a->m, columns, 1, CEIL_DIV(a->n, columns)}};
-  team->parallel(team, few_task, &job, job.grid.across);
+  Shares shares = share_columns(a->n, a->k, BITS, team->threads);
+  stream((StreamJob){direct_rounds[a->m - 1], &prepared, &a->out, a->m, shares}, team);
 }

@@ -44,12 +44,12 @@ static void multiply_run(const Experts *p, i64 first, i64 rows, Team *team) {
   s->out = (Output){s->out.data + first * s->out.stride, s->out.stride, .epilogue = finish_run, .args = &run};
 #ifdef BITS
   s->words += column * s->blocks * s->block_size / FIELDS;
-  s->scales += column * s->blocks;
+  s->scales += column * s->blocks * size_in(*s->scale_format);
 #ifdef ZERO
   s->zeros = (const ZERO *)s->zeros + column * s->blocks;
 #endif
 #else
-  s->b += column * s->k;
+  s->b += column * s->k * size_in(*s->format);
 #endif
   run_product(&part, team);
 }

@@ -6,7 +6,7 @@
 
    A size whose comment gives no limit of the hardware is a tuning choice. */
 #pragma once
-#include "scalar.h"
+#include "formats.h"
 
 /* A tile of the result is MR rows of NV vectors. Its sums, a row of B and one element of A take 29 of 32 registers,
    or 15 of 16. */
@@ -16,33 +16,13 @@
 
 enum { CACHE_LINE = 64, LINE_FLOATS = CACHE_LINE / sizeof(float) };
 
-#ifdef WEIGHT
-typedef u16 weight;
-typedef u16 halves __attribute__((vector_size(LANES * 2), aligned(2), may_alias));
-INLINE vec load_bfloat(const weight *p) { return (vec)(__builtin_convertvector(*(const halves *)p, ivec) << 16); }
-
-INLINE vec load_half(const weight *p) {
-#if defined(__F16C__) || defined(__aarch64__)
-  return __builtin_convertvector((_Float16 __attribute__((vector_size(LANES * 2)))) * (const halves *)p, vec);
-#else
-  vec v;
-  FOR_UNROLLED (int i = 0; i < LANES; i++) v[i] = from_half(p[i]);
-  return v;
-#endif
-}
-#define PASTE(a, b) a##b
-#define LOADER(kind) PASTE(load_, kind)
-#define load_weights LOADER(WEIGHT)
-#else
-typedef float weight;
-#define load_weights load
-#endif
-
 enum {
   UNROLLED = 4,                                /* terms in one step of a tile's loop */
   STEP_BYTES = UNROLLED * NR * sizeof(weight), /* of B, that a step reads */
-  AHEAD_BYTES = STEP_BYTES / 2, /* that a step prefetches, so two tiles or more can fetch the next panel between them */
-  NEAR_AHEAD_BYTES = 2048,      /* a lone tile cannot, and prefetches its own panel at this distance */
+  /* While the tiles of one panel run, they prefetch the next. That goes in several parts at once, since memory serves
+     several streams faster than one. */
+  AHEAD_PARTS = 2,
+  AHEAD_BYTES = STEP_BYTES / 2 / AHEAD_PARTS, /* of each part, in a step: two tiles or more fetch it all */
 };
 
 typedef struct {
@@ -50,7 +30,7 @@ typedef struct {
   i64 taps, depth, offset;  /* `offset` floats are skipped in each run */
   const weight *b;
   const char *ahead; /* where to prefetch from; each step moves it on by `ahead_step` bytes */
-  i64 ahead_step;
+  i64 ahead_step, ahead_apart;
   float *c;
   i64 stride, resume; /* `resume`: c holds the sums of earlier terms */
   const float *bias, *residual;
@@ -80,7 +60,7 @@ INLINE void tile_body(const Tile *t, const int mr, const int nv) {
     }
   const weight *b = t->b;
   const char *ahead = t->ahead;
-  const i64 depth = t->depth, step = t->ahead_step;
+  const i64 depth = t->depth, step = t->ahead_step, apart = t->ahead_apart;
   for (const float *const *rows = t->rows, *const *end = rows + t->taps * MR; rows < end; rows += MR) {
     if (!rows[0]) {
       b += depth * NR;
@@ -99,7 +79,8 @@ INLINE void tile_body(const Tile *t, const int mr, const int nv) {
     i64 k = -depth; /* it counts up to 0 from the runs' ends, which saves a register */
     FOR_ROLLED (; k <= -UNROLLED; k += UNROLLED, ahead += step) {
       FOR_UNROLLED (int line = 0; line < AHEAD_BYTES; line += CACHE_LINE)
-        __builtin_prefetch(ahead + line, 0, 2); /* to L2 */
+        FOR_UNROLLED (int part = 0; part < AHEAD_PARTS; part++)
+          __builtin_prefetch(ahead + part * apart + line, 0, 2); /* to L2 */
       TERM(k);
       TERM(k + 1);
       TERM(k + 2);
@@ -136,7 +117,8 @@ static void (*const tiles[NV][MR])(const Tile *) = {NAMES(1), NAMES(2)};
 /* A tile whose columns end inside a vector goes through a copy, so that nothing past them is touched. */
 static void ragged_tile(const Tile *t, i64 mr, i64 columns) {
   float sums[MR][NR] = {0};
-  Tile whole = {t->rows, t->taps, t->depth, t->offset, t->b, t->ahead, t->ahead_step, sums[0], NR, t->resume};
+  Tile whole = {t->rows,       t->taps,        t->depth, t->offset, t->b,     t->ahead,
+                t->ahead_step, t->ahead_apart, sums[0],  NR,        t->resume};
   for (i64 i = 0; i < mr && t->resume; i++) memcpy(sums[i], t->c + i * t->stride, columns * sizeof(float));
   tiles[(columns - 1) / LANES][mr - 1](&whole);
   for (i64 i = 0; i < mr; i++)
@@ -165,74 +147,69 @@ INLINE void point_at_rows(const float **table, const float *a, i64 stride, i64 m
 /* Terms taken at a time: 64 KB of a float panel, which stays in cache beside A. It sets the order of each sum. */
 #define DEPTH_BLOCK (16384 / NR)
 
-/* A single row reads each weight once, so it takes several panels at a time: that gives enough independent sums,
-   and enough streams to draw the memory's whole bandwidth. The sums are those that tiles would make. */
-enum { ROW_PANELS = 4, ROW_COLUMNS = ROW_PANELS * NR };
-enum { ROW_AHEAD = 128 / NR }; /* it prefetches this many terms ahead: 128 weights of each panel */
-
-static void one_row(const float *a, i64 depth, i64 step, const weight *b, const Output *out, i64 row, i64 column) {
-  enum { VECTORS = ROW_PANELS * NV };
-  float *c = out->data + row * out->stride + column;
-  for (i64 start = 0; start < depth; start += step) {
-    vec acc[VECTORS] = {0};
-    FOR_ROLLED (i64 k = start; k < MIN(start + step, depth); k++)
-      FOR_UNROLLED (int v = 0; v < VECTORS; v++) {
-        const weight *w = b + (v / NV * depth + k) * NR + v % NV * LANES;
-        if (v % NV * LANES * sizeof(weight) % CACHE_LINE ==
-            0) /* past a panel's end, from the one that follows it here */
-          __builtin_prefetch(k + ROW_AHEAD < depth ? w + ROW_AHEAD * NR
-                                                   : w + (ROW_AHEAD + (ROW_PANELS - 1) * depth) * NR);
-        acc[v] += a[k] * load_weights(w);
-      }
-    FOR_UNROLLED (int v = 0; v < VECTORS; v++) store(c + v * LANES, start ? acc[v] + load(c + v * LANES) : acc[v]);
-  }
-  for (i64 j = 0; j < ROW_COLUMNS; j += LANES) {
-    vec sum = out->bias ? load(c + j) + load(out->bias + column + j) : load(c + j);
-    if (out->residual) sum += load(out->residual + row * out->residual_stride + column + j);
-    clamp(&out->clamp, &sum, 1);
-    store(c + j, sum);
-  }
+/* The terms in each pass over a long run. */
+INLINE i64 depth_step(i64 depth) {
+  return depth <= DEPTH_BLOCK ? DEPTH_BLOCK : CEIL_DIV(depth, CEIL_DIV(depth, DEPTH_BLOCK) * UNROLLED) * UNROLLED;
 }
 
-/* out[row + i][column + j] for i < m and j < n, with the bias, residual and clamp but not the epilogue. `table` is
-   [tile][tap][MR], and `b` is the panel that starts at `column`. */
-static void multiply(const float *const *table, i64 m, i64 taps, i64 depth, const weight *b, i64 n, const Output *out,
-                     i64 row, i64 column) {
-  i64 count = tile_count(m), blocks = MAX(CEIL_DIV(taps * depth, DEPTH_BLOCK), 1), panel = taps * depth * NR;
-  /* A long sum goes in `blocks` passes, each over whole taps or, with one tap, over a part of its run. */
-  i64 tap_step = CEIL_DIV(taps, blocks), depth_step = taps > 1 ? depth : CEIL_DIV(depth, blocks * UNROLLED) * UNROLLED;
-  for (; m == 1 && taps == 1 && table[0] && depth && n >= ROW_COLUMNS;
-       n -= ROW_COLUMNS, column += ROW_COLUMNS, b += ROW_PANELS * panel)
-    one_row(table[0], depth, depth_step, b, out, row, column);
+/* B, from some panel on. If tiles do not read its format, which takes one tap, each part is first widened into `room`,
+   of DEPTH_BLOCK * NR floats. That is quicker than widening it in every tile. */
+typedef struct {
+  const void *data;
+  i64 format;
+  float *room;
+} Panels;
+
+INLINE void widen(i64 format, const void *from, float *to, i64 terms) {
+  for (i64 k = 0; k < terms; k++)
+    FOR_UNROLLED (int j = 0; j < NR; j += LANES) store(to + k * NR + j, load_as(format, from, k * NR + j));
+}
+
+INLINE void multiply_panels(const float *const *table, i64 m, i64 taps, i64 depth, Panels b, i64 n, const Output *out,
+                            i64 row, i64 column) {
+  const i64 count = tile_count(m), term = NR * size_in(b.format), panel = taps * depth * term;
+  /* A long sum goes in several passes, each over whole taps or, with one tap, over a part of its run. */
+  const i64 tap_step = CEIL_DIV(taps, MAX(CEIL_DIV(taps * depth, DEPTH_BLOCK), 1));
+  const i64 k_step = taps > 1 ? depth : depth_step(depth);
   i64 starts[count + 1];
   for (i64 tile = 0; tile <= count; tile++) starts[tile] = tile_start(m, tile);
   Tile t = {.stride = out->stride, .residual_stride = out->residual_stride};
-  t.ahead_step = CEIL_DIV(STEP_BYTES, count);
-  for (i64 tap = 0, k = 0, last = 0; !last; taps > 1 ? (tap += tap_step) : (k += depth_step)) {
+  t.ahead_step = CEIL_DIV(UNROLLED * term, MAX(count, 2) * AHEAD_PARTS);
+  for (i64 tap = 0, k = 0, last = 0; !last; taps > 1 ? (tap += tap_step) : (k += k_step)) {
     t.taps = MIN(tap_step, taps - tap);
-    t.depth = MIN(depth_step, depth - k);
+    t.depth = MIN(k_step, depth - k);
     t.offset = k;
     t.resume = tap || k;
     last = tap + t.taps == taps && k + t.depth == depth;
     t.clamp = last ? &out->clamp : 0;
+    const i64 done = (tap * depth + k) * term, size = t.taps * t.depth * term;
+    t.ahead_apart = size / AHEAD_PARTS;
     for (i64 j = 0; j < n; j += NR) {
-      i64 columns = MIN(NR, n - j), done = (tap * depth + k) * NR, size = t.taps * t.depth * NR;
-      t.b = b + j / NR * panel + done;
-      const weight *next = j + NR < n ? t.b + panel : last ? t.b + size : b + done + size; /* of B, to be read next */
+      const i64 columns = MIN(NR, n - j);
+      const char *part = b.data + j / NR * panel + done;
+      const char *next = j + NR < n ? part + panel : last ? part + size : b.data + done + size; /* to be read next */
+      t.b = (const weight *)(b.format == WEIGHT_FORMAT ? part : (const char *)b.room);
+      if (b.format != WEIGHT_FORMAT)
+        b.format == HALVES ? widen(HALVES, part, b.room, t.depth) : widen(BFLOATS, part, b.room, t.depth);
       t.bias = last && out->bias ? out->bias + column + j : 0;
       for (i64 tile = 0; tile < count; tile++) {
         i64 first = row + starts[tile], mr = starts[tile + 1] - starts[tile];
         t.rows = table + (tile * taps + tap) * MR;
         t.c = out->data + first * out->stride + column + j;
         t.residual = last && out->residual ? out->residual + first * out->residual_stride + column + j : 0;
-        t.ahead = t.ahead_step > AHEAD_BYTES
-                      ? (const char *)t.b + NEAR_AHEAD_BYTES
-                      : (const char *)next + tile * t.ahead_step * (t.taps * (t.depth / UNROLLED));
+        t.ahead = next + tile * t.ahead_step * (t.taps * (t.depth / UNROLLED));
         if (columns % LANES) ragged_tile(&t, mr, columns);
         else tiles[columns / LANES - 1][mr - 1](&t);
       }
     }
   }
+}
+
+/* out[row + i][column + j] for i < m and j < n, with the bias, residual and clamp but not the epilogue. `table` is
+   [tile][tap][MR], and `b` is the panel that starts at `column`. */
+static __attribute__((unused)) void multiply(const float *const *table, i64 m, i64 taps, i64 depth, const weight *b,
+                                             i64 n, const Output *out, i64 row, i64 column) {
+  multiply_panels(table, m, taps, depth, (Panels){b, WEIGHT_FORMAT}, n, out, row, column);
 }
 
 /* An m x n result, cut into `down` x `across` tasks of `rows` x `columns`. With `by_columns`, tasks count down first.
@@ -274,7 +251,7 @@ static Grid cut(i64 m, i64 n, i64 k, i64 reach, i64 threads) {
   i64 max_panels = MAX(TASK_C_FLOATS / (g.rows * NR), 1);
   if (g.by_columns && g.down > 1) max_panels = MIN(max_panels, MAX(TASK_B_FLOATS / (k * NR), MIN_CACHED));
   g.across = MIN(MAX(CEIL_DIV(tasks, g.down), CEIL_DIV(panels, max_panels)), panels);
-  i64 multiple = m == 1 ? ROW_COLUMNS : panels >= SPARE_PANELS * threads ? 4 * LANES : NR;
+  i64 multiple = panels >= SPARE_PANELS * threads ? 4 * LANES : NR;
   g.columns = CEIL_DIV(n, g.across * multiple) * multiple;
   g.across = CEIL_DIV(n, g.columns);
   return g;

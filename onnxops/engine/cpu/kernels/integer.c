@@ -5,7 +5,7 @@
    `extras`. See lower/integer_weights.py. */
 #include "bytes.h"
 #include "dot.h"
-#include "gemm.h"
+#include "streams.h"
 
 typedef struct {
   i32 step, vector, weights[LANES];
@@ -79,20 +79,43 @@ PANEL(5);
 PANEL(6);
 static void (*const panels[MR])(const Panel *) = {panel_1, panel_2, panel_3, panel_4, panel_5, panel_6};
 
-/* A single row reads each weight once, so it takes ROW_PANELS panels at a time, for more streams from memory. */
-static void add_one_row(i32 *sums, const u8 *a, const i32 *w, i64 steps, i64 run) {
-  const int mr = ROW_PANELS, nv = NV;
-  for (i64 k = 0; k < steps;) {
-    partial parts[ROW_PANELS][MR][NV] = {0};
-    FOR_ROLLED (i64 end = MIN(k + run, steps); k < end; k++)
-      FOR_UNROLLED (int i = 0; i < mr; i++) {
-        const i32 *next = w + (i * steps + k + ROW_AHEAD + (k + ROW_AHEAD < steps ? 0 : (mr - 1) * steps)) * NR;
-        FOR_UNROLLED (int j = 0; j < NR; j += LINE_FLOATS) __builtin_prefetch(next + j);
-        add_step(parts[i], a + 4 * k, 0, w + (i * steps + k) * NR, 1, nv);
+/* Adds a round's steps to a tile's sums. The panels take turns, each of one run or of TURN_STEPS. */
+enum { TURN_STEPS = MAX(256 / NR, 8) };
+INLINE void add_round(const Panel *p, const i32 *weights, Round round, const int mr) {
+  const int together = mr == 1 ? STREAMS : 1, nv = NV;
+  const i64 steps = p->steps, stride = p->a_stride, turn = together > 1 ? p->run : MIN(p->run, TURN_STEPS);
+  const u8 *a = p->a;
+  const void *b[STREAMS];
+  FOR_UNROLLED (int s = 0; s < STREAMS; s++) b[s] = weights + panel_of(round, s) * steps * NR;
+  for (i64 start = 0; start < steps; start += turn) {
+    const i64 end = MIN(start + turn, steps);
+    i64 ahead = (together > 1 ? start : start + turn) * NR * sizeof(i32);
+    FOR_ROLLED (i64 first = 0; first < round.live; first += together) {
+      partial parts[STREAMS][MR][NV] = {0};
+      FOR_ROLLED (i64 k = start; k < end; k++, ahead += NR * sizeof(i32) * together / STREAMS) {
+        if (ahead % (NR * sizeof(i32)) == 0) prefetch_streams(b, ahead, NR * sizeof(i32));
+        FOR_UNROLLED (int s = 0; s < together; s++)
+          add_step(parts[s], a + 4 * k, stride, (const i32 *)b[first + s] + k * NR, mr, nv);
       }
-    EACH_SUM (i, j) SUM(0, i * nv + j) += widened(parts[i][0][j]);
+      FOR_UNROLLED (int s = 0; s < together; s++) {
+        i32 *sums = p->sums + panel_of(round, first + s) * NR;
+        if (first + s < round.live)
+          EACH_SUM (i, j) SUM(i, j) += widened(parts[s][i][j]);
+      }
+    }
   }
 }
+
+#define ROUND(mr) \
+  static void round_##mr(const Panel *p, const i32 *weights, Round round) { add_round(p, weights, round, mr); }
+ROUND(1);
+ROUND(2);
+ROUND(3);
+ROUND(4);
+ROUND(5);
+ROUND(6);
+static void (*const rounds[MR])(const Panel *, const i32 *, Round) = {round_1, round_2, round_3,
+                                                                      round_4, round_5, round_6};
 
 enum { SIGN_BIT = 0x80 }; /* flipping it in the bytes and their zero point gives the signedness that `step` takes */
 
@@ -108,7 +131,7 @@ static void product_task(const void *job, i64 index, void *scratch) {
   i64 tasks = j->grid.down * j->grid.across, group = index / tasks, size = j->steps * NR;
   Block block = block_of(&j->grid, index % tasks);
   i64 first = group * CEIL_DIV(p->filters, NR) + block.column / NR, count = CEIL_DIV(block.columns, NR);
-  i64 tiles = tile_count(block.rows), together = block.rows == 1 ? count / ROW_PANELS * ROW_PANELS : 0;
+  i64 tiles = tile_count(block.rows);
   u8 flip = p->image.is_signed != SIGNED_DOT ? SIGN_BIT : 0, zero = *p->image.zero ^ flip;
   i32 *sums = scratch;
   u8 *copy = (u8 *)(sums + MR * SUMS_STRIDE);
@@ -122,14 +145,17 @@ static void product_task(const void *job, i64 index, void *scratch) {
     else copy_windows(&p->image, &at, end - row, group * p->channels, p->channels, copy, t.a_stride);
     if (flip)
       for (i64 i = 0, bytes = (end - row) * t.a_stride; i < bytes; i++) copy[i] ^= SIGN_BIT;
+    const int streams =
+        !tile && j->grid.by_columns; /* the first tile fetches the weights, and the rest find them cached */
     for (i64 panel = first; panel < first + count; panel++) {
       t.weights = p->weights + panel * size, t.totals = p->totals + panel * NR, t.sums = sums + (panel - first) * NR;
       t.extra = p->extras + p->index->starts[panel], t.extras_end = p->extras + p->index->starts[panel + 1];
-      t.steps = panel < first + together ? 0 : j->steps; /* those get only their start and their extras here */
+      t.steps = streams ? 0 : j->steps; /* then it gets only its start and its extras here */
       panels[end - row - 1](&t);
     }
-    for (i64 panel = 0; panel < together; panel += ROW_PANELS)
-      add_one_row(sums + panel * NR, t.a, p->weights + (first + panel) * size, j->steps, t.run);
+    t.steps = j->steps, t.sums = sums;
+    for (i64 done = 0; streams && done < round_count(count); done++)
+      rounds[end - row - 1](&t, p->weights + first * size, round_at(0, count, done));
     i64 column = group * p->filters + block.column;
     p->out.epilogue(p->out.args, (float *)sums, SUMS_STRIDE, row, end - row, column, block.columns);
   }
@@ -153,8 +179,8 @@ KERNEL(integer_product, Product) {
   g.rows = CEIL_DIV(m, g.down * MR) * MR;
   g.down = CEIL_DIV(m, g.rows);
   g.across = MIN(MAX(g.across, tasks / 2 / g.down), panel_count);
-  g.columns =
-      m == 1 ? CEIL_DIV(panel_count, g.across * ROW_PANELS) * ROW_COLUMNS : CEIL_DIV(panel_count, g.across) * NR;
+  i64 multiple = m <= FEW_ROWS && panel_count >= 2 * STREAMS * team->threads ? STREAMS : 1;
+  g.columns = CEIL_DIV(panel_count, g.across * multiple) * multiple * NR;
   g.across = CEIL_DIV(n, g.columns);
   ProductJob job = {a, CEIL_DIV(k, 4), a->is_matrix && k % 4 == 0 && a->image.is_signed == SIGNED_DOT, g};
   team->parallel(team, product_task, &job, a->groups * g.down * g.across);

@@ -1,11 +1,12 @@
 /* A matrix times packed weights. */
-#include "gemm.h"
+#include "few_rows.h"
 
 typedef struct {
   i64 m, n, k;
   const float *a;
   i64 a_stride;
-  const weight *b;
+  const void *b;
+  const i64 *format; /* b's. The packer chooses it, so new weights need no other code */
   Output out;
 } MatMul;
 typedef struct {
@@ -13,16 +14,28 @@ typedef struct {
   Grid grid;
 } MatMulJob;
 
+FLOAT_ROUNDS(float_rounds, FLOATS);
+FLOAT_ROUNDS(half_rounds, HALVES);
+FLOAT_ROUNDS(bfloat_rounds, BFLOATS);
+static MultiplyRound *const *const rounds[] = {float_rounds, half_rounds, bfloat_rounds};
+
 static void matmul_task(const void *job, i64 index, void *scratch) {
   const MatMul *p = ((const MatMulJob *)job)->p;
   Block block = block_of(&((const MatMulJob *)job)->grid, index);
-  point_at_rows(scratch, p->a + block.row * p->a_stride, p->a_stride, block.rows);
-  multiply(scratch, block.rows, 1, p->k, p->b + block.column * p->k, block.columns, &p->out, block.row, block.column);
+  const Panels b = {p->b + block.column * p->k * size_in(*p->format), *p->format, scratch};
+  const float **table = (const float **)(b.room + DEPTH_BLOCK * NR);
+  point_at_rows(table, p->a + block.row * p->a_stride, p->a_stride, block.rows);
+  multiply_panels(table, block.rows, 1, p->k, b, block.columns, &p->out, block.row, block.column);
   finish(&p->out, block.row, block.rows, block.column, block.columns);
 }
 
 KERNEL(matmul, MatMul) {
   if (!a->m || !a->n) return;
+  if (a->m <= FEW_ROWS) {
+    FewRows rows = {a->m, a->k, a->a, a->a_stride, a->b};
+    Shares shares = share_columns(a->n, a->k, 8 * size_in(*a->format), team->threads);
+    return stream((StreamJob){rounds[*a->format][tile_height(a->m) - 1], &rows, &a->out, a->m, shares}, team);
+  }
   MatMulJob job = {a, cut(a->m, a->n, a->k, a->k, team->threads)};
   team->parallel(team, matmul_task, &job, job.grid.down * job.grid.across);
 }

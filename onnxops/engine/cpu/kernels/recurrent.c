@@ -1,5 +1,5 @@
 /* The steps of an LSTM, a GRU or a plain RNN, once the inputs' part of the gates is known. */
-#include "gemm.h"
+#include "few_rows.h"
 
 enum { LSTM, GRU_RESET_AFTER, GRU_RESET_BEFORE, RNN_TANH, RNN_RELU };
 typedef struct {
@@ -22,18 +22,23 @@ typedef struct {
   Output out;
 } StateProduct;
 
+FLOAT_ROUNDS(rounds, WEIGHT_FORMAT);
+
 static void product_task(const void *job, i64 index, void *scratch) {
   const StateProduct *p = job;
+  i64 column = index * p->per_task, columns = MIN(p->per_task, p->n - column);
+  if (p->rows <= MR / 2) { /* tiles would have too few sums to keep the adders busy */
+    FewRows rows = {p->rows, p->hidden, p->a, p->hidden, p->b};
+    return stream_columns(rounds[p->rows - 1], &rows, &p->out, p->rows, column, columns);
+  }
   const float *table[ROWS];
-  i64 column = index * p->per_task;
   point_at_rows(table, p->a, p->hidden, p->rows);
-  multiply(table, p->rows, 1, p->hidden, p->b + column * p->hidden, MIN(p->per_task, p->n - column), &p->out, 0,
-           column);
+  multiply(table, p->rows, 1, p->hidden, p->b + column * p->hidden, columns, &p->out, 0, column);
 }
 
 /* States times weights. With a team, each thread keeps its share of the weights in its own cache. */
 static void state_product(StateProduct job, Team *team) {
-  job.per_task = team ? CEIL_DIV(job.n, ROW_COLUMNS * team->threads) * ROW_COLUMNS : job.n;
+  job.per_task = team ? CEIL_DIV(job.n, STREAMS * NR * team->threads) * STREAMS * NR : job.n;
   if (team) team->parallel(team, product_task, &job, CEIL_DIV(job.n, job.per_task));
   else product_task(&job, 0, 0);
 }

@@ -3,13 +3,16 @@
 #include "blocks.h"
 #include "dot.h"
 
-#define CHUNK 32         /* its products just fit 16-bit sums */
-#define ROWS 4           /* in a tile: unpacking the codes needs registers too */
-#define TASK_FLOATS 4096 /* that one task rounds */
+enum {
+  CHUNK = 32,         /* its products just fit 16-bit sums */
+  STEPS = CHUNK / 4,  /* of dot.h */
+  DIRECT_ROWS = 4,    /* up to this many unpack the codes as they go, which needs registers too */
+  TASK_FLOATS = 4096, /* that one task rounds */
+};
 
 /* Of each eight terms the even ones come first, as do the codes in the low halves of a word's bytes. */
 typedef struct {
-  i32 terms[CHUNK / 4];
+  i32 terms[STEPS];
   float scale, negated_sum;
 } Chunk;
 typedef struct {
@@ -19,84 +22,178 @@ typedef struct {
 typedef struct {
   const Blocked *p;
   Chunk *chunks;
-  i64 count, rows;
+  i64 count, rows; /* chunks in a row, and rows that one task rounds */
   Grid grid;
-} RoundedJob; /* `count` in each row */
+} RoundedJob;
 
 INLINE void round_chunk(const float *x, Chunk *to) {
-  i32 peak = 0, sum = 0, whole[CHUNK];
-  EACH_SHORT(i, CHUNK, peak = MAX(peak, (i32)bits_of(magnitude(x[i])))); /* as integers, so that a NaN wins */
-  const float scale = from_bits(peak) / 127;
-  EACH_SHORT(i, CHUNK, sum += whole[i] = quantized(x[i] / scale, 0, -127, 127));
-  FOR_UNROLLED (int i = 0; i < CHUNK; i++) ((i8 *)to->terms)[i / 8 * 8 + i % 2 * 4 + i % 8 / 2] = whole[i];
-  to->scale = scale, to->negated_sum = -sum;
+  typedef float floats __attribute__((vector_size(CHUNK * 4), aligned(4), may_alias));
+  typedef i32 ints __attribute__((vector_size(CHUNK * 4)));
+  typedef i8 terms __attribute__((vector_size(CHUNK), aligned(4), may_alias));
+  const floats given = *(const floats *)x;
+  const float scale = from_bits(__builtin_reduce_max((ints)given & 0x7fffffff)) / 127; /* as integers: a NaN wins */
+  const ints rounded = (ints)(given / scale + ROUNDER) - (i32)bits_of(ROUNDER);
+  const ints whole = __builtin_elementwise_min(__builtin_elementwise_max(rounded, (ints){0} - 127), (ints){0} + 127);
+  const terms narrow = __builtin_convertvector(whole, terms);
+#define EVEN_FIRST(i) i, i + 2, i + 4, i + 6, i + 1, i + 3, i + 5, i + 7
+  *(terms *)to->terms =
+      __builtin_shufflevector(narrow, narrow, EVEN_FIRST(0), EVEN_FIRST(8), EVEN_FIRST(16), EVEN_FIRST(24));
+  to->scale = scale, to->negated_sum = -__builtin_reduce_add(whole);
 }
 
 static void round_task(const void *job, i64 index, void *scratch) {
-  const RoundedJob *j = job;
-  for (i64 row = index * j->rows; row < MIN((index + 1) * j->rows, j->p->m); row++)
-    for (i64 chunk = 0; chunk < j->count; chunk++) {
-      const float *x = j->p->a + row * j->p->a_stride + chunk * CHUNK;
-      i64 left = j->p->k - chunk * CHUNK;
+  const RoundedJob j = *(const RoundedJob *)job;
+  for (i64 row = index * j.rows, k = j.p->k; row < MIN((index + 1) * j.rows, j.p->m); row++)
+    for (i64 chunk = 0; chunk < j.count; chunk++) {
+      const float *x = j.p->a + row * j.p->a_stride + chunk * CHUNK;
+      i64 left = k - chunk * CHUNK;
       if (left < CHUNK) x = memcpy(memset(scratch, 0, CHUNK * sizeof(float)), x, left * sizeof(float));
-      round_chunk(x, j->chunks + row * j->count + chunk);
+      round_chunk(x, j.chunks + row * j.count + chunk);
     }
 }
 
-INLINE void rounded_tile(const RoundedJob *job, i64 row, i64 panel, const int mr) {
-  const Blocked *p = job->p;
-  const i64 count = job->count, size = p->block_size;
+INLINE ivec codes_of(const i32 *words, const int at, const int j) {
+  return ((const ivec *)(words + at / 2 * NR))[j] >> at % 2 * 4 & 0x0f0f0f0f;
+}
+
+/* Adds a chunk's share to `sum`. All before the scales is exact, as it is small integers. */
+INLINE void add_chunk(vec *sum, partial part, const Chunk *a, vec zero, vec scale) {
+  *sum += (__builtin_convertvector(widened(part), vec) + a->negated_sum * zero) * (a->scale * scale);
+}
+
+INLINE void direct_round(const RoundedJob *job, Round round, RoundSums sums, const int mr) {
+  const Blocked p = *job->p;
+  const i64 count = job->count, format = *p.scale_format;
   const int nv = NV;
-  const Chunk *a = job->chunks + row * count;
-  const i32 *w = p->words + panel * p->blocks * size / FIELDS * NR;
-  vec sums[MR][NV] = {0};
-  for (i64 chunk = 0, at = panel * p->blocks * NR, done = 0; chunk < count; chunk++, a++) {
-    partial parts[MR][NV] = {0};
-    __builtin_prefetch(p->scales + at + BLOCKS_AHEAD * NR);
-    FOR_ROLLED (int word = 0; word < CHUNK / FIELDS; word++, w += NR) {
-      FOR_UNROLLED (int j = 0; j < NR; j += LINE_FLOATS) __builtin_prefetch(w + j + WORDS_AHEAD);
-      FOR_UNROLLED (int odd = 0; odd < 2; odd++)
+  const Streams streams = streams_of(&p, round);
+  memset(sums, 0, mr * sizeof(*sums));
+  const Chunk *a = job->chunks;
+  for (i64 word = 0, block = 0, done = 0; a < job->chunks + count; a++, word += CHUNK / FIELDS * NR) {
+    FOR_ROLLED (i64 s = 0; s < round.live; s++) {
+      const i64 at = streams.blocks[s] + block;
+      prefetch_codes(&streams, word + s * NR);
+      prefetch_block(&p, format, at);
+      partial parts[MR][NV] = {0};
+      FOR_UNROLLED (int k = 0; k < STEPS; k++)
         EACH_SUM (i, j) {
-          ivec codes = ((const ivec *)w)[j] >> 4 * odd & 0x0f0f0f0f;
-          parts[i][j] = step(parts[i][j], codes, (ivec){0} + a[i * count].terms[2 * word + odd]);
+          ivec codes = codes_of((const i32 *)streams.words[s] + word, k, j);
+          parts[i][j] = step(parts[i][j], codes, (ivec){0} + a[i * count].terms[k]);
           KEEP(parts[i][j]);
         }
+      vec scales[NV];
+      FOR_UNROLLED (int j = 0; j < NV; j++) scales[j] = load_as(format, p.scales, at + j * LANES);
+      EACH_SUM (i, j)
+        add_chunk(&sums[i][s][j], parts[i][j], a + i * count, zero_points(p.zeros, at + j * LANES), scales[j]);
     }
-    EACH_SUM (i, j) {
-      vec sum = __builtin_convertvector(widened(parts[i][j]), vec);
-      sum += a[i * count].negated_sum * zero_points(p->zeros, at + j * LANES); /* exact, as all are small integers */
-      sums[i][j] += sum * (a[i * count].scale * load(p->scales + at + j * LANES));
-    }
-    if ((done += CHUNK) == size) done = 0, at += NR;
+    if ((done += CHUNK) == p.block_size) done = 0, block += NR;
   }
-  float result[MR][NR];
-  EACH_SUM (i, j) store(result[i] + j * LANES, sums[i][j]);
-  for (int i = 0; i < mr; i++)
-    memcpy(p->out.data + (row + i) * p->out.stride + panel * NR, result[i], MIN(NR, p->n - panel * NR) * sizeof(float));
+}
+
+#define DIRECT(mr) \
+  static void direct_##mr(const void *job, Round round, RoundSums sums) { direct_round(job, round, sums, mr); }
+DIRECT(1);
+DIRECT(2);
+DIRECT(3);
+DIRECT(4);
+static MultiplyRound *const direct_rounds[DIRECT_ROWS] = {direct_1, direct_2, direct_3, direct_4};
+
+/* A chunk of a panel, with a byte for each code. More rows share these. */
+typedef struct {
+  ivec codes[STEPS][NV];
+  vec scales[NV], zeros[NV];
+} Unpacked;
+
+static void unpack_panel(const RoundedJob *job, i64 panel, Unpacked *to) {
+  const Blocked p = *job->p;
+  const i32 *words = p.words + panel * panel_words(&p);
+  const i64 format = *p.scale_format;
+  i64 at = panel * p.blocks * NR, done = 0;
+  for (Unpacked *end = to + job->count; to < end; to++, words += CHUNK / FIELDS * NR) {
+    FOR_UNROLLED (int j = 0; j < NV; j++) {
+      FOR_UNROLLED (int k = 0; k < STEPS; k++) to->codes[k][j] = codes_of(words, k, j);
+      to->scales[j] = load_as(format, p.scales, at + j * LANES), to->zeros[j] = zero_points(p.zeros, at + j * LANES);
+    }
+    if ((done += CHUNK) == p.block_size) done = 0, at += NR;
+  }
+}
+
+typedef struct {
+  const Chunk *a;
+  const Unpacked *b;
+  i64 count;
+  const char *ahead; /* the next panel's codes, of which each chunk prefetches `ahead_step` bytes */
+  i64 ahead_step;
+  vec sums[MR][NV];
+} RoundedTile;
+
+INLINE void rounded_tile(RoundedTile *t, const int mr) {
+  const int nv = NV;
+  const i64 count = t->count, ahead_step = t->ahead_step;
+  const char *ahead = t->ahead;
+  const Chunk *a = t->a;
+  EACH_SUM (i, j) t->sums[i][j] = (vec){0};
+  FOR_ROLLED (const Unpacked *b = t->b, *end = b + count; b < end; b++, a++, ahead += ahead_step) {
+    FOR_UNROLLED (int line = 0; line < CHUNK / 2 * NR / 2; line += CACHE_LINE) __builtin_prefetch(ahead + line, 0, 2);
+    partial parts[MR][NV] = {0};
+    FOR_UNROLLED (int k = 0; k < STEPS; k++) {
+      ivec w[NV];
+      FOR_UNROLLED (int j = 0; j < NV; j++) w[j] = b->codes[k][j];
+      EACH_SUM (i, j) {
+        parts[i][j] = step(parts[i][j], w[j], (ivec){0} + a[i * count].terms[k]);
+        KEEP(parts[i][j]);
+      }
+    }
+    EACH_SUM (i, j) add_chunk(&t->sums[i][j], parts[i][j], a + i * count, b->zeros[j], b->scales[j]);
+  }
 }
 
 #define ROUNDED(mr) \
-  static void rounded_##mr(const RoundedJob *j, i64 row, i64 at) { rounded_tile(j, row, at, mr); }
+  static __attribute__((noinline)) void rounded_##mr(RoundedTile *t) { rounded_tile(t, mr); }
 ROUNDED(1);
 ROUNDED(2);
 ROUNDED(3);
 ROUNDED(4);
-static void (*const rounded_tiles[ROWS])(const RoundedJob *, i64, i64) = {rounded_1, rounded_2, rounded_3, rounded_4};
+ROUNDED(5);
+ROUNDED(6);
+static void (*const rounded_tiles[MR])(RoundedTile *) = {rounded_1, rounded_2, rounded_3,
+                                                         rounded_4, rounded_5, rounded_6};
 
 static void multiply_task(const void *job, i64 index, void *scratch) {
   const RoundedJob *j = job;
-  Block block = block_of(&j->grid, index);
-  for (i64 column = block.column; column < block.column + block.columns; column += NR)
-    for (i64 i = 0; i < block.rows; i += ROWS)
-      rounded_tiles[MIN(ROWS, block.rows - i) - 1](j, block.row + i, column / NR);
-  finish(&j->p->out, block.row, block.rows, block.column, block.columns);
+  const Blocked *p = j->p;
+  const Block block = block_of(&j->grid, index);
+  const i64 tiles = tile_count(block.rows), stride = p->out.stride, format = *p->scale_format;
+  RoundedTile t __attribute__((aligned(CACHE_LINE)));
+  t.b = scratch, t.count = j->count, t.ahead_step = CEIL_DIV(CHUNK / 2 * NR, MAX(tiles, 2));
+  for (i64 column = block.column; column < block.column + block.columns; column += NR) {
+    const i64 next = column / NR + 1, columns = MIN(NR, p->n - column);
+    unpack_panel(j, column / NR, scratch);
+    for (i64 at = 0; at < p->blocks * NR; at += NR) prefetch_block(p, format, next * p->blocks * NR + at);
+    t.ahead = (const char *)(p->words + next * panel_words(p));
+    for (i64 row = block.row, end = row + block.rows; row < end; row += MR, t.ahead += t.ahead_step * t.count) {
+      const i64 mr = MIN(MR, end - row);
+      float *c = p->out.data + row * stride + column;
+      for (i64 i = 0; i < mr; i++)
+        FOR_UNROLLED (int at = 0; at < NR; at += LINE_FLOATS) __builtin_prefetch(c + i * stride + at, 1);
+      t.a = j->chunks + row * j->count;
+      rounded_tiles[mr - 1](&t);
+      for (i64 i = 0; i < mr; i++)
+        columns == NR ? memcpy(c + i * stride, t.sums[i], NR * sizeof(float))
+                      : memcpy(c + i * stride, t.sums[i], columns * sizeof(float));
+    }
+  }
+  finish(&p->out, block.row, block.rows, block.column, block.columns);
 }
 
 KERNEL(rounded_matmul, Rounded) {
   const Blocked *p = &a->blocked;
   if (!p->m) return;
   RoundedJob job = {p, a->chunks, CEIL_DIV(p->k, CHUNK), CEIL_DIV(TASK_FLOATS, p->k)};
-  job.grid = cut(p->m, p->n, p->k, p->k, team->threads);
   team->parallel(team, round_task, &job, CEIL_DIV(p->m, job.rows));
+  if (p->m <= DIRECT_ROWS) {
+    Shares shares = share_columns(p->n, p->k, BITS, team->threads);
+    return stream((StreamJob){direct_rounds[p->m - 1], &job, &p->out, p->m, shares}, team);
+  }
+  job.grid = cut(p->m, p->n, p->k, job.count * sizeof(Chunk) / sizeof(float), team->threads);
   team->parallel(team, multiply_task, &job, job.grid.down * job.grid.across);
 }

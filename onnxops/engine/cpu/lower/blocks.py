@@ -16,7 +16,8 @@ from ...trace.tracer import Tracer, lowers
 from ...trace.views import View
 from ...units import Unit
 from .integer import dot_defines
-from .matmul import as_rows, pack_matrix
+from .matmul import as_rows
+from .weights import pack_matrix, pack_with_format
 
 PANEL_BYTES = 3 << 20  # an unpacked panel must fit the scratch
 CHUNK, CHUNK_FLOATS = 32, 10  # the terms in a Chunk of rounded_blocks.c, and its size
@@ -27,9 +28,9 @@ def pack_codes(codes: np.ndarray, *, columns: int, panel: int) -> np.ndarray:
     return pack_matrix(np.ascontiguousarray(codes).reshape(columns, -1).view("<i4").T, panel=panel, stored="int32")
 
 
-@host_op("PackBlockValues", domain="onnxops")
-def pack_block_values(values: np.ndarray, *, columns: int, blocks: int, bits: int, panel: int) -> np.ndarray:
-    """Scales or zero points. Integers are packed like the codes, and get a byte each."""
+@host_op("PackZeroPoints", domain="onnxops")
+def pack_zero_points(values: np.ndarray, *, columns: int, blocks: int, bits: int, panel: int) -> np.ndarray:
+    """Integers are packed like the codes, and get a byte each."""
     values = values.reshape(columns, -1)
     if values.dtype == UINT8:
         values = (values[..., None] >> np.arange(0, 8, bits, dtype=UINT8) & 2**bits - 1).reshape(columns, -1)
@@ -89,11 +90,7 @@ def blocked_product(
     """The kernel, its arguments, and the buffers that it works in. `out` gets the first of the weights' `columns`."""
     rows, m, k = as_rows(t, x), product(x.shape[:-1]), int(x.shape[-1])
     blocks, panel = -(-k // block_size), t.target.panel
-
-    def packed(values: View | None) -> Value:
-        attrs = dict(columns=columns, blocks=blocks, bits=bits, panel=panel)
-        return values and t.PackBlockValues(values, domain="onnxops", **attrs)
-
+    scales, scale_format = pack_with_format(t, t.Transpose(t.Reshape(scales, [columns, blocks])), FLOAT32)
     defines = {"ZERO": "u8" if zeros.dtype == UINT8 else "float"} if zeros else {}
     args: dict[str, Field] = dict(
         m=m,
@@ -104,8 +101,10 @@ def blocked_product(
         a=rows,
         a_stride=rows.row_stride,
         words=t.PackCodes(codes, domain="onnxops", columns=columns, panel=panel),
-        scales=packed(scales),
-        zeros=packed(zeros),
+        scales=scales,
+        scale_format=scale_format,
+        zeros=zeros
+        and t.PackZeroPoints(zeros, domain="onnxops", columns=columns, blocks=blocks, bits=bits, panel=panel),
         out=Output(out),
     )
     if accuracy_level == 4 and bits == 4 and block_size % CHUNK == 0:

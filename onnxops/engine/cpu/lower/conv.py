@@ -25,7 +25,7 @@ from ...trace.symbols import Dim, ceil_div, hint, largest, same
 from ...trace.tracer import Tracer, lowers
 from ...trace.views import View
 from ...units import Unit
-from .matmul import pack
+from .weights import pack
 from .windows import MAX_SHIFTS, SPATIAL_RANK, dims, has_image_rank, is_narrow, new_image, padded, shifts, windows
 from .winograd import choose_cuts, winograd
 

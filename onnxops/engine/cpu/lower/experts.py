@@ -5,12 +5,12 @@ from __future__ import annotations
 from ....core.dtypes import FLOAT32, UINT8
 from ....core.graph import Value
 from ....ops.microsoft import experts as ops
-from ...trace.steps import Field, Output
+from ...trace.steps import Output
 from ...trace.tracer import NeedsHost, Tracer, lowers
 from ...trace.views import View
 from ...units import Unit
 from .blocks import PANEL_BYTES, blocked_product
-from .matmul import as_rows, pack
+from .matmul import as_rows, packed_product
 
 
 @lowers(ops.expert_matmul)
@@ -44,8 +44,7 @@ def expert_matmul(
             t, x, padded(weights), padded(scales), padded(zeros), out, columns, size, bits, level
         )
     else:
-        packed, unit = pack(t, t.Transpose(weights, perm=[0, 2, 1]), "matmul")
-        product = dict[str, Field](m=m, n=n, k=k, a=x, a_stride=x.row_stride, b=packed, out=Output(out))
+        unit, product = Unit.of("matmul"), packed_product(t, x, t.Transpose(weights, perm=[0, 2, 1]), Output(out))
     t.call(
         Unit("experts", "expert_matmul", f"{unit.code}#define WITH_{unit.file.upper()}\n"),
         dict(product=product, experts=t.dense(experts), bias=bias and t.dense(bias)),

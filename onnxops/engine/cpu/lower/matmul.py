@@ -4,41 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import numpy as np
-
-from ....core.dtypes import BY_NAME, FLOAT16, FLOAT32, HALVES
+from ....core.dtypes import FLOAT32
 from ....core.graph import Value
-from ....core.registry import host_op
 from ....ops import linalg
 from ....ops.lib.common import in_float32
 from ....ops.shape import broadcast_shapes
-from ....system.memory import aligned
 from ...trace.steps import Field, Output
 from ...trace.symbols import Dim, all_same, ceil_div, product, same
 from ...trace.tracer import Tracer, lowers
 from ...trace.views import View
 from ...units import Unit
 from ..assemble import BATCH_RANK
-from ..codegen import half_name
-
-
-@host_op("PackMatrix", domain="onnxops")
-def pack_matrix(w: np.ndarray, *, panel: int, stored: str) -> np.ndarray:
-    """[..., k, n] as [..., panels, k, panel]: see gemm.h."""
-    *outer, k, n = w.shape
-    packed, whole = aligned((*outer, -(-n // panel), k, panel), BY_NAME[stored], zeroed=True), n // panel
-    if stored == "float16" and np.isinf(w.astype(FLOAT16)).sum() > np.isinf(w).sum():
-        raise ValueError("a weight is too large for float16: use precision='bfloat16'")
-    packed[..., :whole, :, :] = w[..., : whole * panel].reshape(*outer, k, whole, panel).swapaxes(-2, -3)
-    packed[..., whole:, :, : n % panel] = w[..., None, :, whole * panel :]
-    return packed
-
-
-def pack(t: Tracer, w: View, file: str) -> tuple[View, Unit]:
-    """Constant matrices in panels, and the variant of kernels/`file`.c that reads them."""
-    stored = BY_NAME[t.shared.precision] if t.shared.precision else w.buffer.dtype
-    packed = t.PackMatrix(w, domain="onnxops", panel=t.target.panel, stored=stored.name)
-    return packed, Unit.of(file, WEIGHT=half_name(stored)) if stored in HALVES else Unit.of(file)
+from .weights import pack_with_format
 
 
 def as_rows(t: Tracer, x: View) -> View:
@@ -63,15 +40,16 @@ def matmul(t: Tracer, a: View, b: View) -> Value:
     return _batched(t, a, b, batch)
 
 
+def packed_product(t: Tracer, a: View, w: View, out: Output) -> dict[str, Field]:
+    """matmul.c's arguments."""
+    (k, n), (b, stored) = w.shape[-2:], pack_with_format(t, w)
+    return dict(m=product(a.shape[:-1]), n=n, k=k, a=a, a_stride=a.row_stride, b=b, format=stored, out=out)
+
+
 def _by_weights(t: Tracer, a: View, w: View) -> View:
     (k, n), a = w.shape[-2:], as_rows(t, a)
-    packed, unit = pack(t, w, "matmul")
-    out, m = t.new((*a.shape[:-1], n)), product(a.shape[:-1])
-    t.call(
-        unit,
-        dict(m=m, n=n, k=k, a=a, a_stride=a.row_stride, b=packed, out=Output(out, fused=True)),
-        flops=2 * m * n * k,
-    )
+    out = t.new((*a.shape[:-1], n))
+    t.call(Unit.of("matmul"), packed_product(t, a, w, Output(out, fused=True)), flops=2 * out.size * k)
     return out
 
 

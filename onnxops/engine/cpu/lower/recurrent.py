@@ -15,7 +15,7 @@ from ...trace.expr import load
 from ...trace.symbols import Dim
 from ...trace.tracer import NeedsHost, Tracer, lowers
 from ...trace.views import View
-from .matmul import pack
+from .weights import pack
 
 _LSTM, _GRU_RESET_AFTER, _GRU_RESET_BEFORE, _RNN_TANH, _RNN_RELU = range(5)  # as in recurrent.c
 _GATES = {_LSTM: 4, _GRU_RESET_AFTER: 3, _GRU_RESET_BEFORE: 3, _RNN_TANH: 1, _RNN_RELU: 1}
