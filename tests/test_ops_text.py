@@ -90,6 +90,19 @@ def test_tokenizer(mark, attrs):
     check_op("Tokenizer", x, domain="com.microsoft", mark=mark, pad_value="#", **attrs)
 
 
+@pytest.mark.parametrize("one", [r"\w", r"\W", r"\s", r"\S", r"\d", ".", "é", r"\.", "[a-c_]", r"[^\sa]", r"[\w-]"])
+def test_patterns_that_repeat_one_set(one):
+    """Python's `re` takes these, and must agree with RE2."""
+    rng = np.random.default_rng(0)
+    x = strings(*("".join(rng.choice(list("aab_1٣é. \t\v\n-"), length)) for length in list(range(12)) * 4))
+    for pattern in [one, one + "+", one * 2 + "+", one + "{2}", one + "{2,3}", rf"\b{one}+", rf"\b{one}{one}+\b"]:
+        check_op("RegexFullMatch", x, pattern=pattern, paths=["walk"])
+        for attrs in [{"tokenexp": pattern}, {"separators": [pattern, "b"]}]:
+            for shortest in [1] if pattern == "." else [1, 2]:  # onnxruntime refuses that pair
+                attrs |= {"mark": 0, "pad_value": "#", "mincharnum": shortest}
+                check_op("Tokenizer", x, domain="com.microsoft", paths=["walk"], **attrs)
+
+
 @pytest.mark.parametrize(
     "attrs, want",
     [

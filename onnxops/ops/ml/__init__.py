@@ -1,3 +1,3 @@
 """The ops of ai.onnx.ml."""
 
-from . import features, forest, linear, scores, trees  # noqa: F401
+from . import encoders, features, linear, svm, trees  # noqa: F401

@@ -6,14 +6,17 @@ The spec says little on these, so converters write for onnxruntime's reading of 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
-from tinygrad import Tensor
 
+from ...core.builder import Builder
 from ...core.graph import Value
+from ..activation import sigmoid
 from ..lib.common import cast
-from ..lib.either import beside, take
+from ..lib.either import beside
 from ..lib.primitives import where
+from ..math import absolute, exp, log, quotient, sqrt
 
 ML = "ai.onnx.ml"
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
@@ -25,55 +28,49 @@ def as_rows(x: Value) -> Value:
     return x if x.ndim == 2 else x.reshape((1, x.shape[0]))
 
 
-def elementwise(name: str, x: Value) -> Value:
-    return getattr(x, name)() if isinstance(x, Tensor) else getattr(np, name)(x)
-
-
-def each_row(name: str, x: Value) -> Value:
-    """The sum or max of each row, as a column."""
-    return getattr(x, name)(1).reshape((x.shape[0], 1))
-
-
-def transformed(scores: Value, transform: str) -> Value:
+def transformed(b: Builder, scores: Value, transform: str) -> Value:
     """Applies `post_transform`. A lone score is changed only by PROBIT."""
     if transform not in TRANSFORMS:
         raise ValueError(f"post_transform '{transform}' is unknown")
     if transform == "PROBIT":
         return _probit(scores)
-    if transform == "NONE" or scores.shape[1] < 2 or not scores.shape[0]:
+    if transform == "NONE" or scores.shape[1] < 2:
         return scores
     if transform == "LOGISTIC":
-        return scores.sigmoid() if isinstance(scores, Tensor) else 1 / (1 + np.exp(-scores))
-    powers = elementwise("exp", scores - each_row("max", scores))
-    if transform == "SOFTMAX_ZERO":
-        powers = where(elementwise("abs", scores) > 1e-7, powers, 0)
-    return powers / each_row("sum", powers)
+        return sigmoid(scores)
+    if transform == "SOFTMAX":
+        return b.Softmax(scores, axis=1)
+    powers = where(absolute(scores) > 1e-7, exp(scores - b.ReduceMax(scores, [1])), 0)
+    return quotient(powers, b.ReduceSum(powers, [1]))
 
 
 def _probit(p: Value) -> Value:
     """Winitzki's approximation, good to 2e-3, as in onnxruntime and ONNX's reference alike."""
     x = 2 * p - 1
-    log = elementwise("log", (1 - x) * (1 + x))
-    middle = 2 / (math.pi * 0.147) + log / 2
-    size = elementwise("sqrt", 2 * (elementwise("sqrt", middle * middle - log / 0.147) - middle))
+    logarithm = log((1 - x) * (1 + x))
+    middle = 2 / (math.pi * 0.147) + logarithm / 2
+    size = sqrt(2 * (sqrt(middle * middle - logarithm / 0.147) - middle))
     return where(x < 0, -size, size)
 
 
-def for_two_classes(score: Value, transform: str, total: int) -> Value:
+def for_two_classes(b: Builder, score: Value, transform: str, total: int) -> Value:
     """Two columns from a binary classifier's one. Unless LOGISTIC makes them probabilities, they sum to `total`."""
     first = beside(score, [True, False])
     if transform == "LOGISTIC":
-        return transformed(where(first, -score, score), transform)
-    score = transformed(score, transform)
+        return sigmoid(where(first, -score, score))
+    score = transformed(b, score, transform)
     return where(first, total - score, score)
 
 
-def class_labels(ints: list[int] | None, strings: list[str] | None) -> np.ndarray:
-    if bool(ints) == bool(strings):
-        raise ValueError("it needs class labels, either integers or strings")
-    return np.array(strings, object) if strings else np.array(ints, np.int64)
+def best_label(b: Builder, labels: Sequence[int | str], scores: Value) -> Value:
+    """The label of each row's first highest score."""
+    return _labelled(b, labels, b.ArgMax(scores, axis=1, keepdims=0))
 
 
-def labelled(labels: np.ndarray, winners: Value) -> Value:
-    """The label of each winning class. Strings stay on the host, so for them `winners` must be an array."""
-    return take(beside(winners, labels), cast(winners, np.int64))
+def second_label_if(b: Builder, labels: Sequence[int | str], chosen: Value) -> Value:
+    """`chosen` is a column of truth values."""
+    return _labelled(b, labels, cast(chosen, np.int64).reshape(chosen.shape[:1]))
+
+
+def _labelled(b: Builder, labels: Sequence[int | str], winners: Value) -> Value:
+    return b.Gather(np.array(labels, object if isinstance(labels[0], str) else np.int64), winners)

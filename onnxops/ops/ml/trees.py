@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from ...core.graph import Node, Value
-from ...core.registry import Context, host_op
-from .forest import column, forest_of
-from .scores import ML, TRANSFORMS, as_rows, class_labels, for_two_classes, transformed
+from ...core.builder import Builder
+from ...core.dtypes import FLOAT32, FLOAT64
+from ...core.graph import Value
+from ...core.objects import class_labels
+from ...core.registry import Context, composite, host_op
+from ..lib.common import cast, dtype_of
+from ..lib.either import beside
+from ..lib.memo import once
+from .forest import Forest
+from .layouts import column, read_forest
+from .scores import ML, TRANSFORMS, as_rows, best_label, for_two_classes, second_label_if, transformed
 
-Finish = Callable[[Node, np.ndarray, np.dtype], Value]
-# For each op, the step from `Forest.evaluate`'s scores and the input's type to its outputs.
-FINISH: dict[str, Finish] = {}
-ENSEMBLES: list[Callable[..., Value]] = []
+Ensemble = Callable[[Builder, Value, Forest, Mapping[str, Any]], Value]
 _SHARED = (
     "post_transform nodes_modes nodes_featureids nodes_truenodeids nodes_falsenodeids nodes_hitrates "
     "nodes_missing_value_tracks_true "
@@ -27,28 +31,38 @@ _BY_IDS = (
 )
 
 
-def _ensemble(name: str, attributes: str, since: int = 1) -> Callable[[Finish], Finish]:
-    """Registers an op that takes `attributes`, which `forest_of` and `finish` read from the node."""
+def _ensemble(name: str, attributes: str, since: int = 1) -> Callable[[Ensemble], Ensemble]:
+    """Registers an op that takes `attributes`. Its function gets their forest, and all of them in one mapping."""
 
-    def register(finish: Finish) -> Finish:
-        def run(x: np.ndarray, *, ctx: Context, **attrs: Any) -> Value:
-            return finish(ctx.node, forest_of(ctx.node).evaluate(as_rows(x)), x.dtype)
+    def register(function: Ensemble) -> Ensemble:
+        def run(b: Builder, x: Value, *, ctx: Context, **_: object) -> Value:
+            return function(b, as_rows(x), once(ctx.node, lambda: read_forest(ctx.node.attrs)), ctx.node.attrs)
 
-        x, ctx, _ = inspect.signature(run).parameters.values()
+        b, x, ctx, _ = inspect.signature(run).parameters.values()
         keywords = [ctx.replace(name=key, default=None) for key in (_SHARED + attributes).split()]
-        run.__signature__ = inspect.Signature([x, ctx, *keywords])  # type: ignore[attr-defined]
-        FINISH[name] = finish
-        ENSEMBLES.append(host_op(name, since=since, domain=ML)(run))
-        return finish
+        run.__signature__ = inspect.Signature([b, x, ctx, *keywords])  # type: ignore[attr-defined]
+        composite(name, since=since, domain=ML)(run)
+        return function
 
     return register
 
 
-def _with_base(node: Node, scores: np.ndarray) -> np.ndarray:
-    base, count = column(node.attrs, "base_values", np.float64), scores.shape[1]
-    if len(base) not in (0, 1, count):
-        raise ValueError(f"base_values has {len(base)} entries, and needs {count}")
-    return scores + np.append(base, np.zeros(count - len(base)))
+@host_op("TreeScores", domain="onnxops")
+def tree_scores(x: np.ndarray, *, forest: Forest) -> np.ndarray:
+    return forest.evaluate(x)
+
+
+def _scores(b: Builder, x: Value, forest: Forest, attrs: Mapping[str, Any]) -> Value:
+    """In float64, with the base values added."""
+    if x.shape[1] < forest.features:
+        raise IndexError(f"the trees read {forest.features} features, and the input has {x.shape[1]}")
+    base = column(attrs, "base_values", FLOAT64)
+    if len(base) not in (0, 1, forest.targets):
+        raise ValueError(f"base_values has {len(base)} entries, and needs {forest.targets}")
+    scores = b.TreeScores(x if dtype_of(x) == FLOAT64 else cast(x, FLOAT32), domain="onnxops", forest=forest)
+    if forest.aggregate == "AVERAGE":
+        scores = scores / max(len(forest.roots), 1)
+    return scores + beside(scores, np.pad(base, (0, forest.targets - len(base)))) if len(base) else scores
 
 
 @_ensemble(
@@ -57,37 +71,25 @@ def _with_base(node: Node, scores: np.ndarray) -> np.ndarray:
     "leaf_targetids leaf_weights membership_values",
     since=5,
 )
-def finish_ensemble(node: Node, scores: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    code = node.attrs.get("post_transform", 0)
-    return transformed(scores, dict(enumerate(TRANSFORMS)).get(code, code)).astype(dtype)
+def ensemble(b: Builder, x: Value, forest: Forest, attrs: Mapping[str, Any]) -> Value:
+    code = attrs.get("post_transform", 0)
+    return cast(transformed(b, _scores(b, x, forest, attrs), dict(enumerate(TRANSFORMS)).get(code, code)), dtype_of(x))
 
 
 @_ensemble("TreeEnsembleRegressor", _BY_IDS.format("target") + "aggregate_function n_targets")
-def finish_regressor(node: Node, scores: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return transformed(_with_base(node, scores), node.attrs.get("post_transform", "NONE")).astype(np.float32)
+def regressor(b: Builder, x: Value, forest: Forest, attrs: Mapping[str, Any]) -> Value:
+    return cast(transformed(b, _scores(b, x, forest, attrs), attrs.get("post_transform", "NONE")), FLOAT32)
 
 
 @_ensemble("TreeEnsembleClassifier", _BY_IDS.format("class") + "classlabels_int64s classlabels_strings")
-def finish_classifier(node: Node, scores: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-    labels = class_labels(node.attrs.get("classlabels_int64s"), node.attrs.get("classlabels_strings"))
-    transform, forest = node.attrs.get("post_transform", "NONE"), forest_of(node)
-    scores = _with_base(node, scores).astype(np.float32)
+def classifier(b: Builder, x: Value, forest: Forest, attrs: Mapping[str, Any]) -> tuple[Value, Value]:
+    labels = class_labels(attrs.get("classlabels_int64s"), attrs.get("classlabels_strings"))
+    scores, transform = cast(_scores(b, x, forest, attrs), FLOAT32), attrs.get("post_transform", "NONE")
     if len(labels) != 2 or len(forest.voted) != 1:
-        return labels[scores.argmax(1)], transformed(scores, transform)
+        return best_label(b, labels, scores), transformed(b, scores, transform)
     # With two classes and votes for only one, they speak for the second. If none is negative, they are a probability.
-    score = scores[:, forest.voted]
-    winners = labels[(score[:, 0] > (0.5 if forest.never_negative else 0)).astype(np.int64)]
-    if forest.voted[0] == 1:
-        return winners, transformed(scores, transform)
-    return winners, for_two_classes(score, transform, int(forest.never_negative))
-
-
-@host_op("TreeScores", domain="onnxops")
-def tree_scores_array(x: np.ndarray, *, ensemble: Node) -> np.ndarray:
-    """The compiled path cuts an ensemble into this op, which has a kernel, and `TreeOutputs`."""
-    return forest_of(ensemble).evaluate(x)
-
-
-@host_op("TreeOutputs", domain="onnxops")
-def tree_outputs(scores: np.ndarray, *, ensemble: Node) -> Value:
-    return FINISH[ensemble.op](ensemble, scores, np.dtype(np.float32))
+    score = b.Slice(scores, forest.voted, [forest.voted[0] + 1], [1])
+    winners = second_label_if(b, labels, score > (0.5 if forest.never_negative else 0))
+    if forest.voted == [1]:
+        return winners, transformed(b, scores, transform)
+    return winners, for_two_classes(b, score, transform, int(forest.never_negative))
