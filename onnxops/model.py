@@ -88,11 +88,13 @@ class Model:
         """The outputs by name, as numpy arrays. Those that `out` names are written into its arrays."""
         inner = self._inner
         snapshot = inner.current or inner.open()
-        if outputs is out is watch is None and type(inputs) is dict and not debug and not may_debug():
+        plain = out is watch is None and (outputs is None or type(outputs) in (list, tuple))
+        if plain and type(inputs) is dict and not debug and not may_debug():
             inputs = inputs.copy()  # kernels read these arrays while other threads run, and may change the dict
-            if shortcut := snapshot.engine.shortcuts.get(layout(inputs)):
-                bound, inner.last = shortcut
-                return bound.run(inputs, inner.threads)
+            if shortcut := snapshot.engine.shortcuts.get(layout(inputs, outputs)):
+                way, inner.last = shortcut
+                if (results := way.run(inputs, inner.threads)) is not None:
+                    return results
         return self._prepare(snapshot, outputs, out, debug, watch)(inputs)
 
     def frozen(self, inputs: Inputs, *, outputs: Sequence[str] | None = None) -> Results:

@@ -29,7 +29,9 @@ Every op of ONNX's own domains runs in every version. "From" lists the opsets at
 | walk | Runs its Tensor form between two compiled stages. |
 | body | Replaced at load by its ONNX function body. |
 
-Any op on strings, sequences, or a type that tinygrad lacks (float8, 6-bit, 4-bit, 2-bit, complex) runs on the host.
+Any op on sequences, or a type that tinygrad lacks (float8, 6-bit, 4-bit, 2-bit, complex) runs on the host. So does one
+on strings, unless it only moves them, compares them with constants, looks them up or picks labels: those are compiled,
+on [integers that stand for the strings](architecture.md#strings-and-maps).
 Any op whose inputs are all constant is computed once, and integer arithmetic on shapes launches no kernel.
 `run.report().placement` says where the nodes of a call ran.
 
@@ -57,7 +59,7 @@ def how(domain, name):
     if form.function in VIEWS:
         return walk, "view"
     if form.function in LOWERINGS or form.algebra or form.composite:
-        return walk, "kernel, then host" if name.startswith(("TreeEnsemble", "NonMax")) else "kernel"
+        return walk, "kernel, then host" if name == "NonMaxSuppression" else "kernel"
     if name == "Constant":
         return walk, "view"
     if walk == "host" or form.structural:

@@ -6,6 +6,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from ..core.weights import Weights
 from ..engine.caches import Caches
 from ..engine.cpu.replay import Bound
 from ..engine.engine import Call, Engine
+from ..engine.route import Route, has_route, make_route
 from ..errors import NodeError, OnnxError, WatcherRaised
 from ..store.entry import Entry
 from ..system import forking
@@ -135,12 +137,27 @@ class Instance:
                 return fill(out, self.on_engine(snapshot, feeds, names, call, caches))
         results = self.on_engine(snapshot, feeds, names, call)
         bound, call.whole = call.whole, None  # a call is kept for the report, and must not keep the weights
-        # Later inputs with the same layout need no checks, if these needed no conversion.
-        if bound and names is self.interface.outputs and not call.compiled and _unconverted(inputs, feeds):
+        if type(inputs) is dict and not call.compiled:
+            self._add_shortcut(engine, inputs, feeds, names, call, bound)
+        return fill(out, results) if out else results
+
+    def _add_shortcut(
+        self, engine: Engine, inputs: Results, feeds: Results, names: tuple[str, ...], call: Call, whole: Bound | None
+    ) -> None:
+        """Later inputs with the same layout need no search for a plan; nor checks, if these needed no conversion."""
+        if not call.program or not has_route(plans := list(call.plans)):
+            return
+        key = layout(inputs, None if names is self.interface.outputs else names)
+        if key in engine.shortcuts and engine.shortcuts.get(key, (None, call))[1].plans == call.plans:
+            return
+        same = _unconverted(inputs, feeds)
+        way: Bound | Route | None = whole
+        if not (whole and same) or any(value.dtype.hasobject for value in feeds.values()):
+            way = make_route(engine, call.program, plans, feeds, partial(self.interface.check, names=names), same)
+        if way:
             if len(engine.shortcuts) >= _MAX_SHORTCUTS:
                 engine.shortcuts.clear()
-            engine.shortcuts[layout(inputs)] = bound, call  # type: ignore[arg-type]
-        return fill(out, results) if out else results
+            engine.shortcuts[key] = way, call
 
     def on_engine(
         self,
@@ -222,21 +239,16 @@ class Instance:
         return results
 
 
-def _unconverted(inputs: Inputs, feeds: Mapping[str, Value]) -> bool:
-    return type(inputs) is dict and all(
-        type(value) is np.ndarray and not value.dtype.hasobject and value is inputs.get(name)
-        for name, value in feeds.items()
-    )
+def _unconverted(inputs: Results, feeds: Results) -> bool:
+    return all(type(value) is np.ndarray and value is inputs.get(name) for name, value in feeds.items())
 
 
-def layout(inputs: Mapping[str, np.ndarray]) -> tuple[object, ...] | None:
+def layout(inputs: Mapping[str, np.ndarray], outputs: Sequence[str] | None) -> tuple[object, ...]:
     """All that the checks and a plan look at, of arrays. The flags say whether one is contiguous and aligned."""
+    key: list[object] = [None if outputs is None else repr(list(outputs))]
     try:
-        return tuple(
-            [
-                (name, type(a), a.shape, a.dtype, a.flags.num, a.dtype.kind == "b" and has_odd_bools(a))
-                for name, a in inputs.items()
-            ]
-        )
-    except AttributeError:
-        return None
+        for name, a in inputs.items():
+            key += name, type(a), a.shape, (dtype := a.dtype), a.flags.num, dtype.kind == "b" and has_odd_bools(a)
+    except AttributeError:  # a map or a list, which is checked at each call
+        key[1:] = inputs
+    return tuple(key)

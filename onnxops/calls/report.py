@@ -32,7 +32,7 @@ def make_report(shared: Shared, call: Call | None, compiles: int) -> Report:
         compiled = sum(plan.nodes * runs for plan, runs in call.plans.items())
         if program:  # a node that a rewrite made needless counts as compiled
             compiled += len(graph.select(program.root.outputs).nodes)
-            compiled -= sum(len(node.fused) or 1 for node in program.root.nodes)
+            compiled -= sum(len(node.fused) or node.domain != "onnxops" for node in program.root.nodes)
         placement = Counter(call.placement) + Counter(compiled=compiled)
     else:
         outputs = tuple(dict.fromkeys(info.name for info in graph.outputs))

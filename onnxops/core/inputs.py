@@ -16,6 +16,8 @@ from .graph import Definition, Value, ValueInfo, describe, has_odd_bools
 if TYPE_CHECKING:
     from tinygrad import Tensor
 
+_FLOATS, _REALS = {dtypes.FLOAT32, dtypes.FLOAT64}, {float, np.float32, np.float64}.issuperset
+
 
 class _Mismatch(Exception):
     """Says what came, for a message that begins with what was expected."""
@@ -133,6 +135,9 @@ def _map(info: ValueInfo, value: object) -> dict[str | int, Value]:
     if not isinstance(value, Mapping):
         raise _Mismatch(f"{type(value).__name__}, which is not a mapping")
     key_type = str if "map(string" in info.notation else int
+    if info.dtype in _FLOATS and {key_type}.issuperset(map(type, value)) and _REALS(map(type, value.values())):
+        with np.errstate(all="ignore"):
+            return dict(zip(value, np.fromiter(value.values(), info.dtype, len(value))))
     element = ValueInfo(info.name, info.dtype)
     result = {}
     for key, item in value.items():
@@ -226,7 +231,7 @@ def _astype(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def _strings(array: np.ndarray) -> np.ndarray:
     items = array.ravel().tolist()
-    if array.dtype.kind == "O" and all(type(item) is str for item in items):
+    if array.dtype.kind == "O" and {str}.issuperset(map(type, items)):
         return array
     if not all(isinstance(item, str | bytes) for item in items):
         raise _Mismatch(f"{array.dtype.name}{list(array.shape)}, with elements that are not strings")

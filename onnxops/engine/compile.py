@@ -15,7 +15,7 @@ from .cpu.assemble import Assembler
 from .cpu.generic import generate
 from .cpu.schedule import schedule
 from .plan import Cache, Hints, HostStep, InPlace, Plan, Program, Result, Stage
-from .rewrite import fuse
+from .rewrite import Fused, fuse
 from .shared import Shared
 from .trace.emitter import Opaque
 from .trace.integers import Ints
@@ -42,7 +42,7 @@ def make_program(
         constants.digests(fused.assumed),
         operators.shape_like(fused.graph),
         dict(fused.fusions),
-        _stage(fused.graph.nodes, outputs, weights, _declared(inputs), {}),
+        _root(fused, outputs, weights),
         caches,
         frozenset(cache.input for cache in caches if _readers(fused.graph, cache.input) == 1),
     )
@@ -56,6 +56,15 @@ def _readers(graph: Graph, name: str) -> int:
             branches = [_readers(body, name) for body in node.graphs.values() if (node.domain, node.op) == ("", "If")]
             count += max(branches) if branches else node.inputs.count(name) + 2 * len(node.graphs)
     return count
+
+
+def _root(fused: Fused, outputs: Sequence[str], weights: Mapping[str, str]) -> Stage:
+    root = _stage(fused.graph.nodes, outputs, weights, _declared(fused.graph.inputs), {})
+    root.first_on_host = fused.first_on_host
+    for node in root.nodes[: root.first_on_host]:
+        if node.op == "EncodeStrings":  # codes have their strings' dims, and any that is not declared may vary
+            root.dims |= {codes: root.dims.get(strings, ()) for strings, codes in zip(node.inputs, node.outputs)}
+    return root
 
 
 def program_for_node(node: Node, constants: Mapping[str, str], shape_like: frozenset[str]) -> Program:
@@ -112,7 +121,8 @@ def make_plan(shared: Shared, constants: Constants, program: Program, stage: Sta
     for outputs, sizes in t.specialised.items():
         program.specialised.setdefault(outputs, set()).add(sizes)
     for node in trace.host:
-        LOG.info("%s has no kernel, and runs on the host: %s", node, t.why_on_host.get(node, "so do its inputs"))
+        why = "it reads strings" if stage.first_on_host else t.why_on_host.get(node, "so do its inputs")
+        LOG.info("%s has no kernel, and runs on the host: %s", node, why)
 
     # What outlives the kernels is a constant, another name for an input, a few sizes, or an array that they fill.
     keys, renames, ints, arrays = dict(stage.constants), dict[str, str](), dict[str, Ints](), dict[str, View]()
@@ -191,6 +201,8 @@ def _following(
 
 def _trace(t: Tracer) -> _Trace:
     """Traces all the nodes that wait for no result of the host's, and for no kernel's result in Python."""
+    if count := t.stage.first_on_host:
+        return _Trace(host=list(t.stage.nodes[:count]), later=list(t.stage.nodes[count:]))
     trace, pending = _Trace(), deque(t.stage.nodes)
     waiting, postponed = set[str](), set[str]()
     # A long run of host nodes would take a stage each. Once it is seen to be one, it goes in ever larger batches.

@@ -18,7 +18,9 @@ from ..system import forking
 from .caches import Caches
 from .constants import Constants
 from .cpu.replay import Bound, Linked
+from .host import Step, laid_out, prepared, raise_naming_the_string
 from .plan import HostStep, Kernel, Plan, Program, Stage
+from .route import Route
 from .shared import Shared
 
 MAX_PLANS = 32  # for one stage, and programs for one model; past it the oldest goes
@@ -76,7 +78,8 @@ class Engine:
         self.shared = shared
         self.constants = constants or Constants(weights, shared.code.recipes, functools.partial(_fold, shared))
         self.after_compile: Callable[[Engine], None] | None = None
-        self.shortcuts: dict[Any, tuple[Bound, Call]] = {}  # by the inputs' layout, for calls that are one plan
+        self.shortcuts: dict[Any, tuple[Bound | Route, Call]] = {}  # by the inputs' layout, for calls of one plan
+        self._host_steps: dict[Node, Step | None] = {}
         self._programs: dict[tuple[Any, ...], Program] = {}
         self._linked: weakref.WeakKeyDictionary[Stage, dict[Plan, Linked]] = weakref.WeakKeyDictionary()
         self._shapes: dict[Stage, _Shapes] = {}
@@ -151,7 +154,10 @@ class Engine:
         """The outputs, by name, in memory of their own. Arrays among `values` are contiguous, and aligned."""
         fresh: dict[str, Value] = {}
         call.program = program
-        values = self.run_stage(program, program.root, values, call, fresh)
+        try:
+            values = self.run_stage(program, program.root, values, call, fresh)
+        except NodeError as error:
+            raise_naming_the_string(error, self.shared, self.constants.weights, values)
         results = {name: fresh[name] if name in fresh else detached(values[name]) for name in program.root.outputs}
         if call.compiled:
             call.whole, values = None, {}  # they hold constants that may be about to be replaced
@@ -221,8 +227,17 @@ class Engine:
             stage = plan.rest
             values = {name: values[name] for name in stage.needs}
 
+    def host_step(self, node: Node) -> Step | None:
+        if node not in self._host_steps:
+            self._host_steps[node] = prepared(node, self.shared)
+        return self._host_steps[node]
+
     def _run_on_host(self, program: Program, step: HostStep, values: dict[str, Value], call: Call) -> None:
         node = step.node
+        call.placement = Counter() if call.placement is None else call.placement
+        if not program.caches and (direct := self.host_step(node)):
+            call.placement["host"] += node.op not in ("EncodeStrings", "DecodeStrings")  # they are not the model's
+            return direct(values)
 
         def run_body(body: Graph, feeds: dict[str, Value]) -> list[Value]:
             stage = next(step.bodies[key] for key, graph in node.graphs.items() if graph is body)
@@ -231,7 +246,7 @@ class Engine:
             return [results[name] for name in stage.outputs]
 
         walk = self.shared.host_walk(self.constants.weights, call.draws)
-        walk.placement = call.placement = Counter() if call.placement is None else call.placement
+        walk.placement = call.placement
         stored = {name: cache.dtype for cache in program.caches for name in (cache.input, cache.output)}  # in halves?
         args = [np.asarray(values[name], stored[name]) if name in stored else values.get(name) for name in node.inputs]
         results = walk.apply(node, args, run_body)
@@ -291,11 +306,3 @@ class Engine:
 
 def _fold(shared: Shared, node: Node, args: list[Value]) -> Sequence[Value]:
     return shared.host_walk({}, Draws(None)).apply(node, args)
-
-
-def laid_out(value: Value) -> Value:
-    if isinstance(value, np.ndarray | np.generic) and not (
-        type(value) is np.ndarray and value.flags.c_contiguous and value.flags.aligned
-    ):
-        return np.array(value, order="C")
-    return value

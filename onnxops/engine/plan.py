@@ -155,6 +155,7 @@ class Stage:
     elements: dict[str, Hints] = field(default_factory=dict)
     idle: int = 0  # how many stages in a row before it had no kernel
     plans: tuple[Plan, ...] = ()
+    first_on_host: int = 0  # these nodes turn strings into numbers; the rest wait for them, and so make one plan
 
 
 @dataclass(eq=False)

@@ -13,7 +13,8 @@ from ..core.runner import RunBody, Walk
 from ..ops.shape import VIEWS, concat
 from .compile import program_for_node
 from .constants import weight_key
-from .engine import Call, Engine, laid_out
+from .engine import Call, Engine
+from .host import laid_out
 from .plan import Code, Program
 from .shared import Shared
 

@@ -162,6 +162,8 @@ def _texts(value: Value) -> Value:
     if not (isinstance(value, list) or isinstance(value, np.ndarray) and value.dtype == object):
         return value
     array = np.asarray(value, object)
+    if {str}.issuperset(map(type, array.flat)):
+        return array
     if isinstance(value, list) and any(isinstance(item, list) for item in array.flat):
         return value  # its rows differ in length, which is refused
     texts = [item if isinstance(item, bytes) else str(item) for item in array.flat]

@@ -12,6 +12,7 @@ from . import convolution, gelu, normalize, quantized, softmax
 from .clean import drop_dead, simplify
 from .facts import Facts
 from .pattern import rewrite
+from .strings import code_strings
 
 RULES = (*normalize.RULES, *softmax.RULES, *gelu.RULES, *convolution.RULES, *quantized.RULES)
 
@@ -21,6 +22,7 @@ class Fused:
     graph: Graph
     fusions: Counter[str]
     assumed: frozenset[str]  # the keys of the constants whose values the rewrites relied on
+    first_on_host: int = 0  # as in `Stage`
 
 
 def fuse(graph: Graph, constants: Constants, operators: Operators) -> Fused:
@@ -29,4 +31,5 @@ def fuse(graph: Graph, constants: Constants, operators: Operators) -> Fused:
         return Fused(graph, Counter(), frozenset())
     facts = Facts(graph, constants, operators)
     graph, fusions = rewrite(drop_dead(simplify(graph, facts)), RULES, facts)
-    return Fused(drop_dead(graph) if fusions else graph, fusions, frozenset(facts.assumed))
+    graph, first_on_host = code_strings(drop_dead(graph) if fusions else graph, facts)
+    return Fused(graph, fusions, frozenset(facts.assumed), first_on_host)

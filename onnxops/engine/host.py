@@ -1,0 +1,106 @@
+"""Host steps as plain functions, prepared once. A walk for each would cost more than a small model's kernels."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+import numpy as np
+
+from ..core import objects
+from ..core.draws import Draws
+from ..core.graph import Node, Value
+from ..core.registry import Context
+from ..errors import NodeError, OnnxError
+
+if TYPE_CHECKING:
+    from .shared import Shared
+
+Function = Callable[..., Sequence[Value]]
+Step = Callable[[dict[str, Value]], None]  # it adds a node's outputs to the values
+
+
+def _decoder(vocabulary: np.ndarray) -> Function:
+    return lambda codes: (vocabulary[codes, ...],)
+
+
+def _zipper(classlabels_int64s: list[int] | None = None, classlabels_strings: list[str] | None = None) -> Function:
+    return lambda x: (objects.zip_rows(x, objects.class_labels(classlabels_int64s, classlabels_strings)),)
+
+
+# The steps around a tabular model. They import no op, so a warm start stays quick, and their results are new objects.
+EDGES: dict[tuple[str, str], Callable[..., Function]] = {
+    ("onnxops", "EncodeStrings"): objects.encoder,
+    ("onnxops", "DecodeStrings"): _decoder,
+    ("ai.onnx.ml", "ZipMap"): _zipper,
+}
+
+
+def is_edge(node: Node, shared: Shared) -> bool:
+    return (node.domain, node.op) in EDGES and not (shared.custom_ops and shared.operators[node].custom)
+
+
+def prepared(node: Node, shared: Shared) -> Step | None:
+    """None if the node needs a walk: for its subgraphs, its random draws, its other ops or its Tensors."""
+    function = EDGES[node.domain, node.op](**node.attrs) if is_edge(node, shared) else _host_form(node, shared)
+    if not function:
+        return None
+    inputs, outputs = node.inputs, node.outputs
+
+    def step(values: dict[str, Value]) -> None:
+        try:
+            values.update(zip(outputs, function(*map(values.get, inputs))))
+        except OnnxError:
+            raise
+        except Exception as error:
+            raise node.error([*map(values.get, inputs)], error) from error
+
+    return step
+
+
+def _host_form(node: Node, shared: Shared) -> Function | None:
+    op = shared.operators[node]
+    if not (form := op.host) or form.composite or op.random or node.graphs or "" in (*node.inputs, *node.outputs):
+        return None
+    keywords = form.attributes(node)
+    if "ctx" in form.signature.parameters:
+        keywords["ctx"] = Context(node, "CPU", _needs_a_walk, _needs_a_walk)
+    function = np.errstate(all="ignore")(functools.partial(form.function, **keywords))
+    converters = [form.const(at) for at in range(len(node.inputs))]
+
+    def call(*args: Value) -> Sequence[Value]:
+        if any(converters):
+            args = tuple([convert(arg) if convert else arg for convert, arg in zip(converters, args)])
+        if not isinstance(results := function(*args), tuple):
+            results = (results,)
+        if len(results) < len(node.outputs):
+            node.check_results(results)
+        return list(map(laid_out, results))
+
+    return call
+
+
+def _needs_a_walk(*args: object) -> Value:
+    raise AssertionError("only random ops and Gradient use these")
+
+
+def laid_out(value: Value) -> Value:
+    """As kernels read it."""
+    if type(value) is np.ndarray and (flags := value.flags).c_contiguous and flags.aligned:
+        return value
+    return np.array(value, order="C") if isinstance(value, np.ndarray | np.generic) else value
+
+
+def raise_naming_the_string(
+    error: NodeError, shared: Shared, weights: Mapping[str, np.ndarray], feeds: Mapping[str, Value]
+) -> NoReturn:
+    """A kernel that meets an unknown category knows only its code. The encoder itself, on strings, says which it is."""
+    graph = shared.definition.graph
+    for node in graph.nodes if str(error).endswith("is not one of the categories") else ():
+        if node.attrs.get("cats_strings") and str(error).startswith(str(node)):
+            try:
+                shared.host_walk(weights, Draws(None)).run(graph.select(node.outputs), feeds)
+            except NodeError as better:
+                raise better from None
+    raise error
