@@ -51,13 +51,29 @@ INLINE float moment(const float *x, i64 n, float shift, const int squared) {
   return total / n;
 }
 
+/* The mean square, for an RMS norm. It adds in onnxruntime's order, eight lanes on any CPU: a 4-bit model rounds the
+   norm of its embedding, which is full of ties, so the last bit here can choose a token's expert. */
+INLINE float mean_square(const float *x, i64 n) {
+  typedef float eight __attribute__((vector_size(32), aligned(4), may_alias));
+  enum { MOST_TERMS = 8192 };
+  double total = 0;
+  i64 i = 0;
+  while (i + 8 <= n) {
+    eight s = {0};
+    for (i64 end = MIN(n, i + MOST_TERMS); i + 8 <= end; i += 8) s += *(const eight *)(x + i) * *(const eight *)(x + i);
+    total += ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
+  }
+  FOR_ROLLED (; i < n; i++) total += x[i] * x[i];
+  return total / n;
+}
+
 static void normalize_task(const void *job, i64 index, void *scratch) {
   const Normalize *p = job;
   i64 n = p->n, first = index * rows_per_task(n), rows = MIN(rows_per_task(n), p->rows - first);
   for (i64 row = first; row < first + rows; row++) {
     const float *x = p->x + row * p->stride;
     float *y = p->out.data + row * p->out.stride, mean = p->center ? moment(x, n, 0, 0) : 0;
-    float scale = 1 / __builtin_sqrtf(moment(x, n, mean, 1) + (float)p->epsilon);
+    float scale = 1 / __builtin_sqrtf((p->center ? moment(x, n, mean, 1) : mean_square(x, n)) + (float)p->epsilon);
     FOR_VECTORS (i64 i = 0; i < n; i++) y[i] = (x[i] - mean) * scale;
   }
   finish(&p->out, first, rows, 0, n);

@@ -1,4 +1,5 @@
-/* Floats times 4-bit blocks at MatMulNBits's accuracy level 4: the floats are rounded to 8 bits, CHUNK at a time. */
+/* Floats times 4-bit blocks at MatMulNBits's accuracy level 4: the floats are rounded to 8 bits, with a scale for each
+   block. */
 #define BITS 4
 #include "blocks.h"
 #include "dot.h"
@@ -26,29 +27,40 @@ typedef struct {
   Grid grid;
 } RoundedJob;
 
-INLINE void round_chunk(const float *x, Chunk *to) {
-  typedef float floats __attribute__((vector_size(CHUNK * 4), aligned(4), may_alias));
-  typedef i32 ints __attribute__((vector_size(CHUNK * 4)));
+typedef float floats __attribute__((vector_size(CHUNK * 4), aligned(4), may_alias));
+typedef i32 ints __attribute__((vector_size(CHUNK * 4)));
+
+/* The largest magnitude. They are compared as integers, so a NaN wins. */
+INLINE float peak_in(const floats *x, i64 chunks) {
+  i32 peak = 0;
+  FOR_ROLLED (i64 i = 0; i < chunks; i++) peak = MAX(peak, __builtin_reduce_max((ints)x[i] & 0x7fffffff));
+  return from_bits(peak);
+}
+
+/* Rows of a quantized embedding are full of ties, such as half the peak. To break them as onnxruntime does, this
+   multiplies by 127 / peak, in a statement of its own so that the product is rounded. */
+INLINE void round_chunk(const floats *x, float peak, Chunk *to) {
   typedef i8 terms __attribute__((vector_size(CHUNK), aligned(4), may_alias));
-  const floats given = *(const floats *)x;
-  const float scale = from_bits(__builtin_reduce_max((ints)given & 0x7fffffff)) / 127; /* as integers: a NaN wins */
-  const ints rounded = (ints)(given / scale + ROUNDER) - (i32)bits_of(ROUNDER);
+  const floats scaled = *x * (127 / peak);
+  const ints rounded = (ints)(scaled + ROUNDER) - (i32)bits_of(ROUNDER);
   const ints whole = __builtin_elementwise_min(__builtin_elementwise_max(rounded, (ints){0} - 127), (ints){0} + 127);
   const terms narrow = __builtin_convertvector(whole, terms);
 #define EVEN_FIRST(i) i, i + 2, i + 4, i + 6, i + 1, i + 3, i + 5, i + 7
   *(terms *)to->terms =
       __builtin_shufflevector(narrow, narrow, EVEN_FIRST(0), EVEN_FIRST(8), EVEN_FIRST(16), EVEN_FIRST(24));
-  to->scale = scale, to->negated_sum = -__builtin_reduce_add(whole);
+  to->scale = peak / 127, to->negated_sum = -__builtin_reduce_add(whole);
 }
 
 static void round_task(const void *job, i64 index, void *scratch) {
   const RoundedJob j = *(const RoundedJob *)job;
-  for (i64 row = index * j.rows, k = j.p->k; row < MIN((index + 1) * j.rows, j.p->m); row++)
-    for (i64 chunk = 0; chunk < j.count; chunk++) {
-      const float *x = j.p->a + row * j.p->a_stride + chunk * CHUNK;
-      i64 left = k - chunk * CHUNK;
-      if (left < CHUNK) x = memcpy(memset(scratch, 0, CHUNK * sizeof(float)), x, left * sizeof(float));
-      round_chunk(x, j.chunks + row * j.count + chunk);
+  const i64 k = j.p->k, in_block = j.p->block_size / CHUNK;
+  for (i64 row = index * j.rows; row < MIN((index + 1) * j.rows, j.p->m); row++)
+    for (i64 first = 0; first < j.count; first += in_block) {
+      const floats *x = (const floats *)(j.p->a + row * j.p->a_stride) + first;
+      const i64 chunks = MIN(in_block, j.count - first), left = k - first * CHUNK;
+      if (left < chunks * CHUNK) x = memcpy(memset(scratch, 0, chunks * sizeof(floats)), x, left * sizeof(float));
+      const float peak = peak_in(x, chunks);
+      FOR_ROLLED (i64 i = 0; i < chunks; i++) round_chunk(x + i, peak, j.chunks + row * j.count + first + i);
     }
 }
 
@@ -123,7 +135,7 @@ typedef struct {
   i64 count;
   const char *ahead; /* the next panel's codes, of which each chunk prefetches `ahead_step` bytes */
   i64 ahead_step;
-  vec sums[MR][NV];
+  _Alignas(VECTOR_BYTES) vec sums[MR][NV]; /* stores across cache lines would cost a third */
 } RoundedTile;
 
 INLINE void rounded_tile(RoundedTile *t, const int mr) {
@@ -163,7 +175,7 @@ static void multiply_task(const void *job, i64 index, void *scratch) {
   const Blocked *p = j->p;
   const Block block = block_of(&j->grid, index);
   const i64 tiles = tile_count(block.rows), stride = p->out.stride, format = *p->scale_format;
-  RoundedTile t __attribute__((aligned(CACHE_LINE)));
+  RoundedTile t;
   t.b = scratch, t.count = j->count, t.ahead_step = CEIL_DIV(CHUNK / 2 * NR, MAX(tiles, 2));
   for (i64 column = block.column; column < block.column + block.columns; column += NR) {
     const i64 next = column / NR + 1, columns = MIN(NR, p->n - column);
