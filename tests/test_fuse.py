@@ -209,26 +209,6 @@ def test_arithmetic_that_is_not_per_channel_stays():
     assert not fused(build(lambda s: s.Add(conv(s), normal(6, 1), broadcast=1, axis=0), opset=6)).fusions
 
 
-@pytest.mark.parametrize(
-    ("pads", "fill", "mode", "auto_pad", "merged"),
-    [
-        ((0, 0, 1, 0, 0, 2), 0, "constant", "NOTSET", 1),
-        ((0, 0, 1, 0, 0, 2), 0, "constant", "VALID", 1),
-        ((0, 0, 1, 0, 0, 2), 1, "constant", "NOTSET", 0),
-        ((0, 0, 1, 0, 0, 2), 0, "edge", "NOTSET", 0),
-        ((0, 0, -1, 0, 0, 2), 0, "constant", "NOTSET", 0),
-        ((1, 0, 1, 0, 0, 2), 0, "constant", "NOTSET", 0),
-        ((0, 0, 1, 0, 0, 2), 0, "constant", "SAME_UPPER", 0),
-    ],
-)
-def test_only_zero_spatial_padding_merges(pads, fill, mode, auto_pad, merged):
-    attrs = {"pads": [2, 0]} if auto_pad == "NOTSET" else {"auto_pad": auto_pad}
-    check_rewrite(
-        lambda s: s.Conv(s.Pad("x", ints(*pads), fill, mode=mode), normal(3, 4, 3), **attrs),
-        {"pad + conv": 1} if merged else {},
-    )
-
-
 def test_copies_repeats_and_dead_nodes_go():
     def write(s):
         s.Exp("x")

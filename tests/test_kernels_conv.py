@@ -404,3 +404,27 @@ def test_roi_align_refuses_bad_regions(wrong, message):
     feeds = {"x": normal(2, 3, 9, 13)} | regions(2, 9, 13) | wrong
     with pytest.raises(onnxops.OnnxError, match=message):
         onnxops.load(make_model([node("RoiAlign", "x rois images")], feeds)).arrays(feeds)
+
+
+def test_a_convolution_absorbs_only_zeros_around_its_image():
+    layers = Layers()
+
+    def pad(x, before, after, fill=0, **attrs):
+        return layers.apply("Pad", x, layers.constant(before + after), layers.constant(np.float32(fill)), **attrs)
+
+    x, before, after = layers.input(16), [0, 0, 1, 0], [0, 0, 2, 3]
+    padded = pad(x, before, after)
+    layers.conv(16, 5, (3, 3), x=padded, pads=[2, 0, 0, 1], strides=[2, 2])
+    layers.conv(16, 16, (3, 3), x=padded, group=16, auto_pad="SAME_UPPER", strides=[2, 1])
+    layers.conv(16, 5, (1, 1), x=pad(x, [0, 0, -1, 2], after))
+    layers.conv(3, 9, (3, 3), x=pad(layers.input(3), before, after), strides=[2, 2])
+    last = pad(layers.apply("Transpose", x, perm=[0, 3, 2, 1]), [0, 1, 0, 0], [0, 2, 3, 0])
+    layers.conv(16, 5, (2, 3), x=layers.apply("Transpose", last, perm=[0, 3, 1, 2]))
+    layers.conv(16, 5, (1, 2), x=pad(x, before, after, fill=1))
+    layers.conv(16, 5, (1, 2), x=pad(x, before, after, mode="edge"))
+    layers.conv(16, 5, (1, 2), x=pad(x, [1, 0, 1, 0], after))
+    layers.conv(17, 5, (1, 2), x=pad(x, [0, 1, 1, 0], after))
+    layers.conv(16, 5, (1, 2), x=layers.apply("Slice", padded, *map(layers.constant, ([1], [99], [2]))))
+    feeds = [layers.feeds(*shape) for shape in shapes(2)]
+    report = check(layers.model(feeds[0]), *feeds, atol=2e-5, paths=COMPILED).report()
+    assert (report.fusions["pad + conv"], report.compiles) == (5, 1)

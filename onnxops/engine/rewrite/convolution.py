@@ -1,4 +1,4 @@
-"""Merges padding before a convolution, and per-channel arithmetic after it, into the convolution.
+"""Merges per-channel arithmetic after a convolution into its weights and bias.
 
 The new weights are nodes on the old ones, not numbers, so they follow an update of the weights.
 """
@@ -82,24 +82,6 @@ def _merge_arithmetic(op: str, match: Match) -> str | None:
     return match.emit(layer.node.op, match["x"], weight, match.emit(op, layer.bias, vector), **layer.node.attrs)
 
 
-def _merge_pad(match: Match) -> str | None:
-    pad, conv = match.node(match["pad"]), match.root
-    if pad.attrs.get("mode", "constant") != "constant" or any(pad.inputs[3:]):
-        return None
-    pads, fill = match.argument(pad, 1, "pads"), match.argument(pad, 2, "value", 0.0)
-    if pads is None or fill is None or fill.any() or pads.size < 6 or pads.size % 2 or (pads < 0).any():
-        return None
-    spatial = pads.reshape(2, -1)[:, 2:].ravel()
-    own = conv.attrs.get("pads", [0] * spatial.size)
-    auto_pad = conv.attrs.get("auto_pad", "NOTSET")
-    if pads.reshape(2, -1)[:, :2].any() or len(own) != spatial.size or min(own) < 0:
-        return None
-    if auto_pad != "NOTSET" and (auto_pad != "VALID" or any(own)):
-        return None
-    attrs = {**conv.attrs, "auto_pad": "NOTSET", "pads": (spatial + own).tolist()}
-    return match.emit("Conv", match["x"], *conv.inputs[1:], **attrs)
-
-
 RULES = (
     Rule(
         "conv + batch norm",
@@ -108,5 +90,4 @@ RULES = (
     ),
     Rule("conv + scale", Applied("Mul", _CONV, "operand"), partial(_merge_arithmetic, "Mul")),
     Rule("conv + bias", Applied("Add", _CONV, "operand"), partial(_merge_arithmetic, "Add")),
-    Rule("pad + conv", Applied("Conv", Applied("Pad", "x", name="pad")), _merge_pad),
 )

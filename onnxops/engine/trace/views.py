@@ -24,6 +24,17 @@ class Buffer:
     input: str | None = None  # the name of the stage's input that it holds
     constant: str | None = None  # its key among the constants
     copy_of: View | None = None  # what it was filled from, if only so that a reshape was possible
+    frame: Frame | None = None  # how it was filled, if by padding with one value
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """`padded` is `inner` with so many of `fill` before and after each of the axes in `borders`."""
+
+    padded: View
+    inner: View
+    borders: dict[int, tuple[Dim, Dim]]
+    fill: View
 
 
 POSITIONS = Buffer(INT64, -1)  # takes no memory: each element is its own position

@@ -26,7 +26,18 @@ from ...trace.tracer import Tracer, lowers
 from ...trace.views import View
 from ...units import Unit
 from .weights import pack
-from .windows import MAX_SHIFTS, SPATIAL_RANK, dims, has_image_rank, is_narrow, new_image, padded, shifts, windows
+from .windows import (
+    MAX_SHIFTS,
+    SPATIAL_RANK,
+    absorb_padding,
+    dims,
+    has_image_rank,
+    is_narrow,
+    new_image,
+    padded,
+    shifts,
+    windows,
+)
 from .winograd import choose_cuts, winograd
 
 MAX_TAPS = 1 << 16  # so that the pointers for one tile fit in scratch
@@ -41,8 +52,8 @@ def conv(t: Tracer, x: View, w: View, bias: View | None, *, group: int, **attrs:
     if not _covered(x, w, bias):
         return NotImplemented
     w = _fixed(w)
-    window = conv_window(dims(x), dims(w), group=group, **attrs)
-    return ops.add_bias(t, _convolve(t, x.move(1, -1), w, group, window).move(-1, 1), bias)
+    x, window = absorb_padding(t, x.move(1, -1), conv_window(dims(x), dims(w), group=group, **attrs))
+    return ops.add_bias(t, _convolve(t, x, w, group, window).move(-1, 1), bias)
 
 
 @lowers(ops.conv_transpose)

@@ -14,7 +14,7 @@ from ....ops.lib.common import axes_of
 from ...trace.expr import load
 from ...trace.symbols import Dim, same
 from ...trace.tracer import Tracer, lowers
-from ...trace.views import View
+from ...trace.views import Frame, View
 
 
 @lowers(ops.pad)
@@ -33,7 +33,11 @@ def pad(
         if not (same(before + start, 0) and same(after + cut, 0)):
             borders[axis] = before + start, after + cut
     if mode == "constant":
-        return framed(t, x, borders, t.literal(np.zeros((), x.dtype)) if value is None else value.reshape(()))
+        fill = t.literal(np.zeros((), x.dtype)) if value is None else value
+        out = framed(t, x, borders, fill.reshape(()))
+        if borders:
+            out.buffer.frame = Frame(out, x, borders, fill)
+        return out
     for axis in borders:
         (before, after), size = borders[axis], x.shape[axis]
         if mode == "edge" and size > 0:

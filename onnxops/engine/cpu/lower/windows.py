@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -50,6 +52,24 @@ def windows(x: View, window: Window) -> dict[str, Field]:
 def padded(t: Tracer, x: View, pads: dict[int, tuple[Dim, Dim]], fill: float) -> View:
     """A row-major float32 copy, with so many elements before and after each of the axes in `pads`."""
     return framed(t, x, pads, t.literal(np.float32(fill)), order=range(x.ndim))
+
+
+def absorb_padding(t: Tracer, x: View, window: Window) -> tuple[View, Window]:
+    """If the channels-last `x` is an image with zeros around it: that image, and the window with this padding too."""
+    frame = x.buffer.frame
+    if not frame or x.ndim != frame.padded.ndim:
+        return x, window
+    order = next((o for o in permutations(range(x.ndim)) if frame.padded.permute(o).same_as(x)), None)
+    if not order or order[0] in frame.borders or order[-1] in frame.borders:
+        return x, window
+    if (fill := t.peek(frame.fill)) is None or fill.any():
+        return x, window
+    t.fusions["pad + conv"] += 1
+    borders: list[tuple[Any, Any]] = [frame.borders.get(axis, (0, 0)) for axis in order[1:-1]]
+    return replace(frame.inner.permute(order), dtype=x.dtype), tuple(
+        axis._replace(before=axis.before + before, after=axis.after + after)
+        for axis, (before, after) in zip(window, borders)
+    )
 
 
 def is_narrow(t: Tracer, channels: Dim, window: Window) -> bool:
