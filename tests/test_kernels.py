@@ -66,6 +66,34 @@ def test_floats_that_fit_16_bits_give_the_same_bits_for_any_number_of_rows():
     assert run.report().compiles == 1
 
 
+def test_float64_products_and_softmax_take_any_size():
+    def doubles(*shape):
+        return np.random.default_rng(shape).standard_normal(shape)
+
+    nodes = [
+        node("Gemm", "x w b", "h"),
+        node("Tanh", "h", "t"),
+        node("Softmax", "t", "y"),
+        node("Transpose", "t", "columns"),
+        node("MatMul", "t columns", "gram"),
+        node("MatMul", "columns t", "z"),
+    ]
+    feeds = [{"x": doubles(m, 2100) / 50} for m in (13, 1, 2, 3, 5, 7, 50)]
+    weights = {"w": doubles(2100, 75), "b": doubles(75)}
+    one_plan(nodes, feeds, ["y", "gram", "z"], weights, rtol=1e-12, atol=1e-12)
+
+
+def test_float64_activations_are_within_a_few_units_in_the_last_place():
+    sizes = np.concatenate([np.geomspace(1e-300, 800, 3000), np.linspace(0, 750, 9001), [709.78, np.inf, np.nan]])
+    x = np.concatenate([sizes, -sizes])
+    with np.errstate(over="ignore"):
+        wanted = {"Exp": np.exp(x), "Tanh": np.tanh(x), "Elu": np.where(x < 0, np.expm1(x), x)}
+        wanted["Sigmoid"] = 1 / (1 + np.exp(-x))
+    got = onnxops.load(make_model([node(op, "x", op) for op in wanted], {"x": x}, list(wanted))).arrays([x])
+    for op, want in wanted.items():
+        assert_same(got[op], want, rtol=1e-15, atol=1e-308, what=op)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_batched_products(transposed):
     nodes = [node("Transpose", "b", "t", perm=[0, 1, 3, 2] if transposed else [0, 1, 2, 3]), node("MatMul", "a t")]

@@ -79,14 +79,14 @@ def test_a_branch_gets_the_same_fusions():
 
 
 def test_a_stream_of_shapes_stops_compiling_for_an_op_without_a_kernel():
-    feeds = [{"x": normal(n, n, dtype=np.float64)} for n in range(2, 10)]
+    feeds = [{"x": np.eye(n, dtype=np.int64) + n} for n in range(2, 10)]
     assert compiled([node("MatMul", "x x")], feeds).compiles <= 4
 
 
 def test_a_stream_of_shapes_stops_as_soon_for_a_series_of_such_ops():
     nodes = [node("MatMul", f"v{i} w", f"v{i + 1}") for i in range(6)]
-    feeds = [{"v0": normal(n, 3, dtype=np.float64)} for n in range(2, 12)]
-    assert compiled(nodes, feeds, ["v6"], {"w": normal(3, 3, dtype=np.float64)}).compiles <= 4
+    feeds = [{"v0": np.arange(3 * n).reshape(n, 3)} for n in range(2, 12)]
+    assert compiled(nodes, feeds, ["v6"], {"w": np.arange(9).reshape(3, 3)}).compiles <= 4
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,7 @@ def test_the_kernels_build_for_other_machines(name):
         for kernel in re.findall(r"^KERNEL\((\w+)", path.read_text(), re.M):
             unit = units.Unit.of(path.stem, kernel, **defines.get(kernel, defines.get(path.stem, {})))
             assert native.build(unit, foreign, link=False).startswith(b"\x7fELF"), kernel
+    assert native.build(units.Unit.of("matmul", DOUBLES=1), foreign, link=False).startswith(b"\x7fELF")
 
 
 def test_arguments_that_do_not_fit_a_kernels_struct_fail_the_build():

@@ -98,7 +98,7 @@ def build(unit: Unit, target: Target, link: bool = True) -> bytes:
                     *clang,
                     *FLAGS,
                     *target.flags,
-                    f"-DLANES={target.lanes}",
+                    f"-DVECTOR_BYTES={4 * target.lanes}",
                     f"-DREGISTERS={target.registers}",
                     f"-I{KERNELS}",
                     "-c",

@@ -144,7 +144,7 @@ def _become_epilogue(step: Map, flow: _Flow, order: dict[Step, int]) -> KernelCa
         out = call.output
         if not out or out.view.buffer is not buffer or not out.view.whole:
             continue
-        if step.out.buffer.dtype != FLOAT32 and not out.staged:
+        if not (out.staged or step.out.buffer.dtype == buffer.dtype == FLOAT32):
             continue
         if any(flow.readers[view.buffer] or view.buffer in flow.results for view in call.results):
             continue

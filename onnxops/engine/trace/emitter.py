@@ -168,14 +168,14 @@ class Emitter:
             laid = replace(laid, strides=row_major(laid.shape))
         return laid if order is None else laid.permute(inverse(order))
 
-    def floats(self, view: View, adjacent: int | None = None) -> View:
-        """`view` stored in float32 with any strides, but for a stride of 1 along the axis `adjacent`."""
-        if view.buffer.dtype == FLOAT32 and (adjacent is None or view.adjacent(adjacent)):
+    def floats(self, view: View, adjacent: int | None = None, stored: np.dtype = FLOAT32) -> View:
+        """`view` in `stored` with any strides, but for a stride of 1 along the axis `adjacent`."""
+        if view.buffer.dtype == stored and (adjacent is None or view.adjacent(adjacent)):
             return view
         order = view.memory_order()
         if adjacent is not None:
             order.append(order.pop(order.index(adjacent % view.ndim)))
-        return self.copy(view, order, FLOAT32)
+        return self.copy(view, order, stored)
 
     def call(
         self,

@@ -32,7 +32,7 @@ class Map:
 
 @dataclass(eq=False)
 class Output:
-    """A kernel's float32 result, which can take in the element-wise work after it: kernel.h's `Output`.
+    """A kernel's result, which in float32 can take in the element-wise work after it: kernel.h's `Output`.
 
     The last axis is the columns. The others are the rows, which have one stride unless the kernel is `batched`.
     """

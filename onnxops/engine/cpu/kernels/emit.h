@@ -3,7 +3,7 @@
 #include "kernel.h"
 
 /* The first n floats of a vector, for 0 < n <= LANES. */
-INLINE vec load_first(const float *p, i64 n) {
+INLINE vec load_first(const real *p, i64 n) {
   if (n == LANES) return load(p);
   vec v = {0};
   FOR_UNROLLED (int i = 0; i < LANES; i++)
@@ -11,7 +11,7 @@ INLINE vec load_first(const float *p, i64 n) {
   return v;
 }
 
-INLINE void store_first(float *p, vec v, i64 n) {
+INLINE void store_first(real *p, vec v, i64 n) {
   if (n == LANES) return store(p, v);
   FOR_UNROLLED (int i = 0; i < LANES; i++)
     if (i < n) p[i] = v[i];
@@ -25,7 +25,7 @@ INLINE void emit(const Output *out, vec *sums, const int rows, i64 live, i64 row
     FOR_UNROLLED (int i = 0; i < rows; i++)
       if (i < live) sums[i] += load_first(out->residual + (row + i * step) * out->residual_stride + column, n);
   clamp(&out->clamp, sums, rows);
-  float *y = out->data + row * out->stride + column;
+  real *y = out->data + row * out->stride + column;
   const i64 stride = step * out->stride;
   FOR_UNROLLED (int i = 0; i < rows; i++, y += stride) {
     if (i == live) return;

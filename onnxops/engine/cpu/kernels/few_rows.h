@@ -4,7 +4,7 @@
 
 typedef struct {
   i64 m, k;
-  const float *a;
+  const real *a;
   i64 a_stride;
   const void *b;
 } FewRows;
@@ -13,7 +13,7 @@ typedef struct {
 #define TURN_TERMS MAX(256 / NR, 8)
 
 /* Adds the terms from `k` to `end` of `panels` panels to `mr` rows of sums. Returns where prefetching got to. */
-INLINE i64 add_terms(const float *const *a, const void *const *b, i64 k, i64 end, vec (*sums)[STREAMS][NV], i64 s,
+INLINE i64 add_terms(const real *const *a, const void *const *b, i64 k, i64 end, vec (*sums)[STREAMS][NV], i64 s,
                      i64 ahead, i64 step, const int mr, const int panels, const int format) {
   const int nv = panels * NV;
   vec acc[MR][STREAMS * NV];
@@ -41,7 +41,7 @@ INLINE void float_round(const FewRows *p, Round round, RoundSums sums, const int
   const i64 term = NR * size_in(format), depth = p->k;
   const i64 tiles = mr > MR / 2 ? CEIL_DIV(p->m, mr) : 1, step = CEIL_DIV(term, tiles), block = depth_step(depth);
   const i64 turn = panels == STREAMS ? block : TURN_TERMS, lead = panels == STREAMS ? 0 : turn * term;
-  const float *a[FEW_ROWS];
+  const real *a[FEW_ROWS];
   const void *b[STREAMS];
   for (i64 i = 0; i < tiles * mr; i++) a[i] = p->a + MIN(i, p->m - 1) * p->a_stride;
   for (i64 s = 0; s < STREAMS; s++) b[s] = p->b + panel_of(round, s) * depth * term;

@@ -2,8 +2,8 @@
 #pragma once
 #include "scalar.h"
 
-enum { FLOATS, HALVES, BFLOATS }; /* as lower/weights.py numbers them */
-INLINE i64 size_in(i64 format) { return format == FLOATS ? sizeof(float) : sizeof(u16); }
+enum { FLOATS, HALVES, BFLOATS }; /* as lower/weights.py numbers them. The first stands for reals of either size */
+INLINE i64 size_in(i64 format) { return format == FLOATS ? sizeof(real) : sizeof(u16); }
 
 typedef u16 halves __attribute__((vector_size(LANES * 2), aligned(2), may_alias));
 INLINE vec load_bfloat(const u16 *p) { return (vec)(__builtin_convertvector(*(const halves *)p, ivec) << 16); }
@@ -20,7 +20,7 @@ INLINE vec load_half(const u16 *p) {
 
 /* The vector that starts at element `at`. */
 INLINE vec load_as(i64 format, const void *p, i64 at) {
-  if (format == FLOATS) return load((const float *)p + at);
+  if (format == FLOATS) return load((const real *)p + at);
   return format == HALVES ? load_half((const u16 *)p + at) : load_bfloat((const u16 *)p + at);
 }
 
@@ -35,7 +35,7 @@ typedef u16 weight;
 #define FORMAT_OF(kind) PASTE(kind, _FORMAT)
 #define WEIGHT_FORMAT FORMAT_OF(WEIGHT)
 #else
-typedef float weight;
+typedef real weight;
 #define load_weights load
 #define WEIGHT_FORMAT FLOATS
 #endif

@@ -14,7 +14,7 @@
 #define NV (REGISTERS / 8)
 #define NR (NV * LANES)
 
-enum { CACHE_LINE = 64, LINE_FLOATS = CACHE_LINE / sizeof(float) };
+enum { CACHE_LINE = 64, LINE_FLOATS = CACHE_LINE / sizeof(real) };
 
 enum {
   UNROLLED = 4,                                /* terms in one step of a tile's loop */
@@ -26,14 +26,14 @@ enum {
 };
 
 typedef struct {
-  const float *const *rows; /* [taps][MR]; a tap whose first is null is all zeros */
-  i64 taps, depth, offset;  /* `offset` floats are skipped in each run */
+  const real *const *rows; /* [taps][MR]; a tap whose first is null is all zeros */
+  i64 taps, depth, offset; /* `offset` floats are skipped in each run */
   const weight *b;
   const char *ahead; /* where to prefetch from; each step moves it on by `ahead_step` bytes */
   i64 ahead_step, ahead_apart;
-  float *c;
+  real *c;
   i64 stride, resume; /* `resume`: c holds the sums of earlier terms */
-  const float *bias, *residual;
+  const real *bias, *residual;
   i64 residual_stride;
   const Clamp *clamp;
 } Tile;
@@ -41,7 +41,7 @@ typedef struct {
 /* Stops the compiler from starting the next term early, which can run it out of registers. */
 #ifdef __aarch64__
 #define PIN(v) __asm__ volatile("" ::"w"(v))
-#elif !defined(__x86_64__) || LANES == 16 && !defined(__AVX512F__)
+#elif !defined(__x86_64__) || VECTOR_BYTES == 64 && !defined(__AVX512F__)
 #define PIN(v)
 #else
 #define PIN(v) __asm__ volatile("" ::"v"(v))
@@ -61,12 +61,12 @@ INLINE void tile_body(const Tile *t, const int mr, const int nv) {
   const weight *b = t->b;
   const char *ahead = t->ahead;
   const i64 depth = t->depth, step = t->ahead_step, apart = t->ahead_apart;
-  for (const float *const *rows = t->rows, *const *end = rows + t->taps * MR; rows < end; rows += MR) {
+  for (const real *const *rows = t->rows, *const *end = rows + t->taps * MR; rows < end; rows += MR) {
     if (!rows[0]) {
       b += depth * NR;
       continue;
     }
-    const float *a[MR];
+    const real *a[MR];
     FOR_UNROLLED (int i = 0; i < mr; i++) a[i] = rows[i] + t->offset + depth;
 #define TERM(k) \
   { \
@@ -95,7 +95,7 @@ INLINE void tile_body(const Tile *t, const int mr, const int nv) {
   if (t->residual)
     EACH_SUM (i, j) acc[i][j] += load(t->residual + i * t->residual_stride + j * LANES);
   if (t->clamp) clamp(t->clamp, (vec *)acc, mr * NV);
-  float *c = t->c;
+  real *c = t->c;
   const i64 stride = t->stride;
   EACH_SUM (i, j) store(c + i * stride + j * LANES, acc[i][j]);
 }
@@ -116,14 +116,14 @@ static void (*const tiles[NV][MR])(const Tile *) = {NAMES(1), NAMES(2)};
 
 /* A tile whose columns end inside a vector goes through a copy, so that nothing past them is touched. */
 static void ragged_tile(const Tile *t, i64 mr, i64 columns) {
-  float sums[MR][NR] = {0};
+  real sums[MR][NR] = {0};
   Tile whole = {t->rows,       t->taps,        t->depth, t->offset, t->b,     t->ahead,
                 t->ahead_step, t->ahead_apart, sums[0],  NR,        t->resume};
-  for (i64 i = 0; i < mr && t->resume; i++) memcpy(sums[i], t->c + i * t->stride, columns * sizeof(float));
+  for (i64 i = 0; i < mr && t->resume; i++) memcpy(sums[i], t->c + i * t->stride, columns * sizeof(real));
   tiles[(columns - 1) / LANES][mr - 1](&whole);
   for (i64 i = 0; i < mr; i++)
     FOR_SCALARS (i64 j = 0; j < columns; j++) {
-      float sum = t->bias ? sums[i][j] + t->bias[j] : sums[i][j];
+      real sum = t->bias ? sums[i][j] + t->bias[j] : sums[i][j];
       if (t->residual) sum += t->residual[i * t->residual_stride + j];
       vec wide = splat(sum);
       if (t->clamp) clamp(t->clamp, &wide, 1);
@@ -139,7 +139,7 @@ INLINE i64 tile_start(i64 m, i64 tile) {
 }
 
 /* Fills the table for m rows that are one run each. */
-INLINE void point_at_rows(const float **table, const float *a, i64 stride, i64 m) {
+INLINE void point_at_rows(const real **table, const real *a, i64 stride, i64 m) {
   for (i64 tile = 0; tile < tile_count(m); tile++)
     for (i64 i = 0, first = tile_start(m, tile); i < MR; i++) *table++ = a + (first + i) * stride;
 }
@@ -157,15 +157,15 @@ INLINE i64 depth_step(i64 depth) {
 typedef struct {
   const void *data;
   i64 format;
-  float *room;
+  real *room;
 } Panels;
 
-INLINE void widen(i64 format, const void *from, float *to, i64 terms) {
+INLINE void widen(i64 format, const void *from, real *to, i64 terms) {
   for (i64 k = 0; k < terms; k++)
     FOR_UNROLLED (int j = 0; j < NR; j += LANES) store(to + k * NR + j, load_as(format, from, k * NR + j));
 }
 
-INLINE void multiply_panels(const float *const *table, i64 m, i64 taps, i64 depth, Panels b, i64 n, const Output *out,
+INLINE void multiply_panels(const real *const *table, i64 m, i64 taps, i64 depth, Panels b, i64 n, const Output *out,
                             i64 row, i64 column) {
   const i64 count = tile_count(m), term = NR * size_in(b.format), panel = taps * depth * term;
   /* A long sum goes in several passes, each over whole taps or, with one tap, over a part of its run. */
@@ -207,7 +207,7 @@ INLINE void multiply_panels(const float *const *table, i64 m, i64 taps, i64 dept
 
 /* out[row + i][column + j] for i < m and j < n, with the bias, residual and clamp but not the epilogue. `table` is
    [tile][tap][MR], and `b` is the panel that starts at `column`. */
-static __attribute__((unused)) void multiply(const float *const *table, i64 m, i64 taps, i64 depth, const weight *b,
+static __attribute__((unused)) void multiply(const real *const *table, i64 m, i64 taps, i64 depth, const weight *b,
                                              i64 n, const Output *out, i64 row, i64 column) {
   multiply_panels(table, m, taps, depth, (Panels){b, WEIGHT_FORMAT}, n, out, row, column);
 }

@@ -34,13 +34,23 @@ typedef unsigned long long u64;
 #define memcpy __builtin_memcpy
 #define memset __builtin_memset
 
-/* The target defines LANES, the floats in a vector (16, 8 or 4), and REGISTERS, how many vectors it has. */
-typedef float vec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
-typedef i32 ivec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+/* The target defines VECTOR_BYTES (64, 32 or 16), and REGISTERS, how many vectors it has. A vector is LANES reals,
+   which are floats unless the unit defines DOUBLES. Only matrix products take that. */
+#ifdef DOUBLES
+typedef double real;
+typedef i64 real_bits;
+#define LANES (VECTOR_BYTES / 8)
+#else
+typedef float real;
+typedef i32 real_bits;
+#define LANES (VECTOR_BYTES / 4)
+#endif
+typedef real vec __attribute__((vector_size(VECTOR_BYTES), aligned(4), may_alias));
+typedef real_bits ivec __attribute__((vector_size(VECTOR_BYTES), aligned(4), may_alias));
 
-INLINE vec splat(float x) { return x - (vec){0}; }
-INLINE vec load(const float *p) { return *(const vec *)p; }
-INLINE void store(float *p, vec v) { *(vec *)p = v; }
+INLINE vec splat(real x) { return x - (vec){0}; }
+INLINE vec load(const real *p) { return *(const vec *)p; }
+INLINE void store(real *p, vec v) { *(vec *)p = v; }
 INLINE vec choose(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
 INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
 
@@ -85,7 +95,7 @@ enum {
 
 /* Generated element-wise code that a kernel applies, in place, to a finished block of its output while that is
    still in cache. The output is seen as a matrix, and the block is given in its rows and columns. */
-typedef void Epilogue(const void *args, float *block, i64 stride, i64 row, i64 rows, i64 column, i64 columns);
+typedef void Epilogue(const void *args, real *block, i64 stride, i64 row, i64 rows, i64 column, i64 columns);
 
 /* Such code reports a failed check in the first two words of its arguments. Of several threads, one does. */
 INLINE void report_fault(i64 *args, i64 fault, i64 wrong_value) {
@@ -95,7 +105,7 @@ INLINE void report_fault(i64 *args, i64 fault, i64 wrong_value) {
 /* Relu, or Clip with either bound absent. NaN goes through. */
 typedef struct {
   i64 relu;
-  const float *low, *high;
+  const real *low, *high;
 } Clamp;
 
 INLINE void clamp(const Clamp *c, vec *v, const int count) {
@@ -112,9 +122,9 @@ enum { BATCH_RANK = 4 };
 /* Where a kernel's result goes, and the work that was fused after it: add `bias` along the columns, add `residual`,
    apply `clamp`, in that order, and then call `finish`. The first three are set only for kernels that ask for them. */
 typedef struct {
-  float *data;
+  real *data;
   i64 stride;
-  const float *bias, *residual;
+  const real *bias, *residual;
   i64 residual_stride;
   Clamp clamp;
   Epilogue *epilogue;
@@ -134,12 +144,12 @@ INLINE vec swapped(vec v, const int width) {
   return result;
 }
 
-INLINE float sum_of(vec v) {
+INLINE real sum_of(vec v) {
   FOR_UNROLLED (int width = LANES / 2; width; width /= 2) v += swapped(v, width);
   return v[0];
 }
 
-INLINE float peak_of(vec v) {
+INLINE real peak_of(vec v) {
   FOR_UNROLLED (int width = LANES / 2; width; width /= 2) v = larger(swapped(v, width), v);
   return v[0];
 }

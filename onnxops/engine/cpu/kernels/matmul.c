@@ -3,7 +3,7 @@
 
 typedef struct {
   i64 m, n, k;
-  const float *a;
+  const real *a;
   i64 a_stride;
   const void *b;
   const i64 *format; /* b's. The packer chooses it, so new weights need no other code */
@@ -15,15 +15,19 @@ typedef struct {
 } MatMulJob;
 
 FLOAT_ROUNDS(float_rounds, FLOATS);
+#ifdef DOUBLES
+static MultiplyRound *const *const rounds[] = {float_rounds};
+#else
 FLOAT_ROUNDS(half_rounds, HALVES);
 FLOAT_ROUNDS(bfloat_rounds, BFLOATS);
 static MultiplyRound *const *const rounds[] = {float_rounds, half_rounds, bfloat_rounds};
+#endif
 
 static void matmul_task(const void *job, i64 index, void *scratch) {
   const MatMul *p = ((const MatMulJob *)job)->p;
   Block block = block_of(&((const MatMulJob *)job)->grid, index);
   const Panels b = {p->b + block.column * p->k * size_in(*p->format), *p->format, scratch};
-  const float **table = (const float **)(b.room + DEPTH_BLOCK * NR);
+  const real **table = (const real **)(b.room + DEPTH_BLOCK * NR);
   point_at_rows(table, p->a + block.row * p->a_stride, p->a_stride, block.rows);
   multiply_panels(table, block.rows, 1, p->k, b, block.columns, &p->out, block.row, block.column);
   finish(&p->out, block.row, block.rows, block.column, block.columns);

@@ -131,13 +131,44 @@ INLINE float sine(float x, double shift) {
 INLINE float sin_f(float x) { return sine(x, 0); }
 INLINE float cos_f(float x) { return sine(x, 0.5); }
 
-/* The same functions for doubles, from the C library. */
+/* The same functions for doubles. Those of activations become vector code too; the C library has the rest. */
+#define ROUNDER_D 0x1.8p52
+
+/* Taylor's series, as far as it reaches the last bit. */
+INLINE double exp_parts_d(double x, i64 *n) {
+  double shifted = x * 0x1.71547652b82fep0 + ROUNDER_D, whole = shifted - ROUNDER_D;
+  double r = x - whole * 0x1.62e42feep-1 - whole * 0x1.a39ef35793c76p-33, s = r * r;
+  *n = __builtin_bit_cast(i64, shifted) - __builtin_bit_cast(i64, ROUNDER_D);
+  double low = (1. / 2 + r * (1. / 6)) + s * (1. / 24 + r * (1. / 120));
+  double middle = (1. / 720 + r * (1. / 5040)) + s * (1. / 40320 + r * (1. / 362880));
+  double high = (1. / 3628800 + r * (1. / 39916800)) + s * (1. / 479001600 + r * (1. / 6227020800));
+  return r + s * (low + s * s * (middle + s * s * high));
+}
+
+INLINE double two_to_d(i64 n) { return __builtin_bit_cast(double, (u64)(n + 1023) << 52); }
+INLINE double within(double x, double low, double high) { return x < low ? low : x > high ? high : x; }
+
+INLINE double exp_d(double x) {
+  i64 n;
+  double rest = exp_parts_d(within(x, -746, 710), &n);
+  i64 half = ((u64)(n + 2048) >> 1) - 1024; /* AVX2 has no signed shift of 64 bits */
+  return (1 + rest) * two_to_d(half) * two_to_d(n - half);
+}
+
+INLINE double expm1_d(double x) {
+  i64 n;
+  double rest = exp_parts_d(within(x, -700, 710), &n), half = two_to_d(n - 1);
+  return 2 * (half * rest + (half - 0.5));
+}
+
+INLINE double tanh_d(double x) {
+  double grown = expm1_d(2 * within(__builtin_fabs(x), 0, 20));
+  return __builtin_copysign(grown / (grown + 2), x);
+}
+
 #define FROM_LIBM(name) \
   INLINE double name##_d(double x) { return __builtin_##name(x); }
-FROM_LIBM(exp);
-FROM_LIBM(expm1);
 FROM_LIBM(log);
-FROM_LIBM(tanh);
 FROM_LIBM(erf);
 FROM_LIBM(sin);
 FROM_LIBM(cos);

@@ -18,7 +18,7 @@ enum {
 typedef struct {
   i64 first, apart, live;
 } Round;
-typedef vec RoundSums[FEW_ROWS][STREAMS][NV];
+typedef vec RoundSums[FEW_ROWS][STREAMS][NV] __attribute__((aligned(VECTOR_BYTES)));
 typedef void MultiplyRound(const void *product, Round, RoundSums);
 
 INLINE i64 round_count(i64 panels) { return CEIL_DIV(panels, STREAMS); }

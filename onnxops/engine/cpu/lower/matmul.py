@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ....core.dtypes import FLOAT32
+import numpy as np
+
+from ....core.dtypes import FLOAT32, FLOAT64
 from ....core.graph import Value
 from ....ops import linalg
 from ....ops.lib.common import in_float32
@@ -15,18 +17,23 @@ from ...trace.tracer import Tracer, lowers
 from ...trace.views import View
 from ...units import Unit
 from ..assemble import BATCH_RANK
-from .weights import pack_with_format
+from .weights import pack_with_format, panel_for
 
 
 def as_rows(t: Tracer, x: View) -> View:
-    """`x` in float32, with adjacent columns and evenly spaced rows."""
-    return x if x.buffer.dtype == FLOAT32 and x.row_stride is not None else t.copy(x, stored=FLOAT32)
+    """`x` in float32 or float64, with adjacent columns and evenly spaced rows."""
+    stored = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
+    return x if x.buffer.dtype == stored and x.row_stride is not None else t.copy(x, stored=stored)
+
+
+def _unit(file: str, kernel: str, dtype: np.dtype) -> Unit:
+    return Unit.of(file, kernel, DOUBLES=1) if dtype == FLOAT64 else Unit.of(file, kernel)
 
 
 @lowers(linalg.matmul)
 @in_float32
 def matmul(t: Tracer, a: View, b: View) -> Value:
-    if a.dtype != b.dtype or a.dtype != FLOAT32 or not a.ndim or not b.ndim:
+    if a.dtype != b.dtype or a.dtype not in (FLOAT32, FLOAT64) or not a.ndim or not b.ndim:
         return NotImplemented
     if b.ndim == 1:
         return t.Squeeze(t.MatMul(a, t.Unsqueeze(b, [1])), [-1])
@@ -48,8 +55,8 @@ def packed_product(t: Tracer, a: View, w: View, out: Output) -> dict[str, Field]
 
 def _by_weights(t: Tracer, a: View, w: View) -> View:
     (k, n), a = w.shape[-2:], as_rows(t, a)
-    out = t.new((*a.shape[:-1], n))
-    t.call(Unit.of("matmul"), packed_product(t, a, w, Output(out, fused=True)), flops=2 * out.size * k)
+    out = t.new((*a.shape[:-1], n), a.dtype)
+    t.call(_unit("matmul", "matmul", a.dtype), packed_product(t, a, w, Output(out, fused=True)), flops=2 * out.size * k)
     return out
 
 
@@ -73,7 +80,7 @@ def _operand(x: View) -> dict[str, Field]:
 def _batched(t: Tracer, a: View, b: View, batch: tuple[Dim, ...]) -> Value:
     (m, k), n = a.shape[-2:], b.shape[-1]
     shape = (*batch, m, n)
-    a = t.floats(a, adjacent=-1).expand((*batch, m, k))
+    a = t.floats(a, -1, a.dtype).expand((*batch, m, k))
     if (
         (source := _unrepeated(b))
         and source.ndim - 2 <= BATCH_RANK
@@ -82,7 +89,7 @@ def _batched(t: Tracer, a: View, b: View, batch: tuple[Dim, ...]) -> Value:
     ):
         b, batch = source, source.shape[:-2]
         a = a.reshape((*batch, m, k))
-    b = t.floats(b).expand((*batch, k, n))
+    b = t.floats(b, stored=b.dtype).expand((*batch, k, n))
     kept = [axis for axis, size in enumerate(batch) if not same(size, 1)]
     if len(kept) > BATCH_RANK:
         return NotImplemented
@@ -92,11 +99,12 @@ def _batched(t: Tracer, a: View, b: View, batch: tuple[Dim, ...]) -> Value:
         return replace(x, shape=(1,) * extra + x.shape, strides=(0,) * extra + x.strides)
 
     a, b = padded(a), padded(b)
-    out = t.new((*a.shape[:-1], n))
+    out = t.new((*a.shape[:-1], n), a.dtype)
     distinct = product(size for size, stride in zip(b.shape[:-2], b.strides) if not same(stride, 0))
-    room = t.new((distinct * ceil_div(n, t.target.panel) * t.target.panel * k,))
+    panel = panel_for(t, a.dtype)
+    room = t.new((distinct * ceil_div(n, panel) * panel * k,), a.dtype)
     t.call(
-        Unit.of("attention", "batched_matmul"),
+        _unit("batched", "batched_matmul", a.dtype),
         dict(
             batch=a.shape[:-2], m=m, n=n, k=k, a=_operand(a), b=_operand(b), packed=room, out=Output(out, batched=True)
         ),

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from ....core.dtypes import BY_NAME, FLOAT16, FLOAT32, HALVES
+from ....core.dtypes import BY_NAME, FLOAT16, FLOAT32, FLOAT64, HALVES
 from ....core.registry import host_op
 from ....system.memory import aligned
 from ...trace.tracer import Tracer
@@ -23,6 +23,7 @@ class Format(IntEnum):
     """As in formats.h."""
 
     float32, float16, bfloat16 = range(3)
+    float64 = float32
 
 
 @host_op("PackMatrix", domain="onnxops")
@@ -60,8 +61,12 @@ def pack_narrowly(w: np.ndarray, *, panel: int, stored: str, halves: int) -> tup
     return packed, np.array(Format.float32, np.int64)
 
 
+def panel_for(t: Tracer, dtype: np.dtype) -> int:
+    return t.target.panel // 2 if dtype == FLOAT64 else t.target.panel
+
+
 def _stored(t: Tracer, w: View) -> np.dtype:
-    return BY_NAME[t.shared.precision] if t.shared.precision else w.buffer.dtype
+    return BY_NAME[t.shared.precision] if t.shared.precision and w.dtype != FLOAT64 else w.buffer.dtype
 
 
 def pack(t: Tracer, w: View, file: str) -> tuple[View, Unit]:
@@ -73,5 +78,5 @@ def pack(t: Tracer, w: View, file: str) -> tuple[View, Unit]:
 
 def pack_with_format(t: Tracer, w: View, stored: np.dtype | None = None) -> tuple[View, View]:
     """The same for a kernel that reads any format, and is told which."""
-    attrs = dict(panel=t.target.panel, stored=(stored or _stored(t, w)).name, halves=int(t.target != PORTABLE))
+    attrs = dict(panel=panel_for(t, w.dtype), stored=(stored or _stored(t, w)).name, halves=int(t.target != PORTABLE))
     return t.PackNarrowly(w, domain="onnxops", outputs=2, **attrs)

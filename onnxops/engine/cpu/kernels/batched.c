@@ -1,0 +1,163 @@
+/* Products of two run-time operands. */
+#include "gemm.h"
+
+enum { FEW_ROWS = 3, LONG_SUM = 32768 };
+typedef struct {
+  const real *data;
+  i64 batch[BATCH_RANK], row, column;
+} Operand;
+typedef struct {
+  i64 batch[BATCH_RANK], m, n, k;
+  Operand a, b; /* a's columns are adjacent */
+  real *packed; /* room for each distinct b */
+  Output out;
+} Product;
+
+static i64 batches(const Product *p) { return p->batch[0] * p->batch[1] * p->batch[2] * p->batch[3]; }
+static int packs(const Product *p) { return p->m > FEW_ROWS || p->k > LONG_SUM; }
+static i64 packed_size(const Product *p) { return CEIL_DIV(p->n, NR) * NR * p->k; }
+
+typedef struct {
+  const real *a, *b, *packed;
+  real *out;
+} Matrices;
+
+static Matrices matrices(const Product *p, i64 index) {
+  Matrices at = {p->a.data, p->b.data, p->packed, p->out.data};
+  i64 size = packed_size(p);
+  for (int d = BATCH_RANK - 1; d >= 0; d--) {
+    if (p->batch[d] == 1) continue;
+    i64 i = index % p->batch[d];
+    index /= p->batch[d];
+    at.a += i * p->a.batch[d], at.b += i * p->b.batch[d], at.out += i * p->out.batch[d];
+    if (p->b.batch[d]) at.packed += i * size, size *= p->batch[d];
+  }
+  return at;
+}
+
+static void pack_panel(const real *b, i64 row, i64 column, i64 k, i64 columns, real *to) {
+  if (columns == NR && column == 1) {
+    for (i64 i = 0; i < k; i++) memcpy(to + i * NR, b + i * row, NR * sizeof(real));
+    return;
+  }
+  if (columns < NR) memset(to, 0, k * NR * sizeof(real));
+  typedef real quad __attribute__((vector_size(4 * sizeof(real)), aligned(4), may_alias));
+  i64 across = row == 1 ? columns / 4 * 4 : 0, down = k / 4 * 4;
+  for (i64 j = 0; j < across; j += 4)
+    for (i64 i = 0; i < down; i += 4) {
+      quad in[4];
+      FOR_UNROLLED (int x = 0; x < 4; x++) in[x] = *(const quad *)(b + (j + x) * column + i);
+      FOR_UNROLLED (int y = 0; y < 4; y++)
+        *(quad *)(to + (i + y) * NR + j) = (quad){in[0][y], in[1][y], in[2][y], in[3][y]};
+    }
+  for (i64 i = across < columns ? 0 : down; i < k; i++)
+    FOR_SCALARS (i64 j = i < down ? across : 0; j < columns; j++) to[i * NR + j] = b[i * row + j * column];
+}
+
+typedef struct {
+  const Product *p[2];
+  i64 panels[2], per_task[2], groups[2], tasks[2];
+} PackJob;
+
+/* With two products, their tasks alternate, so that a thread packs the matrices that it goes on to use. */
+static void pack_task(const void *job, i64 index, void *scratch) {
+  const PackJob *j = job;
+  for (int which = 0; which < 2 && j->p[which]; which++) {
+    const Product *p = j->p[which];
+    if (index >= j->tasks[which]) continue;
+    i64 matrix = index / j->groups[which], first = index % j->groups[which] * j->per_task[which], rest = matrix;
+    const real *b = p->b.data;
+    for (int d = BATCH_RANK - 1; d >= 0; d--)
+      if (p->b.batch[d]) b += rest % p->batch[d] * p->b.batch[d], rest /= p->batch[d];
+    for (i64 panel = first; panel < MIN(first + j->per_task[which], j->panels[which]); panel++)
+      pack_panel(b + panel * NR * p->b.column, p->b.row, p->b.column, p->k, MIN(NR, p->n - panel * NR),
+                 p->packed + matrix * packed_size(p) + panel * NR * p->k);
+  }
+}
+
+static void pack(const Product *first, const Product *second, Team *team) {
+  PackJob job = {{first, second}};
+  for (int which = 0; which < 2 && job.p[which]; which++) {
+    const Product *p = job.p[which];
+    if (!packs(p) || !p->k || !p->n) continue;
+    job.panels[which] = CEIL_DIV(p->n, NR), job.per_task[which] = CEIL_DIV(32768, p->k * NR);
+    job.tasks[which] = job.groups[which] = CEIL_DIV(job.panels[which], job.per_task[which]);
+    for (int d = 0; d < BATCH_RANK; d++) job.tasks[which] *= p->b.batch[d] ? p->batch[d] : 1;
+  }
+  team->parallel(team, pack_task, &job, MAX(job.tasks[0], job.tasks[1]));
+}
+
+/* One row times an unpacked b: packing would cost more than the product. */
+static void row_product(const real *a, const real *b, i64 row, i64 column, i64 k, i64 n, real *out) {
+  i64 j = 0;
+#define COLUMNS(count) \
+  for (; column == 1 && j + count * LANES <= n; j += count * LANES) { \
+    vec sums[count] = {0}; \
+    for (i64 i = 0; i < k; i++) \
+      FOR_UNROLLED (int v = 0; v < count; v++) sums[v] += a[i] * load(b + i * row + j + v * LANES); \
+    FOR_UNROLLED (int v = 0; v < count; v++) store(out + j + v * LANES, sums[v]); \
+  }
+  COLUMNS(8);
+  COLUMNS(4);
+  COLUMNS(1);
+  for (; row == 1 && k % LANES == 0 && j + 4 <= n; j += 4) {
+    vec sums[4] = {0};
+    for (i64 i = 0; i < k; i += LANES)
+      FOR_UNROLLED (int v = 0; v < 4; v++) sums[v] += load(a + i) * load(b + (j + v) * column + i);
+    FOR_UNROLLED (int v = 0; v < 4; v++) out[j + v] = sum_of(sums[v]);
+  }
+  for (i64 whole = row == 1 ? k / LANES * LANES : 0; j < n; j++) {
+    vec sums = {0};
+    for (i64 i = 0; i < whole; i += LANES) sums += load(a + i) * load(b + j * column + i);
+    real sum = sum_of(sums);
+    FOR_ROLLED (i64 i = whole; i < k; i++) sum += a[i] * b[i * row + j * column];
+    out[j] = sum;
+  }
+}
+
+/* The epilogue of a block that lies at `data`, and starts at row `row` of all the matrices together. */
+static void apply(const Output *out, real *data, i64 stride, i64 row, Block block) {
+  if (out->epilogue) out->epilogue(out->args, data, stride, row, block.rows, block.column, block.columns);
+}
+
+/* `a` and `out` point at the block. */
+static void product_block(const Product *p, const Matrices *at, const real *a, i64 a_stride, real *out, i64 stride,
+                          Block block) {
+  if (!packs(p)) {
+    for (i64 i = 0; i < block.rows; i++)
+      row_product(a + i * a_stride, at->b + block.column * p->b.column, p->b.row, p->b.column, p->k, block.columns,
+                  out + i * stride);
+  } else {
+    const real *table[tile_count(block.rows) * MR];
+    point_at_rows(table, a, a_stride, block.rows);
+    multiply(table, block.rows, 1, p->k, at->packed + block.column * p->k, block.columns, &(Output){out, stride}, 0, 0);
+  }
+}
+
+typedef struct {
+  const Product *p;
+  Grid grid;
+  i64 total, per_task;
+} ProductJob;
+
+static void product_task(const void *job, i64 task, void *scratch) {
+  const ProductJob *j = job;
+  const Product *p = j->p;
+  for (i64 index = task * j->per_task; index < MIN((task + 1) * j->per_task, j->total); index++) {
+    i64 batch = index / (j->grid.down * j->grid.across);
+    Block block = block_of(&j->grid, index % (j->grid.down * j->grid.across));
+    Matrices at = matrices(p, batch);
+    real *out = at.out + block.row * p->out.stride + block.column;
+    product_block(p, &at, at.a + block.row * p->a.row, p->a.row, out, p->out.stride, block);
+    apply(&p->out, out, p->out.stride, batch * p->m + block.row, block);
+  }
+}
+
+KERNEL(batched_matmul, Product) {
+  if (!batches(a) || !a->m || !a->n) return;
+  pack(a, 0, team);
+  ProductJob job = {a, cut(a->m, a->n, a->k, a->k, batches(a) >= 8 * team->threads ? 1 : team->threads)};
+  job.total = batches(a) * job.grid.down * job.grid.across;
+  job.per_task = CEIL_DIV(65536, job.grid.rows * job.grid.columns * MAX(a->k, 1));
+  team->parallel(team, product_task, &job, CEIL_DIV(job.total, job.per_task));
+}
