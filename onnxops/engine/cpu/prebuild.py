@@ -53,6 +53,11 @@ def _samples() -> Iterator[Sample]:
     for level in 0, 4:
         node = _node("MatMulNBits", "x w s", domain="com.microsoft", K=32, N=32, block_size=32, accuracy_level=level)
         yield [node], rows, {"w": _ones(32, 1, 16, dtype=np.uint8), "s": _ones(32)}
+    yield [_node("ArgMax", "x")], rows, {}
+    yield [_node("OneHotEncoder", "x", domain="ai.onnx.ml", cats_int64s=[0, 1])], rows, {}
+    zeros = "nodes_treeids nodes_nodeids nodes_featureids nodes_truenodeids nodes_falsenodeids nodes_values".split()
+    leaf = dict.fromkeys([*zeros, "target_treeids", "target_nodeids", "target_ids", "target_weights"], [0])
+    yield [_node("TreeEnsembleRegressor", "x", "y", "ai.onnx.ml", nodes_modes=["LEAF"], **leaf)], rows, {}
 
 
 def _units(sample: Sample, chosen: target.Target) -> set[Unit]:
