@@ -97,9 +97,18 @@ static void forest_task(const void *job, i64 index, void *scratch) {
   const Forest p = *((const Job *)job)->forest;
   i64 share = ((const Job *)job)->rows, first = index * share, rows = MIN(share, p.rows - first);
   KEY *keys = scratch; /* [groups of rows][features][WALKS] */
-  for (i64 row = 0; row < rows; row++) {
+  i64 whole = rows / WALKS * WALKS;
+  for (i64 row = 0; row < whole; row += WALKS) {
     const T *x = p.x + (first + row) * p.stride;
-    KEY *own = keys + row / WALKS * WALKS * p.features + row % WALKS;
+    FOR_ROLLED (i64 i = 0; i < p.features; i++) {
+      T column[WALKS];
+      FOR_UNROLLED (int j = 0; j < WALKS; j++) column[j] = x[j * p.stride + p.columns[i]];
+      FOR_VECTORS (int j = 0; j < WALKS; j++) keys[row * p.features + i * WALKS + j] = key_of(column[j]);
+    }
+  }
+  for (i64 row = whole; row < rows; row++) {
+    const T *x = p.x + (first + row) * p.stride;
+    KEY *own = keys + whole * p.features + row - whole;
     FOR_SCALARS (i64 i = 0; i < p.features; i++) own[i * WALKS] = key_of(x[p.columns[i]]);
   }
   double *scores = p.scores + first * p.targets;

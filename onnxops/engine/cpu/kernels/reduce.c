@@ -29,7 +29,7 @@ static void reduce_strip(const T *x, i64 n, i64 stride, i64 columns, WIDE *total
   }
 }
 
-static T reduce_row(const T *x, i64 n) {
+INLINE T reduce_row(const T *x, i64 n) {
   WIDE total = NEUTRAL, totals[WAYS];
   i64 whole = n < 2 * WAYS ? 0 : n / WAYS * WAYS;
   if (whole) {
@@ -49,12 +49,15 @@ static T reduce_row(const T *x, i64 n) {
            strip < MIN((index + 1) * per_task(p), strips(p)); \
        strip++)
 
+/* Apart from the strips, whose divisions cost more than a short row does. */
+static void rows_task(const void *job, i64 index, void *scratch) {
+  const Reduce p = *(const Reduce *)job;
+  for (i64 row = index * per_task(&p), end = MIN(row + per_task(&p), p.outer); row < end; row++)
+    p.y[row] = reduce_row(p.x + row * p.n, p.n);
+}
+
 static void reduce_task(const void *job, i64 index, void *scratch) {
   EACH_STRIP {
-    if (p->inner == 1) {
-      p->y[outer] = reduce_row(p->x + outer * p->n, p->n);
-      continue;
-    }
     reduce_strip(p->x + outer * p->n * p->inner + first, p->n, p->inner, columns, totals);
     FOR_VECTORS (i64 j = 0; j < columns; j++) p->y[outer * p->inner + first + j] = totals[j];
   }
@@ -75,7 +78,7 @@ static void running_task(const void *job, i64 index, void *scratch) {
 }
 
 KERNEL(reduce, Reduce) {
-  if (a->inner) team->parallel(team, reduce_task, a, CEIL_DIV(strips(a), per_task(a)));
+  if (a->inner) team->parallel(team, a->inner == 1 ? rows_task : reduce_task, a, CEIL_DIV(strips(a), per_task(a)));
 }
 
 KERNEL(running, Reduce) {
