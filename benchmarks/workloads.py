@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+ROUND_SECONDS = 0.1
 Values = dict[str, np.ndarray]
+Rounds = list[tuple[float, float]]  # the seconds of some call, and of `run.arrays`
 
 
 def timed(function: Callable[[Any], Any], argument: Any) -> tuple[float, Any]:
@@ -73,3 +75,48 @@ def update_weights(bench: Any) -> list[tuple[float, Values]]:
     old = dict(bench.model.weights.arrays)
     new = {name: array * np.float32(0.99) if array.dtype == np.float32 else array for name, array in old.items()}
     return [timed(update, new), timed(update, old)]
+
+
+def through_tensors(bench: Any, job: dict[str, Any]) -> Callable[[Values], Values]:
+    """An opener: `run(...)` in place of `run.arrays`, with its results read."""
+    return lambda feeds: {name: tensor.numpy() for name, tensor in bench.model(feeds).items()}
+
+
+def time_frozen(bench: Any, rounds: int) -> tuple[Rounds, Values]:
+    """`run.frozen` as a `TinyJit` replays it. The outputs are those of a replay on other Tensors than it recorded."""
+    from tinygrad import Device, Tensor, TinyJit
+
+    def tensors(feeds: Values) -> dict[str, Tensor]:
+        return {name: Tensor(value, device="CPU").realize() for name, value in feeds.items()}
+
+    def replay(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        results = step(**inputs)
+        Device["CPU"].synchronize()
+        return results
+
+    step = TinyJit(lambda **inputs: bench.model.frozen(inputs))
+    for _ in range(3):  # it records the second call
+        replay(tensors({name: np.zeros_like(value) for name, value in bench.feeds.items()}))
+    inputs = tensors(bench.feeds)
+    return _beside_arrays(bench, replay, inputs, rounds), {name: y.numpy() for name, y in replay(inputs).items()}
+
+
+def time_module(bench: Any, rounds: int) -> tuple[Rounds, Values]:
+    """An eager call of a `Module` that has one input and one output."""
+    import torch
+
+    from onnxops.torch import Module
+
+    module, [array], [output] = Module(bench.model), bench.feeds.values(), bench.model.outputs
+    x = torch.tensor(array)
+    return _beside_arrays(bench, module, x, rounds), {output: module(x).numpy()}
+
+
+def _beside_arrays(bench: Any, function: Callable[[Any], Any], argument: Any, rounds: int) -> Rounds:
+    def median_call(function: Callable[[Any], Any], argument: Any) -> float:
+        times, end = [], time.perf_counter() + ROUND_SECONDS
+        while len(times) < 3 or time.perf_counter() < end:
+            times.append(timed(function, argument)[0])
+        return float(np.median(times))
+
+    return [(median_call(function, argument), median_call(bench.call, bench.feeds)) for _ in range(rounds)]

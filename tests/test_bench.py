@@ -165,10 +165,25 @@ def benchmark(monkeypatch):
     return importlib.import_module
 
 
+ABOUT = {"cpu": "Abacus", "kernels": "avx2", "threads": 2, "device": "CPU", "versions": {}}
+PAGE = Path(__file__).parents[1] / "docs/performance.md"
+
+
+def timed(models, ratios):
+    return {
+        model: {
+            "onnxops": {"status": "wrong", "ratio": 0.1} if ratio == "wrong" else {"status": "ok", "ratio": ratio},
+            "onnxruntime": {"status": "ok"},
+            "openvino": {"status": "failed", "problem": "a | b"},
+        }
+        for model, ratio in zip(models, ratios)
+    }
+
+
 @pytest.mark.parametrize(
     "ratios, met, shown",
     [
-        ([0.5, 0.5, 1, 1, 1], True, "mean 0.76, worst 1.00"),
+        ([0.4, 0.4, 1, 1, 1], True, "mean 0.69, worst 1.00"),
         ([0.9] * 5, False, "mean 0.90"),
         ([0.1, 1.01, 0.1, 0.1, 0.1], False, "worst 1.01 (`resnet50`)"),
         ([0.5] * 4, None, "1 not measured"),
@@ -177,20 +192,33 @@ def benchmark(monkeypatch):
     ],
 )
 def test_a_target_is_met_only_by_right_results_for_all_its_models(benchmark, ratios, met, shown):
-    tables = benchmark("tables")
-    steady = {
-        model: {
-            "onnxops": {"status": "wrong", "ratio": 0.1} if ratio == "wrong" else {"status": "ok", "ratio": ratio},
-            "onnxruntime": {"status": "ok"},
-            "openvino": {"status": "failed", "problem": "a | b"},
-        }
-        for model, ratio in zip(tables.FIRST, ratios)
-    }
-    about = {"cpu": "Abacus", "kernels": "avx2", "threads": 2, "device": "CPU", "versions": {}}
-    first = next(tables.targets({"steady": steady}))
+    results = {"about": ABOUT, "steady": timed(benchmark("catalog").FLOAT, ratios)}
+    first = benchmark("targets").verdicts(results)[0]
     assert first.met is met and shown in first.onnxops
-    page = tables.markdown({"about": about, "steady": steady})
-    assert "cannot run" in page and "a \\| b" in page
+    report = benchmark("pages").report(results)
+    assert "cannot run" in report and "a \\| b" in report
+
+
+def test_the_page_takes_only_complete_tables_and_keeps_its_text(benchmark):
+    pages, models, page = benchmark("pages"), benchmark("catalog").FLOAT, PAGE.read_text()
+    before = {match[1]: match[0] for match in pages.MARKED.finditer(page)}
+    assert before.keys() == pages.BLOCKS.keys() - {"limits", "baseline"} | {"versions"}
+    results = {"about": ABOUT, "cold": timed(models, [1, 1, 1, 1, 32]), "steady": timed(models, [0.5] * 5)}
+    written = pages.rewrite(page, results)
+    after = {match[1]: match[0] for match in pages.MARKED.finditer(written)}
+    assert {name for name in before if before[name] != after[name]} == {"versions", "cold"}
+    assert "2.00 for the five" in after["cold"] and "Abacus" in after["cold"]
+    assert pages.MARKED.sub("", written) == pages.MARKED.sub("", page)
+
+
+def test_the_baseline_is_another_checkouts_code(benchmark, tmp_path):
+    save(tmp_path / "gemm", GEMM, *by_onnxruntime(GEMM, X))
+    (tmp_path / "old/onnxops").mkdir(parents=True)
+    (tmp_path / "old/onnxops/__init__.py").write_text("raise ImportError('the old one')")
+    suite = benchmark("suite").Suite(tmp_path, tmp_path, tmp_path, PAGE.parents[1], tmp_path / "old", "CPU", 1, 1)
+    result = benchmark("sections").SECTIONS["small"].measure(suite, "gemm")
+    assert (result["onnxops"]["status"], result["baseline"]["problem"]) == ("ok", "the old one")
+    assert result["onnxops"]["ratio"] > 0 and result["onnxops"]["baseline_ratio"] is None
 
 
 def test_arithmetic_is_counted_from_the_graph(benchmark, tmp_path):

@@ -30,6 +30,7 @@ class Job:
     source: str
     threads: int
     as_written: bool = False  # keeps onnxruntime from rewriting the graph
+    opener: tuple[str, str] | None = None  # a file, and its function that opens the model and returns the call
     device: str = "CPU"  # this and the rest are for onnxops alone
     precision: str | None = None
     seed: int | None = None

@@ -29,7 +29,11 @@ class Bench:
         began = time.perf_counter()
         self.feeds, self.device = feeds, job["device"]
         self.model = _load(job) if job["engine"] == "onnxops" else None
-        self.call: Callable[[Values], Values] = self.model.arrays if self.model else _open_peer(job)
+        self.call: Callable[[Values], Values]
+        if opener := job["opener"]:
+            self.call = getattr(_module_at(opener[0]), opener[1])(self, job)
+        else:
+            self.call = self.model.arrays if self.model else _open_peer(job)
         loaded = time.perf_counter()
         self.call(feeds)
         self.resident: Resident | None = None

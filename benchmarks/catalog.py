@@ -1,0 +1,62 @@
+"""The models and the engines, by the names that the results use.
+
+A case is a model's name, or that with a number after a colon, whose meaning is the section's own.
+"""
+
+OURS, ORT, OPENVINO, LLAMA = "onnxops", "onnxruntime", "openvino", "llama.cpp"
+BASELINE = "baseline"  # another checkout of onnxops
+ENGINES = [OURS, ORT, OPENVINO]
+
+# Each with the kind of model that it stands for
+FLOAT = {
+    "minilm": "text encoder",
+    "resnet50": "convolutional net",
+    "dinov2": "vision transformer",
+    "distilgpt2": "language model, a prompt",
+    "smollm2": "language model, a step",
+}
+OTHERS = {
+    "minilm_int8": "8-bit, dynamic",
+    "resnet50_qdq": "8-bit, QDQ",
+    "smollm2_q4": "4-bit weights",
+    "minilm_fp16": "float16",
+    "minilm_fused": "onnxruntime's fused ops",
+    "lstm": "LSTM op",
+    "piper": "speech",
+    "kokoro_front": "speech",
+}
+TINY = {"mlp": "tiny net", "forest": "random forest"}
+# The number is that of a data set.
+SMALL = {
+    "mobilenetv3": "mobile net",
+    "mobilenet_same": "mobile net, TensorFlow's padding",
+    "driver_fp16": "driving model, float16",
+    "script_loop": "TorchScript's Loop, 500 trips",
+    "keras_lstm": "Keras's Loops, 100 trips",
+    "lightgbm": "boosted trees, 1,000 rows",
+    "lightgbm_row": "boosted trees, one row",
+    "columns": "pipeline with strings, 1,000 rows",
+    "knn": "nearest neighbours, 256 rows",
+    "knn:1": "nearest neighbours, one row",
+    "mlp_float64": "float64 net, 1,000 rows",
+    "mlp_float64:1": "float64 net, one row",
+}
+STRINGS = {"columns_row": "pipeline with strings, one row", "words": "word counts, 32 texts"}
+KINDS = FLOAT | OTHERS | TINY | SMALL | STRINGS
+
+EMBEDDED = ["minilm", "resnet50"]
+CONTEXTS = [f"chat_int4:{tokens}" for tokens in (64, 1500, 4000)]
+BATCHES = [f"smollm2:{sequences}" for sequences in range(2, 7)]
+
+
+def model_of(case: str) -> str:
+    return case.partition(":")[0]
+
+
+def number_of(case: str) -> int:
+    return int(case.partition(":")[2] or 0)
+
+
+def builder_of(model: str) -> str:
+    """The script that builds it."""
+    return "zoo_small.py" if model in SMALL | STRINGS else "zoo_decoders.py" if model == "chat_int4" else "zoo.py"

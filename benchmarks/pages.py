@@ -1,0 +1,95 @@
+"""Puts the tables together: in the report that a run prints, and between the markers of the performance page."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import tables
+from catalog import LLAMA
+from sections import SECTIONS
+from tables import paragraphs, table
+from targets import Results, verdicts
+
+MARKED = re.compile(r"<!-- bench: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
+
+
+class Block(NamedTuple):
+    title: str
+    make: Callable[[Results], str]
+    sections: list[str]
+
+
+BLOCKS = {
+    block.make.__name__: block
+    for block in [
+        Block("One call", tables.steady, ["steady"]),
+        Block("One call of a small model", tables.small, ["small"]),
+        Block("A Loop that appends", tables.loop, ["loop"]),
+        Block("A conversation with `chat_int4`", tables.chat, ["chat"]),
+        Block("A step of `smollm2` for several sequences", tables.batch, ["batch"]),
+        Block("Changing lengths", tables.lengths, ["sentences", "decode"]),
+        Block("A new process to its first result, with empty caches", tables.cold, ["cold"]),
+        Block("A new process to its first result, with a warm cache", tables.warm, ["warm"]),
+        Block("Peak memory", tables.memory, ["warm"]),
+        Block("Inside tinygrad and torch", tables.embedded, ["frozen", "torch"]),
+        Block("The debugger", tables.debug, ["debug"]),
+        Block("Threads", tables.threads, ["threads"]),
+        Block("Tensors in place of arrays", tables.tensors, ["tensors"]),
+        Block("New weights", tables.update, ["update"]),
+        Block("`precision=`", tables.precision, ["precision"]),
+        Block("Share of the hardware's limit", tables.limits, ["limits"]),
+        Block("Beside the baseline", tables.baseline, []),
+    ]
+}
+
+
+def report(results: Results) -> str:
+    words = {True: "yes", False: "**no**", None: "unknown"}
+    judged = ([row.what, row.target, row.onnxops, words[row.met]] for row in verdicts(results))
+    wrong = ([*place, row["problem"][:200]] for *place, row in problems(results))
+    parts = {
+        "Targets": paragraphs(
+            "A bare number is a ratio to onnxruntime in the same run, unless the row names another; "
+            "below 1 is faster or smaller. Means are geometric.",
+            table(["what", "target", "onnxops", "met"], judged),
+        ),
+        **{block.title: block.make(results) for block in BLOCKS.values()},
+        "Problems": table(["section", "case", "engine", "problem"], wrong),
+    }
+    titled = (f"### {title}\n\n{text}" for title, text in parts.items() if text)
+    return paragraphs(f"{_machine(results)} {_versions(results)}", *titled) + "\n"
+
+
+def problems(results: Results) -> Iterator[tuple[str, str, str, Results]]:
+    for section in SECTIONS:
+        for case, rows in results.get(section, {}).items():
+            yield from ((section, case, label, row) for label, row in rows.items() if row.get("problem"))
+
+
+def rewrite(page: str, results: Results) -> str:
+    """Each table is replaced once all of its rows are measured. It names its machine, as the others may be older."""
+
+    def fresh(match: re.Match[str]) -> str:
+        if (name := match[1]) == "versions":
+            text = _versions(results)
+        elif all(results.get(one, {}).keys() >= set(SECTIONS[one].cases) for one in BLOCKS[name].sections):
+            text = paragraphs(BLOCKS[name].make(results), f"*{_machine(results)}*")
+        else:
+            return match[0]
+        return f"<!-- bench: {name} -->\n{text}\n<!-- end -->"
+
+    return MARKED.sub(fresh, page)
+
+
+def _machine(results: Results) -> str:
+    about = results["about"]
+    engine = f"`{about['kernels']}` kernels" if about["device"] == "CPU" else f"onnxops on the device {about['device']}"
+    return f"{results.get('cpu_name', about['cpu'])}, {engine}, {about['threads']} threads."
+
+
+def _versions(results: Results) -> str:
+    names = tables.NAMES | {"llama-cpp-python": f"{LLAMA} from llama-cpp-python"}
+    versions = (f"{names.get(name, name)} {version}" for name, version in results["about"]["versions"].items())
+    return f"The versions are {', '.join(versions)}."

@@ -1,0 +1,38 @@
+"""The measurements. A section is a function of a `Suite` and a case, which returns each contestant's results."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from catalog import BATCHES, CONTEXTS, EMBEDDED, FLOAT, OTHERS, SMALL, STRINGS, TINY
+from suite import Result, Suite
+
+from . import calls, chat, embedded, lengths, options, starts
+
+
+class Section(NamedTuple):
+    measure: Callable[[Suite, str], Result]
+    cases: list[str]
+    cpu_only: bool = False
+    starts_cold: bool = False  # so it needs the kernels that a wheel brings
+
+
+# In the order in which they run: an earlier one fills the caches that later ones want warm.
+SECTIONS = {
+    "cold": Section(starts.cold, [*FLOAT], starts_cold=True),
+    "warm": Section(starts.warm, [*FLOAT]),
+    "steady": Section(calls.steady, [*FLOAT, *OTHERS, *TINY]),
+    "small": Section(calls.small, [*SMALL, *STRINGS]),
+    "loop": Section(calls.loop, ["script_loop"]),
+    "chat": Section(chat.chat, CONTEXTS, cpu_only=True),
+    "batch": Section(calls.batch, BATCHES),
+    "frozen": Section(embedded.frozen, EMBEDDED, cpu_only=True),
+    "debug": Section(embedded.debug, EMBEDDED, cpu_only=True, starts_cold=True),
+    "torch": Section(embedded.torch, ["mlp"], cpu_only=True),
+    "sentences": Section(lengths.sentences, ["minilm"]),
+    "decode": Section(lengths.decode, ["smollm2"]),
+    "threads": Section(options.threads, ["resnet50"], cpu_only=True),
+    "tensors": Section(options.tensors, [*FLOAT]),
+    "update": Section(options.update, ["resnet50"]),
+    "precision": Section(options.precision, [*FLOAT]),
+    "limits": Section(calls.work, [*FLOAT, "minilm_fp16", "minilm_fused", "lstm", "piper", "kokoro_front"], True),
+}

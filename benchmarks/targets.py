@@ -1,0 +1,141 @@
+"""What onnxops aims for, and whether the results meet it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from statistics import geometric_mean
+from typing import Any
+
+from catalog import BATCHES, CONTEXTS, EMBEDDED, FLOAT, OTHERS, OURS, SMALL, TINY, number_of
+from sections.calls import TRIPS
+from sections.chat import FED_BACK, ONE_BUFFER, STAND_IN, STREAM
+from sections.embedded import COLD
+
+Results = dict[str, Any]  # by section, then by case, then by contestant
+
+
+@dataclass(frozen=True)
+class Verdict:
+    what: str
+    target: str
+    onnxops: str
+    met: bool | None  # None until all of it is measured
+
+
+@dataclass(frozen=True)
+class Target:
+    what: str
+    section: str
+    cases: Collection[str]
+    worst: float | None = None  # for any one case
+    mean: float | None = None
+    key: str | Callable[[Results], float] = "ratio"  # finds the figure in a contestant's results
+    label: str = OURS
+    form: str = "{:.2f}"
+
+    def judge(self, results: Results) -> Verdict:
+        rows = {case: row[self.label] for case, row in results.get(self.section, {}).items() if case in self.cases}
+        figures = {case: figure for case, row in rows.items() if (figure := self._figure(row)) is not None}
+        complete = len(rows) == len(self.cases)
+        met = len(figures) == len(rows) and not (self.worst and any(one > self.worst for one in figures.values()))
+        if met and complete and self.mean:
+            met = geometric_mean(figures.values()) <= self.mean
+        bounds = [
+            f"{words} {self.form.format(bound)}"
+            for words, bound in [("mean at most", self.mean), ("none above" if self.mean else "at most", self.worst)]
+            if bound
+        ]
+        return Verdict(self.what, ", ".join(bounds), self._digest(rows, figures), met and (complete or None))
+
+    def _figure(self, row: Results) -> float | None:
+        """Only right outputs give one."""
+        return None if row["status"] != "ok" else self.key(row) if callable(self.key) else row.get(self.key)
+
+    def _digest(self, rows: Results, figures: dict[str, float]) -> str:
+        parts = []
+        if figures and self.mean:
+            parts.append(f"mean {self.form.format(geometric_mean(figures.values()))}")
+        if figures:
+            worst = max(figures, key=figures.__getitem__)
+            shown = self.form.format(figures[worst])
+            parts.append(f"worst {shown} (`{worst}`)" if len(self.cases) > 1 else shown)
+        if failed := [f"`{case}`" for case in rows if case not in figures]:
+            parts.append(f"no right result for {', '.join(failed)}")
+        if len(rows) < len(self.cases):
+            parts.append(f"{len(self.cases) - len(rows)} not measured" if rows else "not measured")
+        return ", ".join(parts)
+
+
+def verdicts(results: Results) -> list[Verdict]:
+    targets = *_calls(results["about"]["kernels"]), *_starts(), *_language_models(), *_embedded(), *_options()
+    return [target.judge(results) for target in targets]
+
+
+def _calls(kernels: str) -> Iterator[Target]:
+    yield Target("a call: the five float models", "steady", FLOAT, 1, mean=0.68 if "avx512" in kernels else 0.75)
+    yield Target("a call: the next eight", "steady", OTHERS, 1.5, mean=1)
+    yield Target("a call: `mlp`, `forest`", "steady", TINY, 2)
+    yield Target("a call: `resnet50_qdq`", "steady", ["resnet50_qdq"], 0.85)
+    yield Target("a call: the small models but `columns_row` and `words`", "small", SMALL, 1, mean=0.7)
+    for model, worst in ("columns_row", 1.5), ("words", 4), ("mobilenet_same", 0.85):
+        yield Target(f"a call: `{model}`", "small", [model], worst)
+    few, many = TRIPS
+    yield Target(f"a Loop that appends: {many:,} trips over {few}", "loop", ["script_loop"], 12, label=f"{OURS} {many}")
+    for section, model in ("sentences", "minilm"), ("decode", "smollm2"):
+        yield Target(f"changing lengths: `{model}`, warm cache", section, [model], 1)
+        yield Target("compiles for the same, empty cache", section, [model], 4, key="compiles", label="cold", form="{}")
+
+
+def _starts() -> Iterator[Target]:
+    yield Target("a new process to its first result, empty caches", "cold", FLOAT, mean=2)
+    yield Target("seconds behind, for the same", "cold", FLOAT, 1.5, key="more_process_seconds", form="{:.2f} s")
+    yield Target("the same with a warm cache", "warm", FLOAT, 3, mean=1)
+    yield Target("peak memory in that warm process", "warm", FLOAT, 1.25, mean=1, key="memory_ratio")
+
+
+def _language_models() -> Iterator[Target]:
+    for what, worst, key in ("a token", 0.8, "ratio"), ("the prompt", 0.7, "prompt_ratio"):
+        for case in CONTEXTS:
+            title = f"`run.stream`: {what} at context {number_of(case):,}, over the fastest peer"
+            yield Target(title, "chat", [case], worst, key=key, label=f"{OURS} {STREAM}")
+    for way in ONE_BUFFER, FED_BACK:
+        yield Target(f"`{STAND_IN}`: a token, {way.replace('_', ' ')}", "chat", CONTEXTS, 1, label=f"{STAND_IN} {way}")
+    yield Target("a step of `smollm2` for 2 to 6 sequences", "batch", BATCHES, 0.85)
+
+
+def _embedded() -> Iterator[Target]:
+    yield Target("`run.frozen` inside `TinyJit`, over `run.arrays`", "frozen", EMBEDDED, 1.3)
+    yield Target("`DEBUGONNX=4`, over `run.arrays`", "debug", EMBEDDED, 20)
+    yield Target(
+        "its first call, over that of `run.arrays`, both cold", "debug", EMBEDDED, 3, key="first_call_ratio", label=COLD
+    )
+    yield Target(
+        "what an eager torch `Module` adds to `run.arrays`",
+        "torch",
+        ["mlp"],
+        20,
+        key=lambda row: 1e6 * row["more_seconds"],
+        form="{:.1f} us",
+    )
+
+
+def _options() -> Iterator[Target]:
+    yield Target("`resnet50`: two threads over one", "threads", ["resnet50"], 1 / 1.7, label=f"{OURS} two")
+    yield Target("the same, with a busy process on one core", "threads", ["resnet50"], 1.3, label=f"{OURS} busy")
+    yield Target(
+        "what `run(...)` adds to `run.arrays`, for each output",
+        "tensors",
+        FLOAT,
+        1,
+        key=lambda row: 1e3 * row["seconds"],
+        form="{:.2f} ms",
+    )
+    yield Target(
+        "`resnet50`: updating every weight, over the cold compile in the same process",
+        "update",
+        ["resnet50"],
+        0.2,
+        key=lambda row: row["seconds"] / row["first_call_seconds"],
+        label="cold",
+    )
