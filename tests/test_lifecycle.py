@@ -15,6 +15,7 @@ from support import PATHS, assert_same, ints, make_model, node, normal
 import onnxops
 from onnxops import InputError, NodeError, OnnxError, tiny
 from onnxops.model import inner_of
+from onnxops.store import folder
 
 both_paths = pytest.mark.parametrize("jit", PATHS.values(), ids=PATHS)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -95,6 +96,7 @@ def test_close_frees_the_weights(cached, tmp_path):
     run = onnxops.load(layer(values), cache=cached and tmp_path)
     for _ in range(3):
         assert_answers(run, values)
+        folder.finish_writing()  # which gives pages back by itself, so it must not come after the last call
     gc.collect()
     before = sum(resident())
     run.close()
