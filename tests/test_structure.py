@@ -4,9 +4,13 @@ import ast
 import re
 from pathlib import Path
 
+import numpy as np
+import onnx
 import ops_table
 import pytest
 from onnx import defs
+from serving import python
+from support import make_model, node, normal
 
 import onnxops
 from onnxops.core.parse.schemas import find_signature, signature_of
@@ -80,6 +84,26 @@ def test_protobuf_and_the_oracles_stay_at_the_edge():
         for name in imports(path)
         if name[0] in outside and layer_of(path) in inner
     } <= {("parse", "onnx"), ("parse", "google")}
+
+
+def test_the_top_level_has_at_most_ten_modules():
+    assert len(list(PACKAGE.glob("*.py"))) <= 10
+
+
+def test_the_core_runs_a_model_without_the_engine_and_the_store(tmp_path):
+    code = """if True:
+        import sys
+        sys.modules["onnxops.engine"] = sys.modules["onnxops.store"] = None
+        import numpy as np, onnxops
+        print(onnxops.run_onnx(sys.argv[1], {"x": np.float32([[1, -2]])})["y"].tolist())
+        try:
+            onnxops.load
+        except ImportError:
+            print("blocked")"""
+    nodes = [node("MatMul", "x w", "p"), node("Shape", "p", "s"), node("Reshape", "p s", "r"), node("Relu", "r")]
+    model = make_model(nodes, {"x": normal(1, 2)}, weights={"w": np.float32([[3, 1], [1, 1]])})
+    onnx.save(model, tmp_path / "model.onnx")
+    assert python(code, tmp_path / "model.onnx").splitlines() == ["[[1.0, 0.0]]", "blocked"]
 
 
 @pytest.mark.parametrize("name", ["graph", "consts", "registry", "debug", "runner"])
