@@ -12,12 +12,12 @@ from .. import tiny
 from ..core import dtypes
 from ..core.consts import Const
 from ..core.graph import Value
-from ..core.registry import Context, host_op, op
+from ..core.registry import Context, both, host_op, op
 from ..system import limits
 from .cast import convert, widen
-from .lib.common import dtype_of
+from .lib.common import dtype_of, stored
 from .lib.either import beside, filled, take_along
-from .lib.primitives import where
+from .lib.primitives import at_most, equal, where
 from .reduce import cum_sum
 
 
@@ -93,26 +93,34 @@ def _layout(like: Value, shape: list[int] | None, code: int | None) -> tuple[lis
     return shape, dtypes.from_code(code or 1)
 
 
-@op("Bernoulli", random=True)
-def bernoulli(chance: Tensor, *, dtype: int | None = None, seed: float | None = None, ctx: Context) -> Tensor:
-    wide = widen(chance)
+def _fit_for_draws(x: Value, ctx: Context) -> Value:
+    """In at least float32; and a Tensor under TinyJit, where the draws are."""
+    return widen(tiny.to_tensor(x, ctx.device) if tiny.capturing() and not isinstance(x, Tensor) else x)
+
+
+@both("Bernoulli", random=True)
+def bernoulli(chance: Value, *, dtype: int | None = None, seed: float | None = None, ctx: Context) -> Value:
+    wide = _fit_for_draws(chance, ctx)
     draws = _near(wide, _draw(ctx, wide.shape))
-    return convert((draws < wide) | wide.eq(1), _dtype(dtype, chance))  # a draw may have been rounded up to 1
+    return convert((draws < wide) | equal(wide, 1), _dtype(dtype, chance))  # a draw may have been rounded up to 1
 
 
-@op("Multinomial", random=True)
+@both("Multinomial", random=True)
 def multinomial(
-    logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None, ctx: Context
-) -> Tensor:
+    logits: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None, ctx: Context
+) -> Value:
     if logits.ndim != 2 or not logits.shape[1]:
         raise ValueError("the input must have shape [batch, classes], with at least one class")
-    chances = widen(logits).softmax(1)
-    bounds, classes = cum_sum(chances, 1).contiguous(), int(logits.shape[1])
-    draws = _near(bounds, _draw(ctx, (int(logits.shape[0]), sample_size))) * (1 - 2.0**-23) * bounds[:, -1:]
-    chosen = beside(logits, np.zeros(draws.shape, np.int64))
+    wide, (batch, classes) = _fit_for_draws(logits, ctx), map(int, logits.shape)
+    if isinstance(wide, Tensor):
+        bounds = cum_sum(wide.softmax(1), 1).contiguous()
+    else:
+        bounds = np.exp(wide - wide.max(1, keepdims=True)).cumsum(1, np.float64)
+    draws = _near(bounds, _draw(ctx, (batch, sample_size))) * (1 - 2.0**-23) * bounds[:, -1:]
+    chosen = beside(wide, np.zeros(draws.shape, np.int64))
     for bit in reversed(range((classes - 1).bit_length())):  # a binary search for the first bound above each draw
-        trial = (chosen + (1 << bit)).minimum(classes - 1)
-        chosen = (draws < take_along(bounds, trial - 1, 1)).where(chosen, trial).contiguous()
+        trial = at_most(chosen + (1 << bit), classes - 1)
+        chosen = stored(where(draws < take_along(bounds, trial - 1, 1), chosen, trial))
     return convert(chosen, dtypes.from_code(dtype))
 
 
