@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 import numpy as np
-from support import DEVICE, PATHS, assert_same, by_onnxruntime, make_model, node
+from support import DEVICE, PATHS, assert_place, assert_same, at_another_size, by_onnxruntime, make_model, node
 
 import onnxops
 
@@ -55,23 +55,36 @@ def _node(index, one):
     return node(one.op, names, outputs, **one.attrs), {name: x for name, x in zip(names, one.inputs) if name}
 
 
-def check_cases(cases, opset=21, rtol=None, atol=None):
-    """Runs them on both paths, and again with constant inputs, which the numpy forms fold."""
-    nodes, feeds, expected = [], {}, {}
+def check_cases(cases, opset=21, rtol=None, atol=None, place="compiled"):
+    """Runs them on the walk; compiled with open dims, in `place` and at two sizes; and folded from constant inputs."""
+    nodes, feeds, expected, other_feeds, other_expected = [], {}, {}, {}, {}
     for index, one in enumerate(cases):
         made, given = _node(index, one)
-        want = one.want
-        if want is None:
-            want = by_onnxruntime(make_model([made], given, made.output, opset=opset), given)[0]
-        label = f"{one.op} {one.attrs} on {[(x.dtype.name, x.shape) for x in given.values()]}"
-        expected |= {name: (y, label) for name, y in zip(made.output, want if isinstance(want, tuple) else [want])}
+        alone = make_model([made], given, made.output, opset=opset, dynamic=True)
+        oracle = by_onnxruntime if one.want is None else None
+        want = oracle(alone, given) if oracle else one.want if isinstance(one.want, tuple) else [one.want]
+        other = at_another_size(alone, given, want, oracle, rtol, atol) or (given, want)
+        for inputs, outputs, (arrays, results) in [
+            (feeds, expected, (given, want)),
+            (other_feeds, other_expected, other),
+        ]:
+            label = f"{one.op} {one.attrs} on {[(x.dtype.name, x.shape) for x in arrays.values()]}"
+            inputs |= arrays
+            outputs |= {name: (y, label) for name, y in zip(made.output, results)}
         nodes.append(made)
-        feeds |= given
-    for path, inputs, weights in [("walk", feeds, {}), ("compiled", feeds, {}), ("compiled", {}, feeds)]:
-        model = make_model(nodes, inputs, list(expected), weights, opset)
-        got = onnxops.load(model, jit=PATHS[path], device=DEVICE).arrays(inputs)
-        for name, (want, label) in expected.items():
-            assert_same(got[name], want, rtol, atol, f"{label}, {'folded' if weights else path}")
+
+    def compare(run, inputs, outputs, path):
+        got = run.arrays(inputs)
+        for name, (want, label) in outputs.items():
+            assert_same(got[name], want, rtol, atol, f"{label}, {path}")
+
+    for path, inputs, weights in [("walk", feeds, {}), ("compiled", feeds, {}), ("folded", {}, feeds)]:
+        model = make_model(nodes, inputs, list(expected), weights, opset, dynamic=path == "compiled")
+        run = onnxops.load(model, jit=path != "walk", device=DEVICE)
+        compare(run, inputs, expected, path)
+        if path == "compiled":
+            assert_place(run, place, [*feeds.values(), *(want for want, _ in expected.values())])
+            compare(run, other_feeds, other_expected, "at another size")
 
 
 def check_refused(one, message, opset=21):

@@ -1,15 +1,22 @@
 """Keeps the tests out of the user's cache folder, and applies TEST_TARGET and TEST_GUARD: see harness.py."""
 
+import contextlib
+import gc
 import os
 import tempfile
 
 import harness
 import pytest
+from support import thorough
+from tinygrad import Context
+
+LONGEST = ("test_targets.py", "test_fuzz.py")
+OP_TESTS = tuple(f"test_{name}" for name in "ops_ microsoft attention fuse kernels conformance changing random".split())
 
 
 def pytest_configure(config):
     """Workers inherit the folder, so a kernel is compiled once a run. TEST_CACHE keeps one between runs."""
-    harness.install(os.environ.get("TEST_TARGET"), os.environ.get("TEST_GUARD"))
+    harness.install(os.environ.get("TEST_TARGET"), os.environ.get("TEST_GUARD"), os.environ.get("TEST_OPT"))
     if hasattr(config, "workerinput"):
         return
     folder = tempfile.TemporaryDirectory(prefix="onnxops-tests-", ignore_cleanup_errors=True)
@@ -23,3 +30,23 @@ def pytest_configure(config):
 def no_inherited_device(monkeypatch):
     """tinygrad writes its choice of device to the environment, where the next test's subprocess would find it."""
     monkeypatch.delenv("DEV", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def plain_kernels(request):
+    """tinygrad spends half its time on unrolling and vectorising. A test of what an op means spares it that, unless the
+    test is `thorough`."""
+    plain = request.path.name.startswith(OP_TESTS) and not thorough()
+    with Context(NOOPT=1, SPEC=0, TRACEMETA=0) if plain else contextlib.nullcontext():
+        yield
+
+
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.name not in LONGEST)
+
+
+def pytest_collection_finish():
+    """tinygrad makes objects by the million, and the collector would search all that is imported again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)

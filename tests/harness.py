@@ -2,6 +2,7 @@
 
 TEST_TARGET picks the instruction set: one that this CPU has, or `wide`, which is AVX-512's tiles in plain C.
 TEST_GUARD is `after` or `before`: every buffer that a kernel sees then touches an unreadable page on that side.
+TEST_OPT is the C compiler's level of optimisation, such as 0.
 """
 
 import ctypes
@@ -11,12 +12,17 @@ import types
 import numpy as np
 
 from onnxops.engine.constants import Constants
-from onnxops.engine.cpu import replay, target
+from onnxops.engine.cpu import native, replay, target
+from onnxops.store import cache, identity
 
 PAGE, ROOM, ROOMS = mmap.PAGESIZE, 1 << 26, 512  # each temporary gets a room of address space to itself
 
 
-def install(target_name, guard):
+def install(target_name, guard, level=None):
+    if guard:  # no plan that was made in another way may serve, though its compiled code may
+        cache.release = lambda: f"{identity.release()} {guard} {level}"
+    if level:
+        native.FLAGS.append(f"-O{level}")
     if target_name:
         known = {each.name: each for each in (*target.available(), target.Target("wide", 16, 32))}
         target.best = lambda: known[target_name]

@@ -1,6 +1,8 @@
 """Builds small models, and compares onnxops with an oracle on both paths."""
 
+import contextlib
 import os
+import zlib
 
 import numpy as np
 import onnx
@@ -9,10 +11,19 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import onnxops
+from onnxops.core import dtypes
 
 DEVICE = os.environ.get("TEST_DEVICE") or None
+FULL = bool(os.environ.get("TEST_FULL") or DEVICE)  # all of each sweep that is otherwise sampled
+THOROUGH_EVERY = 10
 PATHS = {"walk": False, "compiled": True}
 TOLERANCES = {"float16": (1e-2, 1e-3), "bfloat16": (4e-2, 1e-2), "float32": (1e-4, 1e-5), "float64": (1e-9, 1e-11)}
+
+
+def thorough():
+    """Whether the current test also makes the checks that are slow and seldom tell more. A fixed sample does."""
+    name = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition("::")[2].rpartition(" ")[0]
+    return FULL or zlib.crc32(name.encode()) % THOROUGH_EVERY == 0
 
 
 def normal(*shape, dtype=np.float32, seed=0):
@@ -100,13 +111,84 @@ def check(model, *feeds, oracle=by_onnxruntime, rtol=None, atol=None, paths=PATH
     return run
 
 
+def place_of(run):
+    """Where the last call's slowest kind of node ran: "walk", "host", "generated" (by tinygrad) or "compiled"."""
+    report = run.report()
+    generated = any(kernel.name.startswith("tinygrad") for kernel in report.kernels)
+    return next(
+        (place for place in ("walk", "host") if place in report.placement), "generated" if generated else "compiled"
+    )
+
+
+def assert_place(run, place, values):
+    """If one of `values` is of a kind that few kernels read, such as a string, the host will do too."""
+    held = all(isinstance(value, np.ndarray | np.generic) and value.dtype in dtypes.NATIVE for value in values)
+    assert DEVICE or place_of(run) in (place, place if held else "host"), f"it ran as {place_of(run)!r}"
+
+
+def at_another_size(model, feeds, want, oracle, rtol, atol):
+    """Larger feeds and their results, or None. Each size grows, in all the dims that have it, if the oracle agrees.
+
+    `model` has open dims. If the results were given, ONNX's reference serves, provided that it gives them too.
+    """
+    if not callable(oracle):
+        oracle = by_reference
+        try:
+            assert_same(oracle(model, feeds), list(want), rtol, atol)
+        except Exception:
+            return None
+    found, first = None, next(iter(feeds), None)
+    arrays = [name for name, x in feeds.items() if x.size and x.ndim]
+    data = [name for name in arrays if feeds[name].ndim > 1 or name == first]
+    sizes = {size for name in data for size in feeds[name].shape} - {1}
+    if model.graph.node[0].domain == "com.microsoft":  # onnxruntime checks few of their sizes, and reads past the end
+        sizes = {feeds[name].shape[0] for name in data[:1]}
+    for size in sorted(sizes, reverse=True):
+        for names in data, arrays:
+            tried = feeds | {
+                name: np.pad(feeds[name], [(0, int(dim == size)) for dim in feeds[name].shape], "wrap")
+                for name in names
+            }
+            with contextlib.suppress(Exception):
+                feeds, _ = found = tried, oracle(model, tried)
+                break
+    return found
+
+
 def check_op(
-    op, *inputs, outputs=1, opset=21, constant=(), oracle=by_onnxruntime, rtol=None, atol=None, paths=PATHS, **attrs
+    op,
+    *inputs,
+    outputs=1,
+    opset=21,
+    constant=(),
+    oracle=by_onnxruntime,
+    rtol=None,
+    atol=None,
+    paths=PATHS,
+    place="compiled",
+    resize=True,
+    **attrs,
 ):
-    """Checks one node. None omits an input; those at the positions in `constant` become initializers."""
+    """Checks one node. None omits an input; those at the positions in `constant` become initializers.
+
+    Compiled, its dims are open, it must run in `place`, and it also runs at another size if one is found: pass
+    `resize=False` if the oracle takes sizes that it should refuse. A `thorough` test compiles it with fixed dims too,
+    as all of ONNX's own cases are.
+    """
     names = ["" if value is None else f"x{i}" for i, value in enumerate(inputs)]
     given = {name: np.asarray(value) for name, value in zip(names, inputs) if name}
     weights = {names[i]: given.pop(names[i]) for i in constant if names[i]}
     results = [f"y{i}" for i in range(outputs)]
-    model = make_model([node(op, names, results, **attrs)], given, results, weights, opset)
-    return check(model, given, oracle=oracle, rtol=rtol, atol=atol, paths=paths)
+    fixed, opened = (
+        make_model([node(op, names, results, **attrs)], given, results, weights, opset, dynamic)
+        for dynamic in (False, True)
+    )
+    want = oracle(fixed, given) if callable(oracle) else oracle
+    if with_fixed_dims := [path for path in paths if path == "walk" or thorough()]:
+        run = check(fixed, given, oracle=want, rtol=rtol, atol=atol, paths=with_fixed_dims)
+    if "compiled" in paths:
+        run = check(opened, given, oracle=want, rtol=rtol, atol=atol, paths=["compiled"])
+        assert_place(run, place, [*given.values(), *want] if given else [])
+        if other := resize and at_another_size(opened, given, want, oracle, rtol, atol):
+            assert_same(list(run.arrays(other[0]).values()), list(other[1]), rtol, atol, "at another size")
+    return run

@@ -7,6 +7,7 @@ import pytest
 from support import assert_same, by_onnxruntime, check, make_model, node, normal
 
 import onnxops
+from onnxops.ops.resize import resize
 
 SEEDS = range(int(os.environ.get("TEST_SEEDS", 1)))
 COMPILED = ["compiled"]
@@ -324,11 +325,18 @@ def test_resize_keeps_sizes_symbolic(mode, seed):
                 nearest_mode=layers.pick("floor", "ceil", "round_prefer_floor", "round_prefer_ceil"),
             )
 
-    def folded(model, feeds):  # onnxruntime breaks ties by its own rounding; our numpy form is tested against the spec
-        constant = make_model(layers.nodes, {}, layers.outputs, layers.weights | feeds)
-        return list(onnxops.load(constant, jit=False).arrays({}).values())
+    def in_numpy(model, feeds):  # onnxruntime breaks ties by its own rounding; the op is tested against the spec
+        known = layers.weights | {sizes: np.add(feeds[x].shape, [0, 0, 7, -3])}
+        return [
+            resize(
+                feeds[x],
+                *(known[name].tolist() if name else None for name in made.input[1:]),
+                **{attr.name: attr.s.decode() for attr in made.attribute},
+            )
+            for made in layers.nodes[2:]
+        ]
 
-    layers.check((2, 10, 10), (1, 7, 30), (2, 12, 9), oracle=folded)
+    layers.check((2, 10, 10), (1, 7, 30), (2, 12, 9), oracle=in_numpy)
 
 
 def test_rare_modes_of_resize():

@@ -188,8 +188,8 @@ def test_dynamic_quantize_lstm():
     attrs = {"hidden_size": 4, "direction": "bidirectional"}
     exact = by_onnxruntime(make_model([node("LSTM", "x w r b", "y h c", **attrs)], feeds, "yhc"), feeds)
     inputs = X, weight, recurrence, bias, *[None] * 4, scales, zeros, scales, zeros
-    check_ms("DynamicQuantizeLSTM", *inputs, outputs=3, oracle=exact, **attrs)
-    check_ms("DynamicQuantizeLSTM", *inputs, outputs=3, atol=0.02, **attrs)
+    check_ms("DynamicQuantizeLSTM", *inputs, outputs=3, oracle=exact, place="host", **attrs)
+    check_ms("DynamicQuantizeLSTM", *inputs, outputs=3, atol=0.02, place="host", **attrs)
 
 
 def test_quantize_and_back():
@@ -354,7 +354,8 @@ CONVOLVED += np.uint8(128), scale(0.05), np.uint8(100), integers(6, dtype=np.int
     ],
 )
 def test_twins_of_standard_ops(op, inputs, options):
-    check_ms(op, *inputs, **options)
+    places = {"MatMulInteger16": "generated"} | dict.fromkeys(["Range", "Unique", "Inverse", "CDist"], "host")
+    check_ms(op, *inputs, place=places.get(op, "compiled"), resize=op != "Inverse", **options)
 
 
 def test_the_distance_of_close_points_does_not_cancel():
@@ -364,6 +365,7 @@ def test_the_distance_of_close_points_does_not_cancel():
         scale([[1e4 + 3, 1e4 - 4], [1e4, 1e4]]),
         metric="euclidean",
         oracle=[scale([[5, 0]])],
+        place="host",
     )
 
 

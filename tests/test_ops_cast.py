@@ -91,6 +91,7 @@ def test_bit_casts_keep_the_bits():
             case("BitCast", np.uint16([0x3F80]), to=Types.BFLOAT16, want=floats(1, dtype=ml_dtypes.bfloat16)),
         ],
         opset=26,
+        place="generated",
     )
     check_refused(case("BitCast", x, to=Types.INT64), "width", opset=26)
 
@@ -108,5 +109,5 @@ def test_bit_casts_keep_the_bits():
 )
 def test_unpack_undoes_pack(code, word):
     x = np.random.default_rng(0).integers(code.get("radix") or 2 ** code["bits"], size=(2, 67, 3), dtype=np.uint8)
-    run = check_op("Pack", x, axis=1, output_type=word, opset=29, oracle=by_reference, **code)
-    check_op("Unpack", run.arrays([x])["y0"], 67, axis=-2, opset=29, oracle=[x], **code)
+    run = check_op("Pack", x, axis=1, output_type=word, opset=29, oracle=by_reference, place="host", **code)
+    check_op("Unpack", run.arrays([x])["y0"], 67, axis=-2, opset=29, oracle=[x], place="host", **code)

@@ -104,6 +104,7 @@ def test_scan_axes_and_directions(axis, direction):
         scan_input_directions=[direction, 1],
         scan_output_axes=[axis],
         scan_output_directions=[direction],
+        place="host",
     )
 
 
@@ -118,6 +119,7 @@ def test_scan_over_nothing():
         num_scan_inputs=2,
         scan_output_axes=[1],
         oracle=[normal(2), normal(2, 0)],
+        place="host",
     )
 
 
@@ -192,6 +194,7 @@ def test_scan_8_has_batches_and_lengths():
         body=SCAN_BODY,
         num_scan_inputs=2,
         directions=[0, 1],
+        place="host",
     )
 
 

@@ -60,7 +60,17 @@ def test_quantized_conv(seed):
     attrs = draw_window(rng, rank)
     x = rng.integers(0, 256, (2, 4, *rng.integers(5, 8, rank))).astype(kind)
     w = rng.integers(-60, 60, (6, 2, *attrs["kernel_shape"])).astype(np.int8)
-    check_op("ConvInteger", x, w.astype(np.uint8), kind(7), np.uint8(3), group=2, oracle=by_reference, **attrs)
+    check_op(
+        "ConvInteger",
+        x,
+        w.astype(np.uint8),
+        kind(7),
+        np.uint8(3),
+        group=2,
+        oracle=by_reference,
+        place="generated",
+        **attrs,
+    )
     check_op(
         "QLinearConv",
         x,
@@ -73,6 +83,7 @@ def test_quantized_conv(seed):
         kind(9),
         rng.integers(-99, 99, 6, np.int32),
         group=2,
+        place="generated",
         **attrs,
     )
 

@@ -104,7 +104,7 @@ def test_trilu_selects_and_does_not_multiply(upper, k):
 
 
 def test_eye_like():
-    check_op("EyeLike", normal(3, 4), k=-1, dtype=7)
+    check_op("EyeLike", normal(3, 4), k=-1, dtype=7, place="host")
 
 
 @pytest.mark.parametrize("batch_axis, dtype", [(0, np.float32), (1, np.int32), (1, object)])

@@ -27,7 +27,7 @@ def test_products_on_drawn_shapes(seed):
                 want=(a.astype(np.float64) @ b / 2 + 2 * c).astype(dtype),
             )
         )
-    check_cases(cases, opset=29, atol=1e-3)
+    check_cases(cases, opset=29, atol=1e-3, place="generated")
 
 
 def test_products_at_the_edges():
@@ -38,7 +38,8 @@ def test_products_at_the_edges():
             case("MatMul", big, big, want=big @ big),
             case("Gemm", a, b, np.float32([NAN]), beta=0.0, want=a @ b),
             case("MatMul", np.float16([300, 300]), np.float16([300, -299]), want=np.float16(300)),
-        ]
+        ],
+        place="generated",
     )
     check_refused(case("MatMul", normal(2, 3), normal(1, 2)), "inner sizes")
 
@@ -63,7 +64,7 @@ def test_einsum_equations():
 
 def test_determinants_pivot_and_allow_singular_matrices():
     small = np.float32([[[0, 1, 2], [3, 0, 1], [1, 1, 0]], [[0, 1, 2], [0, 3, 4], [0, 5, 6]]])
-    check_cases([case("Det", x, want=np.linalg.det(x)) for x in (small, normal(12, 12))])
+    check_cases([case("Det", x, want=np.linalg.det(x)) for x in (small, normal(12, 12))], place="host")
 
 
 def test_grouped_matmul_selects_weights_and_biases():

@@ -49,7 +49,7 @@ def floats(count, seed=0):
     ],
 )
 def test_features(op, x, attrs):
-    check_ml(op, x, **attrs)
+    check_ml(op, x, resize="imputed_value_floats" not in attrs, **attrs)
 
 
 def test_ops_with_several_inputs():
@@ -101,6 +101,7 @@ def test_support_vectors(kernel, classes, probabilities):
         rho=floats(pairs),
         vectors_per_class=[2] * classes,
         coefficients=floats((classes - 1) * count),
+        place="generated",
         **scaling,
         **shared,
     )
@@ -111,6 +112,7 @@ def test_support_vectors(kernel, classes, probabilities):
         coefficients=floats(count),
         rho=[0.2],
         one_class=int(probabilities),
+        place="generated",
         **shared,
     )
 

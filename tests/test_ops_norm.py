@@ -114,7 +114,13 @@ def test_half_precision_variance_does_not_overflow(op, count):
 
 
 def test_a_large_mean_does_not_cancel_the_variance():
-    check_op("LayerNormalization", np.float32([[1e5 + 1, 1e5 - 1]]), np.float32([1, 1]), oracle=[np.float32([[1, -1]])])
+    check_op(
+        "LayerNormalization",
+        np.float32([[1e5 + 1, 1e5 - 1]]),
+        np.float32([1, 1]),
+        oracle=[np.float32([[1, -1]])],
+        resize=False,
+    )
 
 
 def test_lp_normalization_of_zeros():
@@ -134,6 +140,7 @@ def test_losses(op, reduction):
         ints(0, 3, -1, 2, -1, 1).reshape(2, 3),
         abs(normal(4)),
         ignore_index=-1,
+        resize=False,
         reduction=reduction,
         opset=13,
     )

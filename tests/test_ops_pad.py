@@ -14,7 +14,8 @@ def test_pad_crops_and_then_pads(seed):
     x, pads = rng.integers(0, 3, rng.integers(3, 5, 3)).astype(dtype), rng.integers(-1, 6, (2, 3))
     cropped = x[tuple(slice(max(-a, 0), size + min(b, 0)) for (a, b), size in zip(pads.T, x.shape))]
     want = np.pad(cropped, pads.T.clip(0), mode, **({"constant_values": 1} if mode == "constant" else {}))
-    check_op("Pad", x, pads[:, ::-1].ravel(), np.ones((), dtype), ints(-1, 1, 0), mode=mode, oracle=[want])
+    place = "generated" if mode in ("reflect", "wrap") else "compiled"  # these pads are longer than the axis
+    check_op("Pad", x, pads[:, ::-1].ravel(), np.ones((), dtype), ints(-1, 1, 0), mode=mode, oracle=[want], place=place)
 
 
 @pytest.mark.parametrize("opset, name", [(1, "paddings"), (2, "pads")])
@@ -26,7 +27,7 @@ def test_old_pads_are_attributes(opset, name):
 def test_pad_strings_and_empty_tensors():
     check_op("Pad", np.array(["a"], object), ints(1, 0), oracle=[np.array(["", "a"], object)])
     check_op("Pad", ints(), ints(1, 1), np.int64(2**60 + 1), oracle=[ints(2**60 + 1, 2**60 + 1)])
-    check_op("Pad", ints(1, 2), ints(-3, 2), oracle=[ints(0)])
+    check_op("Pad", ints(1, 2), ints(-3, 2), oracle=[ints(0)], place="generated")
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import check, check_op, ints, make_model, node, normal
+from support import PATHS, check, check_op, ints, make_model, node, normal
 
 import onnxops
 
@@ -46,6 +46,7 @@ def test_average_pool_leaves_out_the_overhang():
         ceil_mode=1,
         count_include_pad=1,
         oracle=[np.float32([[[3, 9]]])],
+        resize=False,
     )
     check_op(
         "AveragePool",
@@ -86,7 +87,8 @@ def test_empty_batch():
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])
 def test_an_image_that_is_smaller_than_the_window(op, channels):
     feeds = [{"x": normal(1, channels, height, 6)} for height in (3, 2, 7, 1)]
-    check(make_model([node(op, "x", kernel_shape=[3, 2], strides=[3, 2])], feeds[0], dynamic=True), *feeds)
+    model = make_model([node(op, "x", kernel_shape=[3, 2], strides=[3, 2])], feeds[0], dynamic=True)
+    check(model, *feeds, paths=PATHS if channels == 3 else ["compiled"])  # only kernels are chosen by the channels
 
 
 def test_max_unpool():
@@ -127,4 +129,4 @@ def test_roi_align_with_no_regions():
 def test_max_roi_pool(seed):
     rng = np.random.default_rng(seed)
     rois = np.hstack([rng.integers(0, 2, (5, 1)), draw_regions(rng).round()]).astype(np.float32)
-    check_op("MaxRoiPool", normal(2, 3, 7, 9), rois, pooled_shape=[2, 3], spatial_scale=0.5)
+    check_op("MaxRoiPool", normal(2, 3, 7, 9), rois, pooled_shape=[2, 3], spatial_scale=0.5, place="host")

@@ -91,4 +91,5 @@ def test_gguf_blocks_of_random_bytes(name):
         oracle=by_reference,
         rtol=0,
         atol=0,
+        place="host",
     )

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from onnx import numpy_helper
 from support import DEVICE, PATHS, assert_same, check_op, make_model, node, normal
 from tinygrad import Tensor, TinyJit
 
@@ -42,8 +43,29 @@ def test_tinyjit_does_not_freeze_the_draws():
 
 
 @pytest.mark.parametrize(
+    "made", [node("Bernoulli", "p"), node("Multinomial", "logits", sample_size=99)], ids=["Bernoulli", "Multinomial"]
+)
+def test_tinyjit_does_not_freeze_the_draws_from_constants(made):
+    constants = [node("Constant", "", name, value=numpy_helper.from_array(x[:99])) for name, x in FEEDS.items()]
+    model = make_model(
+        [*constants, made, node("CastLike", "y x", "z"), node("Add", "x z", "sum")], {"x": normal(1)}, ["sum"]
+    )
+    run = onnxops.load(model, device=DEVICE)
+    step = TinyJit(lambda x: run([x])["sum"].realize())
+    assert len({step(Tensor(normal(1), device=DEVICE or "CPU")).numpy().tobytes() for _ in range(5)}) == 5
+
+
+@pytest.mark.parametrize(
     "opset, mask, attrs",
     [(6, np.float32, {"is_test": 1}), (7, np.float32, {"ratio": 0.9}), (10, bool, {}), (13, bool, {})],
 )
 def test_dropout_passes_everything_in_inference(opset, mask, attrs):
-    check_op("Dropout", normal(2, 3), outputs=2, opset=opset, oracle=[normal(2, 3), np.ones((2, 3), mask)], **attrs)
+    check_op(
+        "Dropout",
+        normal(2, 3),
+        outputs=2,
+        opset=opset,
+        oracle=[normal(2, 3), np.ones((2, 3), mask)],
+        place="generated",
+        **attrs,
+    )

@@ -54,6 +54,7 @@ def test_against_onnxruntime(seed):
         hidden_size=4,
         direction=direction,
         opset=int(rng.choice([7, 14, 22])),
+        place="host",
         **attrs,
     )
 
@@ -76,12 +77,15 @@ def test_batch_first_layout_over_many_steps():
         layout=1,
         direction="reverse",
         oracle=transposed,
+        place="host",
     )
 
 
 def test_no_steps_leave_the_state_as_it_was():
     h = normal(1, 2, 4)
-    check_op("GRU", normal(0, 2, 3), *weights("GRU", 1), None, h, outputs=2, oracle=[normal(0, 1, 2, 4), h])
+    check_op(
+        "GRU", normal(0, 2, 3), *weights("GRU", 1), None, h, outputs=2, oracle=[normal(0, 1, 2, 4), h], place="host"
+    )
 
 
 def test_gradients_flow_through_every_step():

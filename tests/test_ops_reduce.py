@@ -72,4 +72,4 @@ def test_running_totals_across_blocks(seed):
         want = np.moveaxis(function.accumulate(rows)[:: -1 if reverse else 1], 0, axis)
         cases.append(case(op, x, axis - 2, exclusive=exclusive, reverse=reverse, want=want))
     x = floats(-INF, -INF, -900, *normal(8), 900, INF, 1, NAN, 1)
-    check_cases([*cases, case("LogCumSumExp", x, want=np.logaddexp.accumulate(x))], opset=29)
+    check_cases([*cases, case("LogCumSumExp", x, want=np.logaddexp.accumulate(x))], opset=29, place="generated")

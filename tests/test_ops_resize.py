@@ -83,7 +83,15 @@ def test_nearest_copies_values_exactly(x):
 
 
 def test_integers_round_and_saturate():
-    check_op("Resize", np.uint8([0, 0, 255, 255, 0]), None, np.float32([2]), mode="cubic", oracle=by_reference)
+    check_op(
+        "Resize",
+        np.uint8([0, 0, 255, 255, 0]),
+        None,
+        np.float32([2]),
+        mode="cubic",
+        oracle=by_reference,
+        place="generated",
+    )
 
 
 def test_resize_of_an_empty_batch():

@@ -55,6 +55,7 @@ def test_an_integer_mean_does_not_overflow():
         reduction="mean",
         opset=29,
         oracle=[ints(2**62 + 2)],
+        place="generated",
     )
 
 

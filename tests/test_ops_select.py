@@ -61,13 +61,13 @@ def test_top_k_edges():
     "x", [np.float32([[0, np.nan], [-0.0, 2]]), np.zeros((2, 3), bool), np.array(["", "a"], object)]
 )
 def test_non_zero(x):
-    check_op("NonZero", x, oracle=[np.array(np.nonzero(x))])
+    check_op("NonZero", x, oracle=[np.array(np.nonzero(x))], place="host")
 
 
 @pytest.mark.parametrize("attrs", [{}, {"axis": -1}, {"axis": 0}])
 def test_compress_with_a_short_condition(attrs):
-    check_op("Compress", normal(3, 4), np.array([False, True, True]), **attrs)
-    check_op("Compress", normal(3, 4), np.array([False]), **attrs)
+    check_op("Compress", normal(3, 4), np.array([False, True, True]), place="host", **attrs)
+    check_op("Compress", normal(3, 4), np.array([False]), place="host", **attrs)
 
 
 @pytest.mark.parametrize("attrs", [{}, {"axis": 1}, {"axis": -3}])
@@ -75,7 +75,7 @@ def test_compress_with_a_short_condition(attrs):
 @pytest.mark.parametrize("dtype", [np.float32, np.int64, str])
 def test_unique(attrs, ordered, dtype):
     x = np.random.default_rng(1).integers(-1, 1, (2, 12, 1)).astype(dtype)
-    check_op("Unique", x.astype(object) if dtype is str else x, outputs=4, sorted=ordered, **attrs)
+    check_op("Unique", x.astype(object) if dtype is str else x, outputs=4, sorted=ordered, place="host", **attrs)
 
 
 @pytest.mark.parametrize("seed", range(6))

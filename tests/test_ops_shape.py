@@ -86,7 +86,7 @@ X = counting((2, 1, 4), "f4")
     ],
 )
 def test_versions_and_edges(op, opset, inputs, attrs, want):
-    check_op(op, *inputs, outputs=len(want), opset=opset, oracle=want, **attrs)
+    check_op(op, *inputs, outputs=len(want), opset=opset, oracle=want, resize=op != "Split", **attrs)
 
 
 @pytest.mark.parametrize("op, attrs", [("DepthToSpace", {}), ("DepthToSpace", {"mode": "CRD"}), ("SpaceToDepth", {})])
@@ -98,7 +98,7 @@ def test_blocks(op, attrs):
     "bounds", [ints(9, 2, -3), ints(3, 3, 1), ints(1, 5, -1), np.float32([0.5, 2, 0.4]), np.int16([-3, 4, 2])]
 )
 def test_range(bounds):
-    check_op("Range", *bounds)
+    check_op("Range", *bounds, place="host" if bounds.dtype.kind == "f" else "compiled")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ def parts(z, dtype=np.float32):
 @pytest.mark.parametrize("length", [7, 400, 10007])  # a matmul, Cooley-Tukey, and Bluestein for a prime
 def test_dft(length):
     x = normal(2, length, 2, dtype=np.float64)
-    check_op("DFT", x, oracle=[parts(np.fft.fft(x @ [1, 1j]), np.float64)], atol=1e-9)
+    check_op("DFT", x, oracle=[parts(np.fft.fft(x @ [1, 1j]), np.float64)], atol=1e-9, place="host")
 
 
 @pytest.mark.parametrize("length", [3, 10])
@@ -26,6 +26,7 @@ def test_one_sided_dft_crops_or_pads_any_axis(length):
         axis=0,
         onesided=1,
         oracle=[parts(np.fft.rfft(x[..., 0], length, axis=0))],
+        place="host",
     )
     check_op(
         "DFT",
@@ -35,6 +36,7 @@ def test_one_sided_dft_crops_or_pads_any_axis(length):
         onesided=1,
         inverse=1,
         oracle=[np.fft.irfft(x @ [1, 1j], length, axis=0)[..., None].astype(np.float32)],
+        place="host",
     )
 
 
@@ -42,15 +44,17 @@ def test_stft():
     check_op("STFT", normal(2, 40, 1), np.int64(7), normal(9))
     x = normal(2, 20, 2)
     frames = np.lib.stride_tricks.sliding_window_view(x @ [1, 1j], 6, axis=1)[:, ::5]
-    check_op("STFT", x, np.int64(5), None, np.int64(6), onesided=0, oracle=[parts(np.fft.fft(frames))])
+    check_op("STFT", x, np.int64(5), None, np.int64(6), onesided=0, oracle=[parts(np.fft.fft(frames))], place="host")
 
 
 @pytest.mark.parametrize("op", ["HannWindow", "HammingWindow", "BlackmanWindow"])
 @pytest.mark.parametrize("periodic", [0, 1])
 def test_windows(op, periodic):
-    check_op(op, np.int32(13), periodic=periodic)
+    check_op(op, np.int32(13), periodic=periodic, place="host")
 
 
 @pytest.mark.parametrize("bands, length", [(80, 400), (5, 511), (20, 16)])
 def test_mel_weight_matrix(bands, length):
-    check_op("MelWeightMatrix", *np.int64([bands, length, 16000]), *np.float32([20, 7600]), oracle=by_reference)
+    check_op(
+        "MelWeightMatrix", *np.int64([bands, length, 16000]), *np.float32([20, 7600]), oracle=by_reference, place="host"
+    )

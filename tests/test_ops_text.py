@@ -149,11 +149,11 @@ PIXELS = np.arange(18, dtype=np.uint8).reshape(2, 3, 3)
 )
 def test_image_decoder(pixels, order, want):
     Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
-    check_op("ImageDecoder", np.frombuffer(file.getvalue(), np.uint8), pixel_format=order, oracle=[want])
+    check_op("ImageDecoder", np.frombuffer(file.getvalue(), np.uint8), pixel_format=order, oracle=[want], place="host")
 
 
 def test_a_broken_image_is_empty():
-    check_op("ImageDecoder", PIXELS.ravel(), oracle=[np.empty((0, 0, 3), np.uint8)])
+    check_op("ImageDecoder", PIXELS.ravel(), oracle=[np.empty((0, 0, 3), np.uint8)], place="host")
 
 
 def test_image_decoder_names_the_missing_package(monkeypatch):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import DEVICE
+from support import DEVICE, FULL
 
 import onnxops
 from onnxops.engine import units
@@ -28,13 +28,24 @@ DEFINES = {
 pytestmark = pytest.mark.skipif(bool(DEVICE), reason="the kernels are the CPU's")
 
 
-@pytest.mark.parametrize(("name", "guard"), [("", "after"), ("portable", "before"), ("wide", "after")])
-def test_the_kernels_stay_within_their_buffers(name, guard):
+TARGETS = [each.name for each in target.available()]
+TARGETS += ["wide"] * ("avx512" not in TARGETS)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_kernels_stay_within_their_buffers(name):
+    """Optimising is most of the time. By default only the best target has it, whose code the other tests share."""
+    settings = {
+        "TEST_TARGET": name,
+        "TEST_GUARD": ("after", "before")[TARGETS.index(name) % 2],
+        "TEST_OPT": "" if FULL or name == TARGETS[0] else "0",
+        "TEST_CACHE": os.environ["ONNXOPS_CACHE"],
+    }
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *KERNEL_TESTS],
         text=True,
         capture_output=True,
-        env=os.environ | {"TEST_TARGET": name, "TEST_GUARD": guard},
+        env=os.environ | settings,
     )
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[:4000]
 
@@ -42,7 +53,7 @@ def test_the_kernels_stay_within_their_buffers(name, guard):
 @pytest.mark.parametrize("name", FOREIGN)
 def test_the_kernels_build_for_other_machines(name):
     usual = next(each for each in (*target.X86, *target.ARM) if each.name == name)
-    foreign = replace(usual, flags=(*usual.flags, f"--target={FOREIGN[name]}"))
+    foreign = replace(usual, flags=(*usual.flags, f"--target={FOREIGN[name]}", *["-O0"] * (not FULL)))
     defines = DEFINES | {"integer": {"DOT": 1, "SIGNED_DOT": int(name == "neon-dot")}}
     for path in units.KERNELS.glob("*.c"):
         for kernel in re.findall(r"^KERNEL\((\w+)", path.read_text(), re.M):

@@ -39,6 +39,7 @@ def test_whole_powers_are_exact():
             case("Pow", ints(3, 7, 3), ints(5, 2, 39), want=ints(243, 49, 3**39)),
             case("Pow", floats(3, 1), floats(5, NAN), want=floats(243, 1)),
         ],
+        place="generated",
         rtol=0,
         atol=0,
     )
