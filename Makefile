@@ -5,11 +5,13 @@ PYTHON ?= python3
 DEVICE ?=
 ZOO ?=
 ARGS ?=
+# A count of random graphs, or a range of their seeds, as in 100:150.
+GRAPHS ?= 500
 # Another version lays some lines out in another way.
 CLANG_FORMAT ?= clang-format-19
 C_FILES = $(wildcard onnxops/engine/cpu/kernels/*.[ch])
 
-.PHONY: demo test test-embed lint format conformance fuzz bench
+.PHONY: demo test test-embed lint format conformance fuzz fuzz-graphs bench
 
 demo: .venv/installed
 	.venv/bin/python examples/demo.py
@@ -35,6 +37,9 @@ conformance: .venv/installed-test
 
 fuzz: .venv/installed-test
 	.venv/bin/python tests/fuzz.py $(ARGS)
+
+fuzz-graphs: .venv/installed-test
+	TEST_DEVICE=$(DEVICE) TEST_GRAPHS=$(GRAPHS) .venv/bin/python -m pytest -n auto tests/test_random_graphs.py $(ARGS)
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/run.py $(if $(DEVICE),--device $(DEVICE)) $(if $(ZOO),--zoo "$(ZOO)") $(ARGS)

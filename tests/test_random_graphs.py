@@ -1,14 +1,21 @@
-"""Small random graphs with dynamic dims, against onnxruntime. TEST_GRAPHS sets how many."""
+"""Small random graphs with dynamic dims: in float32 against onnxruntime, and in any type against typed_graphs.py.
+
+TEST_GRAPHS sets how many of each, as in 500, or which seeds, as in 100:150. `make fuzz-graphs` tries 500.
+"""
 
 import os
 
 import numpy as np
 import pytest
+import typed_graphs
 from batches import pick
 from onnx import ValueInfoProto, helper
-from support import check, ints, make_model, node
+from support import DEVICE, check, ints, make_model, node
+from typed_graphs import TypedGraph
 
-COUNT = int(os.environ.get("TEST_GRAPHS", 16))
+import onnxops
+
+SEEDS = range(*map(int, os.environ.get("TEST_GRAPHS", "16").split(":")))
 WALK_EVERY = 100  # the walk compiles its kernels again for each shape
 SIZES = [
     {"n": 3, "m": 5},
@@ -56,6 +63,10 @@ class RandomGraph:
             self.convolve,
             self.recur,
             self.branch,
+            self.pool,
+            self.sample,
+            self.spread,
+            self.spectrum,
         ]
         while len(self.nodes) < 16:
             x = pick(self.rng, [*self.shapes, *list(self.shapes)[-1:] * len(self.shapes)])
@@ -221,6 +232,34 @@ class RandomGraph:
                 "Conv", [x, kernel, self.weight((filters,))], [shape[0], filters, *shape[2:]], auto_pad="SAME_UPPER"
             )
 
+    def pool(self, x, shape, axis):
+        if 1 <= (rank := len(shape) - 2) <= 3:
+            op, attrs = pick(self.rng, [("MaxPool", {}), ("AveragePool", {}), ("LpPool", {"p": 2})])
+            window = dict(kernel_shape=[3] * rank, strides=[2] * rank, pads=[1] * 2 * rank)
+            self.add(op, [x], [*shape[:2], *(f"(({size})+1)//2" for size in shape[2:])], **window, **attrs)
+
+    def sample(self, x, shape, axis):
+        """At the places that an affine map of each image's own gives."""
+        if len(shape) == 4:
+            sizes = self.add("Concat", [self.size(x, 0), self.constant(ints(2, 3))], None, axis=0)
+            theta = self.add("Expand", [self.weight((2, 3)), sizes], None)
+            grid = self.add("AffineGrid", [theta, self.add("Shape", [x], None)], None)
+            mode, padding = pick(self.rng, ["linear", "cubic"]), pick(self.rng, ["zeros", "border", "reflection"])
+            self.add("GridSample", [x, grid], shape, mode=mode, padding_mode=padding)
+
+    def spread(self, x, shape, axis):
+        if len(shape) in (3, 4) and isinstance(shape[1], int):
+            rank, size = len(shape) - 2, pick(self.rng, [2, 3])
+            result = [shape[0], 5, *(f"2*({own})+{size - 2}" for own in shape[2:])]
+            self.add("ConvTranspose", [x, self.weight((shape[1], 5, *[size] * rank))], result, strides=[2] * rank)
+
+    def spectrum(self, x, shape, axis):
+        if len(shape) == 2:
+            signal = self.add("Pad", [x, self.constant(ints(0, 3, 0, 4))], None)
+            signal = self.add("Unsqueeze", [signal, self.constant(ints(2))], None)
+            inputs = [signal, self.constant(np.array(2)), self.weight((8,))]
+            self.add("STFT", inputs, [shape[0], f"(({shape[1]})+1)//2", 5, 2])
+
     def recur(self, x, shape, axis):
         if len(shape) == 3 and isinstance(shape[2], int):
             op, gates = pick(self.rng, [("LSTM", 4), ("GRU", 3)])
@@ -243,11 +282,36 @@ class RandomGraph:
         }
 
 
-@pytest.mark.parametrize("seed", range(COUNT))
+def in_both_orders(model, calls):
+    """The model and the calls to make of it, twice: a plan may rely on what the first call happened to be."""
+    for name, order in (("forward", calls), ("backward", calls[::-1])):
+        model.graph.name = name  # so that no cache has its plans
+        yield model, order
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_graph_at_several_shapes(seed):
     graph = RandomGraph(seed)
     feeds = [graph.feeds(SIZES[index]) for index in graph.rng.permutation(len(SIZES))]
     model = make_model(graph.nodes, feeds[0], graph.outputs, graph.weights, dynamic=True)
-    check(model, *feeds, rtol=1e-3, atol=1e-4, paths=["compiled"])
+    for renamed, order in in_both_orders(model, feeds):
+        check(renamed, *order, rtol=1e-3, atol=1e-4, paths=["compiled"])
     if seed % WALK_EVERY == 0:
         check(model, feeds[0], rtol=1e-3, atol=1e-4, paths=["walk"])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_typed_graph_on_ordinary_and_odd_values(seed):
+    graph, tight = TypedGraph(seed), []
+    sizes = graph.rng.permutation(len(typed_graphs.SIZES))
+    feeds = [graph.feeds(index, odd) for index in sizes for odd in (False, True, True)]
+    for model, order in in_both_orders(graph.model(), feeds):
+        run = onnxops.load(model, device=DEVICE)
+        for one in order:
+            tight += graph.check(one, run.arrays(one), fused=True)
+    assert np.mean(tight) > 0.5, "the bounds are too wide to tell much"
+    if seed % WALK_EVERY == 0:
+        run = onnxops.load(graph.model(), jit=False, device=DEVICE)
+        for one in feeds[:3]:
+            graph.check(one, run.arrays(one), fused=False)
