@@ -231,3 +231,15 @@ def test_trees_on_constants_are_saved(tmp_path):
     model = make_model(nodes, feeds := {"x": normal(3, 1)}, weights={"w": normal(3, 4)}, opset=OPSET)
     check(model, feeds).save(tmp_path / "saved")
     assert_right(onnxops.load_compiled(tmp_path / "saved"), model, feeds)
+
+
+def test_support_vectors_are_one_plan_for_any_number_of_rows():
+    kernel = {"kernel_type": "RBF", "kernel_params": [0.3, 0.0, 0.0], "support_vectors": floats(18)}
+    duels = {"coefficients": floats(12), "rho": floats(3), "prob_a": floats(3, 1), "prob_b": floats(3, 2)}
+    classes = {"classlabels_strings": ["a", "b", "c"], "vectors_per_class": [3, 1, 2]}
+    feeds = [{"x": normal(rows, 3)} for rows in (200, 1, 2, 9, 17)]
+    svm = node("SVMClassifier", "x", "label p", domain=ML, **kernel, **duels, **classes)
+    report = check(
+        make_model([svm], feeds[0], ["label", "p"], opset=OPSET, dynamic=True), *feeds, paths=["compiled"]
+    ).report()
+    assert report.compiles <= 1 and report.placement == {"compiled": 1}
