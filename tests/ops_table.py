@@ -29,7 +29,8 @@ Every op of ONNX's own domains runs in every version. "From" lists the opsets at
 | walk | Runs its Tensor form between two compiled stages. |
 | body | Replaced at load by its ONNX function body. |
 
-Any op on sequences, or a type that tinygrad lacks (float8, 6-bit, 4-bit, 2-bit, complex) runs on the host. So does one
+Loops, branches and sequences are compiled [where their shapes stay the same](architecture.md#loops-and-branches).
+Any op on a type that tinygrad lacks (float8, 6-bit, 4-bit, 2-bit, complex) runs on the host. So does one
 on strings, unless it only moves them, compares them with constants, looks them up or picks labels: those are compiled,
 on [integers that stand for the strings](architecture.md#strings-and-maps).
 Any op whose inputs are all constant is computed once, and integer arithmetic on shapes launches no kernel.

@@ -18,13 +18,14 @@ _USUAL_CALLS, _USUAL_SECONDS = 50, 2.0
 
 @dataclass(frozen=True)
 class Event:
-    """One run of a kernel, or of a node outside the kernels."""
+    """The runs of a kernel in one plan, or one run of a node outside the kernels."""
 
     nodes: tuple[str, ...]
     ops: tuple[str, ...]
     kernel: str  # or "host", or "walk"
     seconds: float
     flops: int = 0
+    launches: int = 1
 
     @property
     def op(self) -> str:
@@ -61,11 +62,12 @@ def _compiled(model: Model, inputs: Mapping[str, Value]) -> Run:
 def _events(call: Call) -> Iterator[Event]:
     host = defaultdict(list)
     for position, node, nanoseconds in call.host_times or ():
-        if not node.graphs:  # the kernels and steps of its bodies have events of their own
-            host[position].append(Event(node.fused or (node.label,), (node.op,), "host", nanoseconds / 1e9))
+        host[position].append(Event(node.fused or (node.label,), (node.op,), "host", nanoseconds / 1e9))
     for position, (bound, times) in enumerate(call.times or (), 1):
-        for kernel, nanoseconds in zip(bound.plan.kernels, times.tolist()):
-            yield Event(kernel.nodes, kernel.ops, kernel.name, nanoseconds / 1e9, int(bound.sizes[kernel.flops]))
+        for kernel, (nanoseconds, runs) in zip(bound.plan.kernels, times.tolist()):
+            if runs:
+                flops = runs * int(bound.sizes[kernel.flops])
+                yield Event(kernel.nodes, kernel.ops, kernel.name, nanoseconds / 1e9, flops, runs)
         yield from host[position]
 
 
@@ -111,7 +113,11 @@ def summarise(runs: Sequence[Run]) -> dict[str, Any]:
                 "nodes": labels,
                 "ops": main.ops,
                 "kernel": main.kernel,
-                **_cost(len(events), median(totals[labels] for totals in spent), sum(e.flops for e in events)),
+                **_cost(
+                    sum(e.launches for e in events),
+                    median(totals[labels] for totals in spent),
+                    sum(e.flops for e in events),
+                ),
             }
         )
     by_op = defaultdict(list)

@@ -14,11 +14,12 @@ from .cpu import lower as lower  # importing them registers them
 from .cpu.assemble import Assembler
 from .cpu.generic import generate
 from .cpu.schedule import schedule
-from .plan import Cache, Hints, HostStep, InPlace, Plan, Program, Result, Stage
+from .plan import Cache, Hints, HostStep, InPlace, Piles, Plan, Program, Result, Stage
 from .rewrite import Fused, fuse
 from .shared import Shared
 from .trace.emitter import Opaque
 from .trace.integers import Ints
+from .trace.sequences import Later, Stack, unstacking
 from .trace.symbols import Dim, Sym
 from .trace.tracer import LOG, NeedsHost, NeedsValue, Tracer
 from .trace.views import View
@@ -106,10 +107,8 @@ def _stage(
 
 @dataclass
 class _Trace:
-    values: dict[str, Value] = field(default_factory=dict)
     host: list[Node] = field(default_factory=list)  # the nodes that run in Python, after the kernels
     later: list[Node] = field(default_factory=list)  # those that wait for the next stage
-    count: int = 0  # of the model's nodes that were traced
 
 
 def make_plan(shared: Shared, constants: Constants, program: Program, stage: Stage, given: dict[str, Value]) -> Plan:
@@ -124,11 +123,15 @@ def make_plan(shared: Shared, constants: Constants, program: Program, stage: Sta
         why = "it reads strings" if stage.first_on_host else t.why_on_host.get(node, "so do its inputs")
         LOG.info("%s has no kernel, and runs on the host: %s", node, why)
 
+    _hand_over_sequences(t, trace)
+
     # What outlives the kernels is a constant, another name for an input, a few sizes, or an array that they fill.
     keys, renames, ints, arrays = dict(stage.constants), dict[str, str](), dict[str, Ints](), dict[str, View]()
+    for piles in t.piles:
+        arrays |= {piles.name: piles.counter, **piles.views}
     kept: dict[str, View] = {}  # or it is a cache's output, in that cache's memory
     for name in (*_free(trace.later, stage.outputs), *(name for node in trace.host for name in node.reads)):
-        if (value := trace.values.get(name)) is None or name in stage.needs or name in arrays:
+        if (value := t.values.get(name)) is None or name in stage.needs or name in arrays:
             continue
         if isinstance(value, Ints):
             ints[name] = value
@@ -142,7 +145,7 @@ def make_plan(shared: Shared, constants: Constants, program: Program, stage: Sta
             renames[name] = str(value.input if isinstance(value, Opaque) else value.buffer.input)
 
     steps = schedule(t, [*arrays.values(), *t.caches.written.values()])
-    readable = [trace.values[name] for name, spec in t.inputs.items() if spec.dtype is not None]
+    readable = [t.values[name] for name, spec in t.inputs.items() if spec.dtype is not None]
     assembler = Assembler(steps, {view.buffer: index for index, view in enumerate([*readable, *arrays.values()])})
     results = [Result(name, view.dtype, tuple(map(assembler.size, view.shape))) for name, view in arrays.items()]
     results += [
@@ -168,22 +171,40 @@ def make_plan(shared: Shared, constants: Constants, program: Program, stage: Sta
         table=assembler.table(t.symbols.program(variables, assembler.sizes)),
         results=tuple(results),
         in_place=in_place,
+        piles=tuple(Piles(piles.name, tuple(piles.views), piles.empty) for piles in t.piles),
         kernels=assembler.kernels,
         renames=renames,
         loads={name: keys[name] for name in loaded if name in keys},
         host=host,
         rest=rest,
-        nodes=trace.count,
+        nodes=t.count,
         fusions=dict(t.fusions),
     )
+
+
+def _hand_over_sequences(t: Tracer, trace: _Trace) -> None:
+    """A traced sequence leaves the plan as one array, which the host or the next stage splits again."""
+    on_host = {name for node in trace.host for name in node.reads}
+    for name in dict.fromkeys([*_free(trace.later, t.stage.outputs), *sorted(on_host)]):
+        if isinstance(stack := t.values.get(name), Stack):
+            t.node = unstacking(f"{name}\0rows", name, Node("", (), (name,)))
+            t.values[t.node.inputs[0]] = t.Concat(*stack.parts, axis=0)
+            del t.values[name]
+            (trace.later if trace.later and name not in on_host else trace.host).insert(0, t.node)
+            t.count -= 1  # it is none of the model's
 
 
 def _following(
     t: Tracer, trace: _Trace, keys: Mapping[str, str], ints: Mapping[str, Ints]
 ) -> tuple[tuple[HostStep, ...], Stage | None]:
     """The host steps and the next stage. They are told which of their sizes were fixed or equal in this trace."""
-    traced = {name: value for name, value in trace.values.items() if isinstance(value, View | Ints)}
+    traced = {name: value for name, value in t.values.items() if isinstance(value, View | Ints)}
     dims = t.stage.dims | {name: _hints(value.shape) for name, value in traced.items()}
+    dims |= {
+        name: (p.name if name in p.empty else None, *_hints(v.shape[1:]))
+        for p in t.piles
+        for name, v in p.views.items()
+    }
     elements = {name: _hints(value.array.flat) for name, value in ints.items()}
     # Constants that were folded from other weights may have had other shapes, which the stages after them rely on.
     earlier = [plan for plan in t.stage.plans if t.constants.match(plan.assumed)]
@@ -208,18 +229,13 @@ def _trace(t: Tracer) -> _Trace:
     # A long run of host nodes would take a stage each. Once it is seen to be one, it goes in ever larger batches.
     batch = 2**t.stage.idle if t.stage.idle >= _IDLE_STAGES else 0
 
-    def look_up(name: str) -> Value:
-        if name and name not in trace.values:
-            trace.values[name] = t.constant(t.stage.constants[name]) if name in t.stage.constants else t.input(name)
-        return trace.values.get(name)
-
     while pending:
         node = pending.popleft()
         try:
             if not waiting.isdisjoint(node.reads):
                 follows = len(trace.host) < batch and postponed.isdisjoint(node.reads) and t.shared.operators[node].host
                 raise NeedsHost if follows else NeedsValue
-            results = t.apply(node, [look_up(name) for name in node.inputs])
+            results = t.apply(node, [t.look_up(name) for name in node.inputs])
         except (NeedsValue, NeedsHost) as obstacle:
             (trace.host if isinstance(obstacle, NeedsHost) else trace.later).append(node)
             waiting.update(node.outputs)
@@ -232,10 +248,16 @@ def _trace(t: Tracer) -> _Trace:
                 if name
             ]
             pending.extendleft(reversed([*branch.nodes, *links]))
-            trace.count += 1 - len(links)
-        else:
-            trace.values.update((name, result) for name, result in zip(node.outputs, results) if name)
-            trace.count += len(node.fused) or node.domain != "onnxops"
+            t.count -= len(links)
+            continue
+        for name, result in zip(node.outputs, results):
+            if name and isinstance(result, Later):
+                trace.later += result.nodes
+                t.count -= len(result.nodes)
+                waiting.add(name)
+                postponed.add(name)
+            elif name:
+                t.values[name] = result
     return trace
 
 

@@ -6,7 +6,8 @@ import functools
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from ..system import forking
 from .caches import Caches
 from .constants import Constants
 from .cpu.replay import Bound, Linked
-from .host import Step, laid_out, prepared, raise_naming_the_string
+from .host import Step, appending_in_place, laid_out, prepared, raise_naming_the_string
 from .plan import HostStep, Kernel, Plan, Program, Stage
 from .route import Route
 from .shared import Shared
@@ -54,11 +55,19 @@ class Call:
         self.whole: Bound | None = None  # set if that alone made the outputs, and would for any inputs of these shapes
         self.plans: dict[Plan, int] = {}  # how often each ran
         self.placement: Counter[str] | None = None  # of the nodes outside plans
-        self.stop: Callable[[], None] | None = None  # called before each stage; it raises to end the call
-        self.times: list[tuple[Bound, np.ndarray]] | None = None  # a list collects each kernel's nanoseconds
-        # A list collects each host step: how many plans had run, its node, and its nanoseconds, its bodies' included.
+        self.stop: Callable[[], None] | None = None  # called between stages and trips; it raises to end the call
+        self.times: list[tuple[Bound, np.ndarray]] | None = None  # a list collects kernels' nanoseconds and runs
+        # A list collects each host step: how many plans had run, its node, and its nanoseconds less its bodies'.
         self.host_times: list[tuple[int, Node, int]] | None = None
         self.kernels: Sequence[Kernel] = ()  # those replayed on another device
+
+    @contextmanager
+    def timing(self, node: Node) -> Iterator[None]:
+        plans, steps, began = len(self.times or ()), len(self.host_times or ()), time.perf_counter_ns()
+        yield
+        if self.host_times is not None and self.times is not None:
+            spent = time.perf_counter_ns() - began - sum(int(times[:, 0].sum()) for _, times in self.times[plans:])
+            self.host_times.append((len(self.times), node, spent - sum(own for *_, own in self.host_times[steps:])))
 
 
 class _Shapes:
@@ -203,23 +212,21 @@ class Engine:
                 return values
             call.plans[plan] = call.plans.get(plan, 0) + 1
             if call.times is not None:
-                call.times.append((bound, np.zeros(len(plan.kernels), np.int64)))
+                call.times.append((bound, np.zeros((len(plan.kernels), 2), np.int64)))
                 times = call.times[-1][1].ctypes.data
             if caches := call.caches:
                 claimed = caches.claim(bound)
-                made = bound.run(values, call.threads, times, caches.journal) | claimed
+                made = bound.run(values, call.threads, times, caches.journal, call.stop) | claimed
             else:
-                made = bound.run(values, call.threads, times)
+                made = bound.run(values, call.threads, times, 0, call.stop)
             if stage is program.root and linked.makes_all(stage):
                 call.whole = bound
             values = {**values, **made, **bound.ints, **linked.loads}
             for name, source in plan.renames.items():
                 values[name] = values[source]
             for step in plan.host:
-                began = time.perf_counter_ns()
-                self._run_on_host(program, step, values, call)
-                if call.host_times is not None:
-                    call.host_times.append((len(call.times or ()), step.node, time.perf_counter_ns() - began))
+                with call.timing(step.node):
+                    self._run_on_host(program, step, values, call)
             if not plan.rest:
                 fresh.update(made)
                 return values
@@ -249,7 +256,8 @@ class Engine:
         walk.placement = call.placement
         stored = {name: cache.dtype for cache in program.caches for name in (cache.input, cache.output)}  # in halves?
         args = [np.asarray(values[name], stored[name]) if name in stored else values.get(name) for name in node.inputs]
-        results = walk.apply(node, args, run_body)
+        is_loop = (node.domain, node.op, list(node.graphs)) == ("", "Loop", ["body"])
+        results = walk.apply(node, args, appending_in_place(node, run_body) if is_loop else run_body)
         values.update((name, laid_out(result)) for name, result in zip(node.outputs, results) if name)
 
     def _find(self, stage: Stage, values: dict[str, Value]) -> Bound | None:

@@ -10,11 +10,12 @@ import numpy as np
 
 from ..core import objects
 from ..core.draws import Draws
-from ..core.graph import Node, Value
+from ..core.graph import Graph, Node, Value
 from ..core.registry import Context
 from ..errors import NodeError, OnnxError
 
 if TYPE_CHECKING:
+    from ..core.runner import RunBody
     from .shared import Shared
 
 Function = Callable[..., Sequence[Value]]
@@ -83,6 +84,37 @@ def _host_form(node: Node, shared: Shared) -> Function | None:
 
 def _needs_a_walk(*args: object) -> Value:
     raise AssertionError("only random ops and Gradient use these")
+
+
+def appending_in_place(node: Node, run_body: RunBody) -> RunBody:
+    """For one run of a Loop. A body that only appends to a sequence is shown just its last item, or it would copy all
+    of them at each trip."""
+    body, own = node.graphs["body"], dict[int, list[Value]]()
+    pairs = enumerate(zip(body.inputs[2:], body.outputs[1:]), 1)
+    appended = {at: old.name for at, (old, new) in pairs if _only_appends(body, old.name, new.name)}
+
+    def run(body: Graph, feeds: dict[str, Value]) -> list[Value]:
+        lists = {at: name for at, name in appended.items() if isinstance(feeds[name], list)}
+        results = run_body(body, feeds | {name: feeds[name][-1:] for name in lists.values()})
+        for at, name in lists.items():
+            if own.get(at) is not feeds[name]:
+                own[at] = feeds[name].copy()
+            own[at] += results[at][bool(feeds[name]) :]
+            results[at] = own[at]
+        return results
+
+    return run if appended else run_body
+
+
+def _only_appends(body: Graph, name: str, result: str) -> bool:
+    outputs = [info.name for info in body.outputs]
+    for node in body.nodes:
+        if name in node.reads:
+            appends = node.op in ("SequenceInsert", "Identity") and not node.domain and not any(node.inputs[2:])
+            if not appends or name in (*node.inputs[1:], *outputs) or body.nodes[body.last_use[name]] is not node:
+                return False
+            name = node.outputs[0]
+    return name == result and outputs.count(result) == 1
 
 
 def laid_out(value: Value) -> Value:

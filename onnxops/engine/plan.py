@@ -69,6 +69,16 @@ class InPlace:
     dims: tuple[int, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Piles:
+    """The results that a loop adds to at each trip, when it cannot be known how many it will make. Their dims are those
+    of one trip's rows."""
+
+    counter: str  # the result that counts the trips, and says how many there is room for
+    names: tuple[str, ...]
+    empty: dict[str, np.ndarray]  # what they are after no trips, where that is more than a lack of rows
+
+
 @dataclass(frozen=True)
 class Fault:
     """Why a kernel may refuse its inputs. `message` is formatted with the value that it reports, then with `sizes`."""
@@ -132,6 +142,7 @@ class Plan:
     table: Table
     results: tuple[Result, ...]
     in_place: tuple[InPlace, ...]
+    piles: tuple[Piles, ...]
     kernels: tuple[Kernel, ...]
     renames: dict[str, str]  # new name -> the input that it stands for
     loads: dict[str, str]  # name -> key, of the constants that host steps read or that are outputs

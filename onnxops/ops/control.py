@@ -46,7 +46,7 @@ def _trip(body: Body, args: Sequence[Value], carried: int) -> list[Value]:
     return results
 
 
-def _stack(pile: Sequence[Value], info: ValueInfo, axis: int = 0) -> Value:
+def stack(pile: Sequence[Value], info: ValueInfo, axis: int = 0) -> Value:
     """A scan output. After no trips, only the type that parsing gave the body tells what it would have held."""
     if pile:
         return join(pile, axis, new_axis=True)
@@ -85,7 +85,7 @@ def loop(
         going, state = results[0], tuple(results[1:carried])
         for pile, value in zip(piles, results[carried:]):
             pile.append(value)
-    return *state, *map(_stack, piles, infos)
+    return *state, *map(stack, piles, infos)
 
 
 def _one_each(values: list[int] | None, count: int, name: str) -> list[int]:
@@ -125,7 +125,7 @@ def scan(
             pile.append(value)
     prepend = _one_each(scan_output_directions, len(infos), "scan_output_directions")
     piles = [pile[::-1] if back else pile for pile, back in zip(piles, prepend)]
-    return *state, *map(_stack, piles, infos, _one_each(scan_output_axes, len(infos), "scan_output_axes"))
+    return *state, *map(stack, piles, infos, _one_each(scan_output_axes, len(infos), "scan_output_axes"))
 
 
 @op("Scan", since=8, structural=True)
@@ -157,7 +157,7 @@ def scan_batches(
         if at >= carried:  # zeros follow the end of a short sequence
             column = [pad(part, [0, longest - part.shape[0]], None, [0]) for part in column]
             info = info if info.shape is None else replace(info, shape=(longest, *info.shape))
-        results.append(values[at] if at < carried and not rows else _stack(column, info))
+        results.append(values[at] if at < carried and not rows else stack(column, info))
     return tuple(results)
 
 

@@ -25,7 +25,7 @@ class Profile:
         yield
         self._add("Session", "model_run", clock, time.time_ns() - clock)
         for bound, times in call.times:
-            for kernel, duration in zip(bound.plan.kernels, times.tolist()):
+            for kernel, (duration, _) in zip(bound.plan.kernels, times.tolist()):
                 self._add(
                     "Node",
                     f"{(*kernel.nodes, kernel.name)[0]}_kernel_time",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from ...system import limits
 from ..plan import Fault, Function, Kernel, Source, Table
 from ..trace.expr import RESULT
-from ..trace.steps import Field, Map, Output, Step
+from ..trace.steps import Block, Field, Map, Output, Step
 from ..trace.symbols import Dim, Sym, ceil_div, hint, largest, same
 from ..trace.views import POSITIONS, Buffer, View
 from ..units import RUNTIME, Unit
@@ -22,6 +22,12 @@ _WORTH_A_PROCESS = 2  # functions
 BATCH_RANK = 4  # as in kernel.h
 _LINE = 64  # bytes
 _TRANSPOSING_COST, _TRANSPOSING_TILE = 4, 64  # for an element, as `codegen.cost` counts; columns at a time
+
+
+def flattened(steps: Sequence[Step]) -> Iterator[Step]:
+    """A block stands before its steps and again after them, so that all that it needs lives through every trip."""
+    for step in steps:
+        yield from (step, *flattened(step.steps), step) if isinstance(step, Block) else (step,)
 
 
 def place(steps: Sequence[Step], outside: Mapping[Buffer, int]) -> tuple[dict[Buffer, Dim], Dim]:
@@ -70,7 +76,7 @@ class _ArgumentsOf:
 class Assembler:
     def __init__(self, steps: Sequence[Step], outside: Mapping[Buffer, int]) -> None:
         """`outside` numbers the buffers that are arrays of the caller's."""
-        self._outside = outside
+        self._outside, steps = outside, list(flattened(steps))
         self._offsets, arena = place(steps, outside)
         self.sizes: dict[Dim, int] = {arena: 0}
         self._words: list[int] = []
@@ -78,6 +84,8 @@ class Assembler:
         self._addresses: dict[str | Function, int] = {}
         self._generated: dict[str, str] = {}
         self._pending: list[tuple[int, codegen.Function]] = []  # the words that are to point at these arguments
+        self._starts: list[int] = []  # the first word of each record
+        self._open: dict[Block, int] = {}  # the number of the record that entered it
         self.kernels = tuple(map(self._step, steps))
 
     def size(self, value: Dim) -> int:
@@ -104,7 +112,9 @@ class Assembler:
     def _step(self, step: Step) -> Kernel:
         """A record of the table: its length, the kernel's address, its struct, and its generated code's arguments."""
         start = len(self._words)
+        self._starts.append(start)
         self._words += [0, 0]
+        entry = ""
         if isinstance(step, Map):
             function = codegen.for_map(step.expr, step.out)
             unit, name, flops = RUNTIME, function.name, step.out.size
@@ -122,10 +132,15 @@ class Assembler:
                 code: Fault(f"{check.node}", check.message, tuple(map(self.size, check.sizes)))
                 for code, check in enumerate(function.checks, 1)
             }
+        elif isinstance(step, Block):
+            unit, name, flops, faults = RUNTIME, self._block(step), 0, {}
+            entry = name
         else:
             unit, name, flops = replace(step.unit, layout=tuple(self._fields(step.args))), step.unit.kernel, step.flops
             faults = {code: Fault(f"{step.nodes[0]}", message) for code, message in step.faults.items()}
-        self._patch(Source.ADDRESS, self._address(Function(unit, "entry" if unit.file else unit.kernel)), start + 1)
+        self._patch(
+            Source.ADDRESS, self._address(Function(unit, entry or ("entry" if unit.file else unit.kernel))), start + 1
+        )
         units = [unit] * (unit is not RUNTIME) + [Unit(code=function.source) for _, function in self._pending]
         while self._pending:
             word, function = self._pending.pop()
@@ -133,8 +148,22 @@ class Assembler:
             self._fields(function.args)
         self._words[start] = len(self._words) - start
         nodes = list(dict.fromkeys(step.nodes))
+        nodes = [node for node in nodes if not node.graphs] or nodes[-1:]  # a loop is listed for its own records alone
         labels = tuple(dict.fromkeys(label for node in nodes for label in node.fused or [node.label]))
         return Kernel(name, labels, tuple(node.op for node in nodes), tuple(units), self.size(flops), faults)
+
+    def _block(self, block: Block) -> str:
+        """Adds the fields of runtime.c's `Enter` or `EndTrip`, and returns that kernel's name."""
+        if block not in self._open:
+            self._open[block] = len(self._starts) - 1
+            self._fields([0, block.counter, block.limit, block.first])
+            return "enter_block"
+        entered = self._open.pop(block)
+        moves = [(m.source, m.target, m.source.size * m.source.buffer.dtype.itemsize, m.piled) for m in block.moves]
+        body = (entered + 1) << 32 | self._starts[entered + 1]
+        self._fields([body, block.counter, block.limit, block.again, block.grows, len(moves), moves])
+        self._words[self._starts[entered] + 2] = len(self._starts) << 32 | len(self._words)
+        return "end_trip"
 
     def _fields(self, value: Field | object, path: str = "") -> list[tuple[str, str]]:
         """Adds a word for each field in `value`. Returns how C names each, and its kind."""

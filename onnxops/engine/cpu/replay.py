@@ -9,7 +9,7 @@ import mmap
 import os
 import struct
 from array import array
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import suppress
 from math import prod
 
@@ -21,7 +21,7 @@ from ...errors import NodeError
 from ...system import limits
 from ...system.memory import aligned
 from ..constants import Constants
-from ..plan import FIXED_POINT, Input, Plan, Stage
+from ..plan import FIXED_POINT, Input, Piles, Plan, Stage
 from ..units import RUNTIME
 from .native import Library, libraries
 from .target import Target
@@ -85,7 +85,7 @@ class Linked:
         valued = any(spec.elements or spec.content is not None for spec in plan.inputs)
         self._plain = not (plan.host or plan.rest or valued)
         count = len(self.reads) + len(self.writes)
-        self.request = functools.partial(struct.Struct(f"{7 + count}Q").pack, self.address, _DATA_OFFSET, count)
+        self.request = functools.partial(struct.Struct(f"{8 + count}Q").pack, self.address, _DATA_OFFSET, count)
 
     def makes_all(self, stage: Stage) -> bool:
         """Whether it returns just the stage's outputs, in their order, and relies on no input's elements."""
@@ -143,6 +143,7 @@ class Bound:
             for result in plan.results
             if result.elements is None
         ]
+        self._last_trips: dict[str, int] = {}  # of each loop whose piles grow
         self.in_place = [(result, [sizes[at] for at in result.dims]) for result in plan.in_place]
         self.need = SCRATCH_BYTES + plan.table.words.nbytes + 64 + sizes[0]
         try:
@@ -159,8 +160,16 @@ class Bound:
             if result.elements is not None
         }
 
-    def run(self, values: dict[str, Value], threads: int, times: int = 0, journal: int = 0) -> dict[str, Value]:
-        """The arrays that the plan writes. `times` is the address of an int64 for each kernel's nanoseconds."""
+    def run(
+        self,
+        values: dict[str, Value],
+        threads: int,
+        times: int = 0,
+        journal: int = 0,
+        stop: Callable[[], None] | None = None,
+    ) -> dict[str, Value]:
+        """The arrays that the plan writes. `times` is the address of two int64 for each kernel: its nanoseconds, and
+        its runs. `stop` is called now and then in a long loop."""
         linked, need = self.linked, self.need
         outputs = {}
         for name, shape, dtype in self.outputs:
@@ -171,16 +180,33 @@ class Bound:
             workspace = Workspace(need)
         if workspace.size < need:
             workspace = Workspace(need + need // 8)
-        request = linked.request(
-            threads,
-            workspace.address,
-            times,
-            journal,
-            *map(id, map(values.__getitem__, linked.reads)),
-            *map(id, outputs.values()),
-        )
-        if failure := linked.runtime.run_on_arrays(request, self._packed):
-            raise self._error(failure, ctypes.c_int64.from_address(workspace.address).value)
+        for piles in self.plan.piles:
+            outputs[piles.counter][:] = 0, 1
+            _make_room(piles, outputs, self._last_trips.get(piles.counter) or 1)
+        status = 0
+        while status := linked.runtime.run_on_arrays(
+            linked.request(
+                threads,
+                workspace.address,
+                times,
+                journal,
+                -status,
+                *map(id, map(values.__getitem__, linked.reads)),
+                *map(id, outputs.values()),
+            ),
+            self._packed,
+        ):
+            if status > 0:
+                raise self._error(status, ctypes.c_int64.from_address(workspace.address).value)
+            if stop:
+                stop()
+            for piles in self.plan.piles:
+                if (counter := outputs[piles.counter].tolist())[0] == counter[1]:
+                    _make_room(piles, outputs, 2 * counter[0])
+        for piles in self.plan.piles:
+            self._last_trips[piles.counter] = trips = int(outputs[piles.counter][0])
+            _make_room(piles, outputs, trips)
+            outputs |= {name: empty.copy() for name, empty in piles.empty.items() if not trips}
         if workspace.size <= _MODEST or self._worth_keeping(workspace):
             idle.append(workspace)
         linked.last_need = need
@@ -194,6 +220,18 @@ class Bound:
         """Not after one outsized call, nor once it has long been much larger than calls need."""
         workspace.wasted = workspace.wasted + 1 if workspace.size > 4 * self.need else 0
         return workspace.wasted < 256 and (bool(workspace.wasted) or self.need <= 4 * self.linked.last_need)
+
+
+def _make_room(piles: Piles, outputs: dict[str, np.ndarray], trips: int) -> None:
+    counter = outputs[piles.counter]
+    room, counter[1] = int(counter[1]), trips
+    for name in piles.names if trips != room else ():
+        pile = outputs[name]
+        try:
+            limits.check_allocation(pile.nbytes // room * trips)
+            pile.resize((len(pile) // room * trips, *pile.shape[1:]), refcheck=False)
+        except MemoryError as error:
+            raise NodeError(f"a loop's outputs outgrew the memory after {counter[0]:,} trips: {error}") from None
 
 
 class Hook:
@@ -216,6 +254,7 @@ class Hook:
             sizes.ctypes.data,
             self._threads,
             workspace.address,
+            0,
             0,
             0,
             len(arrays),

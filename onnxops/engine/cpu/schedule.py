@@ -16,9 +16,11 @@ from ..trace.steps import KernelCall, Map, Output, Step
 from ..trace.symbols import all_same, same
 from ..trace.views import POSITIONS, Buffer, View, translate
 from ..units import Unit
+from .trips import may_fail
 
 MAX_PARTS = 96  # in one generated expression, which keeps compiling quick
 MAX_KEYS = 65536  # in fused attention, where a few rows of scores must fit a thread's scratch
+MAX_MADE_ROW = 1024  # floats that a reduction makes for itself, of which several rows must fit the nearest cache
 # The primitives whose result a little more precision in an operand changes only a little.
 _SMOOTH = frozenset(
     """Add Sub Mul Div MulAdd Neg Abs Sqrt Pow Max Min AtLeast AtMost Relu Exp Expm1 Log Log1p Tanh Erf
@@ -70,11 +72,13 @@ def schedule(t: Emitter, results: Sequence[View]) -> list[Step]:
     for step in steps:
         if isinstance(step, KernelCall) and _become_attention(step, flow, t):
             t.fusions["attention"] += 1
+        elif isinstance(step, KernelCall) and _reduce_as_it_is_made(step, flow):
+            t.fusions["reduction"] += 1
     steps = sorted((step for step in steps if step not in flow.gone), key=order.__getitem__)
     for step in steps:
         if isinstance(step, Map):
             step.expr = _without_inner_rounding(step.expr)
-        elif step.output:
+        elif isinstance(step, KernelCall) and step.output:
             step.output.epilogue = _without_inner_rounding(step.output.epilogue)
             while step.output.fused and _peel_one(step.output):
                 pass
@@ -133,7 +137,7 @@ def _inline_one(step: Map, flow: _Flow) -> bool:
 
 def _become_epilogue(step: Map, flow: _Flow, order: dict[Step, int]) -> KernelCall | None:
     """Has the kernel that makes an operand of `step` do its work, and write to its buffer."""
-    if any(part.op == "check" for part in step.expr.parts()):
+    if may_fail(step):
         return None
     writers = {
         buffer: writer
@@ -217,6 +221,33 @@ def _become_attention(second: KernelCall, flow: _Flow, t: Emitter) -> bool:
     }
     second.unit, second.flops = Unit("attention", "attention"), first.flops + second.flops
     second.nodes, second.results = first.nodes + softmax.nodes + second.nodes, first.results + second.results
+    return True
+
+
+def _reduce_as_it_is_made(call: KernelCall, flow: _Flow) -> bool:
+    """Has a reduction along short rows compute them itself, so that they are never stored."""
+    args: Any = call.args
+    if not _is_call(call, "reduce") or not same(args["inner"], 1) or args["x"].buffer.dtype != FLOAT32:
+        return False
+    writer, n = flow.private_writer(args["x"].buffer, call), args["n"]
+    if not isinstance(writer, Map) or may_fail(writer) or not isinstance(n, int) or not 1 < n <= MAX_MADE_ROW:
+        return False
+    made = writer.out
+    if not (made.whole and args["x"].whole):
+        return False
+    order = made.dense_order() or []
+    rows = made.permute([*(axis for axis in range(made.ndim) if axis not in order), *order])
+    expr = _translated(writer.expr, made, rows)
+    if (
+        not expr
+        or not same(rows.shape[-1], n)
+        or not all(v.adjacent(-1) or same(v.strides[-1], 0) for v in expr.views())
+    ):
+        return False
+    unstored = replace(rows, buffer=POSITIONS, strides=(*(0,) * (rows.ndim - 1), 1))
+    call.args = dict(outer=args["outer"], n=n, x=Output(unstored, epilogue=_without_inner_rounding(expr)), y=args["y"])
+    call.unit, call.nodes = replace(call.unit, kernel="reduce_map"), writer.nodes + call.nodes
+    flow.merge(writer, call)
     return True
 
 

@@ -13,7 +13,7 @@ from .views import Buffer, View
 class TracedCaches:
     def __init__(self, program: Program, stage: Stage) -> None:
         self.by_name = {name: cache for cache in program.caches for name in (cache.input, cache.output)}
-        self._writable = stage.outputs == program.root.outputs  # a loop's body would write at each trip
+        self.writable = stage.outputs == program.root.outputs  # a loop's body would write at each trip
         self._read_once = program.read_once
         self.given: dict[Buffer, tuple[Cache, View]] = {}  # the inputs, as they came
         self.written: dict[Buffer, View] = {}  # and as far as they have been filled
@@ -24,7 +24,7 @@ class TracedCaches:
     def take(self, view: View, shape: Sequence[Dim], overwrites: bool) -> View | None:
         """`view` in `shape`, to be written to, if it is a cache that nothing has written to and that has the room."""
         cache, given = self.given.get(view.buffer, (None, view))
-        if not (cache and self._writable and view.same_as(given)) or view.buffer in self.written:
+        if not (cache and self.writable and view.same_as(given)) or view.buffer in self.written:
             return None
         if overwrites and cache.input not in self._read_once:
             return None

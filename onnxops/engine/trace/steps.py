@@ -1,4 +1,4 @@
-"""What a trace is made of: element-wise maps, whose C is generated, and calls of kernels."""
+"""What a trace is made of: element-wise maps, whose C is generated, calls of kernels, and blocks of these."""
 
 from __future__ import annotations
 
@@ -77,7 +77,41 @@ class KernelCall:
         return self.results + ([self.output.view] if self.output else [])
 
 
-Step = Map | KernelCall
+@dataclass(frozen=True)
+class Move:
+    """A copy between dense views at the end of a trip. If `piled`, it goes to the trip's own row of `target`."""
+
+    source: View
+    target: View
+    piled: bool = False
+
+
+@dataclass(eq=False)
+class Block:
+    """Scheduled steps that run up to `limit` times: once if `first` is true, and then while `again` is."""
+
+    steps: list[Step]
+    counter: View
+    limit: View
+    first: View | None
+    again: View | None
+    moves: list[Move]
+    nodes: list[Node]
+    grows: bool = False  # Python makes room in the piles as it is needed
+
+    @property
+    def reads(self) -> list[View]:
+        """What it takes from outside, and what the end of a trip takes from its steps."""
+        own = {view.buffer for step in self.steps for view in step.writes}
+        views = [view for step in self.steps for view in step.reads if view.buffer not in own]
+        return views + [move.source for move in self.moves] + list(filter(None, [self.limit, self.first, self.again]))
+
+    @property
+    def writes(self) -> list[View]:
+        return [self.counter, *(move.target for move in self.moves)]
+
+
+Step = Map | KernelCall | Block
 
 
 def fields(value: Field) -> Iterator[Field]:

@@ -7,7 +7,8 @@ generate kernels from its Tensor form; or leave it to the host.
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
@@ -25,12 +26,15 @@ from ..shared import Shared
 from .caches import TracedCaches
 from .emitter import Emitter, Opaque
 from .integers import Ints
+from .sequences import TracedPiles
+from .steps import Step
 from .symbols import Dim, Sym, hint
 from .views import Buffer, View, row_major
 
 _F = TypeVar("_F", bound=OpFunction)
 LOG = logging.getLogger("onnxops")
 LOWERINGS: dict[OpFunction, Form] = {}
+_ON_SEQUENCES: set[OpFunction] = set()
 BEST_ON_HOST = {signal.dft, training.gradient}  # numpy's FFT is quicker than generated kernels; the other reruns nodes
 MOST_SPECIALISED = 3  # plans for one node's exact sizes or values; after that it runs on the host
 _MEASURES = (shape.shape_of, shape.size_of)  # not folded, or they would seem to depend on a weight's values
@@ -38,16 +42,17 @@ _LEAST = 2.0**-16  # from here on, fixed point holds a float32 exactly
 Label = tuple[str, int]  # a dim's name, and its size in this call
 
 
-def lowers(function: OpFunction, raw: bool = False, ints: bool = False) -> Callable[[_F], _F]:
+def lowers(function: OpFunction, raw: bool = False, ints: bool = False, sequences: bool = False) -> Callable[[_F], _F]:
     """Registers `lowering(tracer, *inputs, **attrs)` for the op that `function` computes, in the opsets that it does.
 
     It gets Views, whose dims may be Syms, and every input and attribute of `function`, with the defaults filled in.
     It returns NotImplemented for what it does not cover. With `ints`, it gets Ints if all its inputs can be. A `raw`
-    one gets every value as it is, constants of any type too.
+    one gets every value as it is, constants of any type too; and with `sequences`, even `Opaque` ones.
     """
 
     def register(lowering: _F) -> _F:
         LOWERINGS[function] = Form(lowering, structural=raw, algebra=ints, composite=True)
+        _ON_SEQUENCES.update([function] * sequences)
         return lowering
 
     return register
@@ -75,6 +80,11 @@ class Tracer(Emitter, Builder):
         self.shared, self.program, self.stage, self.given, self._generate = shared, program, stage, given, generate
         self.target = shared.target
         self.inputs: dict[str, Input] = {}
+        self.values: dict[str, Value] = {}  # by name, outside any block
+        self.piles: list[TracedPiles] = []
+        self.count = 0  # of the model's nodes that were traced
+        self.depth = 0  # of the blocks around the node
+        self._local: dict[str, Value] = {}  # the values in those blocks
         self.caches = TracedCaches(program, stage)
         self.specialised: dict[tuple[str, ...], str] = {}  # as in `Program`, for this trace
         self.why_on_host: dict[Node, str] = {}
@@ -96,6 +106,42 @@ class Tracer(Emitter, Builder):
         while label in self._merged:
             label = self._merged[label]  # type: ignore[index]
         return label
+
+    def look_up(self, name: str) -> Value:
+        if name in self._local:
+            return self._local[name]
+        if name and name not in self.values:
+            key = self.stage.constants.get(name)
+            self.values[name] = self.constant(key) if key else self.input(name)
+        return self.values.get(name)
+
+    @contextmanager
+    def block(self) -> Iterator[list[Step]]:
+        """Collects steps apart from the others, for a `Block`."""
+        outer = self.steps, self.required, self._local, self.caches.writable, self.depth
+        self.steps, self.required, self._local, self.caches.writable = [], [], self._local.copy(), False
+        self.depth += 1
+        try:
+            yield self.steps
+        finally:
+            self.steps, self.required, self._local, self.caches.writable, self.depth = outer
+
+    def inline(self, body: Graph, args: Sequence[Value]) -> list[Value]:
+        """The outputs of a subgraph, in a block."""
+        owner = self.node
+        self._local.update(zip((info.name for info in body.inputs), args, strict=True))
+        try:
+            for node in body.nodes:
+                results = self.apply(node, [self.look_up(name) for name in node.inputs])
+                if results and isinstance(results[0], Graph):
+                    results = self.inline(results[0], [])
+                self._local.update((name, result) for name, result in zip(node.outputs, results) if name)
+        except NeedsHost as obstacle:
+            raise NeedsHost(f"it holds {node}, and {obstacle}") from None
+        finally:
+            self.node = owner
+            self.symbols.pinned.clear()
+        return [self.look_up(info.name) for info in body.outputs]
 
     def input(self, name: str) -> View | Opaque:
         value = self.given[name]
@@ -218,6 +264,7 @@ class Tracer(Emitter, Builder):
         except Exception as error:
             given = [self.given.get(arg.input or "") if isinstance(arg, Opaque) else arg for arg in args]
             raise node.error(given, error) from error
+        self.count += len(node.fused) or node.domain != "onnxops"
         if pinned:
             self.specialised[node.outputs] = digest(np.array(pinned, object))
         return results
@@ -235,9 +282,10 @@ class Tracer(Emitter, Builder):
         measures = op.main.function in _MEASURES and isinstance(args[0], View)
         if not (op.custom or node.graphs or measures or op.random) and all(map(self.key, given)):
             return self._fold(node, op, args)
-        if any(isinstance(arg, Opaque) for arg in given):
+        opaque = any(isinstance(arg, Opaque) for arg in given)
+        if opaque and op.main.function not in _ON_SEQUENCES:
             raise NeedsHost("no kernel reads strings, sequences, maps or types that tinygrad lacks")
-        native = all(arg.dtype in dtypes.NATIVE for arg in given)
+        native = not opaque and all(arg.dtype in dtypes.NATIVE for arg in given)
         results = NotImplemented
         if (lowering := LOWERINGS.get(op.main.function)) and (native or lowering.structural):
             results = self._call(lowering, node, args)

@@ -18,7 +18,7 @@ enum {
 INLINE i64 per_task(const Reduce *p) { return CEIL_DIV(TASK_ELEMENTS, MAX(p->n, 1) * MIN(p->inner, COLUMNS)); }
 INLINE i64 strips(const Reduce *p) { return p->outer * CEIL_DIV(p->inner, COLUMNS); }
 
-static void reduce_strip(const T *x, i64 n, i64 stride, i64 columns, WIDE *totals) {
+INLINE void reduce_strip(const T *x, i64 n, i64 stride, i64 columns, WIDE *totals) {
   T part[COLUMNS];
   for (i64 j = 0; j < columns; j++) totals[j] = NEUTRAL;
   for (i64 start = 0; start < n; start += RUN) {
@@ -31,10 +31,12 @@ static void reduce_strip(const T *x, i64 n, i64 stride, i64 columns, WIDE *total
 
 INLINE T reduce_row(const T *x, i64 n) {
   WIDE total = NEUTRAL, totals[WAYS];
-  i64 whole = n < 2 * WAYS ? 0 : n / WAYS * WAYS;
+  i64 whole = n / WAYS * WAYS;
   if (whole) {
     reduce_strip(x, whole / WAYS, WAYS, WAYS, totals);
-    for (int j = 0; j < WAYS; j++) total = COMBINE(total, totals[j]);
+    FOR_UNROLLED (int width = WAYS / 2; width; width /= 2)
+      FOR_UNROLLED (int j = 0; j < width; j++) totals[j] = COMBINE(totals[j], totals[j + width]);
+    total = totals[0];
   }
   FOR_ROLLED (i64 i = whole; i < n; i++) total = COMBINE(total, x[i]);
   return total;
@@ -80,6 +82,25 @@ static void running_task(const void *job, i64 index, void *scratch) {
 KERNEL(reduce, Reduce) {
   if (a->inner) team->parallel(team, a->inner == 1 ? rows_task : reduce_task, a, CEIL_DIV(strips(a), per_task(a)));
 }
+
+/* Reduces the rows that x's epilogue makes, a few at a time. T is float. */
+typedef struct {
+  i64 outer, n;
+  Output x;
+  T *y;
+} ReduceMap;
+enum { MADE_ELEMENTS = 4096 };
+
+static void reduce_map_task(const void *job, i64 index, void *scratch) {
+  const ReduceMap *p = job;
+  i64 share = TASK_ELEMENTS / p->n, end = MIN((index + 1) * share, p->outer);
+  for (i64 row = index * share, rows; (rows = MIN(MADE_ELEMENTS / p->n, end - row)) > 0; row += rows) {
+    p->x.epilogue(p->x.args, scratch, p->n, row, rows, 0, p->n);
+    for (i64 i = 0; i < rows; i++) p->y[row + i] = reduce_row((const T *)scratch + i * p->n, p->n);
+  }
+}
+
+KERNEL(reduce_map, ReduceMap) { team->parallel(team, reduce_map_task, a, CEIL_DIV(a->outer, TASK_ELEMENTS / a->n)); }
 
 KERNEL(running, Reduce) {
   if (a->inner) team->parallel(team, running_task, a, CEIL_DIV(strips(a), per_task(a)));

@@ -5,7 +5,7 @@
 #define STORE(p, v) __atomic_store_n(p, v, __ATOMIC_SEQ_CST)
 #define FETCH_ADD(p, v) __atomic_fetch_add(p, v, __ATOMIC_SEQ_CST)
 #define LINE __attribute__((aligned(64)))
-enum { MAX_THREADS = 128, MAX_CALLERS = 32, SPIN_NS = 20000, PARK_AFTER_NS = 400000 };
+enum { MAX_THREADS = 128, MAX_CALLERS = 32, SPIN_NS = 20000, PARK_AFTER_NS = 400000, PAUSE_AFTER_NS = 20000000 };
 
 /* From the C library that the process already has. Opaque is larger than any system's mutex or condition. */
 typedef struct {
@@ -47,6 +47,7 @@ typedef struct {
   Team team;
   Slot *slot;
   Saved **journal;
+  i64 jump, pause_at; /* the `Place` to go on from; and when loops are next to yield to Python */
 } Caller;
 
 static Slot slots[MAX_CALLERS];
@@ -243,16 +244,58 @@ EXPORT int compute_sizes(const Plan *plan, const i64 *variables, i64 *sizes, int
   return 1;
 }
 
-/* `memory` holds scratch, the arena and then the table. `times`, if set, gets each kernel's nanoseconds. */
+/* The records around a loop's body, or a branch. A `Place` is a record's number << 32 | its first word. */
+typedef i64 Place;
+typedef struct {
+  i64 trip, room; /* `room` is Python's to set, if the piles grow */
+} Counter;
+typedef struct {
+  Place after;
+  Counter *counter;
+  const i64 *limit;
+  const u8 *going;
+} Enter;
+typedef struct {
+  Place body;
+  Counter *counter;
+  const i64 *limit;
+  const u8 *going;
+  i64 grows, move_count;
+  struct {
+    const char *source;
+    char *target;
+    i64 bytes, piled;
+  } moves[];
+} EndTrip;
+
+EXPORT void enter_block(const Enter *a, Caller *caller) {
+  a->counter->trip = 0;
+  if (*a->limit <= 0 || a->going && !*a->going) caller->jump = a->after;
+}
+
+EXPORT void end_trip(const EndTrip *a, Caller *caller) {
+  int going = !a->going || *a->going; /* a move may overwrite it */
+  for (__auto_type move = a->moves; move < a->moves + a->move_count; move++)
+    memcpy(move->target + move->piled * a->counter->trip * move->bytes, move->source, move->bytes);
+  if (++a->counter->trip >= *a->limit || !going) return;
+  i64 time = now();
+  if (!caller->pause_at) caller->pause_at = time + PAUSE_AFTER_NS;
+  int late = (u64)(caller->pause_at - time) > PAUSE_AFTER_NS; /* or the clock was set back */
+  caller->jump = late || a->grows && a->counter->trip == a->counter->room ? -a->body : a->body;
+}
+
+/* `memory` holds scratch, the arena and then the table. `times`, if set, adds up each kernel's nanoseconds and runs. */
 typedef struct {
   i64 threads;
   char *memory;
   i64 *times;
   Saved **journal;
+  Place start;
 } Run;
 
 /* The entry of a plan. `data` points to its inputs and then to its outputs. It returns 0, or
-   (the kernel's number + 1) << 32 | its fault, with the wrong value in the first word of `memory`. */
+   (the kernel's number + 1) << 32 | its fault, with the wrong value in the first word of `memory`.
+   Between trips it may return minus a `Place`, so that its caller can stop it or make room, and start it from there. */
 EXPORT i64 run_plan(const Plan *plan, const i64 *sizes, void *const *data, const Run *run) {
   i64 *arena = (i64 *)(run->memory + SCRATCH_BYTES), *table = arena + sizes[0] / 8;
   memcpy(table, plan->words, plan->word_count * 8);
@@ -261,15 +304,20 @@ EXPORT i64 run_plan(const Plan *plan, const i64 *sizes, void *const *data, const
     table[p->word] += sources[p->source][p->index];
 
   Caller caller = {{parallel, MIN(run->threads, MAX_THREADS), run->memory, .remember = remember}, 0, run->journal};
-  i64 count = 0;
-  for (i64 *call = table; call < table + plan->word_count && !caller.team.fault; call += call[0], count++) {
-    i64 start = run->times ? now() : 0;
+  Place place = run->start;
+  for (i64 clock = run->times ? now() : 0; place >= 0 && (u32)place < plan->word_count && !caller.team.fault;) {
+    i64 *call = table + (u32)place;
+    caller.jump = place + (1ll << 32) + call[0];
     ((void (*)(const void *, Team *))call[1])(call + 2, &caller.team);
-    if (run->times) run->times[count] = now() - start;
+    if (run->times) {
+      i64 *spent = run->times + 2 * (place >> 32), before = clock;
+      spent[0] += (clock = now()) - before, spent[1]++;
+    }
+    place = caller.jump;
   }
   if (caller.slot) STORE(&caller.slot->taken, 0);
   *(i64 *)run->memory = caller.team.wrong_value;
-  return caller.team.fault ? count << 32 | caller.team.fault : 0;
+  return caller.team.fault ? place >> 32 << 32 | caller.team.fault : MIN(place, 0);
 }
 
 /* The same for Python, where asking for an array's address would cost more than a small model's kernels. */
@@ -318,7 +366,10 @@ EXPORT void run_hook(Hook *hook, char *const *arguments) {
   const Prepared *p = hook->prepared;
   void *data[p->count + 1];
   for (i64 i = 0; i < p->count; i++) data[i] = arguments[p->arrays[i].argument] + p->arrays[i].offset;
-  if (!p->plan || run_plan(p->plan, p->sizes, data, &p->run))
+  Run run = p->run;
+  i64 status = 1;
+  while (p->plan && (status = run_plan(p->plan, p->sizes, data, &run)) < 0) run.start = -status;
+  if (status)
     for (i64 i = 0; i < p->count; i++) memset(data[i], 0xFF, p->arrays[i].bytes);
   STORE(&hook->busy, 0);
 }

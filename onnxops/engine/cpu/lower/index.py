@@ -19,6 +19,8 @@ from ...trace.symbols import Dim, Sym, same
 from ...trace.tracer import Tracer, lowers
 from ...trace.views import POSITIONS, View
 
+_OUTSIDE = "index {} is out of range [{}, {}]"
+
 
 def spread(view: View, shape: Sequence[Dim], start: int) -> View:
     """`view` with its axes placed from `start` on in `shape`, and repeated along the others."""
@@ -29,14 +31,14 @@ def spread(view: View, shape: Sequence[Dim], start: int) -> View:
     ).expand(shape)
 
 
-def offset_along(t: Tracer, x: View, axis: int, indices: View) -> Expr:
+def offset_along(t: Tracer, x: View, axis: int, indices: View, message: str = _OUTSIDE) -> Expr:
     """How far `indices`, which may count from the end, move a read of `x` along `axis`."""
     count, index = x.shape[axis], load(indices).cast(INT64)
     if count == 0 and indices.size != 0:
         raise IndexError("an index into an empty axis is out of range")
     place = where(index < 0, index + size(count), index)
     outside = place.cast(UINT64) >= size(count).cast(UINT64)
-    check = Check(t.node, "index {} is out of range [{}, {}]", (-count, count - 1))
+    check = Check(t.node, message, (-count, count - 1, count))
     return where(outside, 0, place * size(x.strides[axis])).checked_for(index, outside, check)
 
 

@@ -1,4 +1,4 @@
-"""Shapes, branches and joins. The ops that only rearrange elements need nothing here: they make views."""
+"""Shapes and joins. The ops that only rearrange elements need nothing here: they make views."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from ....core.consts import Const
-from ....core.graph import Graph, Value
-from ....ops import control
+from ....core.graph import Value
 from ....ops import shape as ops
 from ....ops.shape import concat_axis, expand, range_count
 from ...trace.expr import load
@@ -19,7 +18,7 @@ from ...trace.tracer import Tracer, lowers
 from ...trace.views import View
 
 
-@lowers(ops.identity, raw=True)
+@lowers(ops.identity, raw=True, sequences=True)
 def identity(t: Tracer, x: Value) -> Value:
     return x
 
@@ -32,15 +31,6 @@ def shape_of(t: Tracer, x: Value, *, start: int, end: int | None) -> Value:
 @lowers(ops.size_of, raw=True)
 def size_of(t: Tracer, x: Value) -> Value:
     return t.literal(product(x.shape))
-
-
-@lowers(control.if_, raw=True)
-def branch(t: Tracer, condition: Const[bool], *, then_branch: Graph, else_branch: Graph) -> Graph:
-    """The branch taken is traced in the node's place, under a guard."""
-    taken = then_branch if condition else else_branch
-    if taken.inputs or len(taken.outputs) < len(t.node.outputs):
-        raise ValueError("its branch does not fit its outputs")
-    return taken
 
 
 @lowers(ops.constant_of_shape)
