@@ -128,9 +128,11 @@ def test_integer_products_are_exact(any_target):
         for a, b in itertools.product(("min", "max"), repeat=2):
             low, high = (getattr(np.iinfo(right), name) for name in (b, "min" if b == "max" else "max"))
             add(np.full((2, 70), getattr(np.iinfo(left), a), left), np.full((70, 3), low, right), left(0), right(high))
-    for m, spread in enumerate((2, 6, 10, 15, 25, 40), 2):  # from the longest 16-bit runs to the shortest
+    for m, spread in enumerate((2, 6, 10, 15, 20, 25, 30, 40), 1):  # from the longest 16-bit runs to none
         largest = np.where(integers(np.uint8, m, 404) < 20, 0, 255).astype(np.uint8)
         add(largest, integers(np.int8, 404, 70, spread=spread), np.uint8(7), np.int8(0))
+    for m in range(1, 7):
+        add(integers(np.uint8, m, 90), integers(np.int8, 90, 200), np.uint8(7), np.int8(3))
     add(integers(np.uint8, 2, 3, 8), integers(np.int8, 8, 1100), np.uint8(1), np.int8(0))
     add(integers(np.uint8, 8), integers(np.int8, 8, 5), np.uint8(1), np.int8(0))
     add(integers(np.uint8, 0, 8), integers(np.int8, 8, 5), np.uint8(1), np.int8(0))

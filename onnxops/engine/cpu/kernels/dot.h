@@ -45,3 +45,12 @@ INLINE partial step(partial sums, ivec a, ivec w) {
   return sums + ((pairs)a & 255) * ((pairs)w << 8 >> 8) + (pairs)((unsigned_pairs)a >> 8) * ((pairs)w >> 8);
 }
 #endif
+
+/* Multiplies 16-bit pairs, and sums them in 32 bits. */
+#ifdef X86
+INLINE ivec pair_products(pairs a, pairs w) { return X86(pmaddwd)(a, w); }
+#else
+INLINE ivec pair_products(pairs a, pairs w) {
+  return ((ivec)a << 16 >> 16) * ((ivec)w << 16 >> 16) + ((ivec)a >> 16) * ((ivec)w >> 16);
+}
+#endif

@@ -2,7 +2,8 @@
 
    A step takes four bytes of a row, and four weights in each of a panel's NR columns. Sums are widened after `run`
    steps, and the packer has clipped the weights so that they cannot overflow before then. What it clipped off is in
-   `extras`. See lower/integer_weights.py. */
+   `extras`. Weights that would lose too much are `wide`: their products are made in 32 bits, at half the rate.
+   See lower/integer_weights.py. */
 #include "bytes.h"
 #include "dot.h"
 #include "streams.h"
@@ -11,7 +12,7 @@ typedef struct {
   i32 step, vector, weights[LANES];
 } Extra;
 typedef struct {
-  i32 run, starts[];
+  i32 run, wide, starts[];
 } Index; /* where each panel's extras start */
 
 typedef struct {
@@ -25,7 +26,7 @@ typedef struct {
 
 typedef struct {
   const u8 *a;
-  i64 a_stride, steps, run;
+  i64 a_stride, steps, run, wide;
   const i32 *weights, *totals;
   const Extra *extra, *extras_end;
   i32 zero; /* the activations' zero point */
@@ -37,25 +38,46 @@ typedef struct {
   (MOST_COLUMNS + 3 * LINE_FLOATS) /* an odd number of cache lines keeps rows from sharing cache sets */
 #define SUM(i, j) ((volatile ivec *)(sums + (i) * SUMS_STRIDE))[j] /* in memory: the registers hold partial sums */
 
-INLINE void add_step(partial parts[MR][NV], const u8 *a, i64 stride, const i32 *weights, const int mr, const int nv) {
-  ivec w[NV];
-  FOR_UNROLLED (int j = 0; j < nv; j++) w[j] = ((const ivec *)weights)[j];
-  EACH_SUM (i, j) {
-    i32 four;
-    memcpy(&four, a + i * stride, 4);
-    parts[i][j] = step(parts[i][j], (ivec){0} + four, w[j]);
-    KEEP(parts[i][j]);
+/* The bytes of a row in one step. A wide step has its even terms and then its odd ones, in 16 bits each. */
+INLINE i64 step_size(const int wide) { return wide ? 8 : 4; }
+
+static void widen_row(const u8 *from, u32 *to, i64 steps) {
+  FOR_VECTORS (i64 k = 0; k < steps; k++) {
+    u32 four;
+    memcpy(&four, from + 4 * k, 4);
+    to[2 * k] = four & 0x00ff00ff, to[2 * k + 1] = four >> 8 & 0x00ff00ff;
   }
 }
 
-INLINE void add_run(i32 *sums, const u8 *a, i64 stride, const i32 *w, i64 steps, const int mr, const int nv) {
-  partial parts[MR][NV] = {0};
-  add_step(parts, a, stride, w, mr, nv);
-  FOR_ROLLED (i64 k = 1; k < steps; k++) add_step(parts, a + 4 * k, stride, w + k * NR, mr, nv);
-  EACH_SUM (i, j) SUM(i, j) += widened(parts[i][j]);
+INLINE void add_step(partial parts[MR][NV], const u8 *a, i64 stride, const i32 *weights, const int mr, const int nv,
+                     const int wide) {
+  FOR_UNROLLED (int odd = 0; odd <= wide; odd++) {
+    pairs w[NV];
+    FOR_UNROLLED (int j = 0; j < nv; j++) w[j] = ((const volatile pairs *)weights)[j]; /* or it spills */
+    FOR_UNROLLED (int j = 0; j < nv * wide; j++) w[j] = (odd ? w[j] : w[j] << 8) >> 8;
+    EACH_SUM (i, j) {
+      i32 word;
+      memcpy(&word, a + i * stride + 4 * odd, 4);
+      const ivec terms = (ivec){0} + word;
+      if (wide) parts[i][j] = (partial)((ivec)parts[i][j] + pair_products((pairs)terms, w[j]));
+      else parts[i][j] = step(parts[i][j], terms, (ivec)w[j]);
+      KEEP(parts[i][j]);
+    }
+  }
 }
 
-INLINE void panel_body(const Panel *p, const int mr, const int nv) {
+INLINE ivec total_of(partial part, const int wide) { return wide ? (ivec)part : widened(part); }
+
+INLINE void add_run(i32 *sums, const u8 *a, i64 stride, const i32 *w, i64 steps, const int mr, const int nv,
+                    const int wide) {
+  partial parts[MR][NV] = {0};
+  add_step(parts, a, stride, w, mr, nv, wide);
+  FOR_ROLLED (i64 k = 1; k < steps; k++) add_step(parts, a + step_size(wide) * k, stride, w + k * NR, mr, nv, wide);
+  EACH_SUM (i, j) SUM(i, j) += total_of(parts[i][j], wide);
+}
+
+INLINE void panel_body(const Panel *p, const int mr, const int wide) {
+  const int nv = NV;
   const u8 *a = p->a;
   const i32 *w = p->weights;
   const i64 stride = p->a_stride, run = p->run;
@@ -63,25 +85,15 @@ INLINE void panel_body(const Panel *p, const int mr, const int nv) {
   ivec start[NV];
   FOR_UNROLLED (int j = 0; j < nv; j++) start[j] = -p->zero * ((const ivec *)p->totals)[j];
   EACH_SUM (i, j) SUM(i, j) = start[j];
-  for (i64 left = p->steps; left > 0; left -= run, a += 4 * run, w += run * NR)
-    add_run(sums, a, stride, w, MIN(run, left), mr, nv);
+  for (i64 left = p->steps; left > 0; left -= run, a += step_size(wide) * run, w += run * NR)
+    add_run(sums, a, stride, w, MIN(run, left), mr, nv, wide);
   for (const Extra *extra = p->extra, *end = p->extras_end; extra < end; extra++)
-    add_run(sums + extra->vector * LANES, p->a + 4 * extra->step, stride, extra->weights, 1, mr, 1);
+    add_run(sums + extra->vector * LANES, p->a + step_size(wide) * extra->step, stride, extra->weights, 1, mr, 1, wide);
 }
-
-#define PANEL(mr) \
-  static void panel_##mr(const Panel *p) { panel_body(p, mr, NV); }
-PANEL(1);
-PANEL(2);
-PANEL(3);
-PANEL(4);
-PANEL(5);
-PANEL(6);
-static void (*const panels[MR])(const Panel *) = {panel_1, panel_2, panel_3, panel_4, panel_5, panel_6};
 
 /* Adds a round's steps to a tile's sums. The panels take turns, each of one run or of TURN_STEPS. */
 enum { TURN_STEPS = MAX(256 / NR, 8) };
-INLINE void add_round(const Panel *p, const i32 *weights, Round round, const int mr) {
+INLINE void add_round(const Panel *p, const i32 *weights, Round round, const int mr, const int wide) {
   const int together = mr == 1 ? STREAMS : 1, nv = NV;
   const i64 steps = p->steps, stride = p->a_stride, turn = together > 1 ? p->run : MIN(p->run, TURN_STEPS);
   const u8 *a = p->a;
@@ -95,25 +107,29 @@ INLINE void add_round(const Panel *p, const i32 *weights, Round round, const int
       FOR_ROLLED (i64 k = start; k < end; k++, ahead += NR * sizeof(i32) * together / STREAMS) {
         if (ahead % (NR * sizeof(i32)) == 0) prefetch_streams(b, ahead, NR * sizeof(i32));
         FOR_UNROLLED (int s = 0; s < together; s++)
-          add_step(parts[s], a + 4 * k, stride, (const i32 *)b[first + s] + k * NR, mr, nv);
+          add_step(parts[s], a + step_size(wide) * k, stride, (const i32 *)b[first + s] + k * NR, mr, nv, wide);
       }
       FOR_UNROLLED (int s = 0; s < together; s++) {
         i32 *sums = p->sums + panel_of(round, first + s) * NR;
         if (first + s < round.live)
-          EACH_SUM (i, j) SUM(i, j) += widened(parts[s][i][j]);
+          EACH_SUM (i, j) SUM(i, j) += total_of(parts[s][i][j], wide);
       }
     }
   }
 }
 
-#define ROUND(mr) \
-  static void round_##mr(const Panel *p, const i32 *weights, Round round) { add_round(p, weights, round, mr); }
-ROUND(1);
-ROUND(2);
-ROUND(3);
-ROUND(4);
-ROUND(5);
-ROUND(6);
+#define HEIGHT(mr) \
+  static void panel_##mr(const Panel *p) { !DOT && p->wide ? panel_body(p, mr, 1) : panel_body(p, mr, 0); } \
+  static void round_##mr(const Panel *p, const i32 *weights, Round round) { \
+    !DOT && p->wide ? add_round(p, weights, round, mr, 1) : add_round(p, weights, round, mr, 0); \
+  }
+HEIGHT(1);
+HEIGHT(2);
+HEIGHT(3);
+HEIGHT(4);
+HEIGHT(5);
+HEIGHT(6);
+static void (*const panels[MR])(const Panel *) = {panel_1, panel_2, panel_3, panel_4, panel_5, panel_6};
 static void (*const rounds[MR])(const Panel *, const i32 *, Round) = {round_1, round_2, round_3,
                                                                       round_4, round_5, round_6};
 
@@ -134,19 +150,25 @@ static void product_task(const void *job, i64 index, void *scratch) {
   i64 tiles = tile_count(block.rows);
   u8 flip = p->image.is_signed != SIGNED_DOT ? SIGN_BIT : 0, zero = *p->image.zero ^ flip;
   i32 *sums = scratch;
-  u8 *copy = (u8 *)(sums + MR * SUMS_STRIDE);
-  Panel t = {copy, CEIL_DIV(j->steps, CACHE_LINE / 4) * CACHE_LINE, j->steps, p->index->run,
-             .zero = SIGNED_DOT ? (i8)zero : zero};
+  const i64 stride = CEIL_DIV(j->steps, CACHE_LINE / 4) * CACHE_LINE;
+  u8 *copy = (u8 *)(sums + MR * SUMS_STRIDE), *wide_copy = copy + MR * stride;
+  Panel t = {.steps = j->steps, .run = p->index->run, .wide = p->index->wide, .zero = SIGNED_DOT ? (i8)zero : zero};
   const Windows *s = &p->image.windows;
   Place at = place_at(s, block.row);
   for (i64 tile = 0, row = block.row, end; tile < tiles; tile++, row = end) {
     end = block.row + tile_start(block.rows, tile + 1);
+    t.a = copy, t.a_stride = stride;
     if (j->in_place) t.a_stride = s->w.step, t.a = p->image.x + row * t.a_stride + group * p->channels;
     else copy_windows(&p->image, &at, end - row, group * p->channels, p->channels, copy, t.a_stride);
     if (flip)
       for (i64 i = 0, bytes = (end - row) * t.a_stride; i < bytes; i++) copy[i] ^= SIGN_BIT;
-    const int streams =
-        !tile && j->grid.by_columns; /* the first tile fetches the weights, and the rest find them cached */
+    if (t.wide) {
+      for (i64 i = 0; i < end - row; i++)
+        widen_row(t.a + i * t.a_stride, (u32 *)(wide_copy + 2 * i * stride), j->steps);
+      t.a = wide_copy, t.a_stride = 2 * stride;
+    }
+    /* The first tile fetches the weights, and the rest find them cached. */
+    const int streams = !tile && j->grid.by_columns;
     for (i64 panel = first; panel < first + count; panel++) {
       t.weights = p->weights + panel * size, t.totals = p->totals + panel * NR, t.sums = sums + (panel - first) * NR;
       t.extra = p->extras + p->index->starts[panel], t.extras_end = p->extras + p->index->starts[panel + 1];

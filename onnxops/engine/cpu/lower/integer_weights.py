@@ -2,7 +2,8 @@
 
 Weights less their zero point may not fit a byte, and sums of them may not fit the 16 bits that most CPUs add bytes in.
 So they are clipped until they do, and the few steps that lose something are repeated with what they lost. The result
-is exact for any weights, and fastest for the usual ones, which are mostly small.
+is exact for any weights, and fastest for the usual ones, which are mostly small. If many are large, as with a scale
+for each channel, the kernel is told to multiply in 32 bits.
 """
 
 from __future__ import annotations
@@ -14,7 +15,9 @@ from ....system.memory import aligned
 
 ROOM = 128  # 255 times this fits an int16, on either side of zero
 RUNS = (1, 2, 3, 4, 5, 6, 8)  # how many steps may share a 16-bit sum
-EXTRA_COST = 2.8  # of an extra step, in widenings of a sum
+EXTRA_COST = 4  # of an extra step, in widenings of a sum
+WIDE_COST = 1.8  # that a step in 32 bits adds, in the same unit
+MAX_WIDE_STEPS = 1 << 15  # so that a tile's widened rows fit the scratch too
 SAMPLE = 1 << 15  # weights that the run is chosen on
 
 
@@ -39,8 +42,13 @@ def _overflows(steps: np.ndarray, kept: np.ndarray, lanes: int) -> np.ndarray:
 
 
 def _best_run(steps: np.ndarray, lanes: int) -> int:
+    """0 if 32-bit sums are the quickest."""
     sample = steps[:: -(-steps.size // SAMPLE)]
-    return min(RUNS, key=lambda run: 1 / run + EXTRA_COST * _overflows(sample, _clipped(sample, run), lanes).mean())
+
+    def cost(run: int) -> float:
+        return (1 / run if run else WIDE_COST) + EXTRA_COST * _overflows(sample, _clipped(sample, run), lanes).mean()
+
+    return min((*RUNS, 0) if steps.shape[1] <= MAX_WIDE_STEPS else RUNS, key=cost)
 
 
 def _words(steps: np.ndarray) -> np.ndarray:
@@ -66,13 +74,14 @@ def pack_integers(w: np.ndarray, zero: np.ndarray, *, panel: int, lanes: int, do
     lost = np.subtract(*(part.reshape(*part.shape[:3], -1, 2 * lanes)[chosen] for part in (steps, kept)))
     found = [np.empty((0, 3 + lanes), np.int32)]
     while len(lost):
-        part = _clipped(lost[None], 0 if dot else 1)[0]
+        part = _clipped(lost[None], min(run, 1))[0]
         found.append(np.hstack([places.astype(np.int32), _words(part)]))
         more = (lost != part).any((1, 2))
         places, lost = places[more], (lost - part)[more]
     extras = np.concatenate(found)
     extras = extras[np.argsort(extras[:, 0], kind="stable")]
-    index = np.array([run or steps.shape[1], *np.searchsorted(extras[:, 0], np.arange(len(steps) + 1))], np.int32)
+    starts = np.searchsorted(extras[:, 0], np.arange(len(steps) + 1))
+    index = np.array([run or steps.shape[1], not run and not dot, *starts], np.int32)
     return _words(kept), centered.sum(2, np.int32), index, extras[:, 1:].copy()
 
 
