@@ -32,6 +32,7 @@ METHODS = {
     "__call__": "(self, inputs, *, outputs=None, debug=0, watch=None)",
     "arrays": "(self, inputs, *, outputs=None, out=None, debug=0, watch=None)",
     "frozen": "(self, inputs, *, outputs=None)",
+    "stream": "(self, state=None, initial=None)",
     "submit": "(self, inputs, *, outputs=None, out=None, debug=0)",
     "compile": "(self, inputs=None, *, dims=None)",
     "update_weights": "(self, mapping)",
