@@ -31,7 +31,11 @@ def layer(nodes, inputs=None, weights=None, opset=23, rows="past"):
     """`x` becomes `q`, `k` and `v`, from which `nodes` make `y` and the presents."""
     widths = {"q": HEADS * SIZE, "k": KV_HEADS * SIZE, "v": KV_HEADS * SIZE}
     own = {f"w{name}": normal(WIDTH, width, seed=ord(name)) / 3 for name, width in widths.items()}
-    inputs = {"x": ["batch", "length", WIDTH], **dict.fromkeys(PASTS, ("batch", KV_HEADS, rows, SIZE)), **(inputs or {})}
+    inputs = {
+        "x": ["batch", "length", WIDTH],
+        **dict.fromkeys(PASTS, ("batch", KV_HEADS, rows, SIZE)),
+        **(inputs or {}),
+    }
     products = [node("MatMul", f"x w{name}", name) for name in widths]
     return declared(products + nodes, inputs, ["y", *PASTS.values()], own | (weights or {}), opset)
 
@@ -50,9 +54,10 @@ def grouped(**attrs):
     return layer(nodes, {"last": ["batch"], "total": [], "ids": [3]}, tables)
 
 
-def concatenated():
+def concatenated(repeats=2):
     """As Optimum exports it: each key head is repeated for its query heads, and both sides are scaled."""
     nodes = split("q", "k", "v")
+    nodes.append(node("Slice", "qh zero count one", "qa"))
     for name, (past, present) in zip("kv", PASTS.items()):
         nodes += [
             node("Concat", [past, f"{name}h"], [present], axis=-2),
@@ -62,14 +67,16 @@ def concatenated():
         ]
     nodes += [
         node("Transpose", "ka", "kt", perm=[0, 1, 3, 2]),
-        node("Mul", "qh scale", "qs"),
+        node("Mul", "qa scale", "qs"),
         node("Mul", "kt scale", "ks"),
         node("MatMul", "qs ks", "scores"),
         node("Add", "scores mask", "masked"),
         node("Softmax", "masked", "weights"),
         node("MatMul", "weights va", "y"),
     ]
-    shapes = dict(heads=ints(0, 0, -1, SIZE), two=ints(2), repeats=ints(1, 1, 2, 1, 1), merged=ints(0, HEADS, -1, SIZE))
+    shapes = dict(heads=ints(0, 0, -1, SIZE), two=ints(2), repeats=ints(1, 1, repeats, 1, 1))
+    shapes["merged"] = ints(0, KV_HEADS * repeats, -1, SIZE)
+    shapes |= dict(zero=ints(0), one=ints(1), count=ints(KV_HEADS * repeats))
     return layer(nodes, {"mask": ["length", "all"]}, shapes | {"scale": np.float32(0.5)})
 
 
@@ -90,6 +97,7 @@ BUILDERS = {
     "grouped": grouped,
     "windowed": functools.partial(grouped, local_window_size=6),
     "concatenated": concatenated,
+    "unshared": functools.partial(concatenated, 1),
     "standard": standard,
     "scattered": scattered,
 }
@@ -172,12 +180,13 @@ def test_a_stream_on_the_walk():
 
 
 @on_the_cpu
-@pytest.mark.parametrize("kind", ["grouped", "concatenated"])
+@pytest.mark.parametrize("kind", ["grouped", "concatenated", "standard"])
 def test_half_precision_stores_a_cache_in_halves(kind):
     model, run = loaded(kind, precision="float16")
     stream = run.stream()
     check_stream(model, stream, conversation(model, TURNS), rtol=1e-2, atol=1e-2)
     assert {buffer.dtype.name for buffer in stream._state.buffers.values()} == {"float16"}
+    assert {"attend", "grouped"} & {kernel.name for kernel in run.report().kernels}
 
 
 @pytest.mark.parametrize("clone", [lambda stream: stream.clone(), copy.copy])
@@ -234,7 +243,7 @@ def test_eight_streams_on_eight_threads_give_what_each_gives_alone():
 
 def test_recurrent_and_convolution_states():
     nodes = [
-        node("GRU", ["x", "u", "v", "", "", "h"], "seq h_next"),
+        node("GRU", ["x", "u", "v", "", "", "h"], "seq h_next", hidden_size=5),
         node("Concat", "frames x", "all", axis=0),
         node("Slice", "all start end", "frames_next"),
         node("ReduceSum", "all", "y"),
@@ -274,7 +283,7 @@ def test_states_that_trade_places_or_are_also_results():
     ],
 )
 def test_misuse_is_named(use, message):
-    model = declared([node("Neg", "s"), node("IsNaN", "x", "z")], {"x": [2], "s": [None]}, "yz", {})
+    model = declared([node("Neg", "s"), node("ReduceSum", "x", "z", keepdims=0)], {"x": [2], "s": [None]}, "yz", {})
     with pytest.raises(onnxops.InputError, match=message):
         use(onnxops.load(model, device=DEVICE))
 

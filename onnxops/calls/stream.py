@@ -23,10 +23,9 @@ from ..errors import InputError, NodeError
 from .instance import Instance, Results, Snapshot
 from .sizes import InputSizes, input_sizes
 
-_LEAST_BYTES, _GROWTH = (
-    1 << 18,
-    4,
-)  # of each run of rows. Room that is not used takes no memory, and growing means a copy
+# Room that is not used takes no memory, and growing means a copy, so both are generous.
+_LEAST_BYTES = 1 << 18  # of each run of rows
+_GROWTH = 4
 
 
 def default_pairs(inner: Instance) -> dict[str, str]:

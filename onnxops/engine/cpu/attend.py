@@ -10,7 +10,7 @@ from ...core.dtypes import FLOAT32, HALVES
 from ..trace.emitter import Emitter
 from ..trace.expr import RESULT, Expr
 from ..trace.steps import Field, Output
-from ..trace.symbols import ceil_div, largest, product, smallest
+from ..trace.symbols import ceil_div, largest, product, same, smallest
 from ..trace.views import View
 from ..units import Unit
 from .codegen import half_name
@@ -37,6 +37,19 @@ class Attend:
     right: int = -1
     zeroed: int = KEEP_NAN
     scale: float = 1.0
+
+    def ungroup(self) -> bool:
+        """For heads that share no keys: makes the last batch axis 1, if the first is free."""
+        if not same(self.q.shape[0], 1):
+            return False
+        order = [1, 2, 3, 0, 4, 5]
+
+        def moved(expr: Expr) -> Expr:
+            return expr.substitute(lambda part: replace(part, view=part.view.permute(order)) if part.view else None)
+
+        self.q, self.k, self.v, self.out.view = (x.permute(order) for x in (self.q, self.k, self.v, self.out.view))
+        self.scores, self.out.epilogue = moved(self.scores), moved(self.out.epilogue)
+        return True
 
     def arguments(self, t: Emitter, panel: int) -> tuple[dict[str, Field], View]:
         """The struct, and the room that it works in."""

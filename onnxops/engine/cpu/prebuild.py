@@ -53,6 +53,12 @@ def _samples() -> Iterator[Sample]:
     for level in 0, 4:
         node = _node("MatMulNBits", "x w s", domain="com.microsoft", K=32, N=32, block_size=32, accuracy_level=level)
         yield [node], rows, {"w": _ones(32, 1, 16, dtype=np.uint8), "s": _ones(32)}
+    heads = _node(
+        "GroupQueryAttention", "x x x past past last total", "y", "com.microsoft", num_heads=1, kv_num_heads=1
+    )
+    lengths = {"last": _ones(1, dtype=np.int32), "total": np.array(2, np.int32)}
+    yield [heads], {"x": _ones(1, 1, 32), "past": _ones(1, 1, 1, 32)} | lengths, {}
+    yield [_node("Attention", "x x x", is_causal=1)], {"x": _ones(1, 1, 32, 32)}, {}
     yield [_node("ArgMax", "x")], rows, {}
     yield [_node("OneHotEncoder", "x", domain="ai.onnx.ml", cats_int64s=[0, 1])], rows, {}
     zeros = "nodes_treeids nodes_nodeids nodes_featureids nodes_truenodeids nodes_falsenodeids nodes_values".split()

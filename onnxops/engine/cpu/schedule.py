@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from ...core.dtypes import FLOAT32
-from ..trace.emitter import Emitter
 from ..trace.expr import RESULT, Expr
 from ..trace.steps import KernelCall, Map, Output, Step
 from ..trace.symbols import all_same, same
+from ..trace.tracer import Tracer
 from ..trace.views import POSITIONS, Buffer, View, translate
 from ..units import Unit
+from .attend import MAX_HEAD, NAN_IS_ZERO, Attend, unit_for
 from .trips import may_fail
 
 MAX_PARTS = 96  # in one generated expression, which keeps compiling quick
@@ -57,7 +58,7 @@ class _Flow:
             self.writers[view.buffer] = [new if step is old else step for step in self.writers[view.buffer]]
 
 
-def schedule(t: Emitter, results: Sequence[View]) -> list[Step]:
+def schedule(t: Tracer, results: Sequence[View]) -> list[Step]:
     results = [*results, *t.required]
     steps = _needed(t.steps, results)
     flow = _Flow(steps, results)
@@ -188,7 +189,7 @@ def _is_call(step: Step | None, kernel: str) -> bool:
     return isinstance(step, KernelCall) and step.unit.kernel == kernel
 
 
-def _become_attention(second: KernelCall, flow: _Flow, t: Emitter) -> bool:
+def _become_attention(second: KernelCall, flow: _Flow, t: Tracer) -> bool:
     """Merges product, softmax and product, so that the scores stay in cache a few rows at a time."""
     if not _is_call(second, "batched_matmul"):
         return False
@@ -213,15 +214,47 @@ def _become_attention(second: KernelCall, flow: _Flow, t: Emitter) -> bool:
     flow.merge(softmax, second)
     zeroes_nan, unstored = _zeroes_nan(after, t), replace(weights, buffer=POSITIONS)
     before, after = (_without_inner_rounding(expr, rounded_later=True) for expr in (first.output.epilogue, after))
+    second.nodes, second.flops = first.nodes + softmax.nodes + second.nodes, first.flops + second.flops
+    if (zeroes_nan or after is RESULT) and _attend_to_cache(first, second, before, zeroes_nan, flow, t):
+        return True
     second.args = {
         "first": first.args | {"out": Output(unstored, batched=True, epilogue=before)},
         "second": second.args | {"a": operand | {"data": unstored}},
         "after": Output(unstored, epilogue=RESULT if zeroes_nan else after),
         "nan_is_zero": zeroes_nan,
     }
-    second.unit, second.flops = Unit("attention", "attention"), first.flops + second.flops
-    second.nodes, second.results = first.nodes + softmax.nodes + second.nodes, first.results + second.results
+    second.unit, second.results = Unit("attention", "attention"), first.results + second.results
     return True
+
+
+def _attend_to_cache(
+    first: KernelCall, second: KernelCall, scores: Expr, zeroes_nan: bool, flow: _Flow, t: Tracer
+) -> bool:
+    """Has `second` do attention's work with the kernel that reads a cache once, as it is stored."""
+    operands: Any = first.args["a"], first.args["b"], second.args["b"]
+    q, *given = (operand["data"] for operand in operands)
+    (k, k_copy), (v, v_copy) = (_uncopied(view, second, flow) for view in given)
+    k, out = k.permute([0, 1, 2, 3, 5, 4]), second.output
+    if not out or any(x.buffer not in t.caches.given or not x.adjacent(-1) for x in (k, v)):
+        return False
+    if k.buffer.dtype != v.buffer.dtype or any(x.shape[-1] > MAX_HEAD for x in (k, v)) or k.shape[4] < 1:
+        return False
+    call = Attend(q, k, v, out, scores, zeroed=NAN_IS_ZERO * zeroes_nan)
+    if not all(same(x.steps[3], 0) for x in (k, v)) and not call.ungroup():
+        return False
+    second.args, room = call.arguments(t, t.target.panel)
+    second.unit, second.results = unit_for("attend", k.buffer.dtype), [room]
+    flow.gone.update(filter(None, [k_copy, v_copy]))
+    return True
+
+
+def _uncopied(view: View, reader: Step, flow: _Flow) -> tuple[View, Step | None]:
+    """If `view` is a copy made for `reader` alone: the original, and the step that copies it."""
+    writer = flow.private_writer(view.buffer, reader)
+    if isinstance(writer, Map) and writer.expr.view and not writer.expr.args and writer.out.whole and view.whole:
+        if original := translate(writer.expr.view, writer.out, view):
+            return original, writer
+    return view, None
 
 
 def _reduce_as_it_is_made(call: KernelCall, flow: _Flow) -> bool:
@@ -251,7 +284,7 @@ def _reduce_as_it_is_made(call: KernelCall, flow: _Flow) -> bool:
     return True
 
 
-def _zeroes_nan(expr: Expr, t: Emitter) -> bool:
+def _zeroes_nan(expr: Expr, t: Tracer) -> bool:
     """Whether it is where(isnan(x), 0, x), which exporters put after a softmax for rows that are all masked."""
     expr = expr.substitute(lambda part: part.args[0] if part.op == "round" else None)
     if expr.op != "Where":

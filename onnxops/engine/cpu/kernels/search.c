@@ -17,7 +17,8 @@ INLINE void search_some(const Search *p, i64 first, const int count) {
       __asm__("" : "+r"(onward)); /* or clang makes a branch of it */
       at[i] += half & onward;
     }
-  FOR_UNROLLED (int i = 0; i < count; i++) p->found[first + i] = p->values[at[i]] | -(p->keys[at[i]] != p->x[first + i]);
+  FOR_UNROLLED (int i = 0; i < count; i++)
+    p->found[first + i] = p->values[at[i]] | -(p->keys[at[i]] != p->x[first + i]);
 }
 
 static void search_task(const void *job, i64 index, void *scratch) {

@@ -11,10 +11,10 @@ from ....core.graph import Value
 from ....ops import linalg
 from ....ops.lib.common import in_float32
 from ....ops.shape import broadcast_shapes
-from ...trace.steps import Field, Output
+from ...trace.steps import Field, Map, Output
 from ...trace.symbols import Dim, all_same, ceil_div, product, same
 from ...trace.tracer import Tracer, lowers
-from ...trace.views import View
+from ...trace.views import View, translate
 from ...units import Unit
 from ..assemble import BATCH_RANK
 from .weights import pack_with_format, panel_for
@@ -72,6 +72,22 @@ def _unrepeated(b: View) -> View | None:
     return None
 
 
+def _scaled_cache(t: Tracer, b: View) -> tuple[View, np.ndarray] | None:
+    """If `b` is a cache times a modest constant, as in torch's export of attention: those two."""
+    if not t.caches.given or not b.whole:
+        return None
+    step = next((step for step in reversed(t.steps) if step.writes[0].buffer is b.buffer), None)
+    if not isinstance(step, Map) or step.expr.op != "Mul" or not step.out.whole:
+        return None
+    keys, scale = (None if arg.args else arg.view for arg in step.expr.args)
+    if not (keys and scale and scale.buffer.constant and same(scale.buffer.size, 1)):
+        return None
+    if (keys.buffer.copy_of or keys).buffer not in t.caches.given:
+        return None
+    factor, unscaled = t.peek(t.constant(scale.buffer.constant)).reshape(()), translate(keys, step.out, b)
+    return (unscaled, factor) if unscaled and 2**-10 <= abs(factor) <= 1 else None
+
+
 def _operand(x: View) -> dict[str, Field]:
     *batch, row, column = x.steps
     return dict(data=x, batch=batch, row=row, column=column)
@@ -80,6 +96,8 @@ def _operand(x: View) -> dict[str, Field]:
 def _batched(t: Tracer, a: View, b: View, batch: tuple[Dim, ...]) -> Value:
     (m, k), n = a.shape[-2:], b.shape[-1]
     shape = (*batch, m, n)
+    if scaled := _scaled_cache(t, b):  # the queries are fewer, and the cache is then read where it lies
+        a, b = t.Mul(a, scaled[1]), scaled[0]
     a = t.floats(a, -1, a.dtype).expand((*batch, m, k))
     if (
         (source := _unrepeated(b))
