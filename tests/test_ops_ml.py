@@ -101,7 +101,6 @@ def test_support_vectors(kernel, classes, probabilities):
         rho=floats(pairs),
         vectors_per_class=[2] * classes,
         coefficients=floats((classes - 1) * count),
-        place="generated",
         **scaling,
         **shared,
     )
@@ -112,7 +111,6 @@ def test_support_vectors(kernel, classes, probabilities):
         coefficients=floats(count),
         rho=[0.2],
         one_class=int(probabilities),
-        place="generated",
         **shared,
     )
 
