@@ -151,8 +151,8 @@ def test_halves_are_rounded_at_each_trip():
     placed(text, feeds, oracle=[sums[-1], -sums], rtol=0, atol=0)
 
 
-READING = """(int64 n, float[B,T] x, float[B] v0) => (y) {
-    columns = SplitToSequence<axis = 1, keepdims = 0>(x)
+READING = """(int64 n, float[B,T] x, float[B] v0) => (y) <int64 one = {1}> {
+    columns = SplitToSequence<axis = 1, keepdims = 0>(x, one)
     y = Loop(n, "", v0) <body = step(int64 i, bool c, v) => (more, next) {
         more = Identity(c)  column = READ  half = Sin(v)  next = Add(half, column) }> }"""
 
@@ -189,9 +189,46 @@ def test_a_state_that_changes_shape_runs_from_the_host():
         y, pile = Loop(n, "", x) <body = step(int64 i, bool c, v) => (more, next, row) {
             more = Identity(c)  next = Concat<axis = 0>(v, x)  row = ROW }> }"""
     feeds = {"n": np.array(3), "x": normal(2)}
-    placed(text.replace("OUTPUTS", "y, pile").replace("ROW", "Neg(x)"), feeds, host=1)
+    placed(text.replace("OUTPUTS", "y, pile").replace("ROW", "ReduceSum(v)"), feeds, host=1)
     with pytest.raises(onnxops.NodeError, match="Loop"):
         onnxops.load(model_of(text.replace("OUTPUTS", "pile").replace("ROW", "Neg(v)"))).arrays(feeds)
+
+
+@pytest.mark.parametrize("more", ["Identity(c)", "Less(i, three)"])
+@pytest.mark.parametrize("axis", [0, -2, 2])
+def test_a_state_that_is_only_concatenated_to_is_piled_up(axis, more):
+    text = f"""(int64 n, float[A,B,C] x) => (last, y) <int64 three = {{3}}, bool yes = {{1}}> {{
+        last, y = Loop(n, yes, x, x) <body = step(int64 i, bool c, v, s) => (more, next, t) {{
+            more = {more}  next = Sin(v)  t = Concat<axis = {axis}>(s, next, v) }}> }}"""
+    feeds = [{"n": np.array(n), "x": normal(*shape)} for n, shape in [(0, (2, 2, 2)), (6, (2, 3, 4)), (2, (3, 1, 2))]]
+    placed(text, *feeds)
+
+
+def test_a_body_may_read_the_last_item():
+    text = """(int64 n, float[B] x) => (y) <int64 end = {-1}> {
+        first = SequenceConstruct(x)
+        all = Loop(n, "", first) <body = step(int64 i, bool c, s) => (more, u) {
+            more = Identity(c)  a = SequenceAt(s, end)  b = Cos(a)  t = SequenceInsert(s, b)
+            d = SequenceAt(t, end)  e = Add(a, d)  u = SequenceInsert(t, e) }>
+        y = ConcatFromSequence<axis = 0>(all) }"""
+    placed(text, {"n": np.array(4), "x": normal(2)}, {"n": np.array(1), "x": normal(3)}, compiles=1)
+
+
+@pytest.mark.parametrize(
+    "start, inside", [("Identity(k)", 8), ("Mul(k, two)", 4), ("Sub(six, k)", 7), ("Sub(k, two)", 0), ("Mul(k, k)", 0)]
+)
+def test_a_slice_moves_with_the_trips_until_it_would_be_cut_short(start, inside):
+    text = f"""(int64 n, float[B,T] x, float[1] v0) => (y)
+        <int64[1] zero = {{0}}, int64[1] two = {{2}}, int64[1] six = {{6}}, int64[1] back = {{-1}}> {{
+        y = Loop(n, "", v0) <body = step(int64 i, bool c, v) => (more, next) {{
+            more = Identity(c)  k = Unsqueeze(i, zero)  start = {start}  end = Add(start, two)
+            starts = Concat<axis = 0>(zero, start)  ends = Concat<axis = 0>(back, end)
+            part = Slice(x, starts, ends)  sum = ReduceSum<keepdims = 0>(part)
+            old = Sin(v)  next = Add(old, sum) }}> }}"""
+    feeds = {"x": normal(3, 9), "v0": normal(1)}
+    if inside:
+        placed(text, feeds | {"n": np.array(inside)})
+    check(model_of(text), *(feeds | {"n": np.array(n)} for n in (2, max(inside + 1, 3), 0)), paths=["compiled"])
 
 
 RAGGED = """(int64 n, float[B] x) => (all, first) {
@@ -205,7 +242,7 @@ def test_a_loop_on_the_host_appends_items_of_any_shape(item):
     check(model_of(RAGGED.replace("ITEM", item)), {"n": np.array(4), "x": normal(2)})
 
 
-@pytest.mark.parametrize("state, on_host", [("Sin(v)", False), ("Concat<axis = 0>(v, x)", True)])
+@pytest.mark.parametrize("state, on_host", [("Sin(v)", False), ("Concat<axis = 0>(x, v)", True)])
 def test_a_profile_lists_a_loop_and_its_nodes_once(state, on_host, tmp_path, capsys):
     text = f"""(float[2] x) => (y) <int64 n = {{7}}> {{
         y = Loop(n, "", x) <body = step(int64 i, bool c, v) => (more, next) {{

@@ -104,7 +104,6 @@ def test_scan_axes_and_directions(axis, direction):
         scan_input_directions=[direction, 1],
         scan_output_axes=[axis],
         scan_output_directions=[direction],
-        place="host",
     )
 
 
@@ -198,7 +197,9 @@ def test_scan_8_has_batches_and_lengths():
     )
 
 
-@pytest.mark.parametrize("split, keepdims", [(None, 0), (None, 1), (np.array(2), 1), (ints(1, 0, 4), 1)])
+@pytest.mark.parametrize(
+    "split, keepdims", [(None, 0), (None, 1), (np.array(1), 0), (np.array(2), 1), (ints(1, 0, 4), 1)]
+)
 def test_split_to_sequence(split, keepdims):
     check_op("SplitToSequence", normal(2, 5), split, axis=-1, keepdims=keepdims)
 

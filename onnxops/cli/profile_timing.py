@@ -96,13 +96,13 @@ def _walked(model: Model, inputs: Mapping[str, Value]) -> Run:
 
 def summarise(runs: Sequence[Run]) -> dict[str, Any]:
     """Medians over the calls: by node, in running order, and by op."""
-    spent = [Counter[tuple[str, ...]]() for _ in runs]
+    spent, row_of = [Counter[tuple[str, ...]]() for _ in runs], _rows(runs)
     for run, totals in zip(runs, spent):
         for event in run.events:
-            totals[event.nodes] += event.seconds  # type: ignore[assignment]
+            totals[row_of[event.nodes]] += event.seconds  # type: ignore[assignment]
     grouped = defaultdict(list)
     for event in runs[-1].events:
-        grouped[event.nodes].append(event)
+        grouped[row_of[event.nodes]].append(event)
     nodes = []
     for labels, events in grouped.items():
         main = max(events, key=lambda event: (event.flops, event.seconds))
@@ -134,6 +134,16 @@ def summarise(runs: Sequence[Run]) -> dict[str, Any]:
         "ops": sorted(ops, key=lambda row: -row["seconds"]),
         "nodes": nodes,
     }
+
+
+def _rows(runs: Sequence[Run]) -> dict[tuple[str, ...], tuple[str, ...]]:
+    """The nodes of the row that each event counts for. A node with several kernels is listed with the first."""
+    rows, listed = dict[tuple[str, ...], tuple[str, ...]](), dict[str, tuple[str, ...]]()
+    for labels in dict.fromkeys(event.nodes for run in reversed(runs) for event in run.events):
+        fresh = tuple(label for label in labels if label not in listed)
+        listed |= dict.fromkeys(fresh, fresh)
+        rows[labels] = fresh or listed[labels[0]]
+    return rows
 
 
 def _cost(launches: float, seconds: float, flops: float) -> dict[str, Any]:

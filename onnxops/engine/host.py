@@ -107,14 +107,21 @@ def appending_in_place(node: Node, run_body: RunBody) -> RunBody:
 
 
 def _only_appends(body: Graph, name: str, result: str) -> bool:
-    outputs = [info.name for info in body.outputs]
+    nodes = sole_readers(body, name, result)
+    return bool(nodes) and all(node.op == "SequenceInsert" and not any(node.inputs[2:]) for node in nodes)
+
+
+def sole_readers(body: Graph, name: str, result: str) -> list[Node]:
+    """The nodes, but for Identity, that lead from an input of `body` to an output by their first inputs. There are
+    none if anything else sees a value on the way."""
+    outputs, nodes = [info.name for info in body.outputs], []
     for node in body.nodes:
         if name in node.reads:
-            appends = node.op in ("SequenceInsert", "Identity") and not node.domain and not any(node.inputs[2:])
-            if not appends or name in (*node.inputs[1:], *outputs) or body.nodes[body.last_use[name]] is not node:
-                return False
+            if node.domain or name in (*node.inputs[1:], *outputs) or body.nodes[body.last_use[name]] is not node:
+                return []
+            nodes += [node] * (node.op != "Identity")
             name = node.outputs[0]
-    return name == result and outputs.count(result) == 1
+    return nodes if name == result and outputs.count(result) == 1 else []
 
 
 def laid_out(value: Value) -> Value:

@@ -97,7 +97,7 @@ def split_to_sequence(
 ) -> list[Value]:
     axis, x = axis_of(axis, x.ndim), for_slicing(x)
     size, lead = x.shape[axis], (slice(None),) * axis
-    if split is None:
+    if split is None or split.ndim == 0 and split == 1:  # torch's `unbind` counts on `keepdims` here, too
         return [x[(*lead, slice(at, at + 1) if keepdims else at, ...)] for at in range(size)]
     parts = split.tolist()
     if split.ndim == 0 and parts > 0:

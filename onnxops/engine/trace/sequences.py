@@ -18,6 +18,7 @@ class Stack(Opaque):
 
     parts: tuple[View, ...] = ()
     after: object = None  # in a loop's body, this stands for the items before them, which cannot be read
+    latest: View | None = None  # but for the last of them, if the loop carries it
 
     def plus(self, part: View) -> Stack | None:
         for first in self.parts[:1]:

@@ -84,6 +84,7 @@ class Tracer(Emitter, Builder):
         self.piles: list[TracedPiles] = []
         self.count = 0  # of the model's nodes that were traced
         self.depth = 0  # of the blocks around the node
+        self.trips: tuple[View, Value] | None = None  # in a loop's body: the trip's number, and their limit
         self._local: dict[str, Value] = {}  # the values in those blocks
         self.caches = TracedCaches(program, stage)
         self.specialised: dict[tuple[str, ...], str] = {}  # as in `Program`, for this trace
@@ -116,15 +117,15 @@ class Tracer(Emitter, Builder):
         return self.values.get(name)
 
     @contextmanager
-    def block(self) -> Iterator[list[Step]]:
+    def block(self, trips: tuple[View, Value] | None = None) -> Iterator[list[Step]]:
         """Collects steps apart from the others, for a `Block`."""
-        outer = self.steps, self.required, self._local, self.caches.writable, self.depth
+        outer = self.steps, self.required, self._local, self.caches.writable, self.depth, self.trips
         self.steps, self.required, self._local, self.caches.writable = [], [], self._local.copy(), False
-        self.depth += 1
+        self.depth, self.trips = self.depth + 1, trips or self.trips
         try:
             yield self.steps
         finally:
-            self.steps, self.required, self._local, self.caches.writable, self.depth = outer
+            self.steps, self.required, self._local, self.caches.writable, self.depth, self.trips = outer
 
     def inline(self, body: Graph, args: Sequence[Value]) -> list[Value]:
         """The outputs of a subgraph, in a block."""

@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     linear_attention,
     matmul,
     ml,
+    moving_slice,
     norm,
     pad,
     pool,

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from ....core.registry import SMALL
 from ....errors import NodeError
 from ....ops import control as ops
 from ....ops.lib.common import axis_of
-from ...trace.emitter import Opaque
+from ...host import sole_readers
 from ...trace.expr import load, size
 from ...trace.sequences import Later, Stack, TracedPiles, unstacking
 from ...trace.steps import Block, Move
@@ -23,7 +24,7 @@ from ...trace.tracer import NeedsHost, NeedsValue, Tracer, lowers
 from ...trace.views import POSITIONS, View
 from ..schedule import schedule
 from ..trips import all_at_once, split_invariant
-from .sequence import as_stack, is_tensor
+from .sequence import as_stack, is_tensor, last_item
 
 _MOST_PILED = 1 << 30  # bytes that are set aside before a loop starts; past that, its piles grow as it runs
 
@@ -173,23 +174,32 @@ class _Loop:
         self.counter = t.new((2,), INT64)  # runtime.c's `Counter`
         if min(len(body.inputs) - start, len(self.outputs)) < len(state):
             raise NeedsHost("its body does not fit it")
-        self.held: list[Value] = [
-            value if _origin(body, new.name) == old.name else self._carried(value)
-            for value, old, new in zip(state, body.inputs[start:], self.outputs)
-        ]
+        self.joined: dict[int, int] = {}  # for each state that the body only concatenates to, the axis
+        self.held = [self._held(at, body.inputs[start + at].name) for at in range(len(state))]
 
-    def _carried(self, value: Value) -> View | Stack:
-        if isinstance(value, Opaque) and as_stack(self.t, value):
-            return Stack(after=object())
-        return self.t.copy(_tensor(self.t, value))
+    def _held(self, at: int, name: str) -> Value:
+        """What the body sees of a state. Of one that it only adds to, that is nothing."""
+        t, value, result = self.t, self.state[at], self.outputs[at].name
+        if _origin(self.body, result) == name:
+            return value
+        readers = sole_readers(self.body, name, result)
+        if stack := as_stack(t, value):
+            latest = None if readers else last_item(stack)
+            return Stack(after=object(), latest=latest and t.copy(latest))
+        value, axes = _tensor(t, value), {node.attrs.get("axis") if node.op == "Concat" else None for node in readers}
+        if len(axes) == 1 and (axis := axes.pop()) is not None:
+            self.joined[at] = axis_of(axis, value.ndim)
+            return value.narrow(self.joined[at], 0, 0)
+        return t.copy(value)
 
     def trace(self, inputs: Callable[[View, list[Value]], list[Value]], names: Sequence[str]) -> tuple[Value, ...]:
         """The last state, and then the scan outputs. `inputs` gives the body's, from the trip's number and state."""
         t, carried = self.t, len(self.state)
-        limit = _single(t, t.literal(2**63 - 1) if self.trips is None else self.trips, INT64)
+        trips = t.literal(2**63 - 1) if self.trips is None else self.trips
+        trip, limit = self.counter.narrow(0, 0, 1).reshape(()), _single(t, trips, INT64)
         first = None if self.condition is None else _single(t, self.condition, BOOL)
-        with t.block() as steps:
-            results = t.inline(self.body, inputs(self.counter.narrow(0, 0, 1).reshape(()), self.held))
+        with t.block((trip, trips)) as steps:
+            results = t.inline(self.body, inputs(trip, self.held))
             again = first and _single(t, results.pop(0), BOOL)
             moves, added = self._hand_over(results)
             sources = [*(move.source for move in moves), *added.values(), *filter(None, [again])]
@@ -208,23 +218,30 @@ class _Loop:
         outputs = [start if isinstance(held, Stack) else held for start, held in zip(self.state, self.held)]
         outputs += [None] * (len(results) - carried)
         for at, pile in piles.items():
-            outputs[at] = self._extended(outputs[at], pile) if at < carried else pile
-        return tuple(outputs if count is not None else self._growing(outputs, list(piles), names))
+            outputs[at] = self._extended(at, pile) if at < carried else pile
+        if count is None:
+            return tuple(self._growing(outputs, list(piles), names))
+        for at, axis in self.joined.items():
+            outputs[at] = t.Concat(*outputs[at].parts, axis=0).move(0, axis)
+        return tuple(outputs)
 
     def _hand_over(self, results: Sequence[Value]) -> tuple[list[Move], dict[int, View]]:
         """How the state gets to the next trip; and what a trip adds to each sequence and scan output."""
-        t, moves, added = self.t, [], {}
-        replaced = {held.buffer for start, held in zip(self.state, self.held) if held is not start and is_tensor(held)}
+        t, passed, added = self.t, [], {}
         for at, (start, held, new) in enumerate(zip(self.state, self.held, results)):
-            if held is start or held is new:
+            if at in self.joined:
+                added[at] = new.move(self.joined[at], 0)
+            elif held is start or held is new:
                 continue
-            if isinstance(held, View):
-                new = _tensor(t, new)
-                moves.append(_move(t, t.copy(new) if new.buffer in replaced else new, held))
+            elif isinstance(held, View):
+                passed.append((_tensor(t, new), held))
             elif isinstance(new, Stack) and new.after is held.after:
                 added[at] = t.Concat(*new.parts, axis=0)
+                passed += [(_tensor(t, last_item(new)), held.latest)] if held.latest else []
             else:
                 raise NeedsHost("it does more than append to a sequence")
+        replaced = {held.buffer for _, held in passed}
+        moves = [_move(t, t.copy(new) if new.buffer in replaced else new, held) for new, held in passed]
         added |= {at: results[at] for at in range(len(self.state), len(results))}
         return moves, {at: t.dense(_tensor(t, x), stored=x.dtype) for at, x in added.items()}
 
@@ -245,8 +262,13 @@ class _Loop:
     def _known(self, value: Value) -> Dim | None:
         return ints.array.item() if (ints := self.t.as_ints(value)) else None
 
-    def _extended(self, sequence: Value, pile: View) -> Stack:
-        stack, rows = as_stack(self.t, sequence), pile.reshape((pile.shape[0] * pile.shape[1], *pile.shape[2:]))
+    def _extended(self, at: int, pile: View) -> Stack:
+        """The rows that a state began with, and those that the trips added."""
+        t, start = self.t, self.state[at]
+        rows = pile.reshape((pile.shape[0] * pile.shape[1], *pile.shape[2:]))
+        if at in self.joined:  # Concat has checked that they fit
+            return Stack(parts=(t.view(start).move(self.joined[at], 0), rows))
+        stack = as_stack(t, start)
         if not (stack and (stack := stack.plus(rows))):
             raise NeedsHost("a sequence's items differ")
         return stack
@@ -263,6 +285,9 @@ class _Loop:
                 t.values.update(zip(parts, earlier))
                 join = Node("Concat", tuple(parts), (f"{name}\0all",), {"axis": 0}, version=NEWEST, name=t.node.label)
                 nodes = [join, unstacking(join.outputs[0], name, t.node)]
+                if (axis := self.joined.get(at)) is not None:
+                    order = [*range(1, axis + 1), 0, *range(axis + 1, last.ndim)]
+                    nodes[1] = replace(nodes[1], op="Transpose", attrs={"perm": order})
                 piles.views[parts[-1]] = last
             else:
                 piles.views[name], piles.empty[name] = value, ops.stack([], self.outputs[at])

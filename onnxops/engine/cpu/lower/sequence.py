@@ -32,6 +32,13 @@ def as_stack(t: Tracer, value: Value) -> Stack | None:
     return Stack(parts=(t.ConcatFromSequence(value, axis=0, new_axis=1),) if items else ())
 
 
+def last_item(stack: Stack) -> View | None:
+    if not stack.parts:
+        return stack.latest
+    rows = stack.parts[-1]
+    return rows.narrow(0, rows.shape[0] - 1, 1).reshape(rows.shape[1:]) if rows.shape[0] > 0 else None
+
+
 def _rows(t: Tracer, sequence: Value) -> View | None:
     stack = as_stack(t, sequence)
     return t.view(t.Concat(*stack.parts, axis=0)) if stack and stack.parts and not stack.after else None
@@ -59,7 +66,7 @@ def split_to_sequence(t: Tracer, x: Value, split: Value, *, axis: int, keepdims:
     if not (singly and is_tensor(x) and -x.ndim <= axis < x.ndim):
         return NotImplemented
     rows = t.view(x).move(axis, 0)
-    return Stack(parts=(t.Unsqueeze(rows, [axis % x.ndim + 1]) if keepdims or split is not None else rows,))
+    return Stack(parts=(t.Unsqueeze(rows, [axis % x.ndim + 1]) if keepdims else rows,))
 
 
 @lowers(ops.sequence_length, raw=True, sequences=True)
@@ -72,6 +79,9 @@ def sequence_length(t: Tracer, sequence: Value) -> Value:
 def sequence_at(t: Tracer, sequence: Value, position: Value) -> Value:
     if not (is_tensor(position) and position.dtype.kind == "i" and same(t.view(position).size, 1)):
         return NotImplemented
+    if isinstance(sequence, Stack) and t.key(position) and t.read(position).item() == -1:
+        if item := last_item(sequence):
+            return item
     if not (rows := _rows(t, sequence)) or rows.shape[0] == 0:
         return NotImplemented
     rows = t.copy(rows) if rows.buffer is POSITIONS else rows
