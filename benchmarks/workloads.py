@@ -52,6 +52,7 @@ def tensor_cost(bench: Any, calls: int) -> float:
 
     The difference between two calls would be lost in the noise of a large model.
     """
+    bench.model(bench.feeds)  # imports tinygrad
     arrays, inside, costs = bench.model.arrays, [0.0], []
 
     def timed_arrays(inputs: Values, **options: Any) -> Values:

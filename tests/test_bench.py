@@ -221,6 +221,13 @@ def test_the_baseline_is_another_checkouts_code(benchmark, tmp_path):
     assert result["onnxops"]["ratio"] > 0 and result["onnxops"]["baseline_ratio"] is None
 
 
+def test_the_probe_compiles_with_the_kernels_header(benchmark, monkeypatch):
+    limits = benchmark("limits")
+    monkeypatch.setattr(limits, "STEPS", 10)
+    monkeypatch.setattr(limits, "STREAMED_FLOATS", 1024)
+    assert min(limits.measure_machine(1).values()) > 0
+
+
 def test_arithmetic_is_counted_from_the_graph(benchmark, tmp_path):
     feeds, weights = {"x": normal(1, 4, 6, 6)}, {"k": normal(8, 2, 3, 3), "w": normal(4, 5)}
     model = make_model([node("Conv", "x k", "image", group=2), node("MatMul", "image w")], feeds, weights=weights)

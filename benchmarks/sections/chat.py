@@ -20,6 +20,7 @@ WAYS = {OURS: [STREAM], STAND_IN: [ONE_BUFFER, FED_BACK], ORT: [ONE_BUFFER, FED_
 REFERENCE = f"{ORT} {ONE_BUFFER}"
 STEPS = 5  # in a turn
 PROMPT_TOKENS = 3000  # a prompt is read as often as fits in so many tokens, and at least once
+TOLERANCE = Tolerance(atol=1e30, l2=0.1)  # activations are rounded to 8 bits, so engines differ by a few per cent
 
 
 def chat(suite: Suite, case: str) -> Result:
@@ -34,7 +35,7 @@ def chat(suite: Suite, case: str) -> Result:
     conversations = max(1, min(suite.rounds, PROMPT_TOKENS // context))
     with started(contestants.values(), {name: data.inputs[name] for name in ("input_ids", "attention_mask")}):
         for contestant in contestants.values():
-            contestant.check({"logits": data.outputs["logits"][0, -1]}, _tolerance(contestant))
+            contestant.check({"logits": data.outputs["logits"][0, -1]}, TOLERANCE)
             contestant.ask("apply", DECODERS, "talk", 0, [8, *[1] * STEPS])  # whatever a step needs is compiled
         for _ in range(conversations):
             _converse(contestants, context, suite.rounds // conversations, prompts)
@@ -58,14 +59,7 @@ def _converse(contestants: Contestants, context: int, rounds: int, prompts: dict
         if reference.error:
             contestant.wrong = contestant.wrong or None
         elif not contestant.error:
-            contestant.compare(
-                {"logits": np.array(rows)}, {"logits": np.array(logits[reference])}, _tolerance(contestant)
-            )
-
-
-def _tolerance(contestant: Contestant) -> Tolerance:
-    """Activations are rounded to 8 bits, so engines differ. llama.cpp's weights are rounded by another rule, too."""
-    return Tolerance(atol=1e30, l2=0.5 if contestant.job.engine == LLAMA else 0.15)
+            contestant.compare({"logits": np.array(rows)}, {"logits": np.array(logits[reference])}, TOLERANCE)
 
 
 def _summaries(contestants: Contestants, prompts: dict[Contestant, list[float]]) -> Result:
