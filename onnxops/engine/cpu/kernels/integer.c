@@ -1,18 +1,23 @@
 /* Exact products of 8-bit activations and constant weights: convolutions, and matrix products as ones with no window.
 
-   A step takes four bytes of a row, and four weights in each of a panel's NR columns. Sums are widened after `run`
-   steps, and the packer has clipped the weights so that they cannot overflow before then. What it clipped off is in
-   `extras`. Weights that would lose too much are `wide`: their products are made in 32 bits, at half the rate.
-   See lower/integer_weights.py. */
+   A step takes four bytes of a row, and four weights in each of a panel's NR columns. Most CPUs add their products in
+   16 bits. The packer has chosen a way to do that, and has clipped the weights so that it cannot overflow. What it
+   clipped off is in `extras`. See lower/integer_weights.py. */
 #include "bytes.h"
 #include "dot.h"
 #include "streams.h"
+
+enum {
+  IN_RUNS,  /* sums are widened after `run` steps */
+  IN_STEPS, /* after each step, which serves for any run too */
+  WIDE,     /* the products themselves have 32 bits, at half the rate. Any bytes fit */
+};
 
 typedef struct {
   i32 step, vector, weights[LANES];
 } Extra;
 typedef struct {
-  i32 run, wide, starts[];
+  i32 run, way, starts[];
 } Index; /* where each panel's extras start */
 
 typedef struct {
@@ -26,7 +31,7 @@ typedef struct {
 
 typedef struct {
   const u8 *a;
-  i64 a_stride, steps, run, wide;
+  i64 a_stride, steps, run, way;
   const i32 *weights, *totals;
   const Extra *extra, *extras_end;
   i32 zero; /* the activations' zero point */
@@ -39,7 +44,7 @@ typedef struct {
 #define SUM(i, j) ((volatile ivec *)(sums + (i) * SUMS_STRIDE))[j] /* in memory: the registers hold partial sums */
 
 /* The bytes of a row in one step. A wide step has its even terms and then its odd ones, in 16 bits each. */
-INLINE i64 step_size(const int wide) { return wide ? 8 : 4; }
+INLINE i64 step_size(const int way) { return way == WIDE ? 8 : 4; }
 
 static void widen_row(const u8 *from, u32 *to, i64 steps) {
   FOR_VECTORS (i64 k = 0; k < steps; k++) {
@@ -50,52 +55,59 @@ static void widen_row(const u8 *from, u32 *to, i64 steps) {
 }
 
 INLINE void add_step(partial parts[MR][NV], const u8 *a, i64 stride, const i32 *weights, const int mr, const int nv,
-                     const int wide) {
+                     const int way) {
+  /* Weights that the registers cannot hold are loaded again, or the compiler would spill sums. */
+  const volatile pairs *stored = (const volatile pairs *)weights;
+  const int wide = way == WIDE, held = way == IN_STEPS && mr == MR ? NV - 1 : NV;
   FOR_UNROLLED (int odd = 0; odd <= wide; odd++) {
     pairs w[NV];
-    FOR_UNROLLED (int j = 0; j < nv; j++) w[j] = ((const volatile pairs *)weights)[j]; /* or it spills */
+    FOR_UNROLLED (int j = 0; j < MIN(nv, held); j++) w[j] = stored[j];
     FOR_UNROLLED (int j = 0; j < nv * wide; j++) w[j] = (odd ? w[j] : w[j] << 8) >> 8;
     EACH_SUM (i, j) {
       i32 word;
       memcpy(&word, a + i * stride + 4 * odd, 4);
       const ivec terms = (ivec){0} + word;
-      if (wide) parts[i][j] = (partial)((ivec)parts[i][j] + pair_products((pairs)terms, w[j]));
-      else parts[i][j] = step(parts[i][j], terms, (ivec)w[j]);
+      if (j >= held) w[j] = stored[j];
+      if (way == IN_RUNS) parts[i][j] = step(parts[i][j], terms, (ivec)w[j]);
+      else {
+        ivec products = wide ? pair_products((pairs)terms, w[j]) : widened(step((partial){0}, terms, (ivec)w[j]));
+        parts[i][j] = (partial)((ivec)parts[i][j] + products);
+      }
       KEEP(parts[i][j]);
     }
   }
 }
 
-INLINE ivec total_of(partial part, const int wide) { return wide ? (ivec)part : widened(part); }
+INLINE ivec total_of(partial part, const int way) { return way == IN_RUNS ? widened(part) : (ivec)part; }
 
 INLINE void add_run(i32 *sums, const u8 *a, i64 stride, const i32 *w, i64 steps, const int mr, const int nv,
-                    const int wide) {
+                    const int way) {
   partial parts[MR][NV] = {0};
-  add_step(parts, a, stride, w, mr, nv, wide);
-  FOR_ROLLED (i64 k = 1; k < steps; k++) add_step(parts, a + step_size(wide) * k, stride, w + k * NR, mr, nv, wide);
-  EACH_SUM (i, j) SUM(i, j) += total_of(parts[i][j], wide);
+  add_step(parts, a, stride, w, mr, nv, way);
+  FOR_ROLLED (i64 k = 1; k < steps; k++) add_step(parts, a + step_size(way) * k, stride, w + k * NR, mr, nv, way);
+  EACH_SUM (i, j) SUM(i, j) += total_of(parts[i][j], way);
 }
 
-INLINE void panel_body(const Panel *p, const int mr, const int wide) {
+INLINE void panel_body(const Panel *p, const int mr, const int way) {
   const int nv = NV;
   const u8 *a = p->a;
   const i32 *w = p->weights;
-  const i64 stride = p->a_stride, run = p->run;
+  const i64 stride = p->a_stride, run = way == IN_RUNS ? p->run : p->steps;
   i32 *sums = p->sums;
   ivec start[NV];
   FOR_UNROLLED (int j = 0; j < nv; j++) start[j] = -p->zero * ((const ivec *)p->totals)[j];
   EACH_SUM (i, j) SUM(i, j) = start[j];
-  for (i64 left = p->steps; left > 0; left -= run, a += step_size(wide) * run, w += run * NR)
-    add_run(sums, a, stride, w, MIN(run, left), mr, nv, wide);
+  for (i64 left = p->steps; left > 0; left -= run, a += step_size(way) * run, w += run * NR)
+    add_run(sums, a, stride, w, MIN(run, left), mr, nv, way);
   for (const Extra *extra = p->extra, *end = p->extras_end; extra < end; extra++)
-    add_run(sums + extra->vector * LANES, p->a + step_size(wide) * extra->step, stride, extra->weights, 1, mr, 1, wide);
+    add_run(sums + extra->vector * LANES, p->a + step_size(way) * extra->step, stride, extra->weights, 1, mr, 1, way);
 }
 
-/* Adds a round's steps to a tile's sums. The panels take turns, each of one run or of TURN_STEPS. */
+/* Adds a round's steps to a tile's sums. The panels take turns of TURN_STEPS, but one row takes all at once. */
 enum { TURN_STEPS = MAX(256 / NR, 8) };
-INLINE void add_round(const Panel *p, const i32 *weights, Round round, const int mr, const int wide) {
+INLINE void add_round(const Panel *p, const i32 *weights, Round round, const int mr, const int way) {
   const int together = mr == 1 ? STREAMS : 1, nv = NV;
-  const i64 steps = p->steps, stride = p->a_stride, turn = together > 1 ? p->run : MIN(p->run, TURN_STEPS);
+  const i64 steps = p->steps, stride = p->a_stride, turn = together > 1 ? steps : TURN_STEPS;
   const u8 *a = p->a;
   const void *b[STREAMS];
   FOR_UNROLLED (int s = 0; s < STREAMS; s++) b[s] = weights + panel_of(round, s) * steps * NR;
@@ -107,21 +119,26 @@ INLINE void add_round(const Panel *p, const i32 *weights, Round round, const int
       FOR_ROLLED (i64 k = start; k < end; k++, ahead += NR * sizeof(i32) * together / STREAMS) {
         if (ahead % (NR * sizeof(i32)) == 0) prefetch_streams(b, ahead, NR * sizeof(i32));
         FOR_UNROLLED (int s = 0; s < together; s++)
-          add_step(parts[s], a + step_size(wide) * k, stride, (const i32 *)b[first + s] + k * NR, mr, nv, wide);
+          add_step(parts[s], a + step_size(way) * k, stride, (const i32 *)b[first + s] + k * NR, mr, nv, way);
       }
       FOR_UNROLLED (int s = 0; s < together; s++) {
         i32 *sums = p->sums + panel_of(round, first + s) * NR;
         if (first + s < round.live)
-          EACH_SUM (i, j) SUM(i, j) += total_of(parts[s][i][j], wide);
+          EACH_SUM (i, j) SUM(i, j) += total_of(parts[s][i][j], way);
       }
     }
   }
 }
 
+/* With DOT all sums have 32 bits, so one run does it all. */
 #define HEIGHT(mr) \
-  static void panel_##mr(const Panel *p) { !DOT && p->wide ? panel_body(p, mr, 1) : panel_body(p, mr, 0); } \
+  static void panel_##mr(const Panel *p) { \
+    if (DOT || p->way == IN_RUNS) panel_body(p, mr, IN_RUNS); \
+    else p->way == WIDE ? panel_body(p, mr, WIDE) : panel_body(p, mr, IN_STEPS); \
+  } \
   static void round_##mr(const Panel *p, const i32 *weights, Round round) { \
-    !DOT && p->wide ? add_round(p, weights, round, mr, 1) : add_round(p, weights, round, mr, 0); \
+    if (DOT) add_round(p, weights, round, mr, IN_RUNS); \
+    else p->way == WIDE ? add_round(p, weights, round, mr, WIDE) : add_round(p, weights, round, mr, IN_STEPS); \
   }
 HEIGHT(1);
 HEIGHT(2);
@@ -152,7 +169,7 @@ static void product_task(const void *job, i64 index, void *scratch) {
   i32 *sums = scratch;
   const i64 stride = CEIL_DIV(j->steps, CACHE_LINE / 4) * CACHE_LINE;
   u8 *copy = (u8 *)(sums + MR * SUMS_STRIDE), *wide_copy = copy + MR * stride;
-  Panel t = {.steps = j->steps, .run = p->index->run, .wide = p->index->wide, .zero = SIGNED_DOT ? (i8)zero : zero};
+  Panel t = {.steps = j->steps, .run = p->index->run, .way = p->index->way, .zero = SIGNED_DOT ? (i8)zero : zero};
   const Windows *s = &p->image.windows;
   Place at = place_at(s, block.row);
   for (i64 tile = 0, row = block.row, end; tile < tiles; tile++, row = end) {
@@ -162,7 +179,7 @@ static void product_task(const void *job, i64 index, void *scratch) {
     else copy_windows(&p->image, &at, end - row, group * p->channels, p->channels, copy, t.a_stride);
     if (flip)
       for (i64 i = 0, bytes = (end - row) * t.a_stride; i < bytes; i++) copy[i] ^= SIGN_BIT;
-    if (t.wide) {
+    if (t.way == WIDE) {
       for (i64 i = 0; i < end - row; i++)
         widen_row(t.a + i * t.a_stride, (u32 *)(wide_copy + 2 * i * stride), j->steps);
       t.a = wide_copy, t.a_stride = 2 * stride;

@@ -14,9 +14,11 @@ from ....core.registry import host_op
 from ....system.memory import aligned
 
 ROOM = 128  # 255 times this fits an int16, on either side of zero
-RUNS = (1, 2, 3, 4, 5, 6, 8)  # how many steps may share a 16-bit sum
-EXTRA_COST = 4  # of an extra step, in widenings of a sum
-WIDE_COST = 1.8  # that a step in 32 bits adds, in the same unit
+IN_RUNS, IN_STEPS, WIDE = range(3)  # as in integer.c
+# For each number of steps that may share a 16-bit sum, what a step costs on top of its products, in widenings of a sum.
+# A run of 1 is widened in registers, and 0 stands for WIDE.
+RUN_COSTS = {1: 0.7, **{run: 1 / run for run in (2, 3, 4, 5, 6, 8)}, 0: 1.8}
+EXTRA_COST = 4  # of an extra step, in the same unit
 MAX_WIDE_STEPS = 1 << 15  # so that a tile's widened rows fit the scratch too
 SAMPLE = 1 << 15  # weights that the run is chosen on
 
@@ -46,9 +48,9 @@ def _best_run(steps: np.ndarray, lanes: int) -> int:
     sample = steps[:: -(-steps.size // SAMPLE)]
 
     def cost(run: int) -> float:
-        return (1 / run if run else WIDE_COST) + EXTRA_COST * _overflows(sample, _clipped(sample, run), lanes).mean()
+        return RUN_COSTS[run] + EXTRA_COST * _overflows(sample, _clipped(sample, run), lanes).mean()
 
-    return min((*RUNS, 0) if steps.shape[1] <= MAX_WIDE_STEPS else RUNS, key=cost)
+    return min((run for run in RUN_COSTS if run or steps.shape[1] <= MAX_WIDE_STEPS), key=cost)
 
 
 def _words(steps: np.ndarray) -> np.ndarray:
@@ -81,7 +83,8 @@ def pack_integers(w: np.ndarray, zero: np.ndarray, *, panel: int, lanes: int, do
     extras = np.concatenate(found)
     extras = extras[np.argsort(extras[:, 0], kind="stable")]
     starts = np.searchsorted(extras[:, 0], np.arange(len(steps) + 1))
-    index = np.array([run or steps.shape[1], not run and not dot, *starts], np.int32)
+    way = IN_RUNS if dot or run > 1 else IN_STEPS if run else WIDE
+    index = np.array([run or steps.shape[1], way, *starts], np.int32)
     return _words(kept), centered.sum(2, np.int32), index, extras[:, 1:].copy()
 
 
