@@ -298,7 +298,7 @@ def test_n_bit_products_follow_new_lengths_and_weights():
 
 def test_accuracy_level_4_rounds_each_block_of_activations(any_target):
     cases, want = Cases(), []
-    for m, (k, n, block) in itertools.product((0, 1, 2, 3, 4, 5, 20), [(75, 37, 32), (300, 130, 128)]):
+    for m, (k, n, block) in itertools.product((0, 1, 2, 3, 4, 5, 11, 20), [(75, 37, 32), (300, 130, 128)]):
         x = integers(np.int8, m, k).clip(-127).astype(np.float32)
         x[:, ::32], x[1:2], x[2:3, :32] = 127, -127, 0  # these need no rounding, and reach the largest sums
         want.append(
@@ -318,6 +318,16 @@ def test_accuracy_level_4_rounds_each_block_of_activations(any_target):
     assert np.linalg.norm(run.arrays(cases.feeds)["y2_0"] - exact) < 0.01 * np.linalg.norm(exact)
     cases.feeds["x2"][0, 40] = np.nan
     assert np.isnan(run.arrays(cases.feeds)["y2_0"]).all()
+
+
+@pytest.mark.parametrize("zeros", [None, "packed"])
+def test_accuracy_level_4_with_8_bit_codes(zeros):
+    cases, want = Cases(), []
+    for m, (k, block) in itertools.product((1, 7, 20), [(75, 32), (300, 128)]):
+        x = integers(np.int8, m, k).clip(-127).astype(np.float32)
+        x[:, ::32] = 127  # so that rounding changes nothing
+        want.append(add_n_bits(cases, x / 256, 37, 8, block, zeros, accuracy_level=4))
+    cases.check(want, atol=1e-4)
 
 
 def test_accuracy_level_4_breaks_ties_as_onnxruntime_does():

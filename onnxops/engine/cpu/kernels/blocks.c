@@ -1,4 +1,5 @@
 /* Floats times block-quantized weights, in float32. */
+#define MIDDLE (1 << (BITS - 1))
 #include "blocks.h"
 #include "dot.h"
 

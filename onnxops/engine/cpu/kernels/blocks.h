@@ -1,7 +1,7 @@
 /* Weights that are quantized in blocks along the depth, to BITS bits.
 
    Everything is in gemm.h's panels. A word holds the codes of one column for FIELDS terms, lowest bits first, and each
-   block has a row of scales and, if ZERO names their type, one of zero points. */
+   block has a row of scales and, if ZERO names their type, one of zero points. Otherwise they are all MIDDLE. */
 #pragma once
 #include "streams.h"
 
@@ -15,7 +15,7 @@ INLINE vec zero_points(const void *zeros, i64 at) {
 }
 #else
 #define WHOLE_ZEROS 1
-INLINE vec zero_points(const void *zeros, i64 at) { return splat(1 << (BITS - 1)); }
+INLINE vec zero_points(const void *zeros, i64 at) { return splat(MIDDLE); }
 #endif
 
 typedef struct {

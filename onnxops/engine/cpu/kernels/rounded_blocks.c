@@ -1,13 +1,16 @@
-/* Floats times 4-bit blocks at MatMulNBits's accuracy level 4: the floats are rounded to 8 bits, with a scale for each
-   block. */
+/* Floats times blocks at MatMulNBits's accuracy level 4: the floats are rounded to 8 bits, with a scale for each block.
+
+   Codes have 4 bits in each of their PLANES. With two, each chunk comes twice: for the low halves of the codes, and
+   then for the high. `block_size` counts both. */
 #define BITS 4
+#define MIDDLE (1 << (BITS * PLANES - 1))
 #include "blocks.h"
 #include "dot.h"
 
 enum {
   CHUNK = 32,         /* its products just fit 16-bit sums */
   STEPS = CHUNK / 4,  /* of dot.h */
-  DIRECT_ROWS = 4,    /* up to this many unpack the codes as they go, which needs registers too */
+  DIRECT_ROWS = 4,    /* in a tile that unpacks the codes as it goes, which needs registers too */
   TASK_FLOATS = 4096, /* that one task rounds */
 };
 
@@ -49,18 +52,19 @@ INLINE void round_chunk(const floats *x, float peak, Chunk *to) {
   *(terms *)to->terms =
       __builtin_shufflevector(narrow, narrow, EVEN_FIRST(0), EVEN_FIRST(8), EVEN_FIRST(16), EVEN_FIRST(24));
   to->scale = peak / 127, to->negated_sum = -__builtin_reduce_add(whole);
+  if (PLANES > 1) to[1] = *to, to[1].scale *= 1 << BITS, to[1].negated_sum = 0;
 }
 
 static void round_task(const void *job, i64 index, void *scratch) {
   const RoundedJob j = *(const RoundedJob *)job;
-  const i64 k = j.p->k, in_block = j.p->block_size / CHUNK;
+  const i64 k = j.p->k, count = j.count / PLANES, in_block = j.p->block_size / (CHUNK * PLANES);
   for (i64 row = index * j.rows; row < MIN((index + 1) * j.rows, j.p->m); row++)
-    for (i64 first = 0; first < j.count; first += in_block) {
+    for (i64 first = 0; first < count; first += in_block) {
       const floats *x = (const floats *)(j.p->a + row * j.p->a_stride) + first;
-      const i64 chunks = MIN(in_block, j.count - first), left = k - first * CHUNK;
+      const i64 chunks = MIN(in_block, count - first), left = k - first * CHUNK;
       if (left < chunks * CHUNK) x = memcpy(memset(scratch, 0, chunks * sizeof(floats)), x, left * sizeof(float));
       const float peak = peak_in(x, chunks);
-      FOR_ROLLED (i64 i = 0; i < chunks; i++) round_chunk(x + i, peak, j.chunks + row * j.count + first + i);
+      FOR_ROLLED (i64 i = 0; i < chunks; i++) round_chunk(x + i, peak, j.chunks + (row * count + first + i) * PLANES);
     }
 }
 
@@ -108,6 +112,13 @@ DIRECT(2);
 DIRECT(3);
 DIRECT(4);
 static MultiplyRound *const direct_rounds[DIRECT_ROWS] = {direct_1, direct_2, direct_3, direct_4};
+
+static void few_rows_round(const void *job, Round round, RoundSums sums) {
+  RoundedJob part = *(const RoundedJob *)job;
+  for (i64 left = part.p->m; left > 0;
+       left -= DIRECT_ROWS, sums += DIRECT_ROWS, part.chunks += DIRECT_ROWS * part.count)
+    direct_rounds[MIN(left, DIRECT_ROWS) - 1](&part, round, sums);
+}
 
 /* A chunk of a panel, with a byte for each code. More rows share these. */
 typedef struct {
@@ -200,11 +211,11 @@ static void multiply_task(const void *job, i64 index, void *scratch) {
 KERNEL(rounded_matmul, Rounded) {
   const Blocked *p = &a->blocked;
   if (!p->m) return;
-  RoundedJob job = {p, a->chunks, CEIL_DIV(p->k, CHUNK), CEIL_DIV(TASK_FLOATS, p->k)};
+  RoundedJob job = {p, a->chunks, CEIL_DIV(p->k, CHUNK) * PLANES, CEIL_DIV(TASK_FLOATS, p->k)};
   team->parallel(team, round_task, &job, CEIL_DIV(p->m, job.rows));
-  if (p->m <= DIRECT_ROWS) {
-    Shares shares = share_columns(p->n, p->k, BITS, team->threads);
-    return stream((StreamJob){direct_rounds[p->m - 1], &job, &p->out, p->m, shares}, team);
+  if (p->m <= FEW_ROWS) {
+    Shares shares = share_columns(p->n, p->k, BITS * PLANES, team->threads);
+    return stream((StreamJob){few_rows_round, &job, &p->out, p->m, shares}, team);
   }
   job.grid = cut(p->m, p->n, p->k, job.count * sizeof(Chunk) / sizeof(float), team->threads);
   team->parallel(team, multiply_task, &job, job.grid.down * job.grid.across);

@@ -24,7 +24,11 @@ CHUNK, CHUNK_FLOATS = 32, 10  # the terms in a Chunk of rounded_blocks.c, and it
 
 
 @host_op("PackCodes", domain="onnxops")
-def pack_codes(codes: np.ndarray, *, columns: int, panel: int) -> np.ndarray:
+def pack_codes(codes: np.ndarray, *, columns: int, panel: int, planes: int) -> np.ndarray:
+    """With two `planes`, each chunk of 8-bit codes becomes two of 4-bit codes: the low halves, and the high."""
+    if planes > 1:
+        even, odd = codes.reshape(-1, CHUNK // 2, 2).transpose(2, 0, 1)
+        codes = np.hstack([even & 0x0F | odd << 4, even >> 4 | odd & 0xF0])
     return pack_matrix(np.ascontiguousarray(codes).reshape(columns, -1).view("<i4").T, panel=panel, stored="int32")
 
 
@@ -92,23 +96,25 @@ def blocked_product(
     blocks, panel = -(-k // block_size), t.target.panel
     scales, scale_format = pack_with_format(t, t.Transpose(t.Reshape(scales, [columns, blocks])), FLOAT32)
     defines = {"ZERO": "u8" if zeros.dtype == UINT8 else "float"} if zeros else {}
+    rounds = accuracy_level == 4 and bits in (4, 8) and block_size % CHUNK == 0
+    planes = bits // 4 if rounds else 1
     args: dict[str, Field] = dict(
         m=m,
         n=out.shape[-1],
         k=k,
         blocks=blocks,
-        block_size=block_size,
+        block_size=block_size * planes,
         a=rows,
         a_stride=rows.row_stride,
-        words=t.PackCodes(codes, domain="onnxops", columns=columns, panel=panel),
+        words=t.PackCodes(codes, domain="onnxops", columns=columns, panel=panel, planes=planes),
         scales=scales,
         scale_format=scale_format,
         zeros=zeros
         and t.PackZeroPoints(zeros, domain="onnxops", columns=columns, blocks=blocks, bits=bits, panel=panel),
         out=Output(out),
     )
-    if accuracy_level == 4 and bits == 4 and block_size % CHUNK == 0:
-        chunks = t.new((m * -(-k // CHUNK) * CHUNK_FLOATS,))
-        unit = Unit.of("rounded_blocks", "rounded_matmul", **defines, **dot_defines(t))
+    if rounds:
+        chunks = t.new((m * -(-k // CHUNK) * planes * CHUNK_FLOATS,))
+        unit = Unit.of("rounded_blocks", "rounded_matmul", PLANES=planes, **defines, **dot_defines(t))
         return unit, dict(blocked=args, chunks=chunks), [chunks]
     return Unit.of("blocks", "blocked_matmul", BITS=bits, **defines), args, []
