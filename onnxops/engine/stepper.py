@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..core.graph import Graph, Node, Value
+from ..core.graph import Graph, Node, Value, describe
 from ..core.registry import SMALL, Op
 from ..core.runner import RunBody, Walk
+from ..errors import NodeError
 from ..ops.shape import VIEWS, concat
 from .compile import program_for_node
-from .constants import weight_key
+from .constants import digest, weight_key
 from .engine import Call, Engine
 from .host import laid_out
 from .plan import Code, Program
@@ -25,6 +27,7 @@ class NodeEngine(Engine):
     def __init__(self, shared: Shared, weights: Mapping[str, np.ndarray]) -> None:
         super().__init__(replace(shared, code=Code(), binaries=shared.binaries.copy()), weights)
         self.by_node: dict[tuple[object, ...], Program] = {}
+        self.first_alike: dict[tuple[object, ...], Node] = {}  # by node, and by kind: like nodes share its program
 
 
 @dataclass(kw_only=True)
@@ -49,12 +52,31 @@ class Stepper(Walk):
             return [self.engine.constants[key] for key in made]
         if _needs_no_kernel(op, args):
             return list(map(laid_out, super().apply(node, args)))
+        if op.main.algebra:  # it packs nothing, so its weights can be inputs like any other
+            keys = ["" if np.size(arg) > SMALL else key for key, arg in zip(keys, args)]
+        if not (first := self.engine.first_alike.get((node, *keys))):
+            first = self.engine.first_alike.setdefault(_kind(node, keys, args), node)
+            self.engine.first_alike[node, *keys] = first
+        if first is not node:
+            with suppress(NodeError):  # it would name the wrong node
+                return self._as_node(first, keys, args)
+        return self._as_node(node, keys, args)
+
+    def _as_node(self, node: Node, keys: Sequence[str], args: Sequence[Value]) -> Sequence[Value]:
         if not (program := self.engine.by_node.get((node, *keys))):
-            program = program_for_node(node, self.keys, self.operators.shape_like(self.model))
+            constants = {name: key for name, key in zip(node.inputs, keys) if key}
+            program = program_for_node(node, constants, self.operators.shape_like(self.model))
             self.engine.by_node[node, *keys] = program
         given = {name: laid_out(arg) for name, arg in zip(node.inputs, args) if name in program.root.needs}
         results = self.engine.run_stage(program, program.root, given, self.this_call, {})
         return [results.get(name) for name in node.outputs]
+
+
+def _kind(node: Node, keys: Sequence[str], args: Sequence[Value]) -> tuple[object, ...]:
+    """Equal for nodes that do the same work, as in the layers of a model."""
+    attrs = tuple((name, digest(value)) for name, value in sorted(node.attrs.items()))
+    wiring = tuple(map(node.inputs.index, node.inputs)), tuple(map(bool, (*node.inputs, *node.outputs)))
+    return node.domain, node.op, node.version, attrs, wiring, *keys, *map(describe, args)
 
 
 def _needs_no_kernel(op: Op, args: Sequence[Value]) -> bool:

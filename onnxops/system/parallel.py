@@ -52,6 +52,8 @@ class Backlog:
 
 
 def map_all(function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
+    if len(items) == 1:
+        return [function(items[0])]
     results, errors, backlog = dict[int, _R](), list[Exception](), Backlog()
 
     def apply(at: int) -> None:

@@ -5,6 +5,7 @@ It traces small graphs, so the units are just those that the lowerings ask for, 
 
 from __future__ import annotations
 
+import itertools
 import shutil
 import sys
 from collections.abc import Iterator
@@ -59,6 +60,13 @@ def _samples() -> Iterator[Sample]:
     lengths = {"last": _ones(1, dtype=np.int32), "total": np.array(2, np.int32)}
     yield [heads], {"x": _ones(1, 1, 32), "past": _ones(1, 1, 1, 32)} | lengths, {}
     yield [_node("Attention", "x x x", is_causal=1)], {"x": _ones(1, 1, 32, 32)}, {}
+    # The debugger runs each op by itself, and such a map serves any size.
+    for op in "Relu", "Sigmoid", "Tanh", "Erf", "Sqrt", "ReduceMean":
+        yield [_node(op, "x")], rows, {}
+    for op, other in itertools.product(["Add", "Sub", "Mul", "Div"], [(32, 32), (32, 1), ()]):
+        yield [_node(op, "x w")], rows, {"w": np.full(other, 3, np.float32)}
+    yield [_node("Pow", "x w")], rows, {"w": np.array(2, np.float32)}
+    yield [_node("Gather", "w x")], {"x": _ones(32, dtype=np.int64)}, {"w": _ones(32, 32)}
     yield [_node("ArgMax", "x")], rows, {}
     yield [_node("OneHotEncoder", "x", domain="ai.onnx.ml", cats_int64s=[0, 1])], rows, {}
     zeros = "nodes_treeids nodes_nodeids nodes_featureids nodes_truenodeids nodes_falsenodeids nodes_values".split()
@@ -71,9 +79,7 @@ def _units(sample: Sample, chosen: target.Target) -> set[Unit]:
     graph = Graph(tuple(nodes), tuple(ValueInfo(name) for name in inputs), (ValueInfo("y"),))
     engine = Engine(shared := Shared(Definition(graph, {}), target=chosen), weights)
     program = make_program(shared.definition, ["y"], [], (), shared.operators, engine.constants)
-    return {
-        unit for unit in make_plan(shared, engine.constants, program, program.root, inputs).table.units if unit.file
-    }
+    return set(make_plan(shared, engine.constants, program, program.root, inputs).table.units)
 
 
 def prebuild(folder: Path, targets: list[target.Target]) -> None:
