@@ -10,6 +10,8 @@ import numpy as np
 from .cpu.replay import Bound
 from .plan import Cache
 
+_WHOLE = (slice(None),)
+
 
 class Outgrown(Exception):
     """A plan has not run, as some caches lack room."""
@@ -39,12 +41,12 @@ class Caches:
     def claim(self, bound: Bound) -> dict[str, np.ndarray]:
         """The outputs that a plan is about to write in place."""
         self._runtime, claimed, lacking = bound.linked.runtime, {}, {}
-        for result, shape in bound.in_place:
+        for result in bound.plan.in_place:
             buffer, axis = self._buffers[result.cache.input], result.cache.axis
-            if axis is not None and shape[axis] > buffer.shape[axis]:
-                lacking[result.cache.input] = shape[axis]
+            if axis is not None and (size := bound.sizes[result.dims[axis]]) > buffer.shape[axis]:
+                lacking[result.cache.input] = size
             elif result.name:
-                claimed[result.name] = buffer if axis is None else start_of(buffer, axis, shape[axis])
+                claimed[result.name] = buffer if axis is None else start_of(buffer, axis, size)
         if lacking:
             raise Outgrown(lacking)
         self.changed |= claimed
@@ -52,4 +54,4 @@ class Caches:
 
 
 def start_of(buffer: np.ndarray, axis: int, size: int) -> np.ndarray:
-    return buffer[(*[slice(None)] * axis, slice(size))]
+    return buffer[_WHOLE * axis + (slice(size),)]

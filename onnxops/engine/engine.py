@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import operator
 import time
 import weakref
 from collections import Counter
@@ -20,13 +22,14 @@ from .caches import Caches
 from .constants import Constants
 from .cpu.replay import Bound, Linked
 from .host import Step, appending_in_place, laid_out, prepared, raise_naming_the_string
-from .plan import HostStep, Kernel, Plan, Program, Stage
+from .plan import Cache, HostStep, Kernel, Plan, Program, Stage
 from .route import Route
 from .shared import Shared
 
 MAX_PLANS = 32  # for one stage, and programs for one model; past it the oldest goes
 MAX_SHAPES = 256  # remembered for one stage; another only costs running the plans' size programs
 MAX_DRY_FLOPS = 2e11  # of a stage that is run only to compile the next: a few seconds
+_CACHE_FIELDS = operator.attrgetter(*(field.name for field in dataclasses.fields(Cache)))  # hashed with no Python call
 
 
 class Call:
@@ -78,8 +81,18 @@ class _Shapes:
         inputs = [spec for plan in plans for spec in plan.inputs]
         self.watched = list(dict.fromkeys(spec.name for spec in inputs))
         self.valued = list(dict.fromkeys(spec.name for spec in inputs if spec.elements or spec.content is not None))
-        self.spaced = list(dict.fromkeys(spec.name for spec in inputs if spec.spaced is not None))
-        self.bound: dict[Any, Bound] = {}
+        self.grows = any(spec.spaced is not None for spec in inputs)
+        self.bound: dict[object, Bound] = {}
+
+    def key(self, values: Mapping[str, Value]) -> object:
+        """None if a plan is not worth remembering for these, as a growing cache never has the same shape again."""
+        if self.grows:
+            return None
+        try:
+            shapes = tuple([((value := values[name]).shape, value.dtype) for name in self.watched])
+            return (shapes, tuple([values[name].tobytes() for name in self.valued])) if self.valued else shapes
+        except AttributeError:  # a sequence, a map or an empty optional
+            return None
 
 
 class Engine:
@@ -132,10 +145,10 @@ class Engine:
         return {key: self.constants[key] for key in self.shared.code.recipes.copy() if key in keys}
 
     def program(self, outputs: tuple[str, ...], overridden: tuple[str, ...], call: Call) -> Program:
-        key = outputs, overridden, call.caches.specs if call.caches else ()
-        if program := self._programs.get(key):
+        caches = call.caches.specs if call.caches else ()
+        if program := self._programs.get(quick := (outputs, overridden, *map(_CACHE_FIELDS, caches))):
             return program
-        code = self.shared.code
+        key, code = (outputs, overridden, caches), self.shared.code
 
         def find() -> Program | None:
             return next(
@@ -156,7 +169,7 @@ class Engine:
                     code.programs, call.compiled = (*code.programs[1 - MAX_PLANS :], program), True
         if len(self._programs) >= MAX_PLANS:
             self._programs, self._shapes = {}, {}
-        self._programs[key] = program
+        self._programs[quick] = program
         return program
 
     def run(self, program: Program, values: dict[str, Value], call: Call) -> dict[str, Value]:
@@ -264,15 +277,7 @@ class Engine:
         shapes = self._shapes.get(stage)
         if shapes is None or shapes.plans is not stage.plans:
             shapes = self._shapes[stage] = _Shapes(stage.plans)
-        try:
-            key: Any = tuple([((value := values[name]).shape, value.dtype) for name in shapes.watched])
-            if shapes.valued:
-                key = key, tuple([values[name].tobytes() for name in shapes.valued])
-            if shapes.spaced:
-                key = key, tuple([values[name].strides for name in shapes.spaced])
-        except AttributeError:  # a sequence, a map or an empty optional
-            key = None
-        if bound := shapes.bound.get(key):
+        if bound := shapes.bound.get(key := shapes.key(values)):
             return bound
         # The oldest first, so that a call gives the same bits before and after later compiles.
         for plan in shapes.plans:

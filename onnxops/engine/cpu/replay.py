@@ -21,7 +21,7 @@ from ...errors import NodeError
 from ...system import limits
 from ...system.memory import aligned
 from ..constants import Constants
-from ..plan import FIXED_POINT, Input, Piles, Plan, Stage
+from ..plan import FIXED_POINT, Piles, Plan, Stage
 from ..units import RUNTIME
 from .native import Library, libraries
 from .target import Target
@@ -95,12 +95,22 @@ class Linked:
         """The plan for these very shapes, or None if it does not cover them."""
         variables: list[int] = []
         for spec in self.plan.inputs:
-            if not _fits(spec, value := values[spec.name]):
+            value = values[spec.name]
+            if spec.dtype is None:
+                if isinstance(value, np.ndarray) and value.dtype in NATIVE:
+                    return None
+                continue
+            if not isinstance(value, np.ndarray) or value.dtype != spec.dtype or value.ndim != spec.rank:
                 return None
-            variables += value.shape if spec.dtype is not None else ()
+            variables += value.shape
             if spec.spaced is not None:
                 variables.append(value.strides[spec.spaced] // value.itemsize)
-            variables += _elements(value) if spec.elements else ()
+            if spec.elements:
+                if spec.elements != value.size:
+                    return None
+                variables += _elements(value)
+            if spec.content is not None and value.tobytes() != spec.content:
+                return None
         table = self.plan.table
         sizes = np.empty(table.size_count + 2 * len(table.size_program), np.int64)  # the rest is room to work in
         try:
@@ -113,17 +123,6 @@ class Linked:
         except OverflowError:
             return None
         return Bound(self, sizes[: table.size_count]) if covered else None
-
-
-def _fits(spec: Input, value: Value) -> bool:
-    if spec.dtype is None:
-        return not (isinstance(value, np.ndarray) and value.dtype in NATIVE)
-    return (
-        isinstance(value, np.ndarray)
-        and (value.dtype, value.ndim) == (spec.dtype, spec.rank)
-        and spec.elements in (0, value.size)
-        and (spec.content is None or value.tobytes() == spec.content)
-    )
 
 
 def _elements(value: np.ndarray) -> list[int]:
@@ -144,7 +143,6 @@ class Bound:
             if result.elements is None
         ]
         self._last_trips: dict[str, int] = {}  # of each loop whose piles grow
-        self.in_place = [(result, [sizes[at] for at in result.dims]) for result in plan.in_place]
         self.need = SCRATCH_BYTES + plan.table.words.nbytes + 64 + sizes[0]
         try:
             limits.check_allocation(self.need + sum(prod(shape) * dtype.itemsize for _, shape, dtype in self.outputs))

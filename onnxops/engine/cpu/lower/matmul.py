@@ -84,7 +84,7 @@ def _scaled_cache(t: Tracer, b: View) -> tuple[View, np.ndarray] | None:
         return None
     if (keys.buffer.copy_of or keys).buffer not in t.caches.given:
         return None
-    factor, unscaled = t.peek(t.constant(scale.buffer.constant)).reshape(()), translate(keys, step.out, b)
+    factor, unscaled = np.asarray(t.peek(t.constant(scale.buffer.constant))).reshape(()), translate(keys, step.out, b)
     return (unscaled, factor) if unscaled and 2**-10 <= abs(factor) <= 1 else None
 
 
