@@ -204,6 +204,16 @@ def test_a_state_that_is_only_concatenated_to_is_piled_up(axis, more):
     placed(text, *feeds)
 
 
+@pytest.mark.parametrize("seen", "ts")
+def test_a_state_is_not_overwritten_before_its_last_read(seen):
+    text = f"""(int64 n, float[T,B] x) => (y, sums) <int64[2] shape = {{1, 1}}, int64[1] rows = {{0}}> {{
+        y, sums = Loop(n, "", x) <body = step(int64 i, bool c, s) => (more, t, sum) {{
+            more = Identity(c)  at = Reshape(i, shape)  row = ReduceMax<axes = [0]>(s)  new = Sin(row)
+            t = ScatterND(s, at, new)  sum = ReduceSum({seen}, rows) }}> }}"""
+    feeds = [{"n": np.array(n), "x": normal(n + 1, 3)} for n in (3, 5)]
+    placed(text, *feeds, compiles=1)
+
+
 def test_a_body_may_read_the_last_item():
     text = """(int64 n, float[B] x) => (y) <int64 end = {-1}> {
         first = SequenceConstruct(x)

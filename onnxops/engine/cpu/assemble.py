@@ -32,7 +32,7 @@ def flattened(steps: Sequence[Step]) -> Iterator[Step]:
 
 def place(steps: Sequence[Step], outside: Mapping[Buffer, int]) -> tuple[dict[Buffer, Dim], Dim]:
     """Each temporary's offset, and the arena's size. Buffers share a slot when their lives do not overlap."""
-    touched = [[view.buffer for view in (*step.writes, *step.reads)] for step in steps]
+    touched = [[view.buffer.home for view in (*step.writes, *step.reads)] for step in steps]
     last = {
         buffer: index
         for index, buffers in enumerate(touched)
@@ -159,7 +159,11 @@ class Assembler:
             self._fields([0, block.counter, block.limit, block.first])
             return "enter_block"
         entered = self._open.pop(block)
-        moves = [(m.source, m.target, m.source.size * m.source.buffer.dtype.itemsize, m.piled) for m in block.moves]
+        moves = [
+            (move.source, move.target, move.source.size * move.source.buffer.dtype.itemsize, move.piled)
+            for move in block.moves
+            if move.source.buffer.lies_in is not move.target.buffer
+        ]
         body = (entered + 1) << 32 | self._starts[entered + 1]
         self._fields([body, block.counter, block.limit, block.again, block.grows, len(moves), moves])
         self._words[self._starts[entered] + 2] = len(self._starts) << 32 | len(self._words)
@@ -188,7 +192,7 @@ class Assembler:
             self._patch(Source.SIZE, self.size(value))
 
     def _pointer(self, target: object) -> None:
-        if isinstance(target, View) and (buffer := target.buffer) is not POSITIONS:
+        if isinstance(target, View) and (buffer := target.buffer.home) is not POSITIONS:
             self._integer(target.offset * buffer.dtype.itemsize + self._offsets.get(buffer, 0))
             if buffer.constant is not None:
                 self._patch(Source.ADDRESS, self._address(buffer.constant))

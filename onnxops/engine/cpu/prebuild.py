@@ -41,6 +41,11 @@ def _samples() -> Iterator[Sample]:
     yield [product, _node("Softmax", "scores", "weights"), _node("MatMul", "weights x")], rows, {}
     for op in "Softmax", "ReduceSum", "ReduceMax":
         yield [_node(op, "x")], rows, {}
+    yield (
+        [_node("Mul", "x w", "terms"), _node("ReduceSum", "terms axes")],
+        rows,
+        {"w": _ones(32), "axes": np.array([1])},
+    )
     yield [_node("Normalize", "x", domain="onnxops", axes=[1], epsilon=1e-5, center=1)], rows, {}
     yield [_node("MaxPool", "x", kernel_shape=[3, 3])], image, {}
     yield [_node("Conv", "x w", strides=[2, 2])], image, {"w": _ones(64, 64, 3, 3)}

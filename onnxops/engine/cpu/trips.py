@@ -35,6 +35,35 @@ def split_invariant(steps: Sequence[Step], changing: Sequence[View]) -> tuple[li
     return [step for step in steps if step not in inside], [step for step in steps if step in inside]
 
 
+def update_in_place(block: Block) -> None:
+    """Has the steps write a state's next value over the last, where nothing reads that afterwards. Then a body that
+    sets a few elements of a large state costs those alone."""
+    idle = []
+    for move in block.moves:
+        new, old = move.source.buffer, move.target.buffer
+        writers = [index for index, step in enumerate(block.steps) if any(v.buffer is new for v in step.writes)]
+        if move.piled or not writers or not move.source.whole or new.lies_in:
+            continue
+        first = block.steps[writers[0]]
+        later = [view for step in block.steps[writers[0] + 1 :] for view in step.reads]
+        later += [*(other.source for other in block.moves), *filter(None, [block.again])]
+        if any(view.buffer is old for view in later) or not _may_overwrite(first, old):
+            continue
+        new.lies_in = old
+        if isinstance(first, Map) and first.expr.view and first.expr.view.buffer is old:
+            idle.append(first)  # it copies the state to where it is
+    block.steps = [step for step in block.steps if step not in idle]
+
+
+def _may_overwrite(step: Step, buffer: Buffer) -> bool:
+    """Whether it reads an element of `buffer` only to make the one in the same place."""
+    if not isinstance(step, Map):
+        return all(view.buffer is not buffer for view in step.reads)
+    place = replace(step.out, buffer=buffer)
+    loads = [(part.view, part.args) for part in step.expr.parts() if part.view and part.view.buffer is buffer]
+    return all(not shift and view.same_as(place) for view, shift in loads)
+
+
 def all_at_once(
     t: Emitter, steps: Sequence[Step], counter: View, count: Dim, results: Mapping[int, View]
 ) -> dict[int, View] | None:

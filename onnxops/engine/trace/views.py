@@ -24,6 +24,12 @@ class Buffer:
     input: str | None = None  # the name of the stage's input that it holds
     constant: str | None = None  # its key among the constants
     copy_of: View | None = None  # what it was filled from, if only so that a reshape was possible
+    lies_in: Buffer | None = None  # a loop's state, if this is its next value and takes its memory
+
+    @property
+    def home(self) -> Buffer:
+        return self.lies_in.home if self.lies_in else self
+
     frame: Frame | None = None  # how it was filled, if by padding with one value
 
 

@@ -23,7 +23,7 @@ from ...trace.symbols import Dim, fits, hint
 from ...trace.tracer import NeedsHost, NeedsValue, Tracer, lowers
 from ...trace.views import POSITIONS, View
 from ..schedule import schedule
-from ..trips import all_at_once, split_invariant
+from ..trips import all_at_once, split_invariant, update_in_place
 from .sequence import as_stack, is_tensor, last_item
 
 _MOST_PILED = 1 << 30  # bytes that are set aside before a loop starts; past that, its piles grow as it runs
@@ -214,7 +214,8 @@ class _Loop:
             rows = 1 if count is None else count
             piles = {at: t.new((rows, *x.shape), x.dtype, stored=x.dtype) for at, x in added.items()}
             moves = [Move(added[at], pile, piled=True) for at, pile in piles.items()] + moves
-            _add(t, Block(steps, self.counter, limit, first, again, moves, [t.node], grows=count is None))
+            update_in_place(block := Block(steps, self.counter, limit, first, again, moves, [t.node], count is None))
+            _add(t, block)
         outputs = [start if isinstance(held, Stack) else held for start, held in zip(self.state, self.held)]
         outputs += [None] * (len(results) - carried)
         for at, pile in piles.items():
