@@ -100,6 +100,20 @@ def test_a_huge_input_with_zero_weights_cancels_nothing(bits, zeros, rows):
     )
 
 
+@pytest.mark.parametrize("rows", [1, 4, 9])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_huge_input_does_not_overflow_before_its_block_is_scaled(bits, rows):
+    x = normal(rows, 64)
+    x[-1, 40] = 3e38
+    made = model(
+        f"""(float[m,64] x) => (float[m,24] y) {{
+        y = com.microsoft.MatMulNBits<K=64, N=24, bits={bits}, block_size=32>(x, w, s) }}""",
+        w=np.zeros((24, 2, 4 * bits), np.uint8),
+        s=np.full((24, 2), 2.0**-bits, np.float32),
+    )
+    check(made, {"x": x}, oracle=[x @ np.full((64, 24), -0.5, np.float32)], paths=["compiled"])
+
+
 def test_gelu_of_minus_infinity_is_nan():
     made = model("(float[4] x) => (float[4] y) { y = Gelu(x) }")
     check(made, {"x": np.float32([-np.inf, np.inf, -3e38, 3e38])}, oracle=[np.float32([np.nan, np.inf, 0, 3e38])])

@@ -108,9 +108,17 @@ static void many_task(const void *job, i64 index, void *scratch) {
   finish(&p->out, block.row, block.rows, block.column, block.columns);
 }
 
+/* `direct_round` scales a block after its sum, which terms this large might overflow though the result is finite. */
+static int has_huge_terms(const Blocked *p) {
+  int found = 0;
+  for (i64 i = 0; i < p->m; i++)
+    for (i64 k = 0; k < p->k; k++) found |= magnitude(p->a[i * p->a_stride + k]) > 0x1p100f;
+  return found;
+}
+
 KERNEL(blocked_matmul, Blocked) {
   if (!a->m || !a->n) return;
-  if (a->m > DIRECT_ROWS) {
+  if (a->m > DIRECT_ROWS || has_huge_terms(a)) {
     BlockedJob job = {a, cut(a->m, a->n, a->k, a->k, team->threads)};
     return team->parallel(team, many_task, &job, job.grid.down * job.grid.across);
   }
