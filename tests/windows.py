@@ -24,14 +24,16 @@ class Window:
 
     def taps(self, x, fill, overhang=None):
         """[N, C, *outputs, taps]. What `ceil_mode` adds beyond the padding holds `overhang`."""
-        rank = len(self.kernel)
+        rank, sizes = len(self.kernel), x.shape
+        for axis, (before, after) in enumerate(zip(self.before, self.after), 2):
+            x = _padded(x, axis, before, after, fill)
         for axis, (kernel, dilation, before, after, stride) in enumerate(
             zip(self.kernel, self.dilations, self.before, self.after, self.strides), 2
         ):
-            size, span = x.shape[axis], (kernel - 1) * dilation + 1
+            size, span = sizes[axis], (kernel - 1) * dilation + 1
             count = (size + before + after - span + (stride - 1) * self.ceil_mode) // stride + 1
             count -= self.ceil_mode and (count - 1) * stride >= size + before
-            x = _padded(_padded(x, axis, before, after, fill), axis, 0, stride, fill if overhang is None else overhang)
+            x = _padded(x, axis, 0, stride, fill if overhang is None else overhang)
             places = np.arange(count)[:, None] * stride + np.arange(kernel) * dilation
             x = np.moveaxis(x.take(places, axis), axis + 1, -1)
         return x.reshape(*x.shape[: 2 + rank], -1)
