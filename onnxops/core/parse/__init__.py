@@ -7,7 +7,7 @@ from ...system.source import resolve
 from ..graph import Definition
 from .files import Files
 from .functions import HasOp
-from .graphs import Builder
+from .graphs import GraphReader
 from .values import read_opsets, text
 
 __all__ = ["parse"]
@@ -24,8 +24,8 @@ def parse(source: object, has_op: HasOp, read_weights: bool = True) -> Definitio
     try:
         with Files(resolve(source)) as files:
             model = files.read_model()
-            builder = Builder(model, has_op, files, read_weights)
-            graph, overridable = builder.build()
+            reader = GraphReader(model, has_op, files, read_weights)
+            graph, overridable = reader.build()
             files.wait()
     except MemoryError as error:
         raise ModelError(f"the model does not fit in memory: {error}") from None
@@ -41,4 +41,4 @@ def parse(source: object, has_op: HasOp, read_weights: bool = True) -> Definitio
         "properties": {text(entry.key): text(entry.value) for entry in model.metadata_props},
         "external_files": files.external_paths,
     }
-    return Definition(graph, builder.weights, overridable, read_opsets(model), metadata)
+    return Definition(graph, reader.weights, overridable, read_opsets(model), metadata)

@@ -65,7 +65,7 @@ class Scope:
             raise ModelError(printable(f"{reader} reads '{text(name)}', which is undefined")) from None
 
 
-class Builder:
+class GraphReader:
     def __init__(self, model: ModelProto, has_op: HasOp, files: Files, read_weights: bool) -> None:
         self.weights: dict[str, np.ndarray] = {}
         self._model, self._has_op, self._files, self._read_weights = model, has_op, files, read_weights
