@@ -6,6 +6,7 @@ import pickle
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -313,6 +314,13 @@ def test_image_reads_are_counted_on_the_null_device(save):
     facts = json.loads(done.stdout)
     assert done.returncode == 1 and facts["kernels"] > 0 and facts["image_reads"] > facts["gated_image_reads"]
     assert facts["problems"] == [f"it takes {facts['image_reads']} image reads, and the limit is 0"]
+
+
+def test_the_documented_limits_hold():
+    env = {"DEV": "NULL:OPENCL:cl_khr_fp16,IMAGE_PITCH_ALIGNMENT=64", "FLOAT16": "1", "IMAGE": "2"}
+    model, limits = Path(__file__).parents[1] / "examples/digits.onnx", "--max-kernels 11 --max-gated-image-reads 3"
+    done = command("compile", model, "-o", "m.bin", *limits.split(), env=env, capture_output=True)
+    assert done.returncode == 0, done.stdout
 
 
 def test_kernels_that_cannot_be_counted_fail_a_limit(cli, save):

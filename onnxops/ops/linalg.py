@@ -70,7 +70,9 @@ def gemm(
         raise ValueError("B must be a matrix")
     if transA and left.ndim > 1:
         left = b.Transpose(left, perm=[*range(left.ndim - 2), -1, -2])
-    result = scaled(b.MatMul(left, b.Transpose(right) if transB else right), alpha)
+    # As for a MatMul node, tinygrad may fuse with the work before it; `b.MatMul` would store its inputs first.
+    multiply = matmul if isinstance(left, Tensor) and isinstance(right, Tensor) else b.MatMul
+    result = scaled(multiply(left, b.Transpose(right) if transB else right), alpha)
     if c is not None and broadcast_shapes(result.shape, c.shape) != tuple(result.shape):
         raise ValueError(f"C does not broadcast to {list(result.shape)}")
     return convert(b.Add(result, scaled(c, beta)) if c is not None and beta else result, dtype_of(left))
