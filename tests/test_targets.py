@@ -19,6 +19,8 @@ FOREIGN = {"avx512-vnni": "x86_64-linux-gnu", "neon-dot": "aarch64-linux-gnu"}
 DEFINES = {
     "blocks": {"BITS": 4},
     "rounded_blocks": {"PLANES": 2},
+    "forest": {"T": "float", "KEY": "u32"},
+    "search": {"T": "float"},
     "pool": {"ELEMENT": "float", "FLOATS": 1, "SUMS": 0, "START": "-INF"},
     "reduce": {"T": "float", "WIDE": "double", "NEUTRAL": 0, "COMBINE(a, b)": "((a) + (b))"},
     "winograd": {"HIGH": 6, "WIDE": 6, "ROOTS": "0.5, 2"},
