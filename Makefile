@@ -16,7 +16,9 @@ C_FILES = $(wildcard onnxops/engine/cpu/kernels/*.[ch])
 demo: .venv/installed
 	.venv/bin/python examples/demo.py
 
+# An edit to a kernel makes the prebuilt ones stale, and each test that starts cold would then compile them again.
 test: .venv/installed-test
+	.venv/bin/python -m onnxops.engine.cpu.prebuild
 	TEST_DEVICE=$(DEVICE) .venv/bin/python -m pytest -n auto -m "not embed" $(ARGS)
 
 test-embed: .venv-embed/installed

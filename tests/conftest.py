@@ -22,6 +22,8 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="onnxops-tests-", ignore_cleanup_errors=True)
     patch = pytest.MonkeyPatch()
     patch.setenv("ONNXOPS_CACHE", os.environ.get("TEST_CACHE") or folder.name)
+    patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each new process would compile the package again
+    patch.setenv("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, on cores that other workers need
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(patch.undo)
 
