@@ -87,6 +87,15 @@ def test_linear_classifier(count, transform):
     )
 
 
+def test_many_support_vectors_and_infinite_features():
+    x, count = normal(9, 3), 1100
+    x[1, 0], x[2, 1:] = np.inf, -np.inf
+    shared = {"kernel_type": "RBF", "kernel_params": [2.0, 0.0, 0.0], "support_vectors": floats(3 * count)}
+    check_ml("SVMRegressor", x, n_supports=count, coefficients=floats(count, 1), rho=[0.2], **shared)
+    classes = {"classlabels_ints": [1, 2, 3], "vectors_per_class": [600, 0, 500]}
+    check_ml("SVMClassifier", x, outputs=2, coefficients=floats(2 * count, 1), rho=floats(3), **classes, **shared)
+
+
 @pytest.mark.parametrize("kernel", ["LINEAR", "POLY", "RBF", "SIGMOID"])
 @pytest.mark.parametrize("classes, probabilities", [(2, False), (2, True), (4, False), (4, True)])
 def test_support_vectors(kernel, classes, probabilities):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 
 import numpy as np
@@ -20,6 +21,9 @@ from .features import Floats
 from .linear import affine, arrays
 from .scores import ML, as_rows, best_label, for_two_classes, transformed
 
+_BLOCK, _MOST_BLOCKS = 512, 32  # of support vectors: the rows' kernels are held for only one block at a time
+_LARGEST = float(np.finfo(FLOAT32).max)
+
 
 def _rows(x: Value, vectors: np.ndarray, count: int) -> tuple[Value, np.ndarray]:
     """The input and the support vectors, as matrices."""
@@ -27,6 +31,15 @@ def _rows(x: Value, vectors: np.ndarray, count: int) -> tuple[Value, np.ndarray]
     if vectors.size != count * x.shape[1]:
         raise ValueError(f"{count} support vectors of {x.shape[1]} features do not have {vectors.size} values")
     return cast(cast(x, FLOAT32), FLOAT64), vectors.reshape(count, int(x.shape[1])).astype(FLOAT64)
+
+
+def _weighed(b: Builder, x: Value, vectors: np.ndarray, weights: np.ndarray, kind: str, params: Floats) -> Value:
+    """For each row of `x`, the sum of the support vectors' `weights`, each times the vector's kernel with that row."""
+    if kind == "RBF":  # an infinite feature is far from every vector, but would make their distance inf - inf
+        x = at_most(at_least(x, -_LARGEST), _LARGEST)
+    size = max(_BLOCK, len(vectors) // _MOST_BLOCKS)
+    blocks = [slice(start, start + size) for start in range(0, len(vectors) or 1, size)]
+    return functools.reduce(b.Add, (b.MatMul(_kernel(b, x, vectors[at], kind, params), weights[at]) for at in blocks))
 
 
 def _kernel(b: Builder, x: Value, vectors: np.ndarray, kind: str, params: Floats) -> Value:
@@ -61,13 +74,13 @@ def svm_regressor(
     ctx: Context,
 ) -> Value:
     weights, vectors = arrays(ctx, coefficients, support_vectors)
+    if weights.size != (count := n_supports or as_rows(x).shape[1]):
+        raise ValueError(f"it needs {count} coefficients, and has {weights.size}")
+    column = weights[:, None].astype(FLOAT64)
     if n_supports:
-        rows = _kernel(b, *_rows(x, vectors, n_supports), kernel_type, kernel_params)
+        y = _weighed(b, *_rows(x, vectors, n_supports), column, kernel_type, kernel_params) + rho[0]
     else:
-        rows = cast(as_rows(x), FLOAT64)
-    if weights.size != rows.shape[1]:
-        raise ValueError(f"it needs {rows.shape[1]} coefficients, and has {weights.size}")
-    y = b.MatMul(rows, weights[:, None].astype(FLOAT64)) + rho[0]
+        y = b.MatMul(cast(as_rows(x), FLOAT64), column) + rho[0]
     return cast(y > 0, FLOAT32) * 2 - 1 if one_class else cast(transformed(b, y, post_transform), FLOAT32)
 
 
@@ -102,9 +115,7 @@ def svm_classifier(
 
     # For each class, what its own vectors say in its duel with each of the others.
     parts = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(vectors_per_class, initial=0)))
-    says = b.Concat(
-        *(b.MatMul(_kernel(b, x, vectors[own], kernel_type, kernel_params), weights[own]) for own in parts), axis=1
-    )
+    says = b.Concat(*(_weighed(b, x, vectors[own], weights[own], kernel_type, kernel_params) for own in parts), axis=1)
     sides = (first * (classes - 1) + second - 1, second * (classes - 1) + first)
     scores = b.Add(b.Add(*(b.Gather(says, side, axis=1) for side in sides)), np.array(rho))
 
