@@ -3,6 +3,7 @@
 import _thread
 import gc
 import multiprocessing
+import signal
 import sys
 import threading
 import time
@@ -200,9 +201,11 @@ def test_ctrl_c_stops_a_loop():
     feeds = {"trips": np.array(3), "x": np.array(2, np.float32)}
     run = onnxops.load(make_model([node("Loop", ["trips", "", "x"], body=body)], feeds))
     assert run.arrays(feeds)["y"] == 8
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.2, _thread.interrupt_main).start()
         run.arrays(feeds | {"trips": np.array(2**60)})
+    signal.signal(signal.SIGINT, inherited)
     assert run.arrays(feeds)["y"] == 8
 
 
