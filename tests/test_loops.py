@@ -21,7 +21,7 @@ def placed(text, *feeds, host=0, compiles=None, **how):
     """Checks the answers, and how many nodes the last call left to the host."""
     report = check(model_of(text), *feeds, paths=["compiled"], **how).report()
     assert report.placement.get("host", 0) == host and "walk" not in report.placement
-    assert compiles in (None, report.compiles)
+    assert compiles is None or report.compiles <= compiles  # another test may have filled the cache
     return report
 
 
