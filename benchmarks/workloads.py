@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+import onnxops
+
 ROUND_SECONDS = 0.1
 Values = dict[str, np.ndarray]
 Rounds = list[tuple[float, float]]  # the seconds of some call, and of `run.arrays`
@@ -86,6 +88,8 @@ def through_tensors(bench: Any, job: dict[str, Any]) -> Callable[[Values], Value
 def time_frozen(bench: Any, rounds: int) -> tuple[Rounds, Values]:
     """`run.frozen` as a `TinyJit` replays it. The outputs are those of a replay on other Tensors than it recorded."""
     from tinygrad import Device, Tensor, TinyJit
+
+    onnxops.devices()  # a warm load came before this import, and lent tinygrad no compiler
 
     def tensors(feeds: Values) -> dict[str, Tensor]:
         return {name: Tensor(value, device="CPU").realize() for name, value in feeds.items()}
