@@ -11,7 +11,7 @@ GRAPHS ?= 500
 CLANG_FORMAT ?= clang-format-19
 C_FILES = $(wildcard onnxops/engine/cpu/kernels/*.[ch])
 
-.PHONY: demo test test-embed lint format conformance fuzz fuzz-graphs bench
+.PHONY: demo test test-embed test-windows lint format conformance fuzz fuzz-graphs bench
 
 demo: .venv/installed
 	.venv/bin/python examples/demo.py
@@ -23,6 +23,10 @@ test: .venv/installed-test
 
 test-embed: .venv-embed/installed
 	.venv-embed/bin/python -m pytest -m embed $(ARGS)
+
+# Under Wine. ARGS=--slice runs a few tests of each kind.
+test-windows: .venv/installed-test
+	.venv/bin/python tests/foreign.py windows $(ARGS)
 
 lint: .venv/installed-lint
 	.venv/bin/ruff check .

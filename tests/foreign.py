@@ -1,0 +1,134 @@
+"""Runs tests as another system would, on x86 Linux: `python tests/foreign.py SYSTEM [--slice | pytest's arguments]`.
+
+It takes that system's Python from conda-forge and its wheels from pip, into `.venv-SYSTEM`, and starts it in an
+emulator. That shows what is right there, and nothing about speed.
+"""
+
+import argparse
+import configparser
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from test_elsewhere import save_models
+
+ROOT = Path(__file__).resolve().parents[1]
+PYTHON = "3.11"
+WHOLE = [
+    "tests/test_elsewhere.py",
+    "tests/test_cases.py",
+    *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("tests/test_kernels*.py")),
+    "tests/test_concurrency.py",
+    "tests/test_cache.py",
+    "tests/test_saved.py",
+]
+SLICE = [
+    "tests/test_elsewhere.py",
+    "tests/test_cases.py::test_case[loop_state-compiled]",
+    "tests/test_cases.py::test_case[int_div_mod-walk]",
+    "tests/test_concurrency.py::test_the_bits_do_not_depend_on_the_threads",
+    "tests/test_cache.py::test_writers_may_race",
+]
+
+
+class System:
+    """A subclass says how to fetch one system's Python, and how to start it."""
+
+    programs: dict[str, str]  # that it needs here, each with Debian's packages for it
+    conda_platform: str
+    conda_packages: tuple[str, ...] = ()
+    wheel_platforms: tuple[str, ...]
+    wheels: tuple[str, ...] = ("pytest", "onnxruntime")  # beside the package's own requirements
+    site_packages: str
+    whole, slice = WHOLE, SLICE
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def python(self):
+        """The command that starts it."""
+        raise NotImplementedError
+
+    def environment(self):
+        return {}
+
+    def run(self, *arguments, **environment):
+        """Its output comes through a pipe, as an emulator may not take our terminal or file."""
+        with subprocess.Popen(
+            [*self.python(), *arguments],
+            cwd=ROOT,
+            env=os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"} | self.environment() | environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        ) as process:
+            while output := process.stdout.read1():
+                sys.stdout.buffer.write(output)
+                sys.stdout.flush()
+        return process.returncode
+
+    def requirements(self):
+        setup = configparser.ConfigParser()
+        setup.read(ROOT / "setup.cfg")
+        return [*filter(None, setup["options"]["install_requires"].splitlines()), *self.wheels]
+
+    def set_up(self):
+        for program, packages in self.programs.items():
+            if not shutil.which(program):
+                sys.exit(f"{program} is not installed. On Debian: apt-get install {packages}")
+        conda = [f"python={PYTHON}", *self.conda_packages]
+        marker, wanted = self.folder / "installed", repr([conda, self.requirements()])
+        if marker.exists() and marker.read_text() == wanted:
+            return
+        if not shutil.which("micromamba"):
+            sys.exit("micromamba is not installed. It fetches the other system's Python from conda-forge.")
+        shutil.rmtree(self.folder, ignore_errors=True)
+        create = ["micromamba", "create", "-qy", "--override-channels", "-c", "conda-forge", "-p", self.folder]
+        subprocess.run([*create, "--platform", self.conda_platform, *conda], check=True)
+        install = [sys.executable, "-m", "pip", "install", "-q", "--no-compile", "--only-binary=:all:"]
+        install += [f"--python-version={PYTHON}", *(f"--platform={name}" for name in self.wheel_platforms)]
+        subprocess.run([*install, "--target", self.folder / self.site_packages, *self.requirements()], check=True)
+        marker.write_text(wanted)
+
+
+class Windows(System):
+    programs = {"wine": "wine wine64"}
+    conda_platform = "win-64"
+    wheel_platforms = ("win_amd64",)
+    wheels = (*System.wheels, "colorama")  # pip reads pytest's conditions as for the system that it runs on
+    site_packages = "Lib/site-packages"
+
+    def python(self):
+        return ["wine", self.folder / "python.exe"]
+
+    def environment(self):
+        return {
+            "WINEPREFIX": str(self.folder / "wine"),
+            "WINEDEBUG": "-all",
+            # No offer to download .NET or a browser, no menu entries, and Microsoft's C library in place of Wine's.
+            "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe=;ucrtbase=n,b",
+        }
+
+
+SYSTEMS = {"windows": Windows}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("system", choices=SYSTEMS)
+    parser.add_argument("--slice", action="store_true", help="run a few tests of each kind")
+    args, rest = parser.parse_known_args()
+    system = SYSTEMS[args.system](ROOT / f".venv-{args.system}")
+    system.set_up()
+    named = any(argument.startswith("tests") for argument in rest)
+    tests = [] if named else system.slice if args.slice else system.whole
+    with tempfile.TemporaryDirectory() as saved:
+        save_models(Path(saved))
+        return system.run("-m", "pytest", "-p", "no:cacheprovider", *tests, *rest, TEST_SAVED=saved)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
