@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from ..system import limits
+from ..system import limits, processor
 
 Ops = Mapping[str, Callable[..., Any]]
 PRECISIONS = (None, "float16", "bfloat16", "float32")
@@ -66,7 +66,7 @@ class Options:
         return device if device == "CPU" else tiny.check_device(device)
 
     def choose_threads(self) -> int:
-        return min(int(self.threads or limits.cpu_count()), 1024)
+        return min(int(self.threads or processor.default_threads()), 1024)
 
 
 def _is_whole(value: Any) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..core.graph import Value
 from ..errors import InputError, OnnxError, printable
-from ..system import limits
+from ..system import processor
 from ..system.source import resolve
 from .runtimes import Peer, open_runtime
 
@@ -32,7 +32,7 @@ def open_peer(name: str, source: object, threads: int | None = None, as_written:
     spec = find_spec(PACKAGES[name])
     if spec and spec.origin and Path(spec.origin).resolve().is_relative_to(Path(__file__).resolve().parents[1]):
         raise PeerError(f"onnxops stands in for {name} in this process, and cannot be its own oracle")
-    local, threads = resolve(source), threads or limits.cpu_count()
+    local, threads = resolve(source), threads or processor.default_threads()
     try:
         call = open_runtime(name, local.path or local.content, local.folder, threads, as_written)
     except Exception as error:
