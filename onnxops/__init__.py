@@ -1,6 +1,10 @@
 """Runs ONNX models on tinygrad."""
 
+import sys
 from typing import TYPE_CHECKING
+
+if sys.maxsize < 2**32:  # kernels take pointers and sizes as 8-byte words
+    raise ImportError("onnxops needs a 64-bit Python, and this one is 32-bit: install a 64-bit build")
 
 from .core.consts import Const
 from .errors import InputError, ModelError, NodeError, OnnxError, UnsupportedError
