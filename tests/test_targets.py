@@ -31,7 +31,7 @@ DEFINES = {
 pytestmark = pytest.mark.skipif(bool(DEVICE), reason="the kernels are the CPU's")
 
 
-TARGETS = [each.name for each in target.available()]
+TARGETS = [each.name for each in target.available() if each.name != "avx-vnni"]  # see test_processor.py
 TARGETS += ["wide"] * ("avx512" not in TARGETS)
 
 

@@ -40,7 +40,7 @@ PREBUILT = Path(__file__).with_name("prebuilt")
 
 
 def key(unit: Unit, target: Target) -> str:
-    return hashlib.sha256(repr((unit, target, target.key, FLAGS, kernels_digest())).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr((unit, target.build, FLAGS, kernels_digest())).encode()).hexdigest()[:32]
 
 
 def prebuilt(unit: Unit, target: Target) -> bytes | None:

@@ -89,6 +89,7 @@ def _units(sample: Sample, chosen: target.Target) -> set[Unit]:
 
 def prebuild(folder: Path, targets: list[target.Target]) -> None:
     wanted = [(unit, one) for one in targets for unit in {RUNTIME}.union(*(_units(each, one) for each in _samples()))]
+    wanted = list({native.key(*pair): pair for pair in wanted}.values())  # two targets may share a unit's code
     binaries = map_all(lambda pair: native.prebuilt(*pair) or native.build(*pair), wanted)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)

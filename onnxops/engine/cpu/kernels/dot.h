@@ -27,6 +27,8 @@ INLINE ivec widened(partial sums) { return sums; }
 INLINE partial step(partial sums, ivec a, ivec w) {
 #if defined(__AVX512VNNI__)
   __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(w));
+#elif defined(X86) && LANES == 8
+  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(w)); /* AVX-VNNI */
 #elif defined(__ARM_FEATURE_DOTPROD)
   __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(w));
 #else

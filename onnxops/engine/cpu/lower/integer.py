@@ -28,7 +28,8 @@ EXACT_DEPTH = 2**24 // 255**2  # float32 adds this many products of bytes withou
 
 def dot_defines(t: Tracer) -> dict[str, int]:
     """For dot.h."""
-    return {"DOT": int(t.target.name in ("avx512-vnni", "neon-dot")), "SIGNED_DOT": int(t.target.name == "neon-dot")}
+    signed = t.target.name == "neon-dot"
+    return {"DOT": int(signed or t.target.name in ("avx512-vnni", "avx-vnni")), "SIGNED_DOT": int(signed)}
 
 
 def _fits(t: Tracer, x: View, w: View, x_zero: View, w_zero: View, filters: Dim) -> bool:
