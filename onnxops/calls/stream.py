@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import mmap
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,6 +19,7 @@ from ..engine.caches import Caches, Outgrown, start_of
 from ..engine.engine import Call
 from ..engine.plan import Cache
 from ..errors import InputError, NodeError
+from ..system.platforms import HERE
 from .instance import Instance, Results, Snapshot
 from .sizes import InputSizes, input_sizes
 
@@ -226,7 +226,7 @@ def _zeros(info: ValueInfo, shape: tuple[int | None, ...] | None) -> Value:
 def _reserved(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Zeros that take memory only where they are written, and give it back when they are freed."""
     try:
-        memory = mmap.mmap(-1, max(math.prod(shape) * dtype.itemsize, 1), access=mmap.ACCESS_COPY)
+        memory = HERE.private_memory(max(math.prod(shape) * dtype.itemsize, 1))
     except (OSError, OverflowError) as error:
         raise NodeError(f"the stream ran out of memory: {error}") from None
     return np.ndarray(shape, dtype, memory)

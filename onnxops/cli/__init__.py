@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import InputError, NodeError, OnnxError, printable
+from ..system.platforms import HERE
 
 COMMANDS = {
     "inspect": "show a model's inputs, outputs, weights and ops, and what is unsupported",
@@ -41,10 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
-        return _PIPE_CLOSED
     except (OnnxError, OSError, MemoryError) as error:
+        if HERE.is_closed_pipe(error):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+            return _PIPE_CLOSED
         print(f"onnxops: {explain(error)}", file=sys.stderr)
         return FAILED if isinstance(error, NodeError) else BAD_USE
 

@@ -130,13 +130,7 @@ def _module_at(path: str) -> ModuleType:
 
 
 def _peak_memory() -> int:
-    """Linux's `ru_maxrss` will not do: it carries over from the parent."""
-    try:
-        return 1024 * int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split()[0])
-    except (OSError, IndexError):
-        import resource
-
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return _module_at(str(Path(__file__).parents[1] / "system/platforms.py")).HERE.peak_memory()
 
 
 def _settle() -> None:

@@ -27,7 +27,8 @@ class Unit:
             return self.code
         lines = [f"FIELD({self.kernel}, {path[1:]}, {at}, {kind})" for at, (path, kind) in enumerate(self.layout)]
         lines += [f"FIELD_COUNT({self.kernel}, {len(self.layout)})"] if self.layout else []
-        return "\n".join([self.code + (KERNELS / f"{self.file}.c").read_text(), *lines, f"ENTRY({self.kernel})\n"])
+        text = (KERNELS / f"{self.file}.c").read_text("utf-8")
+        return "\n".join([self.code + text, *lines, f"ENTRY({self.kernel})\n"])
 
 
 RUNTIME = Unit.of("runtime", "map")  # it also holds the kernel that runs generated maps

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..system import caching
 from ..system.files import replacing
+from ..system.platforms import HERE
 from ..system.source import CacheChoice, cache_root
 from . import codec
 from .container import Reader, Writer
@@ -71,7 +72,7 @@ def read(root: Path, name: str) -> Any:
     path = root / "compiled" / name
     with suppress(OSError, ValueError, KeyError, MemoryError):
         if path.is_file():
-            with open(path, "rb") as file:
+            with HERE.open_replaceable(path) as file:
                 value = codec.decode(Reader(file, mapped=True), name)  # a file that was renamed has no such section
             with suppress(OSError):
                 os.utime(path)

@@ -13,6 +13,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
+from ..system.platforms import HERE
 from ..system.source import Source
 
 _PACKAGE = Path(__file__).parents[1]
@@ -82,15 +83,14 @@ def settled_stamp(file: str | int, moment: float = math.inf) -> Stamp | None:
     """None if the file is missing, or if it changed about `moment` or later."""
     try:
         status = os.stat(file)
+        stamp = Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, HERE.changed_ns(file, status))
     except (OSError, ValueError):
         return None
-    if not _settled(status, moment):
-        return None
-    return Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return stamp if _settled(stamp, moment) else None
 
 
-def _settled(status: os.stat_result, moment: float) -> bool:
+def _settled(stamp: Stamp, moment: float) -> bool:
     """A second write in the same tick of the file system's clock would leave the times as they were."""
-    has_fine_times = status.st_ctime_ns % (10 * _MILLISECOND) != 0  # FAT and others count in whole seconds, or in two
+    has_fine_times = stamp.changed % (10 * _MILLISECOND) != 0  # FAT and others count in whole seconds, or in two
     tick = (100 if has_fine_times else 3000) * _MILLISECOND
-    return max(status.st_ctime_ns, status.st_mtime_ns) + tick < moment
+    return max(stamp.changed, stamp.written) + tick < moment

@@ -7,6 +7,7 @@ import os
 import shutil
 
 from ..errors import OnnxError
+from .platforms import HERE
 
 ADVICE = "install the `ziglang` package, or set ONNXOPS_CC to a clang of version 16 or later"
 
@@ -18,7 +19,8 @@ def clang() -> list[str]:
             return [found]
         raise OnnxError(f"ONNXOPS_CC is {chosen!r}, which is not a program: unset it, or set it to a clang")
     spec = importlib.util.find_spec("ziglang")
-    if spec and spec.origin and (found := shutil.which("zig", path=os.path.dirname(spec.origin))):
+    zig = spec and spec.origin and os.path.join(os.path.dirname(spec.origin), f"zig{HERE.program_suffix}")
+    if zig and (found := shutil.which(zig)):  # by its whole path, or Windows looks in the working folder first
         return [found, "clang"]
     if found := shutil.which("clang"):
         return [found]

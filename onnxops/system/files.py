@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from .platforms import HERE
+
 
 @contextmanager
 def draft_beside(path: Path) -> Iterator[Path]:
@@ -31,4 +33,4 @@ def replacing(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
                 os.fsync(file.fileno())
                 with suppress(FileNotFoundError):
                     draft.chmod(path.stat().st_mode & 0o777)
-        draft.replace(path)
+        HERE.replace(draft, path)

@@ -6,11 +6,11 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from ..errors import InputError
+from .platforms import HERE
 
 MAX_DEPTH = 30  # subgraphs and function calls, one inside another
 MAX_RANK = 32
@@ -28,12 +28,7 @@ def setting(name: str) -> int | None:
 @cache
 def memory() -> int:
     """The bytes of memory that the machine has, or that its container or `ulimit` allows if that is less."""
-    sizes = []
-    with suppress(ImportError, AttributeError, ValueError, OSError):  # not every system has these
-        import resource
-
-        sizes += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-        sizes.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    sizes = HERE.memory_sizes()
     for folder in _cgroups("memory"):
         sizes += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
     return min((size for size in sizes if size > 0), default=sys.maxsize)

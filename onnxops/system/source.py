@@ -8,7 +8,6 @@ import os
 import posixpath
 import re
 import stat
-import sys
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +18,7 @@ from typing import Any, BinaryIO
 from ..errors import InputError, ModelError, OnnxError, printable, without_secrets
 from . import caching, forking
 from .files import replacing
+from .platforms import HERE
 
 CacheChoice = str | os.PathLike[str] | bool | None  # a folder, False for no cache, or else the default
 _CHUNK = 1 << 20
@@ -65,8 +65,7 @@ def cache_root(cache: CacheChoice = None) -> Path | None:
     chosen = os.environ.get("ONNXOPS_CACHE") if cache is None or cache is True else cache
     if chosen is False or chosen == "0":
         return None
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    path = Path(os.path.expanduser(chosen or Path(os.environ.get("XDG_CACHE_HOME") or usual, "onnxops")))
+    path = Path(os.path.expanduser(chosen or Path(os.environ.get("XDG_CACHE_HOME") or HERE.cache_folder(), "onnxops")))
     with caching.writing(path):  # the working folder may be gone
         return path.absolute()
     return None

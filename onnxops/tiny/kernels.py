@@ -26,6 +26,7 @@ from ..errors import OnnxError
 from ..system import caching
 from ..system.compiler import ADVICE, clang
 from ..system.files import replacing
+from ..system.platforms import HERE
 from ..system.source import cache_root
 from .arithmetic import exact_renderer
 from .state import state
@@ -81,12 +82,14 @@ def is_clang(program: str) -> bool:
 
 
 def _command(compiler: ClangCompiler) -> tuple[str, ...]:
-    return (*clang(), *_FLAGS, f"--target={compiler.arch}-none-unknown-elf", *compiler.args)
+    return (*clang(), *_FLAGS, *HERE.elf_flags, f"--target={compiler.arch}-none-unknown-elf", *compiler.args)
 
 
 def _run(command: tuple[str, ...], source: str = "") -> bytes:
     try:
-        done = subprocess.run([*command, "-", "-o", "-"], input=source.encode(), capture_output=True)
+        done = subprocess.run(
+            [*command, "-", "-o", "-"], input=source.encode(), capture_output=True, creationflags=HERE.process_flags
+        )
         if done.stdout and not done.returncode:
             return done.stdout
         reason = done.stderr.decode(errors="replace")[:2000]

@@ -11,6 +11,7 @@ from tinygrad import Device, Tensor, UOp
 from tinygrad.uop.ops import KernelInfo, Ops, ProgramInfo
 
 from ..errors import OnnxError
+from ..system.platforms import HERE
 from .patches import session
 from .tensors import adopt, tiny_dtype
 
@@ -48,9 +49,9 @@ class NativeCall:
 
 def _source(count: int) -> str:
     names = [f"b{slot}" for slot in range(count)]
-    return f"""void {_NAME}({", ".join(f"void *{name}" for name in names)}, void **hook) {{
+    return f"""{HERE.calling_convention}void {_NAME}({", ".join(f"void *{name}" for name in names)}, void **hook) {{
   void *buffers[] = {{{", ".join(names)}}};
-  ((void (*)(void **, void **))hook[0])(hook, buffers);
+  ((void ({HERE.calling_convention}*)(void **, void **))hook[0])(hook, buffers);
 }}"""
 
 

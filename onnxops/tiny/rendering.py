@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -64,6 +65,10 @@ class _SourceRenderer(CpuRenderer):
         arch = "arm64" if platform.machine().lower() in ("arm64", "aarch64") else "x86_64"
         super().__init__(helpers.Target("CPU", "CLANG", f"{arch},native"))
         self.compiler = device.Compiler()  # it returns the source as it is
+
+    def render(self, uops: list[UOp]) -> str:
+        """tinygrad's `long` has 64 bits, and on Windows C's has 32."""
+        return re.sub(r"\b(\d+u?)l\b", r"\1ll", re.sub(r"\blong\b", "long long", super().render(uops)))
 
 
 def render(function: Callable[..., Value], specs: Sequence[Spec], cache: Cache = None) -> Rendered | None:

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import hashlib
-import os
-import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable, MutableMapping
@@ -16,12 +13,12 @@ from pathlib import Path
 from ...errors import OnnxError
 from ...system import compiler
 from ...system.parallel import map_all
+from ...system.platforms import HERE, LIBRARY, OBJECT, Unix
 from ..units import KERNELS, Unit, kernels_digest
 from .target import Target
 
 FLAGS = [
     "-O2",
-    "-fPIC",
     "-ffreestanding",
     "-fno-math-errno",
     "-fno-trapping-math",
@@ -51,72 +48,47 @@ def prebuilt(unit: Unit, target: Target) -> bytes | None:
 
 
 class Library:
-    """Machine code, loaded from a private copy so that nothing done to a file can reach it."""
+    """Machine code, loaded from a copy so that nothing done to the cache or a saved file can reach it."""
 
     def __init__(self, binary: bytes) -> None:
         self.binary = binary
-        self.handle = _open(binary)
-        if close := getattr(sys.modules["_ctypes"], "dlclose", None):
-            weakref.finalize(self, close, self.handle._handle).atexit = False
+        try:
+            self.handle = HERE.load(binary)
+        except OSError as error:
+            raise OnnxError(
+                f"cannot load compiled code ({error}): set TMPDIR to a folder that allows executables"
+            ) from None
+        weakref.finalize(self, HERE.unload, self.handle._handle).atexit = False
 
     def address(self, name: str) -> int:
         return ctypes.c_void_p.from_buffer(self.handle[name]).value or 0
 
 
-def _open(binary: bytes) -> ctypes.CDLL:
-    failure = None
-    for folder in filter(None, [os.environ.get("TMPDIR"), "/tmp", "/dev/shm", os.path.expanduser("~")]):
-        path = Path(folder, f"onnxops-{os.urandom(12).hex()}.so")
-        try:
-            with open(path, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
-                try:
-                    file.write(binary)
-                    file.flush()
-                    return ctypes.CDLL(str(path))
-                finally:
-                    path.unlink()
-        except OSError as error:  # full, read-only or mounted noexec
-            failure = failure or error
-    raise OnnxError(f"cannot load compiled code ({failure}): set TMPDIR to a folder that allows executables")
-
-
-def build(unit: Unit, target: Target, link: bool = True) -> bytes:
-    import subprocess
+def build(unit: Unit, target: Target, link: bool = True, system: Unix = HERE) -> bytes:
     import tempfile
 
     clang = compiler.clang()
-    if len(clang) > 1 and sys.platform == "linux":
-        linker = [clang[0], "ld.lld"]
-    else:
-        linker = [clang[0], *["cc"] * (len(clang) > 1), "-nostdlib"]
-        linker += ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
+    sizes = f"-DVECTOR_BYTES={4 * target.lanes}", f"-DREGISTERS={target.registers}"
+    flags = *FLAGS, *system.c_flags, *target.flags, *sizes, f"-I{KERNELS}"
     try:
-        with tempfile.TemporaryDirectory(prefix="onnxops-") as folder:
-            Path(folder, "unit.c").write_text(unit.source)
-            commands = [
-                [
-                    *clang,
-                    *FLAGS,
-                    *target.flags,
-                    f"-DVECTOR_BYTES={4 * target.lanes}",
-                    f"-DREGISTERS={target.registers}",
-                    f"-I{KERNELS}",
-                    "-c",
-                    "unit.c",
-                    "-o",
-                    "unit.o",
-                ],
-                [*linker, "-shared", "unit.o", "-o", "unit.so"],
-            ]
-            for command in commands[: 1 + link]:
-                done = subprocess.run(
-                    command, cwd=folder, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL
-                )
-                if done.returncode:
-                    raise OSError(done.stderr.strip()[:2000] or f"exit status {done.returncode}")
-            return Path(folder, "unit.so" if link else "unit.o").read_bytes()
+        with tempfile.TemporaryDirectory(prefix="onnxops-", ignore_cleanup_errors=True) as folder:
+            Path(folder, "unit.c").write_bytes(unit.source.encode())
+            _run([*clang, *flags, "-c", "unit.c", "-o", OBJECT], folder)
+            if link:
+                _run(system.link_command(clang, Path(folder)), folder)
+            return Path(folder, LIBRARY if link else OBJECT).read_bytes()
     except OSError as error:
         raise OnnxError(f"the C compiler {clang[0]} failed; {compiler.ADVICE}. It said: {error}") from None
+
+
+def _run(command: list[str], folder: str) -> None:
+    import subprocess
+
+    done = subprocess.run(
+        command, cwd=folder, capture_output=True, stdin=subprocess.DEVNULL, creationflags=HERE.process_flags
+    )
+    if done.returncode:
+        raise OSError(done.stderr.decode(errors="replace").strip()[:2000] or f"exit status {done.returncode}")
 
 
 _loaded: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()

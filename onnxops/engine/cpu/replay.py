@@ -20,6 +20,7 @@ from ...core.graph import Value
 from ...errors import NodeError
 from ...system import limits
 from ...system.memory import aligned
+from ...system.platforms import HERE
 from ..constants import Constants
 from ..plan import FIXED_POINT, Piles, Plan, Stage
 from ..units import RUNTIME
@@ -36,7 +37,8 @@ def _runtime(library: Library) -> ctypes.CDLL:
     if not _runtimes:
         library.handle.reset()
         library.handle.run_on_arrays.restype = ctypes.c_int64
-        os.register_at_fork(after_in_child=library.handle.reset)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=library.handle.reset)
         _runtimes.append(library)
     return _runtimes[0].handle
 
@@ -47,7 +49,7 @@ class Workspace:
     def __init__(self, size: int) -> None:
         self.size, self.wasted = size, 0
         try:
-            self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            self._memory = HERE.private_memory(size)
         except OSError as error:
             raise NodeError(f"the model ran out of memory: it needs {size:,} bytes more ({error.strerror})") from None
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))

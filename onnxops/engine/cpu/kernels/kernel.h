@@ -10,7 +10,11 @@ typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
+#ifdef _WIN32
+#define EXPORT __attribute__((dllexport))
+#else
 #define EXPORT __attribute__((visibility("default")))
+#endif
 #define INLINE static inline __attribute__((always_inline, unused))
 /* `for`, with a word to the compiler. The elements of FOR_VECTORS must be independent. */
 #define FOR_UNROLLED _Pragma("clang loop unroll(full)") for

@@ -1,25 +1,11 @@
 /* Replays a plan's table of calls, and keeps the one pool of threads that all models share. */
-#include "kernel.h"
+#include "platform.h"
 
 #define LOAD(p) __atomic_load_n(p, __ATOMIC_SEQ_CST)
 #define STORE(p, v) __atomic_store_n(p, v, __ATOMIC_SEQ_CST)
 #define FETCH_ADD(p, v) __atomic_fetch_add(p, v, __ATOMIC_SEQ_CST)
 #define LINE __attribute__((aligned(64)))
 enum { MAX_THREADS = 128, MAX_CALLERS = 32, SPIN_NS = 20000, PARK_AFTER_NS = 400000, PAUSE_AFTER_NS = 20000000 };
-
-/* From the C library that the process already has. Opaque is larger than any system's mutex or condition. */
-typedef struct {
-  i64 space[32];
-} Opaque;
-typedef struct {
-  i64 seconds;
-  long nanoseconds;
-} Time;
-int pthread_create(void **, const void *, void *(*)(void *), void *), pthread_detach(void *);
-int pthread_mutex_init(Opaque *, const void *), pthread_mutex_lock(Opaque *), pthread_mutex_unlock(Opaque *);
-int pthread_cond_init(Opaque *, const void *), pthread_cond_wait(Opaque *, Opaque *), pthread_cond_broadcast(Opaque *);
-int sched_yield(void), nanosleep(const Time *, Time *), timespec_get(Time *, int);
-void *malloc(unsigned long), free(void *);
 
 /* A calling thread's queue of tasks. `generation` is odd while workers may take them; `active` counts those that do. */
 typedef struct {
@@ -52,18 +38,12 @@ typedef struct {
 
 static Slot slots[MAX_CALLERS];
 static LINE i64 slots_used, workers, parked, wakings;
-static Opaque mutex, wake;
-
-static i64 now(void) {
-  Time time;
-  timespec_get(&time, 1);
-  return time.seconds * 1000000000 + time.nanoseconds;
-}
+static Monitor parking;
 
 /* One round of waiting that began at `since`. False once it has gone on so long that sleeping is better. */
 static int keep_waiting(i64 since) {
   u64 waited = now() - since;
-  if (waited > SPIN_NS) sched_yield(); /* the thread we wait for may need this core */
+  if (waited > SPIN_NS) yield_core(); /* the thread we wait for may need this core */
 #ifdef __x86_64__
   __builtin_ia32_pause();
 #endif
@@ -79,10 +59,10 @@ static void run_tasks(Slot *slot, i64 thread, void *scratch) {
 }
 
 static void park(void) {
-  pthread_mutex_lock(&mutex);
+  monitor_enter(&parking);
   STORE(&parked, 1);
-  for (i64 seen = wakings; seen == wakings;) pthread_cond_wait(&wake, &mutex);
-  pthread_mutex_unlock(&mutex);
+  for (i64 seen = wakings; seen == wakings;) monitor_wait(&parking);
+  monitor_leave(&parking);
 }
 
 /* A worker that parks just as tasks are offered misses them, which is safe: their caller does what nobody takes. */
@@ -106,22 +86,20 @@ static void *work(void *memory) {
 }
 
 static void wake_workers(i64 threads) {
-  pthread_mutex_lock(&mutex);
+  monitor_enter(&parking);
   while (workers < threads - 1) {
-    void *handle;
     i64 *memory = malloc(SCRATCH_BYTES + 64);
     if (memory) *memory = workers + 1;
-    if (!memory || pthread_create(&handle, 0, work, memory)) {
+    if (!memory || !start_thread(work, memory)) {
       free(memory);
       break;
     }
-    pthread_detach(handle);
     FETCH_ADD(&workers, 1);
   }
   STORE(&parked, 0);
   wakings++;
-  pthread_cond_broadcast(&wake);
-  pthread_mutex_unlock(&mutex);
+  monitor_wake_all(&parking);
+  monitor_leave(&parking);
 }
 
 static Slot *take_slot(void) {
@@ -151,7 +129,7 @@ static void parallel(Team *team, Task *task, const void *job, i64 count) {
   FETCH_ADD(&slot->generation, 1);
   /* Sleeping frees this core for a worker that lost its own in the middle of a task. */
   for (i64 since = LOAD(&slot->active) ? now() : 0; LOAD(&slot->active);)
-    if (!keep_waiting(since)) nanosleep(&(Time){0, 30000}, 0);
+    if (!keep_waiting(since)) nap();
 }
 
 static int remember(Team *team, void *address, i64 bytes, i64 moved) {
@@ -176,8 +154,7 @@ EXPORT void close_journal(Saved **journal, int undo) {
 EXPORT void reset(void) {
   for (i64 d = 0; d < slots_used; d++) memset(&slots[d], 0, sizeof(Slot));
   slots_used = workers = parked = 0;
-  pthread_mutex_init(&mutex, 0);
-  pthread_cond_init(&wake, 0);
+  monitor_init(&parking);
 }
 
 /* A plan: a table of [length, kernel, arguments...] records, patches that each add a value to one of its words, and a
@@ -352,7 +329,7 @@ typedef struct {
 } Hook;
 
 static void hold(Hook *hook) {
-  while (__atomic_exchange_n(&hook->busy, 1, __ATOMIC_SEQ_CST)) nanosleep(&(Time){0, 30000}, 0);
+  while (__atomic_exchange_n(&hook->busy, 1, __ATOMIC_SEQ_CST)) nap();
 }
 
 EXPORT void set_hook(Hook *hook, const Prepared *prepared) {
