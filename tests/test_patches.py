@@ -14,7 +14,9 @@ from support import make_model, node, normal
 from test_tiny import in_new_process
 from tinygrad import Context, Device, Tensor, UOp, codegen, dtypes, helpers, schedule
 from tinygrad.engine import realize, worker
+from tinygrad.renderer.wgsl import WGSLRenderer
 from tinygrad.runtime.ops_cpu import CPUDevice
+from tinygrad.uop.ops import KernelInfo
 
 from onnxops import tiny
 from onnxops.system.compiler import clang
@@ -68,6 +70,27 @@ def nan_equals_itself(_):
 @fault("lower_and_compile")
 def sums_lose_their_brackets(_):
     return (tensor(1) + (tensor(1e8) + tensor(-1e8))).item() == 0
+
+
+def for_webgpu(size, value):
+    """The kernel that fills a buffer with `value(x, place)`."""
+    out, x = (UOp.placeholder((size,), dtypes.float32, slot) for slot in range(2))
+    place = UOp.range(size, 0)
+    kernel = out[place].store(value(x, place)).end(place).sink(arg=KernelInfo())
+    return kernels.program_for(kernel, WGSLRenderer(helpers.Target("WEBGPU"))).arg
+
+
+@fault("apply_opts")
+def a_long_prime_side_fits_no_grid(_):
+    try:
+        return max(for_webgpu(65537, lambda x, place: x[place]).global_size) > 65535
+    except RuntimeError as error:
+        return "cannot limit dim" in str(error)
+
+
+@fault("full_rewrite_to_sink")
+def an_unread_buffer_is_no_parameter(_):
+    return for_webgpu(4, lambda x, place: (place < 0).where(x[place], 1.0)).globals == (0,)
 
 
 @fault("do_to_program")

@@ -164,13 +164,15 @@ class Walk:
     def on_device(self, form: Form, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Value:
         if form.structural:
             return self._call(form, node, args, run_body, lambda value: value)
+
+        def compute(device: str) -> Value:
+            walk = self if device == self.device else replace(self, device=device)
+            return walk._call(form, node, args, run_body, functools.partial(tiny.to_tensor, device=device))
+
         with tiny.session(self.cache):
-            for device in dict.fromkeys([tiny.device_for(args, self.device), "CPU"]):
-                results = self._call(form, node, args, run_body, functools.partial(tiny.to_tensor, device=device))
-                if results is NotImplemented:
-                    return results
-                if tiny.device_for(results, device) == device:  # else the device lacks a result's type
-                    break
+            results = tiny.with_fallback(compute, args, self.device)
+            if results is NotImplemented:
+                return results
             return tiny.to_numpy(list(results)) if self.on_host else [tiny.isolated(result) for result in results]
 
     def _call(

@@ -22,17 +22,20 @@ _UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minim
 
 
 @both("PutRows", domain="onnxops")
-def put(x: Value, rows: Value, updates: Value, *, reduction: str) -> Value:
-    """The matrix `x`, with each row of `updates` combined into the row that `rows` names."""
+def put(x: Value, rows: Value, updates: Value, *, reduction: str, lines: tuple[int, int] = (1, 1)) -> Value:
+    """The matrix `x`, with each row of `updates` combined into the row that `rows` names.
+
+    For `lines`, see `put_rows`.
+    """
     dtype = dtype_of(x)
     if 0 in updates.shape or 0 in x.shape:
         return x
     if reduction == "mean":
         return _put_mean(x, rows, updates)
     if reduction in ("add", "mul") and dtype in dtypes.HALVES:
-        return cast(put(cast(x, np.float32), rows, cast(updates, np.float32), reduction=reduction), dtype)
+        return cast(put(cast(x, np.float32), rows, cast(updates, np.float32), reduction=reduction, lines=lines), dtype)
     if isinstance(x, Tensor):
-        return put_rows(x[None], rows, updates[None], reduction)[0]
+        return put_rows(x[None], rows, updates[None], reduction, lines)[0]
     result = x.copy()
     if reduction == "none":
         result[rows] = updates
@@ -56,7 +59,7 @@ def _put_mean(x: Value, rows: Value, updates: Value) -> Value:
     return cast(whole + put(x % counts, rows, updates % shares, reduction="add") // counts, dtype)
 
 
-def _scatter(b: Builder, table: Value, rows: Value, updates: Value, reduction: str) -> Value:
+def _scatter(b: Builder, table: Value, rows: Value, updates: Value, reduction: str, **hints: tuple[int, int]) -> Value:
     if reduction not in ("none", "mean", *_UFUNCS):
         raise ValueError(f"reduction '{reduction}' is unknown")
     if dtype_of(updates) != dtype_of(table):
@@ -68,6 +71,7 @@ def _scatter(b: Builder, table: Value, rows: Value, updates: Value, reduction: s
         updates.reshape((count, width)),
         domain="onnxops",
         reduction=reduction,
+        **hints,
     )
 
 
@@ -79,7 +83,10 @@ def scatter_elements(
     axis = elements_axis(x, indices, axis)
     check_shape("the updates", updates, indices.shape)
     offsets = offsets_along(x.shape, from_front(indices, x.shape[axis]), axis, indices.shape)
-    return _scatter(b, x.reshape((math.prod(x.shape),)), offsets, updates, reduction).reshape(x.shape)
+    hints = {}
+    if isinstance(x, Tensor) and x.device != "CPU":  # only updates in one line along the axis can meet
+        hints["lines"] = math.prod(indices.shape[:axis]), math.prod(indices.shape[axis + 1 :])
+    return _scatter(b, x.reshape((math.prod(x.shape),)), offsets, updates, reduction, **hints).reshape(x.shape)
 
 
 @composite("ScatterND", since=11)

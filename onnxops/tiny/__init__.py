@@ -1,7 +1,8 @@
 """All that onnxops knows of tinygrad's internals. What it changes in them is in patches.py."""
 
 from .arithmetic import in_memory, isolated, opaque
-from .hardware import check_device, default_device, device_for, devices, synchronize
+from .fallback import with_fallback
+from .hardware import check_device, default_device, devices, synchronize
 from .kernels import kernels_compiled
 from .patches import lend_compiler, session
 from .rendering import Rendered, render
@@ -31,7 +32,6 @@ __all__ = [
     "check_device",
     "default_device",
     "defer_check",
-    "device_for",
     "devices",
     "hand_out",
     "in_memory",
@@ -51,4 +51,5 @@ __all__ = [
     "tiny_dtype",
     "to_numpy",
     "to_tensor",
+    "with_fallback",
 ]

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterator
 
-import numpy as np
-from tinygrad import Device, Tensor, dtypes
+from tinygrad import Device
 from tinygrad.device import ALL_DEVICES
 from tinygrad.helpers import DEV
 
@@ -14,6 +13,7 @@ from ..errors import InputError, printable
 from .patches import session
 
 Place = str | tuple[str, ...] | None  # as `Tensor.device`: one device, several, or none for a constant
+_DRIVERS = ("KFDIface", "NVKIface")  # tinygrad's ways to AMD and NVIDIA GPUs through their kernel drivers
 
 
 def default_device() -> str:
@@ -43,23 +43,25 @@ def synchronize(device: str) -> None:
     Device[device].synchronize()
 
 
-def device_for(values: Iterable[object], device: Place) -> Place:
-    """Where to compute with `values`: the CPU if `device` lacks float64. tinygrad emulates any other missing type."""
-    if device == "CPU" or not isinstance(device, str) or not any(map(_is_double, values)):
-        return device
-    return device if dtypes.float64 in Device[device].renderer.supported_dtypes() else "CPU"
-
-
-def _is_double(value: object) -> bool:
-    if isinstance(value, Tensor):
-        return value.dtype == dtypes.float64
-    return isinstance(value, np.ndarray) and value.dtype == np.float64
-
-
 def devices() -> list[str]:
     """The devices that open, the CPU first."""
     found = []
     for name in sorted(ALL_DEVICES, key=lambda name: name != "CPU"):
-        with contextlib.suppress(InputError):
+        with session(), contextlib.suppress(InputError), _through_its_driver(name):
             found.append(check_device(name))
     return found
+
+
+@contextlib.contextmanager
+def _through_its_driver(name: str) -> Iterator[None]:
+    """If a GPU's driver fails it, tinygrad goes on to raw PCI or USB, for which it unbinds that driver."""
+    try:
+        backend = Device.get_class(name)
+    except Exception as error:
+        raise InputError(f"device {name!r} does not work here: {printable(error)}") from error
+    every = backend.ifaces
+    backend.ifaces = [interface for interface in every if interface.__name__ in _DRIVERS]
+    try:
+        yield
+    finally:
+        backend.ifaces = every

@@ -16,7 +16,7 @@ from collections import UserDict, UserList
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from tinygrad import Device, Tensor, UOp, dtypes, helpers, schedule
+from tinygrad import Device, Tensor, UOp, codegen, dtypes, helpers, schedule
 from tinygrad import tensor as tensor_module
 from tinygrad.device import Buffer
 from tinygrad.engine import jit, realize
@@ -27,7 +27,7 @@ from tinygrad.uop import ops
 from tinygrad.uop.ops import Ops, PatternMatcher, UPat
 
 from ..system.memory import aligned
-from . import arithmetic, kernels, memory
+from . import arithmetic, fallback, kernels, launch, memory
 from .state import Cache, Unreadable, can_read, capturing, changed_state, state
 
 
@@ -133,6 +133,7 @@ def _point_at_buffers(original: Callable[[dict[UOp, UOp], str], None], buffers: 
 def _read(original: Callable[[Tensor], Buffer], tensor: Tensor) -> Buffer:
     if not can_read():
         raise Unreadable("it needs a Tensor's values, and under TinyJit they cannot be read")
+    fallback.check_attempt([tensor])
     if state.copies is None or tensor.uop.has_buffer_identity():
         return original(tensor)
     rest = tensor.uop.substitute(dict(state.copies), walk=True)
@@ -164,6 +165,10 @@ IN_SESSION = [
     _container(ops, "python_alu", UserDict, lambda: arithmetic.IN_PYTHON),
     # Our kernels are written more strictly than its own, compiled by our clang, and kept in our caches.
     _call(realize, "lower_and_compile", _compile_schedule),
+    # It cannot fold a side of 65,537 blocks, or any with so large a prime factor, into a GPU's grid.
+    _call(codegen, "apply_opts", launch.fit_grid),
+    # It drops the parameters that a kernel does not read, and a GPU's graph still passes their buffers.
+    _call(codegen, "full_rewrite_to_sink", launch.keep_parameters),
     # Opening the CPU compiles four kernels, at every start.
     _call(
         "tinygrad.runtime.ops_cpu", "do_to_program", lambda _, kernel, renderer: kernels.program_for(kernel, renderer)

@@ -7,12 +7,14 @@ none is empty. An index outside `x` reads 0 and writes nothing.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from tinygrad import Tensor, UOp, dtypes
-from tinygrad.uop.ops import AxisType, KernelInfo
+from tinygrad.uop.ops import AxisType
 
 from .hardware import Place
+from .launch import Grid
 
 _COMBINE: dict[str, Callable[[UOp, UOp], UOp]] = {
     "none": lambda old, new: new,
@@ -25,10 +27,10 @@ _COMBINE: dict[str, Callable[[UOp, UOp], UOp]] = {
 
 def take_rows(x: Tensor, index: Tensor) -> Tensor:
     def kernel(out: UOp, x: UOp, index: UOp) -> UOp:
-        outer, at, inner = (UOp.range(size, axis) for axis, size in enumerate(out.shape))
+        grid = Grid.over(out.shape, device)
+        outer, at, inner = grid.place
         row, inside = _row(index[at], x)
-        store = out[outer, at, inner].store(inside.where(x[outer, row, inner], 0))
-        return store.end(outer, at, inner).sink(arg=KernelInfo(name="take_rows", opts_to_apply=()))
+        return grid.store("take_rows", out, grid.place, inside.where(x[outer, row, inner], 0))
 
     def gradient(grad: UOp, call: UOp) -> tuple[UOp | None, ...]:
         _, x, index = map(Tensor, call.src[1:])
@@ -39,16 +41,22 @@ def take_rows(x: Tensor, index: Tensor) -> Tensor:
     return out.custom_kernel(_stored(x, device), _stored(index, device), fxn=kernel, grad_fxn=gradient)[0]
 
 
-def put_rows(x: Tensor, index: Tensor, updates: Tensor, reduction: str) -> Tensor:
-    """A copy of `x`, with the updates applied in order."""
+def put_rows(x: Tensor, index: Tensor, updates: Tensor, reduction: str, lines: tuple[int, int] = (1, 1)) -> Tensor:
+    """A copy of `x`, with the updates applied in order.
 
-    def kernel(out: UOp, index: UOp, updates: UOp, _: UOp) -> UOp:
-        outer, inner = UOp.range(out.shape[0], 0), UOp.range(out.shape[2], 1)
-        at = UOp.range(index.shape[0], 2, AxisType.REDUCE)  # never run in parallel: rows may repeat
+    With `index` taken as [lines[0], any, lines[1]], a row may repeat only along the middle axis. Each line along that
+    axis then gets its own threads.
+    """
+
+    def kernel(out: UOp, index: UOp, updates: UOp, x: UOp) -> UOp:
+        grid, length = Grid.over((out.shape[0], *lines, out.shape[2]), device), index.shape[0] // math.prod(lines)
+        outer, before, after, inner = grid.place
+        step = UOp.range(length, len(grid.ranges), AxisType.REDUCE)  # never run in parallel: rows may repeat
+        at = (before * length + step) * lines[1] + after
         row, inside = _row(index[at], out)
-        old = out.after(at)[outer, row, inner]
-        store = out[outer, row, inner].store(inside.where(_COMBINE[reduction](old, updates[outer, at, inner]), old))
-        return store.end(at, outer, inner).sink(arg=KernelInfo(name=f"put_rows_{reduction}", opts_to_apply=()))
+        new = _COMBINE[reduction](out.after(step)[outer, row, inner], updates[outer, at, inner])
+        sink = grid.only(inside).store(f"put_rows_{reduction}", out, (outer, row, inner), new, step)
+        return sink.replace(src=(*sink.src, x.base))  # a GPU's graph passes every operand, so the kernel takes each
 
     def gradient(grad: UOp, call: UOp) -> tuple[UOp | None, ...]:
         index, updates, x = map(Tensor, call.src[2:])
@@ -58,7 +66,6 @@ def put_rows(x: Tensor, index: Tensor, updates: Tensor, reduction: str) -> Tenso
     device = x.device or updates.device or index.device
     x, index, updates = (_stored(value, device) for value in (x, index, updates))
     # tinygrad passes a gradient straight through the buffer that a kernel writes, so `x` is an operand of its own.
-    # It comes last: on OpenCL, the arguments after one that the kernel does not use are miscounted.
     return x.detach().clone().custom_kernel(index, updates, x, fxn=kernel, grad_fxn=gradient)[0]
 
 

@@ -30,7 +30,7 @@ MAX_BOXES = 1 << 17  # each takes 28 bytes of scratch
 
 
 @lowers(scatter.put)
-def put(t: Tracer, x: View, rows: View, updates: View, *, reduction: str) -> Value:
+def put(t: Tracer, x: View, rows: View, updates: View, *, reduction: str, lines: object) -> Value:
     if reduction not in _REDUCTIONS or x.dtype.kind == "b" and reduction != "none":
         return NotImplemented
     y = t.copy(x)
