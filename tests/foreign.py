@@ -8,6 +8,7 @@ import argparse
 import configparser
 import os
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
@@ -94,12 +95,30 @@ class System:
         marker.write_text(wanted)
 
 
+def align_sections(program):
+    """Moves each section of a Windows program to a page of the file. Wine then maps it, where it would read all of
+    the compiler's 190 MB at each start."""
+    old = program.read_bytes()
+    [header] = struct.unpack_from("<I", old, 0x3C)
+    count, optional_size = struct.unpack_from("<H12xH", old, header + 6)
+    table = header + 24 + optional_size
+    new = bytearray(old[: table + 40 * count])
+    for entry in range(table, len(new), 40):
+        address, size, offset = struct.unpack_from("<III", old, entry + 12)
+        struct.pack_into("<I", new, entry + 20, address)
+        new += bytes(address - len(new))
+        new += old[offset : offset + size]
+    program.write_bytes(new)
+
+
 class Windows(System):
     programs = {"wine": "wine wine64"}
     conda_platform = "win-64"
     wheel_platforms = ("win_amd64",)
     wheels = (*System.wheels, "colorama")  # pip reads pytest's conditions as for the system that it runs on
     site_packages = "Lib/site-packages"
+    whole = [*WHOLE, "tests/test_platforms.py", "tests/test_cli.py"]
+    slice = [*SLICE, "tests/test_platforms.py"]
 
     def python(self):
         return ["wine", self.folder / "python.exe"]
@@ -108,9 +127,15 @@ class Windows(System):
         return {
             "WINEPREFIX": str(self.folder / "wine"),
             "WINEDEBUG": "-all",
+            "PYTHONDONTWRITEBYTECODE": "",
             # No offer to download .NET or a browser, no menu entries, and Microsoft's C library in place of Wine's.
             "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe=;ucrtbase=n,b",
         }
+
+    def set_up(self):
+        super().set_up()
+        if not (self.folder / "wine").exists():
+            align_sections(self.folder / self.site_packages / "ziglang/zig.exe")
 
 
 SYSTEMS = {"windows": Windows}
