@@ -22,6 +22,7 @@ import onnxops
 from onnxops.engine import units
 from onnxops.engine.cpu import native, prebuild, target
 from onnxops.store import cache, container, folder, identity
+from onnxops.system.platforms import HERE
 from onnxops.system.source import cache_root
 
 SAMPLES = prebuild._samples
@@ -32,6 +33,7 @@ total = sum(run.arrays([np.ones((rows, 8), np.float32)])["y"].sum() for rows in 
 print(run.report().compiles, "tinygrad" in sys.modules, "ml_dtypes" in sys.modules,
       "logging" in sys.modules, total)
 """
+needs_links = pytest.mark.skipif(sys.platform == "win32", reason="making a link takes a privilege that few have")
 
 
 @pytest.fixture
@@ -117,7 +119,8 @@ def test_a_file_rewritten_with_the_same_size_and_date_is_noticed(external, settl
         monkeypatch.setattr(identity, "_settled", lambda status, moment: True)
     run, status = onnxops.load(path, cache=root), changing.stat()
     new = weights() | {"w": weights()["w"].T.copy()}
-    while changing.stat().st_ctime_ns == status.st_ctime_ns:
+    changed = HERE.changed_ns(str(changing), status)
+    while HERE.changed_ns(str(changing), changing.stat()) == changed:
         changing.write_bytes(changing.read_bytes().replace(weights()["w"].tobytes(), new["w"].tobytes()))
         os.utime(changing, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert_answers(run)
@@ -128,6 +131,7 @@ def test_a_file_rewritten_with_the_same_size_and_date_is_noticed(external, settl
         onnxops.load(path, cache=root)
 
 
+@needs_links
 @pytest.mark.parametrize("target", ["", "m.onnx"])
 def test_a_link_pointed_at_the_same_graph_with_other_data_is_noticed(target, tmp_path, root):
     link = tmp_path / "current"
@@ -187,6 +191,7 @@ def test_an_unusable_or_full_cache_costs_time_and_one_warning(cause, root, monke
     if cause == "Not a directory":
         root.touch()
         root /= "cache"
+        cause = "exists" if sys.platform == "win32" else cause
     elif cause == "no space left":
         monkeypatch.setattr(container.Writer, "write", write_part)
     elif cause == "free disk":
@@ -312,6 +317,7 @@ def test_a_short_script_leaves_a_whole_cache_which_gives_the_same_bits(tmp_path,
         assert python(SHORT_SCRIPT, source, root, ONNXOPS_CC="/no/compiler").split() == ["0", *cold[1:]]
 
 
+@needs_links
 def test_a_large_file_that_is_replaced_while_it_loads_is_not_cached_as_the_other(tmp_path, root, monkeypatch):
     x, values = normal(1, 2048), [{"w": normal(2048, 1100, seed=seed)} for seed in (1, 2)]
     for at, one in enumerate(values):
