@@ -11,7 +11,7 @@ GRAPHS ?= 500
 CLANG_FORMAT ?= clang-format-19
 C_FILES = $(wildcard onnxops/engine/cpu/kernels/*.[ch])
 
-.PHONY: demo test test-embed test-windows lint format conformance fuzz fuzz-graphs bench
+.PHONY: demo test test-embed test-windows test-arm test-oldest lint format conformance fuzz fuzz-graphs bench
 
 demo: .venv/installed
 	.venv/bin/python examples/demo.py
@@ -27,6 +27,11 @@ test-embed: .venv-embed/installed
 # Under Wine. ARGS=--slice runs a few tests of each kind.
 test-windows: .venv/installed-test
 	.venv/bin/python tests/foreign.py windows $(ARGS)
+
+# Under qemu, on a CPU with dot products and on one without.
+test-arm: .venv/installed-test
+	.venv/bin/python tests/foreign.py arm $(ARGS)
+	.venv/bin/python tests/foreign.py arm-v8.0 $(ARGS)
 
 lint: .venv/installed-lint
 	.venv/bin/ruff check .

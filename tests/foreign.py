@@ -16,6 +16,8 @@ from pathlib import Path
 
 from test_elsewhere import save_models
 
+from onnxops.system import compiler
+
 ROOT = Path(__file__).resolve().parents[1]
 PYTHON = "3.11"
 WHOLE = [
@@ -33,6 +35,7 @@ SLICE = [
     "tests/test_concurrency.py::test_the_bits_do_not_depend_on_the_threads",
     "tests/test_cache.py::test_writers_may_race",
 ]
+INTEGER_PRODUCTS = "tests/test_kernels_quantized.py::test_integer_products_are_exact[host]"
 
 
 class System:
@@ -138,7 +141,63 @@ class Windows(System):
             align_sections(self.folder / self.site_packages / "ziglang/zig.exe")
 
 
-SYSTEMS = {"windows": Windows}
+class Arm(System):
+    """A CPU with dot products, whose kernels are `neon-dot`."""
+
+    cpu = "neoverse-n1"
+    programs = {"qemu-aarch64": "qemu-user"}
+    conda_platform = "linux-aarch64"
+    conda_packages = ("sysroot_linux-aarch64=2.28", "libstdcxx")
+    wheel_platforms = tuple(f"manylinux{tag}_aarch64" for tag in ("_2_28", "_2_27", "_2_26", "2014"))
+    site_packages = f"lib/python{PYTHON}/site-packages"
+    slice = [*SLICE[:-1], "tests/test_cache.py::test_no_cache_writes_nothing", INTEGER_PRODUCTS]
+
+    def python(self):
+        return [self.folder / "bin/emulated"]
+
+    def environment(self):
+        return {"QEMU_CPU": self.cpu, "PYTHONDONTWRITEBYTECODE": ""}
+
+    def requirements(self):
+        return [each for each in super().requirements() if not each.startswith("ziglang")]
+
+    def set_up(self):
+        super().set_up()
+        root, (python,) = self.folder / "aarch64-conda-linux-gnu/sysroot", self.python()
+        lib, real, zig = self.folder / "lib", self.folder / f"bin/python{PYTHON}", compiler.clang()[0]
+        if not python.exists():  # bytecode takes far longer to make under emulation
+            subprocess.run([sys.executable, "-m", "compileall", "-qq", "-j0", "-x", "/tests?/|/autogen/|/pip/", lib])
+        files = {
+            # `-0` makes this script `sys.executable`, so that child processes are emulated too.
+            python: f'#!/bin/sh\nexec qemu-aarch64 -0 "$0" -L "{root}" -E LD_LIBRARY_PATH="{lib}" "{real}" "$@"\n',
+            # The compiler is not emulated: this machine's builds for Arm, in the place of Arm's own.
+            self.folder / self.site_packages / "ziglang/__init__.py": "",
+            self.folder / self.site_packages / "ziglang/zig": f"""#!/bin/bash
+                [ "$1" = clang ] && set -- clang --target=aarch64-linux-gnu "${{@:2}}"
+                exec "{zig}" "${{@/#-mcpu=native/-mcpu=$QEMU_CPU}}"
+                """,
+            # qemu looks for a file under `root` first. onnxruntime crashes on an x86's description.
+            root / "proc/cpuinfo": "".join(
+                f"processor\t: {cpu}\nCPU implementer\t: 0x41\nCPU architecture: 8\nCPU variant\t: 0x0\n"
+                "CPU part\t: 0xd08\nCPU revision\t: 3\n\n"
+                for cpu in range(os.cpu_count())
+            ),
+        }
+        for path, text in files.items():
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(text)
+            path.chmod(0o755)
+
+
+class FirstArm(Arm):
+    """ARMv8.0, as in a Raspberry Pi 4, whose kernels are `neon`. It traps on any later instruction."""
+
+    cpu = "cortex-a72"
+    whole = [name for name in WHOLE if not name.endswith(("cache.py", "saved.py"))]
+    slice = ["tests/test_concurrency.py::test_the_bits_do_not_depend_on_the_threads", INTEGER_PRODUCTS]
+
+
+SYSTEMS = {"windows": Windows, "arm": Arm, "arm-v8.0": FirstArm}
 
 
 def main():
@@ -146,7 +205,7 @@ def main():
     parser.add_argument("system", choices=SYSTEMS)
     parser.add_argument("--slice", action="store_true", help="run a few tests of each kind")
     args, rest = parser.parse_known_args()
-    system = SYSTEMS[args.system](ROOT / f".venv-{args.system}")
+    system = SYSTEMS[args.system](ROOT / f".venv-{args.system.partition('-')[0]}")
     system.set_up()
     named = any(argument.startswith("tests") for argument in rest)
     tests = [] if named else system.slice if args.slice else system.whole
