@@ -1,5 +1,7 @@
 # Each target sets up what it needs in a virtual environment in this folder.
 PYTHON ?= python3
+# For test-newest: the newest Python that onnxruntime, the oracle, has wheels for.
+NEWEST ?= python3.14
 # make test DEVICE=CL ARGS="-k parse"; make conformance ARGS="--path walk conv"; make fuzz ARGS="--count 500"
 # make bench ZOO=/data/models ARGS="steady minilm"
 DEVICE ?=
@@ -11,7 +13,7 @@ GRAPHS ?= 500
 CLANG_FORMAT ?= clang-format-19
 C_FILES = $(wildcard onnxops/engine/cpu/kernels/*.[ch])
 
-.PHONY: demo test test-embed test-windows test-arm test-oldest lint format conformance fuzz fuzz-graphs bench
+.PHONY: demo test test-embed test-windows test-arm test-oldest test-newest lint format conformance fuzz fuzz-graphs bench
 
 demo: .venv/installed
 	.venv/bin/python examples/demo.py
@@ -32,6 +34,13 @@ test-windows: .venv/installed-test
 test-arm: .venv/installed-test
 	.venv/bin/python tests/foreign.py arm $(ARGS)
 	.venv/bin/python tests/foreign.py arm-v8.0 $(ARGS)
+
+# On the oldest libraries that setup.cfg allows.
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/python -m pytest -n auto -m "not embed" $(ARGS)
+
+test-newest: .venv-newest/installed
+	.venv-newest/bin/python -m pytest -n auto -m "not embed" $(ARGS)
 
 lint: .venv/installed-lint
 	.venv/bin/ruff check .
@@ -67,6 +76,16 @@ bench: .venv-bench/installed
 .venv-embed/installed: setup.cfg
 	$(PYTHON) -m venv .venv-embed
 	.venv-embed/bin/python -m pip install -q torch==2.13.0 -e ".[test,embed]"
+	touch $@
+
+.venv-oldest/installed: setup.cfg tests/oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install -q -c tests/oldest.txt -e ".[test]"
+	touch $@
+
+.venv-newest/installed: setup.cfg
+	$(NEWEST) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install -q -e ".[test]"
 	touch $@
 
 .venv-bench/installed: setup.cfg

@@ -10,6 +10,7 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
+from .core.parse.tensors import element_type
 from .errors import InputError, ModelError, UnsupportedError
 from .loading import load
 from .model import Model
@@ -80,7 +81,7 @@ def _declare(name: str, value: Any) -> onnx.ValueInfoProto:
     sequence = isinstance(value, list) and all(isinstance(item, np.ndarray) for item in value)
     dtype = np.asarray(next(iter(value), np.float32(0)) if sequence else value).dtype
     declare = helper.make_tensor_sequence_value_info if sequence else helper.make_tensor_value_info
-    return declare(name, helper.np_dtype_to_tensor_dtype(dtype), None)
+    return declare(name, element_type(dtype), None)
 
 
 prepare, is_compatible, supports_device = Backend.prepare, Backend.is_compatible, Backend.supports_device

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from older import OLD_ONNX
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
@@ -18,7 +19,10 @@ from support import DEVICE, PATHS, assert_same
 from workers import run_jobs
 
 from onnxops import backend
+from onnxops.core.parse.files import Files
+from onnxops.core.parse.tensors import read_tensor
 from onnxops.system import limits
+from onnxops.system.source import Source
 
 SUITES = ("node", "simple", "real")
 
@@ -30,6 +34,8 @@ def load_suite(suite):
         warnings.simplefilter("ignore")  # the cases overflow on purpose as they compute their answers
         cases = load_model_tests(kind=suite)
     fill = {"node": with_arrays, "simple": from_folder, "real": from_light_model}[suite]
+    if suite == "node" and not cases[0].model:  # an older onnx keeps them in files
+        fill = from_folder
     return {case.name: fill(case) for case in sorted(cases, key=lambda case: case.name)}
 
 
@@ -47,7 +53,16 @@ def with_arrays(case):
 def read_value(path, declared):
     if declared.type.HasField("sequence_type"):
         return numpy_helper.to_list(onnx.SequenceProto.FromString(path.read_bytes()))
-    return numpy_helper.to_array(onnx.load_tensor(path))
+    if declared.type.HasField("optional_type"):
+        return numpy_helper.to_optional(onnx.OptionalProto.FromString(path.read_bytes()))
+    return to_array(onnx.load_tensor(path))
+
+
+def to_array(tensor):
+    """An older onnx has dtypes of its own for the types that numpy lacks."""
+    if OLD_ONNX and tensor.data_type >= onnx.TensorProto.BFLOAT16:
+        return read_tensor(tensor, Files(Source(None)))
+    return numpy_helper.to_array(tensor)
 
 
 def fed_inputs(model):

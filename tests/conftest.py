@@ -6,6 +6,7 @@ import os
 import tempfile
 
 import harness
+import older
 import pytest
 from support import thorough
 from tinygrad import Context
@@ -41,6 +42,16 @@ def plain_kernels(request):
     plain = request.path.name.startswith(OP_TESTS) and not thorough()
     with Context(NOOPT=1, SPEC=0, TRACEMETA=0) if plain else contextlib.nullcontext():
         yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except Exception as error:
+        if older.cannot_express(error):
+            pytest.skip(f"this onnx cannot express it: {error}")
+        raise
 
 
 def pytest_collection_modifyitems(items):

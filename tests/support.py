@@ -7,11 +7,12 @@ import zlib
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import helper, numpy_helper
+from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import onnxops
 from onnxops.core import dtypes
+from onnxops.core.parse.tensors import element_type, write_tensor
 
 DEVICE = os.environ.get("TEST_DEVICE") or None
 FULL = bool(os.environ.get("TEST_FULL") or DEVICE)  # all of each sweep that is otherwise sampled
@@ -43,9 +44,7 @@ def node(op, inputs, outputs="y", **attrs):
 def make_model(nodes, inputs, outputs=("y",), weights=None, opset=21, dynamic=False, **extra):
     """`inputs` maps names to example arrays. With `dynamic`, no dim of theirs is fixed."""
     declared = [
-        helper.make_tensor_value_info(
-            name, helper.np_dtype_to_tensor_dtype(array.dtype), [None] * array.ndim if dynamic else array.shape
-        )
+        helper.make_tensor_value_info(name, element_type(array.dtype), [None] * array.ndim if dynamic else array.shape)
         for name, array in inputs.items()
     ]
     graph = helper.make_graph(
@@ -53,7 +52,7 @@ def make_model(nodes, inputs, outputs=("y",), weights=None, opset=21, dynamic=Fa
         "test",
         declared,
         [onnx.ValueInfoProto(name=name) for name in outputs],
-        [numpy_helper.from_array(array, name) for name, array in (weights or {}).items()],
+        [write_tensor(array, name) for name, array in (weights or {}).items()],
     )
     opsets = {n.domain: 1 for n in nodes} | (opset if isinstance(opset, dict) else {"": opset})
     return helper.make_model(

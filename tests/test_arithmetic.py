@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from batches import SEEDS, pick
 from ml_dtypes import bfloat16, finfo
-from onnx import TensorProto, helper
+from onnx import TensorProto
 from support import DEVICE, assert_same, ints, make_model, node
 from tinygrad import Tensor, TinyJit
 
 import onnxops
 from onnxops import tiny
+from onnxops.core.parse.tensors import element_type
 
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 FLOATS = [np.dtype(dtype) for dtype in (np.float16, bfloat16, np.float32, np.float64)]
@@ -56,7 +57,7 @@ class Chains:
         return name
 
     def cast(self, x, dtype):
-        return self.add("Cast", lambda x: x.astype(dtype), x, to=helper.np_dtype_to_tensor_dtype(dtype))
+        return self.add("Cast", lambda x: x.astype(dtype), x, to=element_type(dtype))
 
     def step(self, x, y):
         is_integer = self.dtype in INTEGERS

@@ -4,10 +4,12 @@ import io
 import os
 import pickle
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
+from older import OLD_ONNX
 from onnx import TensorProto, helper, numpy_helper
 from support import assert_same, ints, make_model, node, normal
 from test_parse import X, branch, function, holding, parsed
@@ -162,18 +164,15 @@ def nested_ifs(depth):
 def test_limits_on_depth_and_nodes():
     assert_same(onnxops.run_onnx(tower(limits.MAX_DEPTH, 1), X)["y"].numpy(), -X["x"])
     assert_same(onnxops.run_onnx(*nested_ifs(limits.MAX_DEPTH))["y0"].numpy(), -X["x"])
-    for source in (
-        tower(limits.MAX_DEPTH + 1, 1),
-        tower(2000, 1),
-        nested_ifs(limits.MAX_DEPTH + 1)[0],
-        nested_ifs(100)[0],
-    ):
-        refused(source, f"deeper than the limit of {limits.MAX_DEPTH}")
+    too_deep = f"deeper than the limit of {limits.MAX_DEPTH}"
+    for source in tower(limits.MAX_DEPTH + 1, 1), tower(2000, 1), nested_ifs(limits.MAX_DEPTH + 1)[0]:
+        refused(source, too_deep)
+    refused(nested_ifs(100)[0], "damaged|" * OLD_ONNX + too_deep)  # an old protobuf gives up without saying why
     refused(tower(20, 10), "limit of 500,000 nodes")
 
 
 def test_limits_on_rank_and_memory():
-    refused(make_model([node("Neg", "x")], {"x": np.zeros([1] * 33, "f")}), "rank 33")
+    refused(make_model([node("Neg", "x")], {"x": SimpleNamespace(dtype=W.dtype, shape=[1] * 33)}), "rank 33")
     limits.check_allocation(limits.memory())
     for nbytes in (limits.memory() + 1, 10**400):
         with pytest.raises(MemoryError, match="GiB in all"):

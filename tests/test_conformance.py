@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 from conformance import known_failures, load_suite, run_case
+from older import needs_new_onnx
 from support import PATHS, make_model, node, normal
 
 import onnxops
@@ -36,6 +37,7 @@ def test_sample(shard, path):
     assert not {name: problem for name, problem in problems.items() if problem}
 
 
+@needs_new_onnx
 def test_known_failures_name_real_cases():
     names = {name for suite in ("node", "simple", "real") for name in load_suite(suite)}
     assert {name for name, _ in known_failures()} <= names

@@ -132,10 +132,12 @@ def test_the_limit_takes_a_name_and_digits_are_always_an_index(monkeypatch):
 
 DOUBLING = parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
     g (float[n] x, int64 trips) => (float[n] y) {
-        [loop] last = Loop(trips, "", x) <body = b (int64 i, bool go, float[n] old) => (bool more, float[n] new) {
+        last = Loop(trips, , x) <body = b (int64 i, bool go, float[n] old) => (bool more, float[n] new) {
             more = Identity(go)
-            [double] new = Add(old, old) }>
-        [root] y = Sqrt(last) }""")
+            new = Add(old, old) }>
+        y = Sqrt(last) }""")
+DOUBLING.graph.node[0].name, DOUBLING.graph.node[1].name = "loop", "root"
+DOUBLING.graph.node[0].attribute[0].g.node[1].name = "double"
 
 
 @pytest.mark.parametrize("how", [*PATHS, "tensors"])

@@ -9,11 +9,12 @@ import onnxops
 from onnxops import InputError
 from onnxops.core.inputs import check_inputs
 from onnxops.core.parse import parse
+from onnxops.core.parse.tensors import element_type
 
 
 def echo(dtype, shape=None):
     """A model whose output is its input."""
-    return echo_type(helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape))
+    return echo_type(helper.make_tensor_type_proto(element_type(np.dtype(dtype)), shape))
 
 
 def echo_type(declared):

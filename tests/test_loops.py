@@ -84,7 +84,7 @@ def test_piles_grow_until_a_loop_chooses_to_stop(trips):
 
 def test_states_may_swap_and_repeat():
     text = """(int64 n, float[B] x, float[B] y) => (p, q, r) {
-        p, q, r = Loop(n, "", x, y, x) <body = step(int64 i, bool c, a, b, d) => (more, e, f, g) {
+        p, q, r = Loop(n, , x, y, x) <body = step(int64 i, bool c, a, b, d) => (more, e, f, g) {
             more = Identity(c)  e = Identity(b)  f = Sub(a, d)  g = Identity(a) }> }"""
     feeds = [{"n": np.array(n), "x": normal(size), "y": normal(size, seed=1)} for n, size in [(5, 3), (0, 2), (-1, 9)]]
     placed(text, *feeds, compiles=1)
@@ -92,14 +92,14 @@ def test_states_may_swap_and_repeat():
 
 def test_loops_nest_and_hold_branches():
     text = """(int64 n, float[T,B] x, float[B] v0) => (last, pile) {
-        last, pile = Loop(n, "", v0) <body = outer(int64 i, bool c, v) => (more, next, rows) {
+        last, pile = Loop(n, , v0) <body = outer(int64 i, bool c, v) => (more, next, rows) {
             more = Identity(c)
             total, rows = Scan(v, x) <num_scan_inputs = 1,
                 body = inner(float[?] s, float[?] item) => (float[?] t, float[?] row) {
                 sum = ReduceSum<keepdims = 0>(item)  zero = Constant<value_float = 0.0>()  up = Greater(sum, zero)
                 t = If(up) <then_branch = a() => (p) { p = Add(s, item) }, else_branch = b() => (q) { q = Sin(s) }>
                 row = Mul(t, v) }>
-            next = Loop(i, "", total) <body = again(int64 j, bool d, u) => (e, w) {
+            next = Loop(i, , total) <body = again(int64 j, bool d, u) => (e, w) {
                 e = Identity(d)  w = Cos(u) }> }> }"""
     feeds = [{"n": np.array(n), "x": normal(t, b), "v0": normal(b)} for n, t, b in [(3, 6, 2), (4, 5, 7)]]
     placed(text, *feeds, compiles=1)
@@ -153,7 +153,7 @@ def test_halves_are_rounded_at_each_trip():
 
 READING = """(int64 n, float[B,T] x, float[B] v0) => (y) <int64 one = {1}> {
     columns = SplitToSequence<axis = 1, keepdims = 0>(x, one)
-    y = Loop(n, "", v0) <body = step(int64 i, bool c, v) => (more, next) {
+    y = Loop(n, , v0) <body = step(int64 i, bool c, v) => (more, next) {
         more = Identity(c)  column = READ  half = Sin(v)  next = Add(half, column) }> }"""
 
 
@@ -175,7 +175,7 @@ def test_the_first_trip_that_fails_is_reported(read, message):
 
 def test_a_body_that_never_runs_cannot_fail():
     text = """(int64 n, float[2] x, float[K] z, int64[2] at) => (y) {
-        y = Loop(n, "", x) <body = step(int64 i, bool c, v) => (more, next) {
+        y = Loop(n, , x) <body = step(int64 i, bool c, v) => (more, next) {
             more = Identity(c)  picked = Gather(x, at)  sum = Add(picked, z)  next = Add(v, sum) }> }"""
     run, feeds = onnxops.load(model_of(text)), {"n": np.array(0), "x": normal(2), "at": ints(5, 5)}
     for size in 2, 3:
@@ -186,7 +186,7 @@ def test_a_body_that_never_runs_cannot_fail():
 
 def test_a_state_that_changes_shape_runs_from_the_host():
     text = """(int64 n, float[B] x) => (OUTPUTS) {
-        y, pile = Loop(n, "", x) <body = step(int64 i, bool c, v) => (more, next, row) {
+        y, pile = Loop(n, , x) <body = step(int64 i, bool c, v) => (more, next, row) {
             more = Identity(c)  next = Concat<axis = 0>(v, x)  row = ROW }> }"""
     feeds = {"n": np.array(3), "x": normal(2)}
     placed(text.replace("OUTPUTS", "y, pile").replace("ROW", "ReduceSum(v)"), feeds, host=1)
@@ -207,7 +207,7 @@ def test_a_state_that_is_only_concatenated_to_is_piled_up(axis, more):
 @pytest.mark.parametrize("seen", "ts")
 def test_a_state_is_not_overwritten_before_its_last_read(seen):
     text = f"""(int64 n, float[T,B] x) => (y, sums) <int64[2] shape = {{1, 1}}, int64[1] rows = {{0}}> {{
-        y, sums = Loop(n, "", x) <body = step(int64 i, bool c, s) => (more, t, sum) {{
+        y, sums = Loop(n, , x) <body = step(int64 i, bool c, s) => (more, t, sum) {{
             more = Identity(c)  at = Reshape(i, shape)  row = ReduceMax<axes = [0]>(s)  new = Sin(row)
             t = ScatterND(s, at, new)  sum = ReduceSum({seen}, rows) }}> }}"""
     feeds = [{"n": np.array(n), "x": normal(n + 1, 3)} for n in (3, 5)]
@@ -217,7 +217,7 @@ def test_a_state_is_not_overwritten_before_its_last_read(seen):
 def test_a_body_may_read_the_last_item():
     text = """(int64 n, float[B] x) => (y) <int64 end = {-1}> {
         first = SequenceConstruct(x)
-        all = Loop(n, "", first) <body = step(int64 i, bool c, s) => (more, u) {
+        all = Loop(n, , first) <body = step(int64 i, bool c, s) => (more, u) {
             more = Identity(c)  a = SequenceAt(s, end)  b = Cos(a)  t = SequenceInsert(s, b)
             d = SequenceAt(t, end)  e = Add(a, d)  u = SequenceInsert(t, e) }>
         y = ConcatFromSequence<axis = 0>(all) }"""
@@ -230,7 +230,7 @@ def test_a_body_may_read_the_last_item():
 def test_a_slice_moves_with_the_trips_until_it_would_be_cut_short(start, inside):
     text = f"""(int64 n, float[B,T] x, float[1] v0) => (y)
         <int64[1] zero = {{0}}, int64[1] two = {{2}}, int64[1] six = {{6}}, int64[1] back = {{-1}}> {{
-        y = Loop(n, "", v0) <body = step(int64 i, bool c, v) => (more, next) {{
+        y = Loop(n, , v0) <body = step(int64 i, bool c, v) => (more, next) {{
             more = Identity(c)  k = Unsqueeze(i, zero)  start = {start}  end = Add(start, two)
             starts = Concat<axis = 0>(zero, start)  ends = Concat<axis = 0>(back, end)
             part = Slice(x, starts, ends)  sum = ReduceSum<keepdims = 0>(part)
@@ -243,7 +243,7 @@ def test_a_slice_moves_with_the_trips_until_it_would_be_cut_short(start, inside)
 
 RAGGED = """(int64 n, float[B] x) => (all, first) {
     first = SequenceConstruct(x)
-    last, all = Loop(n, "", x, first) <body = step(int64 i, bool c, v, s) => (more, next, t) {
+    last, all = Loop(n, , x, first) <body = step(int64 i, bool c, v, s) => (more, next, t) {
         more = Identity(c)  next = Concat<axis = 0>(v, x)  ITEM  t = SequenceInsert(s, item) }> }"""
 
 
@@ -255,7 +255,7 @@ def test_a_loop_on_the_host_appends_items_of_any_shape(item):
 @pytest.mark.parametrize("state, on_host", [("Sin(v)", False), ("Concat<axis = 0>(x, v)", True)])
 def test_a_profile_lists_a_loop_and_its_nodes_once(state, on_host, tmp_path, capsys):
     text = f"""(float[2] x) => (y) <int64 n = {{7}}> {{
-        y = Loop(n, "", x) <body = step(int64 i, bool c, v) => (more, next) {{
+        y = Loop(n, , x) <body = step(int64 i, bool c, v) => (more, next) {{
             more = Identity(c)  next = {state} }}> }}"""
     (path := tmp_path / "model.onnx").write_bytes(model_of(text).SerializeToString())
     assert not main(["profile", str(path), "--device", "CPU", "--iterations", "1", "--json"])

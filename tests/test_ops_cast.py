@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from batches import INF, NAN, SEEDS, case, check_cases, check_refused, draw, floats, pick
+from older import needs_new_onnx
 from onnx import TensorProto as Types
 from onnx.helper import np_dtype_to_tensor_dtype
 from support import by_reference, check_op, ints
@@ -66,6 +67,7 @@ def test_float8_saturates_as_its_opset_says(opset, saturate, want):
     )
 
 
+@needs_new_onnx
 def test_exponents_round_by_mode():
     modes = {"up": [2, 2, 4, 2.0**127], "down": [1, 1, 4, 2.0**127], "nearest": [1, 2, 4, 2.0**127]}
     check_cases(

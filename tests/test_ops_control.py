@@ -145,7 +145,7 @@ def from_text(text, opset=16):
 def test_after_no_trips_a_scan_output_has_its_inferred_type(state, row, nodes):
     model = from_text(f"""(int64 n, float[2,3] x, double[?,4] open) => (last, pile) <int64[1] flat = {{-1}}> {{
         turned = Transpose(x)
-        last, pile = Loop(n, "", x) <body = step(int64 i, bool c, {state}) => (bool more, next, {row}) {{
+        last, pile = Loop(n, , x) <body = step(int64 i, bool c, {state}) => (bool more, next, {row}) {{
             more = Identity(c)  next = Neg(s)  {nodes} }}> }}""")
     check(model, {"n": np.array(0), "x": normal(2, 3), "open": np.zeros((0, 4))})
 

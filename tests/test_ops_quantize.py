@@ -44,7 +44,7 @@ def test_each_granularity_on_drawn_shapes(seed):
         layout = {"tensor": (), "axis": (shape[axis],), "block": blocks}[granularity]
         block = block if np.prod(layout) > 1 else 0
         layout = layout if np.prod(layout) > 1 else ()
-        scale, zero = abs(draw(rng, layout, np.float32)) / 100, draw(rng, layout, dtype)
+        scale, zero = abs(draw(rng, layout, np.float32)) / np.float32(100), draw(rng, layout, dtype)
         cases += [
             case("QuantizeLinear", draw(rng, shape, np.float32), scale, zero, axis=axis, block_size=block),
             case("DequantizeLinear", draw(rng, shape, dtype), scale, zero, axis=axis, block_size=block),

@@ -433,7 +433,7 @@ def test_terminate_stops_an_endless_loop(ort):
     session, options = (
         ort.InferenceSession(
             content("""g (int64 trips, float[2] x) => (float[2] y) {
-        y = Loop(trips, "", x) <body = b (int64 i, bool go, float[2] a) => (bool again, float[2] c) {
+        y = Loop(trips, , x) <body = b (int64 i, bool go, float[2] a) => (bool again, float[2] c) {
             again = Identity(go)
             c = Neg(a) }> }""")
         ),

@@ -11,8 +11,10 @@ from support import assert_same, by_onnxruntime, by_reference, check, ints, make
 import onnxops
 from onnxops.core import dtypes
 from onnxops.core.parse import parse
+from onnxops.core.parse.tensors import write_tensor
 
 X = {"x": normal(2, 3)}
+KNOWN = TensorProto.DataType.values()  # to the installed onnx
 
 
 def parsed(source, **options):
@@ -45,7 +47,7 @@ def referring(proto, name, to, kind):
     return proto
 
 
-@pytest.mark.parametrize("code", dtypes.BY_CODE, ids=TensorProto.DataType.Name)
+@pytest.mark.parametrize("code", [code for code in dtypes.BY_CODE if code in KNOWN], ids=TensorProto.DataType.Name)
 @pytest.mark.parametrize("shape", [(), (0, 2), (7,), (2, 3)], ids=str)
 def test_every_storage_form(code, shape, tmp_path):
     dtype = dtypes.BY_CODE[code]
@@ -56,11 +58,33 @@ def test_every_storage_form(code, shape, tmp_path):
         want = np.asarray(abs(numbers) if dtype.name.startswith("u") or "e8m0" in dtype.name else numbers)
         want = (want.astype(int) if "int" in dtype.name else want).astype(dtype)
     model = holding(numpy_helper.from_array(want, "raw"), helper.make_tensor("typed", code, shape, want.reshape(-1)))
+    assert write_tensor(want, "raw") == model.graph.initializer[0]
     weights = list(parsed(model).weights.values())
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="data", size_threshold=0)
     for got in [*weights, parsed(tmp_path / "m.onnx").weights["raw"]]:
         assert (got.dtype, got.shape, got.tolist()) == (dtype, shape, want.tolist())
         assert not got.flags.writeable
+
+
+@pytest.mark.parametrize("code", dtypes.BY_CODE)
+def test_every_type_is_read_whether_or_not_onnx_knows_it(code):
+    want = np.array(["a"] * 3 if code == TensorProto.STRING else [1, 1, 1]).astype(dtypes.BY_CODE[code])
+    model = holding(write_tensor(want, "w"))
+    model.graph.output[0].type.tensor_type.elem_type = code
+    definition = parsed(model)
+    assert_same(definition.weights["w"], want)
+    assert definition.graph.outputs[0].dtype == want.dtype
+    if code in KNOWN:
+        assert definition.graph.outputs[0].notation == f"tensor({TensorProto.DataType.Name(code).lower()})"
+
+
+def test_a_model_that_is_too_new_for_onnx_says_to_upgrade_it(monkeypatch):
+    """Only a function body, or an op that we lack, needs onnx to know the opset."""
+    monkeypatch.setattr(onnx.defs, "onnx_opset_version", lambda: 22)
+    check(make_model([node("Neg", "x")], X, opset=24), X, oracle=[-X["x"]])
+    for op, opset in ("FromTheFuture", 24), ("Neg", 99):
+        with pytest.raises(onnxops.UnsupportedError, match=f"opset {opset} .* upgrade onnx"):
+            onnxops.load(make_model([node(op, "x")], X, opset=opset))
 
 
 @pytest.mark.parametrize("size", [3, 100_000])

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import ops_table
 import pytest
+from older import needs_new_onnx
 from onnx import defs
 from serving import python
 from support import make_model, node, normal
@@ -86,6 +87,15 @@ def test_protobuf_and_the_oracles_stay_at_the_edge():
     } <= {("parse", "onnx"), ("parse", "google")}
 
 
+def test_the_oldest_set_is_at_the_floors():
+    required = (ROOT / "setup.cfg").read_text().partition("install_requires =")[2].partition("\n\n")[0].split()
+    pins = dict(re.findall(r"^(\S+)==(\S+)", (ROOT / "tests/oldest.txt").read_text(), re.M))
+    for requirement in required:
+        name, floor = re.match(r"(.+)>=([\d.]+)", requirement).groups()
+        assert f"{pins.pop(name)}.".startswith(f"{floor}."), name
+    assert not pins
+
+
 def test_the_top_level_has_at_most_ten_modules():
     assert len(list(PACKAGE.glob("*.py"))) <= 10
 
@@ -129,6 +139,7 @@ def test_every_version_of_every_standard_op_has_a_function_that_takes_its_attrib
     assert not lacking
 
 
+@needs_new_onnx
 def test_the_table_of_ops_is_current():
     assert (ROOT / "docs/ops.md").read_text() == ops_table.table(), "run: python tests/ops_table.py > docs/ops.md"
 

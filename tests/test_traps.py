@@ -87,7 +87,7 @@ def test_nan_is_unordered_and_spreads():
             case("LessOrEqual", x, one, want=x <= 1),
             case("Max", one, x, want=x),
             case("Relu", x, want=x),
-            case("Clip", x, one, one * 9, want=x),
+            case("Clip", x, one, np.float32(9), want=x),
             case("ReduceMax", x, ints(1), keepdims=0, want=floats(NAN, NAN)),
             case("ArgMax", x, axis=1, keepdims=0, want=ints(1, 0)),
         ]

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import onnx
 from google.protobuf.message import DecodeError, EncodeError, Message
-from onnx import external_data_helper, numpy_helper
+from onnx import external_data_helper
 
 from ..core.graph import ValueInfo, describe
 from ..core.parse.files import Files
-from ..core.parse.tensors import read_tensor
+from ..core.parse.tensors import read_tensor, write_tensor
 from ..core.parse.values import read_type
 from ..core.parse.wire import without_large_data
 from ..system.source import Source
@@ -37,7 +37,7 @@ def edited(source: Source, options: SessionOptions) -> Source:
             raise errors.Fail(f"the model has no initializer {name!r} with external data")
         if (value.element_type(), value.shape()) != (tensor.data_type, list(tensor.dims)):
             raise errors.Fail(f"the initializer {name!r} differs in type or shape from {describe(value.numpy())}")
-        tensor.CopyFrom(numpy_helper.from_array(value.numpy(), name))
+        tensor.CopyFrom(write_tensor(value.numpy(), name))
     files = {posixpath.normpath(name): data for name, data in options._files.items()}
     for tensor in external.values():
         place = external_data_helper.ExternalDataInfo(tensor)
@@ -55,7 +55,7 @@ def save(source: Source, path: str) -> None:
         with Files(source) as files:  # ONNX's own reader refuses links, of which a Hugging Face cache is made
             for tensor in _tensors(model):
                 if tensor.data_location == tensor.EXTERNAL:
-                    tensor.CopyFrom(numpy_helper.from_array(read_tensor(tensor, files), tensor.name))
+                    tensor.CopyFrom(write_tensor(read_tensor(tensor, files), tensor.name))
         onnx.save(model, path, "protobuf")
     except (OSError, ValueError, EncodeError) as error:
         raise errors.Fail(f"cannot write optimized_model_filepath: {error}") from error

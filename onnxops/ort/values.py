@@ -71,7 +71,7 @@ class OrtValue:
         return self._value
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.numpy(), dtype, copy=copy)
+        return np.asarray(self.numpy(), dtype) if copy is None else np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> object:
         return self.numpy().__dlpack__(**options)
@@ -119,8 +119,12 @@ class OrtValue:
 
 
 def _from_capsule(capsule: object) -> np.ndarray:
+    class Exporter:
+        def __dlpack__(self, **options: object) -> Any:
+            return capsule
+
     try:
-        array = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **options: capsule))
+        array = np.from_dlpack(Exporter())
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise errors.InvalidArgument(f"expected an unused DLPack capsule of a type that numpy has: {error}") from None
     if "versioned" in repr(capsule):

@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 
 from ..core.graph import Value
 from ..core.parse.order import defined_names
+from ..core.parse.tensors import element_type, write_tensor
 from ..errors import InputError, printable
 from ..system.source import Source
 from .blame import Case
@@ -50,7 +51,7 @@ def save_test(source: Source, weights: Values, case: Case, folder: Path) -> None
         "piece",
         [_declare(*item) for item in piece.feeds.items()],
         [_declare(*item) for item in outputs.items()],
-        [numpy_helper.from_array(weights[name], name) for name in piece.graph.captured if name in outer],
+        [write_tensor(weights[name], name) for name in piece.graph.captured if name in outer],
     )
     model = helper.make_model(
         graph,
@@ -74,7 +75,7 @@ def _serialise(name: str, value: Value) -> Message:
         return numpy_helper.from_list(value, name)
     if isinstance(value, dict):
         return numpy_helper.from_dict(value, name)
-    return numpy_helper.from_optional(None, name) if value is None else numpy_helper.from_array(value, name)
+    return numpy_helper.from_optional(None, name) if value is None else write_tensor(value, name)
 
 
 def _declare(name: str, value: Value) -> onnx.ValueInfoProto:
@@ -93,5 +94,4 @@ def _type(value: Value, with_shape: bool = False) -> onnx.TypeProto:
             _type(np.float32(item) if type(item) is float else item),
         )
     array = np.asarray(value)
-    code = onnx.TensorProto.STRING if array.dtype.kind in "OU" else helper.np_dtype_to_tensor_dtype(array.dtype)
-    return helper.make_tensor_type_proto(code, array.shape if with_shape else None)
+    return helper.make_tensor_type_proto(element_type(array.dtype), array.shape if with_shape else None)

@@ -39,6 +39,23 @@ def read_tensor(proto: TensorProto | SparseTensorProto, files: Files, placeholde
     return array.reshape(shape)
 
 
+def write_tensor(array: np.ndarray, name: str) -> TensorProto:
+    """As onnx's `from_array`, which in older releases refuses the types of ml_dtypes."""
+    from onnx import numpy_helper
+
+    if array.dtype.type.__module__ != "ml_dtypes":
+        return numpy_helper.from_array(array, name)
+    data, bits = np.frombuffer(array.tobytes(), np.uint8), dtypes.stored_bits(array.dtype)
+    if bits < 8:
+        data = np.packbits(np.unpackbits(data[:, None], axis=1, count=bits, bitorder="little"), bitorder="little")
+    return TensorProto(name=name, data_type=dtypes.code_of(array.dtype), dims=array.shape, raw_data=data.tobytes())
+
+
+def element_type(dtype: np.dtype) -> int:
+    """Its number in `TensorProto.DataType`."""
+    return TensorProto.STRING if dtype.kind in "OUS" else dtypes.code_of(dtype.newbyteorder("="))
+
+
 def stored_part(proto: TensorProto | SparseTensorProto) -> TensorProto:
     return proto.values if isinstance(proto, SparseTensorProto) else proto
 

@@ -50,6 +50,8 @@ def read_type(name: str, proto: TypeProto) -> ValueInfo:
 def _element_name(name: str, code: int) -> str:
     if code and code not in dtypes.BY_CODE:
         raise ModelError(f"'{printable(name)}' is declared with {code}, which is not an ONNX element type")
+    if code > TensorProto.INT4:  # the installed onnx may be older than the type
+        return dtypes.BY_CODE[code].name.replace("_", "").partition("fn")[0]
     return TensorProto.DataType.Name(code).lower()
 
 
