@@ -46,6 +46,8 @@ static int keep_waiting(i64 since) {
   if (waited > SPIN_NS) yield_core(); /* the thread we wait for may need this core */
 #ifdef __x86_64__
   __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("isb"); /* `yield` does nothing on most cores */
 #endif
   return waited < PARK_AFTER_NS;
 }
