@@ -22,6 +22,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PYTHON = "3.11"
 WHOLE = [
     "tests/test_elsewhere.py",
+    "tests/test_processor.py",
     "tests/test_cases.py",
     *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("tests/test_kernels*.py")),
     "tests/test_concurrency.py",

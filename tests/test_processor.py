@@ -14,7 +14,7 @@ from support import DEVICE, assert_same, by_onnxruntime, make_model, node, norma
 import onnxops
 from onnxops.engine.cpu import native, target
 from onnxops.engine.units import Unit
-from onnxops.system import limits, processor
+from onnxops.system import limits, platforms, processor
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's files")
 x86_linux = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="for x86 Linux")
@@ -55,11 +55,16 @@ def test_threads_default_to_physical_performance_cores(machine, allowed, quota, 
 
 def test_windows_counts_its_fastest_class_of_cores():
     records = b"".join(struct.pack("<IIBB38x", 0, 48, 1, kind) for kind in (1, 1, 0, 0, 0))
-    assert (processor._count_fastest(records), processor._count_fastest(b"")) == (2, 0)
+    assert (platforms._count_fastest(records), platforms._count_fastest(b"")) == (2, 0)
 
 
 def test_this_machine_has_a_core():
     assert 1 <= processor.default_threads() <= limits.cpu_count()
+
+
+@pytest.mark.skipif(target.family() != target.X86, reason="for x86")
+def test_cpuid_runs():
+    assert processor.cpuid(0x80000000, 0) > 0x80000000  # the highest extended leaf
 
 
 @x86_linux

@@ -104,6 +104,18 @@ class Unix:
             return 1024 * int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split()[0])
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
+    def fast_cores(self) -> int:
+        """The machine's physical performance cores, or 0 if no call tells."""
+        return 0
+
+    def run_code(self, code: bytes) -> int:
+        """Calls a few bytes of machine code. The result is 0 where no memory may be made executable."""
+        with suppress(OSError):
+            with mmap.mmap(-1, len(code), mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC) as page:
+                page.write(code)
+                return ctypes.CFUNCTYPE(ctypes.c_uint32)(ctypes.addressof(ctypes.c_char.from_buffer(page)))()
+        return 0
+
     def changed_ns(self, file: str | int, status: os.stat_result) -> int:
         """When a file last changed, even if its time of writing was then set back."""
         return status.st_ctime_ns
@@ -160,6 +172,13 @@ class Mac(_Scanning):
 
     def cache_folder(self) -> str:
         return "~/Library/Caches"
+
+    def fast_cores(self) -> int:
+        count, size = ctypes.c_int(), ctypes.c_size_t(4)
+        for name in b"hw.perflevel0.physicalcpu", b"hw.physicalcpu":
+            if not ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(count), ctypes.byref(size), None, None):
+                return count.value
+        return 0
 
     def link_command(self, clang: Sequence[str], folder: Path) -> list[str]:
         if len(clang) == 1:
@@ -231,6 +250,18 @@ class Windows(_Scanning):
         _call("K32GetProcessMemoryInfo", ctypes.c_void_p(-1), counters, ctypes.sizeof(counters))
         return counters[1]
 
+    def fast_cores(self) -> int:
+        ask, size = _kernel32().GetLogicalProcessorInformationEx, ctypes.c_uint32()
+        ask(0, None, ctypes.byref(size))
+        records = ctypes.create_string_buffer(size.value)
+        return _count_fastest(records.raw) if ask(0, records, ctypes.byref(size)) else 0
+
+    def run_code(self, code: bytes) -> int:
+        allocate = _kernel32()["VirtualAlloc"]
+        allocate.restype = ctypes.c_void_p
+        address = allocate(None, ctypes.c_size_t(len(code)), 0x3000, 0x40)  # committed, and executable
+        return ctypes.CFUNCTYPE(ctypes.c_uint32)(ctypes.memmove(address, code, len(code)))() if address else 0
+
     def changed_ns(self, file: str | int, status: os.stat_result) -> int:
         """`st_ctime` is the time of creation here."""
         if isinstance(file, str):
@@ -291,6 +322,16 @@ def _open_sharing(path: Path, sharing: int) -> BinaryIO:
     read, existing = ctypes.c_uint32(1 << 31), 3
     handle = _call("CreateFileW", str(path), read, sharing, None, existing, 0, None)
     return open(_module("msvcrt").open_osfhandle(handle, os.O_RDONLY), "rb")
+
+
+def _count_fastest(records: bytes) -> int:
+    """Each core has a SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX, with a class that is higher the faster it is."""
+    classes = []
+    while records:
+        _relation, size, _flags, efficiency_class = struct.unpack_from("<IIBB", records)
+        classes.append(efficiency_class)
+        records = records[size:]
+    return classes.count(max(classes, default=0))
 
 
 def _undefined_names(code: bytes) -> Iterator[bytes]:
