@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 from conformance import known_failures, load_suite, run_case
-from older import needs_new_onnx
+from older import OLD_ONNX, WRONG_CASES, needs_new_onnx
 from support import PATHS, make_model, node, normal
 
 import onnxops
@@ -26,7 +26,8 @@ def sample():
         for one in case.model.graph.node:
             by_op.setdefault((one.domain, one.op_type), case)
     larger = [case for case in cases if 3 < len(case.model.graph.node) < 40][:8]
-    return list({case.name: case for case in [*by_op.values(), *larger]}.values())
+    chosen = {case.name: case for case in [*by_op.values(), *larger]}
+    return [case for name, case in chosen.items() if not (OLD_ONNX and name in WRONG_CASES)]
 
 
 @pytest.mark.parametrize("path", PATHS)
