@@ -14,6 +14,7 @@ CLANG_FORMAT ?= clang-format-19
 C_FILES = $(wildcard onnxops/engine/cpu/kernels/*.[ch])
 
 .PHONY: demo test test-embed test-windows test-arm test-oldest test-newest lint format conformance fuzz fuzz-graphs bench
+.PHONY: gpu-kernels gpu-check
 
 demo: .venv/installed
 	.venv/bin/python examples/demo.py
@@ -60,6 +61,16 @@ fuzz: .venv/installed-test
 
 fuzz-graphs: .venv/installed-test
 	TEST_DEVICE=$(DEVICE) TEST_GRAPHS=$(GRAPHS) .venv/bin/python -m pytest -n auto tests/test_random_graphs.py $(ARGS)
+
+gpu-kernels: .venv/installed-test
+	.venv/bin/python tests/gpu_kernels.py $(ARGS)
+
+# It installs nothing if PYTHON, or else .venv-bench, has the packages already.
+GPU_PACKAGES = import importlib.util as u; exit(not all(map(u.find_spec, "torch transformers onnx tinygrad".split())))
+gpu-check:
+	@python='$(PYTHON)'; $$python -c '$(GPU_PACKAGES)' || { python=.venv-bench/bin/python; \
+		$$python -c '$(GPU_PACKAGES)' 2>/dev/null || $(MAKE) .venv-bench/installed; } && \
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $$python benchmarks/gpu_check.py $(if $(DEVICE),--device $(DEVICE)) $(ARGS)
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/run.py $(if $(DEVICE),--device $(DEVICE)) $(if $(ZOO),--zoo "$(ZOO)") $(ARGS)
