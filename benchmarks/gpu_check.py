@@ -114,6 +114,17 @@ def tinygrad_call(folder: Path, device: str) -> Call:
 
     tiny.lend_compiler()  # for its CPU, if it has none
     runner = OnnxRunner(folder / "model.onnx").to(device)
+    its_gather, kept = runner.onnx_ops["Gather"], {}
+
+    def gather(x: Any, indices: Any, axis: int = 0) -> Any:
+        """Its own fails on a constant matrix of indices, such as these models' positions, unless that is a Tensor."""
+        if isinstance(indices, list) and np.ndim(indices) > 1:
+            if repr(indices) not in kept:
+                kept[repr(indices)] = Tensor(indices, device=device).realize()
+            indices = kept[repr(indices)]
+        return its_gather(x, indices, axis)
+
+    runner.onnx_ops = runner.onnx_ops | {"Gather": gather}
     step = TinyJit(lambda **tensors: runner(tensors)["y"].realize())
     return lambda feeds: step(**{name: Tensor(value, device=device).realize() for name, value in feeds.items()}).numpy()
 
