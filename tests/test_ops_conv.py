@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from older import needs_new_onnx
 from support import by_onnxruntime, by_reference, check_op, ints, normal
 
 import onnxops
@@ -55,6 +56,7 @@ def test_conv_transpose(seed):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@needs_new_onnx  # an old reference gives ConvInteger other shapes
 def test_quantized_conv(seed):
     rng, rank, kind = np.random.default_rng(seed), 1 + seed % 2, (np.uint8, np.int8)[seed % 2]
     attrs = draw_window(rng, rank)
