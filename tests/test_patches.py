@@ -4,6 +4,7 @@ import math
 import mmap
 import shlex
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -13,6 +14,7 @@ import pytest
 from support import make_model, node, normal
 from test_tiny import in_new_process
 from tinygrad import Context, Device, Tensor, UOp, codegen, dtypes, helpers, schedule
+from tinygrad.device import Compiler
 from tinygrad.engine import realize, worker
 from tinygrad.renderer.wgsl import WGSLRenderer
 from tinygrad.runtime.ops_cpu import CPUDevice
@@ -21,6 +23,7 @@ from tinygrad.uop.ops import KernelInfo
 from onnxops import tiny
 from onnxops.system.compiler import clang
 from onnxops.tiny import kernels, patches
+from onnxops.tiny.state import changed_state
 
 FAULTS = {}  # by the name of a patch: whether tinygrad, in a session, shows the fault that it cures
 
@@ -65,6 +68,14 @@ def a_cast_never_wraps(_):
 @fault("python_alu")
 def nan_equals_itself(_):
     return not UOp.const(math.nan, dtypes.float32).ne(math.nan).ssimplify()
+
+
+@fault("compile_cached")
+def opencl_is_compiled_at_every_start(_):
+    compiler = Compiler("compile_cl_test")
+    with tempfile.TemporaryDirectory() as folder, changed_state(cache=folder), spy(Compiler, "compile") as builds:
+        assert [compiler.compile_cached("source") for _ in range(2)] == [b"source"] * 2
+    return builds.call_count == 2
 
 
 @fault("lower_and_compile")

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import pickle
 import re
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from tinygrad import codegen
-from tinygrad.device import Program
+from tinygrad.device import Compiler, Program
 from tinygrad.helpers import to_function_name
 from tinygrad.renderer import Renderer
 from tinygrad.renderer.cstyle import ClangRenderer
@@ -29,10 +29,12 @@ from ..system.files import replacing
 from ..system.platforms import HERE
 from ..system.source import cache_root
 from .arithmetic import exact_renderer
-from .state import state
+from .state import changed_state, state
 
 _FLAGS = ("-x", "c", "-O2", "-fPIC", "-ffreestanding", "-fno-math-errno", "-nostdlib", "-fno-ident", "-fwrapv")
 _SLOT_DIGITS = 4  # a kernel's file is named by this much of its key, which bounds the folder with no need to sweep it
+_WAYS = 4  # names that it may take, or some two of a model's kernels would push each other out at every start
+_NOT_KEPT = ("CPU", "NULL", "PYTHON")  # with tinygrad's own renderers, these only stand in for other devices
 _MAX_SCHEDULES, _MAX_KERNELS, _MAX_MEMOS = 256, 1024, 4096
 _MEMOISED = (to_function_name, fold_divmod_general, indexing._apply_reshape, indexing.apply_movement_op)
 
@@ -105,7 +107,9 @@ def program_for(kernel: UOp, renderer: Renderer) -> UOp:
         if type(renderer) is ClangRenderer:
             renderer = CpuRenderer(renderer.target)
             renderer.compiler = _OurClang(renderer.target.arch.split(","))
-        root = isinstance(renderer, CpuRenderer) and cache_root(state.cache)
+        root = (isinstance(renderer, CpuRenderer) or renderer.target.device not in _NOT_KEPT) and cache_root(
+            state.cache
+        )
         programs[key] = _lower_by_disk(kernel, renderer, key, root) if root else _lower(kernel, renderer)
     return programs[key]
 
@@ -121,26 +125,52 @@ def _fingerprint(command: tuple[str, ...]) -> bytes:
 def _lower_by_disk(kernel: UOp, renderer: Renderer, key: object, root: Path) -> UOp:
     """Lowering a kernel takes longer than compiling it, so the disk keeps the outcome of both."""
     command = _command(renderer.compiler) if isinstance(renderer.compiler, ClangCompiler) else ()
-    digest = hashlib.sha256(_fingerprint(command) + repr(key).encode()).digest()
-    path = root / "tinygrad" / digest.hex()[:_SLOT_DIGITS]
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(digest + stored[32:]).digest():
-            return pickle.loads(stored[32:])
-    program = _lower(kernel, renderer)
-    content = pickle.dumps(program)
+    name = _fingerprint(command) + repr(key).encode()
+    return pickle.loads(_kept(root, name, lambda: pickle.dumps(_lower(kernel, renderer))))
+
+
+def compile_by_disk(original: Callable[[Compiler, str], bytes], compiler: Compiler, source: str) -> bytes:
+    """The key of an OpenCL compiler names the device and its driver. Other binaries are kept with their kernels."""
+
+    def build() -> bytes:
+        global _compiled
+        _compiled += 1
+        return original(compiler, source)
+
+    if not (compiler.cachekey or "").startswith("compile_cl_"):
+        return original(compiler, source)
+    root = cache_root(state.cache)
+    return _kept(root, f"{compiler.cachekey} {source}".encode(), build) if root else build()
+
+
+def _kept(root: Path, name: bytes, make: Callable[[], bytes]) -> bytes:
+    """What the cache has under `name`; or what `make` gives, which it then keeps."""
+    digest = hashlib.sha256(name).digest()
+    paths = [root / "tinygrad" / digest.hex()[way * _SLOT_DIGITS :][:_SLOT_DIGITS] for way in range(_WAYS)]
+    usable = []
+    for path in paths:
+        try:
+            stored = path.read_bytes()
+        except OSError:
+            stored = b""
+        if stored[:32] != hashlib.sha256(stored[32:]).digest():  # free, or damaged
+            usable.append(path)
+        elif stored[32:64] == digest:
+            return stored[64:]
+    content, path = make(), (usable or paths)[0]
     with caching.writing(root):
         caching.make_room(root, path.parent, len(content))
         with replacing(path) as file:
-            file.write(hashlib.sha256(digest + content).digest() + content)
-    return program
+            file.write(hashlib.sha256(digest + content).digest() + digest + content)
+    return content
 
 
 def _lower(kernel: UOp, renderer: Renderer) -> UOp:
     global _compiled
     _compiled += 1
-    program = codegen.do_to_program(kernel, exact_renderer(renderer))
-    if not isinstance(renderer, CpuRenderer):
+    with changed_state(cache=False):  # of all that BEAM tries, only the winner is kept
+        program = codegen.do_to_program(kernel, exact_renderer(renderer))
+    if not isinstance(renderer, CpuRenderer) and renderer.target.device in _NOT_KEPT:
         return program
     sink, linear, *code = program.src
     parameters = tuple(uop for uop in linear.src if uop.op is Ops.PARAM)  # all that running it needs of its graph

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from tinygrad import Device, Tensor, UOp, codegen, dtypes, helpers, schedule
 from tinygrad import tensor as tensor_module
-from tinygrad.device import Buffer
+from tinygrad.device import Buffer, Compiler
 from tinygrad.engine import jit, realize
 from tinygrad.renderer import Renderer
 from tinygrad.renderer.cstyle import ClangRenderer
@@ -173,6 +173,8 @@ IN_SESSION = [
     _call(
         "tinygrad.runtime.ops_cpu", "do_to_program", lambda _, kernel, renderer: kernels.program_for(kernel, renderer)
     ),
+    # It compiles OpenCL only as it loads a kernel, and would do so at every start.
+    _call(Compiler, "compile_cached", kernels.compile_by_disk),
     # Its caches grow with each new shape, and a schedule made by its algebra must not serve us, nor the reverse.
     _container(realize, "runtime_cache", UserDict, lambda: kernels.loaded),
     Patch(schedule, "pm_schedule", lambda _: _SCHEDULER),
