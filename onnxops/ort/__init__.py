@@ -19,7 +19,8 @@ from .options import (
     RunOptions,
     SessionOptions,
 )
-from .session import InferenceSession, get_available_providers, set_global_thread_pool_sizes, set_seed
+from .providers import get_available_providers
+from .session import InferenceSession, set_global_thread_pool_sizes, set_seed
 from .standin import install
 from .values import OrtValue
 
@@ -67,7 +68,7 @@ get_all_providers = get_available_providers
 
 
 def get_device() -> str:
-    return "CPU"
+    return "GPU" if len(get_available_providers()) > 1 else "CPU"
 
 
 def get_version_string() -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,13 +23,12 @@ from .descriptions import ModelMetadata, NodeArg, describe_model, describe_outpu
 from .memory import CPU_MEMORY, OrtMemoryInfo
 from .options import RunOptions, SessionOptions
 from .profile import Profile
+from .providers import CPU, CUDA, Providers, choose_device
 from .values import OrtValue, placeholder, to_feed
 
-CPU = "CPUExecutionProvider"
 Buffers = Mapping[str, ndarray]
 Feed = Mapping[str, object]
 Names = Iterable[str] | None
-Providers = str | Iterable[str | tuple[str, Mapping[str, object]]] | None
 
 
 @dataclass
@@ -52,10 +50,6 @@ def set_global_thread_pool_sizes(intra_op_num_threads: int = 0, inter_op_num_thr
     _defaults.shared_threads = intra_op_num_threads
 
 
-def get_available_providers() -> list[str]:
-    return [CPU]
-
-
 class InferenceSession:
     def __init__(
         self,
@@ -65,7 +59,7 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, object]] | None = None,
         **kwargs: object,
     ) -> None:
-        """`provider_options` and the other keywords tune onnxruntime's internals, and change nothing here."""
+        """But for `device_id`, `provider_options` and the keywords only tune onnxruntime's internals."""
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, got {type(path_or_bytes).__name__}")
         if sess_options and not isinstance(sess_options, SessionOptions):
@@ -73,15 +67,15 @@ class InferenceSession:
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
         self._sess_options = options = sess_options or SessionOptions()
-        self._providers = [CPU]
-        _check_providers(options._providers if providers is None else providers)
+        self._device = device = choose_device(options._providers if providers is None else providers, provider_options)
+        self._providers = [CPU] if device == "CPU" else [CUDA, CPU]
         threads = options.intra_op_num_threads if options.use_per_session_threads else _defaults.shared_threads
         try:
             source = _prepared(
-                resolve(Path(self._model_path) if self._model_path is not None else path_or_bytes), options
+                resolve(Path(self._model_path) if self._model_path is not None else path_or_bytes), options, device
             )
             self._runner = runner = load(
-                source, device="CPU", threads=max(int(threads), 0) or None, seed=_defaults.seed
+                source, device=device, threads=max(int(threads), 0) or None, seed=_defaults.seed
             )
             if given := {
                 name: value.numpy() for name, value in options._initializers.items() if name in runner.weights
@@ -252,15 +246,22 @@ class InferenceSession:
         return self._providers[:]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {CPU: {}}
+        return {
+            name: {"device_id": self._device.partition(":")[2] or "0"} if name == CUDA else {}
+            for name in self._providers
+        }
 
     def set_providers(
         self, providers: Providers = None, provider_options: Sequence[Mapping[str, object]] | None = None
     ) -> None:
-        _check_providers(providers)
+        if (device := choose_device(providers, provider_options)) != self._device:
+            chosen = CPU if device == "CPU" else (CUDA, {"device_id": device.partition(":")[2] or "0"})
+            vars(self).update(
+                vars(InferenceSession(self._model_path or self._model_bytes or b"", self._sess_options, [chosen]))
+            )
 
     def disable_fallback(self) -> None:
-        """There is no other provider to fall back on."""
+        """A device that fails is an error, and no other takes its place."""
 
     enable_fallback = disable_fallback
 
@@ -276,20 +277,12 @@ class InferenceSession:
         return profile.write() if profile else ""
 
 
-def _check_providers(providers: Providers) -> None:
-    """onnxruntime falls back on the CPU for whatever it cannot make sense of, so nothing here is an error."""
-    for provider in providers if isinstance(providers, Iterable) and not isinstance(providers, str) else [providers]:
-        name = provider[0] if isinstance(provider, tuple | list) and provider else provider
-        if name and name != CPU:
-            warnings.warn(f"the provider {name!r} is not available, so the model runs on {CPU}", stacklevel=3)
-
-
-def _prepared(source: Source, options: SessionOptions) -> Source:
+def _prepared(source: Source, options: SessionOptions, device: str) -> Source:
     """Applies the options that come before the load."""
     entries = options._entries
     if options._cancelled:
         raise errors.ModelLoadCanceled("the load was cancelled by set_load_cancellation_flag")
-    if entries.get("session.disable_cpu_ep_fallback") == "1":
+    if entries.get("session.disable_cpu_ep_fallback") == "1" and device == "CPU":
         raise errors.NotImplemented("session.disable_cpu_ep_fallback is set, and the CPU is the only provider")
     if folder := entries.get("session.model_external_initializers_file_folder_path"):
         source = replace(source, folder=Path(folder).absolute())
