@@ -280,3 +280,12 @@ def test_flex_attention():
         score_mod=helper.make_graph([node("Tanh", "s", "c")], "cap", [scores], [capped]),
     )
     check(make_model([attention], feeds, opset=26), feeds, oracle=by_reference)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_a_product_with_repeated_heads(dtype):
+    nodes = [node("Expand", "v repeats", "all"), node("Reshape", "all merged", "heads"), node("MatMul", "w heads")]
+    feeds = {"w": normal(2, 6, 5, 7, dtype=dtype), "v": normal(2, 2, 1, 7, 8, dtype=dtype)}
+    shapes = {"repeats": np.array([1, 1, 3, 1, 1]), "merged": np.array([2, 6, 7, 8])}
+    want = feeds["w"].astype(np.float64) @ np.repeat(feeds["v"][:, :, 0], 3, axis=1)
+    check(make_model(nodes, feeds, weights=shapes), feeds, oracle=[want.astype(dtype)], paths=["compiled"])

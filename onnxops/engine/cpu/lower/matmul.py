@@ -107,7 +107,7 @@ def _batched(t: Tracer, a: View, b: View, batch: tuple[Dim, ...]) -> Value:
     ):
         b, batch = source, source.shape[:-2]
         a = a.reshape((*batch, m, k))
-    b = t.floats(b, stored=b.dtype).expand((*batch, k, n))
+    b = t.floats(b, stored=a.dtype).expand((*batch, k, n))  # the unrepeated one may be in half precision
     kept = [axis for axis, size in enumerate(batch) if not same(size, 1)]
     if len(kept) > BATCH_RANK:
         return NotImplemented
