@@ -316,10 +316,10 @@ def test_image_reads_are_counted_on_the_null_device(save):
     assert facts["problems"] == [f"it takes {facts['image_reads']} image reads, and the limit is 0"]
 
 
-def test_the_documented_limits_hold():
+def test_the_documented_limits_hold(tmp_path):
     env = {"DEV": "NULL:OPENCL:cl_khr_fp16,IMAGE_PITCH_ALIGNMENT=64", "FLOAT16": "1", "IMAGE": "2"}
     model, limits = Path(__file__).parents[1] / "examples/digits.onnx", "--max-kernels 11 --max-gated-image-reads 3"
-    done = command("compile", model, "-o", "m.bin", *limits.split(), env=env, capture_output=True)
+    done = command("compile", model, "-o", tmp_path / "m.bin", *limits.split(), env=env, capture_output=True)
     assert done.returncode == 0, done.stdout
 
 
