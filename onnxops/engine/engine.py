@@ -166,7 +166,7 @@ class Engine:
                     from .compile import make_program
 
                     program = make_program(self.shared.definition, *key, self.shared.operators, self.constants)
-                    code.programs, call.compiled = (*code.programs[1 - MAX_PLANS :], program), True
+                    code.programs = *code.programs[1 - MAX_PLANS :], program
         if len(self._programs) >= MAX_PLANS:
             self._programs, self._shapes = {}, {}
         self._programs[quick] = program
