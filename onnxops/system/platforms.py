@@ -1,6 +1,6 @@
 """All that differs between operating systems. `HERE` is this one; any of them can also be built for.
 
-It imports nothing else of ours, so the benchmark's worker can read it without the package.
+Loading it imports nothing else of ours, so the benchmark's worker can read it without the package.
 """
 
 from __future__ import annotations
@@ -215,10 +215,9 @@ class Windows(_Scanning):
         return os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
 
     def link_command(self, clang: Sequence[str], folder: Path) -> list[str]:
-        """It writes an import for each function that the code calls, so that no SDK is needed."""
-        code = (folder / OBJECT).read_bytes()
-        imports = b"".join(_import_of(name, code[:2]) for name in _undefined_names(code))
-        (folder / "imports.lib").write_bytes(b"!<arch>\n" + imports)
+        from .coff import import_library
+
+        (folder / "imports.lib").write_bytes(import_library((folder / OBJECT).read_bytes()))
         inputs = OBJECT, "-wholearchive:imports.lib"  # whole, as it has no index
         linker = [clang[0], "lld-link"] if len(clang) > 1 else [str(Path(clang[0]).with_name("lld-link"))]
         return [*linker, "-dll", "-noentry", "-nodefaultlib", "-brepro", f"-out:{LIBRARY}", *inputs]
@@ -332,29 +331,6 @@ def _count_fastest(records: bytes) -> int:
         classes.append(efficiency_class)
         records = records[size:]
     return classes.count(max(classes, default=0))
-
-
-def _undefined_names(code: bytes) -> Iterator[bytes]:
-    """In a COFF object."""
-    table, count = struct.unpack_from("<II", code, 8)
-    strings, at = table + 18 * count, table
-    while at < strings:
-        name, value, section, _, storage, extra = struct.unpack_from("<8sIhHBB", code, at)
-        if storage == 2 and not section and not value:  # external, and defined nowhere
-            if name.startswith(bytes(4)):
-                name = code[strings + int.from_bytes(name[4:], "little") :]
-            yield name.partition(b"\0")[0]
-        at += 18 * (1 + extra)
-
-
-def _import_of(name: bytes, machine: bytes) -> bytes:
-    """A member of an import library, in its short form. Windows' own functions start with a capital."""
-    library = b"ntdll.dll" if name == b"__chkstk" else b"kernel32.dll" if name[:1].isupper() else b"ucrtbase.dll"
-    names, code_by_name = b"%s\0%s\0" % (name, library), 4
-    member = struct.pack("<HHH2sIIHH", 0, 0xFFFF, 0, machine, 0, len(names), 0, code_by_name) + names
-    return (
-        b"%-16s%-12d%-6d%-6d%-8d%-10d`\n" % (b"import/", 0, 0, 0, 644, len(member)) + member + b"\n" * (len(member) % 2)
-    )
 
 
 def _here() -> Unix:
