@@ -212,7 +212,10 @@ def main():
     tests = [] if named else system.slice if args.slice else system.whole
     with tempfile.TemporaryDirectory() as saved:
         save_models(Path(saved))
-        return system.run("-m", "pytest", "-p", "no:cacheprovider", *tests, *rest, TEST_SAVED=saved)
+        report = Path(saved, "report.xml")
+        options = "-p", "no:cacheprovider", f"--junitxml={report}"
+        status = system.run("-m", "pytest", *options, *tests, *rest, TEST_SAVED=saved)
+        return status if report.exists() else "pytest did not finish."  # Wine exits with 0 after a crash
 
 
 if __name__ == "__main__":

@@ -20,6 +20,8 @@ THOROUGH_EVERY = 10
 PATHS = {"walk": False, "compiled": True}
 TOLERANCES = {"float16": (1e-2, 1e-3), "bfloat16": (4e-2, 1e-2), "float32": (1e-4, 1e-5), "float64": (1e-9, 1e-11)}
 
+onnxruntime.set_default_logger_severity(4)  # under Wine, it crashes as it writes a warning
+
 
 def thorough():
     """Whether the current test also makes the checks that are slow and seldom tell more. A fixed sample does."""
