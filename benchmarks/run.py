@@ -78,7 +78,8 @@ def choose_work(args: argparse.Namespace) -> list[tuple[str, str]]:
     return [
         (section, case)
         for section in sections
-        if (args.device == "CPU" or not SECTIONS[section].cpu_only) and (can_pin or section != "threads")
+        if not (SECTIONS[section].off_cpu if args.device == "CPU" else SECTIONS[section].cpu_only)
+        if can_pin or section != "threads"
         for case in SECTIONS[section].cases
         if not models or {case, model_of(case)} & models
     ]

@@ -9,6 +9,7 @@ from typing import Any
 from catalog import BASELINE, ENGINES, FLOAT, KINDS, LLAMA, OPENVINO, ORT, OTHERS, OURS, SMALL, number_of
 from sections import SECTIONS
 from sections.calls import TRIPS
+from sections.devices import AGAIN, RUNNER
 from sections.embedded import ARRAYS, COLD, COLD_ARRAYS
 from sections.lengths import SENTENCES, TOKENS
 from sections.starts import TENSORS
@@ -41,6 +42,26 @@ def steady(results: Results) -> str:
     return paragraphs(
         table(["model", "kind", *TRIO, "spread", *enqueue], lines),
         _means(results, "steady", {"the first five": FLOAT, "the next eight": OTHERS}),
+    )
+
+
+def device(results: Results) -> str:
+    lines = (
+        [
+            f"`{case}`",
+            *(_time(row[label]) for label in (OURS, RUNNER)),
+            _cell(row[OURS], "ratio"),
+            _cell(row[AGAIN], "kernels_compiled", str),
+        ]
+        for case, row in _rows(results, "device")
+    )
+    counts = (
+        [SERIES["sentences"], _cell(row[OURS], "lengths", str), _cell(row[OURS], "compiles", str)]
+        for _, row in _rows(results, "recordings")
+    )
+    return paragraphs(
+        table(["model", "onnxops", "tinygrad's runner", "ratio", "kernels that a second process compiles"], lines),
+        table(["series", "lengths", "recordings"], counts),
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from catalog import BATCHES, CONTEXTS, EMBEDDED, FLOAT, OTHERS, OURS, SMALL, TINY, number_of
 from sections.calls import TRIPS
 from sections.chat import FED_BACK, ONE_BUFFER, STAND_IN, STREAM
+from sections.devices import AGAIN
 from sections.embedded import COLD
 
 Results = dict[str, Any]  # by section, then by case, then by contestant
@@ -38,13 +39,13 @@ class Target:
         rows = {case: row[self.label] for case, row in results.get(self.section, {}).items() if case in self.cases}
         figures = {case: figure for case, row in rows.items() if (figure := self._figure(row)) is not None}
         complete = len(rows) == len(self.cases)
-        met = len(figures) == len(rows) and not (self.worst and any(one > self.worst for one in figures.values()))
+        met = len(figures) == len(rows) and (self.worst is None or all(one <= self.worst for one in figures.values()))
         if met and complete and self.mean:
             met = geometric_mean(figures.values()) <= self.mean
         bounds = [
             f"{words} {self.form.format(bound)}"
             for words, bound in [("mean at most", self.mean), ("none above" if self.mean else "at most", self.worst)]
-            if bound
+            if bound is not None
         ]
         return Verdict(self.what, ", ".join(bounds), self._digest(rows, figures), met and (complete or None))
 
@@ -69,6 +70,7 @@ class Target:
 
 def verdicts(results: Results) -> list[Verdict]:
     targets = *_calls(results["about"]["kernels"]), *_starts(), *_language_models(), *_embedded(), *_options()
+    targets += () if results["about"]["device"] == "CPU" else tuple(_devices())
     return [target.judge(results) for target in targets]
 
 
@@ -118,6 +120,13 @@ def _embedded() -> Iterator[Target]:
         key=lambda row: 1e6 * row["more_seconds"],
         form="{:.1f} us",
     )
+
+
+def _devices() -> Iterator[Target]:
+    models = ["minilm", "resnet50"]
+    yield Target("one call on the device, over tinygrad's own runner", "device", models, 0.8)
+    yield Target("kernels that a second process compiles", "device", models, 0, None, "kernels_compiled", AGAIN, "{}")
+    yield Target("recordings for sentences of mixed lengths", "recordings", ["minilm"], 8, key="compiles", form="{}")
 
 
 def _options() -> Iterator[Target]:

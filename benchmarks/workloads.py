@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -83,6 +84,37 @@ def update_weights(bench: Any) -> list[tuple[float, Values]]:
 def through_tensors(bench: Any, job: dict[str, Any]) -> Callable[[Values], Values]:
     """An opener: `run(...)` in place of `run.arrays`, with its results read."""
     return lambda feeds: {name: tensor.numpy() for name, tensor in bench.model(feeds).items()}
+
+
+def from_arrays(bench: Any, job: dict[str, Any]) -> Callable[[Values], Values]:
+    """An opener: `run.arrays` is what is timed, even on a device where the worker would record a call on Tensors."""
+    bench.device = "CPU"
+    return bench.model.arrays
+
+
+def tinygrad_runner(bench: Any, job: dict[str, Any]) -> Callable[[Values], Values]:
+    """An opener: tinygrad's own runner under a `TinyJit`, from arrays to arrays. onnxops only lends it a compiler."""
+    os.environ["DEV"] = job["device"]
+    from tinygrad import Tensor, TinyJit
+    from tinygrad.nn.onnx import OnnxRunner
+
+    from onnxops import tiny
+
+    def call(feeds: Values) -> Values:
+        results = step(**{name: Tensor(value).realize() for name, value in feeds.items()})
+        return {name: tensor.numpy() for name, tensor in results.items()}
+
+    tiny.lend_compiler()
+    runner = OnnxRunner(job["source"])
+    step = TinyJit(lambda **tensors: {name: y.contiguous() for name, y in runner(tensors).items()})
+    call(bench.feeds)  # it records the second call
+    return call
+
+
+def kernels_compiled(bench: Any) -> int:
+    from onnxops import tiny
+
+    return tiny.kernels_compiled()
 
 
 def time_frozen(bench: Any, rounds: int) -> tuple[Rounds, Values]:

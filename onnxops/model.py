@@ -25,6 +25,7 @@ from .core.options import Options, check_watch, debug_level, may_debug
 from .core.weights import Weights
 from .engine.cpu import replay, target
 from .engine.engine import Call, Engine
+from .engine.gpu.resident import Resident
 from .engine.shared import Shared
 from .errors import InputError, NodeError, OnnxError, printable
 from .store import folder, memory
@@ -73,7 +74,14 @@ class Model:
             snapshot, names, level = inner.open(), inner.interface.names(outputs), debug_level(debug)
             check_watch(watch)
             return inner.record(lambda call: inner.walked(snapshot, inputs, names, call, level, watch, lazy=True))
-        results = self.arrays(inputs, outputs=outputs, debug=debug, watch=watch)
+        if inner.device == "CPU" or inner.goes_node_by_node(debug) or watch is not None:
+            results = self.arrays(inputs, outputs=outputs, debug=debug, watch=watch)
+        else:
+            snapshot, names = inner.open(), inner.interface.names(outputs)
+            results = inner.record(
+                lambda call: inner.recorded(snapshot, inner.interface.check(inputs, names), names, call, kept=names)
+            )
+            results = {name: x.whole() if isinstance(x, Resident) else x for name, x in results.items()}
         return {name: tiny.adopt(value, inner.device) for name, value in results.items()}
 
     def arrays(

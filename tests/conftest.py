@@ -12,7 +12,9 @@ from support import thorough
 from tinygrad import Context
 
 LONGEST = ("test_targets.py", "test_fuzz.py")
-OP_TESTS = tuple(f"test_{name}" for name in "ops_ microsoft attention fuse kernels conformance changing random".split())
+OP_TESTS = tuple(
+    f"test_{name}" for name in "ops_ microsoft attention fuse kernels conformance changing random padding".split()
+)
 
 
 def pytest_configure(config):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from catalog import BATCHES, CONTEXTS, EMBEDDED, FLOAT, OTHERS, SMALL, STRINGS, TINY
 from suite import Result, Suite
 
-from . import calls, chat, embedded, lengths, options, starts
+from . import calls, chat, devices, embedded, lengths, options, starts
 
 
 class Section(NamedTuple):
@@ -14,6 +14,7 @@ class Section(NamedTuple):
     cases: list[str]
     cpu_only: bool = False
     starts_cold: bool = False  # so it needs the kernels that a wheel brings
+    off_cpu: bool = False  # so it needs --device
 
 
 # In the order in which they run: an earlier one fills the caches that later ones want warm.
@@ -34,5 +35,7 @@ SECTIONS = {
     "tensors": Section(options.tensors, [*FLOAT]),
     "update": Section(options.update, ["resnet50"]),
     "precision": Section(options.precision, [*FLOAT]),
+    "device": Section(devices.device, ["minilm", "resnet50"], off_cpu=True),
+    "recordings": Section(devices.recordings, ["minilm"], off_cpu=True),
     "limits": Section(calls.work, [*FLOAT, "minilm_fp16", "minilm_fused", "lstm", "piper", "kokoro_front"], True),
 }

@@ -14,10 +14,10 @@ from onnxops.cli.bench_rounds import turns
 SENTENCES, TOKENS, SLICES = 200, 128, 16
 
 
-def sentences(suite: Suite, model: str) -> Result:
+def mixed_sentences() -> list[Result]:
     rng = np.random.default_rng(0)
     lengths = rng.lognormal(np.log(24), 0.7, SENTENCES).clip(4, 128).astype(int)
-    feeds = [
+    return [
         {
             "input_ids": rng.integers(1000, 30000, (1, n)),
             "attention_mask": np.ones((1, n), np.int64),
@@ -25,6 +25,10 @@ def sentences(suite: Suite, model: str) -> Result:
         }
         for n in lengths
     ]
+
+
+def sentences(suite: Suite, model: str) -> Result:
+    feeds = mixed_sentences()
     return _series(suite, model, "encode", feeds[0], [feeds[i::SLICES] for i in range(SLICES)])
 
 

@@ -46,7 +46,7 @@ class Snapshot:
 
     weights: Weights
     engine: Engine
-    recorders: dict[tuple[str, ...], Recorder] = field(default_factory=dict)  # by outputs; they take any weights
+    recorders: dict[object, Recorder] = field(default_factory=dict)  # by outputs and fed weights; they take any others
     node_engine: NodeEngine | None = None  # for the debugger
     equations: Equations | None = None
 
@@ -131,7 +131,7 @@ class Instance:
     ) -> Results:
         feeds, engine = self.interface.check(inputs, names), snapshot.engine
         if self.device != "CPU":
-            return fill(out, self._recorded(snapshot, feeds, names, call))
+            return fill(out, self.recorded(snapshot, feeds, names, call))
         if out and (caches := shared_buffers(out, feeds)):
             with caches:
                 return fill(out, self.on_engine(snapshot, feeds, names, call, caches))
@@ -191,18 +191,30 @@ class Instance:
         valued = any(spec.name in unknown and (spec.elements or spec.content is not None) for spec in plan.inputs)
         return None if plan.host or plan.rest or plan.piles or valued else bound
 
-    def _recorded(self, snapshot: Snapshot, feeds: dict[str, Value], names: tuple[str, ...], call: Call) -> Results:
+    def recorded(
+        self,
+        snapshot: Snapshot,
+        feeds: dict[str, Value],
+        names: tuple[str, ...],
+        call: Call,
+        kept: Collection[str] = (),
+    ) -> Results:
+        """On another device. `feeds` have been checked, and the outputs that are `kept` may stay there."""
         with forking.postponed():
             from .. import tiny
             from ..engine.device import Recorder
         if call.stop:
             call.stop()
+        overridden = tuple(info for info in self.shared.definition.overridable if info.name in feeds)
+        key = names, tuple(info.name for info in overridden)
         with tiny.session(self.shared.cache):
-            if names not in snapshot.recorders:
+            if key not in snapshot.recorders:
                 if len(snapshot.recorders) >= _MAX_RECORDERS:
                     snapshot.recorders.clear()
-                snapshot.recorders[names] = Recorder(self.shared, self.interface.select(names))
-            return dict(zip(names, snapshot.recorders[names].run(feeds, snapshot.weights, call)))
+                graph = self.interface.select(names)
+                graph = replace(graph, inputs=(*graph.inputs, *overridden))
+                snapshot.recorders[key] = Recorder(self.shared, graph, snapshot.weights)
+            return dict(zip(names, snapshot.recorders[key].run(feeds, snapshot.weights, call, kept)))
 
     def new_walk(self, snapshot: Snapshot, call: Call, lazy: bool = False) -> Walk:
         with forking.postponed():

@@ -38,7 +38,7 @@ def make_report(shared: Shared, call: Call | None, compiles: int) -> Report:
         outputs = tuple(dict.fromkeys(info.name for info in graph.outputs))
         program = next((p for p in reversed(shared.code.programs) if p.root.outputs == outputs), None)
         plans, placement = program.plans() if program else [], Counter()
-    fusions = Counter(program.fusions if program else ())
+    fusions = Counter(program.fusions if program else call.fusions if call else ())
     for plan in plans:
         fusions.update(plan.fusions)
     kernels = [kernel for part in (*plans, call) if part for kernel in part.kernels]

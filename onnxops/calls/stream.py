@@ -17,6 +17,7 @@ from ..core.interface import Inputs
 from ..core.options import debug_level
 from ..engine.caches import Caches, Outgrown, start_of
 from ..engine.engine import Call
+from ..engine.gpu.resident import Resident
 from ..engine.plan import Cache
 from ..errors import InputError, NodeError
 from ..system.platforms import HERE
@@ -96,7 +97,8 @@ class Stream:
         if inner.goes_node_by_node():
             return self._advance(state, inner.walked(snapshot, feeds | state.values, names, call, debug_level(0)), {})
         if not inner.has_plans:
-            return self._advance(state, inner.compiled(snapshot, feeds | state.values, names, call), {})
+            kept = [name for name, readers in Counter(self._pairs.values()).items() if readers == 1]
+            return self._advance(state, inner.recorded(snapshot, feeds | state.values, names, call, kept), {})
         while True:
             try:
                 with Caches(state.specs, state.buffers) as caches:
@@ -115,7 +117,7 @@ class Stream:
                 raise InputError(f"ONNXLIMIT stopped the model before its state {output!r}")
             else:
                 try:
-                    fresh[name] = check_value(self._infos[name], results[output])
+                    fresh[name] = _next_state(self._infos[name], results[output])
                 except InputError as error:
                     raise InputError(f"output {output!r} cannot be the next state: {error}") from None
         alone = len(set(self._pairs.values())) == len(self._pairs)  # so nothing else holds these results
@@ -169,7 +171,7 @@ class _State:
 
     def copies(self) -> dict[str, Value]:
         return {
-            name: np.array(value, self.caches[name].dtype, order="C") if name in self.caches else detached(value)
+            name: np.array(value, self.caches[name].dtype, order="C") if name in self.caches else _on_host(value)
             for name, value in self.values.items()
         }
 
@@ -188,6 +190,20 @@ def prepare_in_place(inner: Instance, snapshot: Snapshot, feeds: dict[str, Value
             state.reserve(name, feeds[name].shape, longest)
     with suppress(Outgrown), Caches(state.specs, state.buffers) as caches:
         inner.prepare(snapshot, feeds | state.values, caches)
+
+
+def _next_state(info: ValueInfo, value: Value) -> Value:
+    """What is on a device stays there, unless it needs a cast."""
+    if isinstance(value, Resident) and info.kind == "tensor" and info.dtype == value.dtype:
+        declared = value.shape if info.shape is None else info.shape
+        fixed = ((want, got) for want, got in zip(declared, value.shape) if isinstance(want, int))
+        if len(declared) == len(value.shape) and all(want == got for want, got in fixed):
+            return value
+    return check_value(info, value)
+
+
+def _on_host(value: Value) -> Value:
+    return np.asarray(value) if isinstance(value, Resident) else detached(value)
 
 
 def _shapes(values: Mapping[str, Value]) -> dict[str, tuple[int, ...]]:

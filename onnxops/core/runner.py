@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections import ChainMap, Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 
@@ -62,6 +62,7 @@ class Walk:
     cache: tiny.Cache = None  # where tinygrad's kernels are kept
     on_host: bool = False  # take and give arrays, and use numpy wherever an op can
     watcher: Watcher | None = None
+    realize_every: int = REALIZE_EVERY
     placement: Counter[str] = field(default_factory=Counter)
     consts: ConstCache = field(default_factory=lambda: ConstCache(tiny.to_numpy))
 
@@ -121,9 +122,12 @@ class Walk:
             for name in (*node.reads, *node.outputs):
                 if graph.last_use.get(name, index) == index and name in values:
                     self.consts.forget(values.pop(name))
-            if not self.lazy and self.placement.total() % REALIZE_EVERY == 0:
-                tiny.realize(list(values.values()))
+            if not self.lazy and self.placement.total() % self.realize_every == 0:
+                self.realize(values.values())
         return [self._look_up(info.name, scope) for info in graph.outputs]
+
+    def realize(self, values: Iterable[Value]) -> None:
+        tiny.realize(values)
 
     def _look_up(self, name: str, scope: Mapping[str, Value]) -> Value:
         if not name or name in scope:
@@ -180,7 +184,7 @@ class Walk:
     ) -> Value:
         context = Context(node, self.device, lambda: self.draws.generator(node), self._recompute)
         bodies = {key: Subgraph(body, run_body) for key, body in node.graphs.items() if run_body}
-        return form.call(node, args, self.consts.array, move, context, _Eager(self), bodies)
+        return form.call(node, args, self.consts.array, move, context, Eager(self), bodies)
 
     def _to_host(self, value: Value) -> Value:
         if isinstance(value, list):
@@ -193,7 +197,7 @@ class Walk:
 
 
 @dataclass(frozen=True)
-class _Eager(Builder):
+class Eager(Builder):
     walk: Walk
 
     def build(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:

@@ -1,12 +1,14 @@
-"""The compiled path on devices other than the CPU: the walk, recorded once for each shape and then replayed."""
+"""The compiled path on devices other than the CPU: the walk, recorded once for a range of shapes and then replayed."""
 
 from __future__ import annotations
 
 import copy
-from collections import Counter, OrderedDict
-from collections.abc import Mapping
+import itertools
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -14,25 +16,37 @@ from .. import tiny
 from ..core import dtypes
 from ..core.consts import ConstCache
 from ..core.draws import Draws
-from ..core.graph import Graph, Value
+from ..core.graph import Graph, Node, Value
 from ..core.registry import SMALL
 from ..core.runner import NoDraws, Walk
 from ..core.weights import Weights
 from ..errors import NodeError
+from .constants import Constants
 from .engine import Call
+from .gpu.lengths import CannotPad, Lengths, Padding, Sizes
+from .gpu.prepare import Prepared, prepare
+from .gpu.resident import Resident, without_padding
+from .gpu.walk import DeviceWalk, PaddedWalk
 from .plan import Kernel
 from .shared import Shared
 from .units import Unit
 
 MAX_PLANS = 16  # each holds device memory for all the values of one call
+SETTLED = 32  # calls in a row with one shape, after which it gets a recording with no padding
+_REALIZE_EVERY = 128  # nodes; no kernel spans such a cut
 
 
 @dataclass
 class _Plan:
-    replay: tiny.Replay | None  # None where the graph reads its data on the host, or draws random numbers
+    key: object  # the inputs' types and padded shapes, and the values that are part of it
+    replay: tiny.Replay | None = None  # None where the graph reads its data on the host, or draws numbers
+    sizes: Sizes | None = None  # if it is padded
     placement: Counter[str] = field(default_factory=Counter)
-    assumed: dict[str, np.ndarray] = field(default_factory=dict)  # the weights whose values the recording used
+    assumed: dict[str, np.ndarray] = field(default_factory=dict)  # the constants whose values the recording used
     kernels: tuple[Kernel, ...] = ()  # tinygrad fuses across nodes, and does not say which
+
+
+_EXACT = Padding({}, {})
 
 
 class _WatchedConsts(ConstCache):
@@ -46,96 +60,210 @@ class _WatchedConsts(ConstCache):
 
 
 class Recorder:
-    """Runs `graph` on arrays. The caller holds tinygrad's lock."""
+    """Runs `graph`, whose inputs include any initializers that are fed. The caller holds tinygrad's lock."""
 
-    def __init__(self, shared: Shared, graph: Graph) -> None:
-        self._shared, self._graph = shared, graph
-        self._shape_like = shared.operators.shape_like(shared.definition.graph)
-        self._plans: OrderedDict[tuple[Any, ...], _Plan] = OrderedDict()
-        self._weights = Weights({}, "")  # Tensors of our own: the user may edit those of the model in place
+    def __init__(self, shared: Shared, graph: Graph, weights: Weights) -> None:
+        self._shared, self._graph, self._device = shared, graph, weights.device
+        self._plans: list[_Plan] = []  # the last used is last
+        self._weights = Weights({}, self._device)  # Tensors of our own: the user may edit the model's in place
+        self._constants = Constants(weights.arrays, {}, lambda node, args: _fold(shared, node, args))
+        self._load(self._prepare(self._constants), self._constants)
+        self._shapes: dict[str, tuple[int, ...]] = {}  # of the last call
+        self._repeats = 0
+        self._varying: set[tuple[str, int]] = set()  # the inputs' axes that have had several sizes
+        self._refused: set[tuple[tuple[str, int], ...]] = set()  # choices of those, which some node cannot pad
 
-    def run(self, feeds: Mapping[str, Value], weights: Weights, call: Call) -> list[Value]:
-        """The graph's outputs, as arrays that nothing else holds."""
-        if weights.arrays is not self._weights.arrays:
-            self._swap(weights)
-        before = tiny.kernels_compiled()
-        results = self._replay(feeds, call) if all(map(_is_plain, feeds.values())) else None
-        if results is None:  # also after a failed check: the walk finds the node, and raises its error
-            walk = self._walk(call.draws)
-            results, call.placement, call.kernels = tiny.to_numpy(walk.run(self._graph, feeds)), walk.placement, ()
-        call.compiled |= tiny.kernels_compiled() > before
-        return copy.deepcopy(results)  # what the host computed may be a weight, an input, or part of a plan
+    def run(self, feeds: Mapping[str, Value], weights: Weights, call: Call, kept: Collection[str] = ()) -> list[Value]:
+        """The graph's outputs, which nothing else holds: arrays, but those `kept` may stay on the device. A feed may be
+        one that did."""
+        if weights.arrays is not self._constants.weights:
+            self._swap(weights.arrays)
+        results, call.fusions = None, self._prepared.fusions
+        with suppress(NodeError):
+            if all(map(_is_plain, feeds.values())):
+                results = self._replay(feeds, call, kept)
+            if results is None:  # also after a failed check
+                results = self._walk(self._prepared.graph, self._weights, feeds, call)
+        if results is None:  # the model's own nodes tell what is wrong
+            results = self._walk(self._graph, Weights(weights.arrays, self._device), feeds, call)
+        return results
 
-    def _walk(self, draws: Draws) -> Walk:
-        return Walk(self._shared.definition.graph, self._shared.operators, self._weights, draws, self._weights.device)
+    def _prepare(self, constants: Constants) -> Prepared:
+        return prepare(self._graph, constants, self._shared.operators, self._device, self._shared.precision)
 
-    def _swap(self, weights: Weights) -> None:
-        old, new = self._weights, weights.arrays
+    def _load(self, prepared: Prepared, constants: Constants) -> None:
+        old, new = self._weights, {name: constants[key] for name, key in prepared.keys.items()}
+        constants.trim(set(prepared.keys.values()))
         kept = {name: tensor for name, tensor in old.tensors.items() if new.get(name) is old.arrays[name]}
-        self._weights = Weights(new, weights.device, kept)
-        for key, plan in list(self._plans.items()):
-            if not all(_same(array, new[name]) for name, array in plan.assumed.items()):
-                del self._plans[key]
+        self._prepared, self._constants, self._weights = prepared, constants, Weights(new, self._device, kept)
+        self._shape_like = self._shared.operators.shape_like(self._model(prepared.graph))
+        self._weight_arguments = {name: self._weights[name] for name, x in new.items() if self._on_device(name, x)}
 
-    def _replay(self, feeds: Mapping[str, Value], call: Call) -> list[Value] | None:
-        key = tuple(
-            (name, array.dtype, array.shape, None if self._on_device(name, array) else array.tobytes())
-            if array is not None
-            else name
-            for name, array in feeds.items()
-        )
-        plan = self._plans.get(key)
-        if plan:
-            self._plans.move_to_end(key)
-            if not plan.replay:
-                return None
-        device = self._weights.device
-        tensors = {name: tiny.to_tensor(array, device) for name, array in feeds.items() if self._on_device(name, array)}
-        weights = {
-            name: self._weights[name]
-            for name in self._graph.captured
-            if name not in feeds and self._on_device(name, self._weights.arrays[name])
-        }
-        inputs = [*tensors.values(), *weights.values()]
-        if plan and plan.replay:
-            plan.replay.run(inputs)
-        else:
-            call.compiled = True
-            on_host = {name: copy.copy(array) for name, array in feeds.items() if name not in tensors}
-            plan = self._plans[key] = self._record(on_host | tensors, weights, inputs)
-            if len(self._plans) > MAX_PLANS:
-                self._plans.popitem(last=False)
+    def _swap(self, arrays: Mapping[str, np.ndarray]) -> None:
+        old = self._constants.weights
+        constants = self._constants.updated(arrays, {name for name in arrays if arrays[name] is not old[name]})
+        with suppress(NodeError):
+            if constants.match(self._prepared.assumed):
+                self._load(self._prepared, constants)
+                arrays = self._weights.arrays
+                self._plans = [p for p in self._plans if all(_same(x, arrays[name]) for name, x in p.assumed.items())]
+                return
+        self._load(self._prepare(constants), constants)
+        self._plans.clear()
+
+    def _model(self, graph: Graph) -> Graph:
+        """A Gradient node may name values that no output needs."""
+        return self._shared.definition.graph if graph is self._graph else graph
+
+    def _walk(self, graph: Graph, weights: Weights, feeds: Mapping[str, Value], call: Call) -> list[Value]:
+        walk = Walk(self._model(graph), self._shared.operators, weights, call.draws, self._device)
+        before, feeds = tiny.kernels_compiled(), {name: _on_host(value) for name, value in feeds.items()}
+        results, call.placement, call.kernels = tiny.to_numpy(walk.run(graph, feeds)), walk.placement, ()
+        call.compiled |= tiny.kernels_compiled() > before
+        return copy.deepcopy(results)  # what the host computed may be a weight or an input
+
+    def _replay(self, feeds: Mapping[str, Value], call: Call, kept: Collection[str]) -> list[Value] | None:
+        # What is part of a plan must be read, and the rest are its arguments.
+        feeds = {name: x if self._on_device(name, x) else _on_host(x) for name, x in feeds.items()}
+        shapes, refused = {name: x.shape for name, x in feeds.items() if x is not None}, []
+        for axes in self._choices(feeds, shapes):
+            try:
+                plan, true_shapes = self._run_plan(feeds, Padding.of(shapes, axes), call)
+                break
+            except CannotPad:
+                refused.append(axes)
+        self._refused.update(refused)  # only now, as it may have been the inputs that were wrong
+        if not plan.replay:
+            return None
         call.placement, call.kernels = plan.placement.copy(), plan.kernels
-        return plan.replay.results() if plan.replay else None
+        results = plan.replay.results([info.name in kept for info in self._graph.outputs])
+        return results and list(itertools.starmap(_result, itertools.zip_longest(results, true_shapes)))
 
-    def _record(self, feeds: dict[str, Value], weights: dict[str, Value], inputs: list[Value]) -> _Plan:
-        walk, consts = self._walk(NoDraws(None)), _WatchedConsts()
-        walk.consts = consts
-        try:
-            replay = tiny.Replay(lambda: walk.run(self._graph, feeds), inputs, self._weights.device)
-        except NodeError as error:
-            if isinstance(error.__cause__, tiny.Unreadable):
-                return _Plan(None)
-            raise
-        assumed = {
-            name: self._weights.arrays[name]
-            for name in self._graph.captured
-            if name not in feeds and (name not in weights or id(weights[name]) in consts.asked)
-        }
-        kernels = tuple(Kernel(name, (), (), (Unit(code=source),), 0, {}) for name, source in replay.kernels())
-        return _Plan(replay, Counter(compiled=walk.placement.total()), assumed, kernels)
-
-    def _on_device(self, name: str, array: np.ndarray | None) -> bool:
-        """Whether a value is an argument of the plan. Any other is part of it."""
-        return (
-            array is not None
-            and array.dtype in dtypes.NATIVE
-            and array.size > (SMALL if name in self._shape_like else 0)
+    def _choices(
+        self, feeds: Mapping[str, Value], shapes: dict[str, tuple[int, ...]]
+    ) -> list[tuple[tuple[str, int], ...]]:
+        """Which axes to pad: all that have been seen to vary, or else the batch, or else none. A 1 is never padded."""
+        for name, shape in shapes.items():
+            pairs = enumerate(zip(shape, self._shapes.get(name, ())))
+            self._varying.update((name, axis) for axis, (new, old) in pairs if new != old)
+        self._repeats, self._shapes = self._repeats + 1 if shapes == self._shapes else 0, shapes
+        varying = tuple(
+            (name, axis)
+            for name, shape in shapes.items()
+            for axis, size in enumerate(shape)
+            if size > 1 and (name, axis) in self._varying and self._on_device(name, feeds[name])
         )
+        if not varying or self._repeats >= SETTLED or self._key(feeds, _EXACT) in (plan.key for plan in self._plans):
+            return [()]
+        choices = dict.fromkeys([varying, tuple(pair for pair in varying if pair[1] == 0), ()])
+        return [axes for axes in choices if axes not in self._refused]
+
+    def _key(self, feeds: Mapping[str, Value], padding: Padding) -> object:
+        def describe(name: str, value: Value) -> object:
+            content = None if self._on_device(name, value) else value.tobytes()
+            return name, value.dtype, padding.shape(name, value.shape), padding.axes.get(name), content
+
+        return tuple(name if value is None else describe(name, value) for name, value in feeds.items())
+
+    def _run_plan(
+        self, feeds: Mapping[str, Value], padding: Padding, call: Call
+    ) -> tuple[_Plan, Sequence[tuple[int, ...] | None]]:
+        """Also gives the true shapes of the outputs that are padded."""
+        key, lengths = self._key(feeds, padding), list(padding.rooms)
+        for at, plan in reversed(list(enumerate(self._plans))):
+            if plan.key == key and (found := plan.sizes.at(lengths) if plan.sizes else (None, ())):
+                self._plans.append(self._plans.pop(at))
+                table, shapes = found
+                if plan.replay:
+                    tables = [] if table is None else [tiny.to_tensor(table, self._device)]
+                    plan.replay.run(
+                        [*self._arguments(feeds, padding).values(), *self._weight_arguments.values(), *tables]
+                    )
+                return plan, shapes
+        call.compiled, plan = True, self._record(_Plan(key), feeds, padding)
+        self._plans = [*self._plans[1 - MAX_PLANS :], plan]
+        if not plan.sizes:
+            return plan, ()
+        found = plan.sizes.at(lengths)
+        assert found
+        return plan, found[1]
+
+    def _arguments(self, feeds: Mapping[str, Value], padding: Padding) -> dict[str, Value]:
+        return {
+            name: _in_room(value, padding.shape(name, value.shape), self._device)
+            for name, value in feeds.items()
+            if self._on_device(name, value)
+        }
+
+    def _record(self, plan: _Plan, feeds: Mapping[str, Value], padding: Padding) -> _Plan:
+        graph, consts, weights = self._prepared.graph, _WatchedConsts(), self._weight_arguments
+        tensors = self._arguments(feeds, padding)
+        given = {name: tensors[name] if name in tensors else copy.copy(value) for name, value in feeds.items()}
+        inputs = [*tensors.values(), *weights.values()]
+        walk = DeviceWalk(self._model(graph), self._shared.operators, self._weights, NoDraws(None), self._device)
+        walk.consts, walk.realize_every = consts, _REALIZE_EVERY
+        if padding.rooms:
+            walk = PaddedWalk(**vars(walk), lengths=Lengths(padding, self._device))
+            inputs.append(walk.lengths.table)
+
+        def run() -> list[Value]:
+            if not isinstance(walk, PaddedWalk):
+                return walk.run(graph, given)
+            results, shapes = walk.run_padded(graph, given, padding)
+            plan.sizes = walk.lengths.sizes(shapes)
+            return results
+
+        try:
+            plan.replay = tiny.Replay(run, inputs, self._device)
+        except (NodeError, MemoryError) as error:
+            if padding.rooms:  # the exact shapes tell whether anything is wrong
+                raise CannotPad from error
+            if isinstance(error.__cause__, tiny.Unreadable):
+                return plan
+            raise
+        plan.assumed = {
+            name: array
+            for name, array in self._weights.arrays.items()
+            if name not in weights or id(weights[name]) in consts.asked
+        }
+        plan.kernels = tuple(Kernel(name, (), (), (Unit(code=code),), 0, {}) for name, code in plan.replay.kernels())
+        # A node that was folded or rewritten away counts as compiled.
+        plan.placement = Counter(compiled=walk.placement.total() + len(self._graph.nodes) - len(graph.nodes))
+        return plan
+
+    def _on_device(self, name: str, value: Value) -> bool:
+        """Whether a value is an argument of the plan. Any other is part of it."""
+        if not isinstance(value, np.ndarray | Resident) or value.dtype not in dtypes.NATIVE:
+            return False
+        return math.prod(value.shape) > (SMALL if name in self._shape_like else 0)
+
+
+def _fold(shared: Shared, node: Node, args: list[Value]) -> Sequence[Value]:
+    return shared.host_walk({}, Draws(None)).apply(node, args)
 
 
 def _is_plain(value: Value) -> bool:
-    return value is None or isinstance(value, np.ndarray) and value.dtype in dtypes.NATIVE
+    return value is None or isinstance(value, np.ndarray | Resident) and value.dtype in dtypes.NATIVE
+
+
+def _on_host(value: Value) -> Value:
+    return np.asarray(value) if isinstance(value, Resident) else value
+
+
+def _in_room(value: np.ndarray | Resident, shape: tuple[int, ...], device: str) -> Value:
+    if isinstance(value, Resident) and value.tensor.shape == shape:
+        return value.tensor
+    array = np.empty(shape, value.dtype) if value.shape == shape else np.zeros(shape, value.dtype)
+    array[tuple(map(slice, value.shape))] = _on_host(value)
+    return tiny.adopt(array, device)
+
+
+def _result(value: Value, true_shape: tuple[int, ...] | None) -> Value:
+    if tiny.is_tensor(value):
+        return Resident(value, true_shape or tuple(map(int, value.shape)), tiny.numpy_dtype(value.dtype))
+    if value is None or true_shape is None:
+        return copy.deepcopy(value)  # it may be part of the plan
+    return without_padding(value, true_shape)
 
 
 def _same(old: np.ndarray, new: np.ndarray) -> bool:

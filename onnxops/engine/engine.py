@@ -39,6 +39,7 @@ class Call:
         "caches",
         "compiled",
         "draws",
+        "fusions",
         "host_times",
         "kernels",
         "placement",
@@ -63,6 +64,7 @@ class Call:
         # A list collects each host step: how many plans had run, its node, and its nanoseconds less its bodies'.
         self.host_times: list[tuple[int, Node, int]] | None = None
         self.kernels: Sequence[Kernel] = ()  # those replayed on another device
+        self.fusions: Mapping[str, int] | None = None  # and the rewrites there
 
     @contextmanager
     def timing(self, node: Node) -> Iterator[None]:

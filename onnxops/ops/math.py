@@ -67,6 +67,7 @@ whole_quotient = primitive(
 )
 _remainder = primitive("Remainder", lambda a, b: special.remainder(a, b, floored=False), np.fmod)
 _modulo = primitive("Modulo", lambda a, b: special.remainder(a, b, floored=True), np.mod)
+_float_power = primitive("Pow", special.power, np.power)
 
 
 def _safe_divisor(a: Value, b: Value) -> Value:
@@ -108,7 +109,7 @@ def _power_of_arrays(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 def _power(x: Value, y: Value) -> Value:
     if isinstance(x, Traced):
-        return x.apply("Pow", x, y.cast(x.dtype)) if is_float(x.dtype) else NotImplemented
+        return _float_power(x, y.cast(x.dtype)) if is_float(x.dtype) else NotImplemented
     return _power_of_tensors(x, y) if isinstance(x, Tensor) else _power_of_arrays(x, y)
 
 

@@ -15,7 +15,7 @@ from ..core.registry import algebra, composite
 from .cast import convert, widen
 from .lib.common import axis_of, dtype_of, stored
 from .lib.either import beside
-from .lib.primitives import Traced, at_most, equal, where
+from .lib.primitives import Traced, at_most, equal, on_both, where
 from .math import quotient, round_to_even
 from .shape import expand, slice_
 
@@ -24,8 +24,7 @@ def saturated(steps: Value, zero_point: Value, dtype: np.dtype, saturate: int = 
     """Rounds a float count of steps to even, adds the zero point, if any, and clamps the sum to `dtype`."""
     if isinstance(steps, Traced) and steps.dtype == FLOAT32 and dtype.kind in "iu" and dtype.itemsize < 4:
         bounds, zero_point = np.iinfo(dtype), zero_point or beside(steps, 0, dtype)
-        # One primitive does all that follows, in four instructions.
-        return steps.apply("Quantized", steps, zero_point, bounds.min, bounds.max)
+        return _quantized(steps, zero_point, bounds.min, bounds.max)
     is_float = dtypes.is_float(dtype)
     steps = steps if is_float else round_to_even(steps)
     if zero_point is not None:
@@ -35,6 +34,10 @@ def saturated(steps: Value, zero_point: Value, dtype: np.dtype, saturate: int = 
         low, high = dtypes.info(dtype).min, dtypes.info(dtype).max
         steps = where(steps > low, at_most(steps, high), low)  # NaN becomes the lowest
     return convert(steps, dtype, saturate)
+
+
+# In C, all of `saturated` takes four instructions.
+_quantized = on_both("Quantized", lambda steps, zero_point, *_: saturated(steps, zero_point, dtype_of(zero_point)))
 
 
 def requantized(b: Builder, sums: Value, x_scale: Value, w_scale: Value, y_scale: Value, y_zero: Value) -> Value:

@@ -20,8 +20,10 @@ from .tensors import (
     to_numpy,
     to_tensor,
 )
+from .tuning import PANEL, has_tensor_cores, is_processor, panel_product
 
 __all__ = [
+    "PANEL",
     "Cache",
     "Rendered",
     "Replay",
@@ -34,7 +36,9 @@ __all__ = [
     "defer_check",
     "devices",
     "hand_out",
+    "has_tensor_cores",
     "in_memory",
+    "is_processor",
     "is_tensor",
     "isolated",
     "keeping_gradients",
@@ -44,6 +48,7 @@ __all__ = [
     "numpy_dtype",
     "opaque",
     "overwrite",
+    "panel_product",
     "realize",
     "render",
     "session",

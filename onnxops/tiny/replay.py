@@ -44,6 +44,7 @@ class Replay:
                 allocator.free_cache()  # it keeps freed buffers by size, so each new shape would add to them
         assert jit.captured
         self._kernels, self._device = jit.captured, device
+        self._copiers: dict[tuple[int, ...], Callable[[list[UOp], dict[str, int]], object]] = {}
 
     def run(self, inputs: Sequence[Tensor]) -> None:
         """Nothing is checked: `inputs` must have the shapes and dtypes that were recorded."""
@@ -54,11 +55,38 @@ class Replay:
         """The name and the source of each kernel that a run launches, in order."""
         return [(program.arg.function_name, program.src[2].arg) for program in _programs(self._kernels._linear)]
 
-    def results(self) -> list[Value] | None:
-        """The last run's values as arrays, or None if a deferred check failed. On NULL, each value is None."""
+    def results(self, kept: Sequence[bool] = ()) -> list[Value] | None:
+        """The last run's values, or None if a deferred check failed. They are arrays; but a Tensor that is `kept` is
+        copied on its device. On NULL, each value is None."""
         if is_null(self._device):
             return [None] * len(self._outputs)
-        return None if to_numpy(self._failed) else to_numpy(self._outputs)
+        if to_numpy(self._failed):
+            return None
+        chosen = tuple(
+            at
+            for at, (value, keep) in enumerate(zip(self._outputs, kept))
+            if keep and isinstance(value, Tensor) and value.numel() and value.device == self._device
+        )
+        copies = dict(zip(chosen, self._copies(chosen))) if chosen else {}
+        return [copies[at] if at in copies else to_numpy(value) for at, value in enumerate(self._outputs)]
+
+    def _copies(self, chosen: tuple[int, ...]) -> list[Tensor]:
+        """The copying is recorded too: to schedule it would take longer than a small model's run."""
+        sources = [self._outputs[at] for at in chosen]
+        with session(), Context(JIT=2, CAPTURING=1):  # no graph, as the buffers are new each time
+            buffers = [UOp.new_buffer(self._device, source.numel(), source.dtype) for source in sources]
+            for buffer in buffers:
+                buffer.buffer.ensure_allocated()
+            if copier := self._copiers.get(chosen):
+                copier(buffers, {})
+            else:
+                jit = TinyJit(lambda *targets: [to.assign(source.flatten()) for to, source in zip(targets, sources)])
+                jit.cnt = 1
+                jit(*map(Tensor, buffers))
+                assert jit.captured
+                jit.captured.ret = None  # it would keep the first results alive
+                self._copiers[chosen] = jit.captured
+            return [Tensor(buffer).reshape(source.shape) for buffer, source in zip(buffers, sources)]
 
 
 def _programs(linear: UOp) -> Iterator[UOp]:

@@ -14,7 +14,8 @@ from .facts import Facts
 from .pattern import rewrite
 from .strings import code_strings
 
-RULES = (*normalize.RULES, *softmax.RULES, *gelu.RULES, *convolution.RULES, *quantized.RULES)
+FLOAT_RULES = (*normalize.RULES, *softmax.RULES, *gelu.RULES, *convolution.RULES)
+RULES = (*FLOAT_RULES, *quantized.RULES)
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from ...ops.shape import broadcast_shapes
 from ..constants import Constants
 from ..units import Unit
 from .expr import RESULT, Check, Expr, load, size
-from .integers import Ints
+from .integers import Ints, integers
 from .steps import Field, KernelCall, Map, Output, Step, fields
-from .symbols import Dim, Sym, Symbols, all_same, hint, product, same
+from .symbols import Dim, Symbols, all_same, hint, product, same
 from .views import POSITIONS, Buffer, View, inverse, row_major
 
 
@@ -101,12 +101,9 @@ class Emitter:
 
     def literal(self, values: ArrayLike | Dim | Sequence[Dim], dtype: DTypeLike | None = None) -> Value:
         """A constant; or Ints, if there are Syms among `values`. Python's ints are int64 by default."""
-        typed = isinstance(values, np.ndarray | np.generic)
-        array = np.asarray(values, None if typed else object)
-        dtype = np.dtype(dtype or (array.dtype if typed else INT64))
-        if array.dtype.hasobject and any(isinstance(item, Sym) for item in array.flat):
-            return Ints(array, dtype, self)
-        node = Node("Constant", (), ("value",), {"value": array.astype(dtype)})
+        if isinstance(value := integers(values, dtype, self), Ints):
+            return value
+        node = Node("Constant", (), ("value",), {"value": value})
         return self.constant(self.constants.define(node, [])[0])
 
     def view(self, value: Value) -> Value:

@@ -8,14 +8,16 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from ...core.dtypes import BOOL
+from ...core.dtypes import BOOL, INT64
 from ...core.graph import Value
 from ...core.registry import SMALL
 from ...ops.lib.primitives import Traced
 from .symbols import Dim, Sym, fits, largest, smallest
 
 if TYPE_CHECKING:
+    from ..gpu.padder import Padder
     from .emitter import Emitter
 
 
@@ -59,7 +61,7 @@ class Ints(Traced):
 
     array: np.ndarray  # of ints and Syms
     dtype: np.dtype
-    emitter: Emitter
+    emitter: Emitter | Padder
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -108,3 +110,13 @@ class Ints(Traced):
         array = np.array(np.frompyfunc(lambda item: item if isinstance(item, Sym) else int(item), 1, 1)(items), object)
         low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1))
         return Ints(array, dtype, self.emitter) if all(fits(item, low, high) for item in array.flat) else None
+
+
+def integers(values: ArrayLike | Dim | Sequence[Dim], dtype: DTypeLike | None, emitter: Emitter | Padder) -> Value:
+    """An array; or Ints, if there are Syms among `values`. Python's ints are int64 by default."""
+    typed = isinstance(values, np.ndarray | np.generic)
+    array = np.asarray(values, None if typed else object)
+    dtype = np.dtype(dtype or (array.dtype if typed else INT64))
+    if array.dtype.hasobject and any(isinstance(item, Sym) for item in array.flat):
+        return Ints(array, dtype, emitter)
+    return array.astype(dtype)

@@ -80,7 +80,12 @@ class Symbols:
             self._interned[key] = Sym(self, terms, value, signed)
         return self._interned[key]
 
-    def program(self, variables: Sequence[Hashable], results: Iterable[Dim]) -> np.ndarray:
+    def value_at(self, value: Dim, variables: Mapping[Any, int]) -> int:
+        """In a call with these variables, whether or not that passes the guards."""
+        program = self.program(list(variables), [value], guarded=False)
+        return evaluate(program, list(variables.values()), [0], max)[0]
+
+    def program(self, variables: Sequence[Hashable], results: Iterable[Dim], guarded: bool = True) -> np.ndarray:
         """The rows that check the guards and compute `results`, from a call's `variables` in this order."""
         rows: dict[tuple[Code, int, int], int] = {}
         atoms: list[int] = []
@@ -101,7 +106,7 @@ class Symbols:
 
         for code, a, b in self._atoms:
             atoms.append(row(code, places[a]) if code == Code.VARIABLE else row(code, value(a), value(b)))
-        for code, gap in self._guards:
+        for code, gap in self._guards if guarded else ():
             row(code, value(gap))
         for at, result in enumerate(results):
             row(Code.RESULT, value(result), at)

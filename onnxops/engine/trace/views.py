@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -46,8 +46,32 @@ class Frame:
 POSITIONS = Buffer(INT64, -1)  # takes no memory: each element is its own position
 
 
+class Sliceable(Traced):
+    shape: tuple[Dim, ...]
+
+    def narrow(self, axis: int, start: Dim, size: Dim, step: Dim = 1) -> Self:
+        raise NotImplementedError
+
+    def __getitem__(self, pieces: tuple[slice, ...]) -> Self:
+        """Slices, one for each of the first axes."""
+
+        def clamped(bound: Dim | None, size: Dim, low: Dim, high: Dim, default: Dim) -> Dim:
+            return default if bound is None else min(max(bound + size if bound < 0 else bound, low), high)
+
+        view = self
+        for axis, piece in enumerate(pieces if isinstance(pieces, tuple) else (pieces,)):
+            if piece.start is not None or piece.stop is not None or piece.step is not None:
+                size, step = self.shape[axis], 1 if piece.step is None else piece.step
+                low, high = (0, size) if step > 0 else (-1, size - 1)
+                start = clamped(piece.start, size, low, high, low if step > 0 else high)
+                span = clamped(piece.stop, size, low, high, high if step > 0 else low) - start
+                count = ceil_div(max(span, 0), step) if step > 0 else ceil_div(max(-span, 0), -step)
+                view = view.narrow(axis, start, count, step)
+        return view
+
+
 @dataclass(frozen=True, eq=False)
-class View(Traced):
+class View(Sliceable):
     buffer: Buffer
     dtype: np.dtype
     shape: tuple[Dim, ...]
@@ -162,23 +186,6 @@ class View(Traced):
         """As a Tensor's: windows of `size` that start `step` apart, along a new last axis."""
         starts = self.narrow(axis, 0, (self.shape[axis] - size) // step + 1, step)
         return replace(starts, shape=(*starts.shape, size), strides=(*starts.strides, self.strides[axis]))
-
-    def __getitem__(self, pieces: tuple[slice, ...]) -> View:
-        """Slices, one for each of the first axes."""
-
-        def clamped(bound: Dim | None, size: Dim, low: Dim, high: Dim, default: Dim) -> Dim:
-            return default if bound is None else min(max(bound + size if bound < 0 else bound, low), high)
-
-        view = self
-        for axis, piece in enumerate(pieces if isinstance(pieces, tuple) else (pieces,)):
-            if piece.start is not None or piece.stop is not None or piece.step is not None:
-                size, step = self.shape[axis], 1 if piece.step is None else piece.step
-                low, high = (0, size) if step > 0 else (-1, size - 1)
-                start = clamped(piece.start, size, low, high, low if step > 0 else high)
-                span = clamped(piece.stop, size, low, high, high if step > 0 else low) - start
-                count = ceil_div(max(span, 0), step) if step > 0 else ceil_div(max(-span, 0), -step)
-                view = view.narrow(axis, start, count, step)
-        return view
 
     def runs(self) -> list[tuple[Dim, Dim]]:
         """Its (size, stride) pairs, once the axes that continue each other are merged."""

@@ -6,6 +6,7 @@ function, a numpy function and, under its name, a spelling in engine/cpu/codegen
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,20 @@ from tinygrad import Tensor
 from ...core.graph import Value
 
 Function = Callable[..., Value]
+ON_TENSORS: dict[str, Function] = {  # each primitive's Tensor function
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Less": operator.lt,
+    "Greater": operator.gt,
+    "And": operator.and_,
+    "Or": operator.or_,
+    "Xor": operator.xor,
+    "Not": operator.invert,
+    "BitwiseNot": operator.invert,
+    "ShiftLeft": operator.lshift,
+    "ShiftRight": operator.rshift,
+}
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Traced, Value], Value]:
@@ -60,10 +75,11 @@ def primitive(name: str, tensor: Function, host: Function) -> Function:
                 return operand.apply(name, *operands)
         return (tensor if any(isinstance(operand, Tensor) for operand in operands) else host)(*operands)
 
+    ON_TENSORS[name] = tensor
     return apply
 
 
-def _on_both(name: str, function: Function) -> Function:
+def on_both(name: str, function: Function) -> Function:
     return primitive(name, function, function)
 
 
@@ -72,6 +88,6 @@ equal = primitive("Equal", Tensor.eq, np.equal)
 is_nan = primitive("IsNaN", Tensor.isnan, np.isnan)
 maximum = primitive("Max", lambda a, b: ((b > a) | b.isnan()).where(b, a), np.maximum)
 minimum = primitive("Min", lambda a, b: ((b < a) | b.isnan()).where(b, a), np.minimum)
-at_least = _on_both("AtLeast", lambda x, low: where(x < low, low, x))
-at_most = _on_both("AtMost", lambda x, high: where(x > high, high, x))
-multiply_add = _on_both("MulAdd", lambda a, b, c: a * b + c)  # a kernel may round only once
+at_least = on_both("AtLeast", lambda x, low: where(x < low, low, x))
+at_most = on_both("AtMost", lambda x, high: where(x > high, high, x))
+multiply_add = on_both("MulAdd", lambda a, b, c: a * b + c)  # a kernel may round only once
