@@ -37,6 +37,7 @@ SLICE = [
     "tests/test_cache.py::test_writers_may_race",
 ]
 INTEGER_PRODUCTS = "tests/test_kernels_quantized.py::test_integer_products_are_exact[host]"
+FORKS = "qemu 7.2 aborts when the child of a process with threads starts a thread"
 
 
 class System:
@@ -49,6 +50,7 @@ class System:
     wheels: tuple[str, ...] = ("pytest", "onnxruntime")  # beside the package's own requirements
     site_packages: str
     whole, slice = WHOLE, SLICE
+    beyond: dict[str, str] = {}  # the tests that the emulator itself fails, with the reasons
 
     def __init__(self, folder):
         self.folder = folder
@@ -131,6 +133,7 @@ class Windows(System):
         return {
             "WINEPREFIX": str(self.folder / "wine"),
             "WINEDEBUG": "-all",
+            "PYTHONPATH": f"Z:{ROOT}",  # with no drive, it would depend on a test's folder
             "PYTHONDONTWRITEBYTECODE": "",
             # No offer to download .NET or a browser, no menu entries, and Microsoft's C library in place of Wine's.
             "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe=;ucrtbase=n,b",
@@ -152,6 +155,11 @@ class Arm(System):
     wheel_platforms = tuple(f"manylinux{tag}_aarch64" for tag in ("_2_28", "_2_27", "_2_26", "2014"))
     site_packages = f"lib/python{PYTHON}/site-packages"
     slice = [*SLICE[:-1], "tests/test_cache.py::test_no_cache_writes_nothing", INTEGER_PRODUCTS]
+    beyond = {
+        "tests/test_concurrency.py::test_a_model_works_in_forks_made_while_another_thread": FORKS,
+        "tests/test_concurrency.py::test_an_idle_model_uses_no_cpu": FORKS,
+        "tests/test_concurrency.py::test_memory_stays_flat[loads-200]": "it would measure the memory of qemu",
+    }
 
     def python(self):
         return [self.folder / "bin/emulated"]
@@ -213,7 +221,9 @@ def main():
     with tempfile.TemporaryDirectory() as saved:
         save_models(Path(saved))
         report = Path(saved, "report.xml")
-        options = "-p", "no:cacheprovider", f"--junitxml={report}"
+        options = "-p", "no:cacheprovider", f"--junitxml={report}", *(f"--deselect={name}" for name in system.beyond)
+        for name, reason in system.beyond.items() if tests is system.whole else ():
+            print(f"Left out, as {reason}: {name}")
         status = system.run("-m", "pytest", *options, *tests, *rest, TEST_SAVED=saved)
         return status if report.exists() else "pytest did not finish."  # Wine exits with 0 after a crash
 
