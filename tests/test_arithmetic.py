@@ -7,12 +7,12 @@ import pytest
 from batches import SEEDS, pick
 from ml_dtypes import bfloat16, finfo
 from onnx import TensorProto
-from support import DEVICE, assert_same, ints, make_model, node
+from support import DEVICE, assert_same, by_onnxruntime, ints, make_model, node
 from tinygrad import Tensor, TinyJit
 
 import onnxops
 from onnxops import tiny
-from onnxops.core.parse.tensors import element_type
+from onnxops.core.parse.tensors import element_type, write_tensor
 
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 FLOATS = [np.dtype(dtype) for dtype in (np.float16, bfloat16, np.float32, np.float64)]
@@ -193,3 +193,16 @@ def test_an_op_rounds_and_wraps_inside_too_on_both_paths(dtype, seed):
         run = onnxops.load(model, jit=jit, device="CPU", ops={"mine:Traps": lambda a, b: tuple(traps(a, b))})
         for name, got, expected in zip(names, run.arrays(feeds).values(), want):
             assert_same(got, expected, 0, 0, f"{name}, jit={jit}")
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_constants_with_no_axes_keep_their_types(jit):
+    """They are computed by numpy, whose first version would widen them."""
+    pairs = [("Div", np.int8), ("Div", np.int32), ("Div", np.uint64), ("Mod", np.int8), ("Mean", np.float32)]
+    singles = ["Relu", "Sigmoid", "Softplus", "HardSwish", "Elu"]
+    values = {f"{op}{at}": np.array(7, dtype) for at, (op, dtype) in enumerate(pairs)}
+    nodes = [node("Constant", "", name, value=write_tensor(value, name)) for name, value in values.items()]
+    nodes += [node(op, [name, name], f"y{name}") for (op, _), name in zip(pairs, values)]
+    nodes += [node(op, "Mean4", f"y{op}") for op in singles]
+    model = make_model(nodes, {}, [made.output[0] for made in nodes[len(values) :]])
+    assert_same(list(onnxops.load(model, jit=jit).arrays({}).values()), by_onnxruntime(model, {}))

@@ -264,7 +264,7 @@ def test_rewritten_models_run_and_follow_their_weights():
     model = build(write)
     run = check(model, {"x": X})
     changed = {
-        w.name: numpy_helper.to_array(w) * 2
+        w.name: numpy_helper.to_array(w) * np.float32(2)
         for w in model.graph.initializer
         if w.data_type == TensorProto.FLOAT and (w.dims or numpy_helper.to_array(w) < 1)
     }

@@ -177,7 +177,7 @@ def test_integer_convolutions_are_exact(any_target):
 def test_qlinear_ops():
     cases = Cases()
     for dtype in BYTES:
-        x, y = (powers(), middle(dtype) + 3), (powers(around=-2), middle(dtype))
+        x, y = (powers(), middle(dtype) + dtype(3)), (powers(around=-2), middle(dtype))
         for x_shape, w_shape, attrs in CONVOLUTIONS[2], CONVOLUTIONS[6]:
             w = integers(np.int8, *w_shape, spread=15).clip(-63, 63), powers(w_shape[0]), middle(np.int8, w_shape[0])
             cases.add(
@@ -202,7 +202,7 @@ def qdq_network(dtype):
         return cases.add(op, *inputs, keep=False, **attrs)
 
     def rounded(x, around=-3):
-        parameters = powers(around=around), middle(dtype) + 5
+        parameters = powers(around=around), middle(dtype) + dtype(5)
         return step("DequantizeLinear", step("QuantizeLinear", x, *parameters), *parameters)
 
     def weight(*shape, axis=0):

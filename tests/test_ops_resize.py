@@ -1,7 +1,10 @@
 """Resize, and the ops that sample an image."""
 
+import copy
+
 import numpy as np
 import pytest
+from older import OLD_ONNX
 from support import assert_same, by_onnxruntime, by_reference, check_op, ints, make_model, node, normal
 
 import onnxops
@@ -15,6 +18,7 @@ TRANSFORMS = [
     "asymmetric",
     "tf_crop_and_resize",
 ]
+BY_OUTPUT_SIZE = ("pytorch_half_pixel", "align_corners", "tf_crop_and_resize")  # an older reference did not round it
 
 
 def draw_resize(seed):
@@ -36,19 +40,30 @@ def draw_resize(seed):
     return [x, roi, None, rng.choice([3, 5, 6, 11], 2)], attrs
 
 
+def with_axes_from_the_front(model, feeds):
+    """An older reference takes no others."""
+    model = copy.deepcopy(model)
+    (axes,) = (attribute.ints for attribute in model.graph.node[0].attribute if attribute.name == "axes")
+    axes[:] = [axis % 4 for axis in axes]
+    return by_reference(model, feeds)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_resize(seed):
     inputs, attrs = draw_resize(seed)
-    check_op("Resize", *inputs, oracle=by_reference, **attrs)
+    check_op("Resize", *inputs, oracle=with_axes_from_the_front, **attrs)
 
 
 def test_resize_tables_in_many_settings():
     for seed in range(300):
         inputs, attrs = draw_resize(seed)
+        rounded = attrs.get("keep_aspect_ratio_policy") != "stretch"
+        if OLD_ONNX and rounded and attrs["coordinate_transformation_mode"] in BY_OUTPUT_SIZE:
+            continue
         feeds = {f"x{i}": value for i, value in enumerate(inputs) if value is not None}
         model = make_model([node("Resize", [f"x{i}" * (f"x{i}" in feeds) for i in range(4)], **attrs)], feeds)
         got = resize(inputs[0], *(None if value is None else value.tolist() for value in inputs[1:]), **attrs)
-        assert_same(got, by_reference(model, feeds)[0], what=f"seed {seed}")
+        assert_same(got, with_axes_from_the_front(model, feeds)[0], what=f"seed {seed}")
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
@@ -83,15 +98,12 @@ def test_nearest_copies_values_exactly(x):
 
 
 def test_integers_round_and_saturate():
-    check_op(
-        "Resize",
-        np.uint8([0, 0, 255, 255, 0]),
-        None,
-        np.float32([2]),
-        mode="cubic",
-        oracle=by_reference,
-        place="generated",
-    )
+    def from_floats(model, feeds):
+        floats = {name: np.float32(value) for name, value in feeds.items()}
+        return [np.uint8(by_reference(make_model(model.graph.node, floats), floats)[0].round().clip(0, 255))]
+
+    x = np.uint8([0, 0, 255, 255, 0])
+    check_op("Resize", x, None, np.float32([2]), mode="cubic", oracle=from_floats, place="generated")
 
 
 def test_resize_of_an_empty_batch():

@@ -23,6 +23,7 @@ from .graph import Graph, Node, Value, detached, leaves
 from .inputs import check_inputs
 from .interface import Inputs, Interface
 from .registry import SMALL, Context, Form, Op, Operators
+from .scalars import keeping_its_type, plain
 from .weights import Weights
 
 REALIZE_EVERY = 32  # nodes; tinygrad's time to schedule grows faster than the length of a lazy chain
@@ -162,8 +163,8 @@ class Walk:
             if not op.host:
                 raise TypeError(f"{node.op} has no form for these types")
             with np.errstate(all="ignore"):
-                results = self._call(op.host, node, args, run_body, self._to_host)
-        return [np.asarray(result) if isinstance(result, np.generic) else result for result in results]
+                results = self._call(op.host, node, args, run_body, lambda x: keeping_its_type(self._to_host(x)))
+        return list(map(plain, results))
 
     def on_device(self, form: Form, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Value:
         if form.structural:
@@ -207,7 +208,7 @@ class Eager(Builder):
         ]
         if self.walk.operators[node].main.rereads:  # or tinygrad would compute each element anew for every read
             given = [tiny.in_memory(arg) if isinstance(arg, Tensor) else arg for arg in given]
-        return self.walk.compute(node, given)
+        return list(map(keeping_its_type, self.walk.compute(node, given)))
 
 
 def _belongs_on_host(op: Op, args: Sequence[Value]) -> bool:

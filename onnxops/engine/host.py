@@ -12,6 +12,7 @@ from ..core import objects
 from ..core.draws import Draws
 from ..core.graph import Graph, Node, Value
 from ..core.registry import Context
+from ..core.scalars import keeping_types
 from ..errors import NodeError, OnnxError
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ def _host_form(node: Node, shared: Shared) -> Function | None:
     keywords = form.attributes(node)
     if "ctx" in form.signature.parameters:
         keywords["ctx"] = Context(node, "CPU", _needs_a_walk, _needs_a_walk)
-    function = np.errstate(all="ignore")(functools.partial(form.function, **keywords))
+    function = np.errstate(all="ignore")(keeping_types(functools.partial(form.function, **keywords)))
     converters = [form.const(at) for at in range(len(node.inputs))]
 
     def call(*args: Value) -> Sequence[Value]:
