@@ -105,13 +105,32 @@ def test_a_long_gather_fits_the_grid_of_webgpu(count):
     assert all(max(program.arg.global_size) <= 65535 for program in made.programs)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_padded_kernels_are_made_for_each_gpu(target):
+    assert (made := padded_for(target)).programs and not made.on_cpu
+
+
+def padded_for(target):
+    """A growing cache, a softmax along it, and a batch that is merged with a length."""
+    nodes = [node("Concat", "x x", "both", axis=1), node("Softmax", "both", "shares", axis=1)]
+    model = make_model([*nodes, node("Flatten", "shares", axis=2)], {"x": normal(2, 3, 4)}, dynamic=True)
+    run = onnxops.load(model, device="NULL", cache=False)
+    with pretending(target):
+        run.arrays([normal(2, 3, 4)])
+    with pretending(target) as made:
+        run.arrays([normal(3, 5, 4)])
+        run.arrays([normal(4, 6, 4)])
+    assert run.report().compiles == 2
+    return made
+
+
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc")
 def test_nvcc_compiles_a_slice_of_the_kernels():
     """`make gpu-kernels` compiles those of every op."""
     short = [one("Div", *[WHOLE.astype(dtype)] * 2) for dtype in (np.float16, np.int8)]
     cases = [*BY_INDEX.values(), THROUGH_FLOAT64["Mod"], *short]
     sources = [source for case in cases for source in made_for("CUDA", *case).sources]
-    assert len(sources) >= len(cases) and not list(nvcc_errors(sources))
+    assert len(sources) >= len(cases) and not list(nvcc_errors([*sources, *padded_for("CUDA").sources]))
 
 
 @pytest.mark.parametrize("name, driver", [("NV", "NVKIface"), ("AMD", "KFDIface")])

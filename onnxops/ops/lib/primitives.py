@@ -37,7 +37,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Traced, Value], V
 
 
 class Traced:
-    """A value of the compiled path. `==` is left as identity, so use `equal`."""
+    """A value of the compiled path, or a padded one on another device. `==` is left as identity, so use `equal`."""
 
     dtype: np.dtype
 
