@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ..core.builder import Builder
-from ..core.dtypes import FLOAT32, FLOAT64, from_code
+from ..core.dtypes import FLOAT32, FLOAT64, from_code, is_float
 from ..core.graph import Value
 from ..core.registry import Context, composite
 from .fused import deviation
@@ -166,12 +166,20 @@ def mean_variance_norm_1(b: Builder, x: Value, *, across_channels: int = 0, norm
     return mean_variance_norm(b, x, axes=axes) if normalize_variance else cast(b, _centered(b, x, axes), dtype_of(x))
 
 
+def p_norm(b: Builder, total: Callable[[Value], Value], x: Value, p: float) -> Value:
+    if p <= 0:
+        raise ValueError(f"p must be positive, got {p}")
+    if p == 1:
+        return total(b.Abs(x))
+    if p == 2 and is_float(dtype_of(x)):  # tinygrad's code for a general power is a hundred times as long
+        return b.Sqrt(total(b.Mul(x, x)))
+    return b.Pow(total(b.Pow(b.Abs(x), like(p, x))), like(1 / p, x))
+
+
 @composite("LpNormalization")
 @in_float32
 def lp_normalization(b: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
-    if p <= 0:
-        raise ValueError(f"p must be positive, got {p}")
-    norm = b.Pow(b.ReduceSum(b.Pow(b.Abs(x), like(p, x)), [axis]), like(1 / p, x))
+    norm = p_norm(b, lambda powers: b.ReduceSum(powers, [axis]), x, p)
     return b.Div(x, where(equal(norm, 0), 1, norm))
 
 

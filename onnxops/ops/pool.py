@@ -16,6 +16,7 @@ from .lib.patches import patches
 from .lib.primitives import at_least, equal, is_nan, where
 from .lib.window import Axis, Ints, Window, sliding_window, transposed_window
 from .math import whole_quotient
+from .norm import p_norm
 from .reduce import limits_of
 
 
@@ -122,12 +123,6 @@ def average_pool(
     return b.Div(sums, like(count, x) if isinstance(count, int) else cast(count, dtype_of(x)))
 
 
-def _norm(b: Builder, total: Callable[[Value], Value], x: Value, p: float) -> Value:
-    if p <= 0:
-        raise ValueError(f"p must be positive, got {p}")
-    return b.Pow(total(b.Pow(b.Abs(x), like(p, x))), like(1 / p, x))
-
-
 @composite("LpPool")
 @in_float32
 def lp_pool(
@@ -151,7 +146,7 @@ def lp_pool(
         auto_pad=auto_pad,
         ceil_mode=ceil_mode,
     )
-    return _norm(b, lambda powers: b.Pool(powers, domain="onnxops", window=window, sums=True), x, p)
+    return p_norm(b, lambda powers: b.Pool(powers, domain="onnxops", window=window, sums=True), x, p)
 
 
 def _over_image(reduction: Callable[..., Value], x: Value) -> Value:
@@ -171,4 +166,4 @@ def global_average_pool(b: Builder, x: Value) -> Value:
 @composite("GlobalLpPool")
 @in_float32
 def global_lp_pool(b: Builder, x: Value, *, p: float = 2) -> Value:
-    return _norm(b, lambda powers: _over_image(b.ReduceSum, powers), x, p)
+    return p_norm(b, lambda powers: _over_image(b.ReduceSum, powers), x, p)

@@ -74,9 +74,11 @@ class Lengths:
             self._rooms[size.hint] = largest if largest >= max(size.hint, 1) else room_for(size.hint)
         return self._rooms[size.hint]
 
-    def output_room(self, size: Dim, axis: int) -> int:
-        """As an input of that size would get, since the output may be the next call's state."""
-        return self._given_rooms.get(size.hint, room_for(size.hint, axis)) if isinstance(size, Sym) else size
+    def output_room(self, size: Dim, axis: int, room: int) -> int:
+        """A sum of lengths may be the next call's state, so it gets the room that an input of its size would."""
+        if isinstance(size, Sym) and all(len(atoms) == factor == 1 for atoms, factor in size.terms.items() if atoms):
+            return self._given_rooms.get(size.hint, room_for(size.hint, axis))
+        return room
 
     def on_device(self, size: Sym) -> Tensor:
         if size not in self._slots:

@@ -50,7 +50,7 @@ class PaddedWalk(DeviceWalk):
             if not is_open(value):
                 return value, None
             x = self._padder.view(value)
-            rooms = [self.lengths.output_room(size, axis) for axis, size in enumerate(x.shape)]
+            rooms = [self.lengths.output_room(size, axis, x.rooms[axis]) for axis, size in enumerate(x.shape)]
             return x.holding(fitted(x.tensor, rooms)).tensor, x.shape
 
         results = list(map(leaving, self.run(graph, {name: entering(name, x) for name, x in feeds.items()})))
