@@ -99,7 +99,8 @@ def known_failures():
     """(case, path) -> reason."""
     lines = Path(__file__).with_name("known_failures.txt").read_text().splitlines()
     rows = [line.split(maxsplit=2) for line in lines if line.strip() and not line.startswith("#")]
-    return {(name, path): reason for name, paths, reason in rows for path in (PATHS if paths == "both" else [paths])}
+    meant = {"both": PATHS, "device": () if DEVICE in (None, "CPU") else PATHS}
+    return {(name, path): reason for name, paths, reason in rows for path in meant.get(paths, [paths])}
 
 
 def compare(got, want, rtol, atol):
