@@ -82,3 +82,11 @@ def test_results_and_state_stay_on_the_device(device, monkeypatch):  # noqa: F81
     assert_same([stream({"x": x})["y"], stream({"x": x})["y"]], [-2 * x, -3 * x])
     assert len(reads) == 2
     assert_same([other.state["past"], other({"x": x})["y"]], [x, -2 * x])
+
+
+def test_scales_that_are_weights_do_not_stop_a_recording():
+    x = normal(1, 1, 2, 2)
+    model = make_model([node("Upsample", "x scales")], {"x": x}, weights={"scales": np.float32([1, 1, 2, 3])}, opset=9)
+    run = onnxops.load(model, device="PYTHON")
+    agree(run, model, {"x": x})
+    assert run.report().placement == {"compiled": 1}

@@ -63,6 +63,9 @@ WEIGHTS = {
     "last": np.array(-1),
     "first": ints(0),
     "second": ints(1),
+    "scales": np.float32([1, 1, 2]),
+    "two": ints(2),
+    "far": ints(-(2**62)),
     "three": ints(3),
     "rows": ints(-1, 2),
     "flat": ints(-1),
@@ -89,6 +92,12 @@ PADDED = {
     "a mirrored border": [node("Pad", ["x", "borders", "", "second"], mode="reflect")],
     "a strided convolution": [ACROSS, node("Conv", "across k", pads=[1, 1], strides=[2])],
     "a border that depends on the length": [ACROSS, node("Conv", "across k", auto_pad="SAME_LOWER", strides=[2])],
+    "a resize of another axis": [node("Resize", ["x", "", "scales"], mode="linear")],
+    "a resize to sizes": [
+        *LENGTH,
+        node("Concat", "two end three", "sizes", axis=0),
+        node("Resize", ["x", "", "", "sizes"]),
+    ],
     "a pool": [ACROSS, node("AveragePool", "across", kernel_shape=[3], pads=[1, 1])],
     "an LSTM both ways": [
         node("Transpose", "x", "steps", perm=[1, 0, 2]),
@@ -100,15 +109,20 @@ PADDED = {
         node("If", "long", then_branch=branch("Neg"), else_branch=branch("Abs")),
     ],
 }
-EXACT = {"a sequence of rows": [node("SplitToSequence", "x", "list", axis=1), node("SequenceAt", "list last")]}
+EXACT = {
+    "a sequence of rows": [node("SplitToSequence", "x", "list", axis=1), node("SequenceAt", "list last")],
+    "a resize along the length": [
+        node("Concat", "two three three", "sizes", axis=0),
+        node("Resize", ["x", "", "", "sizes"]),
+    ],
+}
 
 
 @pytest.mark.parametrize("name", [*PADDED, *EXACT])
 def test_padding_never_changes_a_result(name, monkeypatch):
     monkeypatch.setattr(lengths, "_SHORTEST", 8 if "LSTM" in name else 16)
     padded_from_the_start(monkeypatch, lambda name, shape: [1])
-    weights = WEIGHTS | {"far": ints(-(2**62))}
-    model = make_model((PADDED | EXACT)[name], {"x": normal(2, 3, 2)}, weights=weights, dynamic=True)
+    model = make_model((PADDED | EXACT)[name], {"x": normal(2, 3, 2)}, weights=WEIGHTS, dynamic=True)
     run = onnxops.load(model, device=ANY_DEVICE)
     for length in 6, 5, 8:
         agree(run, model, {"x": normal(2, length, 2, seed=length)})

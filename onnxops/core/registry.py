@@ -49,6 +49,7 @@ class Form:
     structural: bool = False  # takes values as they are, on the host or not, and reads no elements but `Const`s
     random: bool = False
     rereads: bool = False  # reads each element of its inputs many times
+    passes_consts: bool = False  # a composite whose later inputs become another op's `Const`s
     algebra: bool = False  # also takes the values that the compiled path traces
     composite: bool = False  # takes a `Builder` before its inputs
 
@@ -94,7 +95,7 @@ class Form:
             else convert(read(arg))
             if (convert := self.const(at))
             else arg
-            if self.structural
+            if self.structural or at and self.passes_consts
             else move(arg)
             for at, arg in enumerate(args)
         ]
@@ -250,6 +251,7 @@ class Operators:
         for node in reversed(list(graph.all_nodes())):
             found = self[node]
             names.update(name for position, name in enumerate(node.inputs) if found.main.const(position))
+            names.update(node.inputs[1:] if found.main.passes_consts else ())
             if found.host and not names.isdisjoint(node.outputs):
                 names.update(node.inputs)
             for body in node.graphs.values():  # both lists end with the values that the body hands out

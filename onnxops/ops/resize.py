@@ -56,8 +56,8 @@ def resize(
     return rounded_to(y, dtype_of(x))
 
 
-@composite("Resize", since=10)
-@composite("Upsample", since=7)
+@composite("Resize", since=10, passes_consts=True)
+@composite("Upsample", since=7, passes_consts=True)
 def resize_10(b: Builder, x: Value, scales: Value, *, mode: str = "nearest") -> Value:
     """Nearest rounds up when it shrinks, and else down. `scales` is an attribute before opset 9."""
     return b.Resize(

@@ -112,7 +112,7 @@ def _dft_tensor(x: Tensor, n: int, axis: int, inverse: int, onesided: int) -> Te
     return z.transpose(axis, -2)
 
 
-@composite("DFT", since=17)
+@composite("DFT", since=17, passes_consts=True)
 def dft_17(
     b: Builder, x: Value, dft_length: Value = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
 ) -> Value:

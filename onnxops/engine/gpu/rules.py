@@ -14,7 +14,7 @@ from ...core.consts import Const
 from ...core.dtypes import INT32, INT64, is_float
 from ...core.graph import Value
 from ...core.registry import Context
-from ...ops import conv, index, linalg, pad, recurrent, reduce, scatter, select, shape
+from ...ops import conv, index, linalg, pad, recurrent, reduce, resize, scatter, select, shape
 from ...ops.lib.common import axes_of, axis_of
 from ...ops.lib.either import check_range, filled, from_front, take, take_along
 from ...ops.lib.primitives import at_least, at_most, where
@@ -212,6 +212,21 @@ def panel_conv(
 ) -> Padded:
     run = functools.partial(products.panel_conv, dtype=dtype, shape=shape)
     return _convolve(p, x, shape, geometry, lambda x, geometry: run(x, *_tensors(w, bias), geometry=geometry))
+
+
+@pads(resize.resize)
+def resize_(p: Padder, x: Padded, roi: Value, scales: Value, sizes: Const[list[int] | None], **attrs: Value) -> Padded:
+    """Only along the axes that are fixed."""
+    axes = axes_of(attrs["axes"] or range(x.ndim), x.ndim)
+    shifts = attrs["coordinate_transformation_mode"].startswith("tf_") or attrs["keep_aspect_ratio_policy"] != "stretch"
+    for at, axis in enumerate(axes):
+        if axis in x.open_axes and (shifts or (sizes[at] != x.shape[axis] if sizes else p.read(scales)[at] != 1)):
+            return NotImplemented
+    rooms = sizes and [
+        x.rooms[axis] if axis in x.open_axes else int(size) for axis, size in zip(axes, sizes, strict=True)
+    ]
+    y = p.plain.Resize(x.tensor, *(value and p.read(value) for value in (roi, scales)), rooms, **attrs)
+    return x.holding(y, [x.shape[axis] if axis in x.open_axes else size for axis, size in enumerate(y.shape)])
 
 
 @pads(recurrent.rnn, recurrent.gru, recurrent.lstm)
