@@ -147,6 +147,20 @@ def test_a_replay_reads_this_calls_inputs(monkeypatch):
     for seed in range(3):
         agree(run, model, {"x": normal(8, 4, seed=seed), "at": ints(0, 2)})
 
+    def growing(seed):
+        nodes = [
+            node("Concat", "x x", "both", axis=0),
+            node("Softmax", "both", "shares", axis=0),
+            node("Mul", "shares w"),
+        ]
+        return make_model(nodes, {"x": normal(3, 2)}, ["y", "both"], {"w": normal(2, seed=seed)}, dynamic=True)
+
+    run = onnxops.load(growing(0), device="PYTHON")
+    for seed, rows in enumerate([3, 5, 7, 6]):  # and it sees this call's lengths and weights, and writes to its outputs
+        run.update_weights({"w": normal(2, seed=seed)})
+        agree(run, growing(seed), {"x": normal(rows, 2)})
+    assert run.report().compiles == 2
+
 
 def test_float64_runs_on_the_cpu_where_the_device_lacks_it(device, monkeypatch):
     def render_without_double(uops):

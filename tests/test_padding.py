@@ -193,12 +193,13 @@ def test_a_growing_cache_stays_on_the_device_and_records_once_for_each_room(name
     run, reads = onnxops.load(model, device=ANY_DEVICE), []
     stream = run.stream(initial={"past": past})
     monkeypatch.setattr(
-        recorder.Resident, "__array__", lambda x, *_, read=recorder.Resident.__array__, **__: reads.append(1) or read(x)
+        tiny, "to_numpy", lambda x, read=tiny.to_numpy: reads.append(getattr(x, "shape", ())) or read(x)
     )
     for count in range(24):
         want, past = by_onnxruntime(model, step(count) | {"past": past})
         assert_same(stream(step(count))["y"], want)
-    assert run.report().compiles == 4 and len(reads) <= 3  # for 0 rows, 1, up to 16 and up to 32
+    assert run.report().compiles == 4  # for 0 rows, 1, up to 16 and up to 32
+    assert [shape[2] for shape in reads if len(shape) == 4 and shape[2] > 2] == [16]  # as it outgrew that room
     assert_same(stream.state["past"], past)
 
 

@@ -161,6 +161,15 @@ def a_tinyjit_records_all_threads(_):
     return recorder.add_linear.called
 
 
+@fault("jit_lower")
+def a_replay_overwrites_the_last_result(_):
+    x = tensor(1)
+    replay = tiny.Replay(lambda: [x + 1], [x], "CPU")
+    (first,) = replay.results()
+    replay.run([tensor(5)])
+    return first.item() != 2
+
+
 @fault("contiguous_view")
 def a_kernel_takes_a_view(_):
     return tiny.render(lambda x: (x[4:].contiguous() * 2,), [((8,), np.dtype(np.float32))]) is None

@@ -25,7 +25,7 @@ from .constants import Constants
 from .engine import Call
 from .gpu.lengths import CannotPad, Lengths, Padding, Sizes
 from .gpu.prepare import Prepared, prepare
-from .gpu.resident import Resident, without_padding
+from .gpu.resident import Resident
 from .gpu.walk import DeviceWalk, PaddedWalk
 from .plan import Kernel
 from .shared import Shared
@@ -92,24 +92,27 @@ class Recorder:
         return prepare(self._graph, constants, self._shared.operators, self._device, self._shared.precision)
 
     def _load(self, prepared: Prepared, constants: Constants) -> None:
+        """Recordings hold the weights' buffers, so new values are written into those."""
         old, new = self._weights, {name: constants[key] for name, key in prepared.keys.items()}
         constants.trim(set(prepared.keys.values()))
-        kept = {name: tensor for name, tensor in old.tensors.items() if new.get(name) is old.arrays[name]}
+        tensors, old.tensors, plans, self._plans = old.tensors, {}, self._plans, []  # an interrupt leaves none stale
+        kept = {name: tensor for name, tensor in tensors.items() if _alike(new.get(name), old.arrays[name])}
+        for name, tensor in kept.items():
+            if new[name] is not old.arrays[name] and tiny.is_tensor(tensor):
+                tiny.overwrite(tensor, new[name])
         self._prepared, self._constants, self._weights = prepared, constants, Weights(new, self._device, kept)
         self._shape_like = self._shared.operators.shape_like(self._model(prepared.graph))
-        self._weight_arguments = {name: self._weights[name] for name, x in new.items() if self._on_device(name, x)}
+        if len(kept) == len(tensors):
+            self._plans = [plan for plan in plans if all(_same(x, new[name]) for name, x in plan.assumed.items())]
 
     def _swap(self, arrays: Mapping[str, np.ndarray]) -> None:
         old = self._constants.weights
         constants = self._constants.updated(arrays, {name for name in arrays if arrays[name] is not old[name]})
         with suppress(NodeError):
             if constants.match(self._prepared.assumed):
-                self._load(self._prepared, constants)
-                arrays = self._weights.arrays
-                self._plans = [p for p in self._plans if all(_same(x, arrays[name]) for name, x in p.assumed.items())]
-                return
-        self._load(self._prepare(constants), constants)
+                return self._load(self._prepared, constants)
         self._plans.clear()
+        self._load(self._prepare(constants), constants)
 
     def _model(self, graph: Graph) -> Graph:
         """A Gradient node may name values that no output needs."""
@@ -136,8 +139,16 @@ class Recorder:
         if not plan.replay:
             return None
         call.placement, call.kernels = plan.placement.copy(), plan.kernels
-        results = plan.replay.results([info.name in kept for info in self._graph.outputs])
-        return results and list(itertools.starmap(_result, itertools.zip_longest(results, true_shapes)))
+        if (results := plan.replay.results()) is None:
+            return None
+        outputs = itertools.zip_longest(self._graph.outputs, results, true_shapes)
+        return [self._result(value, shape, info.name in kept) for info, value, shape in outputs]
+
+    def _result(self, value: Value, true_shape: tuple[int, ...] | None, kept: bool) -> Value:
+        if not tiny.is_tensor(value):
+            return tiny.to_numpy(value)
+        result = Resident(value, true_shape or tuple(map(int, value.shape)), tiny.numpy_dtype(value.dtype))
+        return result if kept and value.device == self._device else np.asarray(result)
 
     def _choices(
         self, feeds: Mapping[str, Value], shapes: dict[str, tuple[int, ...]]
@@ -171,22 +182,14 @@ class Recorder:
         """Also gives the true shapes of the outputs that are padded."""
         key, lengths = self._key(feeds, padding), list(padding.rooms)
         for at, plan in reversed(list(enumerate(self._plans))):
-            if plan.key == key and (found := plan.sizes.at(lengths) if plan.sizes else (None, ())):
+            if plan.key == key and (shapes := plan.sizes.set(lengths) if plan.sizes else []) is not None:
                 self._plans.append(self._plans.pop(at))
-                table, shapes = found
                 if plan.replay:
-                    tables = [] if table is None else [tiny.to_tensor(table, self._device)]
-                    plan.replay.run(
-                        [*self._arguments(feeds, padding).values(), *self._weight_arguments.values(), *tables]
-                    )
+                    plan.replay.run(list(self._arguments(feeds, padding).values()))
                 return plan, shapes
         call.compiled, plan = True, self._record(_Plan(key), feeds, padding)
-        self._plans = [*self._plans[1 - MAX_PLANS :], plan]
-        if not plan.sizes:
-            return plan, ()
-        found = plan.sizes.at(lengths)
-        assert found
-        return plan, found[1]
+        self._plans = [*self._plans, plan][-MAX_PLANS:]
+        return plan, plan.sizes and plan.sizes.set(lengths) or []
 
     def _arguments(self, feeds: Mapping[str, Value], padding: Padding) -> dict[str, Value]:
         return {
@@ -196,15 +199,13 @@ class Recorder:
         }
 
     def _record(self, plan: _Plan, feeds: Mapping[str, Value], padding: Padding) -> _Plan:
-        graph, consts, weights = self._prepared.graph, _WatchedConsts(), self._weight_arguments
-        tensors = self._arguments(feeds, padding)
+        graph, consts, tensors = self._prepared.graph, _WatchedConsts(), self._arguments(feeds, padding)
+        weights = {name: self._weights[name] for name, x in self._weights.arrays.items() if self._on_device(name, x)}
         given = {name: tensors[name] if name in tensors else copy.copy(value) for name, value in feeds.items()}
-        inputs = [*tensors.values(), *weights.values()]
         walk = DeviceWalk(self._model(graph), self._shared.operators, self._weights, NoDraws(None), self._device)
         walk.consts, walk.realize_every = consts, _REALIZE_EVERY
         if padding.rooms:
             walk = PaddedWalk(**vars(walk), lengths=Lengths(padding, self._device))
-            inputs.append(walk.lengths.table)
 
         def run() -> list[Value]:
             if not isinstance(walk, PaddedWalk):
@@ -214,7 +215,7 @@ class Recorder:
             return results
 
         try:
-            plan.replay = tiny.Replay(run, inputs, self._device)
+            plan.replay = tiny.Replay(run, list(tensors.values()), self._device)
         except (NodeError, MemoryError) as error:
             if padding.rooms:  # the exact shapes tell whether anything is wrong
                 raise CannotPad from error
@@ -232,7 +233,7 @@ class Recorder:
         return plan
 
     def _on_device(self, name: str, value: Value) -> bool:
-        """Whether a value is an argument of the plan. Any other is part of it."""
+        """Whether a plan reads a value from the device. Any other is part of the plan."""
         if not isinstance(value, np.ndarray | Resident) or value.dtype not in dtypes.NATIVE:
             return False
         return math.prod(value.shape) > (SMALL if name in self._shape_like else 0)
@@ -258,12 +259,13 @@ def _in_room(value: np.ndarray | Resident, shape: tuple[int, ...], device: str) 
     return tiny.adopt(array, device)
 
 
-def _result(value: Value, true_shape: tuple[int, ...] | None) -> Value:
-    if tiny.is_tensor(value):
-        return Resident(value, true_shape or tuple(map(int, value.shape)), tiny.numpy_dtype(value.dtype))
-    if value is None or true_shape is None:
-        return copy.deepcopy(value)  # it may be part of the plan
-    return without_padding(value, true_shape)
+def _alike(new: Value, old: Value) -> bool:
+    return (
+        new is old
+        or isinstance(new, np.ndarray)
+        and (new.shape, new.dtype) == (old.shape, old.dtype)
+        and old.dtype in dtypes.NATIVE
+    )
 
 
 def _same(old: np.ndarray, new: np.ndarray) -> bool:

@@ -153,6 +153,11 @@ def _written(uop: UOp) -> UOp:
     return uop
 
 
+def _lower_recording(original: Callable[..., UOp], linear: UOp, held: set[UOp], arguments: list[UOp]) -> UOp:
+    arguments += state.outputs or ()  # in place, as TinyJit then runs on this list
+    return original(linear, held, arguments)
+
+
 _SCHEDULER = PatternMatcher([(UPat(Ops.SINK, name="function"), _schedule)])
 
 # These hold while a session is open, and on its thread alone: any other thread gets tinygrad's own behaviour.
@@ -189,6 +194,8 @@ IN_SESSION = [
     *(_container(module, "capturing", UserList, lambda: state.jits) for module in (realize, schedule, jit)),
     # It passes a slice as a view, which a GPU replays on the first call's input, and which generated C cannot take.
     _call(UOp, "contiguous_view", lambda original, uop: None if state.viewless else original(uop)),
+    # A replay overwrites the last one's results, so a stream would copy all its state at every step.
+    _call(jit, "jit_lower", _lower_recording),
     # Left to pick a default device, it opens every driver, and writes its choice to os.environ.
     _property(type(Device), "DEFAULT", lambda _: helpers.DEV.device or "CPU"),
     # Its SQLite cache belongs to one thread, and needs a writable home.

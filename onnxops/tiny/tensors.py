@@ -72,7 +72,12 @@ def adopt(array: Value, device: Place) -> Value:
     elif array.size:
         with session():
             buffer.allocate().allocator._copyin(buffer._buf, _bytes(np.require(array, requirements=["C", "W"])))
-    return Tensor(storage if array.ndim == 1 else UOp(Ops.RESHAPE, src=(storage, _shape(array.shape))))
+    return over(storage, array.shape)
+
+
+def over(storage: UOp, shape: tuple[int, ...]) -> Tensor:
+    """A Tensor of a whole buffer. `reshape` would take ten times as long."""
+    return Tensor(storage if len(shape) == 1 else UOp(Ops.RESHAPE, src=(storage, _shape(shape))))
 
 
 def overwrite(tensor: Tensor, array: np.ndarray) -> None:
@@ -83,7 +88,7 @@ def overwrite(tensor: Tensor, array: np.ndarray) -> None:
             buffer.allocator._copyin(buffer._buf, _bytes(np.array(array, order="C")))
 
 
-_shape = functools.lru_cache(maxsize=256)(shape_to_shape_arg)  # `reshape` would take most of the time of `adopt`
+_shape = functools.lru_cache(maxsize=256)(shape_to_shape_arg)
 
 
 def to_numpy(value: Value) -> Value:

@@ -62,7 +62,7 @@ class Lengths:
         self.symbols, self._given_rooms = Symbols(), padding.rooms
         self._rooms, self._largest = dict(padding.rooms), dict(enumerate(padding.rooms.values()))
         self.given = [self.symbols.variable(at, size, signed=False) for at, size in enumerate(padding.rooms)]
-        self.table = tiny.to_tensor(np.zeros(_SLOTS, np.int64), device)  # an argument of the recording
+        self.table = tiny.to_tensor(np.zeros(_SLOTS, np.int64), device)
         self._slots: dict[Sym, int] = {}
 
     def room(self, size: Dim) -> int:
@@ -85,14 +85,15 @@ class Lengths:
             if len(self._slots) == _SLOTS:
                 raise CannotPad
             self._slots[size] = len(self._slots)
-            tiny.overwrite(self.table, _table([size.hint for size in self._slots]))
+            _write(self.table, [size.hint for size in self._slots])
         return self.table[self._slots[size]]
 
     def sizes(self, shapes: Sequence[tuple[Dim, ...] | None]) -> Sizes:
         """Once the recording is made. `shapes` are those of its outputs that are padded."""
         results = [*self._slots, *(size for shape in shapes for size in shape or ())]
         ranks = [None if shape is None else len(shape) for shape in shapes]
-        return Sizes(self.symbols.program(range(len(self.given)), results), len(self._slots), len(results), ranks)
+        program = self.symbols.program(range(len(self.given)), results)
+        return Sizes(program, self.table, len(self._slots), len(results), ranks)
 
 
 @dataclass(frozen=True)
@@ -100,22 +101,22 @@ class Sizes:
     """What a recording needs to know of a call's lengths."""
 
     program: np.ndarray
+    table: Tensor  # which its kernels read
     slots: int
     count: int
     ranks: list[int | None]
 
-    def at(self, lengths: Sequence[int]) -> tuple[np.ndarray, list[tuple[int, ...] | None]] | None:
-        """The table for its kernels and its outputs' true shapes, or None if it does not serve these lengths."""
+    def set(self, lengths: Sequence[int]) -> list[tuple[int, ...] | None] | None:
+        """Fills the table and gives the outputs' true shapes; or gives None if it does not serve these lengths."""
         try:
             found = evaluate(self.program, lengths, range(self.count), max)
         except (ValueError, ZeroDivisionError):
             return None
         sizes = (found[at] for at in range(self.count))
-        table = _table([next(sizes) for _ in range(self.slots)])
-        return table, [None if rank is None else tuple(next(sizes) for _ in range(rank)) for rank in self.ranks]
+        _write(self.table, [next(sizes) for _ in range(self.slots)])
+        return [None if rank is None else tuple(next(sizes) for _ in range(rank)) for rank in self.ranks]
 
 
-def _table(sizes: Sequence[int]) -> np.ndarray:
-    table = np.zeros(_SLOTS, np.int64)
-    table[: len(sizes)] = sizes
-    return table
+def _write(table: Tensor, sizes: Sequence[int]) -> None:
+    if sizes:
+        tiny.overwrite(table, np.array([*sizes, *[0] * (_SLOTS - len(sizes))], np.int64))

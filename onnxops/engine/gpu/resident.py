@@ -19,8 +19,5 @@ class Resident:
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         from ... import tiny  # a stream on the CPU never imports tinygrad
 
-        return without_padding(tiny.to_numpy(self.tensor), self.shape)
-
-
-def without_padding(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    return array if array.shape == shape else array[tuple(map(slice, shape))].copy()
+        array = tiny.to_numpy(self.tensor)
+        return array if array.shape == self.shape else array[tuple(map(slice, self.shape))].copy()
