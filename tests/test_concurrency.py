@@ -173,6 +173,21 @@ def test_the_memory_of_one_outsized_call_is_given_back():
     assert sum(workspace.size for workspace in replay.idle) < 16 << 20
 
 
+def test_a_large_results_memory_is_reused_only_when_nothing_holds_it(monkeypatch):
+    monkeypatch.setattr(replay, "_RECYCLED", 1000)
+    x = normal(100, 8)
+    run = onnxops.load(make_model([node("Neg", "x")], {"x": x}))
+    assert run.arrays([x])["y"].flags.owndata  # one such call keeps nothing
+    y = run.arrays([2 * x])["y"]
+    address, row, exported = y.ctypes.data, y[3], memoryview(y[5])
+    del y
+    later = [run.arrays([n * x])["y"] for n in (3, 4)]
+    assert_same([row, np.asarray(exported), *later], [-2 * x[3], -2 * x[5], -3 * x, -4 * x])
+    del row, exported
+    blocker = np.empty(x.size * 17 // 16 + 16, np.float32)  # it would take the memory, had that been freed
+    assert run.arrays([x])["y"].ctypes.data == address != blocker.ctypes.data
+
+
 def test_ctrl_c_stops_a_compile():
     interrupts = [KeyboardInterrupt]
 

@@ -11,8 +11,6 @@ import numpy as np
 from ..core import objects
 from ..core.draws import Draws
 from ..core.graph import Graph, Node, Value
-from ..core.registry import Context
-from ..core.scalars import keeping_types
 from ..errors import NodeError, OnnxError
 
 if TYPE_CHECKING:
@@ -62,6 +60,9 @@ def prepared(node: Node, shared: Shared) -> Step | None:
 
 
 def _host_form(node: Node, shared: Shared) -> Function | None:
+    from ..core.registry import Context  # a warm start seldom needs these
+    from ..core.scalars import keeping_types
+
     op = shared.operators[node]
     if not (form := op.host) or form.composite or op.random or node.graphs or "" in (*node.inputs, *node.outputs):
         return None

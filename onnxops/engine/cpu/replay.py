@@ -19,7 +19,7 @@ from ...core.dtypes import NATIVE
 from ...core.graph import Value
 from ...errors import NodeError
 from ...system import limits
-from ...system.memory import aligned
+from ...system.memory import Recycler, aligned
 from ...system.platforms import HERE
 from ..constants import Constants
 from ..plan import FIXED_POINT, Piles, Plan, Stage
@@ -30,6 +30,7 @@ from .target import Target
 SCRATCH_BYTES = 4 << 20  # as in kernel.h
 _DATA_OFFSET = object.__basicsize__  # of the data pointer in an ndarray; it is part of numpy's C interface
 _MODEST = 32 << 20  # bytes; a workspace up to this size is always kept
+_RECYCLED = 32 << 20  # bytes of outputs, from which on a plan that is run again reuses their memory
 _runtimes: list[Library] = []  # the first one loaded serves the whole process, as it holds the pool of threads
 
 
@@ -66,6 +67,7 @@ class Linked:
 
     def __init__(self, plan: Plan, constants: Constants, target: Target, binaries: MutableMapping[str, bytes]) -> None:
         self.plan, self.last_need, table = plan, 0, plan.table
+        self.recycler: Recycler | None = None  # while its calls have large outputs
         self._libraries = libraries({RUNTIME, *table.units}, target, binaries)
         self.runtime = _runtime(self._libraries[RUNTIME])
         constants.packing.finish()
@@ -146,8 +148,10 @@ class Bound:
         ]
         self._last_trips: dict[str, int] = {}  # of each loop whose piles grow
         self.need = SCRATCH_BYTES + plan.table.words.nbytes + 64 + sizes[0]
+        output_bytes = sum(prod(shape) * dtype.itemsize for _, shape, dtype in self.outputs)
+        self._recycles = output_bytes >= _RECYCLED and not plan.piles
         try:
-            limits.check_allocation(self.need + sum(prod(shape) * dtype.itemsize for _, shape, dtype in self.outputs))
+            limits.check_allocation(self.need + output_bytes)
         except MemoryError as error:
             largest = max(plan.kernels, key=lambda kernel: sizes[kernel.flops], default=None)
             place = f" at node {largest.nodes[0]!r}" if largest else ""
@@ -171,9 +175,10 @@ class Bound:
         """The arrays that the plan writes. `times` is the address of two int64 for each kernel: its nanoseconds, and
         its runs. `stop` is called now and then in a long loop."""
         linked, need = self.linked, self.need
-        outputs = {}
+        outputs, recycler = {}, linked.recycler if self._recycles else None
         for name, shape, dtype in self.outputs:
-            outputs[name] = np.empty(shape, dtype)
+            outputs[name] = recycler.empty(name, shape, dtype) if recycler else np.empty(shape, dtype)
+        linked.recycler = recycler or Recycler() if self._recycles else None
         try:
             workspace = idle.pop()
         except IndexError:
