@@ -92,6 +92,15 @@ class Equations:
                 self.named[dim].append(self.axes[info.name, axis])
         return Known(tuple(shape)) if info.shape is not None and info.kind == "tensor" else UNKNOWN
 
+    @functools.cached_property
+    def by_name(self) -> list[Size]:
+        """What the dims' names say: each of these equals 0."""
+        zeros = []
+        for label, (variable, *axes) in self.named.items():
+            terms = [int(term) if term.isdecimal() else self.named[term][0] for term in terms_of(label)]
+            zeros += [total(-variable, other) for other in (*axes, total(*terms))]
+        return zeros
+
     def open_axes(self, info: ValueInfo) -> dict[int, Sym]:
         places = [(info.name, axis) for axis in range(len(info.shape or ()))]
         return {place[1]: self.axes[place] for place in places if place in self.axes}

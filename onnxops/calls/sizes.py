@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ..core.graph import ValueInfo
 from ..engine.trace.symbols import Sym
-from .equations import Equations, Size, terms_of, total
+from .equations import Equations, Size
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,7 @@ class Sizes:
     def __init__(self, equations: Equations) -> None:
         self._equations, self._settled = equations, dict[int, int]()
         self._by_graph: list[Size] = list(equations.zeros)
-        self._by_name: list[Size] = []
-        for label, (variable, *axes) in equations.named.items():
-            terms = [int(term) if term.isdecimal() else equations.named[term][0] for term in terms_of(label)]
-            self._by_name += [total(-variable, other) for other in (*axes, total(*terms))]
+        self._by_name = list(equations.by_name)
 
     def __getitem__(self, size: Size) -> int | None:
         if not isinstance(size, Sym):

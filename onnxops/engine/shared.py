@@ -13,7 +13,6 @@ import numpy as np
 from ..core.draws import Draws
 from ..core.graph import Definition
 from ..core.options import Ops
-from ..core.registry import Operators
 from ..core.weights import Weights
 from ..system import forking, progress
 from ..system.memory import uncollected
@@ -22,6 +21,7 @@ from .plan import Code
 from .units import RUNTIME
 
 if TYPE_CHECKING:
+    from ..core.registry import Operators
     from ..core.runner import Walk
 
 
