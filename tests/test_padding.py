@@ -84,6 +84,7 @@ PADDED = {
     "positions": [*LENGTH, node("Slice", "table first end", "places"), node("Add", "x places")],
     "a table that is shorter than the room": [*LENGTH, node("Slice", "short first end")],
     "the last row": [node("Gather", "x last", axis=1)],
+    "no columns": [node("Slice", "x first first two")],
     "backwards": [node("Slice", "x flat far second flat")],
     "merged with the batch": [node("Reshape", "x rows")],
     "joined along the length": [node("Concat", "x x", axis=1)],
@@ -142,6 +143,16 @@ def test_what_is_wrong_for_the_true_length_fails_though_it_fits_the_room():
     before = run.report().compiles
     agree(run, model, {"a": normal(1, 7), "b": normal(1, 7), "at": ints(6)})
     assert run.report().compiles == before
+
+
+@pytest.mark.parametrize("wrong", ["x", "h"])
+def test_a_recurrent_op_refuses_a_width_whose_room_fits_its_weights(wrong):
+    feeds = {"x": normal(1, 1, 16), "h": normal(1, 1, 16)}
+    nodes = [node("RNN", ["x", "w", "w", "", "", "h"], hidden_size=16)]
+    run = onnxops.load(make_model(nodes, feeds, weights={"w": normal(1, 16, 16)}, dynamic=True), device=ANY_DEVICE)
+    run.arrays(feeds)
+    with pytest.raises(onnxops.NodeError, match="has shape"):
+        run.arrays(feeds | {wrong: normal(1, 1, 12)})
 
 
 def test_a_shape_that_stays_loses_its_padding(monkeypatch):

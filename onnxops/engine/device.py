@@ -145,8 +145,8 @@ class Recorder:
         return [self._result(value, shape, info.name in kept) for info, value, shape in outputs]
 
     def _result(self, value: Value, true_shape: tuple[int, ...] | None, kept: bool) -> Value:
-        if not tiny.is_tensor(value):
-            return tiny.to_numpy(value)
+        if not tiny.is_tensor(value):  # a padded one is an array only if it is empty
+            return tiny.to_numpy(value) if value is None or true_shape is None else np.empty(true_shape, value.dtype)
         result = Resident(value, true_shape or tuple(map(int, value.shape)), tiny.numpy_dtype(value.dtype))
         return result if kept and value.device == self._device else np.asarray(result)
 

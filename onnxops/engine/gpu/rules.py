@@ -234,6 +234,8 @@ def recur(p: Padder, x: Padded, *others: Value, ctx: Context, **attrs: Value) ->
     """The steps in the padding are those past each sequence's length."""
     w, r, bias, lengths, *states = others
     peepholes, states, (time, batch) = states[2:], states[:2], (1, 0) if attrs["layout"] else (0, 1)
+    if 2 in x.open_axes or any(set(state.open_axes) - {batch} for state in states if state):
+        raise CannotPad  # the op would check their rooms against the weights
     if lengths is None and time in x.open_axes:
         lengths = p.view(p.literal(x.shape[time], INT32)).expand([x.shape[batch]])
     if lengths is not None:
