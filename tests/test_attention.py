@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
-from support import by_onnxruntime, by_reference, check, check_op, ints, make_model, node, normal
+from support import assert_same, by_onnxruntime, by_reference, check, check_op, ints, make_model, node, normal
+from tinygrad import Tensor
+
+import onnxops
 
 # Two entries, four query heads over two key heads, of size 16.
 Q, K, V = normal(2, 3, 64), normal(2, 3, 32), normal(2, 3, 32, seed=1)
@@ -289,3 +292,16 @@ def test_a_product_with_repeated_heads(dtype):
     shapes = {"repeats": np.array([1, 1, 3, 1, 1]), "merged": np.array([2, 6, 7, 8])}
     want = feeds["w"].astype(np.float64) @ np.repeat(feeds["v"][:, :, 0], 3, axis=1)
     check(make_model(nodes, feeds, weights=shapes), feeds, oracle=[want.astype(dtype)], paths=["compiled"])
+
+
+def test_a_query_that_sees_no_key_adds_nothing_to_the_gradients():
+    def gradients(rows):
+        feeds = {"q": normal(1, 1, 2, 4)[:, :, :rows], "k": normal(1, 1, 3, 4), "mask": mask[:rows]}
+        run = onnxops.load(make_model([node("Attention", "q k k mask")], feeds, opset=23))
+        q, k = Tensor(feeds["q"], device="CPU"), Tensor(feeds["k"], device="CPU")
+        return [grad.numpy() for grad in run(feeds | {"q": q, "k": k})["y"].sum().gradient(q, k)]
+
+    mask = np.array([[True, False, True], [False] * 3])
+    (for_q, for_k), alone = gradients(2), gradients(1)
+    assert_same([for_q[:, :, :1], for_k], alone)
+    assert np.isfinite(for_k).all() and not for_q[:, :, 1].any()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from tinygrad import Tensor
 
 from ..core import dtypes
 from ..core.builder import Builder
@@ -130,10 +131,14 @@ def attend_masked(
         sink = b.Expand(b.Reshape(sink, [-1, 1, 1]), [*rows, 1])
         bias = b.Concat(b.Expand(like(0, q) if bias is None else bias, [*rows, k.shape[2]]), sink, axis=3)
         k, v = (b.Pad(x, [0, 1], None, [2]) for x in (k, v))
-    result = attend(b, q, k, v, bias, scale, softcap, softmax_dtype)
     if not blind_is_zero or bias is None:
-        return result
+        return attend(b, q, k, v, bias, scale, softcap, softmax_dtype)
     blind = b.Equal(b.ReduceMax(bias, [-1]), hidden)
+    if isinstance(q, Tensor):  # a blind query's softmax is NaN, which would reach the gradients
+        result = attend(b, q, k, v, b.Where(blind, like(0, q), bias), scale, softcap, softmax_dtype)
+        result = replace(result, biased=b.Add(result.capped, bias))
+    else:
+        result = attend(b, q, k, v, bias, scale, softcap, softmax_dtype)
     return replace(
         result, **{part: b.Where(blind, like(0, q), getattr(result, part)) for part in ("output", "weights")}
     )
