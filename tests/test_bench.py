@@ -202,7 +202,7 @@ def test_a_target_is_met_only_by_right_results_for_all_its_models(benchmark, rat
 def test_the_page_takes_only_complete_tables_and_keeps_its_text(benchmark):
     pages, models, page = benchmark("pages"), benchmark("catalog").FLOAT, PAGE.read_text()
     before = {match[1]: match[0] for match in pages.MARKED.finditer(page)}
-    assert before.keys() == pages.BLOCKS.keys() - {"limits", "baseline", "device"} | {"versions"}
+    assert before.keys() == pages.BLOCKS.keys() - {"limits", "baseline"} | {"versions"}
     results = {"about": ABOUT, "cold": timed(models, [1, 1, 1, 1, 32]), "steady": timed(models, [0.5] * 5)}
     written = pages.rewrite(page, results)
     after = {match[1]: match[0] for match in pages.MARKED.finditer(written)}

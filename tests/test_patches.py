@@ -20,6 +20,7 @@ from tinygrad.renderer.wgsl import WGSLRenderer
 from tinygrad.runtime.ops_cpu import CPUDevice
 from tinygrad.uop.ops import KernelInfo
 
+import onnxops
 from onnxops import tiny
 from onnxops.system.compiler import clang
 from onnxops.tiny import kernels, patches
@@ -159,6 +160,16 @@ def a_tinyjit_records_all_threads(_):
     finally:
         on_another_thread(realize.capturing.clear)
     return recorder.add_linear.called
+
+
+@fault("pm_simplify_add_image", DEV="NULL:OPENCL:cl_khr_fp16,IMAGE_PITCH_ALIGNMENT=64", IMAGE=2)
+def a_float16_image_cannot_be_chosen_from(_):
+    x = normal(1, 16, 16, 16, dtype=np.float16)
+    try:
+        onnxops.load(make_model([node("Relu", "x")], {"x": x}), device="NULL", cache=False).arrays([x])
+    except RuntimeError as error:
+        return "WHERE" in str(error)
+    return False
 
 
 @fault("jit_lower")
@@ -326,7 +337,8 @@ def test_bfloat16_results_work_in_the_callers_kernels(own_clang):
         """
         import ml_dtypes
         from tinygrad import Device, Tensor, codegen
-        from onnxops import tiny
+        import onnxops
+from onnxops import tiny
         [call] = Tensor.empty(3, dtype="bfloat16").pad((0, 1)).contiguous().schedule_linear().src
         source = codegen.to_program(call.src[0], Device["CPU"].renderer).src[2].arg
         assert "__bf16" in source, "tinygrad no longer uses clang's bfloat16: remove that repair"

@@ -20,7 +20,7 @@ from .tensors import (
     to_numpy,
     to_tensor,
 )
-from .tuning import PANEL, has_tensor_cores, is_processor, panel_product
+from .tuning import PANEL, has_tensor_cores, is_processor, panel_product, uses_images
 
 __all__ = [
     "PANEL",
@@ -56,5 +56,6 @@ __all__ = [
     "tiny_dtype",
     "to_numpy",
     "to_tensor",
+    "uses_images",
     "with_fallback",
 ]

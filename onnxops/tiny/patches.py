@@ -158,6 +158,16 @@ def _lower_recording(original: Callable[..., UOp], linear: UOp, held: set[UOp], 
     return original(linear, held, arguments)
 
 
+def _select_in_one_type(choice: UOp) -> UOp | None:
+    test, *sides = choice.src
+    if state.in_session and any(side.dtype == dtypes.half for side in sides):
+        return test.where(*(side.cast(dtypes.float) for side in sides))
+    return None
+
+
+_IMAGE_RULES = codegen.pm_simplify_add_image + PatternMatcher(
+    [(UPat(Ops.WHERE, dtypes.float, name="choice"), _select_in_one_type)]
+)
 _SCHEDULER = PatternMatcher([(UPat(Ops.SINK, name="function"), _schedule)])
 
 # These hold while a session is open, and on its thread alone: any other thread gets tinygrad's own behaviour.
@@ -174,6 +184,8 @@ IN_SESSION = [
     _call(codegen, "apply_opts", launch.fit_grid),
     # It drops the parameters that a kernel does not read, and a GPU's graph still passes their buffers.
     _call(codegen, "full_rewrite_to_sink", launch.keep_parameters),
+    # A float16 image is read as float32, and it then fails on a choice between that and a float16.
+    Patch(codegen, "pm_simplify_add_image", lambda _: _IMAGE_RULES),
     # Opening the CPU compiles four kernels, at every start.
     _call(
         "tinygrad.runtime.ops_cpu", "do_to_program", lambda _, kernel, renderer: kernels.program_for(kernel, renderer)

@@ -6,7 +6,7 @@ import ctypes
 import functools
 
 import numpy as np
-from tinygrad import Device, Tensor, UOp, dtypes
+from tinygrad import Device, Tensor, UOp, dtypes, helpers
 from tinygrad.uop.ops import KernelInfo, Ops, ProgramInfo
 
 from .tensors import to_tensor
@@ -30,6 +30,11 @@ def is_processor(device: str) -> bool:
     kind, handle = ctypes.c_uint64(), Device[device].cl_dev  # type: ignore[attr-defined]
     cl.clGetDeviceInfo(handle, cl.CL_DEVICE_TYPE, ctypes.sizeof(kind), ctypes.byref(kind), None)
     return bool(kind.value & cl.CL_DEVICE_TYPE_CPU)
+
+
+def uses_images() -> bool:
+    """Whether tinygrad stores the factors of each product by itself, as images."""
+    return bool(helpers.IMAGE)
 
 
 def has_tensor_cores(device: str, dtype: np.dtype) -> bool:

@@ -22,8 +22,9 @@ class DeviceWalk(Walk):
     def apply(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
         """A product reads each element of its left factor once for each column. Fused into it, the work that makes
         that factor, such as a softmax, would be done as often."""
-        if node.op in ("MatMul", "Gemm", "Conv") and args and isinstance(left := _stored(args[0]), Tensor):
-            left.replace(left if self.lazy else tiny.in_memory(left))  # in place, so its other readers take the buffer
+        product = node.op in ("MatMul", "Gemm", "Conv") and args and not (self.lazy or tiny.uses_images())
+        if product and isinstance(left := _stored(args[0]), Tensor):
+            left.replace(tiny.in_memory(left))  # in place, so that its other readers take the same buffer
         return super().apply(node, args, run_body)
 
 
