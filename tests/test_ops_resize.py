@@ -100,7 +100,7 @@ def test_nearest_copies_values_exactly(x):
 def test_integers_round_and_saturate():
     def from_floats(model, feeds):
         floats = {name: np.float32(value) for name, value in feeds.items()}
-        return [np.uint8(by_reference(make_model(model.graph.node, floats), floats)[0].round().clip(0, 255))]
+        return [np.uint8(by_reference(make_model(model.graph.node, floats, ["y0"]), floats)[0].round().clip(0, 255))]
 
     x = np.uint8([0, 0, 255, 255, 0])
     check_op("Resize", x, None, np.float32([2]), mode="cubic", oracle=from_floats, place="generated")
