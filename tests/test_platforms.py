@@ -75,7 +75,7 @@ def test_code_loads_from_memory_where_no_folder_takes_it(monkeypatch, tmp_path):
     libraries = [native.Library(returning(number % 2)) for number in range(9)]
     assert [library.handle.number() for library in libraries] == [number % 2 for number in range(9)]
     assert "memfd:onnxops" in Path("/proc/self/maps").read_text() and os.listdir("/proc/self/fd") == descriptors
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setattr(HERE, "_memory_file", lambda: open(tmp_path / "refused"))
     with pytest.raises(onnxops.OnnxError, match="missing.*set TMPDIR"):
         native.Library(returning(0))
 

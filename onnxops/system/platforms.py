@@ -58,7 +58,7 @@ class Unix:
 
     def _ways_to_load(self) -> Iterator[Callable[[bytes], ctypes.CDLL]]:
         yield from (functools.partial(self._load_copy, folder) for folder in self._folders())
-        if hasattr(os, "memfd_create"):
+        if hasattr(ctypes.CDLL(None), "memfd_create"):  # conda's Pythons lack the one in `os`
             yield self._load_from_memory
 
     def _folders(self) -> list[str]:
@@ -78,10 +78,16 @@ class Unix:
         """The loader would answer a path that it has seen with the earlier library, and descriptors are reused. So
         each load spells the path in its own way."""
         padding = f"{next(self._loads):b}".replace("0", "/").replace("1", "./")
-        with open(os.memfd_create("onnxops"), "wb") as file:
+        with open(self._memory_file(), "wb") as file:
             file.write(binary)
             file.flush()
             return ctypes.CDLL(f"/proc/self/fd/{padding}{file.fileno()}")
+
+    def _memory_file(self) -> int:
+        closed_on_exec = 1
+        if (descriptor := ctypes.CDLL(None).memfd_create(b"onnxops", closed_on_exec)) < 0:
+            raise OSError("memfd_create failed")
+        return descriptor
 
     def private_memory(self, size: int) -> mmap.mmap:
         """Zeros that take memory only where they are written. A forked child has its own."""
