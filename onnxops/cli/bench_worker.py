@@ -86,7 +86,7 @@ class Resident:
         from tinygrad import Device, Tensor, TinyJit
 
         self._tensors = {
-            name: Tensor(value, device=device).realize()
+            name: Tensor(value.copy(), device=device).realize()  # OpenCL takes no read-only array
             for name, value in feeds.items()
             if isinstance(value, np.ndarray) and value.size and value.dtype.kind in "biuf"
         }
