@@ -337,8 +337,7 @@ def test_bfloat16_results_work_in_the_callers_kernels(own_clang):
         """
         import ml_dtypes
         from tinygrad import Device, Tensor, codegen
-        import onnxops
-from onnxops import tiny
+        from onnxops import tiny
         [call] = Tensor.empty(3, dtype="bfloat16").pad((0, 1)).contiguous().schedule_linear().src
         source = codegen.to_program(call.src[0], Device["CPU"].renderer).src[2].arg
         assert "__bf16" in source, "tinygrad no longer uses clang's bfloat16: remove that repair"
