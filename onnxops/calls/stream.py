@@ -12,12 +12,12 @@ import numpy as np
 
 from ..core.dtypes import FLOAT16, FLOAT32, NATIVE
 from ..core.graph import Value, ValueInfo, detached
-from ..core.inputs import check_inputs, check_value
+from ..core.inputs import check_inputs, check_value, shape_mismatch
 from ..core.interface import Inputs
 from ..core.options import debug_level
 from ..engine.caches import Caches, Outgrown, start_of
 from ..engine.engine import Call
-from ..engine.gpu.resident import Resident
+from ..engine.gpu.resident import Resident, on_host
 from ..engine.plan import Cache
 from ..errors import InputError, NodeError
 from ..system.platforms import HERE
@@ -171,7 +171,9 @@ class _State:
 
     def copies(self) -> dict[str, Value]:
         return {
-            name: np.array(value, self.caches[name].dtype, order="C") if name in self.caches else _on_host(value)
+            name: np.array(value, self.caches[name].dtype, order="C")
+            if name in self.caches
+            else detached(on_host(value))
             for name, value in self.values.items()
         }
 
@@ -194,16 +196,8 @@ def prepare_in_place(inner: Instance, snapshot: Snapshot, feeds: dict[str, Value
 
 def _next_state(info: ValueInfo, value: Value) -> Value:
     """What is on a device stays there, unless it needs a cast."""
-    if isinstance(value, Resident) and info.kind == "tensor" and info.dtype == value.dtype:
-        declared = value.shape if info.shape is None else info.shape
-        fixed = ((want, got) for want, got in zip(declared, value.shape) if isinstance(want, int))
-        if len(declared) == len(value.shape) and all(want == got for want, got in fixed):
-            return value
-    return check_value(info, value)
-
-
-def _on_host(value: Value) -> Value:
-    return np.asarray(value) if isinstance(value, Resident) else detached(value)
+    typed = isinstance(value, Resident) and info.kind == "tensor" and info.dtype == value.dtype
+    return value if typed and not shape_mismatch(info, value.shape) else check_value(info, value)
 
 
 def _shapes(values: Mapping[str, Value]) -> dict[str, tuple[int, ...]]:

@@ -148,14 +148,21 @@ def _map(info: ValueInfo, value: object) -> dict[str | int, Value]:
     return result
 
 
-def _check_shape(info: ValueInfo, value: np.ndarray | Tensor) -> None:
-    if info.shape is None or info.shape == value.shape:
-        return
-    if len(info.shape) != len(value.shape):
-        raise _Mismatch(f"{describe(value)}: rank {len(value.shape)}, not {len(info.shape)}")
-    for axis, (want, got) in enumerate(zip(info.shape, value.shape)):
+def shape_mismatch(info: ValueInfo, shape: tuple[Any, ...]) -> str | None:
+    """How `shape` differs from the declared one, if it does."""
+    if info.shape is None or info.shape == shape:
+        return None
+    if len(info.shape) != len(shape):
+        return f"rank {len(shape)}, not {len(info.shape)}"
+    for axis, (want, got) in enumerate(zip(info.shape, shape)):
         if type(want) is int and type(got) is int and want != got:
-            raise _Mismatch(f"{describe(value)}: size {got} on axis {axis}, not {want}")
+            return f"size {got} on axis {axis}, not {want}"
+    return None
+
+
+def _check_shape(info: ValueInfo, value: np.ndarray | Tensor) -> None:
+    if info.shape != value.shape and (mismatch := shape_mismatch(info, value.shape)):
+        raise _Mismatch(f"{describe(value)}: {mismatch}")
 
 
 def _to_array(value: Any, dtype: np.dtype | None) -> np.ndarray:

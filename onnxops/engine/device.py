@@ -25,7 +25,7 @@ from .constants import Constants
 from .engine import Call
 from .gpu.lengths import CannotPad, Lengths, Padding, Sizes
 from .gpu.prepare import Prepared, prepare
-from .gpu.resident import Resident
+from .gpu.resident import Resident, on_host
 from .gpu.walk import DeviceWalk, PaddedWalk
 from .plan import Kernel
 from .shared import Shared
@@ -120,14 +120,14 @@ class Recorder:
 
     def _walk(self, graph: Graph, weights: Weights, feeds: Mapping[str, Value], call: Call) -> list[Value]:
         walk = Walk(self._model(graph), self._shared.operators, weights, call.draws, self._device)
-        before, feeds = tiny.kernels_compiled(), {name: _on_host(value) for name, value in feeds.items()}
+        before, feeds = tiny.kernels_compiled(), {name: on_host(value) for name, value in feeds.items()}
         results, call.placement, call.kernels = tiny.to_numpy(walk.run(graph, feeds)), walk.placement, ()
         call.compiled |= tiny.kernels_compiled() > before
         return copy.deepcopy(results)  # what the host computed may be a weight or an input
 
     def _replay(self, feeds: Mapping[str, Value], call: Call, kept: Collection[str]) -> list[Value] | None:
         # What is part of a plan must be read, and the rest are its arguments.
-        feeds = {name: x if self._on_device(name, x) else _on_host(x) for name, x in feeds.items()}
+        feeds = {name: x if self._on_device(name, x) else on_host(x) for name, x in feeds.items()}
         shapes, refused = {name: x.shape for name, x in feeds.items() if x is not None}, []
         for axes in self._choices(feeds, shapes):
             try:
@@ -247,15 +247,11 @@ def _is_plain(value: Value) -> bool:
     return value is None or isinstance(value, np.ndarray | Resident) and value.dtype in dtypes.NATIVE
 
 
-def _on_host(value: Value) -> Value:
-    return np.asarray(value) if isinstance(value, Resident) else value
-
-
 def _in_room(value: np.ndarray | Resident, shape: tuple[int, ...], device: str) -> Value:
     if isinstance(value, Resident) and value.tensor.shape == shape:
         return value.tensor
     array = np.empty(shape, value.dtype) if value.shape == shape else np.zeros(shape, value.dtype)
-    array[tuple(map(slice, value.shape))] = _on_host(value)
+    array[tuple(map(slice, value.shape))] = on_host(value)
     return tiny.adopt(array, device)
 
 

@@ -21,3 +21,7 @@ class Resident:
 
         array = tiny.to_numpy(self.tensor)
         return array if array.shape == self.shape else array[tuple(map(slice, self.shape))].copy()
+
+
+def on_host(value: Value) -> Value:
+    return np.asarray(value) if isinstance(value, Resident) else value

@@ -11,7 +11,7 @@ import numpy as np
 from tinygrad import Tensor
 
 from ...core.consts import Const
-from ...core.dtypes import INT32, INT64, is_float
+from ...core.dtypes import INT32, is_float
 from ...core.graph import Value
 from ...core.registry import Context
 from ...ops import conv, index, linalg, pad, recurrent, reduce, resize, scatter, select, shape
@@ -116,8 +116,8 @@ _MIRRORS: dict[str, Callable[[Value, Dim], Value]] = {
 @pads(index.gather, ints=True)
 def gather(p: Padder, x: Value, indices: Value, *, axis: int) -> Value:
     axis = axis_of(axis, x.ndim)
-    if isinstance(x, Ints) and not any(isinstance(item, Sym) for item in indices.array.flat):
-        return replace(x, array=np.asarray(index.gather(x.array, indices.array.astype(INT64), axis=axis), object))
+    if isinstance(x, Ints) and (taken := x.take(indices, axis)):
+        return taken
     x, indices = p.view(x), p.view(from_front(indices, x.shape[axis]))
     return x.holding(take(x.tensor, indices.tensor, axis), (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 

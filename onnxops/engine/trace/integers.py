@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from ...core.dtypes import BOOL, INT64
 from ...core.graph import Value
 from ...core.registry import SMALL
+from ...ops.index import gather
 from ...ops.lib.primitives import Traced
 from .symbols import Dim, Sym, fits, largest, smallest
 
@@ -79,6 +80,12 @@ class Ints(Traced):
 
     def __getitem__(self, pieces: tuple[slice, ...]) -> Ints:
         return replace(self, array=self.array[pieces])
+
+    def take(self, indices: Ints, axis: int) -> Ints | None:
+        """None if an index is symbolic."""
+        if any(isinstance(index, Sym) for index in indices.array.flat):
+            return None
+        return replace(self, array=np.asarray(gather(self.array, indices.array.astype(INT64), axis=axis), object))
 
     def expand(self, shape: Sequence[int]) -> Value:
         if any(isinstance(size, Sym) for size in shape) or np.prod(shape, dtype=float) > SMALL:

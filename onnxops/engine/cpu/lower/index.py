@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from ....core.dtypes import INT64, UINT64
 from ....core.graph import Value
 from ....ops import index as ops
@@ -15,7 +13,7 @@ from ....ops.lib.common import axis_of
 from ....ops.lib.primitives import where
 from ...trace.expr import Check, Expr, load, size
 from ...trace.integers import Ints
-from ...trace.symbols import Dim, Sym, same
+from ...trace.symbols import Dim, same
 from ...trace.tracer import Tracer, lowers
 from ...trace.views import POSITIONS, View
 
@@ -55,8 +53,8 @@ def gather(t: Tracer, x: Value, indices: Value, *, axis: int) -> Value:
     axis = axis_of(axis, x.ndim)
     if indices.dtype.kind != "i":
         return NotImplemented
-    if isinstance(x, Ints) and not any(isinstance(index, Sym) for index in indices.array.flat):
-        return replace(x, array=np.asarray(ops.gather(x.array, indices.array.astype(INT64), axis=axis), object))
+    if isinstance(x, Ints) and (taken := x.take(indices, axis)):
+        return taken
     x, indices = t.view(x), t.view(indices)
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if t.is_literal(indices) and same(indices.size, 1):
