@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,7 @@ from .store.cache import read_definition
 from .store.entry import Entry
 from .system import forking
 from .system.memory import uncollected
-from .system.source import Source, cache_root, resolve
+from .system.source import Changed, Source, cache_root, resolve
 
 if TYPE_CHECKING:
     from .core.registry import Operators
@@ -37,16 +38,22 @@ def load(
     cache: Folder = None,
     seed: int | None = None,
 ) -> Model:
-    """Loads an ONNX model from a path, a URL, an hf:// address, bytes, a binary file or a ModelProto."""
+    """Loads an ONNX model from a path, a folder, a URL, an hf:// address, bytes, a binary file or a ModelProto."""
     options = Options(device, threads, jit, precision, ops, cache, seed)
-    root = cache_root(cache)
-    local = resolve(source, root)
+    with suppress(Changed):  # a second attempt finds the server's new version whole
+        return _load(resolve(source, cache_root(cache)), options)
+    return _load(resolve(source, cache_root(cache)), options)
+
+
+def _load(local: Source, options: Options) -> Model:
+    options = replace(options, in_memory=local.in_memory)
+    root = options.choose_cache()
 
     @functools.cache
     def operators() -> Operators:
         from .ops import Operators  # by now, another thread is reading the weights
 
-        return Operators(ops)
+        return Operators(options.ops)
 
     def read(source: Source) -> Definition:
         from .core.parse import parse
@@ -57,13 +64,13 @@ def load(
 
     with forking.postponed(), uncollected():
         device = options.choose_device()
-        if root and jit and device == "CPU" and not ops:
+        if root and options.jit and device == "CPU" and not options.ops:
             definition, parsed = read_definition(root, local, read)
         else:
             definition, parsed = read(local), None
         if root and not parsed:
             folder.tidy(root)  # the walk's kernels and downloads count too
-        if precision == "float32":
+        if options.precision == "float32":
             from .core.widen import widen
 
             definition = widen(definition)

@@ -7,8 +7,10 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -131,6 +133,35 @@ def test_a_file_rewritten_with_the_same_size_and_date_is_noticed(external, settl
         onnxops.load(path, cache=root)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not tell of such a write")
+@pytest.mark.parametrize("place", [None, "/dev/shm"])
+@pytest.mark.parametrize(("external", "width"), [(False, 8), (True, 8), (True, 1500)])
+def test_weights_edited_through_a_mapping_are_noticed(external, width, place, root):
+    """Only the first write to a page changes the file's times, and in /dev/shm perhaps none does."""
+    with tempfile.TemporaryDirectory(dir=place) as home:
+        path = save(values := weights(width), Path(home, "m.onnx"), external)
+        file = path.with_name("data") if external else path
+        bias = np.memmap(file, np.float32, "r+", file.read_bytes().index(values["b"].tobytes()), width)
+        bias[:] = 2
+        time.sleep(0.12)
+        run = onnxops.load(path, cache=root)
+        bias[:] = 3  # a large file is still being hashed
+        assert_answers(run, values | {"b": np.float32(2)})
+        for value in 3, 2:
+            bias[:] = value
+            compiles(path, root, values | {"b": np.float32(value)})
+        assert compiles(path, root, values | {"b": np.float32(2)}) == 0
+
+
+def test_a_file_that_has_not_changed_is_not_read_or_flushed_again(tmp_path, root, monkeypatch):
+    path = save(weights(), tmp_path / "m.onnx", external=True)
+    monkeypatch.setattr(identity, "_settled", lambda status, moment: True)
+    monkeypatch.setattr(HERE, "watch_mappings", lambda file: True)  # even if the tests' folder is in memory
+    compiles(path, root)
+    monkeypatch.setattr(HERE, "watch_mappings", None)
+    assert compiles(path, root) == 0
+
+
 @needs_links
 @pytest.mark.parametrize("target", ["", "m.onnx"])
 def test_a_link_pointed_at_the_same_graph_with_other_data_is_noticed(target, tmp_path, root):
@@ -248,7 +279,9 @@ def test_no_cache_writes_nothing(root, monkeypatch):
     monkeypatch.setenv("ONNXOPS_CACHE", "0")
     assert compiles(layer(), None) == 1 and not root.exists()
     monkeypatch.delenv("ONNXOPS_CACHE")
-    assert cache_root() == root / "onnxops"
+    assert cache_root() == cache_root(True) == root / "onnxops"
+    monkeypatch.setenv("XDG_CACHE_HOME", "relative")
+    assert cache_root() == Path(HERE.cache_folder(), "onnxops").expanduser()
 
 
 def test_the_least_recently_used_model_goes(root, monkeypatch):

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import pickle
 import select
 import shutil
 import socket
@@ -10,12 +11,17 @@ import subprocess
 import sys
 import threading
 import traceback
+import zlib
 from base64 import b64encode
 from contextlib import ExitStack
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+import numpy as np
+import onnx
 import pytest
+from onnx.external_data_helper import set_external_data
 from support import assert_same, make_model, node
 from test_bad_files import W, put, write_external
 from test_parse import X, parsed
@@ -40,6 +46,30 @@ def test_local_sources(tmp_path):
     assert MODEL.SerializeToString() == DATA
 
 
+def test_a_folder_gives_its_one_model(tmp_path):
+    with pytest.raises(onnxops.ModelError, match="0 .onnx files"):
+        onnxops.load(tmp_path)
+    put(tmp_path / "a.onnx", DATA)
+    assert_runs(tmp_path)
+    assert_same(onnxops.run_onnx(str(tmp_path), X)["y"].numpy(), X["x"] + W)
+    put(tmp_path / "b.onnx", b"")
+    with pytest.raises(onnxops.ModelError, match="2 .onnx files"):
+        onnxops.load(tmp_path)
+    put(tmp_path / "model.onnx", DATA)
+    assert_runs(tmp_path)
+
+
+def test_metadata_is_the_files_on_every_way_in(tmp_path):
+    model, labels = onnx.load_from_string(DATA), {"names": "cat, dog"}
+    onnx.helper.set_model_props(model, labels)
+    path = put(tmp_path / "m.onnx", model.SerializeToString())
+    cold, warm = (onnxops.load(path, cache=tmp_path / "cache") for _ in range(2))
+    cold.save(tmp_path / "saved")
+    for run in cold, warm, cold.clone(), pickle.loads(pickle.dumps(cold)), onnxops.load_compiled(tmp_path / "saved"):
+        assert run.metadata == labels
+    assert onnxops.load(MODEL).metadata == {}
+
+
 def test_an_open_file_finds_its_external_data(tmp_path):
     put(tmp_path / "data")
     with write_external(tmp_path / "m.onnx", "data").open("rb") as file:
@@ -62,7 +92,10 @@ def test_resolving_imports_nothing_heavy():
 
 
 class Handler(BaseHTTPRequestHandler):
-    """Serves `files`: bytes, a status, a URL to redirect to, a fault's name, or a list of those to give in turn."""
+    """Serves `files`: bytes, a status, a URL to redirect to, a fault's name, or a list of those to give in turn.
+
+    `describe` gives further headers for the bytes.
+    """
 
     def do_GET(self):
         self.server.requests.append(self.path)
@@ -76,7 +109,13 @@ class Handler(BaseHTTPRequestHandler):
         elif isinstance(answer, int):
             self.send_error(answer, self.path)
         elif isinstance(answer, bytes) or answer == "short":
+            headers = self.server.describe(answer)
+            if self.headers["If-None-Match"] == headers.get("ETag", ""):
+                return self.send_error(304)
+            self.server.sent.append(self.path)
             self.send_response(200)
+            for header in headers.items():
+                self.send_header(*header)
             self.send_header("Content-Length", str(len(DATA if answer == "short" else answer)))
             self.end_headers()
             self.wfile.write(DATA[:20] if answer == "short" else answer)
@@ -106,6 +145,7 @@ def serve(monkeypatch):
         httpd.host = f"127.0.0.1:{httpd.server_port}"
         httpd.url, httpd.files = f"http{'s' * bool(tls)}://{httpd.host}", {"/m.onnx": DATA}
         httpd.requests, httpd.headers, httpd.done = [], [], threading.Event()
+        httpd.sent, httpd.describe = [], lambda content: {}
         if tls:
             httpd.socket = tls.wrap_socket(httpd.socket, server_side=True)
         threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
@@ -132,16 +172,125 @@ def logins(server, header="Authorization"):
     return [headers[header] for headers in server.headers]
 
 
-def test_a_url_is_downloaded_once(server, tmp_path):
-    for _ in range(2):
-        assert_runs(f"{server.url}/m.onnx", cache=tmp_path)
-    assert len(server.requests) == 1
-    assert_runs(f"{server.url}/m.onnx", cache=False)
-    assert len(server.requests) == 2
+def tagged(content):
+    return {"ETag": f'"{zlib.crc32(content)}"'}
+
+
+def dated(content):
+    """Long ago, and in no order."""
+    return {"Last-Modified": formatdate(zlib.crc32(content) // 4, usegmt=True)}
+
+
+def release(op, w, folder=""):
+    """The files of a model that applies `op` to its input and to external data that is `w` throughout."""
+    model = make_model([node(op, "x w")], X, weights={"w": W})
+    set_external_data(model.graph.initializer[0], "data")
+    model.graph.initializer[0].ClearField("raw_data")
+    return {f"{folder}/m.onnx": model.SerializeToString(), f"{folder}/data": np.full_like(W, w).tobytes()}
+
+
+def assert_gives(url, cache, op, w):
+    got = onnxops.load(url, cache=cache).arrays(X)["y"]
+    assert_same(got, {"Add": np.add, "Mul": np.multiply}[op](X["x"], np.full_like(W, w)))
+
+
+def stop(server):
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize(
+    "describe",
+    [tagged, dated, lambda content: {}, lambda content: {"Last-Modified": formatdate(usegmt=True)}],
+    ids=["tag", "date", "neither", "just changed"],
+)
+def test_a_url_gives_the_model_that_it_has_now(describe, server, tmp_path):
+    server.describe = describe
+    for version in ("Add", 1), ("Add", 1), ("Add", 2), ("Mul", 2), ("Add", 1), ("Mul", 3), ("Mul", 2):
+        server.files = release(*version)
+        assert_gives(f"{server.url}/m.onnx", tmp_path, *version)
+
+
+def test_what_has_not_changed_is_not_sent_or_parsed_again(server, tmp_path, monkeypatch):
+    server.describe, server.files = tagged, release("Add", 1)
+    assert_gives(f"{server.url}/m.onnx", tmp_path, "Add", 1)
+    monkeypatch.delattr("onnxops.core.parse.parse")
+    assert_gives(f"{server.url}/m.onnx", tmp_path, "Add", 1)
+    assert server.sent == ["/m.onnx", "/data"] and server.requests[-2:] == server.sent
+
+
+def test_a_url_never_mixes_two_versions(server, tmp_path):
+    server.describe, server.files = tagged, release("Mul", 3)
+    assert_gives(url := f"{server.url}/m.onnx", tmp_path, "Mul", 3)
+    next(file for file in tmp_path.rglob("*.bin") if file.read_bytes() == server.files["/data"]).unlink()
+    server.files = release("Add", 10)
+    assert_gives(url, tmp_path, "Add", 10)
+    for cache in tmp_path, False:  # the server changes between the model and its data
+        old, new = release("Add", 10), release("Mul", 5)
+        server.files = new | {"/m.onnx": [old["/m.onnx"], *[new["/m.onnx"]] * 3]}
+        assert_gives(url, cache, "Mul", 5)
+
+
+def test_the_stored_copy_serves_only_if_the_server_cannot_be_reached(server, tmp_path, caplog):
+    server.files, url = release("Add", 1), f"http://user:hunter2@{server.host}/m.onnx"
+    assert_gives(url, tmp_path, "Add", 1)
+    server.files = release("Mul", 2)
+    assert_gives(url, tmp_path, "Mul", 2)
+    for answer in 403, 404, 500, ["short"] * 4, b"<html>Sign in</html>":
+        server.files["/m.onnx"] = answer
+        with pytest.raises(onnxops.ModelError):
+            onnxops.load(url, cache=tmp_path)
+    server.files = release("Add", 3) | {"/data": "hang up"}
+    with pytest.raises(onnxops.ModelError, match="cut short"):
+        onnxops.load(url, cache=tmp_path)
+    assert not caplog.records
+    stop(server)
+    assert_gives(url, tmp_path, "Mul", 2)
+    assert "stored copy" in caplog.text and "hunter2" not in caplog.text
+    assert not any(b"hunter2" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    next(file for file in tmp_path.rglob("*.bin") if file.read_bytes() == release("Mul", 2)["/data"]).unlink()
+    with pytest.raises(onnxops.ModelError, match="cannot download"):
+        onnxops.load(url, cache=tmp_path)
+
+
+def test_external_data_lies_beside_the_address_after_redirects(server, tmp_path):
+    server.describe = lambda content: {"ETag": '"the same in both folders"'}
+    server.files = release("Add", 1, "/v1") | release("Mul", 2, "/v2") | release("Add", 9, "/latest")
+    for folder, version in ("v1", ("Add", 1)), ("v2", ("Mul", 2)):
+        server.files["/latest/m.onnx"] = f"../{folder}/m.onnx"
+        assert_gives(f"{server.url}/latest/m.onnx", tmp_path, *version)
+
+
+def test_data_is_found_when_each_file_redirects_to_a_blob_on_another_host(serve, tmp_path):
+    server, store, files = serve(), serve(), release("Add", 1)
+    server.files = {"/m.onnx?key=hunter2": f"{store.url}/1?sig=1", "/data?key=hunter2": f"{store.url}/2?sig=2"}
+    store.files = {"/1?sig=1": files["/m.onnx"], "/2?sig=2": files["/data"]}
+    assert_gives(f"http://user:hunter2@{server.host}/m.onnx?key=hunter2", tmp_path, "Add", 1)
+    assert not any(logins(store)) and "hunter2" not in "".join(store.requests)
+
+
+@pytest.mark.parametrize(
+    ("page", "kind"),
+    [
+        (b"\n<!DOCTYPE html><html>Please sign in</html>", "application/octet-stream"),
+        (b"version https://git-lfs.github.com/spec/v1", "text/plain"),
+        (b"<p>Please sign in to go on</p>", "text/html; charset=utf-8"),
+        (b'{"error": "please sign in"}', "application/json"),
+    ],
+)
+def test_a_web_page_is_not_taken_for_weights(page, kind, server, tmp_path):
+    server.describe = lambda content: {"Content-Type": kind}
+    server.files = release("Add", 1) | {"/data": page.ljust(W.nbytes)}
+    with pytest.raises(onnxops.ModelError, match="page|pointer"):
+        onnxops.load(f"{server.url}/m.onnx", cache=tmp_path)
+    server.files = release("Add", 1)
+    assert_gives(f"{server.url}/m.onnx", tmp_path, "Add", 1)
 
 
 def test_a_damaged_or_unwritable_cache_costs_only_time(server, tmp_path, caplog):
     url = f"{server.url}/m.onnx"
+    server.describe = tagged
+    assert_runs(url, cache=tmp_path)
     resolve(url, tmp_path).path.write_bytes(DATA.replace(W.tobytes(), bytes(W.nbytes)))
     assert resolve(url, tmp_path).read() == DATA
     assert not caplog.records
@@ -234,7 +383,7 @@ def test_external_data_gets_the_login_and_the_query(signed, server, tmp_path):
     }
     for _ in range(2):
         assert_runs(f"http://user:hunter2@{server.host}/m.onnx?sig=a%2Fb&n=1", cache=tmp_path)
-    assert logins(server) == [basic("user:hunter2")] * (2 if signed else 3)
+    assert set(logins(server)) == {basic("user:hunter2")} and ("/data" in server.requests) != signed
 
 
 @pytest.mark.parametrize("scheme", ["http://", ""])
@@ -273,16 +422,17 @@ def test_https_is_verified_and_tunnelled(serve, tmp_path, monkeypatch):
         capture_output=True,
     )
     tls.load_cert_chain(pem)
-    server, proxy = serve(tls), serve()
+    server = serve(tls)
     with pytest.raises(onnxops.ModelError, match="certificate"):
         resolve(f"{server.url}/m.onnx")
     monkeypatch.setenv("SSL_CERT_FILE", str(pem))
     monkeypatch.setenv("no_proxy", "")
-    for scheme in "http", "https":
+    for scheme, proxy in ("http", serve()), ("https", serve(tls)):
         monkeypatch.setenv("https_proxy", f"{scheme}://me:pass@{proxy.host}")
         assert resolve(f"https://user:hunter2@{server.host}/m.onnx").read() == DATA
-    assert proxy.requests == [server.host] * 2 and logins(proxy, "Proxy-Authorization") == [basic("me:pass")] * 2
-    assert logins(proxy) + logins(server, "Proxy-Authorization") == [None] * 4
+        assert proxy.requests == [server.host] and logins(proxy, "Proxy-Authorization") == [basic("me:pass")]
+        assert logins(proxy) == [None]
+    assert logins(server, "Proxy-Authorization") == [None] * 2
 
 
 def test_external_data_beside_a_url(server, tmp_path):
@@ -292,7 +442,7 @@ def test_external_data_beside_a_url(server, tmp_path):
     server.files["/b/m.onnx"] = write_external(tmp_path / "m.onnx", "../a/sub/my data").read_bytes()
     with pytest.raises(onnxops.ModelError, match="outside the model's folder"):
         onnxops.load(f"{server.url}/b/m.onnx", cache=tmp_path)
-    assert server.requests == ["/a/m.onnx", "/a/sub/my%20data", "/b/m.onnx"]
+    assert server.requests == ["/a/m.onnx", "/a/sub/my%20data", "/a/m.onnx", "/b/m.onnx"]
 
 
 @pytest.mark.parametrize(
@@ -316,8 +466,10 @@ def test_the_hub_brings_external_data_from_the_same_commit(repo, kind, revision,
         return str(write_external(snapshot / filename, "data") if ".onnx" in filename else put(snapshot / filename))
 
     monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(hf_hub_download=hf_hub_download))
-    assert_runs(f"hf://{repo}/onnx/m.onnx")
-    assert calls == [(kind, "org/repo", "onnx/m.onnx", revision), (kind, "org/repo", "onnx/data", "commit")]
+    for inner in "onnx", "snapshots/v1":
+        assert_runs(f"hf://{repo}/{inner}/m.onnx")
+        assert calls == [(kind, "org/repo", f"{inner}/m.onnx", revision), (kind, "org/repo", f"{inner}/data", "commit")]
+        calls.clear()
     with pytest.raises(onnxops.ModelError, match="absent.onnx from org/repo: 404") as raised:
         onnxops.load("hf://org/repo/absent.onnx")
     assert "hunter2" not in "".join(traceback.format_exception(raised.value))

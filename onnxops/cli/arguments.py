@@ -12,6 +12,7 @@ from ..core.graph import Definition, Value
 from ..errors import InputError
 from ..loading import load, load_compiled
 from ..model import Model, inner_of
+from ..system.source import model_in
 from ..validation import datasets
 
 
@@ -36,7 +37,7 @@ def destination(text: str) -> str:
 
 
 def check_distinct(source: str, *files: str | None) -> None:
-    model = datasets.model_in(source)
+    model = model_in(source)
     for file in files:
         if file and os.path.exists(file) and os.path.exists(model) and os.path.samefile(file, model):
             raise InputError(f"{file} is the model itself: name another file to write")
@@ -62,7 +63,7 @@ def add_source(parser: argparse.ArgumentParser, compiled: bool = False) -> None:
 
 def add_running(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="a tinygrad device (default: DEV, else the CPU)")
-    parser.add_argument("--threads", type=whole(1), metavar="N", help="CPU threads (default: every usable core)")
+    parser.add_argument("--threads", type=whole(1), metavar="N", help="CPU threads (default: the fast physical cores)")
     parser.add_argument("--precision", choices=["float16", "bfloat16", "float32"], help="(default: as the model says)")
     parser.add_argument(
         "-i",
@@ -110,7 +111,7 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def load_model(args: argparse.Namespace, **options: Any) -> Model:
     if not args.compiled:
-        return load(datasets.model_in(args.source), **load_options(args) | options)
+        return load(args.source, **load_options(args) | options)
     if args.precision:
         raise InputError("a compiled file has its precision built in: pass --precision to `onnxops compile`")
     return load_compiled(args.source, device=args.device, threads=args.threads, seed=args.seed)

@@ -16,7 +16,7 @@ from ..core.options import Options
 from ..core.parse import parse
 from ..errors import InputError, OnnxError, printable, without_secrets
 from ..model import inner_of
-from ..system.source import cache_root, resolve
+from ..system.source import cache_root, model_in, resolve
 from ..validation import datasets, peers
 from ..validation.comparison import tolerance_for
 from ..validation.unspecified import mask_unspecified
@@ -158,7 +158,7 @@ def _start(
 ) -> None:
     """Takes each engine to its first result, one after another, and checks that result."""
     own = argparse.Namespace(**vars(args) | {"source": variant.source})
-    ours, source = variant.contestants[0], str(datasets.model_in(variant.source))
+    ours, source = variant.contestants[0], str(model_in(variant.source))
     if args.compiled:
         with load_model(own) as model:
             definition, file = inner_of(model).definition, None

@@ -56,7 +56,9 @@ def run(args: argparse.Namespace) -> int:
     problems = _over_limits(args, facts)
     # A build that fails leaves no file, and leaves an earlier one as it was.
     file = Path(os.path.realpath(args.file))
-    with draft_beside(file) as draft:
+    with draft_beside(file) as empty:
+        empty.close()  # `save` replaces it, and keeps its access
+        draft = Path(empty.name)
         if not problems:
             model.save(draft)
             facts["file_bytes"] = draft.stat().st_size

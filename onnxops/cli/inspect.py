@@ -11,7 +11,6 @@ from ..core.graph import Definition, ValueInfo
 from ..core.parse import parse
 from ..ops import Operators
 from ..system.source import cache_root, resolve
-from ..validation import datasets
 from . import OK, arguments, output
 
 
@@ -22,9 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     operators = Operators()
     definition = parse(
-        resolve(datasets.model_in(args.source), cache_root()),
-        lambda *key: operators.find(*key) is not None,
-        read_weights=False,
+        resolve(args.source, cache_root()), lambda *key: operators.find(*key) is not None, read_weights=False
     )
     facts = _facts(definition, operators)
     if args.json:

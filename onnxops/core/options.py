@@ -6,12 +6,14 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import InputError
 from ..system import limits, processor
+from ..system.source import cache_root
 
 Ops = Mapping[str, Callable[..., Any]]
 PRECISIONS = (None, "float16", "bfloat16", "float32")
@@ -28,6 +30,7 @@ class Options:
     ops: Ops | None = None
     cache: Any = None
     seed: int | None = None
+    in_memory: bool = False  # the model came as bytes, a file object, a ModelProto or a pickle
 
     def __post_init__(self) -> None:
         _require(
@@ -51,7 +54,7 @@ class Options:
             isinstance(self.cache, bool | str | os.PathLike | None) and "\0" not in str(self.cache),
             "cache",
             self.cache,
-            "a folder, or False",
+            "a folder, True or False",
         )
         _require(self.seed is None or _is_whole(self.seed), "seed", self.seed, "a whole number")
 
@@ -63,7 +66,14 @@ class Options:
         from .. import tiny
 
         device = tiny.default_device() if self.device is None else self.device
-        return device if device == "CPU" else tiny.check_device(device)
+        if device == "CPU":
+            return device
+        with tiny.session(self.choose_cache()):  # opening a device may compile kernels
+            return tiny.check_device(device)
+
+    def choose_cache(self) -> Path | None:
+        """A model that was given in memory may be a secret, so it has no cache unless `cache` asks for one."""
+        return None if self.in_memory and self.cache is None else cache_root(self.cache)
 
     def choose_threads(self) -> int:
         return min(int(self.threads or processor.default_threads()), 1024)

@@ -27,9 +27,10 @@ def run_onnx(
     source: object, inputs: Inputs, *, outputs: Sequence[str] | None = None, debug: int = 0
 ) -> dict[str, Value]:
     """Loads a model and walks it once."""
-    operators, device = Operators(), Options().choose_device()
-    definition = read(resolve(source, cache_root()), operators)
+    local, operators = resolve(source, cache_root()), Operators()
+    options = Options(in_memory=local.in_memory)
+    device, definition, cache = options.choose_device(), read(local, operators), options.choose_cache()
     interface, lazy = Interface(definition), holds_tensor(inputs) or tiny.capturing()
-    walk = Walk(definition.graph, operators, Weights(definition.weights, device), Draws(None), device, lazy)
+    walk = Walk(definition.graph, operators, Weights(definition.weights, device), Draws(None), device, lazy, cache)
     results = walk.call(interface, inputs, interface.names(outputs), debug_level(debug))
     return results if lazy else {name: tiny.adopt(value, device) for name, value in results.items()}

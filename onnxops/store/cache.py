@@ -17,7 +17,7 @@ from ..system.parallel import Backlog
 from ..system.source import Source
 from . import folder
 from .container import MAPPED
-from .identity import Fingerprint, Stamp, fingerprint, library_versions, name_of, release, settled_stamp
+from .identity import Fingerprint, Stamp, fingerprint, library_versions, name_of, release, settled_stamp, watched_stamp
 
 Fingerprints = dict[str, Fingerprint]  # by path
 
@@ -52,6 +52,7 @@ def read_definition(root: Path, source: Source, parse: Callable[[Source], Defini
     stamps = {path: settled_stamp(path, time.time_ns()) for path in manifest.model_paths}
     before = {} if all(stamps.values()) and manifest.has_new_size(stamps) else manifest.current_files()
     if (key := manifest.key(before)) and (definition := folder.read(root, f"{key}.model")):
+        source.confirm()
         manifest.save(before)
         external = [path for path in before if path not in manifest.model_paths]  # it may be cached from a copy
         definition = replace(definition, metadata={**definition.metadata, "external_files": external})
@@ -59,12 +60,13 @@ def read_definition(root: Path, source: Source, parse: Callable[[Source], Defini
     # The key must name the bytes that the parser read. For an external file that was written a moment ago, and that
     # only parsing told us of, that takes a second attempt.
     for _ in range(2):
+        stamps = {path: stamp and watched_stamp(path, time.time_ns()) for path, stamp in stamps.items()}
         started, fetched = time.time_ns(), list[Source]()
         definition = parse(_recording_fetches(source, fetched))
         parsed = Parsed(root, definition, None, stored=False)
         if not all(data.path for data in fetched):
             break  # a download was kept in no file
-        stamps = {**{path: settled_stamp(path, started) for path in definition.metadata["external_files"]}, **stamps}
+        stamps = {**{path: watched_stamp(path, started) for path in definition.metadata["external_files"]}, **stamps}
         stamps = {path: stamps[path] for path in (*manifest.model_paths, *stamps)}
         naming = functools.partial(manifest.name, parsed, before, stamps)
         if all(stamps.values()) and manifest.has_new_size(stamps):
@@ -84,13 +86,15 @@ class _Manifest:
         self.model_paths = [str(source.path)] if source.path else []
         self._content_digests = [] if source.path else [hashlib.sha256(source.content).hexdigest()]
         self._root = root
+        self._downloads = {str(path) for path in (source.path, *source.fetched)} if source.downloaded else None
         self._name = name_of(self.model_paths, self._content_digests, _data_location(source)) + ".files"
         self.files = {path: Fingerprint(*parts) for path, *parts in folder.read(root, self._name) or ()}
 
     def current_files(self) -> Fingerprints:
         """The model's file as it is now. If it is unchanged, it names the same external files, so those too."""
         model = _fingerprints(self.model_paths, self.files)
-        if all(_unchanged(path, self.files, model) for path in self.model_paths):
+        is_current = self._downloads is None or self._downloads >= self.files.keys()  # new data has a new name
+        if is_current and all(_unchanged(path, self.files, model) for path in self.model_paths):
             return _fingerprints(list(self.files), self.files | model) or model
         return model
 

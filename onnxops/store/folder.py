@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from ..system import caching
-from ..system.files import replacing
-from ..system.platforms import HERE
 from ..system.source import CacheChoice, cache_root
 from . import codec
 from .container import Reader, Writer
@@ -27,7 +25,7 @@ _ABANDONED = 3600  # seconds after which a partial file's writer is taken to be 
 _OURS = {
     "compiled": r"[0-9a-f]{32}\.(files|model|code|pack|unit|part)|swept",
     "tinygrad": r"[0-9a-f]{4}|[0-9a-f]{32}\.part|tmp\w{8}",
-    "downloads/" + "[0-9a-f]" * 32: r"\d+-[0-9a-f]{8}\.bin|[0-9a-f]{16,32}\.part",
+    "downloads/" + "[0-9a-f]" * 32: r"(\d+-)?[0-9a-f]{8,32}\.(bin|part)|version\.json",
 }
 _WRITER = "onnxops cache"
 _unswept: Counter[Path] = Counter()  # bytes that this process has written
@@ -71,12 +69,11 @@ def read(root: Path, name: str) -> Any:
     """What was written under `name`, or None if it is absent or damaged."""
     path = root / "compiled" / name
     with suppress(OSError, ValueError, KeyError, MemoryError):
-        if path.is_file():
-            with HERE.open_replaceable(path) as file:
-                value = codec.decode(Reader(file, mapped=True), name)  # a file that was renamed has no such section
-            with suppress(OSError):
-                os.utime(path)
-            return value
+        with caching.open_file(root, path) as file:
+            value = codec.decode(Reader(file, mapped=True), name)  # a file that was renamed has no such section
+        with suppress(OSError):
+            os.utime(path)
+        return value
     return None
 
 
@@ -88,8 +85,7 @@ def write(root: Path, name: str, value: object, quiet: bool = False) -> int:
             codec.encode(writer, name, value)
         except TypeError as error:
             raise OSError(f"this model has no stored form: {error}") from error
-        caching.make_room(root, root / "compiled", writer.size)
-        with replacing(root / "compiled" / name) as file:
+        with caching.new_file(root, root / "compiled" / name, writer.size) as file:
             writer.write(file)
         _unswept[root] += writer.size
         tidy(root)
@@ -124,9 +120,12 @@ def tidy(root: Path) -> None:
         if swept_lately and _unswept[root] < room // _SWEEP_SHARE and room >= _SMALL_LIMIT:
             return
     del _unswept[root]
+    try:
+        caching.trusted(root, root)
+    except OSError:  # there is no cache, or none that we use
+        return
     with suppress(OSError):
-        marker.parent.mkdir(mode=0o700, exist_ok=True)
-        marker.touch()
+        (caching.make_folder(root, marker.parent) / marker.name).touch(0o600)
     for path, status in sorted(_files(root), key=lambda file: -max(file[1].st_mtime, file[1].st_atime)):
         if status.st_size > room or path.endswith(".part") and now - status.st_mtime > _ABANDONED:
             _remove(path)

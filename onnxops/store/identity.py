@@ -13,6 +13,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
+from ..errors import ModelError
 from ..system.platforms import HERE
 from ..system.source import Source
 
@@ -72,11 +73,20 @@ def fingerprint(path: str, known: Mapping[str, Fingerprint]) -> Fingerprint:
         stamp = settled_stamp(file.fileno(), now)
         if stamp and path in known and known[path].stamp == stamp:
             return known[path]
+        stamp = stamp if stamp and HERE.watch_mappings(file.fileno()) else None
         digest, piece = hashlib.sha256(), memoryview(bytearray(min(_PIECE, os.fstat(file.fileno()).st_size + 1)))
         while count := file.readinto(piece):  # type: ignore[attr-defined]
             digest.update(piece[:count])
         unchanged = stamp and settled_stamp(file.fileno(), now) == stamp
     return Fingerprint(digest.hexdigest(), tuple(stamp) if stamp and unchanged else None)
+
+
+def watched_stamp(path: str, moment: float) -> Stamp | None:
+    """As `settled_stamp`, for a file that is read before it is hashed: a write through a mapping changes it too."""
+    with suppress(ModelError), Source(Path(path)).open() as file:
+        if (stamp := settled_stamp(file.fileno(), moment)) and HERE.watch_mappings(file.fileno()):
+            return stamp
+    return None
 
 
 def settled_stamp(file: str | int, moment: float = math.inf) -> Stamp | None:

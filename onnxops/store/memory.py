@@ -15,13 +15,16 @@ from . import codec
 from .container import MAPPED, Reader, Writer
 
 
-def put_away(values: Mapping[str, Value], folder: Path | None) -> dict[str, Value]:
+def put_away(values: Mapping[str, Value], folder: Path | None, in_memory: bool = False) -> dict[str, Value]:
     """The same arrays, taking no memory until they are read. Those not mapped yet move to a temporary file.
 
-    Reading the model's own file again would not do: it may be gone or changed by then.
+    Reading the model's own file again would not do: it may be gone or changed by then. A model that was given
+    `in_memory`, and has no cache `folder`, keeps its arrays there.
     """
     import tempfile
 
+    if in_memory and not folder:
+        return dict(values)
     result, mapped = dict(values), _mappings(values)
     with suppress(OSError, ValueError):  # with no room on disk, they stay in memory
         writer = Writer()

@@ -1,15 +1,19 @@
-"""What all writers of the cache share: its limit, and the warning when it cannot be used."""
+"""How files enter and leave the cache: whom it trusts, its limit, and the warning when it cannot be used."""
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from ..errors import printable
+from .files import replacing
 from .limits import setting
 from .log import logger
+from .platforms import HERE
 
 DEFAULT_MEGABYTES = 10_000
 _warned: dict[Path, object] = {}
@@ -20,14 +24,40 @@ def limit() -> int:
     return (DEFAULT_MEGABYTES if megabytes is None else megabytes) * 10**6
 
 
-def make_room(root: Path, folder: Path, size: int) -> None:
-    """Makes `folder` in the cache, for a file of `size` bytes. Raises OSError if there is to be no such file."""
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+def trusted(root: Path, path: Path) -> Path:
+    """The real place of a file or folder in the cache. It may hold machine code, so this raises OSError if another
+    user can change it, or a folder or link on the way to it."""
+    real, parents = Path(os.path.realpath(path)), {*root.parents, *Path(os.path.realpath(root)).parents}
+    for part in dict.fromkeys([*reversed(path.parents), path, *reversed(real.parents), real]):
+        if HERE.others_can_change(part, is_parent=part in parents):
+            raise PermissionError(f"another user can write to {part}")
+    return real
+
+
+def open_file(root: Path, path: Path) -> BinaryIO:
+    """For reading. Raises OSError if there is no such file that can be trusted."""
+    if not (path := trusted(root, path)).is_file():  # a pipe would block
+        raise FileNotFoundError(f"{path} is not a file")
+    return HERE.open_replaceable(path)
+
+
+def make_folder(root: Path, folder: Path) -> Path:
+    """Makes a folder in the cache, and its parents, private whatever the umask. Returns its real place."""
+    missing = [part for part in (folder, *folder.parents) if not os.path.lexists(part)]
+    for part in reversed(missing):
+        trusted(root, part.parent)
+        part.mkdir(mode=0o700, exist_ok=True)
+    return trusted(root, folder)
+
+
+def new_file(root: Path, path: Path, size: int) -> AbstractContextManager[BinaryIO]:
+    """For writing about `size` bytes. Raises OSError if there is to be no such file."""
+    folder = make_folder(root, path.parent)
     if size >= limit() // 2:
         raise OSError(f"a file of {size:,} bytes would take over half of ONNXOPS_CACHE_MB, {limit() // 10**6:,} MB")
-    if size >= (free := shutil.disk_usage(root).free) // 2:
+    if size >= (free := shutil.disk_usage(folder).free) // 2:
         raise OSError(f"a file of {size:,} bytes would take over half of the free disk, {free:,} bytes")
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return replacing(folder / path.name, private=True)
 
 
 @contextmanager

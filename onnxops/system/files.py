@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,25 +13,30 @@ from .platforms import HERE
 
 
 @contextmanager
-def draft_beside(path: Path) -> Iterator[Path]:
-    """An unused name in the folder of `path`. A file that still has it when the block ends is removed."""
-    draft = path.with_name(f"{os.urandom(16).hex()}.part")
+def draft_beside(path: Path, private: bool = False) -> Iterator[BinaryIO]:
+    """A new file in the folder of `path`. It is removed if it still has its name when the block ends.
+
+    A `private` file is this user's alone. Any other has, from its first byte, the access that `path` has.
+    """
+    draft, inherits = path.with_name(f"{os.urandom(16).hex()}.part"), not private and path.exists()
     try:
-        yield draft
+        with open(draft, "xb", opener=functools.partial(os.open, mode=0o600 if private or inherits else 0o666)) as file:
+            if inherits:
+                with suppress(OSError):  # the draft then stays private
+                    HERE.copy_access(path, file.fileno())
+            yield file
     finally:
         with suppress(OSError):
             draft.unlink()
 
 
 @contextmanager
-def replacing(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
-    """A file that becomes `path` if the block succeeds. A `durable` one is flushed, and keeps the old one's mode."""
-    with draft_beside(path) as draft:
-        with open(draft, "xb") as file:
-            yield file
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-                with suppress(FileNotFoundError):
-                    draft.chmod(path.stat().st_mode & 0o777)
-        HERE.replace(draft, path)
+def replacing(path: Path, durable: bool = False, private: bool = False) -> Iterator[BinaryIO]:
+    """A draft that becomes `path` if the block succeeds. A `durable` one is flushed to the disk."""
+    with draft_beside(path, private) as file:
+        yield file
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+        file.close()
+        HERE.replace(Path(file.name), path)

@@ -12,6 +12,7 @@ import itertools
 import mmap
 import os
 import platform
+import stat
 import struct
 import sys
 import time
@@ -22,6 +23,8 @@ from typing import Any, BinaryIO
 
 OBJECT, LIBRARY = "unit.o", "unit.so"  # a linker's input and output, in the folder that it runs in
 _MAX_KEPT = 2000  # libraries in the temporary folder
+_ACL = "system.posix_acl_access"
+_MEMORY_FILE_SYSTEMS = (0x01021994, 0x858458F6, 0x958458F6)  # Linux's numbers for tmpfs, ramfs and hugetlbfs
 
 
 class Unix:
@@ -126,6 +129,43 @@ class Unix:
         """When a file last changed, even if its time of writing was then set back."""
         return status.st_ctime_ns
 
+    def watch_mappings(self, descriptor: int) -> bool:
+        """Makes the next write through any mapping change the file's times. Returns False if that cannot be done.
+
+        Linux sets the times only at the first write to a clean page, so the pages are flushed. A file system in memory
+        has no clean pages.
+        """
+        if sys.platform != "linux":
+            return True
+        with suppress(OSError):  # a read-only file system may refuse, and has nothing to flush
+            os.fdatasync(descriptor)
+        status = (ctypes.c_uint64 * 32)()  # struct statfs, which starts with the type
+        return not ctypes.CDLL(None).fstatfs(descriptor, status) and status[0] not in _MEMORY_FILE_SYSTEMS
+
+    def others_can_change(self, path: Path, is_parent: bool) -> bool:
+        """Whether a user besides this one and root can. In a parent folder, they may add entries of their own."""
+        status = path.lstat()
+        if status.st_uid not in (0, os.geteuid()):
+            return True
+        if stat.S_ISLNK(status.st_mode) or is_parent and status.st_mode & stat.S_ISVTX:
+            return False
+        if status.st_mode & stat.S_IWOTH:
+            return True
+        return bool(status.st_mode & stat.S_IWGRP) and not (is_parent and _is_own_group(status.st_gid))
+
+    def copy_access(self, path: Path, descriptor: int) -> None:
+        """Gives an open file the owner, group, mode and access list of `path`. The group comes first, as the mode
+        would otherwise open the file to another one."""
+        status = path.stat()
+        os.fchown(descriptor, -1, status.st_gid)
+        if sys.platform == "linux":
+            with suppress(OSError):  # one from the folder's defaults
+                os.removexattr(descriptor, _ACL)
+            with suppress(OSError):
+                os.setxattr(descriptor, _ACL, os.getxattr(path, _ACL))
+        os.fchmod(descriptor, status.st_mode & 0o777)
+        os.fchown(descriptor, status.st_uid, -1)
+
     def open_replaceable(self, path: Path) -> BinaryIO:
         """For reading. It may be replaced or removed while it is open or mapped."""
         return open(path, "rb")
@@ -135,6 +175,17 @@ class Unix:
 
     def is_closed_pipe(self, error: BaseException) -> bool:
         return isinstance(error, BrokenPipeError)
+
+
+def _is_own_group(number: int) -> bool:
+    """Many systems give each user a group of the same name, and make new folders writable by it."""
+    import grp
+    import pwd
+
+    with suppress(KeyError):
+        group, user = grp.getgrgid(number), pwd.getpwuid(os.geteuid()).pw_name
+        return {group.gr_name, *group.gr_mem} == {user}
+    return False
 
 
 class _Scanning(Unix):
@@ -276,6 +327,13 @@ class Windows(_Scanning):
         handle = ctypes.c_void_p(_module("msvcrt").get_osfhandle(file))
         _call("GetFileInformationByHandleEx", handle, 0, times, ctypes.sizeof(times))
         return max(times[3] * 100 - 11_644_473_600 * 10**9, 0)  # FAT does not keep it
+
+    def others_can_change(self, path: Path, is_parent: bool) -> bool:
+        """Access lists are not read. A user's own folders are private by default."""
+        return False
+
+    def copy_access(self, path: Path, descriptor: int) -> None:
+        """A new file takes its access list from its folder."""
 
     def open_replaceable(self, path: Path) -> BinaryIO:
         return _open_sharing(path, _SHARE_ALL)

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import os
 import posixpath
 import re
 import stat
-import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..errors import InputError, ModelError, OnnxError, printable, without_secrets
 from . import caching, forking
-from .files import replacing
 from .platforms import HERE
 
 CacheChoice = str | os.PathLike[str] | bool | None  # a folder, False for no cache, or else the default
-_CHUNK = 1 << 20
 _HUB_ADDRESS = r"hf://(?:(model|dataset|space)s/)?+([^/@:]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.+)"
+
+
+class Changed(ModelError):
+    """A server replaced a model while its files were being downloaded."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,9 @@ class Source:
     folder: Path | None = None  # where a local model's external data lies
     fetch: Callable[[str], Source] | None = None  # gets a remote model's external data, by its relative path
     downloaded: bool = False  # `path` is our copy of a URL
+    fetched: tuple[Path, ...] = ()  # for a download, our copies of the external data that are known to be current
+    confirm: Callable[[], None] = field(default=lambda: None, compare=False)  # called once all its files are read
+    in_memory: bool = False  # the user gave it so, perhaps decrypted, and it must stay off the disk
 
     def open(self) -> BinaryIO:
         if not self.path:
@@ -65,7 +68,8 @@ def cache_root(cache: CacheChoice = None) -> Path | None:
     chosen = os.environ.get("ONNXOPS_CACHE") if cache is None or cache is True else cache
     if chosen is False or chosen == "0":
         return None
-    path = Path(os.path.expanduser(chosen or Path(os.environ.get("XDG_CACHE_HOME") or HERE.cache_folder(), "onnxops")))
+    xdg = os.environ.get("XDG_CACHE_HOME", "")  # its specification says to ignore a relative path
+    path = Path(os.path.expanduser(chosen or Path(xdg if os.path.isabs(xdg) else HERE.cache_folder(), "onnxops")))
     with caching.writing(path):  # the working folder may be gone
         return path.absolute()
     return None
@@ -76,17 +80,19 @@ def resolve(source: Any, cache_folder: Path | None = None) -> Source:
     if isinstance(source, Source):
         return source
     if isinstance(source, str) and source.lower().startswith(("http://", "https://")):
-        return _from_url(source, cache_folder)
+        with forking.postponed():
+            from .remote import Remote
+        return Remote(source, cache_folder).source()
     if isinstance(source, str) and source.startswith("hf://"):
         return _from_hub(source)
     if isinstance(source, str | os.PathLike):
-        path = Path(os.fsdecode(source)).absolute()
+        path = Path(os.fsdecode(model_in(source))).absolute()
         return Source(path, folder=path.parent)
     if isinstance(source, bytes | bytearray | memoryview):
-        return Source(content=bytes(source))
+        return Source(content=bytes(source), in_memory=True)
     if getattr(getattr(source, "DESCRIPTOR", None), "name", None) == "ModelProto":
         try:
-            return Source(content=source.SerializeToString())
+            return Source(content=source.SerializeToString(), in_memory=True)
         except Exception as error:  # its class depends on protobuf's backend
             raise ModelError(
                 f"cannot serialise the ModelProto ({error}): if it is over 2 GB, save it with "
@@ -95,6 +101,17 @@ def resolve(source: Any, cache_folder: Path | None = None) -> Source:
     if hasattr(source, "read"):
         return _from_file(source)
     raise InputError(f"a source is a path, a URL, bytes, a binary file or a ModelProto, got {type(source).__name__}")
+
+
+def model_in(source: Any) -> Any:
+    """A folder's model; any other source as it is."""
+    if not (isinstance(source, str | os.PathLike) and os.path.isdir(source)):
+        return source
+    folder = Path(os.fsdecode(source))
+    models = sorted(folder.glob("model.onnx")) or sorted(folder.glob("*.onnx"))
+    if len(models) != 1:
+        raise ModelError(printable(f"{folder} is a folder with {len(models)} .onnx files: name the model's own file"))
+    return models[0]
 
 
 def _from_file(file: BinaryIO) -> Source:
@@ -106,48 +123,8 @@ def _from_file(file: BinaryIO) -> Source:
         raise ModelError(f"cannot read the model's file: {printable(error)}") from error
     name = getattr(file, "name", None)
     on_disk = isinstance(name, str | bytes | os.PathLike) and os.path.isfile(name)
-    return Source(content=content, folder=Path(os.fsdecode(name or "")).absolute().parent if on_disk else None)
-
-
-def _from_url(url: str, cache_folder: Path | None) -> Source:
-    return replace(
-        _cached_download(url, "", cache_folder), fetch=lambda location: _cached_download(url, location, cache_folder)
-    )
-
-
-def _cached_download(url: str, location: str, root: Path | None) -> Source:
-    """The model, or its data at `location`. A copy is named by its checksum, so a damaged one is downloaded again."""
-    if not root:
-        return _download(url, location)
-    key = f"{url}\0{location}" if location else url
-    folder = Path(root, "downloads", hashlib.sha256(key.encode(errors="replace")).hexdigest()[:32]).absolute()
-    with suppress(OSError):
-        for path in folder.glob("*.bin"):
-            if path.stem == _checksum(Source(path)):
-                return Source(path, downloaded=True)
-    fresh = _download(url, location)
-    path = folder / f"{_checksum(fresh)}.bin"
-    with caching.writing(root):
-        caching.make_room(root, folder, len(fresh.content))
-        with replacing(path) as file:
-            file.write(fresh.content)
-        return Source(path, downloaded=True)
-    return fresh
-
-
-def _download(url: str, location: str) -> Source:
-    with forking.postponed():
-        from .download import download
-    return Source(content=download(url, location))
-
-
-def _checksum(source: Source) -> str:
-    crc = 0
-    with suppress(ModelError), source.open() as file:
-        while chunk := file.read(_CHUNK):
-            crc = zlib.crc32(chunk, crc)
-        return f"{file.tell()}-{crc:08x}"
-    return ""
+    folder = Path(os.fsdecode(name or "")).absolute().parent if on_disk else None
+    return Source(content=content, folder=folder, in_memory=True)
 
 
 def _from_hub(address: str) -> Source:
@@ -175,7 +152,8 @@ def _from_hub(address: str) -> Source:
 
     path = download(filename, revision)
     # The data must come from the model's own commit, even if the branch moves meanwhile.
-    commit = next((p.name for p in path.parents if p.parent.name == "snapshots"), revision)
+    snapshot = path.parents[min(len(Path(filename).parts), len(path.parents)) - 1]
+    commit = snapshot.name if snapshot.parent.name == "snapshots" else revision
     return Source(
         path,
         folder=path.parent,

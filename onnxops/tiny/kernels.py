@@ -25,7 +25,6 @@ from ..core import dtypes
 from ..errors import OnnxError
 from ..system import caching
 from ..system.compiler import ADVICE, clang
-from ..system.files import replacing
 from ..system.platforms import HERE
 from ..system.source import cache_root
 from .arithmetic import exact_renderer
@@ -107,11 +106,14 @@ def program_for(kernel: UOp, renderer: Renderer) -> UOp:
         if type(renderer) is ClangRenderer:
             renderer = CpuRenderer(renderer.target)
             renderer.compiler = _OurClang(renderer.target.arch.split(","))
-        root = (isinstance(renderer, CpuRenderer) or renderer.target.device not in _NOT_KEPT) and cache_root(
-            state.cache
-        )
+        root = (isinstance(renderer, CpuRenderer) or renderer.target.device not in _NOT_KEPT) and _cache_root()
         programs[key] = _lower_by_disk(kernel, renderer, key, root) if root else _lower(kernel, renderer)
     return programs[key]
+
+
+def _cache_root() -> Path | None:
+    """A session that names no cache has none: its kernels may come from a model that must stay off the disk."""
+    return cache_root(state.cache or False)
 
 
 @functools.cache
@@ -139,7 +141,7 @@ def compile_by_disk(original: Callable[[Compiler, str], bytes], compiler: Compil
 
     if not (compiler.cachekey or "").startswith("compile_cl_"):
         return original(compiler, source)
-    root = cache_root(state.cache)
+    root = _cache_root()
     return _kept(root, f"{compiler.cachekey} {source}".encode(), build) if root else build()
 
 
@@ -150,7 +152,8 @@ def _kept(root: Path, name: bytes, make: Callable[[], bytes]) -> bytes:
     usable = []
     for path in paths:
         try:
-            stored = path.read_bytes()
+            with caching.open_file(root, path) as file:
+                stored = file.read()
         except OSError:
             stored = b""
         if stored[:32] != hashlib.sha256(stored[32:]).digest():  # free, or damaged
@@ -158,10 +161,8 @@ def _kept(root: Path, name: bytes, make: Callable[[], bytes]) -> bytes:
         elif stored[32:64] == digest:
             return stored[64:]
     content, path = make(), (usable or paths)[0]
-    with caching.writing(root):
-        caching.make_room(root, path.parent, len(content))
-        with replacing(path) as file:
-            file.write(hashlib.sha256(digest + content).digest() + digest + content)
+    with caching.writing(root), caching.new_file(root, path, len(content)) as file:
+        file.write(hashlib.sha256(digest + content).digest() + digest + content)
     return content
 
 

@@ -22,11 +22,12 @@ def parse(source: object, has_op: HasOp, read_weights: bool = True) -> Definitio
     those as small as a shape.
     """
     try:
-        with Files(resolve(source)) as files:
+        with Files(local := resolve(source)) as files:
             model = files.read_model()
             reader = GraphReader(model, has_op, files, read_weights)
             graph, overridable = reader.build()
             files.wait()
+        local.confirm()
     except MemoryError as error:
         raise ModelError(f"the model does not fit in memory: {error}") from None
     metadata = {

@@ -18,6 +18,7 @@ from ...errors import ModelError, printable
 from ...system import limits
 from ...system.memory import aligned
 from ...system.parallel import Backlog
+from ...system.platforms import HERE
 from ...system.source import Source
 from .protos import ModelProto, StringStringEntryProto, TensorProto
 from .values import text
@@ -26,9 +27,12 @@ from .wire import LARGE, without_large_data
 _PIECE = 32 << 20  # bytes that a thread reads at a time
 _CUT = "its file was cut short while it was being read"
 _MAX_OPEN = 16  # files; a model may have one for each tensor
-_OTHER_FORMATS = {
+# What a failed download leaves in place of a model or of its data
+_PLACEHOLDERS = {
     rb"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to get the model",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|!--)": "an HTML page; download the raw file, not its page",
+}
+_OTHER_FORMATS = _PLACEHOLDERS | {
     rb"(?s)PK\x03\x04.*data\.pkl": "a PyTorch checkpoint (a zip archive); export it with torch.onnx.export",
     rb"\x80[\x02-\x05]": "a pickle, such as a PyTorch checkpoint; export the model to ONNX",
     rb"PK\x03\x04|PK\x05\x06": "a zip archive; unpack it first",
@@ -94,7 +98,7 @@ class Files:
                 problem = f"is damaged, or not an ONNX model: {error}"
                 if re.search("(?i)depth|nest|recursion", str(error)):
                     problem = f"is nested deeper than the limit of {limits.MAX_DEPTH} subgraphs"
-        other = next((what for pattern, what in _OTHER_FORMATS.items() if re.match(pattern, head)), None)
+        other = _recognise(head, _OTHER_FORMATS)
         raise ModelError(f"{title} is not an ONNX model: it is {other}" if other else f"{title} {problem}")
 
     def _reference(self, offset: int, size: int) -> bytes:
@@ -116,7 +120,7 @@ class Files:
         if (length := _count(entries, "length") or nbytes) != nbytes:
             raise ValueError(f"its shape {list(tensor.dims)} needs {nbytes} bytes, and it holds {length}")
         if location not in self._sources:
-            self._sources[location] = _find_data(self._model, location)
+            self._add_data(location)
         source = self._sources[location]
         ahead = source.path and nbytes >= LARGE and hasattr(os, "preadv")
         if ahead and source not in self._open_files and len(self._open_files) < _MAX_OPEN:
@@ -141,6 +145,14 @@ class Files:
                 if file.readinto(data) != nbytes:  # type: ignore[attr-defined]
                     raise ValueError(_CUT)
         return data
+
+    def _add_data(self, location: str) -> None:
+        source = self._sources[location] = _find_data(self._model, location)
+        with self._open(source) as (file, _):
+            if (other := _recognise(head := file.read(512), _PLACEHOLDERS)) and b"\0" not in head:
+                raise ValueError(f"external data '{location}' is {other}")
+            if source.path and not source.downloaded:
+                HERE.watch_mappings(file.fileno())  # so that an edit from here on is seen, by us and by the cache
 
     def _fill(self, descriptor: int, data: np.ndarray, offset: int) -> None:
         try:
@@ -175,6 +187,10 @@ class Files:
             stamp = status.st_ino, status.st_size, status.st_mtime_ns
             if self._stamps.setdefault(source.path, stamp) != stamp:
                 raise ModelError(printable(f"{source.path} changed while it was being read"))
+
+
+def _recognise(head: bytes, formats: dict[bytes, str]) -> str | None:
+    return next((what for pattern, what in formats.items() if re.match(pattern, head)), None)
 
 
 def _count(entries: dict[str, str], key: str) -> int:
