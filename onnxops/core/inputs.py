@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from tinygrad import Tensor
 
 _FLOATS, _REALS = {dtypes.FLOAT32, dtypes.FLOAT64}, {float, np.float32, np.float64}.issuperset
+_LOWEST = float(np.finfo(np.float32).min), float(np.finfo(np.float64).min)
 
 
 class _Mismatch(Exception):
@@ -76,9 +78,12 @@ def _listing(infos: Sequence[ValueInfo]) -> str:
     return ", ".join(f"{info.name!r} ({info})" for info in infos) or "no inputs"
 
 
-def _by_name(declared: Sequence[ValueInfo], inputs: object) -> Mapping[str, object]:
+def _by_name(declared: Sequence[ValueInfo], inputs: Any) -> Mapping[str, object]:
     if isinstance(inputs, Mapping):
         return inputs
+    if hasattr(inputs, "columns") and hasattr(inputs, "__getitem__"):  # a data frame, which may have further columns
+        names = {name for name in inputs.columns if isinstance(name, str)}
+        return {info.name: _column(info, inputs[info.name]) for info in declared if info.name in names}
     if not isinstance(inputs, Sequence) or isinstance(inputs, str | bytes):
         raise InputError(
             f"inputs must be a mapping by name or a list in graph order, got {type(inputs).__name__}: "
@@ -87,6 +92,12 @@ def _by_name(declared: Sequence[ValueInfo], inputs: object) -> Mapping[str, obje
     if len(inputs) > len(declared):
         raise InputError(f"got {len(inputs)} inputs, and the model takes {len(declared)}: {_listing(declared)}")
     return {info.name: value for info, value in zip(declared, inputs)}
+
+
+def _column(info: ValueInfo, column: object) -> np.ndarray:
+    """Converters of pipelines declare each column as [rows, 1]."""
+    array = np.asarray(column, object if info.dtype == dtypes.STRING else None)
+    return array[:, None] if array.ndim == 1 and len(info.shape or ()) == 2 else array
 
 
 def _check(role: str, info: ValueInfo, value: object, keep_tensors: bool) -> Value:
@@ -136,8 +147,7 @@ def _map(info: ValueInfo, value: object) -> dict[str | int, Value]:
         raise _Mismatch(f"{type(value).__name__}, which is not a mapping")
     key_type = str if "map(string" in info.notation else int
     if info.dtype in _FLOATS and {key_type}.issuperset(map(type, value)) and _REALS(map(type, value.values())):
-        with np.errstate(all="ignore"):
-            return dict(zip(value, np.fromiter(value.values(), info.dtype, len(value))))
+        return dict(zip(value, _cast(np.fromiter(value.values(), np.float64, len(value)), info.dtype)))
     element = ValueInfo(info.name, info.dtype)
     result = {}
     for key, item in value.items():
@@ -222,13 +232,40 @@ def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         with np.errstate(all="ignore"):
             result = _astype(array, dtype)
             rounds = (_is_float(source) or source.kind == "c") and (_is_float(dtype) or dtype.kind == "c")
-            back = _astype(result.real, source)
-            if rounds or np.array_equal(back, array) and np.array_equal(result.real < 0, array < 0):
+            if (rounds or _is_exact(array, result)) and not _overflows(array, result):
                 return result
     except (OverflowError, ValueError):
         pass
     name = "numbers" if source.hasobject else source.name
     raise _Mismatch(f"{name}{list(array.shape)}, with values that {dtype.name} cannot hold")
+
+
+def _is_exact(array: np.ndarray, result: np.ndarray) -> bool:
+    back = _astype(result.real, array.dtype)
+    return np.array_equal(back, array) and np.array_equal(result.real < 0, array < 0)
+
+
+def _overflows(array: np.ndarray, result: np.ndarray) -> bool:
+    """Whether a cast to a float type met a value out of its range. The lowest float32 or float64, with which masks
+    are filled, may become -inf."""
+    if result.dtype.kind == "c":
+        return _overflows(array.real, result.real) or array.dtype.kind == "c" and _overflows(array.imag, result.imag)
+    if not _is_float(result.dtype):
+        return False
+    saturates = dtypes.stored_bits(result.dtype) < 8  # these types have neither inf nor NaN
+    suspect = ~(np.abs(array.astype(np.float64)) < _float_limit(result.dtype)) if saturates else ~np.isfinite(result)
+    if not suspect.any():
+        return False
+    old, new = array[suspect], result[suspect].astype(np.float64)
+    old = old if old.dtype == np.longdouble else old.astype(np.float64)
+    masks = (old.astype(np.float32) == _LOWEST[0]) | (old == _LOWEST[1])
+    return not np.array_equal(np.where(masks, -np.inf, old), new, equal_nan=True)
+
+
+def _float_limit(dtype: np.dtype) -> float:
+    """The least value that rounds to more than the type's largest."""
+    info = dtypes.info(dtype)
+    return float(info.max) + float(info.eps) * 2.0 ** (math.frexp(float(info.max))[1] - 2)
 
 
 def _astype(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -256,9 +293,23 @@ def _cast_tensor(tensor: Tensor, dtype: np.dtype | None) -> Tensor:
     dtype = source if dtype is None else dtype
     widens = np.can_cast(source, dtype) and (source.itemsize < dtype.itemsize or source == dtypes.BOOL)
     with tiny.session():
-        if not (source == dtype or widens or _is_float(source) and _is_float(dtype)):
-            if not tiny.can_read():
+        if source != dtype and not widens:
+            if tiny.can_read():
+                with tiny.keeping_gradients():
+                    _cast(tiny.to_numpy(tensor), dtype)
+            elif _is_float(source) and _is_float(dtype):
+                tensor = _overflow_as_nan(tensor, source, dtype)
+            else:
                 raise _Mismatch(f"{describe(tensor)}: cast it yourself, as under TinyJit its values cannot be checked")
-            with tiny.keeping_gradients():
-                _cast(tiny.to_numpy(tensor), dtype)
         return tensor if tensor.dtype == tiny.tiny_dtype(dtype) else tensor.cast(tiny.tiny_dtype(dtype))
+
+
+def _overflow_as_nan(tensor: Tensor, source: np.dtype, dtype: np.dtype) -> Tensor:
+    """A TinyJit's replay cannot raise, and an infinity could lead to a plausible result."""
+    if (limit := _float_limit(dtype)) > float(dtypes.info(source).max):
+        return tensor
+    wide = tensor if source == dtypes.FLOAT64 else tensor.float()
+    size, allowed = wide.abs(), (wide.float() == _LOWEST[0])
+    if source == dtypes.FLOAT64:
+        allowed = allowed | (wide == _LOWEST[1])
+    return (((size > limit) | (size == limit)) & (size < math.inf) & ~allowed).where(math.nan, tensor)

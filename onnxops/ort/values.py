@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..core.dtypes import BY_CODE, BY_NAME, code_of, name_of
+from ..core.dtypes import BY_CODE, BY_NAME, code_of, is_float, name_of
 from ..core.graph import Value, ValueInfo, describe
+from ..core.inputs import check_array, check_value
 from . import errors
 from .memory import OrtMemoryInfo, require_cpu
 
@@ -60,8 +61,6 @@ class OrtValue:
     @classmethod
     def from_dlpack(cls, data: object, /) -> OrtValue:
         """Takes an object with `__dlpack__`, or the capsule that this returns."""
-        from ..core.inputs import check_array
-
         array = check_array("data", data, None, None) if hasattr(data, "__dlpack__") else _from_capsule(data)
         return cls.ortvalue_from_numpy(array)
 
@@ -80,8 +79,6 @@ class OrtValue:
         return self.numpy().__dlpack_device__()
 
     def update_inplace(self, data: ArrayLike) -> None:
-        from ..core.inputs import check_array
-
         array, new = self.numpy(), np.asarray(data)
         if new.size != array.size:
             raise errors.InvalidArgument(f"cannot update {describe(array)} with {describe(new)}")
@@ -153,6 +150,8 @@ def to_feed(value: Value, info: ValueInfo) -> Value:
         return value
     if isinstance(value, list):
         try:
+            if is_float(info.dtype):  # numpy would turn an overflow into inf
+                return check_value(ValueInfo(info.name, info.dtype), np.array(value, np.float64))
             return np.array(value, info.dtype)
         except (OverflowError, TypeError, ValueError) as error:
             raise errors.InvalidArgument(f"input {info.name!r} must be {info}, got a list: {error}") from None
