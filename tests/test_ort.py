@@ -173,8 +173,10 @@ def test_a_scalar_input_takes_one_shape_after_another(ort):
     model = content("""g (float[n, 2] x, float k) => (float[n, 2] y) <float[2] w = {1, 2}> {
         s = Add(x, w)
         y = Mul(s, k) }""")
+    options = ort.SessionOptions()
+    options.add_session_config_entry("onnxops.cache", "1")
     for _ in range(2):
-        session = ort.InferenceSession(model)
+        session = ort.InferenceSession(model, options)
         for k in np.array(2, np.float32), W[1:], W, X, np.array(3, np.float32):
             assert_same(session.run(None, {"x": X, "k": k}, ort.RunOptions()), [Y * k])
     assert session.get_inputs()[1].shape == []

@@ -6,12 +6,22 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from ..core.options import PRECISIONS
 from . import errors
 
 if TYPE_CHECKING:
     from .values import OrtValue
+
+
+_SWITCH = {"0": False, "1": True}
+# Our own configuration entries, and what each one's texts stand for. Any other text for `cache` is a folder.
+_OWN_ENTRIES: dict[str, Mapping[str, object]] = {
+    "onnxops.cache": _SWITCH | {"false": False, "true": True},
+    "onnxops.compiled": _SWITCH,
+    "onnxops.precision": {name or "": name for name in PRECISIONS},
+}
 
 
 class ExecutionMode(IntEnum):
@@ -70,7 +80,16 @@ class SessionOptions:
     _cancelled: bool = False
 
     def add_session_config_entry(self, key: str, value: str) -> None:
+        if key.startswith("onnxops.") and key not in _OWN_ENTRIES:
+            raise errors.InvalidArgument(f"there is no entry {key!r}: onnxops has {', '.join(_OWN_ENTRIES)}")
+        if key in _OWN_ENTRIES and key != "onnxops.cache" and value not in _OWN_ENTRIES[key]:
+            raise errors.InvalidArgument(f"{key} must be one of {list(_OWN_ENTRIES[key])}, got {value!r}")
         self._entries[key] = value
+
+    def _own(self, name: str) -> Any:
+        """The value of the entry `onnxops.NAME`, or None."""
+        text = self._entries.get(key := f"onnxops.{name}")
+        return _OWN_ENTRIES[key].get(str(text).lower(), text) if text else None
 
     def get_session_config_entry(self, key: str) -> str:
         return _entry(self._entries, key)

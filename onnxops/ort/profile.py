@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ..engine.engine import Call
 
@@ -52,9 +53,14 @@ class Profile:
             )
 
     def write(self) -> str:
-        import json
-
         path = f"{self.prefix}_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{self.start % 10**9:09}.json"
         with open(path, "w") as file:
             json.dump(self.events, file)
+        self.events = []
         return path
+
+    def __del__(self) -> None:
+        """As in onnxruntime, a session that ends without `end_profiling` still leaves its profile."""
+        if self.events:
+            with suppress(OSError):
+                self.write()

@@ -5,7 +5,10 @@ from __future__ import annotations
 import os
 import posixpath
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO, TypeVar
 
 import onnx
 from google.protobuf.message import DecodeError, EncodeError, Message
@@ -16,9 +19,13 @@ from ..core.parse.files import Files
 from ..core.parse.tensors import read_tensor, write_tensor
 from ..core.parse.values import read_type
 from ..core.parse.wire import without_large_data
+from ..system.files import replacing
 from ..system.source import Source
 from . import errors
 from .options import SessionOptions
+
+_EXTERNAL = "session.optimized_model_external_initializers"
+_Part = TypeVar("_Part", bound=Message)
 
 
 def edited(source: Source, options: SessionOptions) -> Source:
@@ -45,31 +52,66 @@ def edited(source: Source, options: SessionOptions) -> Source:
             tensor.raw_data = bytes(data[place.offset :][: place.length])
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
-    return replace(source, path=None, content=model.SerializeToString())
+    in_memory = source.in_memory or bool(options._external or options._files)
+    return replace(source, path=None, content=model.SerializeToString(), in_memory=in_memory)
 
 
-def save(source: Source, path: str) -> None:
-    """Writes the model with its data inside, as a client that asks for an optimised model loads it later."""
-    model = _read(source)
+def save(source: Source, options: SessionOptions) -> None:
+    """Writes `optimized_model_filepath`, as a client that asks for an optimised model loads it later."""
+    model, path = _read(source), Path(os.fsdecode(options.optimized_model_filepath))
+    location = options._entries.get(f"{_EXTERNAL}_file_name")
     try:
-        with Files(source) as files:  # ONNX's own reader refuses links, of which a Hugging Face cache is made
-            for tensor in _tensors(model):
-                if tensor.data_location == tensor.EXTERNAL:
-                    tensor.CopyFrom(write_tensor(read_tensor(tensor, files), tensor.name))
-        onnx.save(model, path, "protobuf")
+        least = int(options._entries.get(f"{_EXTERNAL}_min_size_in_bytes", 1024))
+        if location and (Path(location).anchor or ".." in Path(location).parts or Path(location) == Path(path.name)):
+            raise ValueError(f"{location!r} must name another file in the model's folder")
+        with ExitStack() as stack:
+            file = stack.enter_context(_replacing(path))
+            data = stack.enter_context(_replacing(path.parent / location)) if location else None
+            with Files(source) as files:  # ONNX's own reader refuses links, of which a Hugging Face cache is made
+                for tensor in _parts(model, onnx.TensorProto):
+                    if tensor.data_location == tensor.EXTERNAL:
+                        array = read_tensor(tensor, files)
+                        files.wait()
+                        tensor.CopyFrom(write_tensor(array, tensor.name))
+            if data and location:
+                is_other = os.path.realpath(path) != os.path.realpath(source.path or "")
+                if is_other and os.path.realpath(path.parent / location) in map(os.path.realpath, files.external_paths):
+                    raise ValueError(f"{location!r} holds the data of the model that is being loaded")
+                graphs = [model.graph, *_parts(model.graph, onnx.GraphProto)]
+                for tensor in (tensor for graph in graphs for tensor in graph.initializer):
+                    _move_data(tensor, data, location, least)
+            file.write(model.SerializeToString())
     except (OSError, ValueError, EncodeError) as error:
         raise errors.Fail(f"cannot write optimized_model_filepath: {error}") from error
 
 
-def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
-    """Wherever they are: in subgraphs, functions and attributes too."""
-    if isinstance(message, onnx.TensorProto):
-        yield message
+def _replacing(path: Path) -> AbstractContextManager[BinaryIO]:
+    """A link is followed, and a device such as /dev/null is written to as it is."""
+    return open(path, "wb") if path.exists() and not path.is_file() else replacing(Path(os.path.realpath(path)))
+
+
+def _move_data(tensor: onnx.TensorProto, file: BinaryIO, location: str, least: int) -> None:
+    """To the end of a file of external data, if it has at least so many bytes."""
+    if tensor.data_type == tensor.STRING:
         return
+    raw = tensor.raw_data or write_tensor(read_tensor(tensor, Files(Source())), tensor.name).raw_data
+    if len(raw) >= max(least, 1):
+        place = {"location": location, "offset": file.tell(), "length": file.write(raw)}
+        moved = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+        moved.data_location = moved.EXTERNAL
+        moved.external_data.extend(onnx.StringStringEntryProto(key=key, value=str(x)) for key, x in place.items())
+        tensor.CopyFrom(moved)
+
+
+def _parts(message: Message, kind: type[_Part]) -> Iterator[_Part]:
+    """Wherever they are inside it: in subgraphs, functions and attributes too."""
     for field, value in message.ListFields():
         if field.message_type:
             for inner in [value] if isinstance(value, Message) else value:
-                yield from _tensors(inner)
+                if isinstance(inner, kind):
+                    yield inner
+                if not isinstance(inner, onnx.TensorProto):
+                    yield from _parts(inner, kind)
 
 
 def inferred_outputs(source: Source) -> dict[str, ValueInfo]:

@@ -12,9 +12,11 @@ from typing import Any
 from numpy import ndarray
 
 from ..core.graph import Value, ValueInfo
+from ..core.options import Options
 from ..errors import OnnxError
 from ..loading import load, with_any_rank
-from ..model import Model, inner_of
+from ..model import Model, inner_of, restore
+from ..store.container import MAGIC
 from ..system import forking
 from ..system.source import Source, resolve
 from . import errors
@@ -71,20 +73,15 @@ class InferenceSession:
         self._providers = [CPU] if device == "CPU" else [CUDA, CPU]
         threads = options.intra_op_num_threads if options.use_per_session_threads else _defaults.shared_threads
         try:
-            source = _prepared(
-                resolve(Path(self._model_path) if self._model_path is not None else path_or_bytes), options, device
-            )
-            self._runner = runner = load(
-                source, device=device, threads=max(int(threads), 0) or None, seed=_defaults.seed
-            )
-            if given := {
-                name: value.numpy() for name, value in options._initializers.items() if name in runner.weights
-            }:
-                runner.update_weights(given)
+            source = _prepared(_source(path_or_bytes), options, device)
+            self._runner = runner = _load(source, options, device, max(int(threads), 0) or None)
+            self._shared = {name: x.numpy() for name, x in options._initializers.items() if name in runner.weights}
+            if self._shared:
+                runner.update_weights(self._shared)
             if options.optimized_model_filepath:
                 from .protos import save
 
-                save(source, os.fsdecode(options.optimized_model_filepath))
+                save(source, options)
         except OnnxError as error:
             raise errors.translated(error) from None
         definition = inner_of(runner).definition
@@ -124,6 +121,8 @@ class InferenceSession:
             for name in self._scalars:
                 if getattr(feeds.get(name), "ndim", 0):
                     runner = self._any_rank_runner()
+            if self._shared:  # the caller may have written to them; those that are unchanged are only compared
+                runner.update_weights(self._shared)
             if run_options is None and self._profile is None:
                 results = runner.arrays(feeds, outputs=selected, out=out)
             else:
@@ -277,6 +276,34 @@ class InferenceSession:
         return profile.write() if profile else ""
 
 
+def _source(path_or_bytes: str | bytes | os.PathLike[str]) -> Source:
+    """onnxruntime takes neither a URL nor a folder."""
+    if isinstance(path_or_bytes, bytes):
+        return resolve(path_or_bytes)
+    path = Path(os.fsdecode(path_or_bytes)).absolute()
+    return Source(path, folder=path.parent)
+
+
+def _load(source: Source, options: SessionOptions, device: str, threads: int | None) -> Model:
+    precision, cache, seed = options._own("precision"), options._own("cache"), _defaults.seed
+    if not _is_saved(source, options):
+        return load(source, device=device, threads=threads, precision=precision, cache=cache, seed=seed)
+    with source.open() as file:
+        chosen = Options(device, threads, cache=cache, seed=seed, in_memory=source.in_memory)
+        model = restore(file, str(source.path or "the source"), chosen)
+    if precision not in (None, saved := inner_of(model).options.precision):
+        raise errors.InvalidArgument(f"onnxops.precision is {precision!r}, and the file was saved with {saved!r}")
+    return model
+
+
+def _is_saved(source: Source, options: SessionOptions) -> bool:
+    """Whether it is a file from `Model.save`, and the user has allowed its machine code."""
+    if not options._own("compiled"):
+        return False
+    with source.open() as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
 def _prepared(source: Source, options: SessionOptions, device: str) -> Source:
     """Applies the options that come before the load."""
     entries = options._entries
@@ -284,9 +311,16 @@ def _prepared(source: Source, options: SessionOptions, device: str) -> Source:
         raise errors.ModelLoadCanceled("the load was cancelled by set_load_cancellation_flag")
     if entries.get("session.disable_cpu_ep_fallback") == "1" and device == "CPU":
         raise errors.NotImplemented("session.disable_cpu_ep_fallback is set, and the CPU is the only provider")
+    if options.optimized_model_filepath and entries.get("session.save_model_format") == "ORT":
+        raise errors.NotImplemented("session.save_model_format is ORT, and only ONNX can be written")
+    edits = options._dims or options._external or options._files
+    if (edits or options.optimized_model_filepath) and _is_saved(source, options):
+        raise errors.NotImplemented(
+            "a saved file takes no dimension overrides, external initializers or optimized_model_filepath"
+        )
     if folder := entries.get("session.model_external_initializers_file_folder_path"):
         source = replace(source, folder=Path(folder).absolute())
-    if options._dims or options._external or options._files:
+    if edits:
         from .protos import edited
 
         source = edited(source, options)
