@@ -8,7 +8,7 @@ if sys.maxsize < 2**32:  # kernels take pointers and sizes as 8-byte words
 
 from .core.consts import Const
 from .errors import InputError, ModelError, NodeError, OnnxError, UnsupportedError
-from .system import forking
+from .system import environment, forking
 
 if TYPE_CHECKING:
     from .core.run import run_onnx
@@ -31,6 +31,8 @@ __all__ = [
     "run_onnx",
     "validate",
 ]
+
+environment.guard_tinygrad()
 
 
 def __getattr__(name: str) -> object:
