@@ -34,7 +34,6 @@ from .store.entry import Entry
 from .system import forking
 from .system.files import replacing
 from .system.memory import uncollected
-from .system.source import cache_root
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -58,6 +57,7 @@ class Model:
         graph = engine.shared.definition.graph
         self.inputs: dict[str, ValueInfo] = {info.name: info for info in graph.inputs}
         self.outputs: dict[str, ValueInfo] = {info.name: info for info in graph.outputs}
+        self.metadata: dict[str, str] = dict(engine.shared.definition.metadata.get("properties", {}))
         if "tinygrad" in sys.modules:  # a warm start does not import it just to lend it a compiler
             _tiny().lend_compiler()
 
@@ -236,9 +236,8 @@ class Model:
             if self._inner.entry and self._inner.entry.parsed.store():
                 snapshot.engine.replace_constants({})
             weights, edited = snapshot.weights, snapshot.weights.edited()
-            self._closed_weights = Weights(
-                memory.put_away(weights.arrays, self._inner.shared.cache or None), self._inner.device, edited
-            )
+            arrays = memory.put_away(weights.arrays, self._inner.shared.cache or None, self._inner.options.in_memory)
+            self._closed_weights = Weights(arrays, self._inner.device, edited)
             self._inner.current = None
             if self._inner.frozen:
                 self._inner.frozen.release()
@@ -330,7 +329,7 @@ def inner_of(model: Model) -> Instance:
 
 def share(definition: Definition, options: Options) -> Shared:
     """The weights are left out, so that they can be freed."""
-    root = cache_root(options.cache)
+    root = options.choose_cache()
     return Shared(
         replace(definition, weights={}),
         options.ops,
@@ -368,7 +367,7 @@ def restore(file: BinaryIO, title: str, options: Options) -> Model:
 
 
 def _unpickle(content: bytes, options: dict[str, Any]) -> Model:
-    return restore(io.BytesIO(content), "the pickled model", Options(**options))
+    return restore(io.BytesIO(content), "the pickled model", replace(Options(**options), in_memory=True))
 
 
 def _uses_custom_ops(shared: Shared, options: Options) -> bool:

@@ -106,7 +106,7 @@ def check(model, *feeds, oracle=by_onnxruntime, rtol=None, atol=None, paths=PATH
     """Runs each of `feeds` in turn, on each path. `oracle` is a function or the list of expected outputs."""
     expected = [oracle(model, one) if callable(oracle) else oracle for one in feeds]
     for path in paths:
-        run = onnxops.load(model, jit=PATHS[path], device=DEVICE)
+        run = onnxops.load(model, jit=PATHS[path], device=DEVICE, cache=True)  # so that workers share kernels
         for one, want in zip(feeds, expected):
             assert_same(list(run.arrays(one).values()), list(want), rtol, atol, what=f"on the {path} path")
     return run

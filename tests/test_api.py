@@ -55,7 +55,7 @@ def test_the_public_names_and_signatures():
     assert {name: signature(getattr(onnxops, name)) for name in SIGNATURES} == SIGNATURES
     assert {name: signature(getattr(onnxops.Model, name)) for name in METHODS} == METHODS
     public = {name for name in dir(onnxops.load(layer())) if not name.startswith("_")}
-    assert public == {*METHODS, "inputs", "outputs", "weights"} - {"__call__"}
+    assert public == {*METHODS, "inputs", "metadata", "outputs", "weights"} - {"__call__"}
     assert onnxops.backend.__name__ == "onnxops.backend" and not hasattr(onnxops, "nothing")
 
 

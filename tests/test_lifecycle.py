@@ -93,7 +93,8 @@ def test_a_closed_model_refuses_and_reloads_as_it_last_was(jit, tmp_path):
 @pytest.mark.parametrize("cached", [True, False])
 def test_close_frees_the_weights(cached, tmp_path):
     values = weights(3072)
-    run = onnxops.load(layer(values), cache=cached and tmp_path)
+    (path := tmp_path / "m.onnx").write_bytes(layer(values).SerializeToString())
+    run = onnxops.load(path, cache=cached and tmp_path)
     for _ in range(3):
         assert_answers(run, values)
         folder.finish_writing()  # which gives pages back by itself, so it must not come after the last call

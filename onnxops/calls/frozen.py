@@ -71,6 +71,8 @@ class _Step:
         self, bound: Bound, feeds: dict[str, Value], unknown: Collection[str], walk: Walk, threads: int
     ) -> None:
         self.feeds, self.unknown, self.walk, self.ints = feeds, unknown, walk, bound.ints
+        with tiny.session(walk.cache):  # opening the CPU compiles kernels, which the model's cache may have
+            tiny.check_device("CPU")
         self._inputs = _Buffers(((name, x.shape, x.dtype) for name, x in feeds.items()), distinct=False)
         self._outputs = _Buffers(bound.outputs, distinct=True)
         nowhere = dict.fromkeys([*feeds, *bound.linked.writes], (0, 0))  # for arrays with no element

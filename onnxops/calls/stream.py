@@ -152,7 +152,8 @@ class _State:
         state = replace(self, values=dict(self.values), buffers=dict(self.buffers))
         for name, value in values.items():
             if (cache := self.caches.get(name)) and cache.axis is not None:
-                state.reserve(name, value.shape, room.get(name, 0))[...] = value
+                rows = state.reserve(name, value.shape, room.get(name, 0))  # perhaps of float16, which may overflow
+                rows[...] = value if value.dtype == rows.dtype else check_value(ValueInfo(name, rows.dtype), value)
             else:
                 state.values[name] = value = detached(value) if copied else value
                 state.buffers.update({name: value} if cache else {})

@@ -12,7 +12,7 @@ from collections.abc import Iterator, MutableMapping
 from tinygrad import Tensor, UOp
 from tinygrad.engine import jit, realize
 
-Cache = str | os.PathLike[str] | bool | None  # as `load` takes it
+Cache = str | os.PathLike[str] | bool | None  # as `load` takes it, but None is no cache
 _JIT_CALL = inspect.unwrap(jit._TinyJit.__call__).__code__
 
 

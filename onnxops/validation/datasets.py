@@ -9,17 +9,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from ..calls.samples import sample_inputs
 from ..core.graph import Definition, Value, ValueInfo
 from ..core.inputs import check_inputs
-from ..errors import InputError, ModelError, OnnxError, printable
+from ..errors import InputError, OnnxError, printable
 from ..system.source import Source
-
-_Source = TypeVar("_Source")
 
 
 @dataclass(frozen=True)
@@ -42,16 +40,6 @@ class DataSet:
 
 def is_folder(source: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(source, str | os.PathLike) and os.path.isdir(source)
-
-
-def model_in(source: _Source) -> _Source | Path:
-    """A folder's model; any other source as it is."""
-    if not is_folder(source):
-        return source
-    models = sorted(Path(source).glob("model.onnx")) or sorted(Path(source).glob("*.onnx"))
-    if len(models) != 1:
-        raise ModelError(printable(f"{source} is a folder with {len(models)} .onnx files: name the model's own file"))
-    return models[0]
 
 
 def data_sets_in(source: object) -> list[Path]:

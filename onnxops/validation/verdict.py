@@ -50,7 +50,7 @@ class Validator:
         if against is not None and against not in ORACLES:
             raise InputError(f"against must be one of {', '.join(map(repr, ORACLES))}, got {against!r}")
         self._folder, self._against, self._options = source, against, options
-        self._source = resolve(datasets.model_in(source), cache_root(options.get("cache")))
+        self._source = resolve(source, cache_root(options.get("cache")))
         self.model = load(self._source, **options)
         written = self._load(precision=None) if options.get("precision") == "float32" else self.model
         self._cutter = Cutter(self.model, inner_of(written).definition)
