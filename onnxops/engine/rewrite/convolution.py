@@ -39,6 +39,8 @@ def _layer(match: Match, *operands: str) -> _Layer | None:
         return None
     if any(node.inputs[2:]) and not match.moderate(node.inputs[2]):
         return None
+    if match.has_exact_filter(match["weight"]):
+        return None
     channels = shape[0] if node.op == "Conv" else shape[1] * group
     return _Layer(node, shape, dtype, channels, node.inputs[2] if any(node.inputs[2:]) else np.zeros(channels, dtype))
 

@@ -125,9 +125,14 @@ class Match:
 
     def moderate(self, *names: str) -> bool:
         """Whether these are constants that may be multiplied in another order: finite, and far from overflow."""
-        if not all(name in self._facts.keys for name in names):
-            return False
-        test = Node("Moderate", names, ("moderate",), domain="onnxops")
+        return all(name in self._facts.keys for name in names) and self._test("Moderate", *names)
+
+    def has_exact_filter(self, weight: str) -> bool:
+        """Whether a convolution by this constant may give exact results, which a rule must not round."""
+        return self._test("HasExactFilter", weight)
+
+    def _test(self, op: str, *names: str) -> bool:
+        test = Node(op, names, ("holds",), domain="onnxops")
         (key,) = self._facts.constants.define(test, [self._facts.keys[name] for name in names])
         self.assumed.add(key)
         return bool(self._facts.constants[key])

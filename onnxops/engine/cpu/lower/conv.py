@@ -38,7 +38,7 @@ from .windows import (
     shifts,
     windows,
 )
-from .winograd import choose_cuts, winograd
+from .winograd import choose_cuts, may_round, winograd
 
 MAX_TAPS = 1 << 16  # so that the pointers for one tile fit in scratch
 MAX_PHASE_RUNS = 64  # each is a kernel; more come only from a dilation and a long stride together
@@ -167,7 +167,7 @@ def _convolve(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
             and all(axis.stride == 1 for axis in window)
         ):
             return _few_filters(t, x, w, window)
-        if (cuts := choose_cuts(window, channels, filters)) and t.read(t.Moderate(w, domain="onnxops")):
+        if (cuts := choose_cuts(window, channels, filters)) and may_round(t, w):
             return winograd(t, t.floats(x, adjacent=-1), w, window, cuts)
     out = new_image(t, x, window, filters)
     if group == 1 and kernel[-1] > 1 and window[-1].dilation == 1:

@@ -74,6 +74,11 @@ def choose_cuts(window: Window, channels: int, filters: int) -> list[Cut] | None
     return best
 
 
+def may_round(t: Tracer, w: View) -> bool:
+    """Whether these weights suit the transforms. An update that changes the answer compiles again."""
+    return bool(t.read(t.Moderate(w, domain="onnxops")) and not t.read(t.HasExactFilter(w, domain="onnxops")))
+
+
 def _filter_transform(cut: Cut, kernel: int) -> np.ndarray:
     """[point, piece, tap of the kernel]: each piece's value at each point, over the point's Lagrange denominator."""
     taps = cut.points + 1 - cut.outputs
