@@ -12,7 +12,7 @@ from ....core.dtypes import FLOAT32, INT8, INT32, UINT8
 from ....core.graph import Value
 from ....ops import conv, quantize
 from ....ops.lib.window import Axis, Window, conv_window
-from ....ops.quantize import by_row
+from ....ops.quantize import by_row, check_per_line
 from ...trace.expr import RESULT, Expr
 from ...trace.steps import Field, Output
 from ...trace.symbols import Dim, product, same
@@ -119,6 +119,8 @@ def _has_weights(t: Tracer, a: View, b: View, a_zero: View, b_zero: View) -> boo
 
 @lowers(quantize.matmul_integer)
 def matmul_integer(t: Tracer, a: View, b: View, a_zero: View | None, b_zero: View | None) -> Value:
+    check_per_line("a_zero_point", a_zero, a, -2)
+    check_per_line("b_zero_point", b_zero, b, -1)
     a_zero, b_zero = a_zero or t.literal(0, a.dtype), b_zero or t.literal(0, b.dtype)
     if _has_weights(t, a, b, a_zero, b_zero):
         return _product(t, a, a_zero, t.Unsqueeze(t.Transpose(b), [0]), b_zero)
