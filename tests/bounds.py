@@ -64,13 +64,12 @@ class Bounds:
     def unknown_where(self, mask):
         return Bounds(np.where(mask, -np.inf, self.low), np.where(mask, np.inf, self.high), self.may_be_nan | mask)
 
-    def rounded(self, dtype, optional=False):
-        """If rounding to half precision is `optional`, the bounds hold the float32 value too."""
-        if not is_float(dtype):
+    def rounded(self, *dtypes):
+        """With several types, the bounds hold the value in each."""
+        if not is_float(dtype := dtypes[0]):
             return Bounds(self.low.astype(dtype), self.high.astype(dtype), self.may_be_nan)
         wide = [bound.astype(dtype if dtype == np.float64 else np.float32) for bound in (self.low, self.high)]
-        ends = [bound.astype(dtype) for bound in wide] + (wide if optional else [])
-        found = Bounds.around(*(end.astype(np.float64) for end in ends))
+        found = Bounds.around(*(bound.astype(dtype).astype(np.float64) for bound in wide for dtype in dtypes))
         return Bounds(found.low, found.high, self.may_be_nan)
 
     def holds(self, array):

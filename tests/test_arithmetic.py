@@ -1,4 +1,5 @@
-"""The walk rounds at every node and wraps its integers. numpy, one operation at a time, is the oracle."""
+"""The walk rounds at every node and wraps its integers. numpy, one operation at a time, is the oracle. On the CPU,
+half precision is float32 between nodes."""
 
 import math
 
@@ -36,13 +37,18 @@ def truncated_quotient(a, b):
     return (a - np.fmod(a, b)) // b
 
 
+def held(array):
+    return array.astype(np.float32) if array.dtype in FLOATS[:2] and not DEVICE else array
+
+
 class Chains:
     """Grows a model by random nodes, each with its value in numpy."""
 
     def __init__(self, rng, dtype):
         self.rng, self.dtype, self.nodes = rng, dtype, []
         self.feeds = {name: extremes(rng, dtype) for name in "abc"}
-        self.values, self.weights = dict(self.feeds), {}
+        self.values, self.weights = {name: held(array) for name, array in self.feeds.items()}, {}
+        self.declared = {}  # of the results of casts
 
     def add(self, op, function, *inputs, **attrs):
         name = f"v{len(self.nodes)}"
@@ -53,11 +59,14 @@ class Chains:
 
     def constant(self, array):
         name = f"w{len(self.weights)}"
-        self.weights[name] = self.values[name] = array
+        self.weights[name], self.values[name] = array, held(array)
         return name
 
     def cast(self, x, dtype):
-        return self.add("Cast", lambda x: x.astype(dtype), x, to=element_type(dtype))
+        is_idle = self.declared.get(x, self.dtype) == dtype
+        name = self.add("Cast", lambda x: x if is_idle else held(x.astype(dtype)), x, to=element_type(dtype))
+        self.declared[name] = dtype
+        return name
 
     def step(self, x, y):
         is_integer = self.dtype in INTEGERS
@@ -110,7 +119,9 @@ def tensors(arrays):
 def test_random_chains_of_nodes_give_numpys_bits(dtype, seed):
     chains = Chains(np.random.default_rng([seed, dtype.num]), dtype)
     outputs = [chains.chain(4) for _ in range(2)]
-    run, want = onnxops.load(chains.model(outputs), jit=False, device=DEVICE), [chains.values[name] for name in outputs]
+    run = onnxops.load(chains.model(outputs), jit=False, device=DEVICE)
+    with np.errstate(over="ignore"):
+        want = [chains.values[name].astype(dtype) for name in outputs]
     assert_same(list(run.arrays(chains.feeds).values()), want, 0, 0, "as arrays")
     inside = Tensor.stack(*run(tensors(chains.feeds.values())).values()).realize()
     assert_same(list(tiny.to_numpy(inside)), want, 0, 0, "in the caller's graph, under tinygrad's own rules")

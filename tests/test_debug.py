@@ -175,7 +175,7 @@ def test_what_a_watcher_raises_reaches_the_caller_as_it_is(error):
 
 
 @pytest.mark.skipif(bool(DEVICE), reason="other devices stay on the walk")
-def test_on_the_cpu_each_node_runs_by_itself_on_the_engine_and_is_rounded():
+def test_on_the_cpu_each_node_runs_by_itself_on_the_engine():
     x, weights = (
         normal(2, 8, 6, 6, dtype=np.float16),
         {"w": normal(8, 8, 3, 3, dtype=np.float16), "big": np.float16([2048])},
@@ -194,10 +194,12 @@ def test_on_the_cpu_each_node_runs_by_itself_on_the_engine_and_is_rounded():
     )
     y = run.arrays([x], watch=lambda step: seen.update(step.outputs))["y"]
     assert GlobalCounters.kernel_count == before and run.report().placement == {"compiled": 4, "host": 1}
-    assert_same(seen["c"], by_onnxruntime(make_model(nodes[:1], {"x": x}, ["c"], weights), {"x": x})[0], atol=1e-2)
-    assert np.array_equal(y, np.maximum(seen["c"] + weights["big"] - weights["big"], 0).T)
+    want = by_onnxruntime(make_model(nodes[:1], {"x": x}, ["c"], weights), {"x": x})[0]
+    assert seen["c"].dtype == np.float32
+    assert_same(seen["c"].astype(np.float16), want, atol=1e-2)
+    assert np.array_equal(y, np.maximum(seen["c"] + weights["big"] - weights["big"], 0).T.astype(np.float16))
     run.update_weights({"big": np.float16([0])})
-    assert np.array_equal(run.arrays([x], watch=id)["y"], np.maximum(seen["c"], 0).T)
+    assert np.array_equal(run.arrays([x], watch=id)["y"], np.maximum(seen["c"], 0).T.astype(np.float16))
 
 
 def test_dump_saves_the_values_inside_a_loop_and_loses_nothing(tmp_path, capsys):

@@ -306,7 +306,7 @@ def check_within_bounds(graph, feeds):
     for model, order in in_both_orders(graph.model(), feeds):
         run = onnxops.load(model, device=DEVICE)
         for one in order:
-            tight += graph.check(one, run.arrays(one), fused=True)
+            tight += graph.check(one, run.arrays(one))
     return np.mean(tight)
 
 
@@ -322,4 +322,4 @@ def test_a_typed_graph_on_ordinary_and_odd_values(seed):
     if seed % WALK_EVERY == 0:
         run = onnxops.load(graph.model(), jit=False, device=DEVICE)
         for one in feeds[:3]:
-            graph.check(one, run.arrays(one), fused=False)
+            graph.check(one, run.arrays(one))

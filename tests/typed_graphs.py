@@ -15,7 +15,7 @@ import windows
 from batches import pick
 from bounds import Bounds, is_float, monotonic, normalized, softmax, summing
 from onnx import helper
-from support import make_model, node
+from support import DEVICE, make_model, node
 
 FLOATS = list(map(np.dtype, [np.float16, ml_dtypes.bfloat16, np.float32] * 3 + [np.float64]))
 BYTES = list(map(np.dtype, [np.int8, np.uint8]))
@@ -23,8 +23,6 @@ INTEGERS = BYTES + list(map(np.dtype, [np.int16, np.uint16, np.int32, np.uint32,
 BOOL, FLOAT32, INT32, INT64 = map(np.dtype, [bool, np.float32, np.int32, np.int64])
 SIZES = [dict(zip("nmk", sizes)) for sizes in [(3, 5, 4), (1, 4, 1), (2, 1, 7), (1, 1, 1), (4, 4, 4), (2, 19, 9)]]
 MOST_ELEMENTS = 40_000
-# Extra precision may pass from a step to one of the first kind, also by way of the second. Any other sees it rounded.
-ARITHMETIC, MOVES = "arithmetic", "moves"
 FUNCTIONS = {
     "Tanh": np.tanh,
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
@@ -40,11 +38,15 @@ class Step:
     dtype: np.dtype
     reads: list
     rule: object
-    kind: str | None
+    held: list  # the types that its result may be held in, for its readers
 
 
 def code_of(dtype):
     return helper.np_dtype_to_tensor_dtype(dtype)
+
+
+def computed_in(dtype):
+    return FLOAT32 if is_float(dtype) and dtype.itemsize == 2 and not DEVICE else dtype
 
 
 def quantized(steps, zero):
@@ -113,9 +115,12 @@ class Values:
         self.nodes.append(node(op, inputs, names, **attrs))
         return names[0] if outputs == 1 else names
 
-    def follow(self, name, reads, rule, dtype=None, kind=None, exact=False):
-        """Says how `name` comes from `reads`. If it is `exact`, it is as certain as they are."""
-        step = Step(name, self.dtypes[reads[0]] if dtype is None else dtype, reads, rule, kind)
+    def follow(self, name, reads, rule, dtype=None, exact=False, rounds="no"):
+        """Says how `name` comes from `reads`. If it is `exact`, it is as certain as they are. `rounds` says whether
+        a result in half precision is rounded for its readers on the CPU."""
+        dtype = self.dtypes[reads[0]] if dtype is None else dtype
+        held = {"no": [computed_in(dtype)], "yes": [dtype], "maybe": [computed_in(dtype), dtype]}[rounds]
+        step = Step(name, dtype, reads, rule, [dtype] if DEVICE else held)
         self.steps.append(step)
         self.dtypes[name], self.shapes[name] = step.dtype, []
         for shapes in zip(*(self.shapes[read] for read in reads)):
@@ -126,7 +131,7 @@ class Values:
         return name
 
     def move(self, name, reads, function):
-        return self.follow(name, reads, monotonic(function), kind=MOVES, exact=True)
+        return self.follow(name, reads, monotonic(function), exact=True)
 
     def exactly(self, name, reads, function, dtype=None):
         """For any `function`, since its inputs are made certain."""
@@ -135,7 +140,7 @@ class Values:
     def sums(self, name, reads, function, **options):
         if not is_float(self.dtypes[reads[0]]):
             return self.exactly(name, reads, function)
-        return self.follow(name, reads, summing(function, **options), kind=ARITHMETIC)
+        return self.follow(name, reads, summing(function, **options))
 
     def expose(self, name):
         if name not in self.certain:
@@ -149,28 +154,34 @@ class Values:
 
     def model(self):
         examples = {name: np.zeros(self.shapes[name][0], self.dtypes[name]) for name in self.inputs}
-        model = make_model(self.nodes, examples, self.outputs, self.weights, opset=23, dynamic=True)
+        probes = [node("Cast", name, f"{name}_wide", to=1) for name in self._probed()]
+        outputs = [*self.outputs, *(probe.output[0] for probe in probes)]
+        model = make_model([*self.nodes, *probes], examples, outputs, self.weights, opset=23, dynamic=True)
         for info, dims in zip(model.graph.input, self.inputs.values()):
             for declared, dim in zip(info.type.tensor_type.shape.dim, dims):
                 if self.declares_dims:
                     setattr(declared, "dim_param" if isinstance(dim, str) else "dim_value", dim)
         return model
 
-    def _may_stay_unrounded(self, name):
-        readers = [step for step in self.steps if name in step.reads]
-        return name not in self.outputs and all(
-            step.kind == ARITHMETIC or step.kind == MOVES and self._may_stay_unrounded(step.name) for step in readers
-        )
+    def _probed(self):
+        """The outputs in half precision that steps read. A Cast to float32 shows what those steps see."""
+        read = {name for step in self.steps for name in step.reads}
+        return [name for name in self.outputs if name in read and computed_in(self.dtypes[name]) != self.dtypes[name]]
 
-    def check(self, feeds, results, fused):
+    def check(self, feeds, results):
         """Returns, for each output, the share of its elements whose bounds were tight."""
         known, tight = {name: Bounds.exactly(array) for name, array in (feeds | self.weights).items()}, []
         for step in self.steps:
             found = step.rule(step.dtype, *(known[name] for name in step.reads))
-            known[step.name] = found = found.rounded(step.dtype, fused and self._may_stay_unrounded(step.name))
+            known[step.name] = found = found.rounded(*step.held)
             if step.name in self.outputs:
                 got = results[step.name]
                 assert (got.dtype, got.shape) == (step.dtype, found.low.shape), step.name
+                if (wide := results.get(f"{step.name}_wide")) is not None:
+                    assert Bounds.exactly(wide.astype(got.dtype)).holds(got).all(), step.name
+                    got = wide
+                else:
+                    found = found.rounded(step.dtype)
                 for at in map(tuple, np.argwhere(~found.holds(got))):
                     sizes = {name: array.shape for name, array in feeds.items()}
                     raise AssertionError(
@@ -251,31 +262,31 @@ class TypedGraph(Values):
             return self.exactly(self.node(op, *operands), operands, functions[op])
         # A factor or a bias may be folded into the sums before it, so the last bits are open.
         rule = monotonic(functions[op], relative=op in ("Add", "Mul"))
-        return self.follow(self.node(op, *operands), operands, rule, kind=ARITHMETIC)
+        return self.follow(self.node(op, *operands), operands, rule)
 
     def draw_function(self, x, dtype, axis):
         if is_float(dtype):
             op = self.pick(*FUNCTIONS)
-            return self.follow(self.node(op, x), [x], monotonic(FUNCTIONS[op], 8, 2), kind=ARITHMETIC)
+            return self.follow(self.node(op, x), [x], monotonic(FUNCTIONS[op], 8, 2))
 
     def draw_piecewise(self, x, dtype, axis):
         smooth = {"Neg": np.negative, "Abs": np.abs, "Relu": lambda x: np.maximum(x, 0)}
         functions = smooth | {"Sign": np.sign, "Floor": np.floor, "Round": np.rint}
         if is_float(dtype):
             op = self.pick(*functions)
-            return self.follow(self.node(op, x), [x], monotonic(functions[op]), kind=ARITHMETIC * (op in smooth))
+            return self.follow(self.node(op, x), [x], monotonic(functions[op]))
         op = self.pick(*smooth, "Sign") if dtype.kind == "i" else "Abs"
         return self.exactly(self.node(op, x), [x], functions[op])
 
     def draw_clip(self, x, dtype, axis):
         reads = [x, self.weight((), dtype), self.weight((), dtype)]
         rule = monotonic(lambda x, low, high: np.minimum(np.maximum(x, low), high))
-        return self.follow(self.node("Clip", *reads), reads, rule, kind=ARITHMETIC)
+        return self.follow(self.node("Clip", *reads), reads, rule)
 
     def draw_division(self, x, dtype, axis):
         if is_float(dtype):
             by = self.constant(self.pick(3, -0.1, 1e-3, 2), dtype)
-            return self.follow(self.node("Div", x, by), [x, by], monotonic(np.divide), kind=ARITHMETIC)
+            return self.follow(self.node("Div", x, by), [x, by], monotonic(np.divide))
         by = self.partner(x)
         by = self.exactly(self.node("BitwiseOr", by, dtype.type(1)), [by], lambda by: by | 1)
         op, attrs, function = self.pick(
@@ -301,7 +312,9 @@ class TypedGraph(Values):
         to = self.pick(*FLOATS, *INTEGERS[:: 1 + is_float(dtype)])
         if is_float(to):
             rule = monotonic(lambda x: x.astype(np.float64), relative=dtype.itemsize > 2 and dtype != FLOAT32)
-            return None if to == dtype else self.follow(self.node("Cast", x, to=code_of(to)), [x], rule, to)
+            return (
+                None if to == dtype else self.follow(self.node("Cast", x, to=code_of(to)), [x], rule, to, rounds="yes")
+            )
         if is_float(dtype):
             x = self.tamed(x, -100 if to.kind == "i" else 0)
             return self.follow(self.node("Cast", x, to=code_of(to)), [x], monotonic(np.trunc), to, exact=True)
@@ -337,7 +350,8 @@ class TypedGraph(Values):
 
     def draw_concat(self, x, dtype, axis):
         parts = [x, self.twin(x)]
-        return self.move(self.node("Concat", *parts, axis=axis), parts, lambda *xs: np.concatenate(xs, axis))
+        made, rule = self.node("Concat", *parts, axis=axis), monotonic(lambda *xs: np.concatenate(xs, axis))
+        return self.follow(made, parts, rule, rounds="maybe")  # what is added to an input may be a cache
 
     def draw_pad(self, x, dtype, axis):
         mode, widths = (
@@ -422,13 +436,13 @@ class TypedGraph(Values):
     def draw_softmax(self, x, dtype, axis):
         if is_float(dtype):
             op = self.pick("Softmax", "LogSoftmax")
-            return self.follow(self.node(op, x, axis=axis), [x], softmax(axis, op == "LogSoftmax"), kind=ARITHMETIC)
+            return self.follow(self.node(op, x, axis=axis), [x], softmax(axis, op == "LogSoftmax"))
 
     def draw_norm(self, x, dtype, axis):
         if is_float(dtype) and isinstance(width := self.dims(x)[-1], int):
             op = self.pick("LayerNormalization", "RMSNormalization")
             made = self.node(op, self.expose(x), np.ones(width, dtype), epsilon=2.0**-10)
-            return self.follow(made, [x], normalized(op == "LayerNormalization", 2.0**-10), kind=ARITHMETIC)
+            return self.follow(made, [x], normalized(op == "LayerNormalization", 2.0**-10))
 
     # Products
 
@@ -453,7 +467,7 @@ class TypedGraph(Values):
         if is_float(dtype) and self.is_narrow(x):
             scores = self.product(x, self.flipped(self.twin(x)))
             scores = self.draw_arithmetic(scores, dtype, -1)
-            weights = self.follow(self.node("Softmax", scores), [scores], softmax(-1, False), kind=ARITHMETIC)
+            weights = self.follow(self.node("Softmax", scores), [scores], softmax(-1, False))
             return self.product(weights, self.twin(x))
 
     def draw_blocked_product(self, x, dtype, axis):
@@ -533,7 +547,7 @@ class TypedGraph(Values):
                 sample = partial(windows.grid_sample, *how, grid=grid.low)
                 return (monotonic if how[0] == "nearest" else summing)(sample)(dtype, x)
 
-            return self.follow(made, [x, "grid"], rule, kind=ARITHMETIC * (how[0] == "linear"))
+            return self.follow(made, [x, "grid"], rule)
 
     def draw_stft(self, x, dtype, axis):
         if not is_float(dtype):
@@ -558,7 +572,7 @@ class TypedGraph(Values):
         scale, zero = self.constant(self.pick(0.5, 0.1, 0.02, -0.25), dtype), self.weight((), to)
 
         def function(x, scale, zero):
-            return quantized((x / scale).astype(np.float32).astype(dtype).astype(np.float64), zero)
+            return quantized((x / scale).astype(np.float32).astype(computed_in(dtype)).astype(np.float64), zero)
 
         reads = [x, scale, zero]
         return self.follow(self.node("QuantizeLinear", *reads), reads, monotonic(function), to, exact=True)
@@ -573,7 +587,8 @@ class TypedGraph(Values):
         def function(x, scale, zero):
             return (x.astype(np.float64) - zero.reshape(shape + trailing)) * scale.reshape(shape + trailing)
 
-        return self.follow(self.node("DequantizeLinear", *reads, axis=axis or 0), reads, monotonic(function), dtype)
+        made = self.node("DequantizeLinear", *reads, axis=axis or 0)
+        return self.follow(made, reads, monotonic(function), dtype, rounds="maybe" if x in self.weights else "no")
 
     def as_bytes(self, x):
         x = self.quantize(x) if self.dtypes[x] in FLOATS[:3] else x

@@ -14,6 +14,7 @@ from ..errors import InputError, WatcherRaised, printable
 from . import dtypes
 from .consts import ConstCache
 from .graph import Definition, Graph, Node, Value, ValueInfo, describe, detached
+from .halves import is_added, own_name
 from .registry import Op
 
 _ITEMS, _CHARACTERS = 8, 60  # how much of an attribute is shown
@@ -46,10 +47,15 @@ class _Running:
 class Watcher:
     """Watches one call. Each level prints more than the one before: see docs/debugging.md."""
 
-    def __init__(self, level: int, watch: Watch | None, definition: Definition) -> None:
+    def __init__(self, level: int, watch: Watch | None, definition: Definition, graph: Graph) -> None:
         if watch and not tiny.can_read():
             raise InputError("watch needs the values, and there are none while a TinyJit records")
         self._level, self._watch, self._definition = level, watch, definition
+        graphs = [graph, *(body for node in graph.all_nodes() for body in node.graphs.values())]
+        # The walk may run a rewrite of `graph`. The user is shown the model's own nodes, which have the same outputs.
+        self._nodes = {
+            node.outputs: (at, node) for one in graphs for at, node in enumerate(one.nodes) if any(node.outputs)
+        }
         self._running: list[_Running] = []  # more than one inside a subgraph
         self._overhead = 0.0  # the seconds spent here, which are no node's
         self._misses = 0
@@ -63,7 +69,10 @@ class Watcher:
             self._print(f"initializer {name}: {describe(array)}")
 
     def before(self, index: int, node: Node, args: Sequence[Value], op: Op) -> None:
-        now = self._clock()
+        if is_added(node):
+            self._running.append(_Running(index, node))
+            return
+        now, (index, node) = self._clock(), self._nodes.get(tuple(map(own_name, node.outputs)), (index, node))
         if self._level:
             title = f"{index}: {node.domain + ':' if node.domain else ''}{node.op} '{node.label}'"
             attributes = "".join(f" {key}={_shorten(value)}" for key, value in node.attrs.items())
@@ -79,6 +88,9 @@ class Watcher:
         self._running[-1].trip += 1
 
     def after(self, args: Sequence[Value], results: Sequence[Value], consts: ConstCache) -> None:
+        if is_added(self._running[-1].node):
+            self._running.pop()
+            return
         running, timed = self._running[-1], self._level >= 4 and tiny.can_read()
         node, measured = running.node, timed or self._watch is not None
         if measured and not tiny.must_stay_lazy():

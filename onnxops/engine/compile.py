@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..core.graph import NEWEST, Definition, Graph, Node, Value, ValueInfo, describe
+from ..core.halves import keep_float32
 from ..core.registry import Operators
 from ..errors import printable
 from .constants import Constants, weight_key
@@ -37,6 +38,7 @@ def make_program(
 ) -> Program:
     inputs = (*definition.graph.inputs, *(info for info in definition.overridable if info.name in overridden))
     fused = fuse(replace(definition.graph.select(outputs), inputs=inputs), constants, operators)
+    fused = replace(fused, graph=keep_float32(fused.graph, definition.graph, constants.weights, operators))
     weights = {name: weight_key(name) for name in fused.graph.captured}
     return Program(
         tuple(overridden),

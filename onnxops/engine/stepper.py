@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ..core.graph import Graph, Node, Value, describe
+from ..core.halves import is_added
 from ..core.registry import SMALL, Op
 from ..core.runner import RunBody, Walk
 from ..errors import NodeError
@@ -48,7 +49,7 @@ class Stepper(Walk):
         if all(key or not name for name, key in zip(node.inputs, keys)):
             made = self.engine.constants.define(node, keys)
             self.keys.update(zip(node.outputs, made))
-            self.placement["compiled"] += 1
+            self.placement["compiled"] += not is_added(node)
             return [self.engine.constants[key] for key in made]
         if _needs_no_kernel(op, args):
             return list(map(laid_out, super().apply(node, args)))

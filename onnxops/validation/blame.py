@@ -20,6 +20,7 @@ _ROUNDING = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 _NOISE = 1e-6  # absolute: what is left where inputs of about 1 cancel, or a function's tail is approximated
 _FLIPS = 5e-3  # the relative L2 error of a quantised result in which a few near-ties went the other way
 _ULPS = 64  # how far rounding may move a value between two nodes of a piece
+_HALF_ULPS = 4  # the same for a piece whose inputs were rounded to half precision
 _MASKS = 1e30  # a larger value stands for infinity
 
 
@@ -109,17 +110,21 @@ class Search:
             got = self._cutter.run(piece, compiled)
         except NodeError as error:
             return str(error)
+        rounded = self._cutter.rounded_feeds(piece)
+        if any(np.isinf(x.astype(np.float32)).any() for x in rounded):  # the oracle may have computed on a finite value
+            return ""
         quantises = any(re.search("(?<!De)[Qq]uantize|QLinear|QGemm", node.op) for node in piece.graph.nodes)
         for name in piece.outputs:
             difference = compare(got[name], expected[name], self._own_tolerance(expected[name], piece))
             if difference.ok or quantises and difference.l2 < _FLIPS:
                 continue
-            if len(piece.graph.nodes) == 1 or not difference.error < _ULPS * self._sensitivity(piece, name):
+            ulps = _HALF_ULPS if rounded else _ULPS if len(piece.graph.nodes) > 1 else 0
+            if not ulps or not difference.error < ulps * self._sensitivity(piece, name):
                 return printable(f"in '{name}', {difference.problem}")
         return ""
 
     def _sensitivity(self, piece: Piece, name: str) -> float:
-        """How far one ulp in float32 inputs moves a result. A node may magnify another's rounding, as Sin does."""
+        """How far one ulp in its inputs moves a result. A node may magnify another's rounding, as Sin does."""
         rng = np.random.default_rng(0)
         nudged = replace(piece, feeds={key: _nudge(value, rng) for key, value in piece.feeds.items()})
         try:
@@ -147,10 +152,11 @@ def _is_float(value: Value) -> bool:
 
 def _nudge(value: Value, rng: np.random.Generator) -> Value:
     """Whole numbers stay, since they are masks, counts and scales that are meant exactly."""
-    if not isinstance(value, np.ndarray) or value.dtype != np.float32:
+    if not _is_float(value) or not (value.dtype == np.float32 or value.dtype in dtypes.HALVES):
         return value
-    towards = rng.choice(np.array([-np.inf, np.inf], np.float32), value.shape)
-    return np.where(value == np.rint(value), value, np.nextafter(value, towards))
+    towards = rng.choice(np.array([-np.inf, np.inf], value.dtype), value.shape)
+    meant = (value == np.rint(value)) & (value.dtype == np.float32 or abs(value) < 256)  # large halves are all whole
+    return np.where(meant, value, np.nextafter(value, towards))
 
 
 def _peak(array: np.ndarray) -> float:

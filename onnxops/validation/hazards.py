@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 import numpy as np
 
 from ..core import dtypes
+from ..core.debug import Step
 from ..core.graph import Graph, Node, Value
 from ..errors import NodeError
 from .blame import Finding
@@ -18,27 +18,42 @@ _HAZARDS = {"nan": "make a NaN", "inf": "make an Inf", "range": f"leave float16'
 
 
 def walk_through(cutter: Cutter, inputs: Values, step: Callable[[], None]) -> tuple[dict[str, Value], Finding | None]:
-    """Every value that the walk reaches, and the first hazard. A node that hands on what it was given, such as a
-    mask's -inf, makes none."""
-    values, first = dict(inputs), None
+    """Every value in its declared type, and the first hazard. After an error there are only the inputs."""
+    computed: dict[str, set[str]] = {}  # by name, the hazards in each value as it was computed
+
+    def watch(done: Step) -> None:
+        if not done.path:
+            computed.update((name, _hazards([value])) for name, value in done.outputs.items())
+            step()
+
+    piece = cutter.cut([name for node in cutter.nodes for name in cutter.results(node)], inputs)
+    try:
+        values = {**inputs, **(cutter.run(piece, compiled=False, watch=watch) if piece.outputs else {})}
+    except NodeError as error:
+        failed = [node.label for node in piece.graph.nodes if computed.keys().isdisjoint(node.outputs)]
+        return dict(inputs), Finding("error", str(error), tuple(failed[:1]))
+    return values, _first_hazard(cutter, values, computed)
+
+
+def _first_hazard(cutter: Cutter, values: Values, computed: dict[str, set[str]]) -> Finding | None:
+    """A node that hands on what it was given, such as a mask's -inf, makes none."""
+    outputs, first = {info.name for info in cutter.graph.outputs}, None
+
+    def held(name: str) -> set[str]:
+        return computed[name] if name in computed else _hazards([values.get(name, cutter.definition.weights.get(name))])
+
     for node in cutter.nodes:
-        piece = cutter.cut(cutter.results(node), values)
-        try:
-            results = cutter.run(piece, compiled=False)
-        except NodeError as error:
-            return values, Finding("error", str(error), (node.label,))
-        values |= results
-        if (not first or first.kind == "range") and (made := _hazards(results.values())):
-            given = [values.get(name, cutter.definition.weights.get(name)) for name in node.reads]
-            made -= _hazards([*given, *_attributes(node)])
-            if kind := next((kind for kind in _HAZARDS if kind in made), None):
-                reason = f"{node} is the first to {_HAZARDS[kind]}"
-                if not first:
-                    first = Finding(kind, reason, (node.label,))
-                elif kind != "range":
-                    first = replace(first, kind=kind, reason=f"{first.reason}, and {reason}")
-        step()
-    return values, first
+        results = cutter.results(node)
+        made = _hazards(values[name] for name in results if name in outputs).union(*map(held, results))
+        if made:
+            made -= _hazards(_attributes(node)).union(*map(held, node.reads))
+        if kind := next((kind for kind in _HAZARDS if kind in made), None):
+            reason = f"{node} is the first to {_HAZARDS[kind]}"
+            if kind != "range":
+                reason = f"{first.reason}, and {reason}" if first else reason
+                return Finding(kind, reason, first.nodes if first else (node.label,))
+            first = first or Finding(kind, reason, (node.label,))
+    return first
 
 
 def _attributes(node: Node) -> list[Value]:

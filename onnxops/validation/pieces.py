@@ -8,7 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from ..core.graph import Definition, Graph, Node, Value, ValueInfo
+from ..core.debug import Watch
+from ..core.dtypes import HALVES
+from ..core.graph import Definition, Graph, Node, Value, ValueInfo, leaves
 from ..core.widen import widen
 from ..engine.engine import Engine
 from ..engine.plan import Code
@@ -39,6 +41,11 @@ class Cutter:
     def results(self, node: Node) -> list[str]:
         """Those of its outputs that are used."""
         return [name for name in node.outputs if name in self.graph.last_use]
+
+    def rounded_feeds(self, piece: Piece) -> list[np.ndarray]:
+        """Those in half precision that nodes computed. Within the model, their readers may see them unrounded."""
+        computed = [value for name, value in piece.feeds.items() if name in self._makers]
+        return [x for value in computed for x in leaves(value) if isinstance(x, np.ndarray) and x.dtype in HALVES]
 
     def is_random(self, node: Node) -> bool:
         operators = inner_of(self.model).shared.operators
@@ -83,7 +90,7 @@ class Cutter:
         read = {name for node in self.cut(made, values, inside).graph.nodes for name in node.reads}
         return self.cut([name for name in made if name not in read], values, inside)
 
-    def run(self, piece: Piece, compiled: bool) -> dict[str, Value]:
+    def run(self, piece: Piece, compiled: bool, watch: Watch | None = None) -> dict[str, Value]:
         known = self.definition.weights
         weights = {name: known[name] for name in piece.graph.captured if name in known}
         definition = Definition(piece.graph, weights, opsets=self.definition.opsets)
@@ -92,7 +99,9 @@ class Cutter:
             definition = widen(definition)
         shared = replace(inner_of(whole).shared, definition=replace(definition, weights={}), code=Code())
         options = replace(inner_of(whole).options, jit=compiled)
-        return Model(Engine(shared, definition.weights), options, inner_of(whole).device).arrays(piece.feeds)
+        return Model(Engine(shared, definition.weights), options, inner_of(whole).device).arrays(
+            piece.feeds, watch=watch
+        )
 
     @cached_property
     def _labelled(self) -> dict[str, list[int]]:

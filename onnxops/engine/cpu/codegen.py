@@ -113,7 +113,7 @@ def _c_cast(code: str, source: np.dtype, dtype: np.dtype) -> str:
 
 def _c_operation(part: Expr, operands: list[str]) -> str:
     dtype = part.args[-1].dtype
-    if part.op in ("cast", "round"):
+    if part.op == "cast":
         return _c_cast(operands[0], dtype, part.dtype)
     spelling = (_FUNCTIONS.get(part.op) or _ON_FLOATS.get(part.op)) if is_float(dtype) else None
     return (spelling or SPELLINGS[part.op]).format(*operands, f="f" * (dtype.itemsize < 8), t=c_type(dtype)[0])

@@ -22,11 +22,6 @@ from .trips import may_fail
 MAX_PARTS = 96  # in one generated expression, which keeps compiling quick
 MAX_KEYS = 65536  # in fused attention, where a few rows of scores must fit a thread's scratch
 MAX_MADE_ROW = 1024  # floats that a reduction makes for itself, of which several rows must fit the nearest cache
-# The primitives whose result a little more precision in an operand changes only a little.
-_SMOOTH = frozenset(
-    """Add Sub Mul Div MulAdd Neg Abs Sqrt Pow Max Min AtLeast AtMost Relu Exp Expm1 Log Log1p Tanh Erf
-    Sigmoid Softplus Gelu Reciprocal Sin Cos""".split()
-)
 
 
 class _Flow:
@@ -77,10 +72,7 @@ def schedule(t: Tracer, results: Sequence[View]) -> list[Step]:
             t.fusions["reduction"] += 1
     steps = sorted((step for step in steps if step not in flow.gone), key=order.__getitem__)
     for step in steps:
-        if isinstance(step, Map):
-            step.expr = _without_inner_rounding(step.expr)
-        elif isinstance(step, KernelCall) and step.output:
-            step.output.epilogue = _without_inner_rounding(step.output.epilogue)
+        if isinstance(step, KernelCall) and step.output:
             while step.output.fused and _peel_one(step.output):
                 pass
     return steps
@@ -172,19 +164,6 @@ def _users(expr: Expr) -> dict[Expr, list[Expr]]:
     return users
 
 
-def _without_inner_rounding(expr: Expr, rounded_later: bool = False) -> Expr:
-    """Keeps float32 along a chain of arithmetic that ends in a rounding. A value that is read twice, compared,
-    selected or stored is always rounded, so every reader sees the same number."""
-    users = _users(expr)
-    in_chain = {expr} if rounded_later else set()
-    smooth = _SMOOTH | {"Where"} if rounded_later else _SMOOTH  # inside attention, a Where is a mask
-    for part in reversed(expr.parts()):
-        if users[part] and all(user.op == "round" or user.op in smooth and user in in_chain for user in users[part]):
-            in_chain.add(part)
-    spared = {part for part in in_chain if part.op == "round" and len(users[part]) < 2}
-    return expr.substitute(lambda part: part.args[0] if part in spared else None) if spared else expr
-
-
 def _is_call(step: Step | None, kernel: str) -> bool:
     return isinstance(step, KernelCall) and step.unit.kernel == kernel
 
@@ -213,7 +192,7 @@ def _become_attention(second: KernelCall, flow: _Flow, t: Tracer) -> bool:
     flow.merge(first, second)
     flow.merge(softmax, second)
     zeroes_nan, unstored = _zeroes_nan(after, t), replace(weights, buffer=POSITIONS)
-    before, after = (_without_inner_rounding(expr, rounded_later=True) for expr in (first.output.epilogue, after))
+    before = first.output.epilogue
     second.nodes, second.flops = first.nodes + softmax.nodes + second.nodes, first.flops + second.flops
     if (zeroes_nan or after is RESULT) and _attend_to_cache(first, second, before, zeroes_nan, flow, t):
         return True
@@ -278,7 +257,7 @@ def _reduce_as_it_is_made(call: KernelCall, flow: _Flow) -> bool:
     ):
         return False
     unstored = replace(rows, buffer=POSITIONS, strides=(*(0,) * (rows.ndim - 1), 1))
-    call.args = dict(outer=args["outer"], n=n, x=Output(unstored, epilogue=_without_inner_rounding(expr)), y=args["y"])
+    call.args = dict(outer=args["outer"], n=n, x=Output(unstored, epilogue=expr), y=args["y"])
     call.unit, call.nodes = replace(call.unit, kernel="reduce_map"), writer.nodes + call.nodes
     flow.merge(writer, call)
     return True
@@ -286,7 +265,6 @@ def _reduce_as_it_is_made(call: KernelCall, flow: _Flow) -> bool:
 
 def _zeroes_nan(expr: Expr, t: Tracer) -> bool:
     """Whether it is where(isnan(x), 0, x), which exporters put after a softmax for rows that are all masked."""
-    expr = expr.substitute(lambda part: part.args[0] if part.op == "round" else None)
     if expr.op != "Where":
         return False
     test, zero, otherwise = expr.args

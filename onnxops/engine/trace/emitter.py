@@ -139,14 +139,13 @@ class Emitter:
     def elementwise(self, op: str, *operands: Value) -> View:
         return self.map(RESULT.apply(op, *self.loads(*operands)))
 
-    def converted(self, view: View, dtype: np.dtype, optional: bool = False) -> View:
-        """`view` cast to `dtype`. An `optional` rounding may be left out inside a fused chain of arithmetic."""
+    def converted(self, view: View, dtype: np.dtype) -> View:
         if view.dtype == dtype or view.dtype in HALVES and dtype == FLOAT32:  # every load gives float32 already
             return replace(view, dtype=dtype)
         if key := view.buffer.constant:  # the cast of the whole buffer is folded, and the strides are kept
             node = Node("Cast", ("input",), ("output",), {"to": code_of(dtype)}, version=NEWEST)
             return replace(view, buffer=self.constant(self.constants.define(node, [key])[0]).buffer, dtype=dtype)
-        return self.map(load(view).rounded(dtype) if optional else load(view).cast(dtype))
+        return self.map(load(view).cast(dtype))
 
     def checked(self, view: View, failed: Value, message: str, sizes: tuple[Dim, ...]) -> View:
         value, failed = self.loads(view, failed)

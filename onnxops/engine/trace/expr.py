@@ -7,7 +7,6 @@ An `op` is one of the primitives of ops/, such as "Add" or "Exp", or one of thes
     size    `value`, a Dim, which the code is given at run time
     result  in an epilogue, the element that the kernel has just computed
     cast    its argument, converted to `dtype`
-    round   its float32 argument, rounded to a half-precision `dtype`. Unlike a cast, this may be left out.
     check   its first argument. If the third is true the call fails, and reports the second with the reason in `value`.
 """
 
@@ -18,7 +17,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...core.dtypes import BOOL, FLOAT32, HALVES, INT32, INT64
+from ...core.dtypes import BOOL, FLOAT32, INT32, INT64
 from ...core.graph import Node
 from ...ops.lib.primitives import Traced
 from .symbols import Dim, Sym
@@ -57,9 +56,6 @@ class Expr(Traced):
 
     def cast(self, dtype: np.dtype) -> Expr:
         return self if dtype == self.dtype else Expr("cast", dtype, (self,))
-
-    def rounded(self, dtype: np.dtype) -> Expr:
-        return Expr("round", dtype, (self,)) if dtype in HALVES and dtype != self.dtype else self
 
     def checked_for(self, wrong: Expr, failed: Expr, check: Check) -> Expr:
         return Expr("check", self.dtype, (self, wrong, failed), value=check)

@@ -85,9 +85,6 @@ class View(Sliceable):
     def cast(self, dtype: np.dtype) -> View:
         return self.emitter.converted(self, dtype)
 
-    def rounded(self, dtype: np.dtype) -> View:
-        return self.emitter.converted(self, dtype, optional=True)
-
     def checked(self, failed: Value, message: str, *sizes: Dim) -> View:
         """The same elements. The call fails where `failed` is true: see `Check`."""
         return self.emitter.checked(self, failed, message, sizes)

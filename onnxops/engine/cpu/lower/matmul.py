@@ -97,7 +97,7 @@ def _batched(t: Tracer, a: View, b: View, batch: tuple[Dim, ...]) -> Value:
     (m, k), n = a.shape[-2:], b.shape[-1]
     shape = (*batch, m, n)
     if scaled := _scaled_cache(t, b):  # the queries are fewer, and the cache is then read where it lies
-        a, b = t.Mul(a, scaled[1]), scaled[0]
+        a, b = t.Mul(a, scaled[1].astype(a.dtype)), scaled[0]
     a = t.floats(a, -1, a.dtype).expand((*batch, m, k))
     if (
         (source := _unrepeated(b))
