@@ -169,7 +169,7 @@ def test_a_half_precision_value_is_one_number(made, kind):
     top, gap, wide, picked = run.arrays([normal(100, 8, dtype=dtype)]).values()
     assert top.any(axis=1).all() and not picked.any()
     np.testing.assert_array_equal(top, gap == 0)
-    np.testing.assert_array_equal(wide, wide.astype(dtype).astype(np.float32))
+    np.testing.assert_array_equal(top, wide == wide.max(axis=1, keepdims=True))
 
 
 def test_float16_max_pool_gives_valid_indices():

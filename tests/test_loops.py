@@ -143,11 +143,11 @@ def test_distances_are_one_computation(kind, dtype, width):
     assert "end_trip" not in [kernel.name for kernel in placed(text, *feeds, compiles=1).kernels]
 
 
-def test_halves_are_rounded_at_each_trip():
+def test_halves_keep_float32_between_trips():
     text = """(float16[B] s0, float16[T,B] x) => (last, y) {
         last, y = Scan(s0, x) <num_scan_inputs = 1, body = step(s, a) => (t, row) { t = Add(s, a)  row = Neg(t) }> }"""
     feeds = {"s0": np.float16([2048, 1]), "x": np.ones((4, 2), np.float16)}
-    sums = np.float16([[2048, 2], [2048, 3], [2048, 4], [2048, 5]])
+    sums = np.float16([[2049, 2], [2050, 3], [2051, 4], [2052, 5]])
     placed(text, feeds, oracle=[sums[-1], -sums], rtol=0, atol=0)
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from batches import NAN, SEEDS, case, check_cases, check_refused, draw, draw_shape, narrowed, pick
-from support import DEVICE, check_op, normal
+from support import check_op, normal
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -100,10 +100,3 @@ def test_half_precision_does_not_round_the_factors_of_a_product(constant):
         constant=constant[:1],
         oracle=[product.astype(np.float16)],
     )
-
-
-@pytest.mark.skipif(bool(DEVICE), reason="other devices sum in float32")
-def test_the_walk_rounds_a_half_precision_product_once():
-    a, b = normal(32, 1536, dtype=np.float16), normal(1536, 64, dtype=np.float16)
-    want = (a.astype(np.float64) @ b).astype(np.float32).astype(np.float16)
-    check_op("MatMul", a, b, oracle=[want], rtol=0, atol=0, paths=["walk"])

@@ -89,7 +89,7 @@ def _walked(model: Model, inputs: Mapping[str, Value]) -> Run:
     inner, events, began = inner_of(model), list[Event](), time.perf_counter()
     with tiny.session(inner.shared.cache):
         walk = inner.new_walk(inner.open(), inner.new_call())
-        walk.watcher = Stopwatch(0, None, inner.definition)
+        walk.watcher = Stopwatch(0, None, inner.definition, walk.model)
         walk.run(walk.model, inputs)
     return Run(time.perf_counter() - began, events)
 

@@ -18,7 +18,8 @@ import numpy as np
 
 from ..errors import ModelError, UnsupportedError, printable
 from .consts import Const, Converter, converter
-from .graph import NEWEST, Graph, Node, Value
+from .conversions import widened
+from .graph import NEWEST, WIDENED, Graph, Node, Value
 
 OpFunction = Callable[..., Value]
 _F = TypeVar("_F", bound=OpFunction)
@@ -73,7 +74,7 @@ class Form:
         return {
             key: value
             for key, value in node.attrs.items()
-            if key != "consumed_inputs" or key in self.signature.parameters
+            if key not in ("consumed_inputs", WIDENED) or key in self.signature.parameters
         }
 
     def call(
@@ -99,6 +100,8 @@ class Form:
             else move(arg)
             for at, arg in enumerate(args)
         ]
+        for at in node.attrs.get(WIDENED, ()):
+            values[at] = values[at] if self.const(at) or at and self.passes_consts else widened(values[at])
         while values and not node.inputs[len(values) - 1]:
             values.pop()
         keywords = self.attributes(node) | dict(bodies or {})

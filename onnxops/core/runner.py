@@ -20,6 +20,7 @@ from .consts import ConstCache
 from .debug import Watch, Watcher, limited
 from .draws import Draws
 from .graph import Graph, Node, Value, detached, leaves
+from .halves import is_added, keep_float32
 from .inputs import check_inputs
 from .interface import Inputs, Interface
 from .registry import SMALL, Context, Form, Op, Operators
@@ -78,7 +79,7 @@ class Walk:
         self.device = next((str(x.device) for x in feeds.values() if isinstance(x, Tensor) and x.device), self.device)
         with self.session():
             if level or watch:
-                self.watcher = Watcher(level, watch, replace(interface.definition, weights=self.weights.arrays))
+                self.watcher = Watcher(level, watch, replace(interface.definition, weights=self.weights.arrays), graph)
                 self.watcher.start(feeds)
             results = self.run(graph, feeds)
             if not self.lazy:
@@ -91,6 +92,8 @@ class Walk:
 
     def run(self, graph: Graph, feeds: Mapping[str, Value]) -> list[Value]:
         """The outputs of `graph`: Tensors, or arrays where they were computed on the host."""
+        if self.device == "CPU":
+            graph = keep_float32(graph, self.model, self.weights.arrays, self.operators)
         with tiny.keeping_gradients() if self.lazy else self.session():
             results = self._run(graph, {name: self._enter(name, value) for name, value in feeds.items()}, {})
             if self.lazy:
@@ -151,7 +154,8 @@ class Walk:
         except Exception as error:
             raise node.error(args, error) from error
         in_tinygrad = self.operators[node].custom or any(map(_holds_tensor, results))
-        self.placement["walk" if in_tinygrad else "host"] += 1
+        if not is_added(node):
+            self.placement["walk" if in_tinygrad else "host"] += 1
         return results
 
     def compute(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> list[Value]:

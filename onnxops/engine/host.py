@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core import objects
 from ..core.draws import Draws
-from ..core.graph import Graph, Node, Value
+from ..core.graph import WIDENED, Graph, Node, Value
 from ..errors import NodeError, OnnxError
 
 if TYPE_CHECKING:
@@ -63,6 +63,8 @@ def _host_form(node: Node, shared: Shared) -> Function | None:
     from ..core.registry import Context  # a warm start seldom needs these
     from ..core.scalars import keeping_types
 
+    if WIDENED in node.attrs:
+        return None
     op = shared.operators[node]
     if not (form := op.host) or form.composite or op.random or node.graphs or "" in (*node.inputs, *node.outputs):
         return None

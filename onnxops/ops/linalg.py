@@ -40,9 +40,6 @@ def matmul(a: Value, b: Value) -> Value:
         raise ValueError(f"the inner sizes {a.shape[-1]} and {inner} differ")
     broadcast_shapes(a.shape[:-2], b.shape[:-2])
     left, right = widen(a), widen(b)
-    if isinstance(a, Tensor) and a.device == "CPU" and left.dtype != a.dtype:
-        # A float32 sum's own error would round one result in 200 the wrong way, depending on the order of its terms.
-        return convert(_dot(left.double(), right.double()).float(), dtype_of(a))
     return convert(_dot(left, right) if isinstance(a, Tensor) else left @ right, dtype_of(a))
 
 

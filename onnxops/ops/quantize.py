@@ -120,8 +120,21 @@ def by_row(parameter: Value) -> Value:
     return parameter.reshape(() if _is_single(parameter) else (parameter.shape[0], 1))
 
 
+def check_per_line(name: str, parameter: Value, x: Value, axis: int) -> None:
+    """A product's scale or zero point has one value, or one for each row (`axis` -2) or column (-1) of `x`."""
+    if parameter is None or _is_single(parameter) and parameter.ndim <= max(x.ndim, 1):
+        return
+    lines = x.shape[axis] if x.ndim > 1 else 1
+    wanted = [lines] if parameter.ndim == 1 else [*x.shape[:-2], *([lines, 1] if axis == -2 else [1, lines])]
+    pairs = zip(reversed(parameter.shape), reversed(wanted))
+    if parameter.ndim > x.ndim or not all(size == full or size == 1 for size, full in pairs):
+        raise ValueError(f"{name} has shape {list(parameter.shape)}, and needs one value or shape {wanted}")
+
+
 @composite("MatMulInteger")
 def matmul_integer(b: Builder, left: Value, right: Value, left_zero: Value = None, right_zero: Value = None) -> Value:
+    check_per_line("a_zero_point", left_zero, left, -2)
+    check_per_line("b_zero_point", right_zero, right, -1)
     wide = FLOAT32 if any(dtypes.is_float(dtype_of(x)) for x in (left, right)) else INT32  # for QLinearMatMul
     return b.MatMul(centered(left, by_row(left_zero), wide), centered(right, right_zero, wide))
 
@@ -138,6 +151,9 @@ def qlinear_matmul(
     y_scale: Value,
     y_zero: Value,
 ) -> Value:
+    for name, parameter in ("a_scale", left_scale), ("y_scale", y_scale), ("y_zero_point", y_zero):
+        check_per_line(name, parameter, left, -2)
+    check_per_line("b_scale", right_scale, right, -1)
     rows = [by_row(parameter) for parameter in (left_scale, y_scale, y_zero)]
     if right.ndim == 1:  # the product has no columns
         rows = [parameter.reshape(parameter.shape[:-1]) for parameter in rows]

@@ -63,9 +63,7 @@ def in_float32(function: _F) -> _F:
             return result
 
         def narrow(value: Value) -> Value:
-            if not _holds(value, [FLOAT32]):
-                return value
-            return value.rounded(first.dtype) if isinstance(value, Traced) else cast(value, dtype_of(first))
+            return cast(value, dtype_of(first)) if _holds(value, [FLOAT32]) else value
 
         return tuple(map(narrow, result)) if isinstance(result, tuple) else narrow(result)
 

@@ -47,10 +47,6 @@ class Traced:
     def cast(self, dtype: np.dtype) -> Value:
         raise NotImplementedError
 
-    def rounded(self, dtype: np.dtype) -> Value:
-        """As `cast`, but inside a fused chain of arithmetic it may be left out."""
-        return self.cast(dtype)
-
     if TYPE_CHECKING:  # a whole value also has `shape`, the shape methods, `checked`, and the `emitter` that traces it
 
         def __getattr__(self, name: str) -> Value: ...

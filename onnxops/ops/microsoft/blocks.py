@@ -80,6 +80,9 @@ def matmul_n_bits(
     weight_prepacked: int = 0,
 ) -> Value:
     """`accuracy_level` only permits rounding `x`, which this form never does."""
+    if math.prod(weight.shape) == 0 and x.shape[-1] == K:  # an omitted projection, such as an adapter's
+        check_shape("bias", bias, [N])
+        return add_bias(b, b.Expand(like(0, x), [*x.shape[:-1], N]), bias)
     blocks = -(-K // max(block_size, 1))
     sizes = x.shape[-1], math.prod(weight.shape) * len(_shifts(bits)), math.prod(scales.shape)
     if sizes != (K, N * blocks * block_size, N * blocks):
@@ -144,7 +147,8 @@ def matmul_bnb4(
     if spare := blocks * block_size - 2 * count:
         levels = b.Pad(levels, [0, spare])
     values = b.Mul(b.Reshape(levels, [blocks, block_size]), b.Unsqueeze(widen(b, scales), [1]))
-    weight = cast(b, b.Reshape(b.Slice(b.Reshape(values, [-1]), [0], [N * K]), [N, K]), dtype_of(x))
+    weight = cast(b, b.Reshape(b.Slice(b.Reshape(values, [-1]), [0], [N * K]), [N, K]), dtype_of(scales))
+    weight = cast(b, weight, dtype_of(x))
     return b.MatMul(x, b.Transpose(weight) if transB else weight)
 
 

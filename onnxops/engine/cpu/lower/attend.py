@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ....core.consts import Const
-from ....core.dtypes import FLOAT32, HALVES, INT32, INT64
+from ....core.dtypes import FLOAT32, INT32, INT64
 from ....core.graph import Value
 from ....ops import attention, scatter
 from ....ops.lib.composite import widen
@@ -171,7 +171,7 @@ def grouped(
     )
     written += [room, call.q, call.starts, call.ends]
     t.call(unit_for("grouped", stored), args, written, flops=4 * y.size * seen.shape[2], faults=_GROUPED_FAULTS)
-    return y.rounded(dtype) if dtype in HALVES else y, *presents
+    return y.cast(dtype), *presents
 
 
 def _in_rows(t: Tracer, x: View, stored: np.dtype) -> View:

@@ -40,7 +40,7 @@ def put(t: Tracer, x: View, rows: View, updates: View, *, reduction: str, lines:
         [y],
         updates.size,
     )
-    return y.cast(FLOAT32).rounded(y.dtype) if y.dtype in HALVES and reduction in ("add", "mul") else y
+    return y.cast(FLOAT32).cast(y.dtype) if y.dtype in HALVES and reduction in ("add", "mul") else y
 
 
 @lowers(select.top_k)
