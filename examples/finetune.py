@@ -44,5 +44,4 @@ with Context(DEV="CPU", TRAINING=1):
         loss = step(x, target).item()
         if number % 50 == 0:
             print(f"step {number}: loss {loss:.5f}")
-run.update_weights(run.weights)
 print(f"compiled path, after: loss {compiled_loss():.5f}")

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 
 from .calls.destinations import check_destinations, fill
-from .calls.instance import Instance, Results, Snapshot, layout
+from .calls.instance import Instance, ModelWeights, Results, Snapshot, layout
 from .core.draws import Draws
 from .core.graph import Definition, ValueInfo, detached
 from .core.inputs import holds_tensor
@@ -52,8 +52,8 @@ class Model:
 
     def __init__(self, engine: Engine, options: Options, device: str, entry: Entry | None = None) -> None:
         self._inner = Instance(engine, options, device, entry)
-        self._closed_weights: Weights | None = None
-        self._lock = forking.Lock()  # for changing the snapshot; calls only read it
+        self._closed_weights: Mapping[str, np.ndarray] | None = None
+        self._lock = self._inner.lock
         self._submitted = False
         graph = engine.shared.definition.graph
         self.inputs: dict[str, ValueInfo] = {info.name: info for info in graph.inputs}
@@ -63,7 +63,8 @@ class Model:
 
     @property
     def weights(self) -> Weights:
-        return self._inner.open().weights
+        self._inner.check_open()
+        return ModelWeights(self._inner)
 
     def __call__(
         self, inputs: Inputs, *, outputs: Sequence[str] | None = None, debug: int = 0, watch: Watch | None = None
@@ -71,7 +72,7 @@ class Model:
         """The outputs by name, as Tensors."""
         tiny, inner = _tiny(), self._inner
         if holds_tensor(inputs) or tiny.capturing():
-            snapshot, names, level = inner.open(), inner.interface.names(outputs), debug_level(debug)
+            snapshot, names, level = inner.check_open(), inner.interface.names(outputs), debug_level(debug)
             check_watch(watch)
             return inner.record(lambda call: inner.walked(snapshot, inputs, names, call, level, watch, lazy=True))
         if inner.device == "CPU" or inner.goes_node_by_node(debug) or watch is not None:
@@ -95,7 +96,7 @@ class Model:
     ) -> Results:
         """The outputs by name, as numpy arrays. Those that `out` names are written into its arrays."""
         inner = self._inner
-        snapshot = inner.current or inner.open()
+        snapshot = inner.open() if inner.lent else inner.current or inner.open()
         plain = out is watch is None and (outputs is None or type(outputs) in (list, tuple))
         if plain and type(inputs) is dict and not debug and not may_debug():
             inputs = inputs.copy()  # kernels read these arrays while other threads run, and may change the dict
@@ -111,15 +112,15 @@ class Model:
             from .calls.frozen import Frozen
         inner = self._inner
         with self._lock:  # an update must not come between making a step and listing it
-            inner.frozen = inner.frozen or Frozen(inner)
-            results = inner.frozen.call(inputs, inner.interface.names(outputs))
+            inner.frozen = inner.frozen or Frozen()
+            results = inner.frozen.call(inner, inputs, inner.interface.names(outputs))
         return self(inputs, outputs=outputs) if results is None else results
 
     def stream(self, state: Mapping[str, str] | None = None, initial: Mapping[str, Any] | None = None) -> Stream:
         """A series of calls that keeps state. `state` maps an input's name to the output that is its next value."""
         with forking.postponed():
             from .calls.stream import Stream
-        self._inner.open()
+        self._inner.check_open()
         return Stream(self._inner, state, initial)
 
     def submit(
@@ -208,14 +209,9 @@ class Model:
     def update_weights(self, mapping: Mapping[str, Any]) -> None:
         """Gives initializers new values: all of them, or none if one does not fit."""
         with self._lock:
-            old = self._inner.open()
-            changed = old.weights.changes(mapping)
-            weights = old.weights.updated(mapping, changed)
-            engine = old.engine.updated(weights.arrays, changed) if changed else old.engine
-            self._inner.current = Snapshot(weights, engine, old.recorders)
-            self._inner.entry = None if changed else self._inner.entry
-            if changed and self._inner.frozen:
-                self._inner.frozen.update(changed)
+            latest = self._inner.latest_weights()
+            changed = latest.changes(mapping)
+            self._inner.move_to({**latest.arrays, **changed} if changed else latest.arrays, assign=True)
 
     def report(self) -> Report:
         from .calls.report import make_report
@@ -230,19 +226,23 @@ class Model:
     def close(self) -> None:
         """Finishes what was submitted, and frees the memory."""
         with self._lock:
-            if not (snapshot := self._inner.current):
+            if not self._inner.current:
                 return
+            arrays = self._inner.latest_weights().arrays
+            try:
+                self._inner.move_to(arrays)
+            except OnnxError:  # weights that cannot be packed are kept all the same
+                self._inner.entry = None
             folder.finish_writing()
             if self._inner.entry and self._inner.entry.parsed.store():
-                snapshot.engine.replace_constants({})
-            weights, edited = snapshot.weights, snapshot.weights.edited()
-            self._closed_weights = Weights(
-                memory.put_away(weights.arrays, self._inner.shared.cache or None), self._inner.device, edited
-            )
+                self._inner.current.engine.replace_constants({})
+            self._closed_weights = memory.put_away(arrays, self._inner.shared.cache or None)
             self._inner.current = None
             if self._inner.frozen:
                 self._inner.frozen.release()
-            del snapshot, weights
+            if self._inner.live is not None:
+                self._inner.live.release(self._closed_weights)
+            del arrays
         if self._submitted:
             from .system import background
 
@@ -255,15 +255,14 @@ class Model:
     def reload(self) -> Model:
         """Comes back after `close`, with the weights as they last were, and without a compile."""
         with self._lock:
-            if (weights := self._closed_weights) is not None:
-                self._inner.current = Snapshot(
-                    weights, start_engine(self._inner.shared, weights.arrays, self._inner.entry)
-                )
+            if (arrays := self._closed_weights) is not None:
+                engine = start_engine(self._inner.shared, arrays, self._inner.entry)
+                self._inner.current = Snapshot(Weights(arrays, self._inner.device), engine)
                 self._closed_weights = None
         return self
 
     def __enter__(self) -> Model:
-        self._inner.open()
+        self._inner.check_open()
         return self
 
     def __exit__(self, *error: object) -> None:

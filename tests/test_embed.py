@@ -139,16 +139,12 @@ def test_torch_compiles_a_module_whose_sizes_depend_on_data(torch):
     assert [compiled(torch.tensor(x)).item() for x in ([0.0, 1, 1, 0], [0.0, 0, 0, 0], [1.0, 1, 1, 1])] == [3, 0, 6]
 
 
-def test_gradients_pass_through_a_compiled_module_or_are_warned_of(torch):
+def test_gradients_pass_through_a_compiled_module(torch):
     x = torch.from_numpy(normal(2, 3, 9)).requires_grad_()
-    module = onnxops.torch.Module(strided_model(), gradients=True)
+    module = onnxops.torch.Module(strided_model())
     compiled = torch.compile(lambda x: module(x).square().sum(), fullgraph=True, backend="aot_eager")
     plain = torch.nn.functional.conv1d(x, torch.from_numpy(normal(4, 3, 3)), stride=2, padding=1).tanh().square().sum()
     torch.testing.assert_close(torch.autograd.grad(compiled(x), x), torch.autograd.grad(plain, x), atol=1e-5, rtol=1e-4)
-    with pytest.warns(UserWarning, match="'x' wants a gradient"):
-        assert not torch.compile(onnxops.torch.Module(module.model), fullgraph=True, backend="aot_eager")(
-            x
-        ).requires_grad
 
 
 def test_a_module_with_a_sequence_breaks_the_graph_and_none_is_exported(torch):

@@ -3,12 +3,14 @@
 import gc
 import pickle
 import runpy
+import sys
 import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support import DEVICE, assert_same, by_onnxruntime, ints, make_model, node, normal
+from test_tiny import in_new_process
 from tinygrad import GlobalCounters, Tensor, TinyJit
 
 import onnxops
@@ -52,14 +54,19 @@ def test_a_replay_sees_new_weights_and_outlives_the_model():
         pickle.dumps(step)
 
 
-def test_a_replay_whose_shapes_an_update_changes_gives_nan_and_a_warning(caplog):
+def test_a_replay_whose_shapes_an_update_changes_is_recorded_again():
     x = normal(12)
     run = onnxops.load(make_model([node("Neg", "x", "n"), node("Reshape", "n s")], {"x": x}, weights={"s": ints(3, 4)}))
     step = TinyJit(lambda x: run.frozen([x])["y"])
     for _ in range(3):
         step(tensor(x))
+    pending = run.frozen([tensor(x)])["y"]
     run.update_weights({"s": ints(2, 6)})
-    assert np.isnan(step(tensor(x)).numpy()).all() and "record them again" in caplog.text
+    with pytest.raises(onnxops.OnnxError, match="changed the shapes"):
+        pending.numpy()
+    assert np.isnan(pending.numpy()).all()
+    for scale in range(4):
+        assert_same(step(tensor(scale * x)).numpy(), -scale * x.reshape(2, 6))
     assert_same(run.frozen([tensor(x)])["y"].numpy(), -x.reshape(2, 6))
 
 
@@ -79,7 +86,7 @@ def test_gradients_reach_the_inputs_from_any_of_the_outputs_and_follow_updates()
         assert_same(replayed(x).numpy(), (seed.numpy() * slope) @ w.T, atol=1e-5)
 
 
-def test_an_index_is_checked_in_a_call_and_safe_in_a_replay():
+def test_an_index_is_checked_in_a_call_and_in_a_replay():
     table = normal(5, 3)
     run = onnxops.load(make_model([node("Gather", "table i")], {"i": ints(0, 1)}, weights={"table": table}))
     with pytest.raises(onnxops.NodeError, match="index 7"):
@@ -87,7 +94,8 @@ def test_an_index_is_checked_in_a_call_and_safe_in_a_replay():
     step = TinyJit(lambda i: run.frozen([i])["y"])
     for _ in range(3):
         assert_same(step(tensor(ints(4, -2))).numpy(), table[[4, -2]])
-    assert np.isnan(step(tensor(ints(0, 10**12))).numpy()).all()
+    with pytest.raises(onnxops.NodeError, match="index 1000000000000"):
+        step(tensor(ints(0, 10**12)))
 
 
 def test_many_empty_unused_and_passed_on_values():
@@ -115,3 +123,38 @@ def test_the_example_trains_a_head_on_a_frozen_backbone(capsys):
     runpy.run_path(str(Path(__file__).parents[1] / "examples/frozen_backbone.py"))
     first, *_, last = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
     assert last < first / 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks and takes signals")
+def test_a_long_loop_can_be_interrupted_and_does_not_hang_a_forked_child():
+    in_new_process(
+        """
+        import signal, threading, time, onnx.parser, onnxops, pytest
+        from tinygrad import Tensor, TinyJit
+
+        run = onnxops.load(onnx.parser.parse_model('''<ir_version: 10, opset_import: ["": 21]>
+            g (int64[1] n, float[4] x) => (float[4] y) {
+                y = Loop(n, "", x) <body = b (int64 i, bool c, float[4] s) => (bool c2, float[4] s2) {
+                    c2 = Identity(c)  s2 = Sin(s)
+                }>
+            }'''))
+        x, trips = Tensor(np.ones(4, np.float32)).realize(), lambda n: Tensor(np.int64([n])).realize()
+        step = TinyJit(lambda n: run.frozen([n, x])["y"])
+        expected = [step(trips(3)).tolist() for _ in range(3)][0]
+        assert run.report().placement.keys() == {"compiled"}
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.alarm(100)
+        for endless in run.frozen([trips(2**62), x])["y"].numpy, lambda: step(trips(2**62)):
+            with pytest.raises(KeyboardInterrupt):
+                threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+                endless()
+
+        threading.Thread(target=step, args=[trips(2**62)], daemon=True).start()
+        time.sleep(0.2)
+        if not (child := os.fork()):
+            signal.alarm(30)
+            os._exit(step(trips(3)).tolist() != expected)
+        os._exit(os.waitpid(child, 0)[1] != 0)
+        """,
+        DEV="CPU",
+    )

@@ -131,13 +131,12 @@ def test_edited_tensors_reach_the_compiled_path_and_stay_the_models_own():
     bias, doubled = run.weights["b"], weights() | {"b": 2 * weights()["b"]}
     with tiny.session():  # outside one, tinygrad would choose a device for the whole process
         bias.assign(bias * 2).realize()
-    assert_answers(run)
     run.close()
     run.reload().update_weights(run.weights)
     assert_answers(run, doubled)
     assert run.weights["b"] is bias and list(run.weights.tensors) == ["b"]
     run.update_weights(weights())
-    assert_same([bias.numpy(), run.weights["b"].numpy()], [doubled["b"], weights()["b"]])
+    assert_same([bias.numpy(), run.weights["b"].numpy()], [weights()["b"]] * 2)
 
 
 def test_an_update_to_equal_values_keeps_what_was_packed():

@@ -1,7 +1,6 @@
 """Gradients through `onnxops.torch.Module`: equal to torch's own, or refused, and never dropped without a word."""
 
 import pickle
-import warnings
 
 import numpy as np
 import onnx.parser
@@ -146,17 +145,51 @@ def test_a_call_that_needs_no_gradient_stays_compiled(torch):
     assert torch.compile(square, backend="eager")(*pair(torch)).requires_grad
 
 
-@pytest.mark.parametrize("gradients", [None, False, "pickled before there were any"])
-def test_by_default_a_dropped_gradient_warns_once(torch, gradients):
-    square, (x, k) = module("y = Mul(x, x)", gradients=gradients and None), pair(torch)
-    if gradients:
-        del square.gradients
+@pytest.mark.parametrize("how", ["default", None, "pickled with None", "pickled before there were any", False])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_only_gradients_false_detaches(torch, how, compiled):
+    square, (x, k) = module("y = Mul(x, x)", gradients=how and None), pair(torch)
+    if how == "default":
+        square = onnxops.torch.Module(square.model)
+    elif how:
+        square.gradients = None
+        if how == "pickled before there were any":
+            del square.gradients
         square = pickle.loads(pickle.dumps(square))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        square(x.detach(), k.detach())
-        with torch.no_grad():
-            square(x, k)
-        assert not caught
-        assert not any(square(x, k).requires_grad for _ in range(2))
-    assert [(one.category, one.filename) for one in caught] == [(UserWarning, __file__)] * (gradients is not False)
+    torch.compiler.reset()
+    (x + (torch.compile(square, backend="aot_eager", fullgraph=True) if compiled else square)(x, k)).sum().backward()
+    torch.testing.assert_close(x.grad, 1 + 2 * x * (how is not False))
+
+
+def test_a_call_is_compiled_until_backward_which_has_its_weights(torch):
+    scaled, (x, k) = module("y = Mul(x, w)"), pair(torch)
+    scaled.model.weights["w"].assign(scaled.model.weights["w"] * 2).realize()
+    y = scaled(x, k)
+    assert scaled.model.report().placement == {"compiled": 1}
+    scaled.model.update_weights({"w": np.zeros((2, 3), np.float32)})
+    y.sum().backward()
+    w = torch.tensor([[2.0, 4, 6], [8, 10, 12]])
+    torch.testing.assert_close((y, x.grad), (x * w, w))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_torch_compile_keeps_two_random_calls_apart(torch, backend):
+    noise, gain = module("y = RandomNormalLike(x)", "(float[8] x) => (float[8] y)"), torch.ones(8, requires_grad=True)
+    compiled = torch.compile(lambda x: (noise(x) - noise(x)) * gain, backend=backend, fullgraph=True)
+    first, second = compiled(torch.ones(8)), compiled(torch.ones(8))
+    assert first.all() and (first != second).all()
+
+
+def test_a_gradient_under_torch_compile_has_the_draws_of_its_call(torch):
+    noisy, (x, k) = module("r = RandomNormalLike(x)  y = Mul(r, x)"), pair(torch)
+    y = torch.compile(noisy, backend="aot_eager")(x, k)
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, y / x)
+
+
+def test_an_output_that_is_float8_has_no_gradient(torch):
+    x, k = pair(torch)
+    with pytest.raises(onnxops.UnsupportedError, match=r"\(Cast\)"):
+        module("y = Cast<to=17>(x)", "(float[2, 3] x, float[2, 3] k) => (float8e4m3fn[] y)")(
+            x, k
+        ).float().sum().backward()

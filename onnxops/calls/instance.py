@@ -4,7 +4,7 @@ engine, recorded kernels on other devices, and the walk."""
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
@@ -28,6 +28,7 @@ from .destinations import check_destinations, fill, shared_buffers
 
 if TYPE_CHECKING:
     from ..core.debug import Watch
+    from ..core.live import LiveWeights
     from ..core.runner import Walk
     from ..engine.device import Recorder
     from ..engine.stepper import NodeEngine
@@ -51,6 +52,35 @@ class Snapshot:
     equations: Equations | None = None
 
 
+class ModelWeights(Weights):
+    """`run.weights`. Only taking a Tensor imports tinygrad, and has later calls look for changes."""
+
+    def __init__(self, inner: Instance) -> None:
+        self._inner, self.device = inner, inner.device
+
+    @property
+    def arrays(self) -> Mapping[str, np.ndarray]:  # type: ignore[override]
+        with self._inner.lock:
+            return self._inner.latest_weights().arrays
+
+    @property
+    def tensors(self) -> dict[str, Value]:  # type: ignore[override]
+        return {} if self._inner.live is None else dict(self._inner.live.tensors)
+
+    def __getitem__(self, name: str) -> Value:
+        self._inner.lent = True
+        return self._inner.live_weights()[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._inner.interface.definition.weights
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._inner.interface.definition.weights)
+
+    def __len__(self) -> int:
+        return len(self._inner.interface.definition.weights)
+
+
 class Instance:
     def __init__(self, engine: Engine, options: Options, device: str, entry: Entry | None) -> None:
         self.shared, self.options, self.device, self.entry = engine.shared, options, device, entry
@@ -61,11 +91,57 @@ class Instance:
         self.last: Call | None = None
         self.compiles = 0
         self.frozen: Frozen | None = None
+        self.live: LiveWeights | None = None  # made when Tensors are first needed
+        self.lent = False  # whether a caller has taken a Tensor of `run.weights`, and so may change it
+        self.lock = forking.Lock()  # for changing the snapshot; calls only read it
 
-    def open(self) -> Snapshot:
+    def check_open(self) -> Snapshot:
+        """The snapshot, which may be behind the Tensors of `run.weights`."""
         if not (snapshot := self.current):
             raise OnnxError("the model is closed: call reload() to use it again")
         return snapshot
+
+    def open(self) -> Snapshot:
+        """The snapshot of the weights as they are now."""
+        snapshot, live = self.current or self.check_open(), self.live
+        if self.lent and live is not None and (live.lent.any() or live.arrays is not snapshot.weights.arrays):
+            with self.lock:
+                self.move_to(self.latest_weights().arrays)
+                return self.check_open()
+        return snapshot
+
+    def live_weights(self) -> LiveWeights:
+        self.check_open()
+        if self.live is None:
+            with forking.postponed():
+                from ..core.live import LiveWeights
+            with self.lock:
+                if self.live is None:
+                    self.live = LiveWeights(self.check_open().weights.arrays, self.device, self.lock)
+        return self.live
+
+    def latest_weights(self) -> Weights:
+        """Their arrays have the present values, for which nothing need be packed yet."""
+        snapshot = self.check_open()
+        if self.live is None:
+            return snapshot.weights
+        self.live.refresh()
+        return self.live
+
+    def move_to(self, arrays: Mapping[str, np.ndarray], assign: bool = False) -> None:
+        """Makes these the weights of later calls, unless they cannot be packed. `assign` writes them to the Tensors of
+        `run.weights` too. The caller holds the lock."""
+        old = self.check_open()
+        changed = [name for name, array in arrays.items() if array is not old.weights.arrays[name]]
+        engine = old.engine.updated(arrays, changed) if changed else old.engine
+        if assign and self.live is not None:
+            self.live.assign(arrays)
+        if changed:
+            self.entry = None
+        if arrays is not old.weights.arrays:
+            self.current = Snapshot(old.weights.updated(arrays), engine, old.recorders)
+        if changed and self.frozen:
+            self.frozen.update(self)
 
     @property
     def definition(self) -> Definition:
@@ -182,7 +258,8 @@ class Instance:
         """The plan that alone computes `names`, whatever elements the `unknown` inputs have; None if there is none."""
         if self.device != "CPU":
             return None
-        engine, overridden = self.open().engine, tuple(name for name in feeds if name not in self.interface.inputs)
+        engine = self.check_open().engine
+        overridden = tuple(name for name in feeds if name not in self.interface.inputs)
         try:
             bound = engine.bind(engine.program(names, overridden, call), feeds, call)
         except NodeError:  # perhaps only for the elements that stood in
@@ -217,12 +294,11 @@ class Instance:
             return dict(zip(names, snapshot.recorders[key].run(feeds, snapshot.weights, call, kept)))
 
     def new_walk(self, snapshot: Snapshot, call: Call, lazy: bool = False) -> Walk:
+        """Only a lazy one uses `run.weights`. Any other must not see an update halfway."""
         with forking.postponed():
             from ..core.runner import Walk
-        shared = self.shared
-        return Walk(
-            shared.definition.graph, shared.operators, snapshot.weights, call.draws, self.device, lazy, shared.cache
-        )
+        shared, weights = self.shared, self.live_weights() if lazy else snapshot.weights
+        return Walk(shared.definition.graph, shared.operators, weights, call.draws, self.device, lazy, shared.cache)
 
     def walked(
         self,

@@ -43,7 +43,7 @@ class ConstCache:
 
     def __init__(self, read: Callable[[Value], Value]) -> None:
         self._read = read
-        self._arrays: dict[int, tuple[Value, np.ndarray]] = {}  # holding the value keeps its id from being reused
+        self._arrays: dict[int, tuple[Value, Callable[[], np.ndarray]]] = {}  # the value keeps its id in use
         self.misses = 0
 
     def array(self, value: Value) -> np.ndarray:
@@ -51,11 +51,13 @@ class ConstCache:
             return value
         if id(value) not in self._arrays:
             self.misses += 1
-            self.remember(value, self._read(value))
-        return self._arrays[id(value)][1]
+            array = self._read(value)
+            self.remember(value, lambda: array)
+        return self._arrays[id(value)][1]()
 
-    def remember(self, value: Value, array: np.ndarray) -> None:
-        self._arrays[id(value)] = value, array
+    def remember(self, value: Value, source: Callable[[], np.ndarray]) -> None:
+        """`source` gives the elements of `value`, with no kernel."""
+        self._arrays[id(value)] = value, source
 
     def forget(self, value: Value) -> None:
         self._arrays.pop(id(value), None)

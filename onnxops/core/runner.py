@@ -16,9 +16,11 @@ from .. import tiny
 from ..errors import OnnxError
 from . import dtypes
 from .builder import Builder
+from .checks import Checks
 from .consts import ConstCache
 from .debug import Watch, Watcher, limited
 from .draws import Draws
+from .gradients import GradientGuard
 from .graph import Graph, Node, Value, detached, leaves
 from .inputs import check_inputs
 from .interface import Inputs, Interface
@@ -63,6 +65,8 @@ class Walk:
     cache: tiny.Cache = None  # where tinygrad's kernels are kept
     on_host: bool = False  # take and give arrays, and use numpy wherever an op can
     watcher: Watcher | None = None
+    guard: GradientGuard | None = None  # these two are set while it runs lazily
+    checks: Checks | None = None
     realize_every: int = REALIZE_EVERY
     placement: Counter[str] = field(default_factory=Counter)
     consts: ConstCache = field(default_factory=lambda: ConstCache(tiny.to_numpy))
@@ -92,9 +96,14 @@ class Walk:
     def run(self, graph: Graph, feeds: Mapping[str, Value]) -> list[Value]:
         """The outputs of `graph`: Tensors, or arrays where they were computed on the host."""
         with tiny.keeping_gradients() if self.lazy else self.session():
-            results = self._run(graph, {name: self._enter(name, value) for name, value in feeds.items()}, {})
-            if self.lazy:
-                tiny.hand_out(results)
+            values = {name: self._enter(name, value) for name, value in feeds.items()}
+            if not self.lazy:
+                return self._run(graph, values, {})
+            self.guard, self.checks = GradientGuard(self.operators, self.weights, self.device, values), Checks()
+            with self.checks.collecting():
+                results = self._run(graph, values, {})
+            results = self.checks.applied(self.guard.outputs(graph, results), self.device)
+            tiny.hand_out(results)
             return results
 
     def _enter(self, name: str, value: Value) -> Value:
@@ -116,7 +125,10 @@ class Walk:
             args = [self._look_up(name, scope) for name in node.inputs]
             if self.watcher:
                 self.watcher.before(index, node, args, self.operators[node])
-            results = self.apply(node, args, run_body)
+            apply = functools.partial(self.apply, node, run_body=run_body)
+            results = self.guard.apply(node, args, apply) if self.guard else apply(args)
+            if self.checks:
+                self.checks.after(node)
             if self.watcher:
                 self.watcher.after(args, results, self.consts)
             values.update((name, result) for name, result in zip(node.outputs, results) if name)
@@ -135,10 +147,9 @@ class Walk:
             return scope.get(name)
         array = self.weights.arrays[name]
         if self._stays_on_host(name, array) or array.dtype not in dtypes.NATIVE:
-            return array
-        tensor = self.weights[name].to(self.device)
-        if not dtypes.is_float(array.dtype):  # an optimiser may have changed a float Tensor in place
-            self.consts.remember(tensor, array)
+            return self.weights.array(name)
+        tensor = self.weights.tensor(name).to(self.device)
+        self.consts.remember(tensor, functools.partial(self.weights.array, name))
         return tensor
 
     def apply(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
@@ -193,8 +204,7 @@ class Walk:
         return self.consts.array(value) if isinstance(value, Tensor) else value
 
     def _recompute(self, feeds: Mapping[str, Value], outputs: Sequence[str]) -> list[Value]:
-        with tiny.keeping_gradients():
-            return replace(self, lazy=True, on_host=False)._run(self.model.select(outputs, feeds), dict(feeds), {})
+        return replace(self, lazy=True, on_host=False).run(self.model.select(outputs, feeds), feeds)
 
 
 @dataclass(frozen=True)

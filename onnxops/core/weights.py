@@ -12,7 +12,7 @@ from .graph import Value
 
 
 class Weights(Mapping[str, Value]):
-    """Name -> Tensor, made on demand. The arrays never change: an update makes a new `Weights`."""
+    """Name -> Tensor, made on demand. Neither ever changes: an update makes a new `Weights`."""
 
     def __init__(self, arrays: Mapping[str, np.ndarray], device: str, tensors: Mapping[str, Value] | None = None):
         self.arrays, self.device = arrays, device
@@ -24,6 +24,14 @@ class Weights(Mapping[str, Value]):
 
             self.tensors.setdefault(name, tiny.to_tensor(self.arrays[name], self.device))
         return self.tensors[name]
+
+    def tensor(self, name: str) -> Value:
+        """For a walk to compute with."""
+        return self[name]
+
+    def array(self, name: str) -> np.ndarray:
+        """For a walk to read in Python."""
+        return self.arrays[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self.arrays
@@ -48,21 +56,15 @@ class Weights(Mapping[str, Value]):
         changed = {}
         for name, value in _given(mapping).items():
             old = self.arrays[name]
-            if value is not old and not _same(old, new := check_array(name, value, old.dtype, old.shape)):
+            if value is not old and not same_bits(old, new := check_array(name, value, old.dtype, old.shape)):
                 changed[name] = new.copy()
                 changed[name].flags.writeable = False
         return changed
 
-    def updated(self, mapping: Mapping[str, Any], changed: Mapping[str, np.ndarray]) -> Weights:
-        """A Tensor stays unless `mapping` has something else for it, so an optimiser can go on with its own."""
-        given = _given(mapping)
-        kept = {name: tensor for name, tensor in self.tensors.copy().items() if given.get(name, tensor) is tensor}
-        return Weights({**self.arrays, **changed} if changed else self.arrays, self.device, kept)
-
-    def edited(self) -> dict[str, Value]:
-        """The Tensors that no longer hold what their arrays do."""
-        tensors = self.tensors.copy()
-        return {name: tensor for name, tensor in tensors.items() if self.changes({name: tensor})}
+    def updated(self, arrays: Mapping[str, np.ndarray]) -> Weights:
+        """It shares the Tensors of the arrays that are the same."""
+        kept = {name: tensor for name, tensor in self.tensors.copy().items() if arrays[name] is self.arrays[name]}
+        return Weights(arrays, self.device, kept)
 
 
 def _given(mapping: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -70,7 +72,7 @@ def _given(mapping: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**mapping.arrays, **mapping.tensors} if isinstance(mapping, Weights) else mapping
 
 
-def _same(old: np.ndarray, new: np.ndarray) -> bool:
+def same_bits(old: np.ndarray, new: np.ndarray) -> bool:
     """Bit for bit, and quick to say no."""
     if old.dtype.hasobject:
         return np.array_equal(old, new)

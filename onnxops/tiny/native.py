@@ -1,4 +1,4 @@
-"""A call of native code as one kernel of a tinygrad graph."""
+"""A Python function as one kernel of a tinygrad graph."""
 
 from __future__ import annotations
 
@@ -7,52 +7,44 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import numpy as np
-from tinygrad import Device, Tensor, UOp
+from tinygrad import Tensor, UOp
+from tinygrad.helpers import getenv
 from tinygrad.uop.ops import KernelInfo, Ops, ProgramInfo
 
 from ..errors import OnnxError
-from ..system.platforms import HERE
-from .patches import session
+from . import patches
+from .observers import PYTHON_KERNEL
 from .tensors import adopt, tiny_dtype
 
-MAX_BUFFERS = 60  # that a CPU kernel may take, besides the hook
-_NAME = "onnxops_model"
 # From the inputs, and the gradients of the outputs that have one, by position, to those of the inputs.
 Gradient = Callable[[list[Tensor], dict[int, Tensor]], Sequence[Tensor | None]]
 
 
-class NativeCall:
-    """The first of `hook`'s words is a function, which is called with `hook` and the list of all the buffers.
+def can_call_python() -> bool:
+    """Not in the mode in which tinygrad's CPU launches its kernels from a native queue."""
+    return not getenv("HCQ2")
 
-    The outputs are flat, and no two may be alike in both size and type: that is all that tells their gradients apart.
-    """
 
-    def __init__(self, hook: np.ndarray, outputs: Sequence[tuple[int, np.dtype]], gradient: Gradient) -> None:
-        self._hook, self._outputs = hook, [(size, tiny_dtype(dtype)) for size, dtype in outputs]
+class PythonKernel:
+    """The outputs are flat. No two may be alike in both size and type, since only that tells their gradients apart."""
+
+    def __init__(self, outputs: Sequence[tuple[int, np.dtype]], gradient: Gradient) -> None:
+        self._outputs = [(size, tiny_dtype(dtype)) for size, dtype in outputs]
         self._gradient = functools.partial(_gradients, self._outputs, gradient)  # tinygrad's caches go by its identity
 
-    def __call__(self, inputs: Sequence[Tensor], owner: object) -> list[Tensor]:
-        """`owner` lives as long as any graph or TinyJit holds the call."""
-        hook = adopt(self._hook, "CPU").uop
-        vars(hook.buffer).update(owner=owner, __reduce_ex__=_refuse_pickling)
+    def __call__(self, function: Callable[[list[memoryview]], None], inputs: Sequence[Tensor]) -> list[Tensor]:
+        """`function` gets the outputs' memory and then the inputs'. Any graph or TinyJit that calls it holds it."""
+        patches.observe_launches()
+        owner = adopt(np.zeros(1, np.uint8), "CPU").uop
+        vars(owner.buffer).update(function=function, __reduce_ex__=_refuse_pickling)
         outputs = [UOp.new_buffer("CPU", size, dtype) for size, dtype in self._outputs]
-        args = [*outputs, *(x.contiguous().uop for x in inputs), hook]
-        with session():  # opening the CPU there takes its kernels from our cache
-            target = Device["CPU"].renderer.target
+        args = [*outputs, *(x.contiguous().uop for x in inputs), owner]
         buffers = [UOp.placeholder((arg.max_numel(),), arg.dtype, slot, device="CPU") for slot, arg in enumerate(args)]
-        slots, sink = tuple(range(len(args))), UOp.sink(*buffers, arg=KernelInfo(_NAME))
-        info = ProgramInfo(_NAME, (1, 1, 1), None, (), slots, slots[: len(outputs)], slots[len(outputs) :], target)
-        parts = sink, UOp(Ops.LINEAR, src=(*buffers, sink)), UOp(Ops.SOURCE, arg=_source(len(args) - 1))
+        slots, sink = tuple(range(len(args))), UOp.sink(*buffers, arg=KernelInfo(PYTHON_KERNEL))
+        info = ProgramInfo(PYTHON_KERNEL, (1, 1, 1), None, (), slots, slots[: len(outputs)], slots[len(outputs) :])
+        parts = sink, UOp(Ops.LINEAR, src=(*buffers, sink)), UOp(Ops.SOURCE, arg=""), UOp(Ops.BINARY, arg=b"")
         call = UOp(Ops.PROGRAM, src=parts, arg=info).call(*args, grad_fxn=self._gradient)
         return [Tensor(output.after(call)) for output in outputs]
-
-
-def _source(count: int) -> str:
-    names = [f"b{slot}" for slot in range(count)]
-    return f"""{HERE.calling_convention}void {_NAME}({", ".join(f"void *{name}" for name in names)}, void **hook) {{
-  void *buffers[] = {{{", ".join(names)}}};
-  ((void ({HERE.calling_convention}*)(void **, void **))hook[0])(hook, buffers);
-}}"""
 
 
 def _gradients(

@@ -11,6 +11,7 @@ import functools
 import importlib
 import os
 import threading
+import types
 import weakref
 from collections import UserDict, UserList
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +28,7 @@ from tinygrad.uop import ops
 from tinygrad.uop.ops import Ops, PatternMatcher, UPat
 
 from ..system.memory import aligned
-from . import arithmetic, fallback, kernels, launch, memory
+from . import arithmetic, fallback, gradients, kernels, launch, memory, observers
 from .state import Cache, Unreadable, can_read, capturing, changed_state, state
 
 
@@ -311,6 +312,23 @@ def repair_when_needed(buffer: UOp) -> None:
     vars(buffer)["rtag"] = rtag
     if buffer.dtype == dtypes.bfloat16 and not state.in_session:
         repair_kernels()
+
+
+@functools.cache
+def observe_launches() -> None:
+    """Nothing tells that a kernel has written to a buffer, and a kernel can neither raise nor be interrupted."""
+    realize.pm_exec = types.SimpleNamespace(rewrite=functools.partial(observers.launch, realize.pm_exec))  # type: ignore[assignment]
+
+
+@functools.cache
+def refuse_lost_gradients() -> None:
+    """Where a value has left its graph, tinygrad gives a gradient of zero."""
+    for name, ours in ("gradient", gradients.gradient), ("backward", gradients.backward):
+        setattr(Tensor, name, _wrapped(getattr(Tensor, name), ours))
+
+
+def _wrapped(original: Callable[..., object], ours: Callable[..., object]) -> Callable[..., object]:
+    return functools.wraps(original)(lambda *args, **options: ours(original, *args, **options))
 
 
 _lazy_results: weakref.WeakKeyDictionary[UOp, Cache] = weakref.WeakKeyDictionary()

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import sys
 import threading
 import traceback
 from collections.abc import Iterator, MutableMapping
+from typing import Any
 
 from tinygrad import Tensor, UOp
 from tinygrad.engine import jit, realize
@@ -30,6 +32,7 @@ class _State(threading.local):
     outputs: list[UOp] | None = None  # buffers that a recording takes as arguments, after its inputs
     attempt: tuple[str, frozenset[UOp]] | None = None  # a device with no float64, and the inputs of a node tried on it
     checks: list[Tensor] | None = None
+    backward_from: Tensor | None = None  # while its `backward`, which has been checked, runs
     copies: MutableMapping[UOp, UOp] | None = None  # while gradients are kept: each lazy value read so far, computed
 
 
@@ -48,7 +51,12 @@ def changed_state(**fields: object) -> Iterator[None]:
 
 def capturing() -> bool:
     """Whether a TinyJit is recording on this thread. tinygrad knows only that one is recording on some thread."""
-    return bool(realize.capturing) and any(frame.f_code is _JIT_CALL for frame, _ in traceback.walk_stack(None))
+    return bool(realize.capturing) and bool(running_jits())
+
+
+def running_jits() -> list[Any]:
+    """The TinyJits whose functions this thread is inside, whether they record or not."""
+    return [frame.f_locals["self"] for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is _JIT_CALL]
 
 
 def can_read() -> bool:
@@ -62,6 +70,6 @@ def must_stay_lazy() -> bool:
 
 
 def defer_check(wrong: Tensor) -> None:
-    """For an op that cannot read its values now: the compiled path fails any call in which `wrong` holds a True."""
+    """For an op that cannot read its values now: any run or replay in which `wrong` holds a True fails."""
     if state.checks is not None and wrong.numel():
         state.checks.append(wrong.any())

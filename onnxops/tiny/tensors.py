@@ -80,6 +80,14 @@ def over(storage: UOp, shape: tuple[int, ...]) -> Tensor:
     return Tensor(storage if len(shape) == 1 else UOp(Ops.RESHAPE, src=(storage, _shape(shape))))
 
 
+def storage_of(tensor: Tensor) -> UOp:
+    """Its buffer, even under views and pending assignments; for a lazy Tensor, the last step of its graph."""
+    storage = tensor.uop.base
+    while storage.op is Ops.AFTER:
+        storage = storage.src[0].base
+    return storage
+
+
 def overwrite(tensor: Tensor, array: np.ndarray) -> None:
     """In place, for a Tensor from `to_tensor`, so that what a TinyJit has recorded sees it."""
     if array.size:

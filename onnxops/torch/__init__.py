@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -26,33 +25,28 @@ __all__ = ["Module"]
 class Module(torch.nn.Module):
     """Takes a `Model`, or the arguments of `load`. It has no parameters.
 
-    With `gradients=True` they flow to the inputs. With False none do; nor with None, which warns if one is wanted.
+    Gradients flow to the inputs, unless `gradients=False`.
     """
 
-    gradients: bool | None = None  # here, for a Module that was pickled without them
-    _warned = False
-
-    def __init__(self, source: Any, *, gradients: bool | None = None, **options: Any) -> None:
+    def __init__(self, source: Any, *, gradients: bool | None = True, **options: Any) -> None:
         super().__init__()
         if not isinstance(gradients, bool | None):
-            raise InputError(f"gradients must be True, False or None, got {gradients!r}")
+            raise InputError(f"gradients must be True or False, got {gradients!r}")
         if isinstance(source, Model) and options:
             raise InputError(f"the Model is loaded already, so it takes no {', '.join(options)}")
         self.model = source if isinstance(source, Model) else load(source, **options)
-        self.gradients = gradients
+        self.gradients = gradients is not False
         self.eval()
         self._register()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state | {"gradients": state.get("gradients") is not False})
         self._register()
 
     def _register(self) -> None:
         """What torch.compile needs, as plain values."""
         self._token, self._names = os.urandom(12).hex(), tuple(compiling.input_names(self.model))
         self._positional, self._is_op = len(self.model.inputs), compiling.has_only_tensors(self.model)
-        if self.gradients and compiling.may_draw(self.model):  # the op's backward would draw other numbers
-            self._is_op = False
         compiling.MODULES[self._token] = self
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -67,10 +61,12 @@ class Module(torch.nn.Module):
         fits = len(args) <= self._positional and all(name in named for name in kwargs)
         if not (self._is_op and fits and tensors and all(isinstance(x, torch.Tensor) for x in tensors)):
             return torch.compiler.disable(self._run)(args, kwargs)
+        draws = compiling.may_draw(self._token)
+        if draws and self.gradients and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            return torch.compiler.disable(self._run)(args, kwargs)  # the op's backward would draw other numbers
         places = [*range(len(args)), *(self._names.index(name) for name in kwargs)]
-        wanted = [place for place, x in zip(places, tensors) if x.requires_grad and torch.is_grad_enabled()]
         tensors = tensors if self.gradients else [x.detach() for x in tensors]
-        results = compiling.run(tensors, places, self._token, wanted[0] if wanted and self.gradients is None else -1)
+        results = compiling.run(tensors, places, self._token, torch.rand(0) if draws else None)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,30 +77,14 @@ class Module(torch.nn.Module):
             raise InputError(f"got input {', '.join(map(repr, twice))} both by position and by name")
         inputs |= kwargs
         device = device_of(inputs.values())
-        if wanted := self._wanted(inputs):
-            results = _differentiable(self.model, inputs, wanted, device)
+        if self.gradients and (wanted := [name for name, value in inputs.items() if _wants_gradient(value)]):
+            results = _differentiable(
+                self.model, inputs, wanted, device, repeatable=not compiling.may_draw(self._token)
+            )
         else:
             arrays = self.model.arrays({name: as_array(value) for name, value in inputs.items()})
             results = [to_torch(value, device) for value in arrays.values()]
         return results[0] if len(results) == 1 else tuple(results)
-
-    def _wanted(self, inputs: dict[str, Any]) -> list[str]:
-        """The inputs that are to get gradients."""
-        if self.gradients is False or self._warned and not self.gradients:
-            return []
-        wanted = [name for name, value in inputs.items() if _wants_gradient(value)]
-        if wanted and not self.gradients:
-            self._warn_of_gradient(wanted[0])
-        return wanted if self.gradients else []
-
-    def _warn_of_gradient(self, name: str) -> None:
-        if not self._warned:
-            warnings.warn(
-                f"input {name!r} wants a gradient, and this onnxops Module passes none: make it with "
-                "gradients=True to pass them, or with gradients=False to say that none is needed",
-                stacklevel=7,  # past torch's frames, to the caller's
-            )
-            self._warned = True
 
     def extra_repr(self) -> str:
         return f"{list(self.model.inputs)} -> {list(self.model.outputs)}"
@@ -120,13 +100,16 @@ def _wants_gradient(value: Any) -> bool:
     )
 
 
-def _differentiable(model: Model, inputs: dict[str, Any], wanted: list[str], device: Any) -> list[Value]:
+def _differentiable(
+    model: Model, inputs: dict[str, Any], wanted: list[str], device: Any, repeatable: bool
+) -> list[Value]:
     with forking.postponed():
         from .gradients import Tape
     tape = Tape(model, inputs, wanted)
+    results = tape.forward(repeatable)
     given = [leaf for name in wanted for leaf in leaves(inputs[name])]
-    made = iter(_Walked.apply(tape, device, *given))
-    return [_regrouped(value, made) for value in tape.results.values()]
+    made = iter(_Walked.apply(tape, results, device, *given))
+    return [_regrouped(value, made) for value in results.values()]
 
 
 def _regrouped(like: Value, items: Iterator[Value]) -> Value:
@@ -137,10 +120,11 @@ class _Walked(torch.autograd.Function):
     """A tape as one step of torch's graph, which sees tensors only outside of lists."""
 
     @staticmethod
-    def forward(ctx: Any, tape: Tape, device: Any, *given: Value) -> tuple[Value, ...]:
+    def forward(ctx: Any, tape: Tape, results: dict[str, Value], device: Any, *given: Value) -> tuple[Value, ...]:
         ctx.set_materialize_grads(False)  # an output that is not used needs no gradient
         ctx.tape, ctx.devices = tape, [getattr(leaf, "device", "cpu") for leaf in given]
-        return tuple(to_torch(leaf, device) for leaf in leaves(list(tape.results.values())))
+        ctx.counts = {name: len(leaves(value)) for name, value in results.items()}
+        return tuple(to_torch(leaf, device) for leaf in leaves(list(results.values())))
 
     @staticmethod
     def backward(ctx: Any, *seeds: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -149,7 +133,7 @@ class _Walked(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise UnsupportedError("an onnxops Module has no gradients of gradients, so it refuses create_graph=True")
         arrays = (None if seed is None else from_torch(seed) for seed in seeds)
-        by_output = {name: [next(arrays) for _ in leaves(value)] for name, value in ctx.tape.results.items()}
+        by_output = {name: [next(arrays) for _ in range(count)] for name, count in ctx.counts.items()}
         found = ctx.tape.backward({name: own for name, own in by_output.items() if any(a is not None for a in own)})
-        gradients = zip(leaves(list(found.values())), ctx.devices, ctx.needs_input_grad[2:])
-        return None, None, *(to_torch(array, device) if needed else None for array, device, needed in gradients)
+        gradients = zip(leaves(list(found.values())), ctx.devices, ctx.needs_input_grad[3:])
+        return None, None, None, *(to_torch(array, device) if needed else None for array, device, needed in gradients)

@@ -33,8 +33,9 @@ def has_only_tensors(model: Model) -> bool:
     )
 
 
-def may_draw(model: Model) -> bool:
-    shared = inner_of(model).shared
+@torch.compiler.assume_constant_result
+def may_draw(token: str) -> bool:
+    shared = inner_of(MODULES[token].model).shared
     return any(shared.operators[node].random for node in shared.definition.graph.all_nodes())
 
 
@@ -44,21 +45,20 @@ def _by_name(token: str, values: Sequence[Value], places: Sequence[int]) -> tupl
 
 
 @torch.library.custom_op("onnxops::run", mutates_args=())
-def run(tensors: list[Tensor], places: list[int], token: str, dropped: int) -> list[Tensor]:
-    """`places` are among the `input_names`. `dropped` is that of an input whose gradient is lost, or -1."""
+def run(tensors: list[Tensor], places: list[int], token: str, nonce: Tensor | None) -> list[Tensor]:
+    """`places` are among the `input_names`. A random `nonce` keeps torch from merging two calls that draw numbers."""
     model, inputs = _by_name(token, tensors, places)
-    if dropped >= 0:
-        MODULES[token]._warn_of_gradient(input_names(model)[dropped])
     return [to_torch(value, device_of(tensors)) for value in model.arrays(inputs).values()]
 
 
 @run.register_fake
-def _shapes(tensors: list[Tensor], places: list[int], token: str, dropped: int) -> list[Tensor]:
+def _shapes(tensors: list[Tensor], places: list[int], token: str, nonce: Tensor | None) -> list[Tensor]:
     """Exact, if one plan serves all calls like this one. Otherwise a size that the model leaves open is unknown."""
     model, inputs = _by_name(token, tensors, places)
     inner, call = inner_of(model), inner_of(model).new_call()
     samples = {name: np.zeros([_hint(n) for n in x.shape], BY_NAME[str(x.dtype)[6:]]) for name, x in inputs.items()}
     feeds, names = inner.interface.check(samples, inner.interface.outputs), inner.interface.outputs
+    inner.open()
     bound = inner.options.jit and inner.record(lambda call: inner.one_plan(feeds, feeds, names, call), call)
     if bound and all(isinstance(n, int) or n.node.has_hint() for x in tensors for n in x.shape):
         outputs = _planned(bound, inputs, feeds)
