@@ -70,7 +70,7 @@ class Model:
         self, inputs: Inputs, *, outputs: Sequence[str] | None = None, debug: int = 0, watch: Watch | None = None
     ) -> Results:
         """The outputs by name, as Tensors."""
-        tiny, inner = _tiny(), self._inner
+        tiny, inner, live = _tiny(), self._inner, self._inner.live_weights()
         if holds_tensor(inputs) or tiny.capturing():
             snapshot, names, level = inner.check_open(), inner.interface.names(outputs), debug_level(debug)
             check_watch(watch)
@@ -83,7 +83,9 @@ class Model:
                 lambda call: inner.recorded(snapshot, inner.interface.check(inputs, names), names, call, kept=names)
             )
             results = {name: x.whole() if isinstance(x, Resident) else x for name, x in results.items()}
-        return {name: tiny.adopt(value, inner.device) for name, value in results.items()}
+        results = {name: tiny.adopt(value, inner.device) for name, value in results.items()}
+        live.precomputed.mark(results.values())
+        return results
 
     def arrays(
         self,

@@ -64,6 +64,9 @@ RIGHT = {
     "i = Cast<to=7>(x)  f = Cast<to=1>(i)  y = Mul(x, f)": np.trunc(X),
     FLOAT8 % ("x", "f") + "c = Greater(f, step)  g = Cast<to=1>(c)  y = Mul(x, g)": np.float32(X > 0.1),
     FLOAT8 % ("x", "f") + "g = Floor(f)  y = Add(x, g)": np.ones_like(X),
+    "a = Less(x, w)  b = Less(step, x)  c = And(a, b)  f = Cast<to=1>(c)  y = Mul(x, f)": np.float32(
+        (X < W) & (X > 0.1)
+    ),
     FLOAT8 % ("w", "f") + "y = Mul(x, f)": W,
     "q = QuantizeLinear(w, step)  d = DequantizeLinear(q, step)  y = Mul(x, d)": W,
     'y = Resize(x, "", scales)': np.full_like(X, 2),
@@ -75,7 +78,7 @@ def test_a_gap_that_the_gradient_does_not_need_is_no_error(body):
     run, x = load(body), tensor()
     run([x])["y"].sum().backward()
     assert_same(x.grad.numpy(), RIGHT[body])
-    assert run.weights["w"].grad is None
+    assert "Less" in body or run.weights["w"].grad is None
 
 
 def test_a_weight_after_a_host_op_is_trained():
@@ -126,3 +129,11 @@ def test_a_custom_op_that_cuts_the_graph_is_refused(function):
     x = tensor()
     with pytest.raises(onnxops.UnsupportedError, match=r"\(Abs\)"):
         load("e = Exp(x)  y = Abs(e)", ops={"Abs": function})([x])["y"].sum().gradient(x)
+
+
+def test_the_result_of_a_call_on_arrays_is_a_constant_only_beside_a_call_on_tensors():
+    run = load("y = Mul(x, w)")
+    teacher = run([X])["y"]
+    with pytest.raises(onnxops.UnsupportedError, match="call on arrays"):
+        teacher.sum().gradient(run.weights["w"])
+    assert_same((run([tensor()])["y"] * teacher).sum().gradient(run.weights["w"])[0].numpy(), X * X * W)

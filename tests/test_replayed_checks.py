@@ -88,3 +88,15 @@ def test_each_replay_draws_new_numbers(frozen):
     )
     step = TinyJit(lambda x: (run.frozen if frozen else run)([x])["y"].realize())
     assert len({tuple(step(tensor(TABLE)).tolist()) for _ in range(5)}) == 5
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_another_array_or_another_length_of_a_vector_is_recorded_again(frozen):
+    model = make_model([node("Neg", "x", "n"), node("Reshape", "n s")], {"x": TABLE, "s": ints(-1, 2)}, dynamic=True)
+    run = onnxops.load(model, device=DEVICE)
+    step = TinyJit(lambda x, shape: (run.frozen if frozen else run)([x, shape])["y"].realize())
+    for size, columns in (6, 2), (6, 3), (9, 3):
+        for seed in range(3):
+            x = normal(size, seed=seed)
+            assert_same(step(tensor(x), ints(-1, columns)).numpy(), -x.reshape(-1, columns))
+        assert step.cnt == 3

@@ -193,3 +193,11 @@ def test_an_output_that_is_float8_has_no_gradient(torch):
         module("y = Cast<to=17>(x)", "(float[2, 3] x, float[2, 3] k) => (float8e4m3fn[] y)")(
             x, k
         ).float().sum().backward()
+
+
+def test_a_gradient_under_torch_compile_refuses_weights_that_have_changed(torch):
+    scaled, (x, k) = module("y = Mul(x, w)"), pair(torch)
+    y = torch.compile(scaled, backend="inductor", fullgraph=True)(x, k)
+    scaled.model.update_weights({"w": np.zeros((2, 3), np.float32)})
+    with pytest.raises(onnxops.OnnxError, match="weights have changed"):
+        y.sum().backward()

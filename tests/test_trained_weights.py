@@ -247,3 +247,11 @@ def test_a_call_sees_whole_steps_of_a_tinyjit_on_another_thread():
             done.set()
     assert all(len(set(y)) == 1 for y in served.result())
     assert set(run.arrays([ONES[:1]])["y"].tolist()) == {103}
+
+
+def test_an_update_reaches_a_weight_that_shares_its_memory():
+    run, tied = scaler(), scaler()
+    tied.weights["w"].replace(run.weights["w"])
+    assert_same(tied.arrays([ONES])["y"], ONES)
+    run.update_weights({"w": 3 * ONES})
+    assert_same(tied.arrays([ONES])["y"], 3 * ONES)

@@ -49,7 +49,7 @@ class _Step(recording.Assumptions):
         self._kernel = PythonKernel(specs, lambda *args: this._gradient(*args))
 
     def __call__(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        list(recording.assumptions(self, lambda: self))
+        recording.assumptions(self, lambda: self)
         buffers = self._kernel(self._run, [tensors[name] for name in self._inputs]) if self._outputs else []
         results = {name: _start_of(buffer, shape) for (name, shape), buffer in zip(self._outputs.items(), buffers)}
         empty = {name: np.empty(shape, dtype) for name, shape, dtype in self._first_outputs if name not in results}
@@ -61,7 +61,7 @@ class _Step(recording.Assumptions):
             bound is not None
             and (bound.outputs, bound.plan.renames) == (self._first_outputs, self._renames)
             and not bound.plan.loads
-            and all(np.array_equal(bound.ints.get(name), x) for name, x in self._ints.items())
+            and all(name in bound.ints and np.array_equal(bound.ints[name], x) for name, x in self._ints.items())
         )
         self._bound = bound if fits else None
 

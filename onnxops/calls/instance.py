@@ -89,7 +89,7 @@ class Instance:
         self.interface = Interface(replace(self.shared.definition, weights=names_only))
         self.current: Snapshot | None = Snapshot(Weights(engine.constants.weights, device), engine)
         self.last: Call | None = None
-        self.compiles = 0
+        self.compiles = self.updates = 0
         self.frozen: Frozen | None = None
         self.live: LiveWeights | None = None  # made when Tensors are first needed
         self.lent = False  # whether a caller has taken a Tensor of `run.weights`, and so may change it
@@ -137,7 +137,7 @@ class Instance:
         if assign and self.live is not None:
             self.live.assign(arrays)
         if changed:
-            self.entry = None
+            self.entry, self.updates = None, self.updates + 1
         if arrays is not old.weights.arrays:
             self.current = Snapshot(old.weights.updated(arrays), engine, old.recorders)
         if changed and self.frozen:

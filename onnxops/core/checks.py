@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from tinygrad import Tensor
 
 from .. import tiny
-from ..tiny.recording import after_checks
+from ..tiny.recording import after_checks, guard_running_jits
 from ..tiny.state import changed_state, state
 from .graph import Node, Value
 
@@ -20,8 +20,11 @@ class Checks:
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """Our own recordings collect theirs themselves."""
-        with changed_state(checks=self._failed if state.checks is None else state.checks):
+        if state.checks is not None:  # one of our own recordings, which collects them itself
+            yield
+            return
+        guard_running_jits()
+        with changed_state(checks=self._failed):
             yield
 
     def after(self, node: Node) -> None:

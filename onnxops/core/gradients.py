@@ -86,8 +86,8 @@ class GradientGuard:
             elif from_integers and _dtype_of(result) != dtypes.BOOL:
                 self._carried[name] |= from_integers
             flat = not varying or _is_whole(result)
-            if flat and isinstance(result, Tensor) and not op.main.structural and _float_tensors(args):
-                results[at] = result.detach()  # tinygrad would pass a gradient through a cast to integers
+            if flat and isinstance(result, Tensor) and not any(result is arg for arg in args):
+                results[at] = result.detach()  # tinygrad would pass gradients through integers and bools
         return results
 
     def _with_trainable_weights(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:

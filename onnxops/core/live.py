@@ -13,6 +13,8 @@ from ..errors import UnsupportedError
 from ..system import forking
 from ..tiny import recording
 from ..tiny.changes import Changes
+from ..tiny.gradients import Precomputed
+from ..tiny.patches import refuse_lost_gradients
 from ..tiny.tensors import storage_of
 from . import dtypes
 from .graph import Value
@@ -29,12 +31,15 @@ class LiveWeights(Weights):
         super().__init__(arrays, device)
         self.lock = lock
         self.lent = Changes()  # in the Tensors that a caller has taken
+        this = weakref.ref(self)  # a result must not keep the weights alive
+        self.precomputed = Precomputed(lambda: getattr(this(), "tensors", {}).values())
         self._own: dict[str, object] = {}  # the storage that we made for each Tensor
 
     def __getitem__(self, name: str) -> Value:
         if self.arrays[name].dtype not in dtypes.NATIVE:
             return self.arrays[name]
         if name not in self.lent:
+            refuse_lost_gradients()
             with tiny.session():
                 self.lent.track(name, self._made(name).is_param_(True))
         return self.tensors[name]
@@ -76,6 +81,7 @@ class LiveWeights(Weights):
                 if storage_of(tensor) is self._own[name]:
                     tiny.realize([tensor])
                     tiny.overwrite(tensor, arrays[name])
+                    self.lent.overwritten(name, tensor)
                 else:  # it was replaced, so its memory may be another Tensor's
                     self._own[name] = storage_of(tensor.replace(tiny.to_tensor(arrays[name], self.device)))
             self.arrays = arrays

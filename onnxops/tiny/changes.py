@@ -41,6 +41,11 @@ class Changes:
         patches.observe_launches()
         observers.on_write(observers.buffers_of(storages), (id(written), name), lambda _: written.add(name))
 
+    def overwritten(self, name: str, tensor: Tensor) -> None:
+        """After a write with no kernel, whose value is known. Other Tensors may share the memory."""
+        observers.notify(observers.buffers_of([tensor.uop.base]))
+        self._written.discard(name)
+
     def any(self) -> bool:
         """Every compiled call asks this, so it reads no memory of the Tensors."""
         return bool(self._written) or [tensor.uop for tensor in self._tensors] != self._graphs

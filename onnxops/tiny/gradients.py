@@ -34,6 +34,19 @@ class Gap:
         return self._source, self._follower.uop
 
 
+class Precomputed:
+    """Marks results that were computed at once, with no graph. They are constants beside other uses of the `weights`,
+    as a teacher's are. But a gradient that would be all zeros for that reason is a mistake."""
+
+    def __init__(self, weights: Callable[[], Iterable[Tensor]]) -> None:
+        self.weights = weights
+
+    def mark(self, results: Iterable[object]) -> None:
+        for result in results:
+            if isinstance(result, Tensor) and result.is_floating_point():
+                vars(result.uop.base)["precomputed"] = self
+
+
 class LostGradient(UnsupportedError):
     def __init__(self, place: str, target: Tensor | None = None) -> None:
         super().__init__(
@@ -51,6 +64,7 @@ def gradient(original: Callable[..., list[Tensor]], root: Tensor, *targets: Tens
     if root is not state.backward_from:
         for gap, target in _lost(root, targets):
             raise LostGradient(gap.place, target)
+        _check_precomputed(root, targets)
     return original(root, *targets, **options)
 
 
@@ -66,6 +80,14 @@ def backward(original: Callable[..., Tensor], root: Tensor, *args: Any, **option
     for _, target in lost:
         target.grad = None
     return root
+
+
+def _check_precomputed(root: Tensor, targets: Sequence[Tensor]) -> None:
+    graph = set(_reachable([root.uop], _passes_gradient))
+    marks = {vars(uop)["precomputed"] for uop in graph if "precomputed" in vars(uop)}
+    weights = {id(weight) for mark in marks for weight in mark.weights()}
+    if any(id(target) in weights and target.uop not in graph for target in targets):
+        raise UnsupportedError("a call on arrays has no gradient for the model's weights: give it a Tensor as an input")
 
 
 def _lost(root: Tensor, targets: Sequence[Tensor]) -> Iterator[tuple[Gap, Tensor]]:

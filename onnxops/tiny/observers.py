@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from typing import cast
 
 from tinygrad import UOp
 from tinygrad.device import Buffer, MultiBuffer
@@ -35,22 +36,24 @@ def launch(launcher: PatternMatcher, call: UOp, context: realize.ExecContext) ->
     try:
         if function.op is not Ops.PROGRAM or function.arg.name != PYTHON_KERNEL:
             return launcher.rewrite(call, context)
-        *buffers, owner = (arg.buffer.ensure_allocated() for arg in realize.resolve_params(call, context.input_uops))
-        owner.function([buffer.as_memoryview(force_zero_copy=True) for buffer in buffers])
+        *buffers, owner = (cast(Buffer, arg.buffer) for arg in realize.resolve_params(call, context.input_uops))
+        vars(owner)["function"]([buffer.ensure_allocated().as_memoryview(force_zero_copy=True) for buffer in buffers])
         return []
     finally:  # an interrupted kernel may have written too
         if _observers:
-            _notify(call, context)
+            notify(_written(call, context))
 
 
-def _notify(call: UOp, context: realize.ExecContext) -> None:
-    if call.src[0].op is Ops.CUSTOM_FUNCTION and call.src[0].arg == "hcq":  # it does not say what it writes
-        written = list(_observers)
-    else:
-        written = list(buffers_of(realize._resolve(output, context.input_uops) for output in _outputs(call)))
+def notify(written: Iterable[Buffer]) -> None:
     for buffer in written:
         for observer in list(_observers.get(buffer, {}).values()):
             observer(buffer)
+
+
+def _written(call: UOp, context: realize.ExecContext) -> Iterable[Buffer]:
+    if call.src[0].op is Ops.CUSTOM_FUNCTION and call.src[0].arg == "hcq":  # it does not say what it writes
+        return list(_observers)
+    return buffers_of(realize._resolve(output, context.input_uops) for output in _outputs(call))
 
 
 def _outputs(call: UOp) -> list[UOp]:

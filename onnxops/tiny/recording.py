@@ -39,16 +39,18 @@ _A = TypeVar("_A", bound=Assumptions)
 
 class _GuardedJit(jit._TinyJit):
     assumptions: dict[int, Any]
+    arguments: object = None  # what `_unchecked` said of the call that it recorded
 
     def __call__(self, *args: object, **kwargs: object) -> object:
+        arguments = _unchecked([args, dict(sorted(kwargs.items()))])
         with contextlib.ExitStack() as locks:
             for _, one in sorted(self.assumptions.items()):
                 locks.enter_context(one.lock)
-            if self._is_current() and self.captured:
+            if self._is_current() and self.captured and self.arguments in (arguments, None):
                 return super().__call__(*args, **kwargs)
         if self.captured:
             self.reset()
-        self.assumptions = {}
+        self.assumptions, self.arguments = {}, arguments
         return super().__call__(*args, **kwargs)
 
     def _is_current(self) -> bool:
@@ -60,14 +62,31 @@ class _GuardedJit(jit._TinyJit):
         return jit._TinyJit, super().__reduce__()[1]
 
 
-def assumptions(owner: object, make: Callable[[], _A]) -> Iterator[_A]:
-    """Those about `owner`, for each TinyJit that this thread is inside. They must keep `owner` alive."""
-    for caller in running_jits():
+def _unchecked(argument: object) -> object:
+    """What TinyJit takes to be the same in each call: the elements of an array, and the length of a vector."""
+    if isinstance(argument, list | tuple | dict):
+        return [_unchecked(item) for item in (argument.values() if isinstance(argument, dict) else argument)]
+    if isinstance(argument, np.ndarray | np.generic):
+        return argument.dtype, argument.shape, argument.tolist() if argument.dtype.hasobject else argument.tobytes()
+    if isinstance(argument, Tensor) and argument.ndim == 1 and isinstance(argument.shape[0], int):
+        return argument.shape
+    return None
+
+
+def guard_running_jits() -> list[_GuardedJit]:
+    """Those that this thread is inside."""
+    for caller in (callers := running_jits()):
         if not isinstance(caller, _GuardedJit):
             caller.__class__, caller.assumptions = _GuardedJit, {}
+    return callers
+
+
+def assumptions(owner: object, make: Callable[[], _A]) -> list[_A]:
+    """Those about `owner`, for each TinyJit that this thread is inside. They must keep `owner` alive."""
+    for caller in (callers := guard_running_jits()):
         if id(owner) not in caller.assumptions:
             caller.assumptions[id(owner)] = make()
-        yield caller.assumptions[id(owner)]
+    return [caller.assumptions[id(owner)] for caller in callers]
 
 
 @contextlib.contextmanager

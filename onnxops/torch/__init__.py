@@ -66,7 +66,7 @@ class Module(torch.nn.Module):
             return torch.compiler.disable(self._run)(args, kwargs)  # the op's backward would draw other numbers
         places = [*range(len(args)), *(self._names.index(name) for name in kwargs)]
         tensors = tensors if self.gradients else [x.detach() for x in tensors]
-        results = compiling.run(tensors, places, self._token, torch.rand(0) if draws else None)
+        *results, _ = compiling.run(tensors, places, self._token, torch.rand(0) if draws else None)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from ..core.dtypes import BY_NAME
 from ..core.graph import Value
 from ..core.inputs import from_torch
 from ..engine.cpu.replay import Bound
-from ..errors import NodeError, UnsupportedError
+from ..errors import NodeError, OnnxError, UnsupportedError
 from ..model import Model, inner_of
 from .tensors import device_of, to_torch, torch_dtype
 
@@ -46,9 +46,16 @@ def _by_name(token: str, values: Sequence[Value], places: Sequence[int]) -> tupl
 
 @torch.library.custom_op("onnxops::run", mutates_args=())
 def run(tensors: list[Tensor], places: list[int], token: str, nonce: Tensor | None) -> list[Tensor]:
-    """`places` are among the `input_names`. A random `nonce` keeps torch from merging two calls that draw numbers."""
+    """The outputs, and then the version of the weights. `places` are among the `input_names`. A random `nonce` keeps
+    torch from merging two calls that draw numbers."""
     model, inputs = _by_name(token, tensors, places)
-    return [to_torch(value, device_of(tensors)) for value in model.arrays(inputs).values()]
+    version, device = _version(model), device_of(tensors)
+    return [*(to_torch(value, device) for value in model.arrays(inputs).values()), torch.tensor(version, device="cpu")]
+
+
+def _version(model: Model) -> int:
+    (inner := inner_of(model)).open()
+    return inner.updates
 
 
 @run.register_fake
@@ -64,7 +71,8 @@ def _shapes(tensors: list[Tensor], places: list[int], token: str, nonce: Tensor 
         outputs = _planned(bound, inputs, feeds)
     else:
         outputs = _declared(model, feeds)
-    return [tensors[0].new_empty(outputs[name][0], dtype=torch_dtype(outputs[name][1])) for name in names]
+    results = [tensors[0].new_empty(outputs[name][0], dtype=torch_dtype(outputs[name][1])) for name in names]
+    return [*results, tensors[0].new_empty((), dtype=torch.int64, device="cpu")]
 
 
 def _hint(size: int | torch.SymInt) -> int:
@@ -102,12 +110,14 @@ def _declared(model: Model, feeds: dict[str, Value]) -> dict[str, tuple[Dims, np
 
 @torch.library.custom_op("onnxops::gradients", mutates_args=())
 def gradients(
-    tensors: list[Tensor], places: list[int], token: str, seeds: list[Tensor | None], wanted: list[int]
+    tensors: list[Tensor], places: list[int], token: str, seeds: list[Tensor | None], wanted: list[int], version: Tensor
 ) -> list[Tensor]:
     """Of the `tensors` at the positions in `wanted`, by walking the model again."""
     from .gradients import Tape
 
     model, inputs = _by_name(token, tensors, places)
+    if int(version) != _version(model):
+        raise OnnxError("the model's weights have changed since the call whose gradient this is")
     names = [list(inputs)[at] for at in wanted]
     given = {name: [from_torch(seed)] for name, seed in zip(model.outputs, seeds) if seed is not None}
     found = Tape(model, inputs, names).backward(given)
@@ -119,20 +129,21 @@ def gradients(
 
 @gradients.register_fake
 def _like_inputs(
-    tensors: list[Tensor], places: list[int], token: str, seeds: object, wanted: list[int]
+    tensors: list[Tensor], places: list[int], token: str, seeds: object, wanted: list[int], version: Tensor
 ) -> list[Tensor]:
     return [tensors[at].new_empty(tensors[at].shape) for at in wanted]
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     tensors, ctx.places, ctx.token, _ = inputs
     ctx.wanted = [at for at, x in enumerate(tensors) if x.requires_grad]
-    ctx.save_for_backward(*tensors)
+    ctx.save_for_backward(*tensors, output[-1])
 
 
 def _backward(ctx: Any, seeds: list[Tensor | None]) -> tuple[object, ...]:
     floats = [seed if seed is not None and seed.is_floating_point() else None for seed in seeds]
-    found = dict(zip(ctx.wanted, gradients(list(ctx.saved_tensors), ctx.places, ctx.token, floats, ctx.wanted)))
+    *tensors, version = ctx.saved_tensors
+    found = dict(zip(ctx.wanted, gradients(tensors, ctx.places, ctx.token, floats, ctx.wanted, version)))
     return [found.get(at) for at in range(len(ctx.places))], None, None, None
 
 
