@@ -52,7 +52,8 @@ class Replay:
         with session(), Context(JIT=helpers.JIT.value or 1, CAPTURING=1), changed_state(outputs=self._buffers):
             jit(*inputs)
             if hasattr(allocator := Device[device].allocator, "free_cache"):
-                allocator.free_cache()  # it keeps freed buffers by size, so each new shape would add to them
+                with helpers.disable_gc():  # a buffer that is collected meanwhile would join the dict that it walks
+                    allocator.free_cache()  # it keeps freed buffers by size, so each new shape would add to them
         assert jit.captured
         jit.captured.ret = None  # it would keep the first outputs alive
         self._kernels, self._device = jit.captured, device
