@@ -31,7 +31,6 @@ class Unix:
     process_flags = 0  # `creationflags` for a compiler
     c_flags: Sequence[str] = ("-fPIC",)
     elf_flags: Sequence[str] = ()  # for tinygrad's kernels, which it loads by itself as ELF on every system
-    calling_convention = ""  # of a function in such a kernel that meets the system's code
     _loads = itertools.count()
 
     def cache_folder(self) -> str:
@@ -210,7 +209,6 @@ class Windows(_Scanning):
     suffix, program_suffix = ".dll", ".exe"
     process_flags = 8  # DETACHED_PROCESS, or a program with no console shows one for each compile
     elf_flags = "-Xclang", "-fstack-clash-protection"  # the stack grows only a page at a time
-    calling_convention = "__attribute__((ms_abi)) "
 
     def __init__(self, machine: str) -> None:
         super().__init__(machine)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
 import mmap
 import os
 import struct
 from array import array
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, MutableMapping
 from contextlib import suppress
 from math import prod
 
@@ -19,7 +18,7 @@ from ...core.dtypes import NATIVE
 from ...core.graph import Value
 from ...errors import NodeError
 from ...system import limits
-from ...system.memory import Recycler, aligned
+from ...system.memory import Recycler
 from ...system.platforms import HERE
 from ..constants import Constants
 from ..plan import FIXED_POINT, Piles, Plan, Stage
@@ -237,33 +236,3 @@ def _make_room(piles: Piles, outputs: dict[str, np.ndarray], trips: int) -> None
             pile.resize((len(pile) // room * trips, *pile.shape[1:]), refcheck=False)
         except MemoryError as error:
             raise NodeError(f"a loop's outputs outgrew the memory after {counter[0]:,} trips: {error}") from None
-
-
-class Hook:
-    """Lets native code run a plan, through `words`: runtime.c's `Hook`. `places` has an argument and an offset
-    for each array."""
-
-    def __init__(self, bound: Bound, places: Mapping[str, tuple[int, int]], threads: int) -> None:
-        self._runtime, self._places, self._threads, self.outputs = bound.linked.runtime, places, threads, bound.outputs
-        self.words = aligned([3], np.uint64, zeroed=True)
-        self.words[0] = ctypes.c_void_p.from_buffer(self._runtime.run_hook).value
-        self.point_at(bound)
-
-    def point_at(self, bound: Bound | None) -> None:
-        """It waits for a run in progress. With None, runs fill the outputs with NaN."""
-        arrays = [(*self._places[name], 0) for name in (bound.linked.reads if bound else ())]
-        arrays += [(*self._places[name], prod(shape) * dtype.itemsize) for name, shape, dtype in self.outputs]
-        sizes, workspace = np.array(bound.sizes if bound else [], np.int64), Workspace(bound.need if bound else 1)
-        head = [
-            bound.linked.address if bound else 0,
-            sizes.ctypes.data,
-            self._threads,
-            workspace.address,
-            0,
-            0,
-            0,
-            len(arrays),
-        ]
-        prepared = np.array([*head, *itertools.chain(*arrays)], np.uint64)
-        self._runtime.set_hook(ctypes.c_void_p(self.words.ctypes.data), ctypes.c_void_p(prepared.ctypes.data))
-        self._held = bound, sizes, workspace, prepared

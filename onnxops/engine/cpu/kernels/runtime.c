@@ -313,46 +313,6 @@ EXPORT i64 run_on_arrays(const Request *request, const i64 *sizes) {
   return run_plan(request->plan, sizes, data, &request->run);
 }
 
-/* The same for a caller that holds only a `Hook`, such as a kernel of tinygrad's. Each array lies at an offset in one
-   of its arguments. It has no way to fail, so the outputs, which are those with `bytes`, are then filled with NaN. */
-typedef struct {
-  const Plan *plan;
-  const i64 *sizes;
-  Run run;
-  i64 count;
-  struct {
-    i64 argument, offset, bytes;
-  } arrays[];
-} Prepared;
-typedef struct {
-  void *entry; /* run_hook */
-  i64 busy;
-  const Prepared *prepared;
-} Hook;
-
-static void hold(Hook *hook) {
-  while (__atomic_exchange_n(&hook->busy, 1, __ATOMIC_SEQ_CST)) nap();
-}
-
-EXPORT void set_hook(Hook *hook, const Prepared *prepared) {
-  hold(hook);
-  hook->prepared = prepared;
-  STORE(&hook->busy, 0);
-}
-
-EXPORT void run_hook(Hook *hook, char *const *arguments) {
-  hold(hook);
-  const Prepared *p = hook->prepared;
-  void *data[p->count + 1];
-  for (i64 i = 0; i < p->count; i++) data[i] = arguments[p->arrays[i].argument] + p->arrays[i].offset;
-  Run run = p->run;
-  i64 status = 1;
-  while (p->plan && (status = run_plan(p->plan, p->sizes, data, &run)) < 0) run.start = -status;
-  if (status)
-    for (i64 i = 0; i < p->count; i++) memset(data[i], 0xFF, p->arrays[i].bytes);
-  STORE(&hook->busy, 0);
-}
-
 /* Runs generated element-wise code over a matrix. */
 typedef struct {
   i64 rows, columns, cost, tile;
