@@ -119,6 +119,15 @@ def test_a_cache_that_is_given_keeps_its_length():
     }
 
 
+@pytest.mark.parametrize("domain, key", [("example", "example:Relu"), ("", "Relu"), ("", "ai.onnx:Relu")])
+def test_a_users_op_borrows_no_shape_rule(domain, key):
+    nodes = [node("Relu", "x", "total", domain=domain), node("Add", "total h")]
+    model = declared(nodes, {"x": [1, 8], "h": [1, "d"]}, "y", {})
+    run = onnxops.load(model, ops={key: lambda x: x.sum(1, keepdim=True)})
+    with pytest.raises(onnxops.InputError, match="nothing tells the size"):
+        run.stream({"h": "y"})({"x": normal(1, 8)})
+
+
 def test_a_name_counts_first_if_it_is_given_and_last_if_it_is_not():
     nodes = [node("MatMul", "a u", "y"), node("MatMul", "b v", "z"), node("Relu", "c", "r")]
     inputs = {"a": ["n", "d"], "b": ["n", "d"], "c": ["m", "n + 2"], "e": ["m"]}

@@ -45,8 +45,9 @@ def shared_buffers(out: Mapping[str, np.ndarray], feeds: Mapping[str, Value]) ->
     return Caches(tuple(sorted(specs, key=lambda cache: cache.input)), buffers) if specs else None
 
 
-def fill(out: Mapping[str, np.ndarray], results: dict[str, Value]) -> dict[str, Value]:
-    """Writes to all of the arrays or to none. The results are complete by now, so one may also be an input."""
+def fill(out: Mapping[str, np.ndarray], results: dict[str, Value], caches: Caches | None = None) -> dict[str, Value]:
+    """Writes to all of the arrays or to none, and commits `caches` with them. The results are complete by now, so an
+    array may also be an input."""
     pending = {name: array for name, array in out.items() if results.get(name) is not array}
     for name, array in pending.items():
         if name not in results:
@@ -54,10 +55,19 @@ def fill(out: Mapping[str, np.ndarray], results: dict[str, Value]) -> dict[str, 
         result = results[name]
         if not isinstance(result, np.ndarray) or result.shape != array.shape or result.dtype != array.dtype:
             raise InputError(f"out[{name!r}] must be {describe(result)}, got {describe(array)}")
-    for name, array in pending.items():
-        array[...] = results[name]
-        results[name] = array
-    return results
+
+    def write() -> None:
+        if caches:
+            caches.committed = True
+        for name, array in pending.items():
+            array[...] = results[name]
+
+    try:
+        write()
+    except BaseException:  # an interrupt: the old contents are gone, so the rest must be written too
+        write()
+        raise
+    return results | pending
 
 
 def _arrays_in(value: Value) -> list[np.ndarray]:

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
-from ..core.graph import Definition, Graph, ValueInfo
+from ..core.graph import Definition, Graph, Node, ValueInfo
 from ..engine.trace.symbols import Dim, Sym, Symbols, Terms, same
 
 Size: TypeAlias = "int | Sym | None"
@@ -30,6 +30,7 @@ class Known:
     items: tuple[Size, ...] | None = None  # its elements, if it is a few integers
     width: Size = None  # its last dim, if its rank is unknown
     caches: frozenset[Sym] = frozenset()  # the inputs' dims to which it has appended rows
+    placeholder: bool = False  # whether a branch of an If gives it a shape that is always empty
 
     def __getitem__(self, axis: int) -> Size:
         return self.shape[axis] if self.shape is not None else self.width if axis == -1 else None
@@ -56,8 +57,9 @@ Rule: TypeAlias = "Callable[..., Known | Sequence[Known]]"
 
 
 class Equations:
-    def __init__(self, definition: Definition, rules: Mapping[str, Rule]) -> None:
-        self._symbols, self._weights, self._rules = Symbols(), definition.weights, rules
+    def __init__(self, definition: Definition, rules: Mapping[str, Rule], custom_ops: Collection[str] = ()) -> None:
+        """`custom_ops` are the keys of `load`'s `ops`."""
+        self._symbols, self._weights, self._rules, self._custom_ops = Symbols(), definition.weights, rules, custom_ops
         self.inputs = definition.graph.inputs
         self.axes: dict[tuple[str, int], Sym] = {}  # the variable for each open dim of an input
         self.named: dict[str, list[Sym]] = {}  # those with each name, after one for the name itself
@@ -68,10 +70,13 @@ class Equations:
         self.thresholds: set[int] = set()  # the constants that a size may be compared with
         self.convolved: dict[Sym, int] = {}  # how many rows a convolution needs from a cache
         self._values = {info.name: self._input(info) for info in definition.graph.inputs}
-        kept = frozenset[Sym]().union(*(output.caches for output in self.run(definition.graph)))
+        self.outputs = dict(zip((info.name for info in definition.graph.outputs), self.run(definition.graph)))
+        kept = frozenset[Sym]().union(*(output.caches for output in self.outputs.values()))
         for cache in kept & self.convolved.keys():
             self.equate(cache, self.convolved[cache])
-        self.growing = kept - self.convolved.keys()  # the dims that an output has more of
+        bounded = {term for zero in self.zeros if _is_bound(zero) for term in zero.terms}
+        # The dims that an output has more of, and that the graph lets grow.
+        self.growing = frozenset(dim for dim in kept - self.convolved.keys() if bounded.isdisjoint(dim.terms))
 
     def variable(self, name: object) -> Sym:
         variable = self._symbols.variable(name, hint=1, signed=False)
@@ -107,11 +112,17 @@ class Equations:
 
     def run(self, graph: Graph) -> list[Known]:
         for node in graph.nodes:
-            if rule := self._rules.get(node.op):
+            if rule := self._rule(node):
                 with suppress(LookupError, TypeError, ValueError, ArithmeticError):  # running it will say what is wrong
                     results = rule(self, node, *map(self._look_up, node.inputs))
                     self._values.update(zip(node.outputs, [results] if isinstance(results, Known) else results))
         return [self._look_up(info.name) for info in graph.outputs]
+
+    def _rule(self, node: Node) -> Rule | None:
+        """The rules describe our own ops. One of another domain, or a user's, shares only the name."""
+        keys = node.op, f"{node.domain}:{node.op}", f"{node.domain or 'ai.onnx'}:{node.op}"
+        ours = node.domain in ("", "com.microsoft") and not any(key in self._custom_ops for key in keys)
+        return self._rules.get(node.op) if ours else None
 
     def _look_up(self, name: str) -> Known:
         if not name:
@@ -139,6 +150,12 @@ class Equations:
     def appended(self, rows: Size) -> frozenset[Sym]:
         """For `Known.caches`: the dim, if it is an input's own."""
         return frozenset(axis for axis in self.axes.values() if axis is rows)
+
+
+def _is_bound(zero: Sym) -> bool:
+    """Whether the equation says that a sum of sizes is a positive constant, such as a weight's dim."""
+    constant = zero.terms.get((), 0)
+    return all(factor * constant < 0 for atoms, factor in zero.terms.items() if atoms)
 
 
 def terms_of(label: str) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from math import prod
 from typing import Any
@@ -34,9 +34,9 @@ def sample_inputs(definition: Definition, dims: Mapping[str, int] | None = None,
 
 
 class Sampler:
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, custom_ops: Collection[str] = ()) -> None:
         self._definition, self._infos = definition, definition.graph.inputs
-        self._equations = e = Equations(definition, RULES)
+        self._equations = e = Equations(definition, RULES, custom_ops)
         alone = Sizes(e)
         alone.assume_windows()
         alone.solve()

@@ -286,7 +286,8 @@ def _branches(e: Equations, node: Node, condition: Known) -> list[Known]:
             if alike
             else None
         )
-        return Known(shape, caches=a.caches | b.caches)
+        empty = any(is_just(size, 0) for x in (a, b) for size in x.shape or ())
+        return Known(shape, caches=a.caches | b.caches, placeholder=empty or a.placeholder or b.placeholder)
 
     return list(map(either, e.run(node.graphs["then_branch"]), e.run(node.graphs["else_branch"])))
 

@@ -11,31 +11,41 @@ from ..core.graph import ValueInfo
 from ..engine.trace.symbols import Sym
 from .equations import Equations, Size
 
+Shape = tuple[int | None, ...]  # None for a dim that nothing fixes
+
 
 @dataclass(frozen=True)
 class InputSizes:
-    shape: tuple[int | None, ...] | None  # None for a dim that nothing fixes, or for an undeclared rank
-    grows: int | None = None  # for a cache: the axis that an output has more of. It is 0 in `shape`.
+    shape: Shape | None  # None for an undeclared rank
+    grows: int | None = None  # for a cache: the axis that its output has more of. It is 0 in `shape`.
     window: int | None = None  # for a windowed cache: the least number of rows, which `shape` has unless it was named
 
 
-def input_sizes(e: Equations, given: Mapping[str, Sequence[int]]) -> dict[str, InputSizes]:
+def input_sizes(
+    e: Equations, given: Mapping[str, Sequence[int]], pairs: Mapping[str, str] = {}
+) -> dict[str, InputSizes]:
     """For each input whose shape is not `given`. Caches among them are empty.
 
-    A named dim takes its size from the given inputs, and else from the graph.
+    A named dim takes its size from the given inputs, and else from the graph. `pairs` has the output that is each
+    input's next value. An input that only other outputs append to is no cache, and is empty only if nothing fixes it.
     """
     sizes = Sizes(e)
-    for (name, _), variable in e.axes.items():
-        if variable in e.growing and name not in given:
-            sizes.assume(variable, 0)
+    joined = {variable: name for (name, _), variable in e.axes.items() if variable in e.growing and name not in given}
+    growing = {v for v, name in joined.items() if name not in pairs or v in e.outputs[pairs[name]].caches}
+    for variable in growing:
+        sizes.assume(variable, 0)
     sizes.assume_shapes(e.inputs, given)
     sizes.assume_windows()
     sizes.assume(e.history, sizes.first(e.growing, 0))
     sizes.solve()
+    if len(joined) > len(growing):
+        for variable in joined:
+            sizes.assume(variable, 0)
+        sizes.solve()
 
     def of(info: ValueInfo) -> InputSizes:
         axes = e.open_axes(info).items()
-        grows = next((axis for axis, variable in axes if variable in e.growing), None)
+        grows = next((axis for axis, variable in axes if variable in growing), None)
         return InputSizes(sizes.shape(info), grows, next((e.windows[v] for _, v in axes if v in e.windows), None))
 
     return {info.name: of(info) for info in e.inputs if info.name not in given}
@@ -59,7 +69,7 @@ class Sizes:
         """The first that is settled."""
         return next((settled for size in sizes if (settled := self[size]) is not None), default)
 
-    def shape(self, info: ValueInfo) -> tuple[int | None, ...] | None:
+    def shape(self, info: ValueInfo) -> Shape | None:
         axes = self._equations.open_axes(info)
         shape = tuple(d if isinstance(d, int) else self[axes[a]] for a, d in enumerate(info.shape or ()))
         return None if info.shape is None else shape

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -22,10 +22,11 @@ from ..engine.plan import Cache
 from ..errors import InputError, NodeError
 from ..system.platforms import HERE
 from .instance import Instance, Results, Snapshot
-from .sizes import InputSizes, input_sizes
+from .sizes import InputSizes, Shape, input_sizes
 
 # Room that is not used takes no memory, and growing means a copy, so both are generous.
-_LEAST_BYTES = 1 << 18  # of each run of rows
+_LEAST_BYTES = 1 << 18  # of each run of rows,
+_LEAST_IN_ALL = 1 << 24  # unless there are so many runs that a cache would start with more than this
 _GROWTH = 4
 
 
@@ -83,9 +84,9 @@ class Stream:
 
     def _start(self, feeds: Mapping[str, Value]) -> _State:
         equations = self._inner.equations()
-        sizes = known = input_sizes(equations, _shapes(feeds))
+        sizes = known = input_sizes(equations, _shapes(feeds), self._pairs)
         if self._initial:  # it may give the sizes of other state
-            known = input_sizes(equations, _shapes({**feeds, **self._initial}))
+            known = input_sizes(equations, _shapes({**feeds, **self._initial}), self._pairs)
         values = {
             name: self._initial[name] if name in self._initial else _zeros(info, known[name].shape)
             for name, info in self._infos.items()
@@ -95,19 +96,28 @@ class Stream:
     def _step(self, state: _State, feeds: dict[str, Value], call: Call) -> Results:
         inner, snapshot, names = self._inner, self._inner.open(), self._inner.interface.outputs
         if inner.goes_node_by_node():
-            return self._advance(state, inner.walked(snapshot, feeds | state.values, names, call, debug_level(0)), {})
+            return self._advance(state, inner.walked(snapshot, feeds | state.values, names, call, debug_level(0)))
         if not inner.has_plans:
             kept = [name for name, readers in Counter(self._pairs.values()).items() if readers == 1]
-            return self._advance(state, inner.recorded(snapshot, feeds | state.values, names, call, kept), {})
+            return self._advance(state, inner.recorded(snapshot, feeds | state.values, names, call, kept))
+        before = self._state
         while True:
+            caches = Caches(state.specs, state.buffers, state.used)
             try:
-                with Caches(state.specs, state.buffers) as caches:
+                try:
                     results = inner.on_engine(snapshot, feeds | state.values, names, call, caches)
-                    return self._advance(state, results, caches.changed)
+                    return self._advance(state, results, caches.changed, caches.used)
+                finally:  # replacing `_state` is what commits a step, so all of it is old or all of it is new
+                    caches.close(undo=self._state is before)
             except Outgrown as outgrown:
                 state = state.holding({name: state.values[name] for name in outgrown.sizes}, outgrown.sizes)
+            except KeyboardInterrupt:  # it may have cut the undoing of a failed step short
+                caches.close(undo=self._state is before)
+                raise
 
-    def _advance(self, state: _State, results: Results, in_place: Mapping[str, np.ndarray]) -> Results:
+    def _advance(
+        self, state: _State, results: Results, in_place: Mapping[str, np.ndarray] = {}, used: Mapping[str, int] = {}
+    ) -> Results:
         """Nothing changes until every next value is known to fit its input."""
         kept, fresh = {}, {}
         for name, output in self._pairs.items():
@@ -115,14 +125,17 @@ class Stream:
                 kept[name] = in_place[output]
             elif output not in results:
                 raise InputError(f"ONNXLIMIT stopped the model before its state {output!r}")
+            elif name in state.expected and _is_placeholder(results[output].shape, state.expected[name]):
+                kept[name] = state.values[name]
             else:
                 try:
                     fresh[name] = _next_state(self._infos[name], results[output])
                 except InputError as error:
                     raise InputError(f"output {output!r} cannot be the next state: {error}") from None
         alone = len(set(self._pairs.values())) == len(self._pairs)  # so nothing else holds these results
-        self._state = replace(state, values=kept).holding(fresh, copied=not alone)
-        return {name: results[name] for name in self._outputs}
+        outputs = {name: results[name] for name in self._outputs}
+        self._state = replace(state, values=kept, used=used).holding(fresh, copied=not alone)
+        return outputs
 
 
 @dataclass(frozen=True)
@@ -130,20 +143,25 @@ class _State:
     caches: dict[str, Cache]  # the values that kernels may change in place
     specs: tuple[Cache, ...]
     halved: bool  # whether a float32 cache that grows is stored in float16
-    values: dict[str, Value]
-    buffers: dict[str, np.ndarray]  # of the caches; a value that grows is the start of its buffer
+    expected: dict[str, Shape]  # for the values whose outputs may be placeholders: what the other inputs fix
+    values: dict[str, Value] = field(default_factory=dict)
+    buffers: dict[str, np.ndarray] = field(
+        default_factory=dict
+    )  # of the caches; a value that grows is the start of one
+    used: Mapping[str, int] = field(default_factory=dict)  # as in `Caches`
 
     @staticmethod
     def empty(
         inner: Instance, pairs: Mapping[str, str], values: Mapping[str, Value], sizes: Mapping[str, InputSizes]
     ) -> _State:
-        readers = Counter(pairs.values())
+        readers, outputs = Counter(pairs.values()), inner.equations().outputs
+        expected = {name: shape for name in pairs if outputs[pairs[name]].placeholder and (shape := sizes[name].shape)}
         caches = {
-            name: Cache(name, pairs[name], value.dtype, sizes[name].grows, owned=True)
+            name: Cache(name, pairs[name], value.dtype, sizes[name].grows, owned=True, retained=name in expected)
             for name, value in values.items()
             if inner.has_plans and isinstance(value, np.ndarray) and value.dtype in NATIVE and readers[pairs[name]] == 1
         }
-        return _State(caches, tuple(caches.values()), inner.shared.precision == "float16", {}, {})
+        return _State(caches, tuple(caches.values()), inner.shared.precision == "float16", expected)
 
     def holding(self, values: Mapping[str, Value], room: Mapping[str, int] = {}, copied: bool = True) -> _State:
         """With these values too. `room` is for those that are known to grow to some size."""
@@ -163,7 +181,8 @@ class _State:
         axis, dtype = self.caches[name].axis, self.caches[name].dtype
         assert axis is not None
         row_bytes = max(math.prod(shape[axis + 1 :]) * dtype.itemsize, 1)
-        room = max(_GROWTH * shape[axis], _GROWTH * room, _LEAST_BYTES // row_bytes)
+        least = min(_LEAST_BYTES, _LEAST_IN_ALL // max(math.prod(shape[:axis]), 1))
+        room = max(_GROWTH * shape[axis], _GROWTH * room, least // row_bytes)
         roomy = (*shape[:axis], room | 1, *shape[axis + 1 :])  # odd, so that heads do not share the CPU's cache sets
         self.buffers[name] = _reserved(roomy, FLOAT16 if self.halved and dtype == FLOAT32 else dtype)
         self.values[name] = start_of(self.buffers[name], axis, shape[axis])
@@ -182,7 +201,7 @@ def prepare_in_place(inner: Instance, snapshot: Snapshot, feeds: dict[str, Value
     """Compiles what the default stream needs for a call with these inputs, its state among them."""
     if not (pairs := default_pairs(inner)):
         return
-    sizes = input_sizes(inner.equations(), _shapes({name: x for name, x in feeds.items() if name not in pairs}))
+    sizes = input_sizes(inner.equations(), _shapes({name: x for name, x in feeds.items() if name not in pairs}), pairs)
     state = _State.empty(inner, pairs, {name: feeds[name] for name in pairs}, sizes)
     longest = max(size for shape in _shapes(feeds).values() for size in (0, *shape))
     for name, cache in state.caches.items():
@@ -192,6 +211,12 @@ def prepare_in_place(inner: Instance, snapshot: Snapshot, feeds: dict[str, Value
             state.reserve(name, feeds[name].shape, longest)
     with suppress(Outgrown), Caches(state.specs, state.buffers) as caches:
         inner.prepare(snapshot, feeds | state.values, caches)
+
+
+def _is_placeholder(shape: tuple[int, ...], expected: Shape) -> bool:
+    """Whether a result is empty in a way that the next state cannot be, as along the batch. A merged decoder gives such
+    a result for a cache that it has not changed."""
+    return 0 in shape and (len(shape) != len(expected) or any(want and not size for size, want in zip(shape, expected)))
 
 
 def _next_state(info: ValueInfo, value: Value) -> Value:
@@ -221,7 +246,7 @@ def _checked_pairs(inner: Instance, state: object) -> dict[str, str]:
     return dict(pairs)
 
 
-def _zeros(info: ValueInfo, shape: tuple[int | None, ...] | None) -> Value:
+def _zeros(info: ValueInfo, shape: Shape | None) -> Value:
     if info.kind == "sequence":
         return []
     if info.kind != "tensor" or info.dtype is None or shape is None or None in shape:

@@ -36,6 +36,7 @@ class Cache:
     dtype: np.dtype  # as the model has it; it may be stored in half precision
     axis: int | None = None
     owned: bool = False  # by a stream, and not by the caller
+    retained: bool = False  # its old value may be needed after the call, so it is never overwritten
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class InPlace:
     name: str
     cache: Cache
     dims: tuple[int, ...]
+    used: int | None = None  # a position among the sizes: the rows from there on, along axis 2, must be zeros
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,6 +169,7 @@ class Stage:
     idle: int = 0  # how many stages in a row before it had no kernel
     plans: tuple[Plan, ...] = ()
     first_on_host: int = 0  # these nodes turn strings into numbers; the rest wait for them, and so make one plan
+    writable: frozenset[str] = frozenset()  # the caches that its plans may write to, by input
 
 
 @dataclass(eq=False)
@@ -179,7 +182,6 @@ class Program:
     fusions: dict[str, int]
     root: Stage
     caches: tuple[Cache, ...] = ()
-    read_once: frozenset[str] = frozenset()  # the caches whose elements one node alone reads, so it may overwrite them
     # For each node, by its outputs: the sizes or values that it has needed plans of their own for.
     specialised: dict[tuple[str, ...], set[str]] = field(default_factory=dict)
 

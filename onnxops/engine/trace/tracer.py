@@ -75,7 +75,9 @@ class Tracer(Emitter, Builder):
         stage: Stage,
         given: dict[str, Value],
         generate: Callable[[Tracer, Node, Form, Sequence[Value]], Value],
+        read_only: frozenset[str] = frozenset(),
     ) -> None:
+        """`read_only` are the caches that an earlier trace of this stage could not safely overwrite."""
         super().__init__(constants)
         self.shared, self.program, self.stage, self.given, self._generate = shared, program, stage, given, generate
         self.target = shared.target
@@ -86,7 +88,7 @@ class Tracer(Emitter, Builder):
         self.depth = 0  # of the blocks around the node
         self.trips: tuple[View, Value] | None = None  # in a loop's body: the trip's number, and their limit
         self._local: dict[str, Value] = {}  # the values in those blocks
-        self.caches = TracedCaches(program, stage)
+        self.caches = TracedCaches(program, stage.writable - read_only)
         self.specialised: dict[tuple[str, ...], str] = {}  # as in `Program`, for this trace
         self.why_on_host: dict[Node, str] = {}
         self._labelled: dict[Label, Dim] = {}
@@ -95,6 +97,7 @@ class Tracer(Emitter, Builder):
     def with_equal_variables_merged(self) -> Tracer | None:
         """A fresh tracer, if this one found that variables must be equal. Knowing so from the start, more fuses."""
         fresh = Tracer(self.shared, self.constants, self.program, self.stage, self.given, self._generate)
+        fresh.caches.writable = self.caches.writable
         labels = {variable: label for label, variable in self._labelled.items()}
         for a, b in self.symbols.equal.values():
             if a in labels and (not isinstance(b, Sym) or b in labels):
@@ -120,7 +123,7 @@ class Tracer(Emitter, Builder):
     def block(self, trips: tuple[View, Value] | None = None) -> Iterator[list[Step]]:
         """Collects steps apart from the others, for a `Block`."""
         outer = self.steps, self.required, self._local, self.caches.writable, self.depth, self.trips
-        self.steps, self.required, self._local, self.caches.writable = [], [], self._local.copy(), False
+        self.steps, self.required, self._local, self.caches.writable = [], [], self._local.copy(), frozenset()
         self.depth, self.trips = self.depth + 1, trips or self.trips
         try:
             yield self.steps
@@ -167,7 +170,8 @@ class Tracer(Emitter, Builder):
         return view
 
     def overwrite(self, view: View, shape: Sequence[Dim]) -> View | None:
-        """`view` in `shape`, if it is a cache that this node may change in place. Its kernel must `remember` that."""
+        """`view` in `shape`, if it is a cache that this node may change in place. Its kernel must `remember` what it
+        changes, and read the old contents through the result."""
         return self.caches.take(view, shape, overwrites=True)
 
     def _variables(self, name: str, part: str, values: Sequence[int], hints: Sequence[int | str | None]) -> list[Dim]:

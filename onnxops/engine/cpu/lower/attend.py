@@ -24,7 +24,7 @@ from ..attend import BLIND_IS_ZERO, MAX_HEAD, Attend, rows, unit_for
 
 _NO_MEMORY = "there is no memory to keep the rows that it replaces"
 _GROUPED_FAULTS = {
-    1: "sequence length {} is out of range: it is over total_sequence_length, or below 0",
+    1: "sequence length {} is out of range: it is over total_sequence_length, or too short for the new tokens",
     2: "position {} is out of range for cos_cache",
     3: "index {} is out of range: the past has fewer rows",
     4: _NO_MEMORY,
@@ -137,7 +137,11 @@ def grouped(
     caches: list[Field] = []
     presents, written, copies = list[View](), list[View](), False
     for new, past in (k, past_key), (v, past_value):
-        if not (present := past and alike and t.overwrite(past, shape)):
+        if present := past and alike and t.overwrite(past, shape):
+            past = present
+            if t.program.caches[0].owned and not slides:
+                t.caches.used[present.buffer] = total
+        else:
             past, present, copies = past and _in_rows(t, past, stored), t.new(shape, dtype, stored=stored), True
         parts = t.floats(new, adjacent=-1), past, present, t.new(staged_shape, dtype, stored=stored)
         split = [x and _grouped(x, kv_heads) for x in parts]
@@ -165,7 +169,8 @@ def grouped(
         past_rows=past_rows,
         present_rows=shape[2],
         total=total,
-        # A stream's spare rows are zeros, as a copy's are. Those of the caller's own buffer are left alone.
+        # A stream's spare rows are zeros, as a copy's are: `Caches` clears those past `total`, if they may not be.
+        # The spare rows of the caller's own buffer are left alone.
         cleared=shape[2] if copies or slides else total if t.program.caches[0].owned else 0,
         window=window * bool(slides),
     )
@@ -204,7 +209,7 @@ def tensor_scatter(t: Tracer, cache: View, update: View, starts: View | None, *,
             starts=starts and t.dense(starts),
             update=t.dense(update, stored=result.buffer.dtype),
             cache=result,
-            journaled=result.buffer is cache.buffer,
+            journaled=result.buffer.lies_in is cache.buffer,
         ),
         [result],
         faults={1: "write index {} is out of range: the update does not fit the cache from there", 2: _NO_MEMORY},
