@@ -82,6 +82,47 @@ def test_piles_grow_until_a_loop_chooses_to_stop(trips):
     assert "end_trip" in [kernel.name for kernel in report.kernels]
 
 
+BREAKS = {
+    "state": ("y = Loop(n, , x)", "next", "Add(v, x)", ""),
+    "scan output": ("last, y = Loop(n, , x)", "next, row", "Add(v, x)", "row = Neg(next)"),
+    "independent trips": ("last, y = Loop(n, , x)", "next, row", "Identity(v)", "f = CastLike(i, x)  row = Mul(x, f)"),
+    "joined": ("y = Loop(n, , x)", "next", "Concat<axis = 0>(v, x)", ""),
+    "sequence": ("e = SequenceEmpty()  y = Loop(n, , e)", "next", "SequenceInsert(v, x)", ""),
+    "on the host": ("y = Loop(n, , x)", "next", "Concat<axis = 0>(x, v)", ""),
+}
+
+
+@pytest.mark.parametrize("kind", BREAKS)
+def test_a_counted_loop_stops_when_its_body_says_so(kind):
+    loop, outputs, following, others = BREAKS[kind]
+    text = f"""(int64 n, int64 stop, float[B] x) => (y) {{
+        {loop} <body = step(int64 i, bool c, v) => (more, {outputs}) {{
+            more = Less(i, stop)  next = {following}  {others} }}> }}"""
+    cases = [(5, 2), (2, 7), (2**40, 3), (4, 0)]
+    check(model_of(text), *({"n": np.array(n), "stop": np.array(stop), "x": normal(2)} for n, stop in cases))
+
+
+@pytest.mark.parametrize("jit", [True, False])
+@pytest.mark.parametrize(
+    "count, more, following",
+    [
+        ("Identity(n)", "Identity(c)", "Neg(v)"),
+        ("Identity(n)", "Identity(go)", "Neg(v)"),
+        ("Cast<to = 7>(size)", "Constant<value = bool {1}>()", "Neg(v)"),
+        ("Identity(n)", "Identity(c)", "Concat<axis = 0>(x, v)"),
+    ],
+)
+def test_a_loop_that_cannot_stop_early_is_refused_if_its_outputs_could_never_fit(count, more, following, jit):
+    text = f"""(int64 n, bool go, float[B] x) => (y) {{
+        size = Cast<to = 1>(n)  count = {count}
+        last, y = Loop(count, , x) <body = step(int64 i, bool c, v) => (more, next, row) {{
+            more = {more}  next = {following}  row = ReduceSum(v) }}> }}"""
+    run, feeds = onnxops.load(model_of(text), jit=jit), {"go": np.array(True), "x": normal(2)}
+    assert run.arrays(feeds | {"n": np.array(3)})["y"].shape == (3, 1)
+    with pytest.raises(onnxops.NodeError, match="it needs .* of memory"):
+        run.arrays(feeds | {"n": np.array(2**50)})
+
+
 def test_states_may_swap_and_repeat():
     text = """(int64 n, float[B] x, float[B] y) => (p, q, r) {
         p, q, r = Loop(n, , x, y, x) <body = step(int64 i, bool c, a, b, d) => (more, e, f, g) {

@@ -43,27 +43,24 @@ def test_if_runs_only_the_branch_taken():
     check(make_model([node("If", "c", **branches)], feeds[0]), *feeds)
 
 
-@pytest.mark.parametrize("inputs", [["n", "go", "x"], ["", "go", "x"]])
+@pytest.mark.parametrize("inputs", [["n", "go", "x"], ["", "go", "x"], ["n", "", "x"]])
 def test_loop_stops_by_count_or_condition(inputs):
     feeds = [
         {"n": np.array(n), "go": np.array(go), "x": normal(2), "stop": np.array(stop)}
-        for n, go, stop in [(3, True, 5), (9, True, 2), (0, True, 0), (3, False, 5)]
+        for n, go, stop in [(3, True, 5), (9, True, 2), (0, True, 0), (3, False, 5), (2**62, True, 1)]
     ]
     check(loop_model(inputs, feeds[0]), *feeds)
 
 
-def test_a_loop_without_a_condition_ignores_its_bodys():
-    feeds = {"n": np.array(2), "x": np.float32([1, 2]), "stop": np.array(0)}
-    check(loop_model(["n", "", "x"], feeds), feeds, oracle=[np.float32([3, 6]), np.float32([[-2, -4], [-3, -6]])])
-
-
-def test_gradients_and_tinyjit_pass_through_a_loop():
+@pytest.mark.parametrize("condition", ["c", "yes"])
+def test_gradients_and_tinyjit_pass_through_a_loop(condition):
     body = graph(
-        [node("Mul", "v x", "w"), node("Identity", "c", "more"), node("Identity", "w", "out")],
+        [node("Mul", "v x", "w"), node("Identity", condition, "more"), node("Identity", "w", "out")],
         {"i": STEP, "c": FLAG, "v": VECTOR},
         {"more": FLAG, "w": VECTOR, "out": VECTOR},
     )
-    model = make_model([node("Loop", ["n", "", "x"], "y z", body=body)], {"x": normal(2)}, "z", {"n": np.array(2)})
+    weights = {"n": np.array(2), "yes": np.array(True)}
+    model = make_model([node("Loop", ["n", "", "x"], "y z", body=body)], {"x": normal(2)}, "z", weights)
     run = onnxops.load(model, device="CPU")
     step = TinyJit(lambda x: run({"x": x})["z"].sum().gradient(x)[0].contiguous().realize())
     for x in np.float32([[1, 2], [3, 4], [5, 6], [7, 8]]):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -15,14 +16,18 @@ from ..core import dtypes
 from ..core.consts import Const
 from ..core.graph import Graph, Value, ValueInfo
 from ..core.registry import op
+from ..system import limits
 from .lib.common import axis_of
 from .lib.either import check_range
 from .pad import pad
 from .sequence import for_slicing, join
 
+_PLAIN_LOGIC = ("Constant", "Identity", "Cast", "Not", "And", "Or")  # none of these draws random numbers
+
 
 class Body(Protocol):
     graph: Graph
+    read: Callable[[Value], np.ndarray]
 
     def __call__(self, *args: Value) -> list[Value]: ...
 
@@ -73,19 +78,28 @@ def loop(
     carried = 1 + len(state)
     infos = _piled_outputs(body, carried)
     piles: list[list[Value]] = [[] for _ in infos]
-    counted = condition is None and trips is not None  # a plain `for` ignores its body's condition
     if len(body.graph.inputs) != 1 + carried:
         raise ValueError(f"the body must take {1 + carried} inputs, and takes {len(body.graph.inputs)}")
     step_shape, going_shape = [(1,) * len(info.shape or ()) for info in body.graph.inputs[:2]]
     going = np.full(going_shape, condition is None or bool(condition))
     for step in itertools.count() if trips is None else range(trips):
-        if not counted and not (going := tiny.to_numpy(going)).item():
+        if not (going := body.read(going)).item():
             break
         results = _trip(body, [np.full(step_shape, step, np.int64), going, *state], carried)
         going, state = results[0], tuple(results[1:carried])
+        if step == 0 and trips and infos and _condition_is_fixed(body.graph) and body.read(going).item():
+            limits.check_allocation(trips * sum(math.prod(x.shape) * x.dtype.itemsize for x in results[carried:]))
         for pile, value in zip(piles, results[carried:]):
             pile.append(value)
     return *state, *map(stack, piles, infos)
+
+
+def _condition_is_fixed(body: Graph) -> bool:
+    """Whether a Loop's body, once it has said to go on, says so in every trip."""
+    part = body.select([body.outputs[0].name])
+    changing = [info.name for at, info in enumerate(body.inputs) if at != 1]
+    plain = all(not node.domain and node.op in _PLAIN_LOGIC for node in part.nodes)
+    return plain and part.last_use.keys().isdisjoint(changing)
 
 
 def _one_each(values: list[int] | None, count: int, name: str) -> list[int]:

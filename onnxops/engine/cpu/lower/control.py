@@ -19,14 +19,12 @@ from ...host import sole_readers
 from ...trace.expr import load, size
 from ...trace.sequences import Later, Stack, TracedPiles, unstacking
 from ...trace.steps import Block, Move
-from ...trace.symbols import Dim, fits, hint
+from ...trace.symbols import Dim, hint
 from ...trace.tracer import NeedsHost, NeedsValue, Tracer, lowers
 from ...trace.views import POSITIONS, View
 from ..schedule import schedule
 from ..trips import all_at_once, split_invariant, update_in_place
 from .sequence import as_stack, is_tensor, last_item
-
-_MOST_PILED = 1 << 30  # bytes that are set aside before a loop starts; past that, its piles grow as it runs
 
 
 @lowers(ops.if_, raw=True)
@@ -65,11 +63,8 @@ def loop(t: Tracer, trips: Value, condition: Value, *state: Value, body: Graph) 
     with _native(t):
         step_shape, going_shape = [(1,) * len(info.shape or ()) for info in body.inputs[:2]]
         going = t.literal(np.full(going_shape, True))
-        if condition is None and trips is not None:  # a plain `for`, whose body's condition is only carried
-            plain = _Loop(t, body, (going, *state), 1, trips, None)
-            return plain.trace(lambda trip, held: [trip.reshape(step_shape), *held], ("", *t.node.outputs))[1:]
-        tested = _Loop(t, body, state, 2, trips, going if condition is None else condition)
-        return tested.trace(lambda trip, held: [trip.reshape(step_shape), going, *held], t.node.outputs)
+        traced = _Loop(t, body, state, 2, trips, going if condition is None else condition)
+        return traced.trace(lambda trip, held: [trip.reshape(step_shape), going, *held], t.node.outputs)
 
 
 @lowers(ops.scan, raw=True)
@@ -207,7 +202,7 @@ class _Loop:
             hoisted, steps[:] = split_invariant(steps, changing)
             steps[:] = schedule(t, sources)
         t.steps += hoisted
-        count = self._count(again, list(added.values())) if added else 1
+        count = self._count(again) if added else 1
         if count is not None and added and not moves and (piles := all_at_once(t, steps, self.counter, count, added)):
             t.fusions["trips"] += 1
         else:
@@ -246,19 +241,17 @@ class _Loop:
         added |= {at: results[at] for at in range(len(self.state), len(results))}
         return moves, {at: t.dense(_tensor(t, x), stored=x.dtype) for at, x in added.items()}
 
-    def _count(self, again: View | None, added: list[View]) -> Dim | None:
-        """The number of trips, if it is known before the first, and there is surely room for what they add."""
-        t = self.t
-        tested = again and not ((flag := t.peek(again)) is not None and flag.all() and self._known(self.condition))
-        count = None if tested or self.trips is None else self._known(self.trips)
-        if count is not None and count <= 0:
+    def _count(self, again: View | None) -> Dim | None:
+        """The number of trips, if the body cannot stop early. Then a plan whose piles could never fit is refused
+        before it runs, so a count or a first condition that a kernel computes is worth waiting a stage for."""
+        if self.trips is None or again and not self._known(again):
+            if not self.may_grow:
+                raise NeedsHost("the length of an inner loop's outputs depends on the trip")
+            return None
+        count: Dim = self.t.read(self.trips).item()
+        if count <= 0 or again and not self.t.read(self.condition).item():
             raise NeedsHost("it makes no trips, so only its declared types say what it piles up")
-        each = sum(view.size * view.dtype.itemsize for view in added)
-        if count is not None and (not self.may_grow or fits(count * each, 0, _MOST_PILED)):
-            return count
-        if not self.may_grow:
-            raise NeedsHost("the length of an inner loop's outputs depends on the trip")
-        return None
+        return count
 
     def _known(self, value: Value) -> Dim | None:
         return ints.array.item() if (ints := self.t.as_ints(value)) else None
