@@ -143,10 +143,12 @@ static void for_each_cache(const GroupedJob *job, Task *task) {
 KERNEL(grouped, Grouped) {
   GroupedJob job = {a, team, a->window && a->attend.queries > 1};
   Attend attend = a->attend;
+  const i64 shortest =
+      attend.queries == a->total ? MIN(a->total, 1) : attend.queries; /* a first prompt may be padded */
   for (i64 entry = 0; entry < attend.batch[1]; entry++) {
     const Turn turn = turn_of(a, entry);
     const i64 end = a->lasts[entry] + 1ll, lost = turn.lost + (job.stages ? 0 : turn.evicted);
-    if (end < 0 || end > a->total) return refuse(team, BAD_LENGTH, end);
+    if (end < shortest || end > a->total) return refuse(team, BAD_LENGTH, end);
     if (turn.start - turn.lost > a->past_rows) return refuse(team, SHORT_PAST, turn.start);
     for (i64 token = 0; token < attend.queries && a->pairs; token++)
       if ((u64)position_of(a, entry, token) >= a->angles)
