@@ -214,6 +214,38 @@ def test_a_growing_cache_stays_on_the_device_and_records_once_for_each_room(name
     assert_same(stream.state["past"], past)
 
 
+@pytest.mark.parametrize("rows", [0, 40])
+def test_a_total_length_that_is_an_input_is_padded_too(rows):
+    def step(count):
+        lengths = {"last": np.int32([count]), "total": np.array(count + 1, np.int32)}
+        return {"x": normal(1, 1, 8, seed=count), **lengths}
+
+    attrs = dict(domain="com.microsoft", num_heads=1, kv_num_heads=1)
+    attention = node("GroupQueryAttention", "x x x past past last total", "y present v", **attrs)
+    past = np.zeros((1, 1, rows, 8), np.float32)
+    model = make_model([attention], step(0) | {"past": past}, ["y", "present"], dynamic=True)
+    run = onnxops.load(model, device=ANY_DEVICE)
+    stream = run.stream(initial={"past": past})
+    for count in range(20):
+        want, past = by_onnxruntime(model, step(count) | {"past": past})
+        assert_same(stream(step(count))["y"], want)
+    assert run.report().compiles <= 4
+    assert_same(stream.state["past"], past)
+    with pytest.raises(onnxops.NodeError, match="out of range"):
+        stream(step(20) | {"last": np.int32([21])})
+
+
+def test_a_count_that_cannot_be_padded_leaves_the_arrays_padded():
+    def feeds(length, k):
+        return {"x": normal(2, length), "k": ints(k)}
+
+    model = make_model([node("TopK", "x k", "y at")], feeds(3, 2), dynamic=True)
+    run = onnxops.load(model, device=ANY_DEVICE)
+    for one in feeds(4, 3), *(feeds(length, 2) for length in range(5, 10)):
+        assert_same(list(run.arrays(one).values()), by_onnxruntime(model, one))
+    assert run.report().compiles == 2
+
+
 @pytest.mark.parametrize("seed", range(*map(int, os.environ.get("TEST_GRAPHS", "2").split(":"))))
 def test_a_random_graph(seed, monkeypatch):
     graph = RandomGraph(seed)

@@ -9,10 +9,12 @@ import numpy as np
 from tinygrad import Tensor
 
 from ... import tiny
+from ...core.graph import Value
 from ...errors import OnnxError
 from ..trace.symbols import Dim, Sym, Symbols, evaluate
 
 _SHORTEST, _LONGEST_DOUBLED = 16, 256
+_LARGEST_COUNT = 1 << 20  # a larger integer is not taken for a length
 _SLOTS = 256  # for the sizes that kernels read
 
 
@@ -28,9 +30,15 @@ def room_for(size: int, axis: int = 0) -> int:
     return max(power, _SHORTEST) if axis else power
 
 
+def is_count(value: Value) -> bool:
+    """Whether an input that the host reads is one integer that may be a length, as a decoder's total length is."""
+    single = isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind == "i"
+    return single and 0 <= value.item() <= _LARGEST_COUNT
+
+
 @dataclass(frozen=True)
 class Padding:
-    """How one call's inputs are padded. Axes of one size share a length."""
+    """How one call's inputs are padded. Axes of one size share a length. A count stands as the shape (1, count)."""
 
     axes: dict[str, tuple[int | None, ...]]  # of each input that has any: which length each axis has
     rooms: dict[int, int]  # by length

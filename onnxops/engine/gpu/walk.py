@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 from tinygrad import Tensor
 
 from ... import tiny
@@ -44,6 +45,9 @@ class PaddedWalk(DeviceWalk):
         def entering(name: str, value: Value) -> Value:
             if name not in padding.axes:
                 return value
+            if isinstance(value, np.ndarray):  # a count
+                length = self.lengths.given[padding.axes[name][1] or 0]
+                return self._padder.literal(np.full(value.shape, length, object), value.dtype)
             sizes = zip(value.shape, padding.axes[name])
             return Padded(value, [size if at is None else self.lengths.given[at] for size, at in sizes], self._padder)
 
