@@ -1,12 +1,17 @@
 """Threads, forks, interrupts, and memory over a long life."""
 
 import _thread
+import ctypes
 import gc
+import importlib
 import multiprocessing
+import platform
 import signal
 import sys
 import threading
 import time
+import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -18,8 +23,10 @@ from serving import assert_answers, expected, layer, python, resident, weights
 from support import assert_same, make_model, node, normal
 
 import onnxops
+from onnxops.core.graph import Node
 from onnxops.engine.cpu import replay
 from onnxops.model import inner_of
+from onnxops.system.memory import uncollected
 
 WIDE = weights(256)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
@@ -151,6 +158,76 @@ def test_a_model_works_in_forks_made_while_another_thread(other):
 
 
 @linux_only
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_copies_no_lock_of_a_cached_property():
+    class Stalled(dict):
+        def items(self):
+            entered.set()
+            forked.wait()
+            return ()
+
+    entered, forked = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: Node("If", (), (), Stalled()).graphs)
+        entered.wait()
+        try:
+            in_forks(lambda: Node("Neg", (), ()).graphs, 1)
+        finally:
+            forked.set()
+
+
+@linux_only
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_waits_for_an_import_of_ours(tmp_path, monkeypatch):
+    (tmp_path / "slow.py").write_text("import time\nstarted = True\ntime.sleep(0.2)\nfinished = True")
+    monkeypatch.setattr(onnxops, "__path__", [*onnxops.__path__, str(tmp_path)])
+    with ThreadPoolExecutor(1) as pool:
+        importing = pool.submit(importlib.import_module, "onnxops.slow")
+        while not (importing.done() or hasattr(sys.modules.get("onnxops.slow"), "started")):
+            time.sleep(0.001)
+        in_forks(lambda: importlib.import_module("onnxops.slow").finished, 1)
+    del sys.modules["onnxops.slow"], onnxops.slow
+
+
+@pytest.mark.skipif(sys.platform != "linux" or platform.machine() != "x86_64", reason="sets glibc's copy of MXCSR")
+def test_the_pool_flushes_to_zero_when_its_caller_does():
+    x, libm = np.full(1 << 22, 1e-39, np.float32), ctypes.CDLL("libm.so.6")
+    run = onnxops.load(make_model([node("Add", "x x")], {"x": x}), threads=2, device="CPU").compile([x])
+    libm.fegetenv(usual := (ctypes.c_uint32 * 8)())
+    try:
+        libm.fesetenv((ctypes.c_uint32 * 8)(*usual[:7], usual[7] | 0x8040))
+        assert not any(run.arrays([x])["y"].view(np.uint32).any() for _ in range(20))
+    finally:
+        libm.fesetenv(usual)
+    assert all(run.arrays([x])["y"].view(np.uint32).all() for _ in range(5))
+
+
+@pytest.mark.parametrize(
+    "way", ["new shape", "known shape", "bad shape", "host first", "out", "stream", "walk", "watch"]
+)
+def test_a_failed_call_frees_its_arrays_at_once(way):
+    def call(x, at):
+        feeds = {"x": x, "at": np.array([at])}
+        if way == "stream":
+            return run.stream({"at": "next"}, {"at": feeds["at"]})({"x": x})
+        return run.arrays(feeds, **{"out": {"out": {"next": feeds["at"]}}, "watch": {"watch": id}}.get(way, {}))
+
+    first = [node("Optional", "x", "held"), node("OptionalGetElement", "held", "data")]
+    nodes = [*(first if way == "host first" else [node("Neg", "x", "data")]), node("Gather", "data at")]
+    inputs = {"x": normal(3), "at": np.array([0])}
+    model = make_model([*nodes, node("Abs", "at", "next")], inputs, ["y", "next"], dynamic=True)
+    run, x = onnxops.load(model, jit=way != "walk"), normal({"new shape": 4, "bad shape": 0}.get(way, 3))
+    call(normal(3), 0), call(normal(3), 0)
+    alive = weakref.ref(x)
+    with uncollected():
+        try:
+            call(x, 9)
+        except onnxops.NodeError:
+            del x
+        assert alive() is None
+
+
+@linux_only
 def test_an_idle_model_uses_no_cpu():
     def child():
         run.arrays([x])
@@ -186,6 +263,21 @@ def test_a_large_results_memory_is_reused_only_when_nothing_holds_it(monkeypatch
     del row, exported
     blocker = np.empty(x.size * 17 // 16 + 16, np.float32)  # it would take the memory, had that been freed
     assert run.arrays([x])["y"].ctypes.data == address != blocker.ctypes.data
+
+
+def test_a_model_keeps_one_set_of_dropped_results(monkeypatch):
+    monkeypatch.setattr(replay, "_RECYCLED", 1000)
+    x, nodes = normal(250_000), [node("Neg", *pair) for pair in ("xa", "ab", "bc", "cy")]
+    run = onnxops.load(make_model(nodes, {"x": x}, dynamic=True), device="CPU")
+    for name in "abcy":
+        run.arrays([x[:2]], outputs=[name])
+    tracemalloc.start()
+    try:
+        for name in "aabbccyy":
+            run.arrays([x], outputs=[name])
+        assert x.nbytes < tracemalloc.get_traced_memory()[0] < 2 * x.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 def test_ctrl_c_stops_a_compile():

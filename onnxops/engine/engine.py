@@ -20,8 +20,8 @@ from ..errors import NodeError
 from ..system import forking
 from .caches import Caches
 from .constants import Constants
-from .cpu.replay import Bound, Linked
-from .host import Step, appending_in_place, laid_out, prepared, raise_naming_the_string
+from .cpu.replay import Bound, DroppedResults, Linked
+from .host import Step, appending_in_place, laid_out, prepared, raise_if_unknown_string
 from .plan import Cache, HostStep, Kernel, Plan, Program, Stage
 from .route import Route
 from .shared import Shared
@@ -107,6 +107,7 @@ class Engine:
         self._programs: dict[tuple[Any, ...], Program] = {}
         self._linked: weakref.WeakKeyDictionary[Stage, dict[Plan, Linked]] = weakref.WeakKeyDictionary()
         self._shapes: dict[Stage, _Shapes] = {}
+        self._dropped = DroppedResults()
 
     def updated(self, weights: Mapping[str, np.ndarray], changed: Collection[str]) -> Engine:
         """An engine for new weights, with all that this one has used already packed."""
@@ -181,7 +182,8 @@ class Engine:
         try:
             values = self.run_stage(program, program.root, values, call, fresh)
         except NodeError as error:
-            raise_naming_the_string(error, self.shared, self.constants.weights, values)
+            raise_if_unknown_string(error, self.shared, self.constants.weights, values)
+            raise
         results = {name: fresh[name] if name in fresh else detached(values[name]) for name in program.root.outputs}
         if call.compiled:
             call.whole, values = None, {}  # they hold constants that may be about to be replaced
@@ -298,7 +300,11 @@ class Engine:
                 return bound
             from .compile import make_plan
 
-            plan = make_plan(shared, self.constants, program, stage, values)
+            given = dict(values)
+            try:
+                plan = make_plan(shared, self.constants, program, stage, given)
+            finally:
+                given.clear()  # a trace has cycles, which would hold the call's arrays until the collector runs
             if not (bound := self._link(stage, plan).bind(values)):  # its guards hold, so a size must have overflowed
                 raise NodeError("the model cannot run: it needs more than 2**63 bytes of memory")
             stage.plans, call.compiled = (*stage.plans[1 - MAX_PLANS :], plan), True
@@ -315,7 +321,8 @@ class Engine:
     def _link(self, stage: Stage, plan: Plan) -> Linked:
         linked = self._linked.setdefault(stage, {})
         if plan not in linked:
-            linked[plan] = Linked(plan, self.constants, self.shared.target, self.shared.binaries)
+            recycler = functools.partial(self._dropped.recycler, stage.outputs)
+            linked[plan] = Linked(plan, self.constants, self.shared.target, self.shared.binaries, recycler)
         return linked[plan]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -133,10 +133,13 @@ def laid_out(value: Value) -> Value:
     return np.array(value, order="C") if isinstance(value, np.ndarray | np.generic) else value
 
 
-def raise_naming_the_string(
+def raise_if_unknown_string(
     error: NodeError, shared: Shared, weights: Mapping[str, np.ndarray], feeds: Mapping[str, Value]
-) -> NoReturn:
-    """A kernel that meets an unknown category knows only its code. The encoder itself, on strings, says which it is."""
+) -> None:
+    """A kernel that meets an unknown category knows only its code. The encoder itself, on strings, says which it is.
+
+    The caller raises any other `error` again. Raised from here, it would hold itself and the call's arrays in a cycle.
+    """
     graph = shared.definition.graph
     for node in graph.nodes if str(error).endswith("is not one of the categories") else ():
         if node.attrs.get("cats_strings") and str(error).startswith(str(node)):
@@ -144,4 +147,3 @@ def raise_naming_the_string(
                 shared.host_walk(weights, Draws(None)).run(graph.select(node.outputs), feeds)
             except NodeError as better:
                 raise better from None
-    raise error

@@ -14,7 +14,7 @@ import numpy as np
 from ..core.graph import Value, detached
 from ..errors import NodeError
 from .cpu.replay import Bound
-from .host import Step, is_edge, raise_naming_the_string
+from .host import Step, is_edge, raise_if_unknown_string
 from .plan import Plan, Program, Stage
 
 if TYPE_CHECKING:
@@ -59,7 +59,8 @@ class Route:
             values.update(bound.run(values, threads))
         except NodeError as error:
             feeds = {name: values[name] for name in self.names}
-            raise_naming_the_string(error, self.engine.shared, self.engine.constants.weights, feeds)
+            raise_if_unknown_string(error, self.engine.shared, self.engine.constants.weights, feeds)
+            raise
         for step in self.after:
             step(values)
         results = {}

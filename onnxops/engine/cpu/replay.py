@@ -62,12 +62,35 @@ class Workspace:
 idle: list[Workspace] = []  # shared by all models
 
 
+class DroppedResults:
+    """The memory of large results that a model's callers have dropped. It is kept for one choice of outputs."""
+
+    def __init__(self) -> None:
+        self._outputs: tuple[str, ...] | None = None
+        self._recycler = Recycler()
+
+    def recycler(self, outputs: tuple[str, ...], large: bool) -> Recycler | None:
+        """For a plan whose outputs are `large`, or were at its last run. The first such call keeps nothing."""
+        if large and outputs == self._outputs:
+            return self._recycler
+        self._recycler.spare.clear()
+        self._outputs, self._recycler = outputs if large else None, Recycler()
+        return None
+
+
 class Linked:
     """A plan with its code loaded and its constants in place."""
 
-    def __init__(self, plan: Plan, constants: Constants, target: Target, binaries: MutableMapping[str, bytes]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        constants: Constants,
+        target: Target,
+        binaries: MutableMapping[str, bytes],
+        recycler: Callable[[bool], Recycler | None],
+    ) -> None:
         self.plan, self.last_need, table = plan, 0, plan.table
-        self.recycler: Recycler | None = None  # while its calls have large outputs
+        self.recycler, self.was_large = recycler, False
         self._libraries = libraries({RUNTIME, *table.units}, target, binaries)
         self.runtime = _runtime(self._libraries[RUNTIME])
         constants.packing.finish()
@@ -175,10 +198,11 @@ class Bound:
         """The arrays that the plan writes. `times` is the address of two int64 for each kernel: its nanoseconds, and
         its runs. `stop` is called now and then in a long loop."""
         linked, need = self.linked, self.need
-        outputs, recycler = {}, linked.recycler if self._recycles else None
+        outputs, recycler = {}, None
+        if self._recycles or linked.was_large:
+            recycler, linked.was_large = linked.recycler(self._recycles), self._recycles
         for name, shape, dtype in self.outputs:
             outputs[name] = recycler.empty(name, shape, dtype) if recycler else np.empty(shape, dtype)
-        linked.recycler = recycler or Recycler() if self._recycles else None
         try:
             workspace = idle.pop()
         except IndexError:

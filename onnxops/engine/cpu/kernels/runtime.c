@@ -13,6 +13,7 @@ typedef struct {
   Task *task;
   const void *job;
   i64 threads;
+  u64 float_mode;
   LINE i64 active;
   LINE i64 taken;
   struct {
@@ -52,6 +53,18 @@ static int keep_waiting(i64 since) {
   return waited < PARK_AFTER_NS;
 }
 
+/* A thread's rounding mode, and whether it flushes subnormals to zero. Workers take their caller's. */
+#ifdef __x86_64__
+static u64 float_mode(void) { return __builtin_ia32_stmxcsr() & ~0x3Fu; } /* the low bits record exceptions */
+static void set_float_mode(u64 mode) { __builtin_ia32_ldmxcsr(mode); }
+#elif defined(__aarch64__)
+static u64 float_mode(void) { return __builtin_arm_rsr64("fpcr"); }
+static void set_float_mode(u64 mode) { __builtin_arm_wsr64("fpcr", mode); }
+#else
+static u64 float_mode(void) { return 0; }
+static void set_float_mode(u64 mode) {}
+#endif
+
 static void run_tasks(Slot *slot, i64 thread, void *scratch) {
   for (i64 i = 0; i < slot->threads; i++) {
     __auto_type range = &slot->ranges[(thread + i) % slot->threads];
@@ -79,6 +92,7 @@ static void *work(void *memory) {
       seen[d] = generation;
       FETCH_ADD(&slot->active, 1);
       int needed = LOAD(&slot->generation) == generation && thread < slot->threads;
+      if (needed && slot->float_mode != float_mode()) set_float_mode(slot->float_mode);
       if (needed) run_tasks(slot, thread, scratch);
       FETCH_ADD(&slot->active, -1);
       if (needed) idle_since = now();
@@ -122,7 +136,7 @@ static void parallel(Team *team, Task *task, const void *job, i64 count) {
     for (i64 index = 0; index < count; index++) task(job, index, team->scratch);
     return;
   }
-  slot->task = task, slot->job = job, slot->threads = threads;
+  slot->task = task, slot->job = job, slot->threads = threads, slot->float_mode = float_mode();
   for (i64 i = 0; i < threads; i++)
     slot->ranges[i].next = count * i / threads, slot->ranges[i].end = count * (i + 1) / threads;
   FETCH_ADD(&slot->generation, 1);
