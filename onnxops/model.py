@@ -174,7 +174,8 @@ class Model:
 
         inner = self._inner
         snapshot, definition = inner.open(), inner.definition
-        path, sampler = inner.compiled if inner.options.jit else inner.walked, Sampler(definition)
+        path = inner.compiled if inner.options.jit else inner.walked
+        sampler = Sampler(definition, inner.options.ops or ())
 
         def run(feeds: Inputs) -> None:
             call, names = Call(inner.threads, Draws(0)), inner.interface.outputs  # the model's own draws are left alone

@@ -92,7 +92,7 @@ class Instance:
             from .equations import Equations
             from .shape_rules import RULES
         snapshot = self.open()
-        snapshot.equations = snapshot.equations or Equations(self.definition, RULES)
+        snapshot.equations = snapshot.equations or Equations(self.definition, RULES, self.shared.custom_ops or ())
         return snapshot.equations
 
     def new_call(self) -> Call:
@@ -116,7 +116,10 @@ class Instance:
             raise OnnxError("the model is nested too deeply for Python's recursion limit") from None
         finally:
             self.compiles += call.compiled
-        raise raised
+        try:
+            raise raised
+        finally:
+            del raised  # or it would hold itself, and the call's arrays, in a cycle
 
     def run(
         self, inputs: Inputs, outputs: Sequence[str] | None, call: Call, out: Mapping[str, np.ndarray] | None = None
@@ -134,7 +137,7 @@ class Instance:
             return fill(out, self.recorded(snapshot, feeds, names, call))
         if out and (caches := shared_buffers(out, feeds)):
             with caches:
-                return fill(out, self.on_engine(snapshot, feeds, names, call, caches))
+                return fill(out, self.on_engine(snapshot, feeds, names, call, caches), caches)
         results = self.on_engine(snapshot, feeds, names, call)
         bound, call.whole = call.whole, None  # a call is kept for the report, and must not keep the weights
         if type(inputs) is dict and not call.compiled:

@@ -54,6 +54,10 @@ class ConstCache:
             self.remember(value, self._read(value))
         return self._arrays[id(value)][1]
 
+    def peek(self, value: Value) -> np.ndarray:
+        """As `array`, but it keeps nothing new, as a loop reads another value at each trip."""
+        return self.array(value) if id(value) in self._arrays else self._read(value)
+
     def remember(self, value: Value, array: np.ndarray) -> None:
         self._arrays[id(value)] = value, array
 

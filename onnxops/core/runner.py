@@ -36,6 +36,7 @@ class Subgraph:
 
     graph: Graph
     run: RunBody
+    read: Callable[[Value], np.ndarray]  # for a result that the op needs in Python
 
     def __call__(self, *args: Value) -> list[Value]:
         if len(args) != len(self.graph.inputs):
@@ -184,7 +185,7 @@ class Walk:
         self, form: Form, node: Node, args: Sequence[Value], run_body: RunBody | None, move: Callable[[Value], Value]
     ) -> Value:
         context = Context(node, self.device, lambda: self.draws.generator(node), self._recompute)
-        bodies = {key: Subgraph(body, run_body) for key, body in node.graphs.items() if run_body}
+        bodies = {key: Subgraph(body, run_body, self.consts.peek) for key, body in node.graphs.items() if run_body}
         return form.call(node, args, self.consts.array, move, context, Eager(self), bodies)
 
     def _to_host(self, value: Value) -> Value:

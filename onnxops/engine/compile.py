@@ -43,20 +43,9 @@ def make_program(
         constants.digests(fused.assumed),
         operators.shape_like(fused.graph),
         dict(fused.fusions),
-        _root(fused, outputs, weights),
+        replace(_root(fused, outputs, weights), writable=frozenset(cache.input for cache in caches)),
         caches,
-        frozenset(cache.input for cache in caches if _readers(fused.graph, cache.input) == 1),
     )
-
-
-def _readers(graph: Graph, name: str) -> int:
-    """How many nodes of one run may read its elements."""
-    count = sum(info.name == name for info in graph.outputs)
-    for node in graph.nodes:
-        if name in node.reads and (node.domain, node.op) not in (("", "Shape"), ("", "Size")):
-            branches = [_readers(body, name) for body in node.graphs.values() if (node.domain, node.op) == ("", "If")]
-            count += max(branches) if branches else node.inputs.count(name) + 2 * len(node.graphs)
-    return count
 
 
 def _root(fused: Fused, outputs: Sequence[str], weights: Mapping[str, str]) -> Stage:
@@ -87,6 +76,7 @@ def _stage(
     dims: dict[str, Hints],
     elements: dict[str, Hints],
     known: Iterable[Stage | None] = (),
+    writable: frozenset[str] = frozenset(),
 ) -> Stage:
     """A stage for `nodes`; or one of those `known`, with its plans, if it is the same."""
     free = _free(nodes, outputs)
@@ -97,10 +87,11 @@ def _stage(
         {name: constants[name] for name in free if name in constants},
         {name: dims[name] for name in free if name in dims},
         {name: elements[name] for name in free if name in elements},
+        writable=writable,
     )
 
     def identity(stage: Stage) -> object:
-        return stage.outputs, stage.constants, [(node.inputs, node.outputs) for node in stage.nodes]
+        return stage.outputs, stage.constants, stage.writable, [(node.inputs, node.outputs) for node in stage.nodes]
 
     return next((other for other in known if other and identity(other) == identity(stage)), stage)
 
@@ -111,10 +102,17 @@ class _Trace:
     later: list[Node] = field(default_factory=list)  # those that wait for the next stage
 
 
-def make_plan(shared: Shared, constants: Constants, program: Program, stage: Stage, given: dict[str, Value]) -> Plan:
+def make_plan(
+    shared: Shared,
+    constants: Constants,
+    program: Program,
+    stage: Stage,
+    given: dict[str, Value],
+    read_only: frozenset[str] = frozenset(),
+) -> Plan:
     inputs = ", ".join(f"{printable(name)}: {describe(given[name])}" for name in stage.needs if name in given)
     LOG.info("compiling, as none of the %d plans so far covers these weights and (%s)", len(stage.plans), inputs)
-    trace = _trace(t := Tracer(shared, constants, program, stage, given, generate))
+    trace = _trace(t := Tracer(shared, constants, program, stage, given, generate, read_only))
     if merged := t.with_equal_variables_merged():
         trace = _trace(t := merged)
     for outputs, sizes in t.specialised.items():
@@ -130,8 +128,10 @@ def make_plan(shared: Shared, constants: Constants, program: Program, stage: Sta
     for piles in t.piles:
         arrays |= {piles.name: piles.counter, **piles.views}
     kept: dict[str, View] = {}  # or it is a cache's output, in that cache's memory
-    for name in (*_free(trace.later, stage.outputs), *(name for node in trace.host for name in node.reads)):
-        if (value := t.values.get(name)) is None or name in stage.needs or name in arrays:
+    on_host = [name for node in trace.host for name in node.reads]
+    live = {name: t.values.get(name) for name in (*_free(trace.later, stage.outputs), *on_host)}
+    for name, value in live.items():
+        if value is None or name in stage.needs or name in arrays:
             continue
         if isinstance(value, Ints):
             ints[name] = value
@@ -145,6 +145,8 @@ def make_plan(shared: Shared, constants: Constants, program: Program, stage: Sta
             renames[name] = str(value.input if isinstance(value, Opaque) else value.buffer.input)
 
     steps = schedule(t, [*arrays.values(), *t.caches.written.values()])
+    if clobbered := t.caches.clobbered(steps, live):
+        return make_plan(shared, constants, program, stage, given, read_only | clobbered)
     readable = [t.values[name] for name, spec in t.inputs.items() if spec.dtype is not None]
     assembler = Assembler(steps, {view.buffer: index for index, view in enumerate([*readable, *arrays.values()])})
     results = [Result(name, view.dtype, tuple(map(assembler.size, view.shape))) for name, view in arrays.items()]
@@ -153,7 +155,8 @@ def make_plan(shared: Shared, constants: Constants, program: Program, stage: Sta
         for name, value in ints.items()
     ]
     in_place = tuple(
-        InPlace(name, cache, tuple(map(assembler.size, view.shape))) for name, cache, view in t.caches.results(kept)
+        InPlace(name, cache, tuple(map(assembler.size, view.shape)), None if used is None else assembler.size(used))
+        for name, cache, view, used in t.caches.results(kept)
     )
     variables = [
         (name, part, index)
@@ -161,7 +164,7 @@ def make_plan(shared: Shared, constants: Constants, program: Program, stage: Sta
         for part, count in (("dim", spec.rank), ("stride", spec.spaced is not None), ("element", spec.elements))
         for index in range(count)
     ]
-    host, rest = _following(t, trace, keys, ints)
+    host, rest = _following(t, trace, keys, ints, t.caches.writable_later(live, on_host))
     if rest and not steps:
         rest.idle = stage.idle + 1
     loaded = [name for node in trace.host for name in node.inputs] + list(() if rest else stage.outputs)
@@ -195,7 +198,7 @@ def _hand_over_sequences(t: Tracer, trace: _Trace) -> None:
 
 
 def _following(
-    t: Tracer, trace: _Trace, keys: Mapping[str, str], ints: Mapping[str, Ints]
+    t: Tracer, trace: _Trace, keys: Mapping[str, str], ints: Mapping[str, Ints], writable: frozenset[str]
 ) -> tuple[tuple[HostStep, ...], Stage | None]:
     """The host steps and the next stage. They are told which of their sizes were fixed or equal in this trace."""
     traced = {name: value for name, value in t.values.items() if isinstance(value, View | Ints)}
@@ -217,7 +220,7 @@ def _following(
     host = tuple(HostStep(node, {key: stage_of(body) for key, body in node.graphs.items()}) for node in trace.host)
     if not trace.later:
         return host, None
-    return host, _stage(trace.later, t.stage.outputs, keys, dims, elements, [plan.rest for plan in earlier])
+    return host, _stage(trace.later, t.stage.outputs, keys, dims, elements, [plan.rest for plan in earlier], writable)
 
 
 def _trace(t: Tracer) -> _Trace:

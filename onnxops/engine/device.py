@@ -23,7 +23,7 @@ from ..core.weights import Weights
 from ..errors import NodeError
 from .constants import Constants
 from .engine import Call
-from .gpu.lengths import CannotPad, Lengths, Padding, Sizes
+from .gpu.lengths import CannotPad, Lengths, Padding, Sizes, is_count
 from .gpu.prepare import Prepared, prepare
 from .gpu.resident import Resident, on_host
 from .gpu.walk import DeviceWalk, PaddedWalk
@@ -129,6 +129,7 @@ class Recorder:
         # What is part of a plan must be read, and the rest are its arguments.
         feeds = {name: x if self._on_device(name, x) else on_host(x) for name, x in feeds.items()}
         shapes, refused = {name: x.shape for name, x in feeds.items() if x is not None}, []
+        shapes |= {name: (1, x.item()) for name, x in feeds.items() if self._is_count(name, x)}
         for axes in self._choices(feeds, shapes):
             try:
                 plan, true_shapes = self._run_plan(feeds, Padding.of(shapes, axes), call)
@@ -153,7 +154,8 @@ class Recorder:
     def _choices(
         self, feeds: Mapping[str, Value], shapes: dict[str, tuple[int, ...]]
     ) -> list[tuple[tuple[str, int], ...]]:
-        """Which axes to pad: all that have been seen to vary, or else the batch, or else none. A 1 is never padded."""
+        """Which axes to pad: all that have been seen to vary, or else those that are not counts, or else the batch,
+        or else none. A 1 is never padded."""
         for name, shape in shapes.items():
             pairs = enumerate(zip(shape, self._shapes.get(name, ())))
             self._varying.update((name, axis) for axis, (new, old) in pairs if new != old)
@@ -162,15 +164,19 @@ class Recorder:
             (name, axis)
             for name, shape in shapes.items()
             for axis, size in enumerate(shape)
-            if size > 1 and (name, axis) in self._varying and self._on_device(name, feeds[name])
+            if size > 1 and (name, axis) in self._varying
+            if self._on_device(name, feeds[name]) or self._is_count(name, feeds[name])
         )
         if not varying or self._repeats >= SETTLED or self._key(feeds, _EXACT) in (plan.key for plan in self._plans):
             return [()]
-        choices = dict.fromkeys([varying, tuple(pair for pair in varying if pair[1] == 0), ()])
+        of_arrays = tuple(pair for pair in varying if not self._is_count(pair[0], feeds[pair[0]]))
+        choices = dict.fromkeys([varying, of_arrays, tuple(pair for pair in varying if pair[1] == 0), ()])
         return [axes for axes in choices if axes not in self._refused]
 
     def _key(self, feeds: Mapping[str, Value], padding: Padding) -> object:
         def describe(name: str, value: Value) -> object:
+            if name in padding.axes and self._is_count(name, value):
+                return name, value.dtype, value.shape, padding.rooms[value.item()], padding.axes[name]
             content = None if self._on_device(name, value) else value.tobytes()
             return name, value.dtype, padding.shape(name, value.shape), padding.axes.get(name), content
 
@@ -231,6 +237,9 @@ class Recorder:
         # A node that was folded or rewritten away counts as compiled.
         plan.placement = Counter(compiled=walk.placement.total() + len(self._graph.nodes) - len(graph.nodes))
         return plan
+
+    def _is_count(self, name: str, value: Value) -> bool:
+        return name in self._shape_like and is_count(value)
 
     def _on_device(self, name: str, value: Value) -> bool:
         """Whether a plan reads a value from the device. Any other is part of the plan."""

@@ -200,14 +200,18 @@ def attention(
     packed, dtype, q = q.ndim == 3, dtype_of(q), widen(b, q)
     if packed:
         q, k, v = split_heads(b, q, q_num_heads), split_heads(b, k, kv_num_heads), split_heads(b, v, kv_num_heads)
+    if valid_keys is not None:
+        check_shape("nonpad_kv_seqlen", valid_keys, [q.shape[0]])
+        total = k.shape[2] + (0 if past_key is None else past_key.shape[2])
+        valid_keys = in_range(b, valid_keys, total + 1, "nonpad_kv_seqlen")
     starts = b.Identity(0)
     if past_key is not None:
         starts, k, v = b.Identity(past_key.shape[2]), b.Concat(past_key, k, axis=2), b.Concat(past_value, v, axis=2)
     elif valid_keys is not None:
-        starts = b.Sub(cast(b, valid_keys, dtypes.INT64), q.shape[2])
+        starts = b.Sub(valid_keys, q.shape[2])
     check_heads(q, k, v)
     bias = None if mask is None else _mask_as_bias(b, mask, k.shape[2], like(-np.inf, q))
-    operands = q, widen(b, k), cast(b, v, dtype_of(q)), starts, cast(b, valid_keys, dtypes.INT64), bias
+    operands = q, widen(b, k), cast(b, v, dtype_of(q)), starts, valid_keys, bias
     options: dict[str, Any] = dict(
         left=left_window_size, right=0 if is_causal else right_window_size, scale=scale, softcap=softcap
     )

@@ -70,9 +70,7 @@ def submit(owner: object, prepare: Callable[[], Callable[[], _T]], in_order: boo
     try:
         job = prepare()
     except Exception as error:
-        failed: Future[_T] = Future()
-        failed.set_exception(error)
-        return failed
+        return _failed(error)
     earlier = _submitted(owner) if in_order else []
 
     def run() -> _T:
@@ -85,6 +83,13 @@ def submit(owner: object, prepare: Callable[[], Callable[[], _T]], in_order: boo
         future = _late_pool().submit(run)
     _pending[future] = owner
     future.add_done_callback(_pending.pop)
+    return future
+
+
+def _failed(error: Exception) -> Future[Any]:
+    """Made apart from `submit`, whose frame the error holds: a cycle would keep the call's arrays."""
+    future: Future[Any] = Future()
+    future.set_exception(error)
     return future
 
 

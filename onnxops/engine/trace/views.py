@@ -24,7 +24,7 @@ class Buffer:
     input: str | None = None  # the name of the stage's input that it holds
     constant: str | None = None  # its key among the constants
     copy_of: View | None = None  # what it was filled from, if only so that a reshape was possible
-    lies_in: Buffer | None = None  # a loop's state, if this is its next value and takes its memory
+    lies_in: Buffer | None = None  # a loop's state or a cache, if this is its next value and takes its memory
 
     @property
     def home(self) -> Buffer:

@@ -104,9 +104,13 @@ def _padding_conditions(b: Builder, mask: Value, batch: Any, length: Any, keys: 
     """Which keys count, from any of the forms that a mask may take."""
     total = keys.shape[0]
     if mask.ndim == 1:  # each entry's end, then perhaps each entry's start
-        conditions = [b.Less(keys, per_batch(b, b.Slice(mask, [0], [batch])))]
+
+        def bounds(start: Any) -> Value:
+            return per_batch(b, in_range(b, b.Slice(mask, [start], [start + batch]), total + 1, "mask index"))
+
+        conditions = [b.Less(keys, bounds(0))]
         if mask.shape[0] == 2 * batch:
-            conditions.append(b.GreaterOrEqual(keys, per_batch(b, b.Slice(mask, [batch], [2 * batch]))))
+            conditions.append(b.GreaterOrEqual(keys, bounds(batch)))
         elif mask.shape[0] != batch and mask.shape[0] != 3 * batch + 2:
             raise ValueError(f"a mask of {mask.shape[0]} indices does not fit a batch of {batch}")
         return conditions

@@ -12,7 +12,8 @@ from ...core.graph import Value
 from ...core.registry import composite, lacks
 from ..attention import angles_at, attend_masked, merge_heads, per_batch, query_positions, rotate, split_heads
 from ..lib.common import dtype_of
-from ..lib.composite import cast, check_shape, in_range, like, widen
+from ..lib.composite import cast, check_shape, like, widen
+from ..lib.either import check_range
 from .fused import DOMAIN, other_than
 
 lacks(
@@ -200,7 +201,12 @@ def cached_attention(
     softcap: float,
 ) -> tuple[Value, ...]:
     """GroupQueryAttention on heads that are split and checked."""
-    dtype, ends = dtype_of(q), in_range(b, b.Add(per_batch(b, lasts), 1), total + 1, "sequence length")
+    dtype, ends, length = dtype_of(q), b.Add(per_batch(b, lasts), 1), q.shape[2]
+    padded = length == total or query_lengths is not None  # a first prompt may have fewer tokens than queries
+    check_range(ends, min(length, 1) if padded else length, total, "sequence length")
+    if query_lengths is not None:
+        check_range(query_lengths, 0, length, "query length")
+        check_range(b.Sub(ends, per_batch(b, query_lengths)), 0, total, "past length")
 
     def start_of(x: Value) -> Value:
         return b.Max(b.Sub(ends, x.shape[2] if query_lengths is None else per_batch(b, query_lengths)), 0)
