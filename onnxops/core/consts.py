@@ -55,6 +55,10 @@ class ConstCache:
             self.remember(value, lambda: array)
         return self._arrays[id(value)][1]()
 
+    def peek(self, value: Value) -> np.ndarray:
+        """As `array`, but it keeps nothing new, as a loop reads another value at each trip."""
+        return self.array(value) if id(value) in self._arrays else self._read(value)
+
     def remember(self, value: Value, source: Callable[[], np.ndarray]) -> None:
         """`source` gives the elements of `value`, with no kernel."""
         self._arrays[id(value)] = value, source
