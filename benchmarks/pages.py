@@ -1,11 +1,13 @@
-"""Puts the tables together: in the report that a run prints, and between the markers of the performance page."""
+"""Puts the tables together: in the report that a run prints, and between the markers of the README and the docs."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
+import chart
 import tables
 from catalog import LLAMA
 from sections import SECTIONS
@@ -13,6 +15,7 @@ from tables import paragraphs, table
 from targets import Results, verdicts
 
 MARKED = re.compile(r"<!-- bench: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
+PAGES, CHART = ["README.md", "docs/performance.md"], "docs/figures.svg"
 
 
 class Block(NamedTuple):
@@ -24,6 +27,8 @@ class Block(NamedTuple):
 BLOCKS = {
     block.make.__name__: block
     for block in [
+        Block("The headline figures", tables.headline, ["steady", "warm", "cold"]),
+        Block("A token", tables.token, ["chat"]),
         Block("One call", tables.steady, ["steady"]),
         Block("One call of a small model", tables.small, ["small"]),
         Block("A Loop that appends", tables.loop, ["loop"]),
@@ -69,19 +74,34 @@ def problems(results: Results) -> Iterator[tuple[str, str, str, Results]]:
             yield from ((section, case, label, row) for label, row in rows.items() if row.get("problem"))
 
 
-def rewrite(page: str, results: Results) -> str:
-    """Each table is replaced once all of its rows are measured. It names its machine, as the others may be older."""
+def write(checkout: Path, results: Results) -> list[str]:
+    """Rewrites the pages and draws the chart. Returns the names of the tables that were left as they were."""
+    marked = []
+    for path in (checkout / page for page in PAGES):
+        page = path.read_text(encoding="utf-8")
+        marked += MARKED.findall(page)
+        path.write_text(MARKED.sub(lambda match: _rewritten(match, results), page), encoding="utf-8")
+    if _fresh("headline", results):
+        drawn = chart.draw(tables.headline_ratios(results), _machine(results).replace("`", ""))
+        (checkout / CHART).write_text(drawn, encoding="utf-8")
+    return [name for name in marked if not _fresh(name, results)]
 
-    def fresh(match: re.Match[str]) -> str:
-        if (name := match[1]) == "versions":
-            text = _versions(results)
-        elif all(results.get(one, {}).keys() >= set(SECTIONS[one].cases) for one in BLOCKS[name].sections):
-            text = paragraphs(BLOCKS[name].make(results), f"*{_machine(results)}*")
-        else:
-            return match[0]
-        return f"<!-- bench: {name} -->\n{text}\n<!-- end -->"
 
-    return MARKED.sub(fresh, page)
+def _rewritten(match: re.Match[str], results: Results) -> str:
+    text = _fresh(match[1], results)
+    return f"<!-- bench: {match[1]} -->\n{text}\n<!-- end -->" if text else match[0]
+
+
+def _fresh(name: str, results: Results) -> str:
+    """A table and its machine; or nothing, unless all its rows were measured on the kind of device that it is about."""
+    on_cpu = results["about"]["device"] == "CPU"
+    if name == "versions":
+        return _versions(results) if on_cpu else ""
+    for one in BLOCKS[name].sections:
+        if SECTIONS[one].off_cpu == on_cpu or not results.get(one, {}).keys() >= set(SECTIONS[one].cases):
+            return ""
+    text = BLOCKS[name].make(results)
+    return text and paragraphs(text, f"*{_machine(results)}*")
 
 
 def _machine(results: Results) -> str:

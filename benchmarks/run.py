@@ -33,7 +33,6 @@ from onnxops.system import limits
 from onnxops.validation import peers
 
 HERE = Path(__file__).absolute().parent
-PAGE = HERE.parent / "docs/performance.md"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -54,7 +53,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=whole(1), default=9, help="turns that each engine takes")
     parser.add_argument("--baseline", type=Path, metavar="PATH", help="another checkout of onnxops, to compare with")
     parser.add_argument("--cpu", metavar="NAME", help="what to call this CPU, where the system's name says too little")
-    parser.add_argument("--write", action="store_true", help="put the complete tables in docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="put the complete tables and the chart in the docs")
     parser.add_argument("--show", action="store_true", help="measure nothing, and print the results that were kept")
     parser.add_argument("--json", action="store_true", help="print JSON in place of Markdown")
     args = parser.parse_args()
@@ -163,8 +162,8 @@ def main() -> int:
     absent = [] if args.show else measure(args, results)
     save(results, args.out)
     print((args.out / ("results.json" if args.json else "results.md")).read_text(), end="")
-    if args.write:
-        PAGE.write_text(pages.rewrite(PAGE.read_text(), results))
+    if args.write and (stale := pages.write(HERE.parent, results)):
+        print(f"these tables keep their earlier figures: {', '.join(stale)}", file=sys.stderr)
     failed = [row["engine"] for _, _, label, row in pages.problems(results) if label != BASELINE]
     return int(bool(absent) or any(engine.startswith(OURS) for engine in failed))
 

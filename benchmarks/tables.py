@@ -6,9 +6,10 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from statistics import geometric_mean
 from typing import Any
 
-from catalog import BASELINE, ENGINES, FLOAT, KINDS, LLAMA, OPENVINO, ORT, OTHERS, OURS, SMALL, number_of
+from catalog import BASELINE, CONTEXTS, ENGINES, FLOAT, KINDS, LLAMA, OPENVINO, ORT, OTHERS, OURS, SMALL, number_of
 from sections import SECTIONS
 from sections.calls import TRIPS
+from sections.chat import STREAM
 from sections.devices import AGAIN, RUNNER
 from sections.embedded import ARRAYS, COLD, COLD_ARRAYS
 from sections.lengths import SENTENCES, TOKENS
@@ -25,6 +26,34 @@ SERIES = {
     "sentences": f"{SENTENCES} sentences of mixed lengths through `minilm`",
     "decode": f"{TOKENS} tokens decoded by `smollm2`",
 }
+HEADLINES = {
+    "One call": ("steady", "ratio"),
+    "Start to first result, warm cache": ("warm", "ratio"),
+    "Peak memory in that start": ("warm", "memory_ratio"),
+    "Start to first result, empty cache": ("cold", "ratio"),
+}
+
+
+def headline_ratios(results: Results) -> dict[str, list[float]]:
+    """Each headline figure for each of the five float models. Nothing, unless all of them have right results."""
+    ratios = {what: _ratios(results, section, FLOAT, key) for what, (section, key) in HEADLINES.items()}
+    return ratios if all(ratios.values()) else {}
+
+
+def headline(results: Results) -> str:
+    lines = ([what, f"{geometric_mean(ratios):.2f}"] for what, ratios in headline_ratios(results).items())
+    return table(["", f"onnxops / onnxruntime {results['about']['versions'].get(ORT, '')}"], lines)
+
+
+def token(results: Results) -> str:
+    if not (ratios := _ratios(results, "chat", CONTEXTS, label=f"{OURS} {STREAM}")):
+        return ""
+    with_llama = all(row.get(f"{LLAMA} plain", {}).get("status") == "ok" for _, row in _rows(results, "chat"))
+    peers = f"{LLAMA} or onnxruntime, whichever is faster" if with_llama else "onnxruntime"
+    return (
+        f"Through a stream, a token of a 4-bit SmolLM2 takes {min(ratios):.2f} to {max(ratios):.2f} of the time of\n"
+        f"{peers}, at contexts of {number_of(CONTEXTS[0])} to {number_of(CONTEXTS[-1]):,}."
+    )
 
 
 def steady(results: Results) -> str:
@@ -272,16 +301,22 @@ def _rows(results: Results, section: str) -> list[tuple[str, Results]]:
     return [(case, measured[case]) for case in SECTIONS[section].cases if case in measured]
 
 
+def _ratios(
+    results: Results, section: str, cases: Collection[str], key: str = "ratio", label: str = OURS
+) -> list[float]:
+    """One for each case, or none unless each case has a right result."""
+    ours = [row[label] for case, row in _rows(results, section) if case in cases]
+    right = [one[key] for one in ours if one["status"] == "ok" and one.get(key)]
+    return right if len(right) == len(cases) else []
+
+
 def _means(
     results: Results, section: str, groups: dict[str, Collection[str]], key: str = "ratio", label: str = OURS
 ) -> str:
-    """A group has a mean only if each of its cases has a right result."""
-    ours = {case: row[label] for case, row in _rows(results, section)}
-    right = {case: one[key] for case, one in ours.items() if one["status"] == "ok" and one.get(key)}
     means = [
-        f"{geometric_mean(right[case] for case in cases):.2f} for {name}"
+        f"{geometric_mean(ratios):.2f} for {name}"
         for name, cases in groups.items()
-        if right.keys() >= set(cases)
+        if (ratios := _ratios(results, section, cases, key, label))
     ]
     return f"The mean ratio to onnxruntime is {' and '.join(means)}." if means else ""
 

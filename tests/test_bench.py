@@ -3,8 +3,11 @@
 import importlib
 import json
 import os
+import re
+import shutil
 import signal
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import onnx
@@ -166,7 +169,6 @@ def benchmark(monkeypatch):
 
 
 ABOUT = {"cpu": "Abacus", "kernels": "avx2", "threads": 2, "device": "CPU", "versions": {}}
-PAGE = Path(__file__).parents[1] / "docs/performance.md"
 
 
 def timed(models, ratios):
@@ -199,16 +201,56 @@ def test_a_target_is_met_only_by_right_results_for_all_its_models(benchmark, rat
     assert "cannot run" in report and "a \\| b" in report
 
 
-def test_the_page_takes_only_complete_tables_and_keeps_its_text(benchmark):
-    pages, models, page = benchmark("pages"), benchmark("catalog").FLOAT, PAGE.read_text()
+@pytest.fixture
+def checkout(tmp_path):
+    (tmp_path / "docs").mkdir()
+    shutil.copy(Path(__file__).parents[1] / "docs/performance.md", tmp_path / "docs")
+    (tmp_path / "README.md").write_text("<!-- bench: headline -->\n<!-- end -->\n<!-- bench: token -->\n<!-- end -->\n")
+    return tmp_path
+
+
+def test_the_page_takes_only_complete_tables_and_keeps_its_text(benchmark, checkout):
+    pages, models, path = benchmark("pages"), benchmark("catalog").FLOAT, checkout / "docs/performance.md"
+    page = path.read_text()
     before = {match[1]: match[0] for match in pages.MARKED.finditer(page)}
-    assert before.keys() == pages.BLOCKS.keys() - {"limits", "baseline"} | {"versions"}
+    assert before.keys() == pages.BLOCKS.keys() - {"limits", "baseline", "headline", "token"} | {"versions"}
     results = {"about": ABOUT, "cold": timed(models, [1, 1, 1, 1, 32]), "steady": timed(models, [0.5] * 5)}
-    written = pages.rewrite(page, results)
+    pages.write(checkout, results | {"about": ABOUT | {"device": "CL"}})
+    assert path.read_text() == page
+    stale, written = pages.write(checkout, results), path.read_text()
     after = {match[1]: match[0] for match in pages.MARKED.finditer(written)}
     assert {name for name in before if before[name] != after[name]} == {"versions", "cold"}
+    assert set(stale) == before.keys() - {"versions", "cold"} | {"headline", "token"}
     assert "2.00 for the five" in after["cold"] and "Abacus" in after["cold"]
     assert pages.MARKED.sub("", written) == pages.MARKED.sub("", page)
+
+
+def test_the_readme_and_its_chart_take_only_right_results(benchmark, checkout):
+    pages, catalog, chart = benchmark("pages"), benchmark("catalog"), checkout / "docs/figures.svg"
+    results = {
+        "about": ABOUT | {"cpu": "Abacus <2> & co"},
+        "steady": timed(benchmark("sections").SECTIONS["steady"].cases, [0.5] * 5 + [9] * 99),
+        "warm": timed(catalog.FLOAT, [0.25] * 5),
+        "cold": timed(catalog.FLOAT, [1, 1, 1, 1, "wrong"]),
+        "chat": {
+            case: {"onnxops stream": {"status": "ok", "ratio": ratio}}
+            for case, ratio in zip(catalog.CONTEXTS, [0.6, 0.4, 0.5])
+        },
+    }
+    for row in results["warm"].values():
+        row["onnxops"]["memory_ratio"], row["run(...)"] = 0.75, row["onnxruntime"]
+    assert "headline" in pages.write(checkout, results) and not chart.exists()
+
+    pages.write(checkout, results | {"cold": timed(catalog.FLOAT, [1, 1, 1, 1, 32])})
+    readme, drawn = (checkout / "README.md").read_text(), ElementTree.parse(chart).getroot()
+    assert re.findall(r"\d\.\d\d", readme) == ["0.50", "0.25", "0.75", "2.00", "0.40", "0.60"]
+    assert "llama.cpp" not in readme  # it was not measured
+    words = " ".join(drawn.itertext())
+    assert re.findall(r"\d\.\d\d", words) == ["0.50", "0.25", "0.75", "2.00"]
+    assert "Abacus <2> & co" in words and "lower is better" in words
+    even = float(drawn.find("{*}line").get("x1"))
+    bars = [(float(bar.get("x")), float(bar.get("width"))) for bar in drawn.findall("*[@class='bar']")]
+    assert [width / (even - x) for x, width in bars] == pytest.approx([0.5, 0.25, 0.75, 2], abs=0.02)
 
 
 def test_the_baseline_is_another_checkouts_code(benchmark, tmp_path):
