@@ -257,7 +257,9 @@ def test_the_baseline_is_another_checkouts_code(benchmark, tmp_path):
     save(tmp_path / "gemm", GEMM, *by_onnxruntime(GEMM, X))
     (tmp_path / "old/onnxops").mkdir(parents=True)
     (tmp_path / "old/onnxops/__init__.py").write_text("raise ImportError('the old one')")
-    suite = benchmark("suite").Suite(tmp_path, tmp_path, tmp_path, PAGE.parents[1], tmp_path / "old", "CPU", 1, 1)
+    suite = benchmark("suite").Suite(
+        tmp_path, tmp_path, tmp_path, Path(__file__).parents[1], tmp_path / "old", "CPU", 1, 1
+    )
     result = benchmark("sections").SECTIONS["small"].measure(suite, "gemm")
     assert (result["onnxops"]["status"], result["baseline"]["problem"]) == ("ok", "the old one")
     assert result["onnxops"]["ratio"] > 0 and result["onnxops"]["baseline_ratio"] is None
