@@ -6,9 +6,8 @@ import os
 import tempfile
 
 import harness
-import older
 import pytest
-from support import thorough
+import support
 from tinygrad import Context
 
 LONGEST = ("test_targets.py", "test_fuzz.py")
@@ -19,6 +18,7 @@ OP_TESTS = tuple(
 
 def pytest_configure(config):
     """Workers inherit the folder, so a kernel is compiled once a run. TEST_CACHE keeps one between runs."""
+    config.addinivalue_line("markers", "thorough: also compiles with fixed dims, and uses tinygrad's optimiser")
     harness.install(os.environ.get("TEST_TARGET"), os.environ.get("TEST_GUARD"), os.environ.get("TEST_OPT"))
     if hasattr(config, "workerinput"):
         return
@@ -38,22 +38,14 @@ def no_inherited_device(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def plain_kernels(request):
+def thoroughness(request, monkeypatch):
     """tinygrad spends half its time on unrolling and vectorising. A test of what an op means spares it that, unless the
-    test is `thorough`."""
-    plain = request.path.name.startswith(OP_TESTS) and not thorough()
+    test is marked `thorough` or TEST_FULL is set."""
+    thorough = support.FULL or bool(request.node.get_closest_marker("thorough"))
+    monkeypatch.setattr(support, "THOROUGH", thorough)
+    plain = request.path.name.startswith(OP_TESTS) and not thorough
     with Context(NOOPT=1, SPEC=0, TRACEMETA=0) if plain else contextlib.nullcontext():
         yield
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    try:
-        return (yield)
-    except Exception as error:
-        if older.cannot_express(error):
-            pytest.skip(f"this onnx cannot express it: {error}")
-        raise
 
 
 def pytest_collection_modifyitems(items):

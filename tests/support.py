@@ -1,8 +1,7 @@
 """Builds small models, and compares onnxops with an oracle on both paths."""
 
-import contextlib
+import itertools
 import os
-import zlib
 
 import numpy as np
 import onnx
@@ -16,17 +15,11 @@ from onnxops.core.parse.tensors import element_type, write_tensor
 
 DEVICE = os.environ.get("TEST_DEVICE") or None
 FULL = bool(os.environ.get("TEST_FULL") or DEVICE)  # all of each sweep that is otherwise sampled
-THOROUGH_EVERY = 10
+THOROUGH = FULL  # conftest.py also sets it during each test that is marked `thorough`
 PATHS = {"walk": False, "compiled": True}
 TOLERANCES = {"float16": (1e-2, 1e-3), "bfloat16": (4e-2, 1e-2), "float32": (1e-4, 1e-5), "float64": (1e-9, 1e-11)}
 
 onnxruntime.set_default_logger_severity(4)  # under Wine, it crashes as it writes a warning
-
-
-def thorough():
-    """Whether the current test also makes the checks that are slow and seldom tell more. A fixed sample does."""
-    name = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition("::")[2].rpartition(" ")[0]
-    return FULL or zlib.crc32(name.encode()) % THOROUGH_EVERY == 0
 
 
 def normal(*shape, dtype=np.float32, seed=0):
@@ -74,6 +67,10 @@ def by_reference(model, feeds):
     return ReferenceEvaluator(model).run(None, feeds)
 
 
+def by_walk(model, feeds):
+    return list(onnxops.load(model, jit=False, device=DEVICE).arrays(feeds).values())
+
+
 def assert_same(got, want, rtol=None, atol=None, what=""):
     if isinstance(want, list):
         assert len(got) == len(want), what
@@ -83,7 +80,8 @@ def assert_same(got, want, rtol=None, atol=None, what=""):
         assert got is None, what
     elif isinstance(want, dict):
         assert list(got) == list(want), what
-        assert_same(np.array(list(got.values())), np.array(list(want.values())), rtol or 1e-4, atol or 1e-5, what)
+        bounds = 1e-4 if rtol is None else rtol, 1e-5 if atol is None else atol
+        assert_same(np.array(list(got.values())), np.array(list(want.values())), *bounds, what)
     else:
         want = np.asarray(want)
         want = want.astype(object) if want.dtype.kind == "U" else want
@@ -104,6 +102,7 @@ def assert_same(got, want, rtol=None, atol=None, what=""):
 
 def check(model, *feeds, oracle=by_onnxruntime, rtol=None, atol=None, paths=PATHS):
     """Runs each of `feeds` in turn, on each path. `oracle` is a function or the list of expected outputs."""
+    assert feeds and paths, "nothing would be checked"
     expected = [oracle(model, one) if callable(oracle) else oracle for one in feeds]
     for path in paths:
         run = onnxops.load(model, jit=PATHS[path], device=DEVICE)
@@ -127,33 +126,50 @@ def assert_place(run, place, values):
     assert DEVICE or place_of(run) in (place, place if held else "host"), f"it ran as {place_of(run)!r}"
 
 
-def at_another_size(model, feeds, want, oracle, rtol, atol):
-    """Larger feeds and their results, or None. Each size grows, in all the dims that have it, if the oracle agrees.
+def oracle_that_gives(want, model, feeds, rtol, atol):
+    """ONNX's reference if it gives `want`. Otherwise the walk, which the caller has to hold to `want`."""
+    try:
+        assert_same(by_reference(model, feeds), list(want), rtol, atol)
+    except Exception:  # the reference lacks the op, or is wrong here
+        return by_walk
+    return by_reference
 
-    `model` has open dims. If the results were given, ONNX's reference serves, provided that it gives them too.
-    """
-    if not callable(oracle):
-        oracle = by_reference
-        try:
-            assert_same(oracle(model, feeds), list(want), rtol, atol)
-        except Exception:
-            return None
-    found, first = None, next(iter(feeds), None)
-    arrays = [name for name, x in feeds.items() if x.size and x.ndim]
-    data = [name for name in arrays if feeds[name].ndim > 1 or name == first]
-    sizes = {size for name in data for size in feeds[name].shape} - {1}
+
+def grown(feeds, size):
+    """Yields feeds in which dims of `size` are one larger: first all such dims, then only the leading ones."""
+    data = [name for at, (name, x) in enumerate(feeds.items()) if x.ndim > 1 or at == 0]
+    for leading_only, names in itertools.product((False, True), (data, feeds)):
+        larger = {}
+        for name in names:
+            pads = [(0, int(dim == size and not (leading_only and axis))) for axis, dim in enumerate(feeds[name].shape)]
+            if any(after for _, after in pads):
+                larger[name] = np.pad(feeds[name], pads, "wrap" if feeds[name].size else "constant")
+        if larger:
+            yield feeds | larger
+
+
+def at_another_size(model, feeds, oracle):
+    """Larger feeds that the oracle accepts, and its results. It fails if there are none. `model` has open dims."""
+    arrays = [x for x in feeds.values() if x.ndim]
+    sizes = {size for x in arrays if x.ndim > 1 or x is arrays[0] for size in x.shape}
     if model.graph.node[0].domain == "com.microsoft":  # onnxruntime checks few of their sizes, and reads past the end
-        sizes = {feeds[name].shape[0] for name in data[:1]}
+        sizes &= {len(arrays[0])}
+    found, refusal = None, None
     for size in sorted(sizes, reverse=True):
-        for names in data, arrays:
-            tried = feeds | {
-                name: np.pad(feeds[name], [(0, int(dim == size)) for dim in feeds[name].shape], "wrap")
-                for name in names
-            }
-            with contextlib.suppress(Exception):
+        if size <= 1 and found:  # a dim of 0 or 1 is often the point of a test, so it grows only if no other can
+            break
+        for tried in grown(feeds, size):
+            try:
                 feeds, _ = found = tried, oracle(model, tried)
                 break
+            except Exception as error:  # the oracles' errors share no other base
+                refusal = error
+    assert found, f"no second size for {model.graph.node[0].op_type}: pass `second` or `one_size`. {refusal}"
     return found
+
+
+def has_sizes(feeds):
+    return any(x.ndim for x in feeds.values())
 
 
 def check_op(
@@ -167,29 +183,35 @@ def check_op(
     atol=None,
     paths=PATHS,
     place="compiled",
-    resize=True,
+    second=None,
+    one_size=None,
     **attrs,
 ):
     """Checks one node. None omits an input; those at the positions in `constant` become initializers.
 
-    Compiled, its dims are open, it must run in `place`, and it also runs at another size if one is found: pass
-    `resize=False` if the oracle takes sizes that it should refuse. A `thorough` test compiles it with fixed dims too,
-    as all of ONNX's own cases are.
+    Compiled, its dims are open, it must run in `place`, and it runs again at a second size. That size is searched for,
+    unless `second` maps positions to the inputs that change, or `one_size` says why there is none. A `thorough` test
+    compiles it with fixed dims too, as all of ONNX's own cases are.
     """
     names = ["" if value is None else f"x{i}" for i, value in enumerate(inputs)]
     given = {name: np.asarray(value) for name, value in zip(names, inputs) if name}
     weights = {names[i]: given.pop(names[i]) for i in constant if names[i]}
     results = [f"y{i}" for i in range(outputs)]
-    fixed, opened = (
-        make_model([node(op, names, results, **attrs)], given, results, weights, opset, dynamic)
-        for dynamic in (False, True)
-    )
+    nodes = [node(op, names, results, **attrs)]
+    fixed, opened = (make_model(nodes, given, results, weights, opset, dynamic) for dynamic in (False, True))
     want = oracle(fixed, given) if callable(oracle) else oracle
-    if with_fixed_dims := [path for path in paths if path == "walk" or thorough()]:
+    if with_fixed_dims := [path for path in paths if path == "walk" or THOROUGH]:
         run = check(fixed, given, oracle=want, rtol=rtol, atol=atol, paths=with_fixed_dims)
     if "compiled" in paths:
         run = check(opened, given, oracle=want, rtol=rtol, atol=atol, paths=["compiled"])
         assert_place(run, place, [*given.values(), *want] if given else [])
-        if other := resize and at_another_size(opened, given, want, oracle, rtol, atol):
-            assert_same(list(run.arrays(other[0]).values()), list(other[1]), rtol, atol, "at another size")
+        if has_sizes(given) and not one_size:
+            oracle = oracle if callable(oracle) else oracle_that_gives(want, opened, given, rtol, atol)
+            if second:
+                feeds = given | {names[at]: np.asarray(value) for at, value in second.items()}
+                assert any(feeds[name].shape != given[name].shape for name in given), "`second` has the same sizes"
+                want = oracle(make_model(nodes, feeds, results, weights, opset), feeds)
+            else:
+                feeds, want = at_another_size(opened, given, oracle)
+            assert_same(list(run.arrays(feeds).values()), list(want), rtol, atol, "at another size")
     return run

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from older import needs_new_onnx
 from onnx import TensorProto, helper
 from support import assert_same, by_onnxruntime, by_reference, check, check_op, ints, make_model, node, normal
 from tinygrad import Tensor
@@ -12,6 +13,7 @@ import onnxops
 Q, K, V = normal(2, 3, 64), normal(2, 3, 32), normal(2, 3, 32, seed=1)
 PAST = normal(2, 2, 5, 16), normal(2, 2, 5, 16, seed=1)
 ANGLES = np.cos(normal(12, 8)), np.sin(normal(12, 8))
+AGAIN = [0, 1, 0]  # makes a batch of three
 
 
 def check_ms(op, *inputs, **options):
@@ -22,6 +24,7 @@ def int32(values):
     return np.array(values, np.int32)
 
 
+@needs_new_onnx
 def test_standard_attention():
     options = {"opset": 25, "oracle": by_reference, "q_num_heads": 4, "kv_num_heads": 2}
     mask = normal(4, 3, 6) > 0
@@ -31,6 +34,7 @@ def test_standard_attention():
 
 
 @pytest.mark.parametrize("interleaved", [0, 1])
+@pytest.mark.thorough
 def test_rotary_embedding(interleaved):
     positions = ints(3, 0, 7, 1, 2, 11).reshape(2, 3)
     check_op(
@@ -53,6 +57,7 @@ def test_rotary_embedding(interleaved):
     ids=["ends", "ends and starts", "keys", "pairs"],
 )
 def test_projected_attention_with_each_mask(mask):
+    three_rows = mask.reshape(2, 2)[:, AGAIN].ravel() if mask.shape == (4,) else mask[AGAIN]
     check_ms(
         "Attention",
         Q,
@@ -65,6 +70,7 @@ def test_projected_attention_with_each_mask(mask):
         mask_filter_value=-5.0,
         outputs=2,
         constant=[1, 2],
+        second={0: Q[AGAIN], 3: three_rows, 4: np.stack(PAST)[:, AGAIN]},
     )
 
 
@@ -99,6 +105,7 @@ def test_quantized_attention():
         num_heads=2,
         unidirectional=1,
         outputs=2,
+        second={0: x[AGAIN], 5: int32([8, 6, 7]), 8: np.stack(PAST)[:, AGAIN]},
     )
 
 
@@ -182,6 +189,7 @@ def test_group_query_attention_prompt():
     check_gqa(Q, K, V, None, None, *lengths, causal=0, scale=0.1)
 
 
+@pytest.mark.thorough
 def test_group_query_attention_step():
     step = Q[:, :1], K[:, :1], V[:, :1], *PAST
     check_gqa(
@@ -235,7 +243,9 @@ def test_a_padded_chunk_is_never_a_first_prompt():
 
 @pytest.mark.parametrize("qk_output", [1, 2])
 def test_group_query_attention_scores(qk_output):
-    check_gqa(Q[:1], K[:1], V[:1], PAST[0][:1], PAST[1][:1], int32([7]), int32(8), outputs=4, qk_output=qk_output)
+    inputs = Q[:1], K[:1], V[:1], PAST[0][:1], PAST[1][:1], int32([7]), int32(8)
+    shorter = {0: Q[:1, :2], 1: K[:1, :2], 2: V[:1, :2], 5: int32([6]), 6: int32(7)}
+    check_gqa(*inputs, outputs=4, qk_output=qk_output, second=shorter)
 
 
 def test_group_query_attention_decodes_from_an_empty_cache():
@@ -256,6 +266,7 @@ def test_group_query_attention_decodes_from_an_empty_cache():
     check(make_model([attention], feeds(0, 1), "yab", dynamic=True), feeds(0, 3), feeds(3, 1))
 
 
+@needs_new_onnx
 def test_linear_attention():
     check_op(
         "LinearAttention",
@@ -273,6 +284,7 @@ def test_linear_attention():
     )
 
 
+@needs_new_onnx
 def test_flex_attention():
     scores, capped = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * 4) for name in "sc")
     feeds = {"q": normal(2, 4, 3, 16), "k": PAST[0], "v": PAST[1]}

@@ -27,6 +27,7 @@ def scale(value):
 
 
 @pytest.mark.parametrize(("op", "extra"), [("SkipLayerNormalization", 2), ("SkipSimplifiedLayerNormalization", 1)])
+@pytest.mark.thorough
 def test_skip_norms(op, extra):
     check_ms(op, X, normal(3, 8), *(normal(8, seed=i) for i in range(1 + extra)), outputs=4, epsilon=0.1)
     check_ms(op, *(value.astype(np.float16) for value in (X[0] * 300, X[1], normal(8))))
@@ -39,8 +40,10 @@ def test_simplified_layer_norm():
 def test_embed_layer_norm():
     ids, mask = integers(2, 3, dtype=np.int32, low=0, high=5), np.array([[1, 1, 0], [1, 0, 0]], np.int32)
     words, places, norm = normal(5, 8), normal(6, 8), (normal(8), normal(8, seed=1))
-    check_ms("EmbedLayerNormalization", ids, ids % 2, words, places, normal(2, 8), *norm, mask, outputs=3)
-    check_ms("EmbedLayerNormalization", ids, None, words, places, None, *norm, None, ids[:1], outputs=2)
+    inputs = ids, ids % 2, words, places, normal(2, 8), *norm, mask
+    check_ms("EmbedLayerNormalization", *inputs, outputs=3, second={0: ids.T, 1: ids.T % 2, 7: mask.T})
+    inputs = ids, None, words, places, None, *norm, None, ids[:1]
+    check_ms("EmbedLayerNormalization", *inputs, outputs=2, second={0: ids.T, 8: ids.T[:1]})
 
 
 @pytest.mark.parametrize(
@@ -71,6 +74,7 @@ def test_fused_gemm():
         {"activation": "HardSigmoid", "activation_params": [0.3, 0.4]},
     ],
 )
+@pytest.mark.thorough
 def test_fused_conv(attrs):
     check_ms("FusedConv", X, normal(4, 3, 3), normal(4), normal(2, 4, 8), pads=[1, 1], constant=[1, 2], **attrs)
 
@@ -188,6 +192,7 @@ def test_dynamic_quantize_lstm():
     attrs = {"hidden_size": 4, "direction": "bidirectional"}
     exact = by_onnxruntime(make_model([node("LSTM", "x w r b", "y h c", **attrs)], feeds, "yhc"), feeds)
     inputs = X, weight, recurrence, bias, *[None] * 4, scales, zeros, scales, zeros
+    attrs["second"] = {0: normal(4, 2, 8)}
     check_ms("DynamicQuantizeLSTM", *inputs, outputs=3, oracle=exact, place="host", **attrs)
     check_ms("DynamicQuantizeLSTM", *inputs, outputs=3, atol=0.02, place="host", **attrs)
 
@@ -355,7 +360,17 @@ CONVOLVED += np.uint8(128), scale(0.05), np.uint8(100), integers(6, dtype=np.int
 )
 def test_twins_of_standard_ops(op, inputs, options):
     places = {"MatMulInteger16": "generated"} | dict.fromkeys(["Range", "Unique", "Inverse", "CDist"], "host")
-    check_ms(op, *inputs, place=places.get(op, "compiled"), resize=op != "Inverse", **options)
+    second = None
+    if op == "Inverse":  # a matrix that grows by repeating a row is singular
+        second = {0: (4 * np.eye(4) + normal(*inputs[0].shape[:-2], 4, 4)).astype(inputs[0].dtype)}
+    check_ms(
+        op,
+        *inputs,
+        place=places.get(op, "compiled"),
+        second=second,
+        one_size="its inputs are single numbers" if op == "Range" else None,
+        **options,
+    )
 
 
 def test_the_distance_of_close_points_does_not_cancel():

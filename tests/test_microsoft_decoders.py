@@ -37,6 +37,7 @@ def test_causal_conv(taps, attrs):
         check(model, calls[0], paths=["walk"])
 
 
+@pytest.mark.thorough
 def test_causal_conv_with_channels_last():
     check_ms(
         "CausalConvWithState", normal(2, 5, 2, 3), normal(6, 1, 3), None, normal(2, 2, 2, 3), outputs=2, channels_last=1

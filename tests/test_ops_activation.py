@@ -42,6 +42,7 @@ def test_old_prelu_has_a_slope_for_each_channel():
 
 @pytest.mark.parametrize("opset", [11, 13])
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.thorough
 def test_softmax_family_on_drawn_shapes(seed, opset):
     rng, cases = np.random.default_rng([seed, opset]), []
     for op in ("Softmax", "LogSoftmax", "Hardmax"):

@@ -27,6 +27,7 @@ NUMBERS = [
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.thorough
 def test_casts_between_drawn_types(seed):
     rng, cases = np.random.default_rng(seed), []
     for source in NUMBERS:
@@ -109,6 +110,7 @@ def test_bit_casts_keep_the_bits():
         {"radix": 2, "group_size": 62},
     ],
 )
+@needs_new_onnx
 def test_unpack_undoes_pack(code, word):
     x = np.random.default_rng(0).integers(code.get("radix") or 2 ** code["bits"], size=(2, 67, 3), dtype=np.uint8)
     run = check_op("Pack", x, axis=1, output_type=word, opset=29, oracle=by_reference, place="host", **code)

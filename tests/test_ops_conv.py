@@ -57,6 +57,7 @@ def test_conv_transpose(seed):
 
 @pytest.mark.parametrize("seed", range(2))
 @needs_new_onnx  # an old reference gives ConvInteger other shapes
+@pytest.mark.thorough
 def test_quantized_conv(seed):
     rng, rank, kind = np.random.default_rng(seed), 1 + seed % 2, (np.uint8, np.int8)[seed % 2]
     attrs = draw_window(rng, rank)
@@ -116,11 +117,13 @@ def test_same_padding_counts_dilation_and_is_never_negative():
         assert (axis.output, axis.before, axis.after) == (output, total - total // 2, total // 2)
 
 
+@pytest.mark.thorough
 def test_half_precision_products_do_not_overflow():
     x, w = np.float16([[[300, 300, 1]]]), np.float16([[[300, -300, 2]]])
     check_op("Conv", x, w, oracle=[np.float16([[[2]]])])
 
 
+@pytest.mark.thorough
 def test_a_window_that_sees_only_padding():
     check_op("Conv", normal(1, 1, 1), normal(1, 1, 1), normal(1), pads=[2, 0], strides=[3])
 
@@ -130,6 +133,7 @@ def test_empty_batch(op, shape):
     check_op(op, normal(0, 2, 5), normal(2, 2, 3), normal(2), oracle=[normal(*shape)])
 
 
+@needs_new_onnx
 def test_causal_conv_keeps_state_older_than_a_short_input():
     check_op(
         "CausalConvWithState",

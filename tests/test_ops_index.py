@@ -41,10 +41,12 @@ def test_gathers_with_negative_indices(seed):
     check(make_model(nodes, feeds, "abc", opset=[12, 13, 21][seed % 3]), feeds, oracle=want)
 
 
+@pytest.mark.thorough
 def test_gather_nd_with_batch_dims():
     check_op("GatherND", normal(2, 3, 4, 2), np.arange(-4, 2).reshape(2, 3, 1), batch_dims=2)
 
 
+@pytest.mark.thorough
 def test_gather_keeps_special_values_and_narrow_types():
     for x in [
         np.array([np.nan, np.inf, 1, -np.inf], np.float32),

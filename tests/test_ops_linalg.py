@@ -30,6 +30,7 @@ def test_products_on_drawn_shapes(seed):
     check_cases(cases, opset=29, atol=1e-3, place="generated")
 
 
+@pytest.mark.thorough
 def test_products_at_the_edges():
     a, b, big = normal(2, 3), normal(3, 2), np.int64([[2**31 + 1]])
     check_cases(
@@ -75,6 +76,7 @@ def test_grouped_matmul_selects_weights_and_biases():
 
 
 @pytest.mark.parametrize("constant", [(), (1, 2)])
+@pytest.mark.thorough
 def test_half_precision_does_not_round_the_factors_of_a_product(constant):
     a, c = normal(4, 64, dtype=np.float16) * 100, normal(4, dtype=np.float16) / 1e4
     product = a.astype(np.float64) @ a.T * 1e-7

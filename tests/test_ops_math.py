@@ -135,6 +135,7 @@ def test_old_opsets_broadcast_from_an_axis():
     )
 
 
+@pytest.mark.thorough
 def test_powers_follow_c():
     x = floats(0, 1, -1, 2, -2, 0.3, -7.5, INF, -INF, NAN)[:, None]
     y = floats(0, 1, 2, 3, -1, -2, 0.5, -0.5, 1.7, 33, 40, 1e10, INF, -INF, NAN)
@@ -156,6 +157,7 @@ def test_float_remainders_are_exact():
     check_cases([case("Mod", a, b, fmod=1, want=np.fmod(a, b)), case("Mod", a, b, want=np.mod(a, b))], 28, 0, 0)
 
 
+@pytest.mark.thorough
 def test_integer_division_truncates_and_stays_exact():
     a, b = ints(7, -7, 7, -7, 2**62 + 1), ints(2, 2, -2, -2, 3)
     check_cases([case("Div", a, b), case("Mod", a, b), case("Mod", a, b, fmod=1, want=np.fmod(a, b))])

@@ -49,9 +49,10 @@ def floats(count, seed=0):
     ],
 )
 def test_features(op, x, attrs):
-    check_ml(op, x, resize="imputed_value_floats" not in attrs, **attrs)
+    check_ml(op, x, second={0: x.repeat(2, 0)} if op == "Imputer" else None, **attrs)
 
 
+@pytest.mark.thorough
 def test_ops_with_several_inputs():
     check_ml("ArrayFeatureExtractor", normal(4), ints(3, 0).reshape(2, 1))
     check_ml("ArrayFeatureExtractor", WORDS, ints(1))

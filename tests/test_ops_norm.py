@@ -18,6 +18,7 @@ def test_batch_norm(shape, opset):
     check_op("BatchNormalization", normal(*shape), *statistics(3), opset=opset, epsilon=0.01)
 
 
+@pytest.mark.thorough
 def test_batch_norm_in_training():
     check_op(
         "BatchNormalization",
@@ -103,6 +104,7 @@ def test_an_even_lrn_window_reaches_further_up():
 @pytest.mark.parametrize(
     "op, count", [("LayerNormalization", 2), ("RMSNormalization", 1), ("InstanceNormalization", 2)]
 )
+@pytest.mark.thorough
 def test_half_precision_variance_does_not_overflow(op, count):
     check_op(
         op,
@@ -119,7 +121,7 @@ def test_a_large_mean_does_not_cancel_the_variance():
         np.float32([[1e5 + 1, 1e5 - 1]]),
         np.float32([1, 1]),
         oracle=[np.float32([[1, -1]])],
-        resize=False,
+        second={0: np.float32([[1e5 + 1, 1e5 - 1] * 2]), 1: np.float32([1] * 4)},
     )
 
 
@@ -133,6 +135,7 @@ def test_empty_batch():
 
 
 @pytest.mark.parametrize("op, reduction", [("NegativeLogLikelihoodLoss", "none"), ("SoftmaxCrossEntropyLoss", "mean")])
+@pytest.mark.thorough
 def test_losses(op, reduction):
     check_op(
         op,
@@ -140,7 +143,7 @@ def test_losses(op, reduction):
         ints(0, 3, -1, 2, -1, 1).reshape(2, 3),
         abs(normal(4)),
         ignore_index=-1,
-        resize=False,
+        second={0: normal(3, 5, 2), 1: ints(4, 3, -1, 2, 0, 1).reshape(3, 2), 2: abs(normal(5))},
         reduction=reduction,
         opset=13,
     )

@@ -19,6 +19,7 @@ def test_pad_crops_and_then_pads(seed):
 
 
 @pytest.mark.parametrize("opset, name", [(1, "paddings"), (2, "pads")])
+@pytest.mark.thorough
 def test_old_pads_are_attributes(opset, name):
     want = np.pad(normal(2, 3), [(1, 0), (0, 2)], constant_values=-np.inf)
     check_op("Pad", normal(2, 3), opset=opset, value=-np.inf, oracle=[want], **{name: [1, 0, 0, 2]})

@@ -46,7 +46,7 @@ def test_average_pool_leaves_out_the_overhang():
         ceil_mode=1,
         count_include_pad=1,
         oracle=[np.float32([[[3, 9]]])],
-        resize=False,
+        second={0: np.float32([[[3, 6, 9, 12, 15, 18]]])},
     )
     check_op(
         "AveragePool",
@@ -59,6 +59,7 @@ def test_average_pool_leaves_out_the_overhang():
     )
 
 
+@pytest.mark.thorough
 def test_max_pools_give_nan_wherever_it_stands():
     nan, inf = np.nan, np.inf
     x = np.float32([[[nan, 1, 3], [1, nan, 3], [1, 3, nan], [-inf, -inf, -inf]]])
@@ -67,6 +68,7 @@ def test_max_pools_give_nan_wherever_it_stands():
     check_op("MaxPool", x, kernel_shape=[4], pads=[1, 0], outputs=2, oracle=[want, ints(0, 4, 8, 9).reshape(1, 4, 1)])
 
 
+@pytest.mark.thorough
 def test_half_precision_sums_do_not_overflow():
     x, want = np.full((1, 1, 4, 4), 6e4, np.float16), [np.float16([[[[6e4]]]])]
     check_op("GlobalAveragePool", x, oracle=want)
@@ -122,7 +124,15 @@ def test_roi_align(seed):
 
 
 def test_roi_align_with_no_regions():
-    check_op("RoiAlign", normal(1, 3, 7, 9), normal(0, 4), ints(), sampling_ratio=2, oracle=[normal(0, 3, 1, 1)])
+    check_op(
+        "RoiAlign",
+        normal(1, 3, 7, 9),
+        normal(0, 4),
+        ints(),
+        sampling_ratio=2,
+        oracle=[normal(0, 3, 1, 1)],
+        second={0: normal(2, 3, 7, 9)},
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))

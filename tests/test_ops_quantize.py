@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from batches import INF, SEEDS, case, check_cases, check_refused, draw, draw_shape, floats, pick
+from older import needs_new_onnx
 from support import by_reference, check_op, normal
 
 BLOCKS = {  # values and bytes
@@ -52,6 +53,7 @@ def test_each_granularity_on_drawn_shapes(seed):
     check_cases(cases)
 
 
+@pytest.mark.thorough
 def test_ties_go_to_even_before_the_zero_point_is_added():
     x = floats(0.5, 1.5, 2.5, -0.5, -1.5, 1e9, -INF) * 41
     check_cases([case("QuantizeLinear", x, np.float32(41), np.int8(1), want=np.int8([1, 3, 3, 1, -1, 127, -128]))])
@@ -79,6 +81,7 @@ def test_integer_products_take_parameters_by_row_and_column():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", BLOCKS)
+@needs_new_onnx
 def test_gguf_blocks_of_random_bytes(name):
     count, size = BLOCKS[name]
     data = np.random.default_rng(size).integers(0, 256, 200 * size, np.uint8)
@@ -87,6 +90,7 @@ def test_gguf_blocks_of_random_bytes(name):
         data,
         format=f"gguf:{name}",
         shape=[100, 2 * count],
+        one_size="the attribute `shape` fixes the length",
         opset=29,
         oracle=by_reference,
         rtol=0,

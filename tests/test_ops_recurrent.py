@@ -59,6 +59,7 @@ def test_against_onnxruntime(seed):
     )
 
 
+@pytest.mark.thorough
 def test_batch_first_layout_over_many_steps():
     def transposed(model, feeds):  # onnxruntime lacks this layout
         feeds = feeds | {name: feeds[name].swapaxes(0, 1) for name in ("x0", "x5")}

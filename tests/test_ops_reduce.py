@@ -30,7 +30,10 @@ def test_reductions_on_drawn_axes(seed, opset):
         reduced = tuple(axes) or (() if noop and opset == 18 else None)
         want = np.asarray(function(x.astype(np.float64), axis=reduced, keepdims=bool(keep))).astype(x.dtype)
         if opset == 18:
-            cases.append(case(op, x, ints(*axes), keepdims=keep, noop_with_empty_axes=noop, want=want))
+            one_size = None if x.ndim else "a scalar has no dims"
+            cases.append(
+                case(op, x, ints(*axes), keepdims=keep, noop_with_empty_axes=noop, want=want, one_size=one_size)
+            )
         else:
             cases.append(case(op, x, keepdims=keep, want=want, **({"axes": axes} if axes else {})))
     for op in ("ArgMax", "ArgMin"):
@@ -62,6 +65,7 @@ def test_empty_sets_give_the_neutral_value():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.thorough
 def test_running_totals_across_blocks(seed):
     rng, cases = np.random.default_rng(seed), []
     for op, function, size in [("CumSum", np.add, 40), ("CumProd", np.multiply, 5)]:

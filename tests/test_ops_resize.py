@@ -86,6 +86,7 @@ def test_opset_11_takes_empty_inputs_for_omitted_ones():
         normal(0),
         ints(1, 1, 5, 2),
         opset=11,
+        second={0: normal(1, 1, 4, 6)},
         coordinate_transformation_mode="tf_half_pixel_for_nn",
     )
 
@@ -97,6 +98,7 @@ def test_nearest_copies_values_exactly(x):
     check_op("Resize", x, None, np.float32([2]), oracle=[x.repeat(2)])
 
 
+@pytest.mark.thorough
 def test_integers_round_and_saturate():
     def from_floats(model, feeds):
         floats = {name: np.float32(value) for name, value in feeds.items()}
@@ -141,7 +143,13 @@ def test_grid_sample_reads_nothing_outside_the_image():
 
 @pytest.mark.parametrize("align_corners", [0, 1])
 def test_affine_grid(align_corners):
-    check_op("AffineGrid", normal(2, 3, 4), ints(2, 1, 2, 3, 4), align_corners=align_corners)
+    check_op(
+        "AffineGrid",
+        normal(2, 3, 4),
+        ints(2, 1, 2, 3, 4),
+        align_corners=align_corners,
+        second={0: normal(3, 3, 4), 1: ints(3, 1, 3, 2, 5)},
+    )
 
 
 def test_deform_conv():

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from older import needs_new_onnx
 from support import by_reference, check, check_op, ints, make_model, node, normal
 from tinygrad import GlobalCounters, Tensor, TinyJit
 
@@ -46,6 +47,7 @@ def test_scatters_with_repeated_and_negative_indices(reduction, dtype):
     check(make_model(nodes, feeds, "ab", opset=29), feeds, oracle=want)
 
 
+@pytest.mark.thorough
 def test_an_integer_mean_does_not_overflow():
     check_op(
         "ScatterElements",
@@ -100,5 +102,6 @@ def test_a_large_scatter_under_tinyjit_costs_linear_work():
 
 
 @pytest.mark.parametrize("mode, starts", [("linear", ints(0, 2)), ("circular", ints(3, 6)), ("linear", None)])
+@needs_new_onnx
 def test_tensor_scatter(mode, starts):
     check_op("TensorScatter", normal(2, 2, 4, 3), normal(2, 2, 2, 3), starts, mode=mode, opset=24, oracle=by_reference)

@@ -19,6 +19,7 @@ def tied(seed, shape, dtype):
 
 
 @pytest.mark.parametrize("seed, dtype", list(enumerate(["f4", "f2", "u8", "i1", "f8", "f4"])))
+@pytest.mark.thorough
 def test_top_k_with_ties_and_nan(seed, dtype):
     x, k, axis, largest = tied(seed, (6, 7), dtype), 1 + seed, seed % 3 - 1, seed % 2
     indices = np.apply_along_axis(ranked, axis, x, k, bool(largest))

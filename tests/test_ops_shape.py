@@ -79,17 +79,19 @@ X = counting((2, 1, 4), "f4")
         ("Concat", 13, [X[:0], *[X] * 9], {"axis": 0}, [np.tile(X, (9, 1, 1))]),
         ("Tile", 1, [X, np.float32(2), np.float32(1)], {}, [np.tile(X, (1, 2, 1))]),
         ("Reshape", 14, [X[:0], ints(4, 0)], {"allowzero": 1}, [normal(4, 0)]),
-        ("Reshape", 21, [X[:1, :, :1], ints()], {}, [X[0, 0, 0]]),
+        ("Reshape", 21, [X[:1, :, :1], ints()], {"one_size": "a scalar has one element"}, [X[0, 0, 0]]),
         ("ConstantOfShape", 9, [ints(2, 0)], {}, [normal(2, 0)]),
         ("ConstantOfShape", 9, [ints()], {}, [np.float32(0)]),
         ("Constant", 12, [], {"value_strings": ["a"]}, [np.array(["a"], object)]),
     ],
 )
 def test_versions_and_edges(op, opset, inputs, attrs, want):
-    check_op(op, *inputs, outputs=len(want), opset=opset, oracle=want, resize=op != "Split", **attrs)
+    second = {0: counting((2, 3, 4), "f4")} if op == "Split" else None  # the reference takes splits that do not fit
+    check_op(op, *inputs, outputs=len(want), opset=opset, oracle=want, second=second, **attrs)
 
 
 @pytest.mark.parametrize("op, attrs", [("DepthToSpace", {}), ("DepthToSpace", {"mode": "CRD"}), ("SpaceToDepth", {})])
+@pytest.mark.thorough
 def test_blocks(op, attrs):
     check_op(op, normal(2, 8, 2, 4), blocksize=2, **attrs)
 

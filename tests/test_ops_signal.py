@@ -40,6 +40,7 @@ def test_one_sided_dft_crops_or_pads_any_axis(length):
     )
 
 
+@pytest.mark.thorough
 def test_stft():
     check_op("STFT", normal(2, 40, 1), np.int64(7), normal(9))
     x = normal(2, 20, 2)
