@@ -4,7 +4,18 @@ import os
 from dataclasses import dataclass
 
 import numpy as np
-from support import DEVICE, PATHS, assert_place, assert_same, at_another_size, by_onnxruntime, make_model, node
+from support import (
+    DEVICE,
+    PATHS,
+    assert_place,
+    assert_same,
+    at_another_size,
+    by_onnxruntime,
+    has_sizes,
+    make_model,
+    node,
+    oracle_that_gives,
+)
 
 import onnxops
 
@@ -18,10 +29,11 @@ class Case:
     inputs: list
     attrs: dict
     want: object  # an array, a tuple of them, or None for what onnxruntime gives
+    one_size: str | None  # why it cannot run at a second size
 
 
-def case(op, *inputs, want=None, **attrs):
-    return Case(op, [None if x is None else np.asarray(x) for x in inputs], attrs, want)
+def case(op, *inputs, want=None, one_size=None, **attrs):
+    return Case(op, [None if x is None else np.asarray(x) for x in inputs], attrs, want, one_size)
 
 
 def floats(*values, dtype=np.float32):
@@ -57,13 +69,16 @@ def _node(index, one):
 
 def check_cases(cases, opset=21, rtol=None, atol=None, place="compiled"):
     """Runs them on the walk; compiled with open dims, in `place` and at two sizes; and folded from constant inputs."""
+    assert cases, "nothing would be checked"
     nodes, feeds, expected, other_feeds, other_expected = [], {}, {}, {}, {}
     for index, one in enumerate(cases):
         made, given = _node(index, one)
         alone = make_model([made], given, made.output, opset=opset, dynamic=True)
         oracle = by_onnxruntime if one.want is None else None
         want = oracle(alone, given) if oracle else one.want if isinstance(one.want, tuple) else [one.want]
-        other = at_another_size(alone, given, want, oracle, rtol, atol) or (given, want)
+        other = given, want
+        if has_sizes(given) and not one.one_size:
+            other = at_another_size(alone, given, oracle or oracle_that_gives(want, alone, given, rtol, atol))
         for inputs, outputs, (arrays, results) in [
             (feeds, expected, (given, want)),
             (other_feeds, other_expected, other),

@@ -116,6 +116,7 @@ def compare(got, want, rtol, atol):
 
 def run_case(case, path):
     """What went wrong, or None; and where the nodes ran."""
+    assert case.data_sets, f"{case.name} has no data to check"
     try:
         prepared = backend.prepare(case.model, DEVICE or "CPU", jit=PATHS[path])
         for inputs, outputs in case.data_sets:

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import onnx.parser
 import pytest
+from older import needs_new_onnx
 from support import DEVICE, assert_same, by_onnxruntime, by_reference, check, normal
 
 import onnxops
@@ -158,6 +159,7 @@ HALVES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
         "LogSoftmax(x)",
     ],
 )
+@needs_new_onnx
 def test_a_half_precision_value_is_one_number(made, kind):
     """As in a top-1 router, or a heat map's peaks."""
     dtype = HALVES[kind]

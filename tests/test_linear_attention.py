@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from older import needs_new_onnx
 from support import DEVICE, by_reference, check, make_model, node, normal
 from test_kernels_linear_attention import attention, feeds
 
@@ -13,12 +14,14 @@ def test_no_past_a_scale_and_halves():
     check(attention(given, update_rule="linear", scale=0.5, chunk_size=2), given, paths=["compiled"])
 
 
+@needs_new_onnx
 def test_the_standard_op_has_the_kernel_and_keeps_a_wider_state():
     given = feeds(9, dtype=np.float16) | {"past": feeds(9)["past"]}
     report = check(attention(given, domain=""), given, oracle=by_reference, paths=["compiled"]).report()
     assert DEVICE or report.placement == {"compiled": 1}
 
 
+@needs_new_onnx
 def test_value_heads_and_the_state_after_each_token():
     given, outputs = feeds(3, (2, 2, 4)), ["y", "present", "states"]
     step = node("LinearAttention", list(given), outputs, q_num_heads=2, kv_num_heads=2, v_num_heads=4)

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from older import needs_new_onnx
 from onnx import parser
 from support import assert_same, by_onnxruntime, check, ints, normal
 
@@ -65,6 +66,7 @@ UNTIL = """(int64 n, bool go, float[B] x, float top) => (last, pile, twice, list
 
 
 @pytest.mark.parametrize("trips", ["n", '""'])
+@needs_new_onnx
 def test_piles_grow_until_a_loop_chooses_to_stop(trips):
     cases = [
         (9, True, 2, 5),

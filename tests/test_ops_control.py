@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from older import needs_new_onnx
 from onnx import TensorProto, helper, parser
 from support import check, check_op, ints, make_model, node, normal
 from tinygrad import Tensor, TinyJit
@@ -158,6 +159,7 @@ def test_after_no_trips_a_scan_output_has_its_inferred_type(state, row, nodes):
         (8, '("", s, x) <', (0, 2), (0, 4, 2), (0, 4, 2)),
     ],
 )
+@needs_new_onnx
 def test_a_scan_over_nothing_infers_its_outputs(opset, scan, state, xs, pile):
     """onnxruntime refuses to scan nothing."""
     model = from_text(

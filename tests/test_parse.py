@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import onnx
 import pytest
+from older import OLD_ONNX
 from onnx import AttributeProto, TensorProto, external_data_helper, helper, numpy_helper
 from support import assert_same, by_onnxruntime, by_reference, check, ints, make_model, node, normal
 
@@ -50,6 +51,8 @@ def referring(proto, name, to, kind):
 @pytest.mark.parametrize("code", [code for code in dtypes.BY_CODE if code in KNOWN], ids=TensorProto.DataType.Name)
 @pytest.mark.parametrize("shape", [(), (0, 2), (7,), (2, 3)], ids=str)
 def test_every_storage_form(code, shape, tmp_path):
+    if OLD_ONNX and (code >= TensorProto.BFLOAT16 or code == TensorProto.STRING):
+        pytest.skip("an old onnx cannot write these values")
     dtype = dtypes.BY_CODE[code]
     numbers = np.resize([1, -2, 0.5, -1, -2, 1, 0.25], shape)
     if dtype.hasobject:
