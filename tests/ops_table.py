@@ -7,7 +7,7 @@ from onnx import defs
 from onnxruntime.capi._pybind_state import get_all_opkernel_def
 
 from onnxops import ops  # noqa: F401
-from onnxops.core.registry import GAPS, HOST_FORMS, TENSOR_FORMS, Operators
+from onnxops.core.registry import GAPS, OPS, Operators
 from onnxops.engine.cpu import lower  # noqa: F401
 from onnxops.engine.trace.tracer import LOWERINGS
 from onnxops.ops.shape import VIEWS
@@ -24,9 +24,9 @@ Every op of ONNX's own domains runs in every version. "From" lists the opsets at
 | Tensor | On the walk it is lazy tinygrad algebra, on any device. |
 | kernel | Compiled to our C kernels, with sizes given at run time. Rare types and attributes are `generated`. |
 | view | Compiled to strides, with no kernel. |
-| generated | Compiled by tinygrad from the Tensor form, for one shape. With *, numpy takes over after three shapes. |
-| host | Runs in numpy or Python, between two compiled stages. |
-| walk | Runs its Tensor form between two compiled stages. |
+| generated | Compiled by tinygrad from the op's function, for one shape. numpy takes over after three shapes. |
+| host | Runs in numpy or Python, between two compiled stages. For gradients, the walk keeps Compress, DFT, MaxRoiPool and Unique in tinygrad. |
+| walk | Runs on tinygrad between two compiled stages. |
 | body | Replaced at load by its ONNX function body. |
 
 Loops, branches and sequences are compiled [where their shapes stay the same](architecture.md#loops-and-branches).
@@ -55,17 +55,14 @@ def how(domain, name):
     found = Operators().find(domain, name, NEWEST)
     if not found:
         return "body", "body"
-    form = found.main
-    walk = "Tensor" if found.tensor and name != "DFT" else "host"
-    if form.function in VIEWS:
+    walk = "host" if found.prefers_host else "Tensor"
+    if found.function in VIEWS or name == "Constant":
         return walk, "view"
-    if form.function in LOWERINGS or form.algebra or form.composite:
+    if found.function in LOWERINGS or found.symbolic and (not found.random or name == "Dropout"):
         return walk, "kernel, then host" if name == "NonMaxSuppression" else "kernel"
-    if name == "Constant":
-        return walk, "view"
-    if walk == "host" or form.structural:
-        return walk, "host"
-    return walk, "walk" if form.random or name == "Gradient" else "generated" + "*" * bool(found.host)
+    if found.reruns:
+        return walk, "walk"
+    return walk, "host" if found.prefers_host or found.structural or found.random else "generated"
 
 
 def missing():
@@ -93,7 +90,7 @@ def missing():
 
 def table():
     versions = defaultdict(set)
-    for key, forms in (*TENSOR_FORMS.items(), *HOST_FORMS.items()):
+    for key, forms in OPS.items():
         versions[key].update(forms)
     for schema in defs.get_all_schemas():
         versions.setdefault((schema.domain, schema.name), set())

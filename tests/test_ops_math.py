@@ -147,7 +147,6 @@ def test_powers_follow_c():
             case("Pow", ints(3, 9), floats(5, 0.5), want=ints(243, 3)),
         ],
         atol=1e-38,
-        place="generated",
     )
 
 

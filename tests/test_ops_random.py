@@ -66,6 +66,5 @@ def test_dropout_passes_everything_in_inference(opset, mask, attrs):
         outputs=2,
         opset=opset,
         oracle=[normal(2, 3), np.ones((2, 3), mask)],
-        place="generated",
         **attrs,
     )

@@ -129,7 +129,7 @@ def test_every_version_of_every_standard_op_has_a_function_that_takes_its_attrib
         found = Operators().find(schema.domain, schema.name, schema.since_version)
         if not found and not (schema.has_function or schema.has_context_dependent_function):
             lacking.append((schema.name, schema.since_version))
-        for form in filter(None, (found.tensor, found.host) if found and not schema.deprecated else ()):
+        for form in [found] if found and not schema.deprecated else []:
             if all(parameter.kind != parameter.VAR_KEYWORD for parameter in form.signature.parameters.values()):
                 lacking += [
                     (schema.name, schema.since_version, key)

@@ -10,7 +10,7 @@ from onnx import helper
 from support import by_onnxruntime, make_model, node, normal
 
 import onnxops
-from onnxops.core.registry import TENSOR_FORMS, Form
+from onnxops.core.registry import OPS, Form
 from onnxops.engine.cpu import lower as lower  # importing it fills LOWERINGS
 from onnxops.engine.trace.tracer import LOWERINGS
 from onnxops.validation import peers
@@ -52,7 +52,7 @@ def no_onnxruntime(monkeypatch):
 @pytest.fixture
 def faulty_tanh_kernel(monkeypatch):
     monkeypatch.setitem(
-        LOWERINGS, TENSOR_FORMS["", "Tanh"][1].function, Form(lambda t, x: t.Sigmoid(x), composite=True)
+        LOWERINGS, OPS["", "Tanh"][1].function, Form(sigmoid)
     )
 
 

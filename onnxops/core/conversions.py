@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from .. import tiny
 from . import dtypes
 from .graph import Value
+from .primitives import is_tensor, kind_of
 
 
 def element_type(value: Value) -> np.dtype | None:
     """A sequence has the type of its items. None for an empty one, a map, or an empty optional."""
     if isinstance(value, list):
         return element_type(value[0]) if value else None
-    dtype = getattr(value, "dtype", None)
-    return dtype if dtype is None or isinstance(dtype, np.dtype) else tiny.numpy_dtype(dtype)
+    return kind_of(value).dtype(value) if is_tensor(value) else None
 
 
 def widened(value: Value) -> Value:
@@ -32,7 +31,5 @@ def narrowed(value: Value, dtype: np.dtype | None) -> Value:
 def _converted(value: Value, dtype: np.dtype) -> Value:
     if isinstance(value, list):
         return [_converted(item, dtype) for item in value]
-    if isinstance(value, np.ndarray | np.generic):
-        with np.errstate(over="ignore"):
-            return value.astype(dtype)
-    return value.cast(dtype if isinstance(value.dtype, np.dtype) else tiny.tiny_dtype(dtype))
+    with np.errstate(over="ignore"):
+        return kind_of(value).cast(value, dtype)

@@ -80,7 +80,7 @@ class Watcher:
         self._running.append(_Running(index, node, now))
         for position, (name, value) in enumerate(zip(node.inputs, args) if self._level >= 3 else ()):
             if name:
-                mark = ", read as a Python constant" if op.main.const(position) else ""
+                mark = ", read as a Python constant" if op.const(position) else ""
                 self._print(f"in {name}: {describe(value)}{mark}")
         self._overhead += self._clock() - now
 

@@ -92,7 +92,7 @@ class GradientGuard:
 
     def _with_trainable_weights(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
         """A weight that is an array for the sake of one reader is its Tensor where a node computes on Tensors."""
-        form = self._operators[node].main
+        form = self._operators[node]
         data = [at for at in range(len(args)) if not form.const(at) and not (at and form.passes_consts)]
         if form.structural or not any(isinstance(args[at], Tensor) for at in data):
             return args
@@ -101,15 +101,15 @@ class GradientGuard:
     def _new_gaps(self, node: Node, args: Sequence[Value], before: list[_Input], results: list[Value]) -> set[Gap]:
         """For the float Tensors that went into `node`, and are missing from its results' graphs."""
         op = self._operators[node]
-        if op.main.structural:  # it hands values on as they are
-            kept = {one.graph for one in before if not op.main.const(one.position)}
+        if op.structural:  # it hands values on as they are
+            kept = {one.graph for one in before if not op.const(one.position)}
         elif _quantises(node) or not before:
             kept = set()
         else:  # what one of our own ops detaches or compares has a true gradient of zero
             graphs = {x.uop for x in leaves(list(args)) if isinstance(x, Tensor)}
             kept = gradients.reached(_float_tensors(results), graphs, by_gradient=op.custom)
         return {
-            Gap(str(node), graph, constant=bool(op.main.const(at)) and self._is_weight(node.inputs[at]))
+            Gap(str(node), graph, constant=bool(op.const(at)) and self._is_weight(node.inputs[at]))
             for at, tensor, graph in before
             if graph not in kept and tensor.numel()
         }

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -14,6 +15,11 @@ from tinygrad import Tensor
 
 from .. import tiny
 from ..errors import OnnxError
+from ..system import limits
+from ..tensors import arrays
+from ..tiny import primitives as primitives
+from ..tiny.draws import replayable_draws
+from ..tiny.forms import FORMS
 from . import dtypes
 from .builder import Builder
 from .checks import Checks
@@ -25,7 +31,8 @@ from .graph import Graph, Node, Value, detached, leaves
 from .halves import is_added, keep_float32
 from .inputs import check_inputs
 from .interface import Inputs, Interface
-from .registry import SMALL, Context, Form, Op, Operators
+from .primitives import Declined
+from .registry import SMALL, Context, Form, Op, Operators, as_outputs
 from .scalars import keeping_its_type, plain
 from .weights import Weights
 
@@ -171,24 +178,27 @@ class Walk:
         return results
 
     def compute(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> list[Value]:
-        """Runs the op's Tensor form or its host form: see `_belongs_on_host`. The first may decline."""
+        """On Tensors, unless numpy is the better choice or tinygrad declines."""
         op, results = self.operators[node], NotImplemented
-        if op.tensor and not (op.host and (self.on_host or _belongs_on_host(op, args))):
-            results = self.on_device(op.tensor, node, args, run_body)
-        if results is NotImplemented:
-            if not op.host:
-                raise TypeError(f"{node.op} has no form for these types")
+        if op.structural:
+            results = self._call([op], node, args, run_body, lambda value: value)
+        elif not (op.on_arrays and (self.on_host or _belongs_on_host(op, args))):
+            results = self.on_device(node, args, run_body)
+        if results is NotImplemented and op.on_arrays:
             with np.errstate(all="ignore"):
-                results = self._call(op.host, node, args, run_body, lambda x: keeping_its_type(self._to_host(x)))
+                forms = arrays.FORMS.then_own(op)
+                results = self._call(forms, node, args, run_body, lambda x: keeping_its_type(self._to_host(x)))
+        if results is NotImplemented:
+            raise TypeError(f"{node.op} has no form for these types")
         return list(map(plain, results))
 
-    def on_device(self, form: Form, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Value:
-        if form.structural:
-            return self._call(form, node, args, run_body, lambda value: value)
+    def on_device(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Value:
+        op = self.operators[node]
+        forms = FORMS.then_own(op, not op.host_only)
 
         def compute(device: str) -> Value:
             walk = self if device == self.device else replace(self, device=device)
-            return walk._call(form, node, args, run_body, functools.partial(tiny.to_tensor, device=device))
+            return walk._call(forms, node, args, run_body, functools.partial(tiny.to_tensor, device=device))
 
         with tiny.session(self.cache):
             results = tiny.with_fallback(compute, args, self.device)
@@ -197,19 +207,46 @@ class Walk:
             return tiny.to_numpy(list(results)) if self.on_host else [tiny.isolated(result) for result in results]
 
     def _call(
-        self, form: Form, node: Node, args: Sequence[Value], run_body: RunBody | None, move: Callable[[Value], Value]
+        self,
+        forms: Sequence[Form],
+        node: Node,
+        args: Sequence[Value],
+        run_body: RunBody | None,
+        move: Callable[[Value], Value],
     ) -> Value:
-        context = Context(node, self.device, lambda: self.draws.generator(node), self._recompute)
+        op, context = self.operators[node], Context(node, functools.partial(self._draw, node), self._differentiate)
         bodies = {key: Subgraph(body, run_body, self.consts.peek) for key, body in node.graphs.items() if run_body}
-        return form.call(node, args, self.consts.array, move, context, Eager(self), bodies)
+        with suppress(Declined):
+            for form in forms:
+                inputs = form.inputs(node, args, self.consts.array, move)
+                results = form.bind(op, Eager(self), inputs, op.attributes(node) | bodies, context)()
+                if results is not NotImplemented:
+                    return as_outputs(results)
+        return NotImplemented
+
+    def _draw(self, node: Node, shape: Sequence[int], normal: bool) -> Value:
+        limits.check_allocation(8 * math.prod(shape))
+        generator = self.draws.generator(node)
+        if tiny.capturing() and 0 not in shape:
+            return replayable_draws(generator, shape, normal, self.device)
+        return (generator.standard_normal if normal else generator.random)(tuple(shape))
 
     def _to_host(self, value: Value) -> Value:
         if isinstance(value, list):
             return [self._to_host(item) for item in value]
         return self.consts.array(value) if isinstance(value, Tensor) else value
 
-    def _recompute(self, feeds: Mapping[str, Value], outputs: Sequence[str]) -> list[Value]:
-        return replace(self, lazy=True, on_host=False).run(self.model.select(outputs, feeds), feeds)
+    def _differentiate(self, variables: Mapping[str, Value], others: Mapping[str, Value], name: str) -> list[Value]:
+        with tiny.session(self.cache):
+            # Copies keep the variables apart, even where one was computed from another.
+            variables = {key: tiny.to_tensor(value, self.device).clone() for key, value in variables.items()}
+            feeds = variables | {key: tiny.to_tensor(value, self.device) for key, value in others.items()}
+            (result,) = replace(self, lazy=True, on_host=False).run(self.model.select([name], feeds), feeds)
+            wanted = [x for x in variables.values() if x.is_floating_point()]
+            reached = isinstance(result, Tensor) and result.is_floating_point()
+            found = dict(zip(map(id, wanted), result.sum().gradient(*wanted))) if reached else {}
+            gradients = [found.get(id(x), x.const_like(0)) for x in variables.values()]
+            return tiny.to_numpy(gradients) if self.on_host else gradients
 
 
 @dataclass(frozen=True)
@@ -221,14 +258,16 @@ class Eager(Builder):
             np.array(arg, getattr(arg, "dtype", np.int64)) if isinstance(arg, int | list | np.generic) else arg
             for arg in args
         ]
-        if self.walk.operators[node].main.rereads:  # or tinygrad would compute each element anew for every read
+        if self.walk.operators[node].rereads:  # or tinygrad would compute each element anew for every read
             given = [tiny.in_memory(arg) if isinstance(arg, Tensor) else arg for arg in given]
         return list(map(keeping_its_type, self.walk.compute(node, given)))
 
 
 def _belongs_on_host(op: Op, args: Sequence[Value]) -> bool:
     """numpy computes what is on the host already, such as a shape, and what tinygrad cannot hold, such as strings."""
-    data = [value for position, value in enumerate(args) if not op.main.const(position)]
+    if op.reads_values and not tiny.keeps_gradients() or op.host_only and op.function not in FORMS:
+        return True
+    data = [value for position, value in enumerate(args) if not op.const(position)]
     return not any(map(_holds_tensor, data)) or any(
         isinstance(value, np.ndarray) and value.dtype not in dtypes.NATIVE for value in data
     )

@@ -238,7 +238,9 @@ def _trace(t: Tracer) -> _Trace:
         node = pending.popleft()
         try:
             if not waiting.isdisjoint(node.reads):
-                follows = len(trace.host) < batch and postponed.isdisjoint(node.reads) and t.shared.operators[node].host
+                follows = (
+                    len(trace.host) < batch and postponed.isdisjoint(node.reads) and t.shared.operators[node].on_arrays
+                )
                 raise NeedsHost if follows else NeedsValue
             results = t.apply(node, [t.look_up(name) for name in node.inputs])
         except (NeedsValue, NeedsHost) as obstacle:

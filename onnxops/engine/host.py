@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -66,13 +65,11 @@ def _host_form(node: Node, shared: Shared) -> Function | None:
     if WIDENED in node.attrs:
         return None
     op = shared.operators[node]
-    if not (form := op.host) or form.composite or op.random or node.graphs or "" in (*node.inputs, *node.outputs):
+    if not op.on_arrays or op.composite or op.random or node.graphs or "" in (*node.inputs, *node.outputs):
         return None
-    keywords = form.attributes(node)
-    if "ctx" in form.signature.parameters:
-        keywords["ctx"] = Context(node, "CPU", _needs_a_walk, _needs_a_walk)
-    function = np.errstate(all="ignore")(keeping_types(functools.partial(form.function, **keywords)))
-    converters = [form.const(at) for at in range(len(node.inputs))]
+    bound = op.bind(op, None, [], op.attributes(node), Context(node, _needs_a_walk, _needs_a_walk))
+    function = np.errstate(all="ignore")(keeping_types(bound))
+    converters = [op.const(at) for at in range(len(node.inputs))]
 
     def call(*args: Value) -> Sequence[Value]:
         if any(converters):

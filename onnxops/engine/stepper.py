@@ -44,7 +44,7 @@ class Stepper(Walk):
 
     def apply(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
         op, keys = self.operators[node], [self.keys.get(name, "") for name in node.inputs]
-        if op.custom or node.graphs or op.random or node.op == "Gradient":
+        if node.graphs or not op.foldable:
             return super().apply(node, args, run_body)
         if all(key or not name for name, key in zip(node.inputs, keys)):
             made = self.engine.constants.define(node, keys)
@@ -53,7 +53,7 @@ class Stepper(Walk):
             return [self.engine.constants[key] for key in made]
         if _needs_no_kernel(op, args):
             return list(map(laid_out, super().apply(node, args)))
-        if op.main.algebra:  # it packs nothing, so its weights can be inputs like any other
+        if op.takes_ints:  # it packs nothing, so its weights can be inputs like any other
             keys = ["" if np.size(arg) > SMALL else key for key, arg in zip(keys, args)]
         if not (first := self.engine.first_alike.get((node, *keys))):
             first = self.engine.first_alike.setdefault(_kind(node, keys, args), node)
@@ -82,7 +82,7 @@ def _kind(node: Node, keys: Sequence[str], args: Sequence[Value]) -> tuple[objec
 
 def _needs_no_kernel(op: Op, args: Sequence[Value]) -> bool:
     """numpy is as quick and as exact at moving elements about, and at the arithmetic of shapes."""
-    if not op.tensor or op.tensor.structural or op.main.function in VIEWS or op.main.function is concat:
+    if op.prefers_host or op.structural or op.function in VIEWS or op.function is concat:
         return True
     given = [arg for arg in args if arg is not None]
-    return bool(op.host) and all(isinstance(x, np.ndarray) and x.dtype.kind in "iub" and x.size <= SMALL for x in given)
+    return op.on_arrays and all(isinstance(x, np.ndarray) and x.dtype.kind in "iub" and x.size <= SMALL for x in given)

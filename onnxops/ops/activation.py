@@ -4,30 +4,26 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-from tinygrad import Tensor
-
 from ..core.builder import Builder
 from ..core.dtypes import FLOAT64, is_float
 from ..core.graph import Value
-from ..core.registry import Context, algebra, composite
+from ..core.registry import Context, op
 from .cast import convert
-from .lib import special
-from .lib.common import axis_of, dtype_of, in_float32
-from .lib.either import positions
-from .lib.elementwise import aligned, check_operands, on_floats, unary
-from .lib.primitives import at_most, equal, multiply_add, primitive, where
-from .math import absolute, exp, expm1, in_python, log1p, tanh
+from .lib.common import axis_of, in_float32
+from .lib.elementwise import at_most, equal, multiply_add, primitive, where
+from .lib.families import aligned, check_operands, on_floats, unary
+from .lib.primitives import dtype_of, positions, without_gradient
+from .math import absolute, exp, expm1, log1p, tanh
 from .shape import flatten
 
-relu = unary("Relu", primitive("Relu", lambda x: ((x > 0) | x.isnan()).where(x, 0), lambda x: np.where(x < 0, 0, x)))
-sigmoid = on_floats("Sigmoid", special.sigmoid, lambda x: np.where(x < 0, np.exp(x), 1) / (1 + np.exp(-np.abs(x))))
-softplus = on_floats("Softplus", special.softplus, lambda x: np.logaddexp(x, 0))
+relu = unary("Relu", primitive("Relu"))
+sigmoid = on_floats("Sigmoid")
+softplus = on_floats("Softplus")
 softsign = unary("Softsign", lambda x: x / (1 + absolute(x)))
 unary("Mish", lambda x: x * tanh(softplus(x)))
 
 
-@algebra("HardSigmoid")
+@op("HardSigmoid")
 @in_float32
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return at_most(relu(multiply_add(x, alpha, beta)), 1)
@@ -36,33 +32,33 @@ def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
 unary("HardSwish", lambda x: x * hard_sigmoid(x, alpha=1 / 6))
 
 
-@algebra("LeakyRelu")
+@op("LeakyRelu")
 @in_float32
 def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
     return where(x < 0, x * alpha, x)
 
 
-@algebra("PRelu", since=7)
+@op("PRelu", since=7)
 @in_float32
 def prelu(x: Value, slope: Value) -> Value:
     check_operands(x, slope)
     return where(x < 0, x * slope, x)
 
 
-@algebra("PRelu")
+@op("PRelu")
 def prelu_by_channel(x: Value, slope: Value) -> Value:
     """Before opset 7 there is no broadcasting, and a vector holds one slope for each channel."""
     by_channel = slope.ndim == 1 and x.ndim > 1 and slope.shape[0] == x.shape[1]
     return prelu(x, aligned(x, slope, by_channel, 1))
 
 
-@algebra("ThresholdedRelu")
+@op("ThresholdedRelu")
 @in_float32
 def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
     return where(x > alpha, x, 0)
 
 
-@algebra("Shrink")
+@op("Shrink")
 @in_float32
 def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     wide = x if is_float(dtype_of(x)) else convert(x, FLOAT64)
@@ -73,32 +69,27 @@ def _exponential_below_zero(x: Value, height: float, rate: float = 1.0) -> Value
     return where(x < 0, expm1(where(x < 0, x, 0) * rate) * height, x)
 
 
-@algebra("Elu")
+@op("Elu")
 @in_float32
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
     return _exponential_below_zero(x, alpha)
 
 
-@algebra("Celu")
+@op("Celu")
 @in_float32
 def celu(x: Value, *, alpha: float = 1.0) -> Value:
     return _exponential_below_zero(x, alpha, 1 / alpha)
 
 
-@algebra("Selu", since=6)
+@op("Selu", since=6)
 @in_float32
 def selu(x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Value:
     return _exponential_below_zero(x, alpha) * gamma
 
 
-@algebra("Selu")
+@op("Selu")
 def selu_with_short_defaults(x: Value, *, alpha: float = 1.6732, gamma: float = 1.0507) -> Value:
     return selu(x, alpha=alpha, gamma=gamma)
-
-
-def _gelu_of_tensor(x: Tensor) -> Tensor:
-    tail = special.erfc(special.magnitude(x) * math.sqrt(0.5)) * 0.5
-    return x * (x < 0).where(tail, 1 - tail)
 
 
 def _gelu_tanh(x: Value) -> Value:
@@ -106,13 +97,10 @@ def _gelu_tanh(x: Value) -> Value:
     return x * sigmoid(x * multiply_add(x * x, 0.044715 * math.sqrt(8 / math.pi), math.sqrt(8 / math.pi)))
 
 
-_GELUS = {
-    "none": primitive("Gelu", _gelu_of_tensor, in_python(lambda x: x * math.erfc(-x * math.sqrt(0.5)) / 2)),
-    "tanh": _gelu_tanh,
-}
+_GELUS = {"none": primitive("Gelu"), "tanh": _gelu_tanh}
 
 
-@algebra("Gelu")
+@op("Gelu")
 @in_float32
 def gelu(x: Value, *, approximate: str = "none") -> Value:
     if approximate not in _GELUS or not is_float(dtype_of(x)):
@@ -120,7 +108,7 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
     return _GELUS[approximate](x)
 
 
-@algebra("Swish")
+@op("Swish")
 @in_float32
 def swish(x: Value, *, alpha: float = 1.0) -> Value:
     return x * sigmoid(x * alpha)
@@ -132,13 +120,13 @@ def _gated(gate: Value, x: Value) -> Value:
     return gate * x
 
 
-@algebra("GeGLU")
+@op("GeGLU")
 @in_float32
 def geglu(gate: Value, x: Value, *, approximate: str = "none") -> Value:
     return _gated(gelu(gate, approximate=approximate), x)
 
 
-@algebra("SwiGLU")
+@op("SwiGLU")
 @in_float32
 def swiglu(gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
     return _gated(swish(gate, alpha=alpha), x)
@@ -146,17 +134,17 @@ def swiglu(gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
 
 def _less_peak(b: Builder, x: Value, axis: int) -> Value:
     """`x` less its maximum along `axis`. That cancels in a softmax, so no gradient needs to pass through it."""
-    return b.Sub(x, b.ReduceMax(x.detach() if isinstance(x, Tensor) else x, [axis]))
+    return b.Sub(x, b.ReduceMax(without_gradient(x), [axis]))
 
 
-@composite("Softmax", since=13, rereads=True)
+@op("Softmax", since=13, rereads=True)
 @in_float32
 def softmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
     weights = exp(_less_peak(b, x, axis))
     return b.Div(weights, b.ReduceSum(weights, [axis]))
 
 
-@composite("LogSoftmax", since=13, rereads=True)
+@op("LogSoftmax", since=13, rereads=True)
 @in_float32
 def log_softmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
     shifted = _less_peak(b, x, axis)
@@ -166,7 +154,7 @@ def log_softmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
     return b.Sub(shifted, log1p(others))
 
 
-@composite("Hardmax", since=13)
+@op("Hardmax", since=13)
 def hardmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
     axis = axis_of(axis, x.ndim)
     if x.shape[axis] == 0:
@@ -174,7 +162,7 @@ def hardmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
     return convert(b.Equal(positions(x, x.shape[axis], axis, x.ndim), b.ArgMax(x, axis=axis)), dtype_of(x))
 
 
-@composite("Softmax", "LogSoftmax", "Hardmax")
+@op("Softmax", "LogSoftmax", "Hardmax")
 def from_axis_on(b: Builder, x: Value, *, axis: int = 1, ctx: Context) -> Value:
     """Before opset 13, these take all the axes from `axis` on as one."""
     function = getattr(b, ctx.node.op)

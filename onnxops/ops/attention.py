@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from tinygrad import Tensor
 
 from ..core import dtypes
 from ..core.builder import Builder
 from ..core.graph import Value
-from ..core.registry import Context, composite
-from .lib.common import dtype_of
+from ..core.primitives import kind_of
+from ..core.registry import Context, op
 from .lib.composite import cast, check_shape, in_range, like, widen
+from .lib.primitives import dtype_of
 
 
 def split_heads(b: Builder, x: Value, heads: int | None) -> Value:
@@ -134,7 +134,7 @@ def attend_masked(
     if not blind_is_zero or bias is None:
         return attend(b, q, k, v, bias, scale, softcap, softmax_dtype)
     blind = b.Equal(b.ReduceMax(bias, [-1]), hidden)
-    if isinstance(q, Tensor):  # a blind query's softmax is NaN, which would reach the gradients
+    if kind_of(q).differentiable:  # a blind query's softmax is NaN, which would reach the gradients
         result = attend(b, q, k, v, b.Where(blind, like(0, q), bias), scale, softcap, softmax_dtype)
         result = replace(result, biased=b.Add(result.capped, bias))
     else:
@@ -144,7 +144,7 @@ def attend_masked(
     )
 
 
-@composite("Attend", domain="onnxops")
+@op("Attend", domain="onnxops")
 def attend_within(
     b: Builder,
     q: Value,
@@ -173,7 +173,7 @@ def _mask_as_bias(b: Builder, mask: Value, total: Any, hidden: np.ndarray) -> Va
     return bias
 
 
-@composite("Attention", since=23)
+@op("Attention", since=23)
 def attention(
     b: Builder,
     q: Value,
@@ -251,7 +251,7 @@ def rotate(b: Builder, x: Value, cos: Value, sin: Value, interleaved: int) -> Va
     return turned if 2 * pairs == size else b.Concat(turned, b.Slice(x, [2 * pairs], [size], [3]), axis=3)
 
 
-@composite("RotaryEmbedding", since=23)
+@op("RotaryEmbedding", since=23)
 def rotary_embedding(
     b: Builder,
     x: Value,

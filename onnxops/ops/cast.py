@@ -5,14 +5,12 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from tinygrad import Tensor
 
-from .. import tiny
 from ..core import dtypes
 from ..core.graph import Value
-from ..core.registry import Context, algebra, both
-from .lib.common import dtype_of
-from .lib.primitives import Traced
+from ..core.primitives import kind_of
+from ..core.registry import Context, op
+from .lib.primitives import cast, dtype_of, host_array, stored
 
 _E8M0 = "float8_e8m0fnu"
 _SPELLED = {"FLOAT": "float32", "DOUBLE": "float64", "STRING": "object"}  # opset 1 names its target in words
@@ -25,22 +23,14 @@ def widen(x: Value) -> Value:
 
 
 def convert(x: Value, dtype: np.dtype, saturate: int = 1, round_mode: str = "up") -> Value:
-    """`x` in `dtype`. NotImplemented if tinygrad lacks that type, unless `x` is an array."""
+    """`x` in `dtype`, as Cast gives it."""
     source = dtype_of(x)
     if source == dtype:
         return x
-    if isinstance(x, Tensor | Traced) and dtype not in dtypes.NATIVE:
-        return NotImplemented
-    if isinstance(x, Traced):
-        return x.cast(dtype)
-    if isinstance(x, Tensor):
-        if dtypes.is_float(source) and dtype.kind in "iu":
-            x = x.trunc()  # or tinygrad would push the cast into a `where`, and fail on a NaN constant there
-        result = (x.float() if dtypes.is_bfloat16(source) or dtypes.is_bfloat16(dtype) else x).cast(
-            tiny.tiny_dtype(dtype)
-        )
-        return result if np.can_cast(source, dtype) else result.contiguous()  # tinygrad skips a cast that is undone
-    x = np.asarray(x)
+    if source in dtypes.NATIVE and dtype in dtypes.NATIVE:
+        result = cast(x, dtype)
+        return result if np.can_cast(source, dtype) else stored(result)  # a lazy library skips a cast that is undone
+    x = host_array(x)
     if source.kind in "OU":
         return convert(_parse(x, dtype), dtype, saturate, round_mode)
     if source not in dtypes.NATIVE and source.kind != "c":  # ml_dtypes has few casts between its own types
@@ -86,18 +76,18 @@ def _power_of_two(x: np.ndarray, saturate: int, round_mode: str) -> np.ndarray:
 
 
 def _cast(x: Value, dtype: np.dtype, saturate: int, round_mode: str, opset: int) -> Value:
-    if opset < 24 and dtype.name.endswith("fnuz") and isinstance(x, np.ndarray) and dtypes.is_float(x.dtype):
-        x = np.where(np.isinf(x), np.nan, widen(x))  # these opsets do not saturate an infinity
+    if opset < 24 and dtype.name.endswith("fnuz") and dtypes.is_float(dtype_of(x)):
+        x = np.where(np.isinf(host_array(x)), np.nan, widen(x))  # these opsets do not saturate an infinity
     return convert(x, dtype, saturate, round_mode)
 
 
-@algebra("Cast")
-def cast(x: Value, *, to: int | str, saturate: int = 1, round_mode: str = "up", ctx: Context) -> Value:
+@op("Cast")
+def cast_to(x: Value, *, to: int | str, saturate: int = 1, round_mode: str = "up", ctx: Context) -> Value:
     dtype = dtypes.BY_NAME[_SPELLED.get(to, to.lower())] if isinstance(to, str) else dtypes.from_code(to)
     return _cast(x, dtype, saturate, round_mode, ctx.node.version)
 
 
-@algebra("CastLike")
+@op("CastLike")
 def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up", ctx: Context) -> Value:
     return _cast(x, dtype_of(like), saturate, round_mode, ctx.node.version)
 
@@ -108,13 +98,9 @@ def _bit_width(dtype: np.dtype) -> int:
     return dtypes.info(dtype).bits
 
 
-@both("BitCast")
+@op("BitCast", symbolic=False)
 def bit_cast(x: Value, *, to: int) -> Value:
     source, dtype = dtype_of(x), dtypes.from_code(to)
     if dtypes.STRING in (source, dtype) or _bit_width(source) != _bit_width(dtype):
         raise TypeError(f"{source} and {dtype} differ in width")
-    if not isinstance(x, Tensor):
-        return x.view(dtype)
-    if dtypes.BOOL in (source, dtype):
-        return convert(x, dtype)
-    return x.bitcast(tiny.tiny_dtype(dtype)) if dtype in dtypes.NATIVE else NotImplemented
+    return kind_of(x).bitcast(x, dtype)

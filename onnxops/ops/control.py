@@ -1,4 +1,4 @@
-"""Ops that run subgraphs. Given only arrays, they make no Tensor, so the compiled path uses them too."""
+"""Ops that run subgraphs. Given only arrays, they make no other kind of tensor, so the compiled path uses them too."""
 
 from __future__ import annotations
 
@@ -9,18 +9,17 @@ from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
-from tinygrad import Tensor
 
-from .. import tiny
 from ..core import dtypes
 from ..core.consts import Const
 from ..core.graph import Graph, Value, ValueInfo
+from ..core.primitives import kind_of
 from ..core.registry import op
 from ..system import limits
 from .lib.common import axis_of
-from .lib.either import check_range
+from .lib.primitives import check_range, dtype_of, for_slicing
 from .pad import pad
-from .sequence import for_slicing, join
+from .sequence import join
 
 _PLAIN_LOGIC = ("Constant", "Identity", "Cast", "Not", "And", "Or")  # none of these draws random numbers
 
@@ -35,19 +34,15 @@ class Body(Protocol):
 def _trip(body: Body, args: Sequence[Value], carried: int) -> list[Value]:
     """Runs `body` once. Of its outputs, all but the first `carried` are to be piled up.
 
-    Unless the walk must stay lazy, they are computed now and piles are kept on the host: tinygrad's cost for each
-    step grows with the length of a lazy chain, and with the number of live Tensors.
+    A lazy library's cost for each step grows with the length of a lazy chain, and with the number of live tensors.
     """
     results = body(*args)
-    if tiny.must_stay_lazy():
-        return results
     # What a trip adds to a sequence is last, as a rule; reading all of it each time would cost quadratic time.
     fresh = [value[-1] if isinstance(value, list) and value else value for value in results]
-    if tensors := [value for value in fresh if isinstance(value, Tensor)]:
-        tiny.realize(tensors)
+    kind_of(*fresh).compute(fresh)
     for at, (value, last) in enumerate(zip(results, fresh)):
-        if isinstance(last, Tensor) and (at >= carried or last is not value):
-            results[at] = tiny.to_numpy(last) if last is value else [*value[:-1], tiny.to_numpy(last)]
+        if (at >= carried or last is not value) and (piece := for_slicing(last)) is not last:
+            results[at] = piece if last is value else [*value[:-1], piece]
     return results
 
 
@@ -88,7 +83,7 @@ def loop(
         results = _trip(body, [np.full(step_shape, step, np.int64), going, *state], carried)
         going, state = results[0], tuple(results[1:carried])
         if step == 0 and trips and infos and _condition_is_fixed(body.graph) and body.read(going).item():
-            limits.check_allocation(trips * sum(math.prod(x.shape) * x.dtype.itemsize for x in results[carried:]))
+            limits.check_allocation(trips * sum(math.prod(x.shape) * dtype_of(x).itemsize for x in results[carried:]))
         for pile, value in zip(piles, results[carried:]):
             pile.append(value)
     return *state, *map(stack, piles, infos)

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import math
 
-from tinygrad import Tensor
-
 from ..core.builder import Builder
 from ..core.consts import Const
 from ..core.dtypes import INT32
 from ..core.graph import Value
-from ..core.registry import composite
-from .lib.common import in_float32, stored
+from ..core.registry import op
+from .lib.common import in_float32
 from .lib.composite import check_shape
-from .lib.either import filled
 from .lib.patches import overlap_add, patches
+from .lib.primitives import filled, stored
 from .lib.window import Ints, conv_transpose_window, conv_window, sliding_window
 from .quantize import centered, requantized
 
@@ -29,7 +27,7 @@ def _along(b: Builder, values: Value, axis: int, rank: int) -> Value:
     return b.Reshape(values, [math.prod(values.shape), *[1] * (rank - axis - 1)], allowzero=1)
 
 
-@composite("Conv")
+@op("Conv")
 @in_float32
 def conv(
     b: Builder,
@@ -57,21 +55,12 @@ def conv(
     shape, rank = (x.shape[0], w.shape[0], *(axis.output for axis in window)), len(window)
     if 0 in shape or 0 in x.shape:
         return add_bias(b, filled(x, shape), bias)
-    if isinstance(x, Tensor):
-        y = x.conv2d(
-            w,
-            groups=group,
-            stride=[axis.stride for axis in window],
-            dilation=[axis.dilation for axis in window],
-            padding=[pad for axis in reversed(window) for pad in (axis.before, axis.after)],
-        )
-        return add_bias(b, y, bias)
     columns = b.Transpose(patches(b, x, window), perm=[0, 1, *range(-rank, 0), *range(2, 2 + rank)])
     filters = b.Reshape(w, [group, w.shape[0] // group, -1])
     return add_bias(b, b.MatMul(filters, b.Reshape(columns, [0, group, filters.shape[2], -1])).reshape(shape), bias)
 
 
-@composite("ConvTranspose")
+@op("ConvTranspose")
 @in_float32
 def conv_transpose(
     b: Builder,
@@ -107,7 +96,7 @@ def conv_transpose(
     return add_bias(b, overlap_add(b, spread.reshape((batch, group * w.shape[1], *w.shape[2:], *sizes)), window), bias)
 
 
-@composite("ConvInteger", since=10)
+@op("ConvInteger", since=10)
 def conv_integer(
     b: Builder,
     x: Value,
@@ -138,7 +127,7 @@ def conv_integer(
     )
 
 
-@composite("QLinearConv", since=10)
+@op("QLinearConv", since=10)
 def qlinear_conv(
     b: Builder,
     x: Value,
@@ -181,7 +170,7 @@ def qlinear_conv(
     )
 
 
-@composite("CausalConvWithState", since=27)
+@op("CausalConvWithState", since=27)
 @in_float32
 def causal_conv_with_state(
     b: Builder,
@@ -203,7 +192,7 @@ def causal_conv_with_state(
     return y if activation == "none" else b.Swish(y), b.Slice(signal, [length], [length + history], [2])
 
 
-@composite("Col2Im", since=18)
+@op("Col2Im", since=18)
 @in_float32
 def col2im(
     b: Builder,

@@ -8,10 +8,10 @@ from collections import Counter
 
 from ..core.builder import Builder
 from ..core.graph import Value
-from ..core.registry import composite
+from ..core.registry import op
 from .lib.common import in_float32
 from .lib.composite import like
-from .lib.either import positions
+from .lib.primitives import positions
 from .shape import broadcast_shapes
 
 
@@ -50,7 +50,7 @@ def _without_repeats(b: Builder, x: Value, labels: list[str]) -> tuple[Value, li
     return x, labels
 
 
-@composite("Einsum")
+@op("Einsum")
 @in_float32
 def einsum(b: Builder, *operands: Value, equation: str) -> Value:
     given, output = _labels(equation, [x.ndim for x in operands])

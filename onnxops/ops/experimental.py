@@ -7,41 +7,41 @@ from collections.abc import Sequence
 from ..core.builder import Builder
 from ..core.consts import Const
 from ..core.graph import Value
-from ..core.registry import composite
-from .lib.common import dtype_of
+from ..core.registry import op
 from .lib.composite import cast, check_shape, like, widen
+from .lib.primitives import dtype_of
 
 
-@composite("Affine")
+@op("Affine")
 def affine(b: Builder, x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
     wide = widen(b, x)
     return cast(b, b.Add(b.Mul(wide, like(alpha, wide)), like(beta, wide)), dtype_of(x))
 
 
-@composite("Scale")
+@op("Scale")
 def scaled(b: Builder, x: Value, *, scale: float = 1.0) -> Value:
     wide = widen(b, x)
     return cast(b, b.Mul(wide, like(scale, wide)), dtype_of(x))
 
 
-@composite("ScaledTanh")
+@op("ScaledTanh")
 def scaled_tanh(b: Builder, x: Value, *, alpha: float, beta: float) -> Value:
     return cast(b, scaled(b, b.Tanh(scaled(b, widen(b, x), scale=beta)), scale=alpha), dtype_of(x))
 
 
-@composite("ParametricSoftplus")
+@op("ParametricSoftplus")
 def parametric_softplus(b: Builder, x: Value, *, alpha: float, beta: float) -> Value:
     return cast(b, scaled(b, b.Softplus(scaled(b, widen(b, x), scale=beta)), scale=alpha), dtype_of(x))
 
 
-@composite("ImageScaler")
+@op("ImageScaler")
 def image_scaler(b: Builder, x: Value, *, scale: float = 1.0, bias: Sequence[float] = ()) -> Value:
     check_shape("the image", x, [None, len(bias) or None, None, None])
     y = scaled(b, widen(b, x), scale=scale)
     return cast(b, b.Add(y, like(bias, y).reshape(-1, 1, 1)) if bias else y, dtype_of(x))
 
 
-@composite("Crop")
+@op("Crop")
 def crop(b: Builder, x: Value, *, border: Sequence[int], scale: Sequence[int] = ()) -> Value:
     """`border` is left, top, right and bottom. A `scale` of height and width takes the place of the last two."""
     check_shape("the image", x, [None] * 4)
@@ -54,7 +54,7 @@ def crop(b: Builder, x: Value, *, border: Sequence[int], scale: Sequence[int] = 
     return b.Slice(x, starts, ends, [2, 3])
 
 
-@composite("DynamicSlice")
+@op("DynamicSlice")
 def dynamic_slice(
     b: Builder, x: Value, starts: Const[list[int]], ends: Const[list[int]], axes: Const[list[int] | None] = None
 ) -> Value:

@@ -6,12 +6,12 @@ import numpy as np
 
 from ..core.builder import Builder
 from ..core.graph import Value
-from ..core.registry import composite, host_op
+from ..core.registry import host_op, op
 from .lib.common import in_float32
 from .lib.composite import like
 
 
-@composite("Normalize", domain="onnxops")
+@op("Normalize", domain="onnxops")
 @in_float32
 def normalize(b: Builder, x: Value, *, axes: list[int], epsilon: float, center: int) -> Value:
     """x, less its mean if `center`, over the root of its mean square plus `epsilon`."""

@@ -5,19 +5,27 @@ A decoder takes the blocks as rows of bytes, and gives each block's values as a 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
 from ..core import dtypes
 from ..core.registry import host_op
-from ..tiny.codebooks import codebook
 from .cast import convert
 
 Array = np.ndarray
 _CURVE = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8)
 _TWICE_FP4 = np.array([sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)], np.int8)
+
+
+@functools.cache
+def _codebook(name: str) -> Array:
+    """A lookup table of the IQ formats, as GGUF defines it: rows of 4 or 8 small integers."""
+    with np.load(Path(__file__).with_name("gguf_codebooks.npz")) as tables:
+        return tables[name]
 
 
 def _number(blocks: Array, start: int, kind: str = "<f2") -> Array:
@@ -109,7 +117,7 @@ def _xxs(table: Array, indices: Array, words: Array, step: Array) -> Array:
 
 def _iq2_xxs(b: Array) -> Array:
     words = _words(b[:, 2:], 4)
-    return _xxs(codebook("iq2xxs", 8), _parts(words[:, ::2], 8, 4), words[:, 1::2], _number(b, 0) / 4)
+    return _xxs(_codebook("iq2xxs"), _parts(words[:, ::2], 8, 4), words[:, 1::2], _number(b, 0) / 4)
 
 
 def _iq2_scales(b: Array) -> Array:
@@ -118,22 +126,22 @@ def _iq2_scales(b: Array) -> Array:
 
 def _iq2_xs(b: Array) -> Array:
     words = _words(b[:, 2:66], 2)
-    return _signed_rows(codebook("iq2xs", 8), words & 511, _with_parity(words >> 9), _iq2_scales(b))
+    return _signed_rows(_codebook("iq2xs"), words & 511, _with_parity(words >> 9), _iq2_scales(b))
 
 
 def _iq2_s(b: Array) -> Array:
     indices = b[:, 2:34] + 256 * _fields(b[:, 66:74], 2, 1)
-    return _signed_rows(codebook("iq2s", 8), indices, b[:, 34:66], _iq2_scales(b))
+    return _signed_rows(_codebook("iq2s"), indices, b[:, 34:66], _iq2_scales(b))
 
 
 def _iq3_s(b: Array) -> Array:
     indices, scales = b[:, 2:66] + 256 * _fields(b[:, 66:74], 1, 1), 2 * _fields(b[:, 106:], 4, 1) + 1
-    return _signed_rows(codebook("iq3s", 4), indices, b[:, 74:106], _number(b, 0) * scales)
+    return _signed_rows(_codebook("iq3s"), indices, b[:, 74:106], _number(b, 0) * scales)
 
 
 def _iq1(low: Array, high: Array, lowered: Array, scales: Array, step: Array) -> Array:
     """Rows of -1, 0 and 1, each moved up or down by an eighth."""
-    rows = codebook("iq1s", 8)[low + 256 * high] + (0.125 - 0.25 * lowered)[..., None]
+    rows = _codebook("iq1s")[low + 256 * high] + (0.125 - 0.25 * lowered)[..., None]
     return _scaled(rows, step * (2 * scales + 1).astype(np.float32))
 
 
@@ -172,11 +180,7 @@ _FORMATS: dict[str, tuple[int, int, Callable[[Array], Array]]] = {  # a block's 
     "gguf:iq2_xxs": (256, 66, _iq2_xxs),
     "gguf:iq2_xs": (256, 74, _iq2_xs),
     "gguf:iq2_s": (256, 82, _iq2_s),
-    "gguf:iq3_xxs": (
-        256,
-        98,
-        lambda b: _xxs(codebook("iq3xxs", 4), b[:, 2:66], _words(b[:, 66:], 4), _number(b, 0) / 2),
-    ),
+    "gguf:iq3_xxs": (256, 98, lambda b: _xxs(_codebook("iq3xxs"), b[:, 2:66], _words(b[:, 66:], 4), _number(b, 0) / 2)),
     "gguf:iq3_s": (256, 110, _iq3_s),
     "gguf:iq4_nl": (32, 18, lambda b: _scaled(_CURVE[_fields(b[:, 2:], 4, 16)], _number(b, 0))),
     "gguf:iq4_xs": (256, 136, _iq4_xs),

@@ -5,22 +5,22 @@ from __future__ import annotations
 from ..core import dtypes
 from ..core.conversions import element_type, narrowed, widened
 from ..core.graph import Value
-from ..core.registry import algebra
+from ..core.registry import op
 from .cast import convert
 
 
-@algebra("Widen", domain="onnxops")
+@op("Widen", domain="onnxops")
 def widen_halves(x: Value) -> Value:
     return widened(x)
 
 
-@algebra("Narrow", domain="onnxops")
+@op("Narrow", domain="onnxops")
 def narrow(x: Value, like: Value = None, *, to: int = 0) -> Value:
     """Rounds float32 to the half-precision type that `to` names, or else that `like` has."""
     return narrowed(x, dtypes.from_code(to) if to else element_type(like))
 
 
-@algebra("Recast", domain="onnxops")
+@op("Recast", domain="onnxops")
 def recast(x: Value, like: Value, *, rounds_to: int) -> Value:
     """Rounds `x` to a half-precision type unless `like` has that type, and gives float32."""
     dtype = dtypes.from_code(rounds_to)

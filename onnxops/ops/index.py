@@ -9,20 +9,31 @@ import numpy as np
 from ..core import dtypes
 from ..core.consts import Const
 from ..core.graph import Value
-from ..core.registry import algebra, both, op
-from .lib.common import axis_of, cast, dtype_of
-from .lib.either import as_int64, check_range, check_room, filled, from_front, positions, take, take_along
-from .lib.primitives import equal, where
+from ..core.registry import op
+from .lib.common import axis_of
+from .lib.elementwise import equal, where
+from .lib.primitives import (
+    as_int64,
+    cast,
+    check_allocation,
+    check_range,
+    dtype_of,
+    filled,
+    from_front,
+    positions,
+    take,
+    take_along,
+)
 from .shape import slice_
 
 
-@both("Gather", rereads=True)
+@op("Gather", rereads=True, symbolic=False)
 def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = axis_of(axis, x.ndim)
     return take(x, from_front(indices, x.shape[axis]), axis)
 
 
-@algebra("InRange", domain="onnxops")
+@op("InRange", domain="onnxops")
 def in_range(indices: Value, size: Const[int], *, what: str) -> Value:
     check_range(as_int64(indices), 0, size - 1, what)
     return as_int64(indices)
@@ -36,7 +47,7 @@ def elements_axis(x: Value, indices: Value, axis: int) -> int:
     return axis
 
 
-@both("GatherElements", since=11, rereads=True)
+@op("GatherElements", since=11, rereads=True, symbolic=False)
 def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = elements_axis(x, indices, axis)
     x = x[tuple(slice(None if a == axis else size) for a, size in enumerate(indices.shape))]
@@ -63,7 +74,7 @@ def addressed_rows(x: Value, indices: Value, batch_dims: int = 0) -> tuple[Value
     return x.reshape((math.prod(x.shape[:depth]), *x.shape[depth:])), rows
 
 
-@algebra("GatherND", since=11)
+@op("GatherND", since=11)
 def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return take(*addressed_rows(x, indices, batch_dims))
 
@@ -73,19 +84,19 @@ def _whole(depth: float) -> int:
     return int(depth) if isinstance(depth, float) else depth
 
 
-@algebra("OneHot", since=11)
+@op("OneHot", since=11)
 def one_hot(indices: Value, depth: Const[int], values: Value, *, axis: int = -1) -> Value:
     wide = cast(indices, np.int64)
     signed = dtype_of(indices).kind != "u"
     return one_hot_from_front(where(wide < 0, wide + _whole(depth), wide) if signed else wide, depth, values, axis=axis)
 
 
-@algebra("OneHot", since=9)
+@op("OneHot", since=9)
 def one_hot_from_front(indices: Value, depth: Const[int], values: Value, *, axis: int = -1) -> Value:
     if depth < 0 or math.prod(values.shape) != 2:
         raise ValueError(f"it needs two values and a depth of 0 or more, got depth {depth}")
     axis, values = axis_of(axis, indices.ndim + 1), values.reshape((2,))
-    check_room(values, max(math.prod(indices.shape), 8) * _whole(depth))
+    check_allocation(values, max(math.prod(indices.shape), 8) * _whole(depth))
     indices = cast(indices, np.int64).reshape((*indices.shape[:axis], 1, *indices.shape[axis:]))
     return where(equal(indices, positions(indices, _whole(depth), axis, indices.ndim)), values[1:2,], values[0:1,])
 
@@ -97,7 +108,7 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> np.ndarray:
     return np.eye(x.shape[0], x.shape[1], k, dtype_of(x) if dtype is None else dtypes.from_code(dtype))
 
 
-@algebra("Trilu", since=14)
+@op("Trilu", since=14)
 def trilu(x: Value, k: Value = None, *, upper: int = 1) -> Value:
     if x.ndim < 2:
         raise ValueError("the input must have rank 2 or more")
@@ -106,7 +117,7 @@ def trilu(x: Value, k: Value = None, *, upper: int = 1) -> Value:
     return where(diagonal >= k if upper else diagonal <= k, x, filled(x, ()))
 
 
-@algebra("ReverseSequence", since=10)
+@op("ReverseSequence", since=10)
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
     if {batch_axis, time_axis} != {0, 1} or x.ndim < 2 or lengths.shape != (x.shape[batch_axis],):
         raise ValueError("it needs a batch axis and a time axis among the first two, and one length for each batch")

@@ -11,8 +11,9 @@ import numpy as np
 from ..core.dtypes import FLOAT32, FLOAT64
 from ..core.graph import Value
 from ..system import limits
-from .lib.common import axes_of, cast
-from .lib.primitives import at_least, where
+from .lib.common import axes_of
+from .lib.elementwise import at_least, where
+from .lib.primitives import cast
 from .math import ceil, floor, round_to_even
 
 # Where output x of `length` lies among `size` inputs. These, and the two functions after them, work on arrays and on

@@ -9,16 +9,16 @@ import numpy as np
 
 from ..core.builder import Builder
 from ..core.graph import Value
-from ..core.registry import Context, composite
-from .lib.common import dtype_of
+from ..core.registry import Context, op
 from .lib.composite import cast, check_shape, like, widen
+from .lib.primitives import dtype_of, product, reduce
 from .recurrent import over_time
 from .sequence import join
 
 _RULES = ("linear", "gated", "delta", "gated_delta")
 
 
-@composite("LinearAttention", since=27)
+@op("LinearAttention", since=27)
 def linear_attention(
     b: Builder,
     q: Value,
@@ -72,7 +72,7 @@ def linear_attention(
     return cast(b, y, dtype), *(cast(b, state, dtype if past is None else dtype_of(past)) for state in states)
 
 
-@composite("Recall", domain="onnxops")
+@op("Recall", domain="onnxops", symbolic=False)
 def recall(
     b: Builder, q: Value, k: Value, v: Value, state: Value, keep: Value, rate: Value, *, delta: int, trail: int
 ) -> tuple[Value, ...]:
@@ -95,9 +95,9 @@ def recall(
         q, k, v, keep, rate = (token[..., start:end] for start, end in itertools.pairwise(bounds))
         state = state * keep[..., None]
         if delta:
-            v = v - (k[..., None] * state).sum(2)
+            v = v - reduce("sum", k[..., None] * state, 2)
         state = state + k[..., None] * (rate * v)[:, :, None]
-        found = q.reshape(batch, heads, group, -1) @ state
+        found = product(q.reshape((batch, heads, group, -1)), state)
         return [join([found, state], 2) if trail else found, state]
 
     tokens = b.Transpose(b.Concat(*parts, axis=3), perm=[1, 0, 2, 3])

@@ -5,15 +5,14 @@ from __future__ import annotations
 import math
 import operator
 
-import numpy as np
-
 from ..core.dtypes import BOOL
 from ..core.graph import Value
-from ..core.registry import algebra
+from ..core.primitives import Function
+from ..core.registry import op
 from .cast import convert, widen
-from .lib.common import dtype_of
-from .lib.elementwise import binary, check_operands, unary
-from .lib.primitives import Function, equal, is_nan, primitive, where
+from .lib.elementwise import equal, is_nan, primitive, where
+from .lib.families import binary, check_operands, unary
+from .lib.primitives import dtype_of
 from .shape import broadcast_shapes
 
 
@@ -29,9 +28,8 @@ def _on_bits(function: Function) -> Function:
 binary("Equal", equal)
 binary("Less", operator.lt)
 binary("Greater", operator.gt)
-# tinygrad's own <= and >= are true for NaN.
-binary("LessOrEqual", primitive("LessOrEqual", lambda a, b: (a < b) | a.eq(b), np.less_equal))
-binary("GreaterOrEqual", primitive("GreaterOrEqual", lambda a, b: (a > b) | a.eq(b), np.greater_equal))
+binary("LessOrEqual", primitive("LessOrEqual"))
+binary("GreaterOrEqual", primitive("GreaterOrEqual"))
 for _name, _function in {"And": operator.and_, "Or": operator.or_, "Xor": operator.xor}.items():
     binary(_name, _on_bits(_function))
     binary(f"Bitwise{_name}", _on_bits(_function))
@@ -40,25 +38,25 @@ unary("BitwiseNot", _on_bits(operator.invert))
 unary("IsNaN", is_nan)
 
 
-@algebra("IsInf")
+@op("IsInf")
 def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     x = widen(x)  # a float8 type may have no infinity to compare with
     return equal(x, math.inf) & bool(detect_positive) | equal(x, -math.inf) & bool(detect_negative)
 
 
-@algebra("Where")
+@op("Where")
 def select(condition: Value, x: Value, y: Value) -> Value:
     check_operands(x, y)
     broadcast_shapes(condition.shape, x.shape, y.shape)
     return where(convert(condition, BOOL), x, y)
 
 
-@algebra("BitShift")
+@op("BitShift")
 def bit_shift(x: Value, y: Value, *, direction: str) -> Value:
     if direction not in ("LEFT", "RIGHT") or dtype_of(x).kind not in "iu":
         raise ValueError(f"it needs integers, and a direction of LEFT or RIGHT, not '{direction}'")
     check_operands(x, y)
-    outside = (y < 0) | (y > 8 * x.dtype.itemsize - 1)  # C leaves these shifts undefined
+    outside = (y < 0) | (y > 8 * dtype_of(x).itemsize - 1)  # C leaves these shifts undefined
     count = where(outside, 0, y)
     if direction == "LEFT":
         return where(outside, 0, x << count)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from ..core import dtypes
 from ..core.builder import Builder
 from ..core.graph import Value
-from ..core.registry import composite
-from .lib.common import dtype_of
+from ..core.registry import op
 from .lib.composite import cast, check_shape, in_range, like, widen
+from .lib.primitives import dtype_of
 
 
-@composite("NegativeLogLikelihoodLoss", since=12)
+@op("NegativeLogLikelihoodLoss", since=12)
 def negative_log_likelihood(
     b: Builder,
     x: Value,
@@ -45,7 +45,7 @@ def negative_log_likelihood(
     return cast(b, loss, dtype_of(x))
 
 
-@composite("SoftmaxCrossEntropyLoss", since=12)
+@op("SoftmaxCrossEntropyLoss", since=12)
 def softmax_cross_entropy(
     b: Builder,
     scores: Value,

@@ -3,83 +3,49 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 
-import numpy as np
-from tinygrad import Tensor
-
-from .. import tiny
-from ..core.dtypes import FLOAT32, FLOAT64, is_float
+from ..core.dtypes import FLOAT32, FLOAT64, INT32, is_float
 from ..core.graph import Value
-from ..core.registry import algebra
+from ..core.primitives import Function
+from ..core.registry import op
 from .cast import convert
-from .lib import special
-from .lib.common import dtype_of, in_float32
-from .lib.either import beside
-from .lib.elementwise import binary, check_operands, on_floats, unary, variadic
-from .lib.primitives import Function, Traced, at_least, at_most, equal, maximum, minimum, primitive, where
+from .lib.common import in_float32
+from .lib.elementwise import at_least, at_most, equal, maximum, minimum, primitive, where
+from .lib.families import binary, check_operands, on_floats, unary, variadic
+from .lib.primitives import beside, cast, checked, dtype_of
 from .shape import reshape
 
 
-def in_python(function: Function) -> Function:
-    """A function on Python floats as one on arrays, for what numpy lacks."""
-    return lambda x: np.vectorize(function, [np.float64])(x).astype(x.dtype)
-
-
-def _rounding(name: str, tensor: Function, host: Function) -> Function:
-    function = primitive(name, tensor, host)
+def _rounding(name: str) -> Function:
+    function = primitive(name)
     return unary(name, lambda x: function(x) if is_float(dtype_of(x)) else x)
 
 
-absolute = unary("Abs", primitive("Abs", special.absolute, np.abs))
+absolute = unary("Abs", primitive("Abs"))
 unary("Neg", operator.neg)
-unary("Sign", primitive("Sign", special.sign, np.sign))
-ceil = _rounding("Ceil", Tensor.ceil, np.ceil)
-floor = _rounding("Floor", Tensor.floor, np.floor)
-round_to_even = _rounding("Round", special.round_to_even, np.rint)
-on_floats("Reciprocal", lambda x: special.opaque(x).reciprocal(), np.reciprocal)
-sqrt = on_floats("Sqrt", Tensor.sqrt, np.sqrt)
-exp = on_floats("Exp", Tensor.exp, np.exp)
-expm1 = on_floats("Expm1", special.expm1, np.expm1)
-log = on_floats("Log", Tensor.log, np.log)
-log1p = on_floats("Log1p", special.log1p, np.log1p)
-on_floats("Sin", special.sin, np.sin)
-on_floats("Cos", special.cos, np.cos)
-on_floats("Tan", special.tan, np.tan)
-on_floats("Asin", special.asin, np.arcsin)
-on_floats("Acos", special.acos, np.arccos)
-on_floats("Atan", special.atan, np.arctan)
-on_floats("Sinh", special.sinh, np.sinh)
-on_floats("Cosh", special.cosh, np.cosh)
-tanh = on_floats("Tanh", special.tanh, np.tanh)
-on_floats("Asinh", special.asinh, np.arcsinh)
-on_floats("Acosh", special.acosh, np.arccosh)
-on_floats("Atanh", special.atanh, np.arctanh)
-_erf = primitive("Erf", special.erf, in_python(math.erf))
+unary("Sign", primitive("Sign"))
+ceil, floor, round_to_even = map(_rounding, ("Ceil", "Floor", "Round"))
+sqrt, exp, expm1, log, log1p, tanh = map(on_floats, ("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Tanh"))
+for _name in "Reciprocal Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh".split():
+    on_floats(_name)
+_erf = primitive("Erf")
 unary("Erf", lambda x: _erf(x) if is_float(dtype_of(x)) else convert(_erf(convert(x, FLOAT32)), dtype_of(x)))
 
-quotient = primitive("Div", special.divide, np.divide)
+quotient = primitive("Div")
 # `whole_quotient` and `_remainder` round the quotient toward zero, and `_modulo` rounds it down. An integer divisor
 # must not be 0 or -1.
-whole_quotient = primitive(
-    "Quotient", functools.partial(Tensor.div, rounding_mode="trunc"), lambda a, b: (a - np.fmod(a, b)) // b
-)
-_remainder = primitive("Remainder", lambda a, b: special.remainder(a, b, floored=False), np.fmod)
-_modulo = primitive("Modulo", lambda a, b: special.remainder(a, b, floored=True), np.mod)
-_float_power = primitive("Pow", special.power, np.power)
+whole_quotient = primitive("Quotient")
+_remainder = primitive("Remainder")
+_modulo = primitive("Modulo")
+_float_power = primitive("Pow")
 
 
 def _safe_divisor(a: Value, b: Value) -> Value:
     """`b`, checked, and with 1 in place of 0 and -1: the processor traps on a / 0 and on INT_MIN / -1."""
+    if 0 not in a.shape:
+        b = checked(b, lambda b: equal(b, 0), "integer division by zero")
     unsafe = equal(b, 0)
-    if isinstance(b, Traced):
-        b = b if 0 in a.shape else b.checked(unsafe, "integer division by zero")
-    elif 0 not in (*a.shape, *b.shape):
-        if isinstance(b, Tensor) and not tiny.can_read():
-            tiny.defer_check(unsafe)
-        elif not tiny.to_numpy(b).all():
-            raise ValueError("integer division by zero")
     return where(unsafe if dtype_of(b).kind == "u" else unsafe | equal(b, -1), 1, b)
 
 
@@ -90,31 +56,28 @@ def divide(a: Value, b: Value) -> Value:
     return result if dtype_of(b).kind == "u" else where(equal(b, -1), -a, result)
 
 
-def _power_of_tensors(x: Tensor, y: Tensor) -> Tensor:
-    if x.is_floating_point():
-        return special.power(x, y.cast(x.dtype))
-    if y.is_floating_point():
-        return convert(special.power(x.double(), y.double()), dtype_of(x))
-    outside = (y < 0) | (y > 63)  # there only the powers of 0, 1 and -1 fit, and parity decides them
-    result = special.whole_power(x, outside.where((y & 1) + 2, y).int(), 6)
-    return ((y < 0) & x.ne(1) & x.ne(-1)).where(0, result)
-
-
-def _power_of_arrays(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    if x.dtype.kind in "iu" and y.dtype.kind in "iu":
-        result = np.power(x, np.where((y < 0) | (y > 63), (y & 1) + 2, y).astype(x.dtype))
-        return np.where((y < 0) & (np.abs(x) != 1), 0, result).astype(x.dtype)
-    return np.power(x.astype(np.float64), y.astype(np.float64)).astype(x.dtype)
+def whole_power(x: Value, count: Value, bits: int) -> Value:
+    """x^count by squaring, for an integer `count` in [0, 2^bits)."""
+    result = where(equal(count & 1, 0), 1, x)
+    for bit in range(1, bits):
+        x = where(count < 1 << bit, 1, x)
+        x = x * x
+        result = result * where(equal(count & 1 << bit, 0), 1, x)
+    return result
 
 
 def _power(x: Value, y: Value) -> Value:
-    if isinstance(x, Traced):
-        return _float_power(x, y.cast(x.dtype)) if is_float(x.dtype) else NotImplemented
-    return _power_of_tensors(x, y) if isinstance(x, Tensor) else _power_of_arrays(x, y)
+    if is_float(dtype := dtype_of(x)):
+        return _float_power(x, cast(y, dtype))
+    if is_float(dtype_of(y)):
+        return convert(_float_power(cast(x, FLOAT64), cast(y, FLOAT64)), dtype)
+    outside = (y < 0) | (y > 63)  # there only the powers of 0, 1 and -1 fit, and parity decides them
+    result = whole_power(x, cast(where(outside, (y & 1) + 2, y), INT32), 6)
+    return where((y < 0) & ~equal(absolute(x), 1), 0, result)
 
 
 binary("Add", operator.add)
-binary("Sub", primitive("Sub", special.subtract, np.subtract))
+binary("Sub", primitive("Sub"))
 binary("Mul", operator.mul)
 binary("Div", divide)
 power = binary("Pow", _power, same_types=False)
@@ -124,16 +87,14 @@ variadic("Sum", lambda *xs: functools.reduce(operator.add, xs))
 variadic("Mean", lambda *xs: quotient(functools.reduce(operator.add, xs), len(xs)))
 
 
-@algebra("Mod")
+@op("Mod")
 @in_float32
 def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
     check_operands(a, b)
-    if isinstance(a, Tensor) and dtype_of(a) == FLOAT64:  # its long division needs a wider type
-        return NotImplemented
     return (_remainder if fmod else _modulo)(a, b if is_float(dtype_of(a)) else _safe_divisor(a, b))
 
 
-@algebra("Clip")
+@op("Clip")
 @in_float32
 def clip(x: Value, min: Value = None, max: Value = None) -> Value:
     """The bounds are attributes before opset 11."""

@@ -10,11 +10,12 @@ import numpy as np
 from ..core.builder import Builder
 from ..core.dtypes import FLOAT32, FLOAT64, from_code, is_float
 from ..core.graph import Value
-from ..core.registry import Context, composite
+from ..core.registry import Context, op
 from .fused import deviation
-from .lib.common import axes_of, axis_of, dtype_of, in_float32
+from .lib.common import axes_of, axis_of, in_float32
 from .lib.composite import cast, like
-from .lib.primitives import equal, multiply_add, where
+from .lib.elementwise import equal, multiply_add, where
+from .lib.primitives import dtype_of
 
 
 def _wide_type(b: Builder, *values: Value) -> np.dtype:
@@ -41,7 +42,7 @@ def _per_channel(b: Builder, values: Value, x: Value) -> Value:
     return b.Reshape(cast(b, values, dtype_of(x)), [*values.shape, *(1,) * (x.ndim - 1 - values.ndim)], allowzero=1)
 
 
-@composite("BatchNormalization", since=14)
+@op("BatchNormalization", since=14)
 def batch_norm(
     b: Builder,
     x: Value,
@@ -68,7 +69,7 @@ def batch_norm(
     return y, *(cast(b, statistic.reshape(mean.shape), dtype_of(mean)) for statistic in (*running, *used))
 
 
-@composite("BatchNormalization")
+@op("BatchNormalization")
 def batch_norm_1(
     b: Builder,
     x: Value,
@@ -88,12 +89,12 @@ def batch_norm_1(
     return batch_norm(b, x, scale, bias, mean, var, epsilon=epsilon, momentum=momentum, training_mode=training)
 
 
-@composite("InstanceNormalization")
+@op("InstanceNormalization")
 def instance_norm(b: Builder, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     return group_norm(b, x, scale, bias, num_groups=max(x.shape[1], 1), epsilon=epsilon)
 
 
-@composite("GroupNormalization", since=21)
+@op("GroupNormalization", since=21)
 @in_float32
 def group_norm(
     b: Builder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
@@ -105,7 +106,7 @@ def group_norm(
     return _affine(b, y, _per_channel(b, scale, x), _per_channel(b, bias, x))
 
 
-@composite("GroupNormalization", since=18)
+@op("GroupNormalization", since=18)
 def group_norm_18(b: Builder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5) -> Value:
     """The scale and the bias are for each group."""
     scale, bias = (
@@ -115,7 +116,7 @@ def group_norm_18(b: Builder, x: Value, scale: Value, bias: Value, *, num_groups
     return group_norm(b, x, scale, bias, num_groups=num_groups, epsilon=epsilon)
 
 
-@composite("LayerNormalization")
+@op("LayerNormalization")
 def layer_norm(
     b: Builder,
     x: Value,
@@ -138,7 +139,7 @@ def layer_norm(
     return y, cast(b, b.ReduceMean(wide, axes), stash), cast(b, inverse, stash)
 
 
-@composite("RMSNormalization", since=23)
+@op("RMSNormalization", since=23)
 def rms_norm(
     b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
@@ -151,7 +152,7 @@ def _centered(b: Builder, x: Value, axes: list[int]) -> Value:
     return b.Sub(wide, b.ReduceMean(wide, axes))
 
 
-@composite("MeanVarianceNormalization", since=9)
+@op("MeanVarianceNormalization", since=9)
 def mean_variance_norm(b: Builder, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     axes = axes_of(axes or range(x.ndim), x.ndim)
     centered = _centered(b, x, axes)
@@ -159,7 +160,7 @@ def mean_variance_norm(b: Builder, x: Value, *, axes: Sequence[int] = (0, 2, 3),
     return cast(b, b.Div(centered, b.Add(deviation, like(epsilon, centered))), dtype_of(x))
 
 
-@composite("MeanVarianceNormalization")
+@op("MeanVarianceNormalization")
 def mean_variance_norm_1(b: Builder, x: Value, *, across_channels: int = 0, normalize_variance: int = 1) -> Value:
     """The experimental form. As in onnxruntime, its statistics span the batch."""
     axes = [axis for axis in range(x.ndim) if across_channels or axis != 1]
@@ -176,14 +177,14 @@ def p_norm(b: Builder, total: Callable[[Value], Value], x: Value, p: float) -> V
     return b.Pow(total(b.Pow(b.Abs(x), like(p, x))), like(1 / p, x))
 
 
-@composite("LpNormalization")
+@op("LpNormalization")
 @in_float32
 def lp_normalization(b: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     norm = p_norm(b, lambda powers: b.ReduceSum(powers, [axis]), x, p)
     return b.Div(x, where(equal(norm, 0), 1, norm))
 
 
-@composite("LRN")
+@op("LRN")
 @in_float32
 def lrn(b: Builder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
     squares = (x * x).reshape((x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))

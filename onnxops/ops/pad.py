@@ -5,18 +5,17 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from tinygrad import Tensor
 
 from ..core.builder import Builder
 from ..core.consts import Const
 from ..core.graph import Value
-from ..core.registry import both, composite
-from ..system import limits
-from .lib.common import axes_of, cast, dtype_of
-from .lib.either import beside, filled, take
+from ..core.primitives import kind_of
+from ..core.registry import op
+from .lib.common import axes_of
+from .lib.primitives import beside, cast, check_allocation, dtype_of, filled, take
 
 
-@both("Pad", since=11)
+@op("Pad", since=11, symbolic=False)
 def pad(
     x: Value,
     pads: Const[list[int]],
@@ -39,14 +38,15 @@ def pad(
         start = min(max(-before, 0), size)
         end, before = max(size + min(after, 0), start), min(max(before, 0), shape[axis])
         kept[axis], borders[axis] = slice(start, end), (before, shape[axis] - before - (end - start))
-    limits.check_allocation(math.prod(shape) * x.dtype.itemsize)
+    check_allocation(x, math.prod(shape))
     x = x[tuple(kept)] if x.ndim else x
     if x.shape == tuple(shape):
         return x
     if 0 in shape:
         return filled(x, shape)
     if mode == "constant":
-        return _pad_constant(x, shape, borders, None if value is None or 0 in value.shape else cast(value, dtype_of(x)))
+        value = None if value is None or 0 in value.shape else cast(value, dtype_of(x)).reshape(())
+        return filled(x, shape, value) if 0 in x.shape else kind_of(x).pad(x, borders, value)
     if 0 in x.shape:
         raise ValueError(f"mode '{mode}' has no elements to repeat")
     for axis, border in enumerate(borders):
@@ -55,28 +55,17 @@ def pad(
     return x
 
 
-def _pad_constant(x: Value, shape: list[int], borders: list[tuple[int, int]], value: Value) -> Value:
-    if 0 in x.shape:
-        return filled(x, shape, value)
-    if isinstance(x, Tensor):
-        inside = x.const_like(1).bool().pad(tuple(borders))
-        return x.pad(tuple(borders)) if value is None else inside.where(x.pad(tuple(borders)), value.reshape(()))
-    result = filled(x, shape, value).copy()
-    result[tuple(slice(before, before + size) for (before, _), size in zip(borders, x.shape))] = x
-    return result
-
-
-@composite("Pad", since=2)
+@op("Pad", since=2)
 def pad_by_attributes(b: Builder, x: Value, *, pads: list[int], mode: str = "constant", value: float = 0.0) -> Value:
     return b.Pad(x, pads, np.array(value).astype(dtype_of(x)) if value else None, mode=mode)
 
 
-@composite("Pad")
+@op("Pad")
 def pad_by_paddings(b: Builder, x: Value, *, paddings: list[int], mode: str = "constant", value: float = 0.0) -> Value:
     return pad_by_attributes(b, x, pads=paddings, mode=mode, value=value)
 
 
-@composite("CenterCropPad", since=18)
+@op("CenterCropPad", since=18)
 def center_crop_pad(b: Builder, x: Value, shape: Const[list[int]], *, axes: list[int] | None = None) -> Value:
     axes = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
     if len(shape) != len(axes):

@@ -8,16 +8,15 @@ from collections.abc import Callable
 from ..core.builder import Builder
 from ..core.consts import Const
 from ..core.graph import Value
-from ..core.registry import Context, composite
-from .lib.common import cast, dtype_of, in_float32, stored
+from ..core.registry import Context, op
+from .lib.common import in_float32
 from .lib.composite import in_range, like
-from .lib.either import filled, positions
+from .lib.elementwise import at_least, equal, is_nan, where
 from .lib.patches import patches
-from .lib.primitives import at_least, equal, is_nan, where
+from .lib.primitives import cast, dtype_of, filled, limits_of, positions, stored
 from .lib.window import Axis, Ints, Window, sliding_window, transposed_window
 from .math import whole_quotient
 from .norm import p_norm
-from .reduce import limits_of
 
 
 def _taps(window: Window) -> list[int]:
@@ -25,14 +24,14 @@ def _taps(window: Window) -> list[int]:
     return list(range(-len(window), 0))
 
 
-@composite("Pool", domain="onnxops")
+@op("Pool", domain="onnxops")
 def pool(b: Builder, x: Value, *, window: Window, sums: bool) -> Value:
     """The sum of each window, or its largest element."""
     seen = patches(b, x, tuple(map(Axis._make, window)), 0 if sums else limits_of(dtype_of(x))[0])
     return (b.ReduceSum if sums else b.ReduceMax)(seen, _taps(window), keepdims=0)
 
 
-@composite("MaxPool")
+@op("MaxPool")
 def max_pool(
     b: Builder,
     x: Value,
@@ -67,7 +66,7 @@ def max_pool(
     return y, first + positions(x, batch * channels).reshape((batch, channels, *[1] * len(sizes))) * area
 
 
-@composite("MaxUnpool", since=9)
+@op("MaxUnpool", since=9)
 def max_unpool(
     b: Builder,
     x: Value,
@@ -88,7 +87,7 @@ def max_unpool(
     return b.ScatterElements(filled(x, [size]), places, x.reshape(flat)).reshape(output_shape)
 
 
-@composite("AveragePool")
+@op("AveragePool")
 @in_float32
 def average_pool(
     b: Builder,
@@ -123,7 +122,7 @@ def average_pool(
     return b.Div(sums, like(count, x) if isinstance(count, int) else cast(count, dtype_of(x)))
 
 
-@composite("LpPool")
+@op("LpPool")
 @in_float32
 def lp_pool(
     b: Builder,
@@ -153,17 +152,17 @@ def _over_image(reduction: Callable[..., Value], x: Value) -> Value:
     return reduction(x, list(range(2, x.ndim)), noop_with_empty_axes=1)
 
 
-@composite("GlobalMaxPool")
+@op("GlobalMaxPool")
 def global_max_pool(b: Builder, x: Value) -> Value:
     return _over_image(b.ReduceMax, x)
 
 
-@composite("GlobalAveragePool")
+@op("GlobalAveragePool")
 def global_average_pool(b: Builder, x: Value) -> Value:
     return _over_image(b.ReduceMean, x)
 
 
-@composite("GlobalLpPool")
+@op("GlobalLpPool")
 @in_float32
 def global_lp_pool(b: Builder, x: Value, *, p: float = 2) -> Value:
     return p_norm(b, lambda powers: _over_image(b.ReduceSum, powers), x, p)

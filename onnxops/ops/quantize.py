@@ -11,20 +11,24 @@ from ..core import dtypes
 from ..core.builder import Builder
 from ..core.dtypes import FLOAT32, FLOAT64, INT32
 from ..core.graph import Value
-from ..core.registry import algebra, composite
+from ..core.registry import op
 from .cast import convert, widen
-from .lib.common import axis_of, dtype_of, stored
-from .lib.either import beside
-from .lib.primitives import Traced, at_most, equal, on_both, where
+from .lib.common import axis_of
+from .lib.elementwise import at_most, equal, primitive, where
+from .lib.primitives import beside, dtype_of, stored
 from .math import quotient, round_to_even
 from .shape import expand, slice_
 
 
 def saturated(steps: Value, zero_point: Value, dtype: np.dtype, saturate: int = 1) -> Value:
     """Rounds a float count of steps to even, adds the zero point, if any, and clamps the sum to `dtype`."""
-    if isinstance(steps, Traced) and steps.dtype == FLOAT32 and dtype.kind in "iu" and dtype.itemsize < 4:
-        bounds, zero_point = np.iinfo(dtype), zero_point or beside(steps, 0, dtype)
-        return _quantized(steps, zero_point, bounds.min, bounds.max)
+    if dtype_of(steps) == FLOAT32 and dtype.kind in "iu" and dtype in dtypes.NATIVE and dtype.itemsize < 4:
+        zero_point = beside(steps, 0, dtype) if zero_point is None else zero_point
+        return _quantized(steps, zero_point, np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return _saturated(steps, zero_point, dtype, saturate)
+
+
+def _saturated(steps: Value, zero_point: Value, dtype: np.dtype, saturate: int = 1) -> Value:
     is_float = dtypes.is_float(dtype)
     steps = steps if is_float else round_to_even(steps)
     if zero_point is not None:
@@ -37,7 +41,7 @@ def saturated(steps: Value, zero_point: Value, dtype: np.dtype, saturate: int = 
 
 
 # In C, all of `saturated` takes four instructions.
-_quantized = on_both("Quantized", lambda steps, zero_point, *_: saturated(steps, zero_point, dtype_of(zero_point)))
+_quantized = primitive("Quantized", lambda steps, zero_point, *_: _saturated(steps, zero_point, dtype_of(zero_point)))
 
 
 def requantized(b: Builder, sums: Value, x_scale: Value, w_scale: Value, y_scale: Value, y_zero: Value) -> Value:
@@ -71,7 +75,7 @@ def spread(parameter: Value, shape: tuple[Any, ...], axis: int, block_size: int)
     return slice_(repeated.reshape((*before, blocks * repeats, *after)), [0], [size], [axis])
 
 
-@algebra("QuantizeLinear")
+@op("QuantizeLinear")
 def quantize_linear(
     x: Value,
     scale: Value,
@@ -93,7 +97,7 @@ def quantize_linear(
     return saturated(widen(steps), zero_point, dtype, saturate)
 
 
-@algebra("DequantizeLinear")
+@op("DequantizeLinear")
 def dequantize_linear(
     x: Value, scale: Value, zero_point: Value = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Value:
@@ -104,7 +108,7 @@ def dequantize_linear(
     )
 
 
-@composite("DynamicQuantizeLinear")
+@op("DynamicQuantizeLinear")
 def dynamic_quantize(b: Builder, x: Value) -> tuple[Value, Value, Value]:
     values = b.Pad(convert(x, FLOAT32).reshape((math.prod(x.shape),)), [0, 1])  # the range always holds zero
     low, high = b.ReduceMin(values, keepdims=0), b.ReduceMax(values, keepdims=0)
@@ -131,7 +135,7 @@ def check_per_line(name: str, parameter: Value, x: Value, axis: int) -> None:
         raise ValueError(f"{name} has shape {list(parameter.shape)}, and needs one value or shape {wanted}")
 
 
-@composite("MatMulInteger")
+@op("MatMulInteger")
 def matmul_integer(b: Builder, left: Value, right: Value, left_zero: Value = None, right_zero: Value = None) -> Value:
     check_per_line("a_zero_point", left_zero, left, -2)
     check_per_line("b_zero_point", right_zero, right, -1)
@@ -139,7 +143,7 @@ def matmul_integer(b: Builder, left: Value, right: Value, left_zero: Value = Non
     return b.MatMul(centered(left, by_row(left_zero), wide), centered(right, right_zero, wide))
 
 
-@composite("QLinearMatMul")
+@op("QLinearMatMul")
 def qlinear_matmul(
     b: Builder,
     left: Value,

@@ -7,15 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from tinygrad import Tensor
 
-from .. import tiny
 from ..core.graph import Value
-from ..core.registry import both
+from ..core.primitives import kind_of
+from ..core.registry import op
 from . import activation
-from .lib.common import in_float32, stored
-from .lib.either import beside, check_range, filled, take
-from .lib.primitives import where
+from .lib.common import in_float32
+from .lib.elementwise import at_least, at_most, where
+from .lib.primitives import beside, check_range, filled, product, stored, swapped, take
 from .math import tanh
 from .sequence import join
 from .shape import transpose
@@ -73,8 +72,12 @@ def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Ac
     return functions
 
 
+def _linear(x: Value, weights: Value) -> Value:
+    return product(x, swapped(weights, 0, 1))
+
+
 def _clipped(x: Value, clip: float | None) -> Value:
-    return x if clip is None else x.clip(-clip, clip)
+    return x if clip is None else at_most(at_least(x, -clip), clip)
 
 
 def over_time(
@@ -90,17 +93,12 @@ def over_time(
         else:
             states = [stored(where((now < lengths)[:, None], *pair)) for pair in zip(new, states)]
         held = pile.add(states[0][None])
-        if isinstance(held, Tensor) and not tiny.must_stay_lazy():
-            tiny.realize([held, *states])
+        kind_of(held).compute([held, *states])
     y = pile.joined()[:: -1 if backward else 1]
     if lengths is None:
         return [y, *states]
     within = beside(inputs, np.arange(count).reshape(count, 1), np.int32) < lengths
     return [where(within[..., None], y, 0), *(where((lengths > 0)[:, None], state, 0) for state in states)]
-
-
-def _swapped(x: Value) -> Value:
-    return transpose(x, perm=[1, 0, *range(2, x.ndim)])
 
 
 def _run(
@@ -124,7 +122,7 @@ def _run(
         raise ValueError(f"direction {direction!r} is unknown")
     ways, hidden = 1 + (direction == "bidirectional"), hidden_size or r.shape[-1]
     if layout:
-        x, initial = _swapped(x), [None if state is None else _swapped(state) for state in initial]
+        x, initial = swapped(x, 0, 1), [None if state is None else swapped(state, 0, 1) for state in initial]
     count, batch, width = x.shape
     for name, given, shape in [
         ("W", w, (ways, gates * hidden, width)),
@@ -146,7 +144,9 @@ def _run(
         if 0 in (count, batch, hidden):
             runs.append([filled(x, (count, batch, hidden)), *states])
             continue
-        inputs = x @ w[way].T if bias is None else x @ w[way].T + bias[way].reshape(2, gates * hidden).sum(0)
+        inputs = _linear(x, w[way])
+        if bias is not None:
+            inputs = inputs + (bias[way, : gates * hidden] + bias[way, gates * hidden :])
         runs.append(
             over_time(
                 functools.partial(step, way, functions[way * each :][:each]),
@@ -157,10 +157,14 @@ def _run(
             )
         )
     y, *last = (join(values, 0, new_axis=True) for values in zip(*runs))
-    return (transpose(y, perm=[2, 1, 0, 3]), *map(_swapped, last)) if layout else (_swapped(y), *last)
+    return (
+        (transpose(y, perm=[2, 1, 0, 3]), *(swapped(state, 0, 1) for state in last))
+        if layout
+        else (swapped(y, 0, 1), *last)
+    )
 
 
-@both("RNN")
+@op("RNN", symbolic=False)
 @in_float32
 def rnn(
     x: Value,
@@ -180,7 +184,7 @@ def rnn(
     output_sequence: int = 0,
 ) -> tuple[Value, ...]:
     def step(way: int, functions: list[Activation], given: Value, h: Value) -> list[Value]:
-        return [functions[0](_clipped(given + h @ r[way].T, clip))]
+        return [functions[0](_clipped(given + _linear(h, r[way]), clip))]
 
     return _run(
         step,
@@ -201,7 +205,7 @@ def rnn(
     )
 
 
-@both("GRU")
+@op("GRU", symbolic=False)
 @in_float32
 def gru(
     x: Value,
@@ -223,13 +227,13 @@ def gru(
 ) -> tuple[Value, ...]:
     def step(way: int, functions: list[Activation], given: Value, h: Value) -> list[Value]:
         (f, g), size = functions, h.shape[1]
-        gates = stored(f(_clipped(given[:, : 2 * size] + h @ r[way, : 2 * size].T, clip)))
+        gates = stored(f(_clipped(given[:, : 2 * size] + _linear(h, r[way, : 2 * size]), clip)))
         update, reset = gates[:, :size], gates[:, size:]
         if linear_before_reset:  # the reset gate also scales this bias, which `given` holds once already
             own: Any = 0 if bias is None else bias[way, 5 * size :]
-            recalled = reset * (h @ r[way, 2 * size :].T + own) - own
+            recalled = reset * (_linear(h, r[way, 2 * size :]) + own) - own
         else:
-            recalled = (reset * h) @ r[way, 2 * size :].T
+            recalled = _linear(reset * h, r[way, 2 * size :])
         return [(1 - update) * g(_clipped(given[:, 2 * size :] + recalled, clip)) + update * h]
 
     return _run(
@@ -251,7 +255,7 @@ def gru(
     )
 
 
-@both("LSTM")
+@op("LSTM", symbolic=False)
 @in_float32
 def lstm(
     x: Value,
@@ -277,11 +281,13 @@ def lstm(
         raise ValueError(f"P has shape {peepholes.shape}, not {(r.shape[0], 3 * r.shape[-1])}")
 
     def step(way: int, functions: list[Activation], given: Value, h: Value, c: Value) -> list[Value]:
-        sums = stored(given + h @ r[way].T).reshape(h.shape[0], 4, -1)  # the gates' order: input, output, forget, cell
+        sums = stored(given + _linear(h, r[way])).reshape(
+            (h.shape[0], 4, -1)
+        )  # the gates' order: input, output, forget, cell
 
         def gate(index: int, cell: Value) -> Value:
             total = (
-                sums[:, index] if peepholes is None else sums[:, index] + peepholes[way].reshape(3, -1)[index] * cell
+                sums[:, index] if peepholes is None else sums[:, index] + peepholes[way].reshape((3, -1))[index] * cell
             )
             return functions[0](_clipped(total, clip))
 

@@ -11,15 +11,14 @@ from ..core.builder import Builder
 from ..core.consts import Const
 from ..core.dtypes import FLOAT32, FLOAT64
 from ..core.graph import Value
-from ..core.registry import both, composite
+from ..core.registry import op
 from .interpolation import Table, resize_tables
-from .lib.common import cast, dtype_of
-from .lib.either import beside, take
-from .lib.primitives import at_least, at_most, where
+from .lib.elementwise import at_least, at_most, where
+from .lib.primitives import beside, cast, dtype_of, reduce, take
 from .math import round_to_even
 
 
-@both("Resize", since=11)
+@op("Resize", since=11, symbolic=False)
 def resize(
     x: Value,
     roi: Const[list[float] | None] = None,
@@ -56,8 +55,8 @@ def resize(
     return rounded_to(y, dtype_of(x))
 
 
-@composite("Resize", since=10, passes_consts=True)
-@composite("Upsample", since=7, passes_consts=True)
+@op("Resize", since=10, passes_consts=True)
+@op("Upsample", since=7, passes_consts=True)
 def resize_10(b: Builder, x: Value, scales: Value, *, mode: str = "nearest") -> Value:
     """Nearest rounds up when it shrinks, and else down. `scales` is an attribute before opset 9."""
     return b.Resize(
@@ -70,7 +69,7 @@ def resize_10(b: Builder, x: Value, scales: Value, *, mode: str = "nearest") -> 
     )
 
 
-@composite("Upsample")
+@op("Upsample")
 def upsample_1(b: Builder, x: Value, *, height_scale: float, width_scale: float, mode: str = "nearest") -> Value:
     return resize_10(b, x, [1, 1, height_scale, width_scale], mode=mode)
 
@@ -95,7 +94,8 @@ def _apply(x: Value, axis: int, table: Table, fill: float) -> Value:
         y = take(x, beside(x, table.indices[:, 0]), axis)
     else:
         taps = cast(take(x, beside(x, table.indices), axis), blend_type(x))
-        y = (taps * beside(x, table.weights.reshape(table.weights.shape + trailing), dtype_of(taps))).sum(axis + 1)
+        weights = beside(x, table.weights.reshape(table.weights.shape + trailing), dtype_of(taps))
+        y = reduce("sum", taps * weights, axis + 1)
     if table.outside.any():
         y = where(beside(x, table.outside.reshape(-1, *trailing)), beside(x, fill, dtype_of(y)), y)
     return y

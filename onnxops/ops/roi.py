@@ -2,27 +2,43 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from tinygrad import Tensor, dtypes
 
 from ..core.builder import Builder
+from ..core.dtypes import INT32
 from ..core.graph import Value
-from ..core.registry import composite, host_op, op
-from ..system import limits
-from .lib.common import dtype_of, in_float32
-from .lib.either import beside, check_range, take
+from ..core.registry import op
+from .cast import widen
+from .lib.common import in_float32
+from .lib.elementwise import at_least, at_most, is_nan, where
+from .lib.primitives import (
+    beside,
+    cast,
+    check,
+    check_allocation,
+    check_range,
+    dtype_of,
+    filled,
+    permute,
+    read,
+    reduce,
+    stored,
+    take,
+)
+from .math import absolute, floor
+from .shape import concat
 
 
-def _check(x: Any, rois: Any, columns: int, images: Any) -> None:
+def _check(x: Value, rois: Value, columns: int, images: Value) -> None:
     if x.ndim != 4 or rois.shape[1:] != (columns,) or images.shape != rois.shape[:1]:
         raise ValueError(f"it takes images of rank 4, and a row of {columns} numbers and an index for each region")
     check_range(images, 0, x.shape[0] - 1, "batch index")
 
 
-def _boxes(rois: Any, scale: float, transform: str, mode: str, bins: Sequence[int]) -> tuple[Any, Any]:
+def _boxes(rois: Value, scale: float, transform: str, mode: str, bins: Sequence[int]) -> tuple[Value, Value]:
     """Each region's corner and extent, in pixels and as (x, y)."""
     if mode not in ("avg", "max") or transform not in ("half_pixel", "output_half_pixel"):
         raise ValueError(f"mode {mode!r} or coordinate_transformation_mode {transform!r} is unknown")
@@ -30,7 +46,7 @@ def _boxes(rois: Any, scale: float, transform: str, mode: str, bins: Sequence[in
         raise ValueError(f"the output's height and width must be positive, got {list(bins)}")
     corners = rois * scale - (0.5 if transform == "half_pixel" else 0)
     extents = corners[:, 2:] - corners[:, :2]
-    return corners[:, :2], extents if transform == "half_pixel" else extents.clip(1, None)
+    return corners[:, :2], extents if transform == "half_pixel" else at_least(extents, 1)
 
 
 def _steps(bins: int, samples: int) -> np.ndarray:
@@ -39,21 +55,45 @@ def _steps(bins: int, samples: int) -> np.ndarray:
     return np.stack([(place + (sample + 0.5) / max(samples, 1)) / bins, tap]).reshape(2, bins, samples * 2)
 
 
-def _taps(start: Any, extent: Any, steps: Any, size: int) -> tuple[Any, Any]:
-    """Linear interpolation along one axis, on arrays or Tensors. A sample over a pixel outside the image is zero."""
+def _taps(start: Value, extent: Value, steps: Value, size: int) -> tuple[Value, Value]:
+    """Linear interpolation along one axis. A sample over a pixel outside the image is zero."""
     position = start + extent * steps[0]
-    inside = position.clip(0, size - 1)
-    places = inside // 1 + steps[1]
-    distance = places - inside
-    return places.clip(0, size - 1), (1 - distance * (2 * steps[1] - 1)) * ((position >= -1) & (position <= size))
+    inside = at_most(at_least(position, 0), size - 1)
+    places = floor(inside) + steps[1]
+    weights = (1 - (places - inside) * (2 * steps[1] - 1)) * cast(
+        (position >= -1) & (position <= size), dtype_of(steps)
+    )
+    return cast(at_most(where(is_nan(places), 0, places), size - 1), INT32), weights
 
 
-@op("RoiAlign", since=16)
+def _pool(
+    x: Value, corners: Value, extents: Value, images: Value, bins: Sequence[int], samples: Sequence[int], mode: str
+) -> Value:
+    """Regions that all take the same number of samples down and across each bin. `x` has its channels last."""
+    count, (_, height, width, channels) = images.shape[0], x.shape
+    if min(samples) <= 0 or 0 in (count, *x.shape):
+        return filled(x, (count, channels, *bins))
+    check_allocation(x, 4 * count * channels * math.prod((*bins, *samples)))
+
+    def taps(axis: int, size: int, spread: tuple[int, ...]) -> list[Value]:
+        steps, column = beside(x, _steps(bins[axis], samples[axis]), dtype_of(x)), 1 - axis
+        found = _taps(corners[:, column, None, None], extents[:, column, None, None], steps, size)
+        return [part.reshape((count, *spread)) for part in found]
+
+    rows, row_weights = taps(0, height, (bins[0], 1, -1, 1))
+    columns, column_weights = taps(1, width, (1, bins[1], 1, -1))
+    index = (cast(images, INT32).reshape((count, 1, 1, 1, 1)) * height + rows) * width + columns
+    terms = take(x.reshape((-1, channels)), index) * stored(row_weights * column_weights)[..., None]
+    y = reduce("max", terms, 3, 4) if mode == "max" else reduce("sum", terms, 3, 4) / math.prod(samples)
+    return permute(y, (0, 3, 1, 2))
+
+
+@op("RoiAlign", since=16, symbolic=False)
 @in_float32
 def roi_align(
-    x: Tensor,
-    rois: Tensor,
-    images: Tensor,
+    x: Value,
+    rois: Value,
+    images: Value,
     *,
     mode: str = "avg",
     output_height: int = 1,
@@ -61,60 +101,22 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
     coordinate_transformation_mode: str = "half_pixel",
-) -> Tensor:
-    if sampling_ratio <= 0 or 0 in x.shape + rois.shape:
-        return NotImplemented  # with no ratio, the count of samples depends on each region's size
+) -> Value:
     _check(x, rois, 4, images)
-    _, channels, height, width = map(int, x.shape)
-    corners, extents = _boxes(rois, spatial_scale, coordinate_transformation_mode, mode, (output_height, output_width))
-
-    def taps(axis: int, bins: int, size: int) -> tuple[Tensor, Tensor]:
-        steps = beside(x, _steps(bins, sampling_ratio), dtype_of(x))
-        places, weights = _taps(corners[:, axis, None, None], extents[:, axis, None, None], steps, size)
-        spread = (-1, bins, 1, 2 * sampling_ratio, 1) if axis else (-1, 1, bins, 1, 2 * sampling_ratio)
-        return places.cast(dtypes.int32).reshape(spread), weights.reshape(spread)
-
-    (rows, row_weights), (columns, column_weights) = taps(1, output_height, height), taps(0, output_width, width)
-    index = (images.cast(dtypes.int32).reshape(-1, 1, 1, 1, 1) * height + rows) * width + columns
-    pixels = x.permute(0, 2, 3, 1).reshape(-1, channels)
-    terms = take(pixels, index) * (row_weights * column_weights).contiguous().unsqueeze(-1)
-    return (terms.max((3, 4)) if mode == "max" else terms.sum((3, 4)) / sampling_ratio**2).permute(0, 3, 1, 2)
+    bins, x = (output_height, output_width), stored(permute(x, (0, 2, 3, 1)))
+    corners, extents = _boxes(cast(rois, dtype_of(x)), spatial_scale, coordinate_transformation_mode, mode, bins)
+    check(extents, lambda extents: ~(absolute(extents) < math.inf), "a region's corners are not finite")
+    if sampling_ratio > 0 or not rois.shape[0]:
+        return _pool(x, corners, extents, images, bins, (sampling_ratio, sampling_ratio), mode)
+    samples = np.ceil(read(extents)[:, ::-1] / np.array(bins, dtype_of(x)))  # they depend on each region's size
+    regions = [
+        _pool(x, corners[at : at + 1], extents[at : at + 1], images[at : at + 1], bins, list(map(int, counts)), mode)
+        for at, counts in enumerate(samples)
+    ]
+    return concat(*regions, axis=0)
 
 
-@host_op("RoiAlign", since=16)
-def roi_align_on_host(
-    x: np.ndarray,
-    rois: np.ndarray,
-    images: np.ndarray,
-    *,
-    mode: str = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
-    sampling_ratio: int = 0,
-    spatial_scale: float = 1.0,
-    coordinate_transformation_mode: str = "half_pixel",
-) -> np.ndarray:
-    _check(x, rois, 4, images)
-    bins, wide = (output_height, output_width), np.result_type(x.dtype, np.float32)
-    corners, extents = _boxes(rois.astype(wide), spatial_scale, coordinate_transformation_mode, mode, bins)
-    if not np.isfinite(extents).all():
-        raise ValueError("a region's corners are not finite")
-    y = np.zeros((len(rois), x.shape[1], *bins), x.dtype)
-    for out, image, corner, extent in zip(y, images, corners[:, ::-1], extents[:, ::-1]):
-        counts = [max(sampling_ratio, 0) or int(np.ceil(length / count)) for length, count in zip(extent, bins)]
-        if min(counts) <= 0 or not x.size:
-            continue
-        limits.check_allocation(4 * counts[0] * counts[1] * out.size * wide.itemsize)
-        (rows, row_weights), (columns, column_weights) = (
-            _taps(corner[i], extent[i], _steps(bins[i], counts[i]).astype(wide), x.shape[2 + i]) for i in range(2)
-        )
-        pixels = x[image][:, rows.astype(int)[:, None, :, None], columns.astype(int)[:, None, :]]
-        terms = pixels * (row_weights[:, None, :, None] * column_weights[:, None, :])
-        out[...] = terms.max((3, 4)) if mode == "max" else terms.sum((3, 4)) / np.prod(counts)
-    return y
-
-
-@composite("RoiAlign", since=10)
+@op("RoiAlign", since=10)
 def roi_align_10(
     b: Builder,
     x: Value,
@@ -140,23 +142,23 @@ def roi_align_10(
     )
 
 
-@host_op("MaxRoiPool")
-def max_roi_pool(
-    x: np.ndarray, rois: np.ndarray, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
-) -> np.ndarray:
-    """On the host, as the size of each window depends on the data."""
-    _check(x, rois, 5, rois[..., 0])
+@op("MaxRoiPool", reads_values=True)
+def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Value:
+    """It finds where each maximum is in Python, as the size of each window depends on the data."""
+    rois, values = read(rois), widen(read(x))
+    _check(x, rois, 5, rois[..., 0].astype(np.int64))
     if len(pooled_shape) != 2 or min(pooled_shape) < 1:
         raise ValueError(f"pooled_shape must be two positive sizes, got {list(pooled_shape)}")
     scaled = rois[:, 1:].astype(np.float32) * spatial_scale
     corners = np.trunc(scaled + np.copysign(0.5, scaled))
-    y = np.zeros((len(rois), x.shape[1], *pooled_shape), x.dtype)
-    for out, image, (left, top, right, bottom) in zip(y, rois[:, 0], corners):
+    offsets, channels = np.arange(values.size).reshape(x.shape), np.arange(x.shape[1])
+    best = np.full((len(rois), x.shape[1], *pooled_shape), -1)
+    for out, image, (left, top, right, bottom) in zip(best, rois[:, 0], corners):
         rows, columns = _bins(top, bottom, pooled_shape[0]), _bins(left, right, pooled_shape[1])
         for i, j in np.ndindex(*pooled_shape):
-            if (seen := x[int(image), :, rows[i], columns[j]]).size:
-                out[:, i, j] = seen.max((1, 2))
-    return y
+            if (seen := values[window := (int(image), slice(None), rows[i], columns[j])]).size:
+                out[:, i, j] = offsets[window].reshape(len(seen), -1)[channels, seen.reshape(len(seen), -1).argmax(1)]
+    return where(beside(x, best < 0), filled(x, ()), take(x.reshape((values.size,)), beside(x, np.maximum(best, 0))))
 
 
 def _bins(first: float, last: float, count: int) -> list[slice]:

@@ -11,12 +11,12 @@ from ..core.builder import Builder
 from ..core.consts import Const
 from ..core.dtypes import INT32, INT64
 from ..core.graph import Value
-from ..core.registry import algebra, composite
+from ..core.registry import op
 from .interpolation import weights_around
-from .lib.common import cast, dtype_of, in_float32, stored
+from .lib.common import in_float32
 from .lib.composite import check_shape
-from .lib.either import filled, positions, take, take_along
-from .lib.primitives import at_least, at_most, minimum, multiply_add, where
+from .lib.elementwise import at_least, at_most, minimum, multiply_add, where
+from .lib.primitives import cast, dtype_of, filled, positions, stored, take, take_along
 from .lib.window import Ints, conv_window
 from .math import floor, round_to_even
 from .resize import blend_type, rounded_to
@@ -69,7 +69,7 @@ def _interpolate(
     return transpose(y, perm=[0, 2, 1]) if by_pixel else y
 
 
-@algebra("GridSample", since=16)
+@op("GridSample", since=16)
 @in_float32
 def grid_sample(
     x: Value, grid: Value, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
@@ -85,7 +85,7 @@ def grid_sample(
     return _interpolate(x, places, mode, padding_mode, align_corners).reshape((*x.shape[:2], *grid.shape[1:-1]))
 
 
-@algebra("AffineGrid", since=20)
+@op("AffineGrid", since=20)
 @in_float32
 def affine_grid(theta: Value, size: Const[list[int]], *, align_corners: int = 0) -> Value:
     rank = len(size) - 2
@@ -98,7 +98,7 @@ def affine_grid(theta: Value, size: Const[list[int]], *, align_corners: int = 0)
     return grid
 
 
-@composite("DeformConv", since=19)
+@op("DeformConv", since=19)
 @in_float32
 def deform_conv(
     b: Builder,

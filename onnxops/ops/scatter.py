@@ -5,28 +5,34 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from tinygrad import Tensor
 
 from ..core import dtypes
 from ..core.builder import Builder
 from ..core.graph import Value
-from ..core.registry import algebra, both, composite
-from ..tiny.rows import put_rows
+from ..core.primitives import kind_of
+from ..core.registry import op
 from .index import addressed_rows, elements_axis
-from .lib.common import axis_of, cast, dtype_of
+from .lib.common import axis_of
 from .lib.composite import check_shape
-from .lib.either import as_int64, beside, check_range, filled, from_front, offsets_along, positions, take, take_along
-from .lib.primitives import where
+from .lib.elementwise import equal, where
+from .lib.primitives import (
+    as_int64,
+    beside,
+    cast,
+    check_range,
+    dtype_of,
+    filled,
+    from_front,
+    offsets_along,
+    positions,
+    take,
+    take_along,
+)
 
-_UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
-
-@both("PutRows", domain="onnxops")
+@op("PutRows", domain="onnxops", symbolic=False)
 def put(x: Value, rows: Value, updates: Value, *, reduction: str, lines: tuple[int, int] = (1, 1)) -> Value:
-    """The matrix `x`, with each row of `updates` combined into the row that `rows` names.
-
-    For `lines`, see `put_rows`.
-    """
+    """`Kind.put`, which here also takes the reduction "mean"."""
     dtype = dtype_of(x)
     if 0 in updates.shape or 0 in x.shape:
         return x
@@ -34,14 +40,7 @@ def put(x: Value, rows: Value, updates: Value, *, reduction: str, lines: tuple[i
         return _put_mean(x, rows, updates)
     if reduction in ("add", "mul") and dtype in dtypes.HALVES:
         return cast(put(cast(x, np.float32), rows, cast(updates, np.float32), reduction=reduction, lines=lines), dtype)
-    if isinstance(x, Tensor):
-        return put_rows(x[None], rows, updates[None], reduction, lines)[0]
-    result = x.copy()
-    if reduction == "none":
-        result[rows] = updates
-    else:
-        _UFUNCS[reduction].at(result, rows, updates)
-    return result
+    return kind_of(x).put(x, rows, updates, reduction, lines)
 
 
 def _put_mean(x: Value, rows: Value, updates: Value) -> Value:
@@ -54,13 +53,13 @@ def _put_mean(x: Value, rows: Value, updates: Value) -> Value:
     if dtypes.is_float(dtype):
         return cast(put(x, rows, updates, reduction="add") / counts, dtype)
     shares = take(counts, rows)  # quotients and remainders are summed apart, so that no sum overflows
-    shares = where(shares == 0, one, shares)  # an unchecked index reads 0
+    shares = where(equal(shares, 0), one, shares)  # an unchecked index reads 0
     whole = put(x // counts, rows, updates // shares, reduction="add")
     return cast(whole + put(x % counts, rows, updates % shares, reduction="add") // counts, dtype)
 
 
 def _scatter(b: Builder, table: Value, rows: Value, updates: Value, reduction: str, **hints: tuple[int, int]) -> Value:
-    if reduction not in ("none", "mean", *_UFUNCS):
+    if reduction not in ("none", "mean", "add", "mul", "max", "min"):
         raise ValueError(f"reduction '{reduction}' is unknown")
     if dtype_of(updates) != dtype_of(table):
         raise TypeError("the data and the updates differ in type")
@@ -75,8 +74,8 @@ def _scatter(b: Builder, table: Value, rows: Value, updates: Value, reduction: s
     )
 
 
-@composite("Scatter", since=9)
-@composite("ScatterElements", since=11)
+@op("Scatter", since=9)
+@op("ScatterElements", since=11)
 def scatter_elements(
     b: Builder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
@@ -84,12 +83,12 @@ def scatter_elements(
     check_shape("the updates", updates, indices.shape)
     offsets = offsets_along(x.shape, from_front(indices, x.shape[axis]), axis, indices.shape)
     hints = {}
-    if isinstance(x, Tensor) and x.device != "CPU":  # only updates in one line along the axis can meet
+    if all(isinstance(size, int) for size in indices.shape):  # only updates in one line along the axis can meet
         hints["lines"] = math.prod(indices.shape[:axis]), math.prod(indices.shape[axis + 1 :])
     return _scatter(b, x.reshape((math.prod(x.shape),)), offsets, updates, reduction, **hints).reshape(x.shape)
 
 
-@composite("ScatterND", since=11)
+@op("ScatterND", since=11)
 def scatter_nd(b: Builder, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     table, rows = addressed_rows(x, indices)
     check_shape("the updates", updates, [*rows.shape, *table.shape[1:]])
@@ -110,7 +109,7 @@ def scatter_axis(cache: Value, update: Value, starts: Value, axis: int, mode: st
     return axis
 
 
-@algebra("TensorScatter", since=24)
+@op("TensorScatter", since=24)
 def tensor_scatter(cache: Value, update: Value, starts: Value = None, *, axis: int = -2, mode: str = "linear") -> Value:
     axis = scatter_axis(cache, update, starts, axis, mode)
     if 0 in update.shape:

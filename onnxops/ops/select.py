@@ -1,61 +1,35 @@
-"""Ops that pick elements by their values. But for TopK, the values decide the result's shape, so they use numpy."""
+"""Ops that pick elements by their values. But for TopK, the values decide the result's shape."""
 
 from __future__ import annotations
 
 import math
 
 import numpy as np
-from tinygrad import Tensor
 
-from .. import tiny
-from ..core import dtypes
 from ..core.consts import Const
 from ..core.graph import Value
-from ..core.registry import both, host_op
-from ..tiny.sorting import argsort_rows
+from ..core.primitives import kind_of
+from ..core.registry import host_op, op
+from .cast import widen
 from .lib.common import axis_of
-from .lib.either import beside, take_along
+from .lib.primitives import beside, read, swapped, take, take_along
 
 _BLOCK = 128  # NonMaxSuppression compares this many candidates with each other at a time
 
 
-def _comparable(x: np.ndarray) -> np.ndarray:
-    """`x` in a type that numpy sorts quickly, with NaN last."""
-    return x.astype(np.float32) if dtypes.is_float(x.dtype) and x.itemsize < 4 else x
-
-
-@both("TopK")
+@op("TopK", symbolic=False)
 def top_k(x: Value, k: Const[int], *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
     """NaN counts as the largest value, and of equal values the first wins."""
     axis = axis_of(axis, x.ndim)
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"k is {k}, and axis {axis} has {x.shape[axis]} elements")
-    rows = x.transpose(axis, -1) if isinstance(x, Tensor) else x.swapaxes(axis, -1)
-    shape, rows = (*rows.shape[:-1], k), rows.reshape((math.prod(rows.shape[:-1]), rows.shape[-1]))
-    if 0 in shape:
-        indices = beside(x, np.empty(shape, np.int64).swapaxes(axis, -1))
-    elif isinstance(x, Tensor) and not tiny.can_read():
-        indices = argsort_rows(rows, bool(largest))[:, :k].reshape(shape).transpose(axis, -1)
+    rows = swapped(x, axis, -1)
+    if 0 in (shape := (*rows.shape[:-1], k)):
+        indices = beside(x, np.empty(shape, np.int64))
     else:
-        indices = beside(x, _best(_comparable(tiny.to_numpy(rows)), k, bool(largest)).reshape(shape).swapaxes(axis, -1))
+        indices = kind_of(x).top_indices(rows.reshape((math.prod(shape[:-1]), x.shape[axis])), k, bool(largest))
+    indices = swapped(indices.reshape(shape), axis, -1)
     return take_along(x, indices, axis), indices
-
-
-def _best(rows: np.ndarray, k: int, largest: bool) -> np.ndarray:
-    """The indices of each row's top `k`. Only they are sorted."""
-    size = rows.shape[1]
-    rank = size - k if largest else k - 1
-    bar = np.partition(rows, rank)[:, rank : rank + 1]
-    tied = (rows == bar) | (rows != rows) & (bar != bar)
-    better = ((rows > bar) | (rows != rows) if largest else (rows < bar) | (bar != bar)) & ~tied
-    room = k - better.sum(1, keepdims=True)
-    if (tied.sum(1, keepdims=True) > room).any():
-        tied &= tied.cumsum(1) <= room
-    chosen = (np.flatnonzero(better | tied) % size).reshape(-1, k)
-    step = -1 if largest else 1  # a stable sort, run from the end and read from the end, descends
-    chosen = chosen[:, ::step]
-    order = np.argsort(np.take_along_axis(rows, chosen, 1), kind="stable")[:, ::step]
-    return np.take_along_axis(chosen, order, 1)
 
 
 @host_op("NonZero", since=9)
@@ -63,19 +37,19 @@ def non_zero(x: np.ndarray) -> np.ndarray:
     return np.argwhere(x != "" if x.dtype.hasobject else x.astype(bool, copy=False)).T.astype(np.int64, order="C")
 
 
-@host_op("Compress", since=9)
-def compress(x: np.ndarray, condition: np.ndarray, *, axis: int | None = None) -> np.ndarray:
-    x, axis = (x.reshape(-1), 0) if axis is None else (x, axis_of(axis, x.ndim))
+@op("Compress", since=9, reads_values=True)
+def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    x, axis = (x.reshape((math.prod(x.shape),)), 0) if axis is None else (x, axis_of(axis, x.ndim))
     if condition.ndim != 1:
         raise ValueError("the condition must have rank 1")
-    return x.compress(condition[: x.shape[axis]], axis)
+    return take(x, beside(x, np.flatnonzero(read(condition)[: x.shape[axis]])), axis)
 
 
-@host_op("Unique", since=11)
-def unique(x: np.ndarray, *, axis: int | None = None, sorted: int = 1) -> tuple[np.ndarray, ...]:
-    keys = _comparable(x).reshape(-1)
+@op("Unique", since=11, reads_values=True)
+def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
+    keys = widen(read(x)).reshape(-1)
     if axis is None:
-        x, axis = x.reshape(-1), 0
+        x, axis = x.reshape(keys.shape), 0
     else:  # slices are compared by their elements' ranks, which works for strings and NaN too
         axis = axis_of(axis, x.ndim)
         ranks: np.ndarray = np.moveaxis(np.unique(keys, return_inverse=True)[1].reshape(x.shape), axis, 0)
@@ -85,7 +59,7 @@ def unique(x: np.ndarray, *, axis: int | None = None, sorted: int = 1) -> tuple[
     if not sorted:
         order = np.argsort(first)
         first, inverse, counts = first[order], np.argsort(order)[inverse], counts[order]
-    return x.take(first, axis), *(part.astype(np.int64) for part in (first, inverse, counts))
+    return take(x, beside(x, first), axis), *(part.astype(np.int64) for part in (first, inverse, counts))
 
 
 @host_op("NonMaxSuppression", since=10)
@@ -126,11 +100,11 @@ def pick_boxes(
     most, overlap, floor = _scalar(limit, 0), _scalar(iou_threshold, 0.0), _scalar(score_threshold, None)
     if not 0 <= overlap <= 1 or center_point_box not in (0, 1):
         raise ValueError("iou_threshold must lie in [0, 1], and center_point_box be 0 or 1")
-    first, second = np.split(_comparable(boxes).transpose(0, 2, 1), 2, axis=1)
+    first, second = np.split(widen(boxes).transpose(0, 2, 1), 2, axis=1)
     if center_point_box:
         first, second = first - second / 2, first + second / 2
     corners = np.concatenate([np.minimum(first, second), np.maximum(first, second)], 1)
-    scores, picks, counts = _comparable(scores), np.empty(scores.shape, np.int32), np.zeros(scores.shape[:2], np.int64)
+    scores, picks, counts = widen(scores), np.empty(scores.shape, np.int32), np.zeros(scores.shape[:2], np.int64)
     passing = scores == scores if floor is None else scores > floor
     for batch, kind in np.argwhere(passing.any(2)) if most > 0 else ():
         candidates = np.flatnonzero(passing[batch, kind])

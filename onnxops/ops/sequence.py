@@ -7,23 +7,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from tinygrad import Tensor
 
-from .. import tiny
 from ..core.consts import Const
 from ..core.graph import Value
 from ..core.registry import op
-from .lib.common import axis_of, dtype_of
-from .shape import concat, concat_arrays, unsqueeze
+from .lib.common import axis_of
+from .lib.primitives import dtype_of, for_slicing
+from .shape import concat, unsqueeze
 
 
 def join(parts: Sequence[Value], axis: int, new_axis: bool = False) -> Value:
-    """Concatenates or stacks. The result is a Tensor if any part is."""
-    parts = [unsqueeze(part, [axis]) for part in parts] if new_axis else parts
-    tensors = [part for part in parts if isinstance(part, Tensor)]
-    if not tensors:
-        return concat_arrays(*parts, axis=axis)
-    return concat(*tiny.to_tensor(list(parts), tensors[0].device), axis=axis)
+    """Concatenates or stacks."""
+    return concat(*([unsqueeze(part, [axis]) for part in parts] if new_axis else parts), axis=axis)
 
 
 def _items(sequence: Value) -> list[Value]:
@@ -84,11 +79,6 @@ def concat_from_sequence(sequence: Value, *, axis: int, new_axis: int = 0) -> Va
     if not _items(sequence):
         raise ValueError("the sequence is empty")
     return join(sequence, axis, bool(new_axis))
-
-
-def for_slicing(x: Value) -> Value:
-    """`x`, on the host if the walk allows: tinygrad compiles a kernel for each offset that it slices at."""
-    return x if tiny.must_stay_lazy() else tiny.to_numpy(x)
 
 
 @op("SplitToSequence", since=11, structural=True)

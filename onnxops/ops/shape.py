@@ -1,7 +1,7 @@
 """Ops that rearrange elements, or make tensors from shapes.
 
-Those marked `view` are algebra that only changes strides, so compiled they launch no kernel. They use only `shape`,
-`reshape`, slicing, `_permute` and `_broadcast`. They compare dims as little as they can, since each time is a guard.
+Those marked `view` only change strides, so compiled they launch no kernel. They compare dims as little as they can,
+since each comparison is a guard.
 """
 
 from __future__ import annotations
@@ -12,13 +12,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from tinygrad import Tensor
 
 from ..core.consts import Const
 from ..core.graph import Value
-from ..core.registry import Context, algebra, host_op, op
+from ..core.primitives import kind_of
+from ..core.registry import Context, host_op, op
 from ..system import limits
 from .lib.common import axes_of, axis_of
+from .lib.primitives import broadcast_to, dtype_of, permute, together
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 VIEWS: set[Callable[..., Any]] = set()
@@ -27,19 +28,9 @@ VIEWS: set[Callable[..., Any]] = set()
 def view(name: str, since: int = 1) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
         VIEWS.add(function)
-        return algebra(name, since=since)(function)
+        return op(name, since=since)(function)
 
     return register
-
-
-def _permute(x: Value, order: Sequence[int]) -> Value:
-    return x.transpose(order) if isinstance(x, np.ndarray) else x.permute(tuple(order))
-
-
-def _broadcast(x: Value, shape: Sequence[int]) -> Value:
-    if all(isinstance(size, int) for size in shape):
-        limits.check_allocation(math.prod(shape) * x.dtype.itemsize)
-    return np.broadcast_to(x, shape) if isinstance(x, np.ndarray) else x.expand(tuple(shape))
 
 
 def _is(size: Any, value: int) -> bool:
@@ -51,8 +42,7 @@ def _along(x: Value, axis: int, piece: slice) -> Value:
     return x[(slice(None),) * int(axis) + (piece,)]  # an axis given at run time may be symbolic
 
 
-@op("Identity", structural=True)
-@host_op("Identity")
+@op("Identity", structural=True, on_arrays=True)
 def identity(x: Value) -> Value:
     return x
 
@@ -114,7 +104,7 @@ def transpose(x: Value, *, perm: list[int] | None = None) -> Value:
     order = list(reversed(range(x.ndim))) if perm is None else axes_of(perm, x.ndim)
     if len(order) != x.ndim:
         raise ValueError(f"perm {perm} does not fit rank {x.ndim}")
-    return _permute(x, order)
+    return permute(x, order)
 
 
 def broadcast_shapes(*shapes: Sequence[Any]) -> tuple[Any, ...]:
@@ -138,8 +128,7 @@ def broadcast_shapes(*shapes: Sequence[Any]) -> tuple[Any, ...]:
 def expand(x: Value, shape: Const[list[int]]) -> Value:
     if any(size < 0 for size in shape):
         raise ValueError(f"{shape} is not a valid shape")
-    sizes = broadcast_shapes(x.shape, shape)
-    return _broadcast(x.reshape((1,) * (len(sizes) - x.ndim) + tuple(x.shape)), sizes)
+    return broadcast_to(x, broadcast_shapes(x.shape, shape))
 
 
 @view("Tile", since=6)
@@ -147,7 +136,7 @@ def tile(x: Value, repeats: Const[list[int]]) -> Value:
     if len(repeats) != x.ndim or any(count < 0 for count in repeats):
         raise ValueError(f"repeats {repeats} do not fit rank {x.ndim}")
     spread = x.reshape(tuple(n for size in x.shape for n in (1, size)))
-    spread = _broadcast(spread, [n for pair in zip(repeats, x.shape) for n in pair])
+    spread = broadcast_to(spread, [n for pair in zip(repeats, x.shape) for n in pair])
     return spread.reshape(tuple(count * size for count, size in zip(repeats, x.shape)))
 
 
@@ -206,9 +195,9 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     if depth * blocksize**2 != c or mode not in ("DCR", "CRD"):
         raise ValueError(f"cannot spread {c} channels over blocks of {blocksize} in mode {mode}")
     if mode == "DCR":
-        x = _permute(x.reshape((n, blocksize, blocksize, depth, h, w)), (0, 3, 4, 1, 5, 2))
+        x = permute(x.reshape((n, blocksize, blocksize, depth, h, w)), (0, 3, 4, 1, 5, 2))
     else:
-        x = _permute(x.reshape((n, depth, blocksize, blocksize, h, w)), (0, 1, 4, 2, 5, 3))
+        x = permute(x.reshape((n, depth, blocksize, blocksize, h, w)), (0, 1, 4, 2, 5, 3))
     return x.reshape((n, depth, h * blocksize, w * blocksize))
 
 
@@ -218,7 +207,7 @@ def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     if h % blocksize != 0 or w % blocksize != 0 or mode not in ("DCR", "CRD"):
         raise ValueError(f"cannot cut {h} x {w} into blocks of {blocksize} in mode {mode}")
     x = x.reshape((n, c, h // blocksize, blocksize, w // blocksize, blocksize))
-    x = _permute(x, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    x = permute(x, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
     return x.reshape((n, c * blocksize**2, h // blocksize, w // blocksize))
 
 
@@ -228,24 +217,14 @@ def concat_axis(xs: Sequence[Value], axis: int) -> int:
     for x in xs[1:]:
         if x.ndim != xs[0].ndim or any(a != axis and x.shape[a] != xs[0].shape[a] for a in range(x.ndim)):
             raise ValueError(f"the shapes differ off axis {axis}")
-        if x.dtype != xs[0].dtype:
+        if dtype_of(x) != dtype_of(xs[0]):
             raise TypeError("the inputs differ in type")
     return axis
 
 
-@op("Concat")
-def concat(*xs: Tensor, axis: int = 1) -> Tensor:
-    axis = concat_axis(xs, axis)
-    parts = [x for x in xs if x.shape[axis]] or [xs[0]]
-    while len(parts) > 1:  # in small groups: one kernel reads all of a group's inputs for every element
-        groups = [parts[start : start + 8] for start in range(0, len(parts), 8)]
-        parts = [Tensor.cat(*group, dim=axis).contiguous() for group in groups]
-    return parts[0]
-
-
-@host_op("Concat")
-def concat_arrays(*xs: np.ndarray, axis: int = 1) -> np.ndarray:
-    return np.concatenate(xs, concat_axis(xs, axis))
+@op("Concat", symbolic=False)
+def concat(*xs: Value, axis: int = 1) -> Value:
+    return kind_of(*xs).concat(together(*xs), concat_axis(xs, axis))
 
 
 @host_op("Constant")

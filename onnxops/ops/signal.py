@@ -5,72 +5,28 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from tinygrad import Tensor
 
-from .. import tiny
 from ..core.builder import Builder
 from ..core.consts import Const
 from ..core.dtypes import from_code
 from ..core.graph import Value
-from ..core.registry import both, composite, host_op
+from ..core.registry import host_op, op
 from ..system import limits
-from .lib.common import axis_of, dtype_of, in_float32, stored
+from .lib.common import axis_of, in_float32
 from .lib.composite import check_shape
-from .lib.either import beside, filled
 from .lib.patches import patches
+from .lib.primitives import dtype_of, stored
 from .lib.window import sliding_window
 
-_DIRECT = 64  # up to this length, a transform is one small matmul
 _LONGEST_FRAME = 1024  # up to here, many real frames times the Fourier matrix are about as quick as their FFTs
 
 
-def _real_form(values: np.ndarray, like: Tensor) -> Tensor:
-    """Each complex number as the 2 x 2 matrix that multiplies a row (re, im) by it."""
-    blocks = np.stack([values.real, values.imag, -values.imag, values.real], axis=-1).reshape(*values.shape, 2, 2)
-    return beside(like, blocks, dtype_of(like))
-
-
-def _times(z: Tensor, factors: np.ndarray) -> Tensor:
-    return (z.unsqueeze(-1) * _real_form(factors, z)).sum(-2).contiguous()
-
-
-def _roots(exponents: np.ndarray, n: int) -> np.ndarray:
+def roots_of_unity(exponents: np.ndarray, n: int) -> np.ndarray:
     return np.exp(-2j * np.pi * (exponents % n) / n).round(15)
 
 
-def _fit(z: Tensor, n: int) -> Tensor:
-    """Crops or pads [..., length, 2] to the length `n`."""
-    return z.pad((0, 0, 0, n - z.shape[-2]))
-
-
-def _conjugate(z: Tensor) -> Tensor:
-    return z * beside(z, [1, -1], dtype_of(z))
-
-
-def _fft(z: Tensor) -> Tensor:
-    """The transform of [..., n, 2], in O(n log n) for any n."""
-    n = int(z.shape[-2])
-    k = np.arange(n, dtype=np.int64)
-    if n <= _DIRECT:
-        matrix = _real_form(_roots(np.outer(k, k), n), z).transpose(1, 2).reshape(2 * n, 2 * n)
-        return (z.flatten(-2) @ matrix).contiguous().reshape(z.shape)
-    factors = [factor for factor in range(2, _DIRECT + 1) if n % factor == 0]
-    if factors:  # Cooley-Tukey: transform the columns of a table, twiddle, and transform its rows
-        rows = min(factors, key=lambda factor: factor + n // factor)
-        columns = _fft(z.unflatten(-2, (rows, n // rows)).transpose(-2, -3))
-        twiddled = _times(columns.transpose(-2, -3), _roots(np.outer(k[:rows], k[: n // rows]), n))
-        return _fft(twiddled).transpose(-2, -3).reshape(z.shape)
-    # Bluestein: a convolution with a chirp, by transforms whose length is a power of two.
-    chirp, size = _roots(k * k, 2 * n), 1 << (2 * n - 1).bit_length()
-    response = np.fft.fft(np.concatenate([chirp, np.zeros(size - 2 * n + 1), chirp[:0:-1]]).conj()) / size
-    product = _times(_fft(_fit(_times(z, chirp), size)), response)
-    return _times(_conjugate(_fit(_fft(_conjugate(product)), n)), chirp)
-
-
-@both("DFT", since=20)
-def dft(
-    x: Value, dft_length: Const[int | None] = None, axis: Const[int] = -2, *, inverse: int = 0, onesided: int = 0
-) -> Value:
+def dft_geometry(x: Value, dft_length: int | None, axis: int, inverse: int, onesided: int) -> tuple[int, int]:
+    """The transform's length and its axis, once the arguments are seen to fit."""
     axis = axis_of(axis, x.ndim)
     if x.shape[-1] not in (1, 2) or axis == x.ndim - 1:
         raise ValueError("the last axis must hold one real or two complex parts, and cannot be transformed")
@@ -81,45 +37,28 @@ def dft(
     if n < 1:
         raise ValueError(f"the transform's length must be positive, got {n}")
     limits.check_allocation(64 * n * max(math.prod(x.shape) // max(given, 1), 1))
-    if not isinstance(x, Tensor):
-        return _dft_array(x, n, axis, inverse, onesided)
-    if x.device == "CPU" and not tiny.must_stay_lazy():  # numpy's needs no compile for each length
-        return NotImplemented
-    return _dft_tensor(x, n, axis, inverse, onesided)
+    return n, axis
 
 
-def _dft_array(x: np.ndarray, n: int, axis: int, inverse: int, onesided: int) -> np.ndarray:
+@host_op("DFT", since=20)
+def dft(
+    x: np.ndarray, dft_length: Const[int | None] = None, axis: Const[int] = -2, *, inverse: int = 0, onesided: int = 0
+) -> np.ndarray:
+    n, axis = dft_geometry(x, dft_length, axis, inverse, onesided)
     parts = x if x.dtype == np.float64 else x.astype(np.float32)
     z = parts[..., 0] if x.shape[-1] == 1 else np.ascontiguousarray(parts).view(f"c{2 * parts.itemsize}")[..., 0]
     z = getattr(np.fft, "i" * bool(inverse) + "r" * bool(onesided) + "fft")(z, n, axis)
     return np.stack([z] if inverse and onesided else [z.real, z.imag], -1).astype(x.dtype)
 
 
-@in_float32
-def _dft_tensor(x: Tensor, n: int, axis: int, inverse: int, onesided: int) -> Tensor:
-    z = x.transpose(axis, -2).pad((0, 2 - x.shape[-1]))
-    if z.numel() == 0:
-        z = filled(z, (*map(int, z.shape[:-2]), n, 2))
-    elif not inverse:
-        z = _fft(_fit(z, n))
-    else:
-        if onesided:  # a bin with a mirror image counts twice in the real part
-            bins = np.arange(n // 2 + 1)
-            z = _times(_fit(z, len(bins)), np.where(2 * bins % n, 2.0, 1.0))
-        z = _conjugate(_fft(_conjugate(_fit(z, n)))) / n
-    if onesided:
-        z = z[..., :1] if inverse else _fit(z, n // 2 + 1)
-    return z.transpose(axis, -2)
-
-
-@composite("DFT", since=17, passes_consts=True)
+@op("DFT", since=17, passes_consts=True)
 def dft_17(
     b: Builder, x: Value, dft_length: Value = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
 ) -> Value:
     return b.DFT(x, dft_length, axis, inverse=inverse, onesided=onesided)
 
 
-@composite("STFT", since=17)
+@op("STFT", since=17)
 @in_float32
 def stft(
     b: Builder,
@@ -144,7 +83,7 @@ def stft(
     frames = stored(frames if window is None else b.Mul(frames, window))
     if parts == 2 or length > _LONGEST_FRAME:
         return b.DFT(b.Transpose(frames, perm=[0, 2, 3, 1]), onesided=onesided)
-    roots = _roots(np.outer(np.arange(length), np.arange(length // 2 + 1 if onesided else length)), length)
+    roots = roots_of_unity(np.outer(np.arange(length), np.arange(length // 2 + 1 if onesided else length)), length)
     basis = (np.stack([roots.real, roots.imag], -1) + 0.0).reshape(length, -1).astype(dtype_of(signal))
     return b.MatMul(frames, basis).reshape((batch, frames.shape[2], roots.shape[1], 2))
 

@@ -13,14 +13,13 @@ from ..core import objects
 from ..core.builder import Builder
 from ..core.dtypes import FLOAT32, INT64, STRING
 from ..core.graph import Value
-from ..core.registry import Context, composite, host_op
+from ..core.registry import Context, host_op, op
 from ..system import limits
 from .lib import patterns
-from .lib.common import cast, dtype_of
-from .lib.either import beside, filled, positions
+from .lib.elementwise import at_most, where
 from .lib.keys import Keys, find
 from .lib.memo import once
-from .lib.primitives import at_most, where
+from .lib.primitives import beside, cast, dtype_of, filled, positions
 from .ml.scores import as_rows
 
 _FEW_SKIPS = 8  # up to here, the width of the input is not asked for, as that would tie a plan to it
@@ -135,7 +134,12 @@ def _upper(text: str) -> str:
     """Letter by letter too, so ß stays ß."""
     if len(upper := text.upper()) == len(text):
         return upper
-    return "".join(new if len(new := letter.upper()) == 1 else letter for letter in text)
+    return "".join(map(_capital, text))
+
+
+def _capital(letter: str) -> str:
+    """Where the full upper case is several letters, the title case may be one, as for Greek with an iota below."""
+    return next(new for new in (letter.upper(), letter.title(), letter) if len(new) == 1)
 
 
 @dataclass(frozen=True)
@@ -176,7 +180,7 @@ def _pool(pool: Sequence[int | str], starts: list[int], indexes: list[int], weig
     return result
 
 
-@composite("TfIdfVectorizer", since=9)
+@op("TfIdfVectorizer", since=9)
 def tf_idf_vectorizer(
     b: Builder,
     x: Value,

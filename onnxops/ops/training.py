@@ -4,30 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tinygrad import Tensor, dtypes
-
 from ..core.dtypes import FLOAT64
 from ..core.graph import Value
-from ..core.registry import Context, algebra, op
-from .lib.common import cast, dtype_of
-from .lib.either import beside
-from .lib.primitives import where
+from ..core.registry import Context, op
+from .lib.elementwise import where
+from .lib.primitives import beside, cast, dtype_of
 from .math import power, sqrt
 
 TRAINING = "ai.onnx.preview.training"
 
 
-@op("Gradient", domain=TRAINING)
-def gradient(*values: Tensor, xs: list[str], y: str, zs: Sequence[str] = (), ctx: Context) -> tuple[Tensor, ...]:
+@op("Gradient", domain=TRAINING, structural=True, reruns=True)
+def gradient(*values: Value, xs: list[str], y: str, zs: Sequence[str] = (), ctx: Context) -> tuple[Value, ...]:
     if len(values) != len(xs) + len(zs):
         raise ValueError(f"xs and zs name {len(xs) + len(zs)} values, and it has {len(values)} inputs")
-    # Copies keep the variables apart, even where one was computed from another.
-    variables = [value.clone() for value in values[: len(xs)]]
-    (result,) = ctx.recompute(dict(zip([*xs, *zs], [*variables, *values[len(xs) :]])), [y])
-    wanted = [x for x in variables if dtypes.is_float(x.dtype)]
-    reached = isinstance(result, Tensor) and dtypes.is_float(result.dtype)
-    found = dict(zip(map(id, wanted), result.sum().gradient(*wanted))) if reached else {}
-    return tuple(found.get(id(x), x.const_like(0)) for x in variables)
+    return tuple(ctx.differentiate(dict(zip(xs, values)), dict(zip(zs, values[len(xs) :])), y))
 
 
 def _update(tensors: Sequence[Value], kinds: int, step: Callable[..., tuple[Value, ...]]) -> tuple[Value, ...]:
@@ -39,7 +30,7 @@ def _update(tensors: Sequence[Value], kinds: int, step: Callable[..., tuple[Valu
     return tuple(value for kind in zip(*results) for value in kind)
 
 
-@algebra("Momentum", domain=TRAINING)
+@op("Momentum", domain=TRAINING)
 def momentum(
     rate: Value, steps: Value, *tensors: Value, alpha: float, beta: float, mode: str, norm_coefficient: float
 ) -> tuple[Value, ...]:
@@ -54,7 +45,7 @@ def momentum(
     return _update(tensors, 3, step)
 
 
-@algebra("Adagrad", domain=TRAINING)
+@op("Adagrad", domain=TRAINING)
 def adagrad(
     rate: Value,
     steps: Value,
@@ -71,7 +62,7 @@ def adagrad(
     return _update(tensors, 3, step)
 
 
-@algebra("Adam", domain=TRAINING)
+@op("Adam", domain=TRAINING)
 def adam(
     rate: Value,
     steps: Value,

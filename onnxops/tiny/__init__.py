@@ -7,7 +7,7 @@ from .kernels import kernels_compiled
 from .patches import lend_compiler, session
 from .rendering import Rendered, render
 from .replay import Replay
-from .state import Cache, Unreadable, can_read, capturing, defer_check, must_stay_lazy
+from .state import Cache, Unreadable, can_read, capturing, defer_check, keeps_gradients, must_stay_lazy
 from .tensors import (
     adopt,
     hand_out,
@@ -42,6 +42,7 @@ __all__ = [
     "is_tensor",
     "isolated",
     "keeping_gradients",
+    "keeps_gradients",
     "kernels_compiled",
     "lend_compiler",
     "must_stay_lazy",

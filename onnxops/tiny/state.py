@@ -64,9 +64,14 @@ def can_read() -> bool:
     return not (state.rendering or capturing())
 
 
+def keeps_gradients() -> bool:
+    """Whether the caller may take gradients of what is being computed."""
+    return state.copies is not None
+
+
 def must_stay_lazy() -> bool:
     """Whether gradients or a TinyJit may depend on values not being computed yet."""
-    return state.copies is not None or not can_read()
+    return keeps_gradients() or not can_read()
 
 
 def defer_check(wrong: Tensor) -> None:

@@ -50,7 +50,7 @@ class Cutter:
     def is_random(self, node: Node) -> bool:
         operators = inner_of(self.model).shared.operators
         inner = [node, *(inner for body in node.graphs.values() for inner in body.all_nodes())]
-        return any(operators[one].main.random or one.op == "Dropout" and self._may_train(one) for one in inner)
+        return any(operators[one].random and (one.op != "Dropout" or self._may_train(one)) for one in inner)
 
     def _may_train(self, dropout: Node) -> bool:
         return any(dropout.inputs[2:]) and bool(np.any(self.definition.weights.get(dropout.inputs[2], True)))

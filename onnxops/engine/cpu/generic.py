@@ -9,7 +9,6 @@ import numpy as np
 
 from ... import tiny
 from ...core.graph import Node, Value
-from ...core.registry import Form
 from ...core.runner import NoDraws, Walk
 from ...core.weights import Weights
 from ...tiny.rendering import Kernel, Output
@@ -18,15 +17,16 @@ from ..trace.tracer import LOG, Tracer
 from ..units import Unit
 
 
-def generate(t: Tracer, node: Node, form: Form, args: Sequence[Value]) -> Value:
+def generate(t: Tracer, node: Node, args: Sequence[Value]) -> Value:
     """The node's outputs, or NotImplemented if its function needs more than kernels."""
-    known = {at: t.read(arg, symbolic=False) for at, arg in enumerate(args) if arg is not None and form.const(at)}
+    op = t.shared.operators[node]
+    known = {at: t.read(arg, symbolic=False) for at, arg in enumerate(args) if arg is not None and op.const(at)}
     data = {at: t.view(arg) for at, arg in enumerate(args) if arg is not None and at not in known}
 
     def function(*tensors: Value) -> Value:
         given = known | dict(zip(data, tensors))
         walk = Walk(t.shared.definition.graph, t.shared.operators, Weights({}, "CPU"), NoDraws(None), "CPU")
-        results = walk.on_device(form, node, [given.get(at) for at in range(len(args))])
+        results = walk.on_device(node, [given.get(at) for at in range(len(args))])
         return results if results is NotImplemented else [r if name else None for r, name in zip(results, node.outputs)]
 
     LOG.info("%s has no kernel of ours for these inputs, so tinygrad generates one for their shapes", t.node)

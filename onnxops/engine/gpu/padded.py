@@ -16,8 +16,7 @@ from tinygrad import Tensor
 from ... import tiny
 from ...core.graph import Value
 from ...ops.cast import convert
-from ...ops.lib.common import dtype_of
-from ...ops.lib.either import filled, take
+from ...ops.lib.primitives import dtype_of, filled, take
 from ...ops.shape import broadcast_shapes
 from ..trace.symbols import Dim, Sym, hint, product, same
 from ..trace.views import Sliceable

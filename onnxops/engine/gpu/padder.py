@@ -5,8 +5,7 @@ It is to `Padded` what the tracer is to a view. Shapes are `Ints`, as there.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -16,27 +15,17 @@ from ... import tiny
 from ...core.builder import Builder
 from ...core.dtypes import INT64
 from ...core.graph import Node, Value
-from ...core.registry import SMALL, Context, Form, OpFunction
+from ...core.primitives import Declined
+from ...core.registry import SMALL, Context, Form, Forms, as_outputs
 from ...core.runner import Eager, Walk
-from ...ops.lib.primitives import ON_TENSORS
+from ...tiny.primitives import TENSORS
 from ..trace.integers import Ints, integers
 from ..trace.symbols import Dim, Sym
 from .lengths import CannotPad, Lengths
 from .padded import Padded, broadcast
 
-_F = TypeVar("_F", bound=OpFunction)
-_RULES: dict[OpFunction, Form] = {}
-
-
-def pads(*functions: OpFunction, ints: bool = False) -> Callable[[_F], _F]:
-    """Registers `rule(padder, *inputs, **attrs)` for the ops that `functions` compute. It gets Padded values, and every
-    input and attribute with the defaults filled in. With `ints`, it gets Ints if all its inputs can be."""
-
-    def register(rule: _F) -> _F:
-        _RULES.update(dict.fromkeys(functions, Form(rule, algebra=ints, composite=True)))
-        return rule
-
-    return register
+_RULES = Forms()
+pads = _RULES.of  # a rule gets a `Padder` and Padded values; with `ints`, it gets Ints if all its inputs can be
 
 
 def is_open(value: Value) -> bool:
@@ -47,7 +36,6 @@ class Padder(Builder):
     def __init__(self, walk: Walk, lengths: Lengths) -> None:
         self.lengths, self.device, self._walk = lengths, walk.device, walk
         self.plain = Eager(walk)  # for Tensors as they are, padding and all
-        self.required: list[Value] = []  # a check is recorded as it is made, so nothing reads this
         self._counts: dict[int, Tensor] = {}
 
     def compute(self, node: Node, args: Sequence[Value]) -> list[Value]:
@@ -55,13 +43,12 @@ class Padder(Builder):
         op, results = self._walk.operators[node], []
         if op.custom or op.random:
             raise CannotPad
-        own = op.main if op.main.composite or op.main.algebra else None
 
         def attempt(device: str) -> tuple[Value, ...]:
-            for form in filter(None, [_RULES.get(op.main.function), own] if device == self.device else []):
+            for form in _RULES.then_own(op, op.symbolic) if device == self.device else []:
                 if (found := self._call(form, node, args)) is not NotImplemented:
-                    results.extend(found)
-                    return tuple(x.stored for x in found if isinstance(x, Padded))
+                    results.extend(as_outputs(found))
+                    return tuple(x.stored for x in results if isinstance(x, Padded))
             raise CannotPad
 
         tiny.with_fallback(attempt, [x.stored if isinstance(x, Padded) else x for x in args], self.device)
@@ -71,16 +58,22 @@ class Padder(Builder):
 
     def _call(self, form: Form, node: Node, args: Sequence[Value]) -> Value:
         data = [arg for at, arg in enumerate(args) if arg is not None and not form.const(at)]
-        on_ints = form.algebra and any(map(is_open, data)) and all(map(_is_like_a_shape, data))
-        context = Context(node, self.device, _cannot_pad, _cannot_pad)
-        move = self._as_ints if on_ints else self.view
-        return form.call(node, args, self.read, move, context, self, defaults=self._walk.operators[node].main)
+        on_ints = form.takes_ints and any(map(is_open, data)) and all(map(_is_like_a_shape, data))
+        op, context = self._walk.operators[node], Context(node, _cannot_pad, _cannot_pad)
+        inputs = form.inputs(node, args, self.read, self._as_ints if on_ints else self.view)
+        try:
+            return form.bind(op, self, inputs, op.attributes(node), context)()
+        except Declined:
+            raise CannotPad from None
+
+    def keep(self, value: Value) -> None:
+        """A check is recorded as it is made."""
 
     def build(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
         given = [_closed(self.literal(x) if isinstance(x, int | Sym | list | np.generic) else x) for x in args]
         if not any(map(is_open, given)):
             results = self.plain.build(node, given)
-        elif self._walk.operators[node].main.rereads:
+        elif self._walk.operators[node].rereads:
             stored = (x.holding(tiny.in_memory(x.tensor)) if isinstance(x, Padded) else x for x in given)
             results = self.compute(node, [tiny.in_memory(x) if isinstance(x, Tensor) else x for x in stored])
         else:
@@ -136,7 +129,7 @@ class Padder(Builder):
                 given[at] = self.lengths.on_device(number).cast(typed.dtype)
             elif at not in given:  # tinygrad would multiply by a constant divisor's reciprocal
                 given[at] = number if (op, at) == ("Div", 1) else typed.const_like(number)
-        return Padded(ON_TENSORS[op](*(given[at] for at in sorted(given))), shape, self)
+        return Padded(TENSORS.apply(op, *(given[at] for at in sorted(given))), shape, self)
 
 
 def _closed(value: Value) -> Value:

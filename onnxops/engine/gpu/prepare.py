@@ -63,7 +63,7 @@ class _Folder:
     def fold(self, node: Node) -> bool:
         """Whether its outputs are now constants."""
         facts, op = self.facts, self.facts.operators[node]
-        if node.graphs or op.custom or op.random or not op.host or node.op in _GROWS:
+        if node.graphs or not op.foldable or not op.on_arrays or node.op in _GROWS:
             return False
         if not all(name in self.keys for name in node.reads):
             return False
@@ -74,7 +74,7 @@ class _Folder:
                 return False
         except NodeError:  # it reports itself when it runs
             return False
-        facts.assumed.update(key for at, key in enumerate(inputs) if key and (not op.tensor or op.main.const(at)))
+        facts.assumed.update(key for at, key in enumerate(inputs) if key and (op.prefers_host or op.const(at)))
         self.keys |= outputs
         return True
 

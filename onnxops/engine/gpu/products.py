@@ -16,7 +16,7 @@ from ... import tiny
 from ...core.dtypes import BY_NAME, FLOAT16
 from ...core.graph import Value
 from ...core.registry import host_op, op
-from ...ops.lib.common import dtype_of
+from ...ops.lib.primitives import dtype_of
 from ...ops.lib.window import conv_window
 
 _TILE = 16  # rows, columns and terms: every tensor core of tinygrad's divides it
@@ -32,7 +32,7 @@ def panels(w: np.ndarray, *, transposed: int, panel: int, stored: str) -> np.nda
     return packed
 
 
-@op("PanelMatMul", domain="onnxops")
+@op("PanelMatMul", domain="onnxops", symbolic=False, on_arrays=False)
 def panel_matmul(x: Tensor, w: Tensor, bias: Tensor | None = None, *, dtype: str) -> Tensor:
     if dtype_of(x).name != dtype or x.shape[-1:] != w.shape[1:2] or not x.numel():
         raise ValueError("the input does not fit the weights, or is empty")
@@ -44,7 +44,7 @@ def panel_matmul(x: Tensor, w: Tensor, bias: Tensor | None = None, *, dtype: str
     return _finished(y, x.shape[:-1], bias, x)
 
 
-@op("PanelConv", domain="onnxops")
+@op("PanelConv", domain="onnxops", symbolic=False, on_arrays=False)
 def panel_conv(
     x: Tensor, w: Tensor, bias: Tensor | None = None, *, dtype: str, shape: list[int], geometry: dict[str, object]
 ) -> Tensor:

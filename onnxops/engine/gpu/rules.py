@@ -16,8 +16,8 @@ from ...core.graph import Value
 from ...core.registry import Context
 from ...ops import conv, index, linalg, pad, recurrent, reduce, resize, scatter, select, shape
 from ...ops.lib.common import axes_of, axis_of
-from ...ops.lib.either import check_range, filled, from_front, take, take_along
-from ...ops.lib.primitives import at_least, at_most, where
+from ...ops.lib.elementwise import at_least, at_most, where
+from ...ops.lib.primitives import check_range, filled, from_front, limits_of, take, take_along
 from ...ops.lib.window import conv_window
 from ...ops.math import absolute
 from ..trace.integers import Ints
@@ -140,7 +140,7 @@ def put(p: Padder, x: Padded, rows: Padded, updates: Padded, **attrs: object) ->
 @pads(select.top_k)
 def top_k(p: Padder, x: Padded, k: Const[int], *, axis: int, largest: int, sorted: int) -> Value:
     """The padding gets the worst value, and loses every tie."""
-    axis, (lowest, highest) = axis_of(axis, x.ndim), reduce.limits_of(x.dtype)
+    axis, (lowest, highest) = axis_of(axis, x.ndim), limits_of(x.dtype)
     if k > x.shape[axis]:
         return NotImplemented
     x = x.masked([axis], lowest if largest else np.nan if is_float(x.dtype) else highest)
@@ -149,7 +149,7 @@ def top_k(p: Padder, x: Padded, k: Const[int], *, axis: int, largest: int, sorte
 
 
 def _neutral(op: str, dtype: np.dtype) -> Value:
-    lowest, highest = reduce.limits_of(dtype)
+    lowest, highest = limits_of(dtype)
     return {"ReduceMax": lowest, "ReduceMin": highest, "ReduceProd": 1, "CumProd": 1}.get(op, 0)
 
 

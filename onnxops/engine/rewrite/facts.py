@@ -57,7 +57,7 @@ class Facts:
         name = node.outputs[0]
         if node.op in _FOLDED and all(source in self.keys for source in node.inputs if source):
             keys = [self.keys.get(source, "") for source in node.inputs]
-            shapes = {key for at, key in enumerate(keys) if key and self.operators[node].main.const(at)}
+            shapes = {key for at, key in enumerate(keys) if key and self.operators[node].const(at)}
             self.keys[name] = self.constants.define(node, keys)[0]
             self.shaped_by[name] = frozenset(shapes).union(*(self.shaped_by.get(source, ()) for source in node.inputs))
         if node.op == "Constant" and (array := self.array(name)) is not None:

@@ -151,6 +151,9 @@ class Emitter:
         value, failed = self.loads(view, failed)
         return self.map(value.checked_for(value, failed, Check(self.node, message, sizes)))
 
+    def keep(self, value: Value) -> None:
+        self.required.append(self.view(value))
+
     def copy(self, view: View, order: Sequence[int] | None = None, stored: np.dtype | None = None) -> View:
         return self.map(load(view), self.new(view.shape, view.dtype, order, stored))
 

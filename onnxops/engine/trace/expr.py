@@ -19,7 +19,7 @@ import numpy as np
 
 from ...core.dtypes import BOOL, FLOAT32, INT32, INT64
 from ...core.graph import Node
-from ...ops.lib.primitives import Traced
+from ...tensors.symbolic import Traced
 from .symbols import Dim, Sym
 from .views import View
 

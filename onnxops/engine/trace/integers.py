@@ -14,7 +14,7 @@ from ...core.dtypes import BOOL, INT64
 from ...core.graph import Value
 from ...core.registry import SMALL
 from ...ops.index import gather
-from ...ops.lib.primitives import Traced
+from ...tensors.symbolic import Traced
 from .symbols import Dim, Sym, fits, largest, smallest
 
 if TYPE_CHECKING:

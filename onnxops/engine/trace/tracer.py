@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TypeVar
 
@@ -17,9 +17,10 @@ import numpy as np
 from ...core import dtypes
 from ...core.builder import Builder
 from ...core.graph import NEWEST, Graph, Node, Value
-from ...core.registry import SMALL, Context, Form, Op, OpFunction
+from ...core.primitives import Declined
+from ...core.registry import SMALL, Context, Form, Forms, Op, OpFunction, as_outputs
 from ...errors import OnnxError
-from ...ops import shape, signal, training
+from ...ops import shape
 from ..constants import Constants, digest, packs
 from ..plan import FIXED_POINT, Input, Program, Stage
 from ..shared import Shared
@@ -33,9 +34,8 @@ from .views import Buffer, View, row_major
 
 _F = TypeVar("_F", bound=OpFunction)
 LOG = logging.getLogger("onnxops")
-LOWERINGS: dict[OpFunction, Form] = {}
+LOWERINGS = Forms()
 _ON_SEQUENCES: set[OpFunction] = set()
-BEST_ON_HOST = {signal.dft, training.gradient}  # numpy's FFT is quicker than generated kernels; the other reruns nodes
 MOST_SPECIALISED = 3  # plans for one node's exact sizes or values; after that it runs on the host
 _MEASURES = (shape.shape_of, shape.size_of)  # not folded, or they would seem to depend on a weight's values
 _LEAST = 2.0**-16  # from here on, fixed point holds a float32 exactly
@@ -49,13 +49,8 @@ def lowers(function: OpFunction, raw: bool = False, ints: bool = False, sequence
     It returns NotImplemented for what it does not cover. With `ints`, it gets Ints if all its inputs can be. A `raw`
     one gets every value as it is, constants of any type too; and with `sequences`, even `Opaque` ones.
     """
-
-    def register(lowering: _F) -> _F:
-        LOWERINGS[function] = Form(lowering, structural=raw, algebra=ints, composite=True)
-        _ON_SEQUENCES.update([function] * sequences)
-        return lowering
-
-    return register
+    _ON_SEQUENCES.update([function] * sequences)
+    return LOWERINGS.of(function, structural=raw, ints=ints)
 
 
 class NeedsValue(Exception):
@@ -74,7 +69,7 @@ class Tracer(Emitter, Builder):
         program: Program,
         stage: Stage,
         given: dict[str, Value],
-        generate: Callable[[Tracer, Node, Form, Sequence[Value]], Value],
+        generate: Callable[[Tracer, Node, Sequence[Value]], Value],
         read_only: frozenset[str] = frozenset(),
     ) -> None:
         """`read_only` are the caches that an earlier trace of this stage could not safely overwrite."""
@@ -282,22 +277,18 @@ class Tracer(Emitter, Builder):
 
     def _apply(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
         op, given = self.shared.operators[node], [arg for arg in args if arg is not None]
-        if op.main.random or op.main.function in BEST_ON_HOST:
-            raise NeedsHost("it draws random numbers" if op.main.random else "it is best run there")
-        measures = op.main.function in _MEASURES and isinstance(args[0], View)
-        if not (op.custom or node.graphs or measures or op.random) and all(map(self.key, given)):
+        measures = op.function in _MEASURES and isinstance(args[0], View)
+        if op.foldable and not (node.graphs or measures) and all(map(self.key, given)):
             return self._fold(node, op, args)
         opaque = any(isinstance(arg, Opaque) for arg in given)
-        if opaque and op.main.function not in _ON_SEQUENCES:
+        if opaque and op.function not in _ON_SEQUENCES:
             raise NeedsHost("no kernel reads strings, sequences, maps or types that tinygrad lacks")
         native = not opaque and all(arg.dtype in dtypes.NATIVE for arg in given)
-        results = NotImplemented
-        if (lowering := LOWERINGS.get(op.main.function)) and (native or lowering.structural):
-            results = self._call(lowering, node, args)
-        if results is NotImplemented and (op.main.composite or op.main.algebra and native):
-            results = self._call(op.main, node, args)
-        if results is NotImplemented and native and op.tensor and not op.tensor.structural:
-            results = self._generate(self, node, op.tensor, args)
+        forms = LOWERINGS.then_own(op, op.symbolic)
+        usable = [form for form in forms if native or (form.composite if form is op else form.structural)]
+        results = self._call(usable, node, args)
+        if results is NotImplemented and native and not (op.structural or op.prefers_host):
+            results = self._generate(self, node, args)
         if results is NotImplemented:
             raise NeedsHost("the op needs Python for these inputs")
         return [self._traced(result) for result in results]
@@ -307,30 +298,29 @@ class Tracer(Emitter, Builder):
             return self.literal(result.array, result.dtype)  # a constant, if no Sym is left in it
         return self.literal(result) if isinstance(result, np.ndarray) else result
 
-    def _call(self, form: Form, node: Node, args: Sequence[Value]) -> Value:
-        data = [arg for at, arg in enumerate(args) if arg is not None and not form.const(at)]
-        symbolic = form.algebra and self.all_as_ints(data)
-        context = Context(node, "CPU", _needs_host, _needs_host)
-        return form.call(
-            node,
-            args,
-            self.read,
-            self.as_ints if symbolic else self.view,
-            context,
-            self,
-            defaults=self.shared.operators[node].main,
-        )
+    def _call(self, forms: Sequence[Form], node: Node, args: Sequence[Value]) -> Value:
+        op, context = self.shared.operators[node], Context(node, _needs_host, _needs_host)
+        with suppress(Declined):
+            for form in forms:
+                data = [arg for at, arg in enumerate(args) if arg is not None and not form.const(at)]
+                move = self.as_ints if form.takes_ints and self.all_as_ints(data) else self.view
+                results = form.bind(op, self, form.inputs(node, args, self.read, move), op.attributes(node), context)()
+                if results is not NotImplemented:
+                    return as_outputs(results)
+        return NotImplemented
 
     def _fold(self, node: Node, op: Op, args: Sequence[Value]) -> list[Value]:
         keys = [self.key(arg) or "" for arg in args]
         widened = [isinstance(arg, View) and arg.dtype != arg.buffer.dtype for arg in args]
         # Weights that are only rearranged stay in half precision, so that they can be packed so.
-        rearranges = any(widened[:1]) and (op.main.function in shape.VIEWS or packs(node))
+        rearranges = any(widened[:1]) and (op.function in shape.VIEWS or packs(node))
         if any(widened) and not rearranges:
             cast = Node("Cast", ("input",), ("output",), {"to": dtypes.code_of(dtypes.FLOAT32)}, version=NEWEST)
             keys = [self.constants.define(cast, [key])[0] if wide else key for key, wide in zip(keys, widened)]
-        by_value = not op.tensor and node.domain != "onnxops"  # such as NonZero: the result's shape may depend on them
-        self.assumed.update(key for at, key in enumerate(keys) if key and (by_value or op.main.const(at)))
+        by_value = (
+            op.prefers_host and node.domain != "onnxops"
+        )  # such as NonZero: the result's shape may depend on them
+        self.assumed.update(key for at, key in enumerate(keys) if key and (by_value or op.const(at)))
         keys = self.constants.define(node, keys)
         if packs(node):  # a kernel takes only their addresses, so tracing need not wait for them
             self.constants.pack_ahead(keys[0])

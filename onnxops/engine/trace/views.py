@@ -10,7 +10,7 @@ import numpy as np
 
 from ...core.dtypes import INT64
 from ...core.graph import Value
-from ...ops.lib.primitives import Traced
+from ...tensors.symbolic import Traced
 from .symbols import Dim, all_same, ceil_div, hint, known_equal, product, same
 
 if TYPE_CHECKING:

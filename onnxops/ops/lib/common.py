@@ -7,14 +7,12 @@ import typing
 from collections.abc import Callable, Container, Sequence
 
 import numpy as np
-from numpy.typing import DTypeLike
-from tinygrad import Tensor
 
-from ... import tiny
 from ...core.builder import Builder
 from ...core.dtypes import FLOAT32, HALVES
 from ...core.graph import Value
-from .primitives import Traced
+from ...core.primitives import is_tensor
+from .primitives import cast, dtype_of
 
 _F = typing.TypeVar("_F", bound=Callable[..., Value])
 
@@ -33,23 +31,8 @@ def axes_of(axes: Sequence[int], rank: int) -> list[int]:
     return result
 
 
-def dtype_of(x: Value) -> np.dtype:
-    return tiny.numpy_dtype(x.dtype) if isinstance(x, Tensor) else x.dtype
-
-
-def cast(x: Value, dtype: DTypeLike) -> Value:
-    if isinstance(x, Traced):
-        return x.cast(np.dtype(dtype))
-    return x.cast(tiny.tiny_dtype(np.dtype(dtype))) if isinstance(x, Tensor) else x.astype(dtype, copy=False)
-
-
-def stored(x: Value) -> Value:
-    """Keeps tinygrad from fusing `x` into its readers, where it would be computed again for each read."""
-    return x.contiguous() if isinstance(x, Tensor) else x
-
-
 def _holds(value: object, dtypes: Container[np.dtype]) -> bool:
-    return isinstance(value, Tensor | Traced | np.ndarray | np.generic) and dtype_of(value) in dtypes
+    return is_tensor(value) and dtype_of(value) in dtypes
 
 
 def in_float32(function: _F) -> _F:

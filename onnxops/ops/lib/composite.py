@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from ...core import dtypes
 from ...core.builder import Builder
 from ...core.graph import Value
-from .common import dtype_of
+from .primitives import dtype_of
 
 
 def like(number: ArrayLike, value: Value) -> np.ndarray:

@@ -1,66 +1,30 @@
-"""Registers element-wise ops, so that each takes one line. Halves are computed in float32, and then rounded."""
+"""The element-wise primitives. Each kind of tensor implements them by name, in `Kind.apply`."""
 
 from __future__ import annotations
 
-from ...core.dtypes import is_float
 from ...core.graph import Value
-from ...core.registry import algebra
-from ..shape import broadcast_shapes
-from .common import axis_of, dtype_of, in_float32
-from .primitives import Function, primitive
+from ...core.primitives import Function, kind_of
+
+NAMES: list[str] = []
+# The primitives that are defined by others. A kind needs its own version only if that is quicker.
+DERIVED: dict[str, Function] = {}
 
 
-def check_operands(*xs: Value) -> None:
-    if any(x.dtype != xs[0].dtype for x in xs):
-        raise TypeError("the inputs differ in type")
-    broadcast_shapes(*(x.shape for x in xs))
+def primitive(name: str, definition: Function | None = None) -> Function:
+    def apply(*operands: Value) -> Value:
+        return kind_of(*operands).apply(name, *operands)
+
+    NAMES.append(name)
+    if definition:
+        DERIVED[name] = definition
+    return apply
 
 
-def aligned(a: Value, b: Value, broadcast: int, axis: int | None) -> Value:
-    """`b` as numpy would need it. Before opset 7, `axis` says where its dims start among those of `a`."""
-    if not broadcast or axis is None or not b.ndim:
-        return b
-    return b.reshape((*b.shape, *(1,) * (a.ndim - axis_of(axis, a.ndim) - b.ndim)))
-
-
-def unary(name: str, function: Function) -> Function:
-    """Returns `function`, for other ops to use."""
-    algebra(name)(in_float32(lambda x: function(x)))
-    return function
-
-
-def on_floats(name: str, tensor: Function, host: Function) -> Function:
-    """A unary op that is a primitive of its own."""
-    function = primitive(name, tensor, host)
-
-    def checked(x: Value) -> Value:
-        if not is_float(dtype_of(x)):
-            raise TypeError("the input must hold floats")
-        return function(x)
-
-    return unary(name, checked)
-
-
-def binary(name: str, function: Function, same_types: bool = True) -> Function:
-    """Returns the op's own function, which takes the attributes of old opsets."""
-
-    @algebra(name)
-    def form(a: Value, b: Value, *, broadcast: int = 0, axis: int | None = None) -> Value:
-        b = aligned(a, b, broadcast, axis)
-        if same_types:
-            check_operands(a, b)
-        else:
-            broadcast_shapes(a.shape, b.shape)
-        return widened(a, b)
-
-    widened = in_float32(function)
-    return form
-
-
-def variadic(name: str, function: Function) -> None:
-    @algebra(name)
-    def form(first: Value, *others: Value) -> Value:
-        check_operands(first, *others)
-        return widened(first, *others)
-
-    widened = in_float32(function)
+where = primitive("Where")
+equal = primitive("Equal")
+is_nan = primitive("IsNaN")
+maximum = primitive("Max", lambda a, b: where((b > a) | is_nan(b), b, a))
+minimum = primitive("Min", lambda a, b: where((b < a) | is_nan(b), b, a))
+at_least = primitive("AtLeast", lambda x, low: where(x < low, low, x))
+at_most = primitive("AtMost", lambda x, high: where(x > high, high, x))
+multiply_add = primitive("MulAdd", lambda a, b, c: a * b + c)  # a kernel may round only once

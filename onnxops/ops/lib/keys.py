@@ -11,8 +11,8 @@ from ...core.dtypes import FLOAT64, INT64, is_float
 from ...core.graph import Value
 from ...core.objects import places_of
 from ...core.registry import host_op
-from .common import cast, dtype_of
-from .primitives import is_nan
+from .elementwise import is_nan
+from .primitives import cast, dtype_of
 
 
 class Keys:

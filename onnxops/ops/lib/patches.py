@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from ...core.builder import Builder
 from ...core.graph import Value
-from .common import dtype_of, stored
-from .either import beside, filled
+from ...core.primitives import kind_of
+from .primitives import beside, dtype_of, filled, stored
 from .window import Window
 
 
@@ -21,12 +19,7 @@ def patches(b: Builder, x: Value, window: Window, fill: float = 0) -> Value:
     ]
     x = stored(b.Pad(x, [*(axis.before for axis in window), *afters], fill, list(range(lead, x.ndim))))
     for at, axis in enumerate(window, lead):
-        if isinstance(x, np.ndarray):
-            x = b.Slice(
-                np.lib.stride_tricks.sliding_window_view(x, axis.span, at), [0], [x.shape[at]], [at], [axis.stride]
-            )
-        else:
-            x = x.unfold(at, axis.span, axis.stride)
+        x = kind_of(x).unfold(x, at, axis.span, axis.stride)
         x = b.Slice(x, [0], [axis.span], [-1], [axis.dilation])
     return x
 

@@ -9,7 +9,7 @@ import numpy as np
 from ...core.builder import Builder
 from ...core.consts import Const
 from ...core.graph import Value
-from ...core.registry import Context, composite, lacks
+from ...core.registry import Context, lacks, op
 from ..attention import (
     attend,
     band,
@@ -22,8 +22,8 @@ from ..attention import (
     rotate,
     split_heads,
 )
-from ..lib.common import dtype_of
 from ..lib.composite import cast, check_shape, in_range, like, widen
+from ..lib.primitives import dtype_of
 from .fused import DOMAIN, other_than
 from .quantized import matmul_integer_to_float
 
@@ -34,7 +34,7 @@ lacks("QAttention", DOMAIN, **other_than(do_rotary=[0], past_present_share_buffe
 lacks("MultiHeadAttention", DOMAIN, cache_indirection=lambda node: any(node.inputs[9:10]))
 
 
-@composite("RotaryEmbedding", domain=DOMAIN)
+@op("RotaryEmbedding", domain=DOMAIN)
 def rotary(
     b: Builder,
     x: Value,
@@ -65,7 +65,7 @@ def rotary(
     )
 
 
-@composite("MRotaryEmbedding", domain=DOMAIN)
+@op("MRotaryEmbedding", domain=DOMAIN)
 def multimodal_rotary(
     b: Builder,
     x: Value,
@@ -198,7 +198,7 @@ def _self_attention(
     return y, b.Concat(b.Unsqueeze(present_key, [0]), b.Unsqueeze(present_value, [0]), axis=0)
 
 
-@composite("Attention", domain=DOMAIN)
+@op("Attention", domain=DOMAIN)
 def projected_attention(
     b: Builder,
     x: Value,
@@ -238,7 +238,7 @@ def projected_attention(
     )
 
 
-@composite("QAttention", domain=DOMAIN)
+@op("QAttention", domain=DOMAIN)
 def quantized_attention(
     b: Builder,
     x: Value,
@@ -285,7 +285,7 @@ def _unpack(b: Builder, packed: Value) -> list[Value]:
     ]
 
 
-@composite("MultiHeadAttention", domain=DOMAIN)
+@op("MultiHeadAttention", domain=DOMAIN)
 def multi_head_attention(
     b: Builder,
     q: Value,

@@ -12,9 +12,10 @@ import numpy as np
 from ...core import dtypes
 from ...core.builder import Builder
 from ...core.graph import Value
-from ...core.registry import composite, host_op, lacks
-from ..lib.common import axis_of, dtype_of, in_float32
+from ...core.registry import host_op, lacks, op
+from ..lib.common import axis_of, in_float32
 from ..lib.composite import cast, check_shape, like, widen
+from ..lib.primitives import dtype_of
 from .fused import DOMAIN, add_bias, other_than
 
 # What each 4-bit code of bitsandbytes stands for, by `quant_type`: FP4, then NF4.
@@ -61,7 +62,7 @@ def as_floats(b: Builder, x: Value, bits: int) -> Value:
 lacks("MatMulNBits", DOMAIN, **other_than(weight_prepacked=[0]))
 
 
-@composite("MatMulNBits", domain=DOMAIN)
+@op("MatMulNBits", domain=DOMAIN)
 @in_float32
 def matmul_n_bits(
     b: Builder,
@@ -121,7 +122,7 @@ def block_codes(values: np.ndarray, *, bits: int, multiple: int) -> np.ndarray:
 lacks("MatMulBnb4", DOMAIN, **other_than(quant_type=[0, 1]))
 
 
-@composite("MatMulBnb4", domain=DOMAIN)
+@op("MatMulBnb4", domain=DOMAIN)
 def matmul_bnb4(
     b: Builder,
     x: Value,
@@ -163,7 +164,7 @@ def _check_blocks(
     check_shape("zero_points", zeros, [*scales.shape[:-1], (scales.shape[-1] + per_byte - 1) // per_byte])
 
 
-@composite("GatherBlockQuantized", domain=DOMAIN)
+@op("GatherBlockQuantized", domain=DOMAIN)
 def gather_block_quantized(
     b: Builder,
     table: Value,

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ... import tiny
 from ...core import dtypes
 from ...core.builder import Builder
 from ...core.graph import Value
-from ...core.registry import composite, lacks
-from ..lib.common import dtype_of, in_float32
+from ...core.registry import lacks, op
+from ..lib.common import in_float32
 from ..lib.composite import cast, check_shape, like
+from ..lib.primitives import dtype_of, read
 from .blocks import as_floats
 from .fused import DOMAIN, add_bias, other_than
 
@@ -43,7 +43,7 @@ class Layer(NamedTuple):
     bits: int = 8
 
 
-@composite("MoE", domain=DOMAIN)
+@op("MoE", domain=DOMAIN)
 @in_float32
 def moe(
     b: Builder,
@@ -79,7 +79,7 @@ def moe(
     )
 
 
-@composite("QMoE", domain=DOMAIN)
+@op("QMoE", domain=DOMAIN)
 @in_float32
 def quantized_moe(
     b: Builder,
@@ -239,7 +239,7 @@ def _laid_out(b: Builder, layer: Layer, count: int, columns: int, depth: int, bl
     return Layer(weights, bias, b.Reshape(scales, [count, columns, blocks]), zeros, bits)
 
 
-@composite("ExpertMatMul", domain="onnxops")
+@op("ExpertMatMul", domain="onnxops")
 def expert_matmul(
     b: Builder,
     x: Value,
@@ -272,7 +272,7 @@ def expert_matmul(
     if x.shape[0] <= weights.shape[0]:  # a step: this reads no value in Python, so a TinyJit can record it
         y = through(b.Unsqueeze(x, [1]), experts)
     else:
-        chosen = tiny.to_numpy(experts)
+        chosen = read(experts)
         runs = itertools.pairwise([0, *(np.flatnonzero(np.diff(chosen)) + 1).tolist(), len(chosen)])
         y = b.Concat(*(through(x[None, start:end], chosen[start : start + 1]) for start, end in runs), axis=0)
     return add_bias(b, y, None if bias is None else b.Gather(bias, experts))

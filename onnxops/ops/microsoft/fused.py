@@ -10,10 +10,11 @@ import numpy as np
 from ...core import dtypes
 from ...core.builder import Builder
 from ...core.graph import Node, Value
-from ...core.registry import Context, composite, lacks
+from ...core.registry import Context, lacks, op
 from ..fused import deviation
-from ..lib.common import axis_of, dtype_of
+from ..lib.common import axis_of
 from ..lib.composite import cast, check_shape, in_range, like, widen
+from ..lib.primitives import dtype_of
 
 DOMAIN = "com.microsoft"
 # The activations that a fused op may name, and the order of their parameters.
@@ -89,7 +90,7 @@ def _skip_norm(
     )
 
 
-@composite("SkipLayerNormalization", domain=DOMAIN)
+@op("SkipLayerNormalization", domain=DOMAIN)
 def skip_layer_norm(
     b: Builder,
     x: Value,
@@ -104,14 +105,14 @@ def skip_layer_norm(
     return _skip_norm(b, x, skip, scale, shift, bias, epsilon, ctx, center=1)
 
 
-@composite("SkipSimplifiedLayerNormalization", domain=DOMAIN)
+@op("SkipSimplifiedLayerNormalization", domain=DOMAIN)
 def skip_rms_norm(
     b: Builder, x: Value, skip: Value, scale: Value, bias: Value = None, *, epsilon: float = 1e-12, ctx: Context
 ) -> tuple[Value, ...]:
     return _skip_norm(b, x, skip, scale, None, bias, epsilon, ctx, center=0)
 
 
-@composite("SimplifiedLayerNormalization")  # onnxruntime puts it in the default domain
+@op("SimplifiedLayerNormalization")  # onnxruntime puts it in the default domain
 def simplified_layer_norm(
     b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, ctx: Context
 ) -> tuple[Value, Value]:
@@ -168,7 +169,7 @@ def embed(
     return _norm(b, total, scale, shift, [-1], epsilon, center=1), lengths, total
 
 
-@composite("EmbedLayerNormalization", domain=DOMAIN)
+@op("EmbedLayerNormalization", domain=DOMAIN)
 def embed_layer_norm(
     b: Builder,
     ids: Value,
@@ -199,18 +200,18 @@ def embed_layer_norm(
     return cast(b, y, dtype_of(word_table)), lengths, cast(b, total, dtype_of(word_table))
 
 
-@composite("Gelu", "BiasGelu", "FastGelu", domain=DOMAIN)
+@op("Gelu", "BiasGelu", "FastGelu", domain=DOMAIN)
 def bias_gelu(b: Builder, x: Value, bias: Value = None, *, ctx: Context) -> Value:
     check_shape("bias", bias, x.shape[-1:])
     return b.Gelu(add_bias(b, x, bias), approximate="tanh" if ctx.node.op == "FastGelu" else "none")
 
 
-@composite("QuickGelu", domain=DOMAIN)
+@op("QuickGelu", domain=DOMAIN)
 def quick_gelu(b: Builder, x: Value, *, alpha: float = 1.702) -> Value:
     return b.Mul(x, b.Sigmoid(x if alpha == 1 else b.Mul(x, like(alpha, x))))
 
 
-@composite("FusedMatMul", "TransposeMatMul", domain=DOMAIN)
+@op("FusedMatMul", "TransposeMatMul", domain=DOMAIN)
 def fused_matmul(
     b: Builder,
     left: Value,
@@ -243,7 +244,7 @@ def _activate(b: Builder, x: Value, name: str, attrs: dict[str, float]) -> Value
     return getattr(b, name)(x, **attrs) if name else x
 
 
-@composite("FusedGemm", domain=DOMAIN)
+@op("FusedGemm", domain=DOMAIN)
 def fused_gemm(
     b: Builder,
     left: Value,
@@ -269,7 +270,7 @@ def fused_gemm(
     )
 
 
-@composite("FusedConv", domain=DOMAIN)
+@op("FusedConv", domain=DOMAIN)
 def fused_conv(
     b: Builder,
     x: Value,

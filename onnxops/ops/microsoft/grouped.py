@@ -9,11 +9,10 @@ import numpy as np
 from ...core.builder import Builder
 from ...core.consts import Const
 from ...core.graph import Value
-from ...core.registry import composite, lacks
+from ...core.registry import lacks, op
 from ..attention import angles_at, attend_masked, merge_heads, per_batch, query_positions, rotate, split_heads
-from ..lib.common import dtype_of
 from ..lib.composite import cast, check_shape, like, widen
-from ..lib.either import check_range
+from ..lib.primitives import check_range, dtype_of
 from .fused import DOMAIN, other_than
 
 lacks(
@@ -71,7 +70,7 @@ def _rms_norm(b: Builder, x: Value, weight: Value, epsilon: float) -> Value:
     return b.Mul(b.Normalize(x, domain="onnxops", axes=[-1], epsilon=epsilon, center=0), weight)
 
 
-@composite("GroupQueryAttention", domain=DOMAIN)
+@op("GroupQueryAttention", domain=DOMAIN)
 def group_query_attention(
     b: Builder,
     q: Value,
@@ -175,7 +174,7 @@ def group_query_attention(
     return merge_heads(b, y), *others
 
 
-@composite("CachedAttention", domain="onnxops")
+@op("CachedAttention", domain="onnxops")
 def cached_attention(
     b: Builder,
     q: Value,

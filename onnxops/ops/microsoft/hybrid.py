@@ -7,9 +7,10 @@ from typing import Any
 
 from ...core.builder import Builder
 from ...core.graph import Value
-from ...core.registry import composite, lacks
-from ..lib.common import dtype_of, in_float32
+from ...core.registry import lacks, op
+from ..lib.common import in_float32
 from ..lib.composite import cast, check_shape, widen
+from ..lib.primitives import dtype_of
 from .fused import DOMAIN, other_than
 
 lacks(
@@ -30,7 +31,7 @@ lacks("GatedRMSNorm", DOMAIN, **other_than(activation=["silu", "swish", "sigmoid
 lacks("GatedAdd", DOMAIN, gate_weight=lambda node: any(node.inputs[3:]))
 
 
-@composite("CausalConvWithState", domain=DOMAIN)
+@op("CausalConvWithState", domain=DOMAIN)
 def causal_conv(
     b: Builder,
     x: Value,
@@ -65,7 +66,7 @@ def causal_conv(
     )
 
 
-@composite("LinearAttention", domain=DOMAIN)
+@op("LinearAttention", domain=DOMAIN)
 def linear_attention(
     b: Builder,
     *inputs: Value,
@@ -81,7 +82,7 @@ def linear_attention(
     )
 
 
-@composite("LinearAttentionGate", domain=DOMAIN)
+@op("LinearAttentionGate", domain=DOMAIN)
 @in_float32
 def linear_attention_gate(b: Builder, x: Value, bias: Value, scale: Value, rate: Value = None) -> tuple[Value, ...]:
     check_shape("dt_bias", bias, x.shape[-1:])
@@ -91,7 +92,7 @@ def linear_attention_gate(b: Builder, x: Value, bias: Value, scale: Value, rate:
     return (decay,) if rate is None else (decay, b.Sigmoid(rate))
 
 
-@composite("GatedRMSNorm", domain=DOMAIN)
+@op("GatedRMSNorm", domain=DOMAIN)
 @in_float32
 def gated_rms_norm(
     b: Builder, x: Value, scale: Value, gate: Value, *, activation: str = "silu", epsilon: float = 1e-5
@@ -107,7 +108,7 @@ def gated_rms_norm(
     return b.Reshape(b.Mul(b.Mul(y, scale), gate), list(x.shape), allowzero=1)
 
 
-@composite("GatedAdd", domain=DOMAIN)
+@op("GatedAdd", domain=DOMAIN)
 def gated_add(b: Builder, x: Value, y: Value, gate: Value, gate_weight: Value = None) -> Value:
     """Its schema asks that the product be rounded, which a cast ensures."""
     check_shape("Y", y, x.shape)

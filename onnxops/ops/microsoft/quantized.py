@@ -9,9 +9,10 @@ from typing import Any
 from ...core import dtypes
 from ...core.builder import Builder
 from ...core.graph import Value
-from ...core.registry import composite
-from ..lib.common import axis_of, dtype_of
+from ...core.registry import op
+from ..lib.common import axis_of
 from ..lib.composite import cast, check_shape, like, widen
+from ..lib.primitives import dtype_of
 from .fused import DOMAIN, add_bias, channels_first, embed
 
 
@@ -26,12 +27,12 @@ def _paired(b: Builder, scale: Value, zero: Value) -> tuple[Value, Value]:
     return scale, zero
 
 
-@composite("DequantizeLinear", domain=DOMAIN)
+@op("DequantizeLinear", domain=DOMAIN)
 def dequantize(b: Builder, x: Value, scale: Value, zero: Value = None, *, axis: int = 1) -> Value:
     return b.DequantizeLinear(x, *_paired(b, scale, zero), axis=axis)
 
 
-@composite("QuantizeLinear", domain=DOMAIN)
+@op("QuantizeLinear", domain=DOMAIN)
 def quantize(b: Builder, x: Value, scale: Value, zero: Value = None, *, axis: int = 1) -> Value:
     return b.QuantizeLinear(x, *_paired(b, scale, zero), axis=axis)
 
@@ -50,7 +51,7 @@ def _quantize_like(b: Builder, y: Value, scale: Value, zero: Value, x: Value) ->
     return b.QuantizeLinear(y, _single(b, scale), like(0, x) if zero is None else _single(b, zero))
 
 
-@composite("MatMulIntegerToFloat", domain=DOMAIN)
+@op("MatMulIntegerToFloat", domain=DOMAIN)
 def matmul_integer_to_float(
     b: Builder,
     left: Value,
@@ -69,7 +70,7 @@ def matmul_integer_to_float(
     return cast(b, add_bias(b, y, bias), dtype_of(left_scale))
 
 
-@composite("DynamicQuantizeMatMul", domain=DOMAIN)
+@op("DynamicQuantizeMatMul", domain=DOMAIN)
 def dynamic_quantize_matmul(
     b: Builder, x: Value, weight: Value, weight_scale: Value, weight_zero: Value = None, bias: Value = None
 ) -> Value:
@@ -79,7 +80,7 @@ def dynamic_quantize_matmul(
     )
 
 
-@composite("QGemm", domain=DOMAIN)
+@op("QGemm", domain=DOMAIN)
 def quantized_gemm(
     b: Builder,
     left: Value,
@@ -112,7 +113,7 @@ def quantized_gemm(
     return y if y_scale is None else _quantize_like(b, y, y_scale, y_zero, left)
 
 
-@composite("DynamicQuantizeLSTM", domain=DOMAIN)
+@op("DynamicQuantizeLSTM", domain=DOMAIN)
 def dynamic_quantize_lstm(
     b: Builder,
     x: Value,
@@ -152,7 +153,7 @@ def dynamic_quantize_lstm(
     )
 
 
-@composite("QEmbedLayerNormalization", domain=DOMAIN)
+@op("QEmbedLayerNormalization", domain=DOMAIN)
 def quantized_embed_layer_norm(
     b: Builder,
     ids: Value,
@@ -194,7 +195,7 @@ def quantized_embed_layer_norm(
 
 
 def _register_binary(name: str) -> None:
-    @composite(f"QLinear{name}", domain=DOMAIN)
+    @op(f"QLinear{name}", domain=DOMAIN)
     def binary(
         b: Builder,
         left: Value,
@@ -211,7 +212,7 @@ def _register_binary(name: str) -> None:
 
 
 def _register_unary(name: str, compute: Callable[..., Value]) -> None:
-    @composite(f"QLinear{name}", domain=DOMAIN)
+    @op(f"QLinear{name}", domain=DOMAIN)
     def unary(
         b: Builder, x: Value, x_scale: Value, x_zero: Value, y_scale: Value, y_zero: Value = None, **attrs: Any
     ) -> Value:
@@ -240,13 +241,13 @@ _register_unary("AveragePool", _pool("AveragePool"))
 _register_unary("GlobalAveragePool", _pool("GlobalAveragePool"))
 
 
-@composite("QLinearConcat", domain=DOMAIN)
+@op("QLinearConcat", domain=DOMAIN)
 def quantized_concat(b: Builder, y_scale: Value, y_zero: Value, *triples: Value, axis: int) -> Value:
     parts = [_restore(b, *triples[start : start + 3]) for start in range(0, len(triples), 3)]
     return _quantize_like(b, b.Concat(*parts, axis=axis), y_scale, y_zero, triples[0])
 
 
-@composite("QLinearWhere", domain=DOMAIN)
+@op("QLinearWhere", domain=DOMAIN)
 def quantized_where(
     b: Builder,
     condition: Value,

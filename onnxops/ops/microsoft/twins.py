@@ -9,10 +9,10 @@ import numpy as np
 from ...core.builder import Builder
 from ...core.consts import Const
 from ...core.graph import Value
-from ...core.registry import algebra, both, composite, host_op, lacks
+from ...core.registry import host_op, lacks, op
 from ..index import gather_nd, trilu
-from ..lib.common import dtype_of
 from ..lib.composite import cast, check_shape
+from ..lib.primitives import dtype_of
 from ..pad import pad
 from ..sample import grid_sample
 from ..select import unique
@@ -20,36 +20,36 @@ from ..shape import range_
 from .fused import DOMAIN, channels_first, other_than
 
 lacks("CDist", DOMAIN, **other_than(metric=["sqeuclidean", "euclidean"]))
-algebra("GridSample", domain=DOMAIN)(grid_sample)
-algebra("Trilu", domain=DOMAIN)(trilu)
-algebra("GatherND", domain=DOMAIN)(gather_nd)
-both("Pad", domain=DOMAIN)(pad)
+op("GridSample", domain=DOMAIN)(grid_sample)
+op("Trilu", domain=DOMAIN)(trilu)
+op("GatherND", domain=DOMAIN)(gather_nd)
+op("Pad", domain=DOMAIN, symbolic=False)(pad)
 
 
-@composite("MatMulInteger16", domain=DOMAIN)
+@op("MatMulInteger16", domain=DOMAIN)
 def matmul_integer_16(b: Builder, left: Value, right: Value) -> Value:
     wide = np.dtype(np.uint32 if dtype_of(left) == dtype_of(right) == np.uint16 else np.int32)
     return b.MatMul(cast(b, left, wide), cast(b, right, wide))
 
 
-@composite("ExpandDims", domain=DOMAIN)
+@op("ExpandDims", domain=DOMAIN)
 def expand_dims(b: Builder, x: Value, axis: Const[int]) -> Value:
     return b.Unsqueeze(x, [axis])
 
 
-@composite("ConvTransposeWithDynamicPads", domain=DOMAIN)
+@op("ConvTransposeWithDynamicPads", domain=DOMAIN)
 def conv_transpose(
     b: Builder, x: Value, weight: Value, pads: Const[list[int] | None] = None, bias: Value = None, **attrs: Any
 ) -> Value:
     return b.ConvTranspose(x, weight, bias, **attrs, **({"pads": [int(size) for size in pads]} if pads else {}))
 
 
-@composite("QLinearConv", domain=DOMAIN)
+@op("QLinearConv", domain=DOMAIN)
 def quantized_conv(b: Builder, x: Value, *operands: Value, channels_last: int = 0, **attrs: Any) -> Value:
     return channels_first(b, lambda x: b.QLinearConv(x, *operands, **attrs), x, channels_last)
 
 
-@composite("NhwcMaxPool", domain=DOMAIN)
+@op("NhwcMaxPool", domain=DOMAIN)
 def max_pool(b: Builder, x: Value, **attrs: Any) -> Value:
     return channels_first(b, lambda x: b.MaxPool(x, **attrs), x, channels_last=1)
 
@@ -59,8 +59,8 @@ def steps(start: Const[np.ndarray], limit: Const[np.ndarray], delta: Const[np.nd
     return range_(start, limit, np.ones((), start.dtype) if delta is None else delta)
 
 
-@host_op("Unique", domain=DOMAIN)
-def unique_in_order(x: np.ndarray) -> tuple[np.ndarray, ...]:
+@op("Unique", domain=DOMAIN, reads_values=True)
+def unique_in_order(x: Value) -> tuple[Value, ...]:
     check_shape("the input", x, [None])
     values, _, places, counts = unique(x, sorted=0)
     return values, places, counts

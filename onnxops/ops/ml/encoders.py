@@ -8,17 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ... import tiny
 from ...core import dtypes
 from ...core.builder import Builder
 from ...core.graph import Value
-from ...core.registry import Context, composite
+from ...core.registry import Context, op
 from ..cast import convert
-from ..lib.common import cast, dtype_of
-from ..lib.either import beside, check_room
+from ..lib.elementwise import equal
 from ..lib.keys import Keys, find
 from ..lib.memo import once
-from ..lib.primitives import Traced, equal
+from ..lib.primitives import beside, cast, check, check_allocation, dtype_of
 from .features import Floats, Ints, Strings
 from .scores import ML
 
@@ -30,7 +28,7 @@ def _translate(b: Builder, x: Value, keys: Any, values: Any, default: Any, dtype
     return b.Gather(table, find(b, x, known))
 
 
-@composite("CategoryMapper", domain=ML)
+@op("CategoryMapper", domain=ML)
 def category_mapper(
     b: Builder,
     x: Value,
@@ -46,7 +44,7 @@ def category_mapper(
     return _translate(b, x, cats_int64s, cats_strings, default_string, object, ctx)
 
 
-@composite("LabelEncoder", domain=ML)
+@op("LabelEncoder", domain=ML)
 def label_encoder_by_classes(
     b: Builder,
     x: Value,
@@ -67,7 +65,7 @@ def label_encoder_by_classes(
     )
 
 
-@composite("LabelEncoder", since=2, domain=ML)
+@op("LabelEncoder", since=2, domain=ML)
 def label_encoder(
     b: Builder,
     x: Value,
@@ -104,17 +102,15 @@ def label_encoder(
     return _translate(b, x, keys[0], table, default if default_tensor is None else default_tensor.item(), dtype, ctx)
 
 
-@composite("OneHotEncoder", domain=ML)
+@op("OneHotEncoder", domain=ML)
 def one_hot_encoder(
     b: Builder, x: Value, *, cats_int64s: Ints = None, cats_strings: Strings = None, zeros: int = 1, ctx: Context
 ) -> Value:
     categories = cats_strings or cats_int64s or []
     x = x if dtype_of(x).hasobject else convert(x, dtypes.INT64)
     found = find(b, x, once(ctx.node, lambda: Keys(categories)))
-    if not zeros and isinstance(found, Traced):
-        found.emitter.required.append(x.checked(found < 0, "{} is not one of the categories"))
-    elif not zeros and (lost := tiny.to_numpy(found) < 0).any():
-        raise ValueError(f"{tiny.to_numpy(x)[lost].tolist()[0]!r} is not one of the categories")
+    if not zeros:
+        check(x, lambda _: found < 0, "{!r} is not one of the categories")
     found = cast(found, np.int32).reshape((*x.shape, 1))
-    check_room(found, math.prod(x.shape) * len(categories))
+    check_allocation(found, math.prod(x.shape) * len(categories))
     return cast(equal(found, beside(found, np.arange(len(categories)), np.int32)), np.float32)

@@ -13,12 +13,11 @@ from ...core import dtypes
 from ...core.builder import Builder
 from ...core.graph import Value
 from ...core.objects import class_labels, zip_rows
-from ...core.registry import Context, algebra, composite, host_op
+from ...core.registry import Context, host_op, op
 from ...system import limits
-from ..lib.common import cast, dtype_of
-from ..lib.either import as_int64, beside, check_range, take
+from ..lib.elementwise import equal, is_nan, where
 from ..lib.memo import once
-from ..lib.primitives import equal, is_nan, where
+from ..lib.primitives import as_int64, beside, cast, check_range, dtype_of, take
 from .scores import ML, as_rows
 
 Floats = list[float] | None
@@ -32,20 +31,20 @@ def _per_feature(x: Value, values: Sequence[float], dtype: Any) -> Value:
     return beside(x, values[0] if len(values) == 1 else values, dtype)
 
 
-@algebra("Scaler", domain=ML)
+@op("Scaler", domain=ML)
 def scaler(x: Value, *, offset: Floats = None, scale: Floats = None) -> Value:
     wide = np.float64 if dtype_of(x) == np.float64 else np.float32
     centred = cast(x, wide) - _per_feature(x, offset or [0], wide)
     return cast(centred * _per_feature(x, scale or [1], wide), np.float32)
 
 
-@algebra("Binarizer", domain=ML)
+@op("Binarizer", domain=ML)
 def binarizer(x: Value, *, threshold: float = 0.0) -> Value:
     limit = threshold if dtypes.is_float(dtype_of(x)) or not math.isfinite(threshold) else math.floor(threshold)
     return cast(x > limit, dtype_of(x))
 
 
-@algebra("Imputer", domain=ML)
+@op("Imputer", domain=ML)
 def imputer(
     x: Value,
     *,
@@ -61,7 +60,7 @@ def imputer(
     return where(is_nan(x) if math.isnan(old) else equal(x, old), _per_feature(x, new, dtype_of(x)), x)
 
 
-@composite("Normalizer", domain=ML)
+@op("Normalizer", domain=ML)
 def normalizer(b: Builder, x: Value, *, norm: str = "MAX") -> Value:
     sizes = {"MAX": b.ReduceMax, "L1": b.ReduceL1, "L2": b.ReduceL2}
     if norm not in sizes:
@@ -71,14 +70,14 @@ def normalizer(b: Builder, x: Value, *, norm: str = "MAX") -> Value:
     return b.Div(rows, where(equal(size, 0), 1, size)).reshape(x.shape)
 
 
-@algebra("ArrayFeatureExtractor", domain=ML)
+@op("ArrayFeatureExtractor", domain=ML)
 def array_feature_extractor(x: Value, indices: Value) -> Value:
     x = as_rows(x) if x.ndim < 2 else x
     check_range(indices, 0, x.shape[-1] - 1, "index")
     return take(x, as_int64(indices).reshape((math.prod(indices.shape),)), x.ndim - 1)
 
 
-@composite("FeatureVectorizer", domain=ML)
+@op("FeatureVectorizer", domain=ML)
 def feature_vectorizer(b: Builder, *xs: Value, inputdimensions: Ints = None) -> Value:
     tables = [cast(as_rows(x) if x.ndim < 3 else b.Flatten(x), np.float32) for x in xs]
     widths = inputdimensions or [table.shape[1] for table in tables]

@@ -7,9 +7,9 @@ import numpy as np
 from ...core.builder import Builder
 from ...core.graph import Value
 from ...core.objects import class_labels
-from ...core.registry import Context, composite
-from ..lib.common import cast
+from ...core.registry import Context, op
 from ..lib.memo import once
+from ..lib.primitives import cast
 from .features import Floats
 from .scores import ML, as_rows, best_label, for_two_classes, second_label_if, transformed
 
@@ -29,7 +29,7 @@ def affine(b: Builder, x: Value, coefficients: np.ndarray, intercepts: np.ndarra
     return b.Add(y, intercepts) if intercepts.size else y
 
 
-@composite("LinearRegressor", domain=ML)
+@op("LinearRegressor", domain=ML)
 def linear_regressor(
     b: Builder,
     x: Value,
@@ -44,7 +44,7 @@ def linear_regressor(
     return transformed(b, affine(b, x, weights, biases, targets), post_transform)
 
 
-@composite("LinearClassifier", domain=ML)
+@op("LinearClassifier", domain=ML)
 def linear_classifier(
     b: Builder,
     x: Value,

@@ -13,9 +13,8 @@ import numpy as np
 from ...core.builder import Builder
 from ...core.graph import Value
 from ..activation import sigmoid
-from ..lib.common import cast
-from ..lib.either import beside
-from ..lib.primitives import where
+from ..lib.elementwise import where
+from ..lib.primitives import beside, cast
 from ..math import absolute, exp, log, quotient, sqrt
 
 ML = "ai.onnx.ml"

@@ -11,11 +11,10 @@ from ...core.builder import Builder
 from ...core.dtypes import FLOAT32, FLOAT64
 from ...core.graph import Value
 from ...core.objects import class_labels
-from ...core.registry import Context, composite, host_op
+from ...core.registry import Context, host_op, op
 from ..activation import sigmoid
-from ..lib.common import cast
-from ..lib.either import beside
-from ..lib.primitives import at_least, at_most
+from ..lib.elementwise import at_least, at_most
+from ..lib.primitives import beside, cast
 from ..math import exp, tanh
 from .features import Floats
 from .linear import affine, arrays
@@ -58,7 +57,7 @@ def _kernel(b: Builder, x: Value, vectors: np.ndarray, kind: str, params: Floats
     raise ValueError(f"kernel_type '{kind}' is unknown")
 
 
-@composite("SVMRegressor", domain=ML)
+@op("SVMRegressor", domain=ML)
 def svm_regressor(
     b: Builder,
     x: Value,
@@ -84,7 +83,7 @@ def svm_regressor(
     return cast(y > 0, FLOAT32) * 2 - 1 if one_class else cast(transformed(b, y, post_transform), FLOAT32)
 
 
-@composite("SVMClassifier", domain=ML)
+@op("SVMClassifier", domain=ML)
 def svm_classifier(
     b: Builder,
     x: Value,

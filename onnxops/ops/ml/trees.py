@@ -12,10 +12,9 @@ from ...core.builder import Builder
 from ...core.dtypes import FLOAT32, FLOAT64
 from ...core.graph import Value
 from ...core.objects import class_labels
-from ...core.registry import Context, composite, host_op
-from ..lib.common import cast, dtype_of
-from ..lib.either import beside
+from ...core.registry import Context, host_op, op
 from ..lib.memo import once
+from ..lib.primitives import beside, cast, dtype_of
 from .forest import Forest
 from .layouts import column, read_forest
 from .scores import ML, TRANSFORMS, as_rows, best_label, for_two_classes, second_label_if, transformed
@@ -41,7 +40,7 @@ def _ensemble(name: str, attributes: str, since: int = 1) -> Callable[[Ensemble]
         b, x, ctx, _ = inspect.signature(run).parameters.values()
         keywords = [ctx.replace(name=key, default=None) for key in (_SHARED + attributes).split()]
         run.__signature__ = inspect.Signature([b, x, ctx, *keywords])  # type: ignore[attr-defined]
-        composite(name, since=since, domain=ML)(run)
+        op(name, since=since, domain=ML)(run)
         return function
 
     return register

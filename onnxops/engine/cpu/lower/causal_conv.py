@@ -8,7 +8,7 @@ from ....core.dtypes import FLOAT32
 from ....core.graph import Value
 from ....ops import conv as ops
 from ....ops.lib.common import in_float32
-from ....ops.lib.primitives import multiply_add
+from ....ops.lib.elementwise import multiply_add
 from ...trace.expr import load
 from ...trace.symbols import hint
 from ...trace.tracer import Tracer, lowers

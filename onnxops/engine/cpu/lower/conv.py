@@ -17,7 +17,7 @@ from ....core.graph import Value
 from ....ops import conv as ops
 from ....ops.lib.common import in_float32
 from ....ops.lib.composite import check_shape
-from ....ops.lib.primitives import multiply_add
+from ....ops.lib.elementwise import multiply_add
 from ....ops.lib.window import Axis, Window, conv_transpose_window, conv_window
 from ...trace.expr import load
 from ...trace.steps import Output

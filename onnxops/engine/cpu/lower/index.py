@@ -10,7 +10,7 @@ from ....core.graph import Value
 from ....ops import index as ops
 from ....ops.index import elements_axis
 from ....ops.lib.common import axis_of
-from ....ops.lib.primitives import where
+from ....ops.lib.elementwise import where
 from ...trace.expr import Check, Expr, load, size
 from ...trace.integers import Ints
 from ...trace.symbols import Dim, same

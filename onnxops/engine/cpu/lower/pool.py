@@ -11,7 +11,7 @@ from ....core.dtypes import FLOAT32, INT8, UINT8
 from ....core.graph import Value
 from ....ops import pool as ops
 from ....ops.lib.common import in_float32
-from ....ops.lib.primitives import maximum
+from ....ops.lib.elementwise import maximum
 from ....ops.lib.window import Window
 from ...trace.expr import load
 from ...trace.steps import Output

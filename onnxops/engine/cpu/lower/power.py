@@ -9,7 +9,7 @@ from ....core.dtypes import is_float
 from ....core.graph import Value
 from ....ops import math as ops
 from ....ops.lib.common import in_float32
-from ....ops.lib.primitives import equal, where
+from ....ops.lib.elementwise import equal, where
 from ...trace.tracer import Tracer, lowers
 from ...trace.views import View
 

@@ -14,6 +14,7 @@ from ....core.graph import Value
 from ....core.registry import Context
 from ....ops import reduce as ops
 from ....ops.lib.common import axis_of, in_float32
+from ....ops.lib.primitives import limits_of
 from ...trace.integers import Ints
 from ...trace.symbols import Dim, largest, product, smallest
 from ...trace.tracer import Tracer, lowers
@@ -29,7 +30,7 @@ _ON_INTS = {"sum": operator.add, "product": operator.mul, "max": largest, "min":
 
 
 def _unit(kernel: str, how: str, dtype: np.dtype) -> Unit:
-    lowest, highest = ops.limits_of(dtype)
+    lowest, highest = limits_of(dtype)
     neutral = c_number({"sum": 0, "product": 1, "max": lowest, "min": highest}[how], dtype)
     wide = "double" if is_float(dtype) and how in ("sum", "product") else "T"
     return Unit.of("reduce", kernel, T=c_type(dtype), WIDE=wide, NEUTRAL=neutral, **{"COMBINE(a, b)": COMBINE[how]})

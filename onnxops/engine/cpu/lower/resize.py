@@ -16,7 +16,7 @@ from ....core.graph import Value
 from ....ops import resize as ops
 from ....ops.interpolation import RADII, ROUNDINGS, SOURCES, nearest, resize_tables, weights_around
 from ....ops.lib.common import axes_of, in_float32
-from ....ops.lib.primitives import at_least, at_most, multiply_add, where
+from ....ops.lib.elementwise import at_least, at_most, multiply_add, where
 from ....ops.math import floor
 from ...plan import FIXED_POINT
 from ...trace.expr import Expr, as_expr, load, size

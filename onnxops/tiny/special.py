@@ -13,9 +13,10 @@ from fractions import Fraction
 import numpy as np
 from tinygrad import Tensor, dtypes
 
-from ...tiny import opaque
-from .common import dtype_of
-from .either import beside
+from ..core.primitives import Declined
+from ..ops.math import whole_power
+from .arithmetic import opaque
+from .tensors import numpy_dtype, to_tensor
 
 Unary = Callable[[Tensor], Tensor]
 _LN2 = math.log(2)
@@ -23,15 +24,19 @@ _PI = Fraction("3.14159265358979323846264338327950288419716939937510")
 _HUGE = 1e8  # from here on, x * x + 1 is x * x even in float64
 
 
+def _scalar(number: float, like: Tensor) -> Tensor:
+    return to_tensor(np.asarray(number, numpy_dtype(like.dtype)), like.device)
+
+
 def nan_for(x: Tensor) -> Tensor:
     """A NaN in memory. tinygrad takes a constant one to equal itself, which hides it from a later `isnan`."""
-    return beside(x, math.nan, dtype_of(x))  # type: ignore[no-any-return]
+    return _scalar(math.nan, x)
 
 
 def divide(a: Tensor, b: Tensor | float) -> Tensor:
     """A correctly rounded quotient. tinygrad multiplies by a constant's reciprocal, and merges two divisions."""
     if not isinstance(b, Tensor):
-        b = beside(a, b, dtype_of(a))
+        b = _scalar(b, a)
     return opaque(a / opaque(b))
 
 
@@ -213,13 +218,9 @@ def erf(x: Tensor) -> Tensor:
     return _by_size(x, 0.5, lambda x: x * _series(x * x, term, 6), lambda x: 1 - erfc(x))
 
 
-def whole_power(x: Tensor, count: Tensor, bits: int) -> Tensor:
-    """x^count by squaring, for an integer `count` in [0, 2^bits)."""
-    result = (count & 1).ne(0).where(x, 1)
-    for bit in range(1, bits):
-        x = (count < 1 << bit).where(1, x).square()
-        result = result * (count & 1 << bit).ne(0).where(x, 1)
-    return result
+def gelu(x: Tensor) -> Tensor:
+    tail = erfc(magnitude(x) * math.sqrt(0.5)) * 0.5
+    return x * (x < 0).where(tail, 1 - tail)
 
 
 def power(x: Tensor, y: Tensor) -> Tensor:
@@ -247,6 +248,8 @@ def remainder(a: Tensor, b: Tensor, floored: bool) -> Tensor:
     """Exact for floats too, by long division: float64 holds the product of a float32 and 28 bits of the quotient."""
     if not a.is_floating_point():
         return a.mod(b) if floored else a.fmod(b)
+    if a.dtype == dtypes.float64:
+        raise Declined
     rest, unit = magnitude(a).double(), magnitude(b).double()
     for shift in range(252, -1, -28):
         step = opaque(unit * 2.0**shift)
