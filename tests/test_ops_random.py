@@ -60,11 +60,4 @@ def test_tinyjit_does_not_freeze_the_draws_from_constants(made):
     [(6, np.float32, {"is_test": 1}), (7, np.float32, {"ratio": 0.9}), (10, bool, {}), (13, bool, {})],
 )
 def test_dropout_passes_everything_in_inference(opset, mask, attrs):
-    check_op(
-        "Dropout",
-        normal(2, 3),
-        outputs=2,
-        opset=opset,
-        oracle=[normal(2, 3), np.ones((2, 3), mask)],
-        **attrs,
-    )
+    check_op("Dropout", normal(2, 3), outputs=2, opset=opset, oracle=[normal(2, 3), np.ones((2, 3), mask)], **attrs)

@@ -10,6 +10,7 @@ from onnx import helper
 from support import by_onnxruntime, make_model, node, normal
 
 import onnxops
+from onnxops.core.builder import Builder
 from onnxops.core.registry import OPS, Form
 from onnxops.engine.cpu import lower as lower  # importing it fills LOWERINGS
 from onnxops.engine.trace.tracer import LOWERINGS
@@ -51,9 +52,10 @@ def no_onnxruntime(monkeypatch):
 
 @pytest.fixture
 def faulty_tanh_kernel(monkeypatch):
-    monkeypatch.setitem(
-        LOWERINGS, OPS["", "Tanh"][1].function, Form(sigmoid)
-    )
+    def sigmoid(b: Builder, x):
+        return b.Sigmoid(x)
+
+    monkeypatch.setitem(LOWERINGS, OPS["", "Tanh"][1].function, Form(sigmoid))
 
 
 def test_a_right_model_passes_on_given_and_on_made_up_inputs():
