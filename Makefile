@@ -11,7 +11,7 @@ ARGS ?=
 GRAPHS ?= 500
 # Another version lays some lines out in another way.
 CLANG_FORMAT ?= clang-format-19
-C_FILES = $(wildcard onnxops/engine/cpu/kernels/*.[ch])
+C_FILES = $(wildcard onnxops/runtime/kernels/*.[ch])
 
 .PHONY: demo test test-embed test-windows test-arm test-oldest test-newest lint format conformance fuzz fuzz-graphs bench
 .PHONY: gpu-kernels gpu-check
@@ -21,7 +21,7 @@ demo: .venv/installed
 
 # An edit to a kernel makes the prebuilt ones stale, and each test that starts cold would then compile them again.
 test: .venv/installed-test
-	.venv/bin/python -m onnxops.engine.cpu.prebuild
+	.venv/bin/python -m onnxops.compiler.prebuild
 	TEST_DEVICE=$(DEVICE) .venv/bin/python -m pytest -n auto -m "not embed" $(ARGS)
 
 test-embed: .venv-embed/installed

@@ -13,8 +13,8 @@ from setuptools.command.build_py import build_py
 class BuildWithKernels(build_py):
     def run(self):
         super().run()
-        folder = [] if self.editable_mode else [Path(self.build_lib, "onnxops/engine/cpu/prebuilt").absolute()]
-        if subprocess.run([sys.executable, "-m", "onnxops.engine.cpu.prebuild", *folder]).returncode:
+        folder = [] if self.editable_mode else [Path(self.build_lib, "onnxops/runtime/prebuilt").absolute()]
+        if subprocess.run([sys.executable, "-m", "onnxops.compiler.prebuild", *folder]).returncode:
             self.warn("the kernels were not built ahead, so each will be compiled when it is first needed")
 
 

@@ -110,7 +110,7 @@ def tinygrad_call(folder: Path, device: str) -> Call:
     from tinygrad import Tensor, TinyJit
     from tinygrad.nn.onnx import OnnxRunner
 
-    from onnxops import tiny
+    from onnxops.tensors import tiny
 
     tiny.lend_compiler()  # for its CPU, if it has none
     runner = OnnxRunner(folder / "model.onnx").to(device)

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxops.engine.cpu import native, target
-from onnxops.engine.units import Unit
+from onnxops.runtime import native, target
+from onnxops.runtime.units import Unit
 
 STEPS = 10_000_000  # about 20 ms
 STREAMED_FLOATS = 2**28  # 1 GiB, which no cache holds

@@ -25,12 +25,12 @@ from suite import Suite
 from targets import verdicts
 
 import onnxops
-from onnxops.cli.arguments import whole
-from onnxops.cli.output import to_json
-from onnxops.core.options import Options
-from onnxops.engine.cpu import target
+from onnxops.arguments.options import Options
+from onnxops.runtime import target
 from onnxops.system import limits
-from onnxops.validation import peers
+from onnxops.tools.cli.arguments import whole
+from onnxops.tools.cli.output import to_json
+from onnxops.tools.validation import peers
 
 HERE = Path(__file__).absolute().parent
 

@@ -12,10 +12,10 @@ from typing import Any
 
 from catalog import BASELINE, OURS
 
-from onnxops.cli.bench_rounds import Contestant, Job, turns
-from onnxops.core.parse import parse
-from onnxops.validation import datasets
-from onnxops.validation.comparison import Tolerance, tolerance_for
+from onnxops.parse.model import parse
+from onnxops.tools.cli.bench_rounds import Contestant, Job, turns
+from onnxops.tools.validation import datasets
+from onnxops.tools.validation.comparison import Tolerance, tolerance_for
 
 WORKLOADS = str(Path(__file__).with_name("workloads.py"))
 

@@ -16,7 +16,7 @@ from sections.lengths import SENTENCES, TOKENS
 from sections.starts import TENSORS
 from targets import Results
 
-from onnxops.cli.output import duration, size
+from onnxops.tools.cli.output import duration, size
 
 Form = Callable[[Any], str]
 NAMES = {OURS: "onnxops", ORT: "onnxruntime", OPENVINO: "OpenVINO"}

@@ -98,7 +98,7 @@ def tinygrad_runner(bench: Any, job: dict[str, Any]) -> Callable[[Values], Value
     from tinygrad import Tensor, TinyJit
     from tinygrad.nn.onnx import OnnxRunner
 
-    from onnxops import tiny
+    from onnxops.tensors import tiny
 
     def call(feeds: Values) -> Values:
         results = step(**{name: Tensor(value).realize() for name, value in feeds.items()})
@@ -112,7 +112,7 @@ def tinygrad_runner(bench: Any, job: dict[str, Any]) -> Callable[[Values], Value
 
 
 def kernels_compiled(bench: Any) -> int:
-    from onnxops import tiny
+    from onnxops.tensors import tiny
 
     return tiny.kernels_compiled()
 

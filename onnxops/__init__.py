@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 if sys.maxsize < 2**32:  # kernels take pointers and sizes as 8-byte words
     raise ImportError("onnxops needs a 64-bit Python, and this one is 32-bit: install a 64-bit build")
 
-from .core.consts import Const
+from .consts import Const
 from .errors import InputError, ModelError, NodeError, OnnxError, UnsupportedError
 from .system import environment, forking
 
 if TYPE_CHECKING:
-    from .core.run import run_onnx
     from .loading import devices, load, load_compiled
     from .model import Model
-    from .validation.verdict import validate
+    from .run import run_onnx
+    from .tools.validation.verdict import validate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,9 +42,9 @@ def __getattr__(name: str) -> object:
         if name in ("load", "load_compiled", "devices", "Model"):
             from . import loading as module
         elif name == "run_onnx":
-            from .core import run as module
+            from . import run as module
         elif name == "validate":
-            from .validation import verdict as module
+            from .tools.validation import verdict as module
         elif name == "backend":
             import onnxops.backend
         elif name == "ort":

@@ -10,10 +10,10 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from .core.parse.tensors import element_type
 from .errors import InputError, ModelError, UnsupportedError
 from .loading import load
 from .model import Model
+from .parse.tensors import element_type
 
 __all__ = ["Backend", "Prepared", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -70,7 +70,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        from . import tiny
+        from .tensors import tiny
 
         kind = device.partition(":")[0]
         return kind == "CPU" or kind in tiny.devices()

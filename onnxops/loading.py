@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .core.graph import Definition, ValueInfo
-from .core.options import Ops, Options
+from .arguments.options import Ops, Options
 from .errors import InputError
 from .model import Model, inner_of, restore, share, start_engine
+from .parse.graph import Definition, ValueInfo
 from .store import folder
 from .store.cache import read_definition
 from .store.entry import Entry
@@ -22,7 +22,7 @@ from .system.memory import uncollected
 from .system.source import Changed, Source, cache_root, resolve
 
 if TYPE_CHECKING:
-    from .core.registry import Operators
+    from .registry import Operators
 
 Folder = str | os.PathLike[str] | bool | None
 
@@ -56,7 +56,7 @@ def _load(local: Source, options: Options) -> Model:
         return Operators(options.ops)
 
     def read(source: Source) -> Definition:
-        from .core.parse import parse
+        from .parse.model import parse
 
         definition = parse(source, lambda *key: operators().find(*key) is not None)
         operators().bind(definition.graph)
@@ -71,7 +71,7 @@ def _load(local: Source, options: Options) -> Model:
         if root and not parsed:
             folder.tidy(root)  # the walk's kernels and downloads count too
         if options.precision == "float32":
-            from .core.widen import widen
+            from .precision.widen import widen
 
             definition = widen(definition)
         shared = share(definition, options)
@@ -113,6 +113,6 @@ def load_compiled(
 
 def devices() -> list[str]:
     """The devices that work here, the CPU first."""
-    from . import tiny
+    from .tensors import tiny
 
     return tiny.devices()

@@ -15,32 +15,32 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from .calls.destinations import check_destinations, fill
+from .arguments.inputs import holds_tensor
+from .arguments.interface import Inputs
+from .arguments.options import Options, check_watch, debug_level, may_debug
+from .arguments.weights import Weights
 from .calls.instance import Instance, ModelWeights, Results, Snapshot, layout
-from .core.draws import Draws
-from .core.graph import Definition, ValueInfo, detached
-from .core.inputs import holds_tensor
-from .core.interface import Inputs
-from .core.options import Options, check_watch, debug_level, may_debug
-from .core.weights import Weights
-from .engine.cpu import replay, target
-from .engine.engine import Call, Engine
-from .engine.gpu.resident import Resident
-from .engine.shared import Shared
 from .errors import InputError, NodeError, OnnxError, printable
+from .gpu.resident import Resident
+from .parse.graph import Definition, ValueInfo, detached
+from .runtime import replay, target
+from .runtime.destinations import check_destinations, fill
+from .runtime.engine import Call, Engine
+from .runtime.shared import Shared
 from .store import folder, memory
 from .store.cache import Units
 from .store.entry import Entry
 from .system import forking
 from .system.files import replacing
 from .system.memory import uncollected
+from .tensors.draws import Draws
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from .calls.report import Report
     from .calls.stream import Stream
-    from .core.debug import Watch
+    from .debug import Watch
+    from .runtime.report import Report
     from .store.container import Writer
 
 _SAMPLE_SIZES = (None, 64, 512, 1)  # for open dims: a model may need a least size, or fit only one
@@ -172,8 +172,8 @@ class Model:
         self, inputs: Inputs | None = None, *, dims: Mapping[str, int | tuple[int, int]] | None = None
     ) -> Model:
         """Compiles now, by running the model on `inputs`, and on made-up ones that span the ranges in `dims`."""
-        from .calls.samples import Sampler, corners, has_open_dims
         from .calls.stream import prepare_in_place
+        from .shapes.samples import Sampler, corners, has_open_dims
 
         inner = self._inner
         snapshot, definition = inner.open(), inner.definition
@@ -217,7 +217,7 @@ class Model:
             self._inner.move_to({**latest.arrays, **changed} if changed else latest.arrays, assign=True)
 
     def report(self) -> Report:
-        from .calls.report import make_report
+        from .runtime.report import make_report
 
         return make_report(self._inner.shared, self._inner.last, self._inner.compiles)
 
@@ -307,12 +307,12 @@ class Model:
         return _unpickle, (content.getvalue(), vars(self._inner.options))
 
     def __repr__(self) -> str:
-        from .calls.report import signature
+        from .runtime.report import signature
 
         return f"<{self._title()}: {signature(self._inner.shared.definition.graph)}>"
 
     def _repr_html_(self) -> str:
-        from .calls.report import table
+        from .runtime.report import table
 
         return table(self._inner.shared.definition.graph, self._title())
 
@@ -323,7 +323,7 @@ class Model:
 @functools.cache
 def _tiny() -> ModuleType:
     with forking.postponed(), uncollected():
-        from . import tiny
+        from .tensors import tiny
     return tiny
 
 

@@ -19,8 +19,8 @@ from support import DEVICE, PATHS, assert_same
 from workers import run_jobs
 
 from onnxops import backend
-from onnxops.core.parse.files import Files
-from onnxops.core.parse.tensors import read_tensor
+from onnxops.parse.files import Files
+from onnxops.parse.tensors import read_tensor
 from onnxops.system import limits
 from onnxops.system.source import Source
 

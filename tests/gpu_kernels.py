@@ -19,7 +19,7 @@ from tinygrad.runtime.ops_null import NullAllocator
 from tinygrad.uop.ops import Ops
 
 import onnxops
-from onnxops.tiny import tensors
+from onnxops.tensors.tiny import tensors
 
 TARGETS = {"CUDA": "NULL:NVCC:sm_80", "METAL": "NULL:METAL:Apple9", "WGSL": "NULL:WGSL"}
 BATCH = 200  # kernels in one run of nvcc, which spends most of its time on starting and on headers

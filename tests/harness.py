@@ -11,8 +11,8 @@ import types
 
 import numpy as np
 
-from onnxops.engine.constants import Constants
-from onnxops.engine.cpu import native, replay, target
+from onnxops.runtime import native, replay, target
+from onnxops.runtime.constants import Constants
 from onnxops.store import cache, identity
 
 PAGE, ROOM, ROOMS = mmap.PAGESIZE, 1 << 26, 512  # each temporary gets a room of address space to itself
@@ -35,7 +35,7 @@ def _forbid(address):
 
 
 def _guard(after):
-    from onnxops.engine.cpu import assemble
+    from onnxops.compiler import assemble
 
     def empty(shape, dtype):
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize

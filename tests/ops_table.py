@@ -7,10 +7,10 @@ from onnx import defs
 from onnxruntime.capi._pybind_state import get_all_opkernel_def
 
 from onnxops import ops  # noqa: F401
-from onnxops.core.registry import GAPS, OPS, Operators
-from onnxops.engine.cpu import lower  # noqa: F401
-from onnxops.engine.trace.tracer import LOWERINGS
+from onnxops.compiler import lower  # noqa: F401
+from onnxops.compiler.trace.tracer import LOWERINGS
 from onnxops.ops.shape import VIEWS
+from onnxops.registry import GAPS, OPS, Operators
 
 NEWEST = 1 << 30
 HEAD = """# Ops
@@ -25,7 +25,7 @@ Every op of ONNX's own domains runs in every version. "From" lists the opsets at
 | kernel | Compiled to our C kernels, with sizes given at run time. Rare types and attributes are `generated`. |
 | view | Compiled to strides, with no kernel. |
 | generated | Compiled by tinygrad from the op's function, for one shape. numpy takes over after three shapes. |
-| host | Runs in numpy or Python, between two compiled stages. For gradients, the walk keeps Compress, DFT, MaxRoiPool and Unique in tinygrad. |
+| host | Runs in numpy or Python, between two compiled stages. |
 | walk | Runs on tinygrad between two compiled stages. |
 | body | Replaced at load by its ONNX function body. |
 
@@ -33,6 +33,7 @@ Loops, branches and sequences are compiled [where their shapes stay the same](ar
 Any op on a type that tinygrad lacks (float8, 6-bit, 4-bit, 2-bit, complex) runs on the host. So does one
 on strings, unless it only moves them, compares them with constants, looks them up or picks labels: those are compiled,
 on [integers that stand for the strings](architecture.md#strings-and-maps).
+When gradients may be wanted, the walk keeps Compress, DFT, MaxRoiPool and Unique in tinygrad.
 Any op whose inputs are all constant is computed once, and integer arithmetic on shapes launches no kernel.
 `run.report().placement` says where the nodes of a call ran.
 

@@ -1,10 +1,10 @@
-"""Prints onnxops/core/parse/signatures.json, from the installed onnx."""
+"""Prints onnxops/parse/signatures.json, from the installed onnx."""
 
 import json
 
 from onnx import defs
 
-from onnxops.core.parse.schemas import signature_of
+from onnxops.parse.schemas import signature_of
 
 
 def table():

@@ -10,8 +10,8 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import onnxops
-from onnxops.core import dtypes
-from onnxops.core.parse.tensors import element_type, write_tensor
+from onnxops.parse import dtypes
+from onnxops.parse.tensors import element_type, write_tensor
 
 DEVICE = os.environ.get("TEST_DEVICE") or None
 FULL = bool(os.environ.get("TEST_FULL") or DEVICE)  # all of each sweep that is otherwise sampled

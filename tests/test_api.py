@@ -16,10 +16,11 @@ from serving import assert_answers, expected, layer, python, weights
 from support import PATHS, assert_same, ints, make_model, node, normal
 
 import onnxops
-from onnxops import InputError, OnnxError, tiny
-from onnxops.calls.samples import sample_inputs
+from onnxops import InputError, OnnxError
 from onnxops.model import inner_of
+from onnxops.shapes.samples import sample_inputs
 from onnxops.system import progress
+from onnxops.tensors import tiny
 
 both_paths = pytest.mark.parametrize("jit", PATHS.values(), ids=PATHS)
 SIGNATURES = {

@@ -12,8 +12,8 @@ from support import DEVICE, assert_same, by_onnxruntime, ints, make_model, node
 from tinygrad import Tensor, TinyJit
 
 import onnxops
-from onnxops import tiny
-from onnxops.core.parse.tensors import element_type, write_tensor
+from onnxops.parse.tensors import element_type, write_tensor
+from onnxops.tensors import tiny
 
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 FLOATS = [np.dtype(dtype) for dtype in (np.float16, bfloat16, np.float32, np.float64)]

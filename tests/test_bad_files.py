@@ -15,7 +15,7 @@ from support import assert_same, ints, make_model, node, normal
 from test_parse import X, branch, function, holding, parsed
 
 import onnxops
-from onnxops.core.parse import parse
+from onnxops.parse.model import parse
 from onnxops.system import limits
 
 W = normal(2, 3, seed=1)

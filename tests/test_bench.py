@@ -16,8 +16,8 @@ from onnx import numpy_helper
 from support import by_onnxruntime, make_model, node, normal
 
 import onnxops
-from onnxops.cli import main
-from onnxops.cli.bench_rounds import Contestant, Job, turns
+from onnxops.tools.cli import main
+from onnxops.tools.cli.bench_rounds import Contestant, Job, turns
 
 X = {"x": normal(2, 8)}
 WEIGHTS = {"w": normal(8, 4), "b": normal(4)}

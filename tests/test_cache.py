@@ -21,8 +21,8 @@ from support import assert_same, by_onnxruntime, make_model, node, normal
 from test_ops_ml import ML, trees
 
 import onnxops
-from onnxops.engine import units
-from onnxops.engine.cpu import native, prebuild, target
+from onnxops.compiler import prebuild
+from onnxops.runtime import native, target, units
 from onnxops.store import cache, container, folder, identity
 from onnxops.system.platforms import HERE
 from onnxops.system.source import cache_root
@@ -382,7 +382,7 @@ def test_kernels_that_were_built_ahead_are_used_until_their_source_changes(tmp_p
         path := tmp_path / "m.onnx",
     )
     start = (
-        "import pathlib, sys, numpy as np, onnxops.engine.cpu.native as n, onnxops; "
+        "import pathlib, sys, numpy as np, onnxops.runtime.native as n, onnxops; "
         "n.PREBUILT = pathlib.Path(sys.argv[2]); "
     )
     assert float(python(start + code, path, tmp_path, ONNXOPS_CC="/no/compiler")) == 48

@@ -7,7 +7,7 @@ from onnx.parser import parse_node
 from support import DEVICE, ints, make_model, normal
 
 import onnxops
-from onnxops import tiny
+from onnxops.tensors import tiny
 
 pytestmark = pytest.mark.skipif(bool(DEVICE), reason="other devices compile for each shape")
 MOST_PLANS = 4  # three for one size each, and then one that leaves the node to numpy

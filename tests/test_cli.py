@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 from support import assert_same, by_onnxruntime, make_model, node, normal
 
 import onnxops
-from onnxops.cli import main
+from onnxops.tools.cli import main
 
 X = normal(2, 4)
 NASTY = "[red]<b>\x1b[2J\x07é"

@@ -23,9 +23,9 @@ from serving import assert_answers, expected, layer, python, resident, weights
 from support import assert_same, make_model, node, normal
 
 import onnxops
-from onnxops.core.graph import Node
-from onnxops.engine.cpu import replay
 from onnxops.model import inner_of
+from onnxops.parse.graph import Node
+from onnxops.runtime import replay
 from onnxops.system.memory import uncollected
 
 WIDE = weights(256)

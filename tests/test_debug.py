@@ -7,7 +7,7 @@ from support import DEVICE, PATHS, assert_same, by_onnxruntime, ints, make_model
 from tinygrad import GlobalCounters, Tensor
 
 import onnxops
-from onnxops.cli import main
+from onnxops.tools.cli import main
 
 X = np.float32([1, -3, np.inf, np.nan])
 FEEDS = {"x": X, "shape": ints(2, 2)}

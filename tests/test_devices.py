@@ -9,7 +9,7 @@ from tinygrad import Context, Device, dtypes
 from tinygrad.engine.jit import GraphRunner
 
 import onnxops
-from onnxops.engine import device as jit
+from onnxops.gpu import recorder as jit
 
 
 @pytest.fixture(scope="module")

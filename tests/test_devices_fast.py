@@ -11,8 +11,8 @@ from test_devices import agree, device  # noqa: F401
 from tinygrad import Context, Device
 
 import onnxops
-from onnxops import tiny
-from onnxops.tiny import kernels
+from onnxops.tensors import tiny
+from onnxops.tensors.tiny import kernels
 
 
 def test_folded_weights_follow_an_update(device):  # noqa: F811

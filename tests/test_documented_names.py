@@ -13,7 +13,7 @@ from support import assert_same, make_model, node, normal
 import onnxops
 import onnxops.backend
 import onnxops.ort
-from onnxops.cli import main
+from onnxops.tools.cli import main
 
 SIGNATURES = {
     "load": "source, *, device=None, threads=None, jit=True, precision=None, ops=None, cache=None, seed=None",

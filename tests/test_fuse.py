@@ -10,12 +10,12 @@ from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 from support import assert_same, by_onnxruntime, check, ints, make_model, node, normal
 
 import onnxops.ops  # noqa: F401
-from onnxops.core.graph import ValueInfo
-from onnxops.core.parse import parse
-from onnxops.core.registry import Operators
-from onnxops.engine.engine import Engine
-from onnxops.engine.rewrite import fuse
-from onnxops.engine.shared import Shared
+from onnxops.compiler.rewrite import fuse
+from onnxops.parse.graph import ValueInfo
+from onnxops.parse.model import parse
+from onnxops.registry import Operators
+from onnxops.runtime.engine import Engine
+from onnxops.runtime.shared import Shared
 
 X = normal(2, 4, 6) * 2 + 1
 

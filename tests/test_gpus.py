@@ -11,8 +11,8 @@ from tinygrad import Device, Tensor, dtypes
 from tinygrad.runtime.ops_python import PythonRenderer
 
 import onnxops
-from onnxops.tiny import hardware, kernels
-from onnxops.tiny.rows import put_rows
+from onnxops.tensors.tiny import hardware, kernels
+from onnxops.tensors.tiny.rows import put_rows
 
 
 def one(op, *inputs, outputs="y", **attrs):

@@ -11,9 +11,9 @@ from tinygrad import Tensor
 
 import onnxops
 import onnxops.ort
-from onnxops.core.declared import typed_like
-from onnxops.core.graph import Node
 from onnxops.model import inner_of
+from onnxops.parse.graph import Node
+from onnxops.precision.declared import typed_like
 
 pytestmark = pytest.mark.skipif(bool(DEVICE), reason="other devices round at every node")
 X = np.float16([[300, 700, 1001], [2, 500, 900]])

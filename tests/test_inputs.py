@@ -7,9 +7,9 @@ from tinygrad import Tensor, TinyJit
 
 import onnxops
 from onnxops import InputError
-from onnxops.core.inputs import check_inputs
-from onnxops.core.parse import parse
-from onnxops.core.parse.tensors import element_type
+from onnxops.arguments.inputs import check_inputs
+from onnxops.parse.model import parse
+from onnxops.parse.tensors import element_type
 
 
 def echo(dtype, shape=None):

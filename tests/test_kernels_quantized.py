@@ -10,7 +10,7 @@ import pytest
 from support import assert_same, by_onnxruntime, by_reference, make_model, node, normal
 
 import onnxops
-from onnxops.engine.cpu import target
+from onnxops.runtime import target
 
 BYTES = (np.uint8, np.int8)
 MICROSOFT = "com.microsoft"

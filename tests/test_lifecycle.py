@@ -13,9 +13,10 @@ from serving import assert_answers, expected, layer, resident, weights
 from support import PATHS, assert_same, ints, make_model, node, normal
 
 import onnxops
-from onnxops import InputError, NodeError, OnnxError, tiny
+from onnxops import InputError, NodeError, OnnxError
 from onnxops.model import inner_of
 from onnxops.store import folder
+from onnxops.tensors import tiny
 
 both_paths = pytest.mark.parametrize("jit", PATHS.values(), ids=PATHS)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -11,7 +11,7 @@ from onnx import parser
 from support import assert_same, by_onnxruntime, check, ints, normal
 
 import onnxops
-from onnxops.cli import main
+from onnxops.tools.cli import main
 
 
 def model_of(text):
@@ -322,5 +322,5 @@ def test_a_saved_loop_is_not_traced_again(tmp_path):
     script = f"""import sys, numpy as np, onnxops
 feeds = dict(n=np.array(9), go=np.array(True), x=np.zeros(2, "f4"), top=np.array(5, "f4"))
 print(onnxops.load_compiled({str(tmp_path / "saved")!r}).arrays(feeds)["twice"].tolist())
-assert not {{"tinygrad", "onnxops.engine.compile"}} & set(sys.modules)"""
+assert not {{"tinygrad", "onnxops.compiler.compile"}} & set(sys.modules)"""
     assert json.loads(subprocess.check_output([sys.executable, "-c", script])) == want["twice"].tolist()

@@ -9,7 +9,7 @@ from tinygrad import Tensor, TinyJit
 
 import onnxops
 from onnxops import ort
-from onnxops.core.inputs import check_array
+from onnxops.arguments.inputs import check_array
 
 HALF = np.zeros(2, np.float16)
 MODEL = make_model([node("Add", "x w")], {"x": HALF}, weights={"w": HALF})

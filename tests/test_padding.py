@@ -15,9 +15,9 @@ from test_devices import agree
 from test_random_graphs import RandomGraph
 
 import onnxops
-from onnxops import tiny
-from onnxops.engine import device as recorder
-from onnxops.engine.gpu import lengths
+from onnxops.gpu import lengths
+from onnxops.gpu import recorder as recorder
+from onnxops.tensors import tiny
 
 ANY_DEVICE = DEVICE or "CPU:1"  # tinygrad's own CPU, which onnxops takes for another device
 CASE_EVERY = 1 if FULL else 60

@@ -10,9 +10,9 @@ from onnx import AttributeProto, TensorProto, external_data_helper, helper, nump
 from support import assert_same, by_onnxruntime, by_reference, check, ints, make_model, node, normal
 
 import onnxops
-from onnxops.core import dtypes
-from onnxops.core.parse import parse
-from onnxops.core.parse.tensors import write_tensor
+from onnxops.parse import dtypes
+from onnxops.parse.model import parse
+from onnxops.parse.tensors import write_tensor
 
 X = {"x": normal(2, 3)}
 KNOWN = TensorProto.DataType.values()  # to the installed onnx

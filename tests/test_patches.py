@@ -21,10 +21,10 @@ from tinygrad.runtime.ops_cpu import CPUDevice
 from tinygrad.uop.ops import KernelInfo
 
 import onnxops
-from onnxops import tiny
 from onnxops.system.compiler import clang
-from onnxops.tiny import kernels, patches
-from onnxops.tiny.state import changed_state
+from onnxops.tensors import tiny
+from onnxops.tensors.tiny import kernels, patches
+from onnxops.tensors.tiny.state import changed_state
 
 FAULTS = {}  # by the name of a patch: whether tinygrad, in a session, shows the fault that it cures
 
@@ -295,7 +295,7 @@ def test_loading_and_running_leave_tinygrad_as_it_was(own_clang, tmp_path):
     in_new_process(
         SNAPSHOT
         + """
-        import onnxops.ops, onnxops.tiny
+        import onnxops.ops, onnxops.tensors.tiny
         x = np.ones((8, 2, 2), "f")
         for jit in True, False:
             run = onnxops.load("model.onnx", jit=jit, cache=False)

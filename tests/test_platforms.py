@@ -16,8 +16,7 @@ from support import FULL, assert_same, make_model, node
 from test_targets import DEFINES
 
 import onnxops
-from onnxops.engine import units
-from onnxops.engine.cpu import native, target
+from onnxops.runtime import native, target, units
 from onnxops.system import files, limits, platforms
 from onnxops.system.platforms import HERE, Mac, Windows
 

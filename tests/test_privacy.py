@@ -14,9 +14,10 @@ from serving import assert_answers, layer, python, weights
 from support import make_model, node, normal
 
 import onnxops
-from onnxops import cli, ort
-from onnxops.engine.cpu import native
+from onnxops import ort
+from onnxops.runtime import native
 from onnxops.system import files
+from onnxops.tools import cli
 
 posix = pytest.mark.skipif(os.name != "posix", reason="it needs file modes")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="other systems keep loaded code in a folder")
@@ -49,9 +50,9 @@ def compiles(source, **options):
 
 
 EVERY_USE = """
-import io, pickle, sys, numpy as np, onnx, onnxops, onnxops.backend, onnxops.ort, onnxops.tiny
+import io, pickle, sys, numpy as np, onnx, onnxops, onnxops.backend, onnxops.ort, onnxops.tensors.tiny
 content, x = open(sys.argv[1], "rb").read(), np.ones((2, 8), np.float32)
-proto, tensor = onnx.load_from_string(content), lambda: onnxops.tiny.to_tensor(x, "CPU")
+proto, tensor = onnx.load_from_string(content), lambda: onnxops.tensors.tiny.to_tensor(x, "CPU")
 for source in content, bytearray(content), io.BytesIO(content), open(sys.argv[1], "rb"), proto:
     (run := onnxops.load(source)).arrays([x])
 for copy in run.clone(), pickle.loads(pickle.dumps(run)):

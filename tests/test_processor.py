@@ -12,8 +12,8 @@ from serving import python
 from support import DEVICE, assert_same, by_onnxruntime, make_model, node, normal
 
 import onnxops
-from onnxops.engine.cpu import native, target
-from onnxops.engine.units import Unit
+from onnxops.runtime import native, target
+from onnxops.runtime.units import Unit
 from onnxops.system import limits, platforms, processor
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's files")

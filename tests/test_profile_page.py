@@ -12,7 +12,7 @@ import onnx
 import pytest
 from support import make_model, node, normal
 
-from onnxops.cli import main
+from onnxops.tools.cli import main
 
 BROWSER = os.environ.get("TEST_BROWSER") or shutil.which("chromium") or shutil.which("google-chrome")
 NODES = 5000

@@ -16,7 +16,7 @@ from test_cases import KINDS, read_tensors
 
 import onnxops
 from onnxops import ModelError, OnnxError
-from onnxops.engine.cpu import target
+from onnxops.runtime import target
 from onnxops.store import container, saved
 
 RUN_SAVED = """

@@ -10,12 +10,12 @@ from onnx import helper
 from support import DEVICE, assert_same, by_onnxruntime, ints, make_model, node, normal
 
 import onnxops
-from onnxops.calls.equations import Equations
-from onnxops.calls.samples import sample_inputs
-from onnxops.calls.shape_rules import RULES
-from onnxops.calls.sizes import InputSizes, input_sizes
-from onnxops.cli import main
 from onnxops.model import inner_of
+from onnxops.shapes.equations import Equations
+from onnxops.shapes.rules import RULES
+from onnxops.shapes.samples import sample_inputs
+from onnxops.shapes.sizes import InputSizes, input_sizes
+from onnxops.tools.cli import main
 
 MS = {"domain": "com.microsoft"}
 THRESHOLD = 40
@@ -243,7 +243,7 @@ def test_the_commands_run_a_decoder_and_its_saved_file_needs_no_parser(tmp_path)
         assert main([command, str(source)]) == 0
     script = f"""
 import sys, onnxops
-from onnxops.calls.sizes import input_sizes
+from onnxops.shapes.sizes import input_sizes
 from onnxops.model import inner_of
 sizes = input_sizes(inner_of(onnxops.load_compiled({str(saved)!r})).equations(), {{"tokens": (1, 1)}})
 assert sizes["k1"].shape == (1, 1, 0, 32) and not {{"onnx", "tinygrad"}} & sys.modules.keys()

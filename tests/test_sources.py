@@ -27,9 +27,9 @@ from test_bad_files import W, put, write_external
 from test_parse import X, parsed
 
 import onnxops
-from onnxops import cli
 from onnxops.system import download
 from onnxops.system.source import resolve
+from onnxops.tools import cli
 
 MODEL = make_model([node("Add", "x w")], X, weights={"w": W})
 DATA = MODEL.SerializeToString()
@@ -214,7 +214,7 @@ def test_a_url_gives_the_model_that_it_has_now(describe, server, tmp_path):
 def test_what_has_not_changed_is_not_sent_or_parsed_again(server, tmp_path, monkeypatch):
     server.describe, server.files = tagged, release("Add", 1)
     assert_gives(f"{server.url}/m.onnx", tmp_path, "Add", 1)
-    monkeypatch.delattr("onnxops.core.parse.parse")
+    monkeypatch.delattr("onnxops.parse.model.parse")
     assert_gives(f"{server.url}/m.onnx", tmp_path, "Add", 1)
     assert server.sent == ["/m.onnx", "/data"] and server.requests[-2:] == server.sent
 

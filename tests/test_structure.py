@@ -14,8 +14,8 @@ from serving import python
 from support import make_model, node, normal
 
 import onnxops
-from onnxops.core.parse.schemas import find_signature, signature_of
 from onnxops.ops import Operators
+from onnxops.parse.schemas import find_signature, signature_of
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = Path(onnxops.__file__).parent
@@ -103,7 +103,7 @@ def test_the_top_level_has_at_most_ten_modules():
 def test_the_core_runs_a_model_without_the_engine_and_the_store(tmp_path):
     code = """if True:
         import sys
-        sys.modules["onnxops.engine"] = sys.modules["onnxops.store"] = None
+        sys.modules["onnxops.runtime"] = sys.modules["onnxops.store"] = None
         import numpy as np, onnxops
         print(onnxops.run_onnx(sys.argv[1], {"x": np.float32([[1, -2]])})["y"].tolist())
         try:

@@ -11,8 +11,7 @@ import pytest
 from support import DEVICE, FULL
 
 import onnxops
-from onnxops.engine import units
-from onnxops.engine.cpu import native, target
+from onnxops.runtime import native, target, units
 
 KERNEL_TESTS = sorted(map(str, Path(__file__).parent.glob("test_kernels*.py")))
 FOREIGN = {"avx512-vnni": "x86_64-linux-gnu", "neon-dot": "aarch64-linux-gnu"}

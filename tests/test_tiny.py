@@ -1,4 +1,4 @@
-"""What onnxops.tiny promises, and so what it assumes of tinygrad's internals."""
+"""What onnxops.tensors.tiny promises, and so what it assumes of tinygrad's internals."""
 
 import ctypes
 import os
@@ -15,10 +15,11 @@ from support import assert_same, ints, normal
 from tinygrad import Context, GlobalCounters, Tensor, TinyJit, codegen
 from tinygrad.helpers import ContextVar
 
-from onnxops import OnnxError, tiny
-from onnxops.core import dtypes
+from onnxops import OnnxError
+from onnxops.parse import dtypes
 from onnxops.system.compiler import clang
-from onnxops.tiny import kernels
+from onnxops.tensors import tiny
+from onnxops.tensors.tiny import kernels
 
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 

@@ -14,7 +14,7 @@ from tinygrad import Context, Tensor, TinyJit
 from tinygrad.nn.optim import SGD
 
 import onnxops
-from onnxops import tiny
+from onnxops.tensors import tiny
 
 ONES = np.ones(3, np.float32)
 HERE = DEVICE or "CPU"

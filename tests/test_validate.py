@@ -10,12 +10,12 @@ from onnx import helper
 from support import by_onnxruntime, make_model, node, normal
 
 import onnxops
-from onnxops.core.builder import Builder
-from onnxops.core.registry import OPS, Form
-from onnxops.engine.cpu import lower as lower  # importing it fills LOWERINGS
-from onnxops.engine.trace.tracer import LOWERINGS
-from onnxops.validation import peers
-from onnxops.validation.comparison import Tolerance, compare
+from onnxops.compiler import lower as lower  # importing it fills LOWERINGS
+from onnxops.compiler.trace.tracer import LOWERINGS
+from onnxops.registry import OPS, Form
+from onnxops.tensors.builder import Builder
+from onnxops.tools.validation import peers
+from onnxops.tools.validation.comparison import Tolerance, compare
 
 X = {"x": normal(4, 8)}
 WEIGHTS = {"w": normal(8, 8) / 3, "b": normal(8)}

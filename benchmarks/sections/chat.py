@@ -10,8 +10,8 @@ import numpy as np
 from catalog import LLAMA, ORT, OURS, model_of, number_of
 from suite import Contestants, Result, Suite, started
 
-from onnxops.cli.bench_rounds import Contestant, turns
-from onnxops.validation.comparison import Tolerance
+from onnxops.tools.cli.bench_rounds import Contestant, turns
+from onnxops.tools.validation.comparison import Tolerance
 
 DECODERS = str(Path(__file__).parents[1] / "decoders.py")
 STAND_IN = "onnxops.ort"

@@ -9,7 +9,7 @@ import numpy as np
 from catalog import ENGINES, ORT, OURS
 from suite import WORKLOADS, Result, Suite, started
 
-from onnxops.cli.bench_rounds import turns
+from onnxops.tools.cli.bench_rounds import turns
 
 SENTENCES, TOKENS, SLICES = 200, 128, 16
 

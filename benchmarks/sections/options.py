@@ -12,8 +12,8 @@ import numpy as np
 from catalog import ENGINES, OURS
 from suite import WORKLOADS, Result, Suite, summaries
 
-from onnxops.cli.bench_rounds import turns
-from onnxops.validation.comparison import Tolerance
+from onnxops.tools.cli.bench_rounds import turns
+from onnxops.tools.validation.comparison import Tolerance
 
 SPIN = "import time\nprint(flush=True)\nend = time.monotonic() + 10\nwhile time.monotonic() < end: pass"
 

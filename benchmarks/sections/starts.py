@@ -11,7 +11,7 @@ from statistics import median
 from catalog import BASELINE, ENGINES, OPENVINO, ORT, OURS
 from suite import WORKLOADS, Result, Suite
 
-from onnxops.cli.bench_rounds import Contestant
+from onnxops.tools.cli.bench_rounds import Contestant
 
 STARTS = 3
 TENSORS = "run(...)"

@@ -11,16 +11,16 @@ from dataclasses import replace
 import numpy as np
 from tinygrad import Tensor
 
-from .. import tiny
-from ..core.dtypes import NATIVE
-from ..core.graph import Value, detached
-from ..core.interface import Inputs
-from ..core.runner import Walk
-from ..engine.cpu.replay import Bound
+from ..arguments.interface import Inputs
 from ..errors import OnnxError
-from ..tiny import recording
-from ..tiny.native import PythonKernel, can_call_python
-from ..tiny.state import state
+from ..parse.dtypes import NATIVE
+from ..parse.graph import Value, detached
+from ..runner import Walk
+from ..runtime.replay import Bound
+from ..tensors import tiny
+from ..tensors.tiny import recording
+from ..tensors.tiny.native import PythonKernel, can_call_python
+from ..tensors.tiny.state import state
 from .instance import Instance, Results
 
 _KEPT = 8  # steps that no graph holds any longer

@@ -11,28 +11,28 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from ..core.draws import Draws
-from ..core.graph import Definition, Value, has_odd_bools
-from ..core.inputs import holds_tensor
-from ..core.interface import Inputs, Interface
-from ..core.options import Options, debug_level, may_debug
-from ..core.weights import Weights
-from ..engine.caches import Caches
-from ..engine.cpu.replay import Bound
-from ..engine.engine import Call, Engine
-from ..engine.route import Route, has_route, make_route
+from ..arguments.inputs import holds_tensor
+from ..arguments.interface import Inputs, Interface
+from ..arguments.options import Options, debug_level, may_debug
+from ..arguments.weights import Weights
 from ..errors import NodeError, OnnxError, WatcherRaised
+from ..parse.graph import Definition, Value, has_odd_bools
+from ..runtime.caches import Caches
+from ..runtime.destinations import check_destinations, fill, shared_buffers
+from ..runtime.engine import Call, Engine
+from ..runtime.replay import Bound
+from ..runtime.route import Route, has_route, make_route
 from ..store.entry import Entry
 from ..system import forking
-from .destinations import check_destinations, fill, shared_buffers
+from ..tensors.draws import Draws
 
 if TYPE_CHECKING:
-    from ..core.debug import Watch
-    from ..core.live import LiveWeights
-    from ..core.runner import Walk
-    from ..engine.device import Recorder
-    from ..engine.stepper import NodeEngine
-    from .equations import Equations
+    from ..compiler.stepper import NodeEngine
+    from ..debug import Watch
+    from ..gpu.recorder import Recorder
+    from ..runner import Walk
+    from ..shapes.equations import Equations
+    from ..tensors.tiny.live import LiveWeights
     from .frozen import Frozen
 
 _T = TypeVar("_T")
@@ -114,7 +114,7 @@ class Instance:
         self.check_open()
         if self.live is None:
             with forking.postponed():
-                from ..core.live import LiveWeights
+                from ..tensors.tiny.live import LiveWeights
             with self.lock:
                 if self.live is None:
                     self.live = LiveWeights(self.check_open().weights.arrays, self.device, self.lock)
@@ -165,8 +165,8 @@ class Instance:
     def equations(self) -> Equations:
         """What the graph demands of its inputs' sizes."""
         with forking.postponed():
-            from .equations import Equations
-            from .shape_rules import RULES
+            from ..shapes.equations import Equations
+            from ..shapes.rules import RULES
         snapshot = self.open()
         snapshot.equations = snapshot.equations or Equations(self.definition, RULES, self.shared.custom_ops or ())
         return snapshot.equations
@@ -281,8 +281,8 @@ class Instance:
     ) -> Results:
         """On another device. `feeds` have been checked, and the outputs that are `kept` may stay there."""
         with forking.postponed():
-            from .. import tiny
-            from ..engine.device import Recorder
+            from ..gpu.recorder import Recorder
+            from ..tensors import tiny
         if call.stop:
             call.stop()
         overridden = tuple(info for info in self.shared.definition.overridable if info.name in feeds)
@@ -299,7 +299,7 @@ class Instance:
     def new_walk(self, snapshot: Snapshot, call: Call, lazy: bool = False) -> Walk:
         """Only a lazy one uses `run.weights`. Any other must not see an update halfway."""
         with forking.postponed():
-            from ..core.runner import Walk
+            from ..runner import Walk
         shared, weights = self.shared, self.live_weights() if lazy else snapshot.weights
         return Walk(shared.definition.graph, shared.operators, weights, call.draws, self.device, lazy, shared.cache)
 
@@ -315,11 +315,11 @@ class Instance:
     ) -> Results:
         """Node by node: on the engine's kernels where it may, and else on tinygrad's."""
         walk = self.new_walk(snapshot, call, lazy)
-        from .. import tiny
+        from ..tensors import tiny
 
         if self.options.jit and self.device == "CPU" and not lazy and not holds_tensor(inputs):
             with forking.postponed():
-                from ..engine.stepper import NodeEngine, Stepper
+                from ..compiler.stepper import NodeEngine, Stepper
             snapshot.node_engine = snapshot.node_engine or NodeEngine(self.shared, snapshot.weights.arrays)
             walk.on_host = True
             walk = Stepper(**vars(walk), engine=snapshot.node_engine, this_call=call)

@@ -10,19 +10,19 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..core.dtypes import FLOAT16, FLOAT32, NATIVE
-from ..core.graph import Value, ValueInfo, detached
-from ..core.inputs import check_inputs, check_value, shape_mismatch
-from ..core.interface import Inputs
-from ..core.options import debug_level
-from ..engine.caches import Caches, Outgrown, start_of
-from ..engine.engine import Call
-from ..engine.gpu.resident import Resident, on_host
-from ..engine.plan import Cache
+from ..arguments.inputs import check_inputs, check_value, shape_mismatch
+from ..arguments.interface import Inputs
+from ..arguments.options import debug_level
 from ..errors import InputError, NodeError
+from ..gpu.resident import Resident, on_host
+from ..parse.dtypes import FLOAT16, FLOAT32, NATIVE
+from ..parse.graph import Value, ValueInfo, detached
+from ..runtime.caches import Caches, Outgrown, start_of
+from ..runtime.engine import Call
+from ..runtime.plan import Cache
+from ..shapes.sizes import InputSizes, Shape, input_sizes
 from ..system.platforms import HERE
 from .instance import Instance, Results, Snapshot
-from .sizes import InputSizes, Shape, input_sizes
 
 # Room that is not used takes no memory, and growing means a copy, so both are generous.
 _LEAST_BYTES = 1 << 18  # of each run of rows,

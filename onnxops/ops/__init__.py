@@ -1,6 +1,6 @@
 """The ops, one file a family. Importing this package registers them all."""
 
-from ..core.registry import Operators as Operators
+from ..registry import Operators as Operators
 from . import (  # noqa: F401
     activation,
     attention,

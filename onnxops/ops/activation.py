@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from ..core.builder import Builder
-from ..core.dtypes import FLOAT64, is_float
-from ..core.graph import Value
-from ..core.registry import Context, op
+from ..parse.dtypes import FLOAT64, is_float
+from ..parse.graph import Value
+from ..registry import Context, op
+from ..tensors.builder import Builder
 from .cast import convert
 from .lib.common import axis_of, in_float32
 from .lib.elementwise import at_most, equal, multiply_add, primitive, where

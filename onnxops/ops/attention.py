@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core import dtypes
-from ..core.builder import Builder
-from ..core.graph import Value
-from ..core.primitives import kind_of
-from ..core.registry import Context, op
+from ..parse import dtypes
+from ..parse.graph import Value
+from ..registry import Context, op
+from ..tensors.builder import Builder
+from ..tensors.protocol import kind_of
 from .lib.composite import cast, check_shape, in_range, like, widen
 from .lib.primitives import dtype_of
 

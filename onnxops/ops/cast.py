@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from ..core import dtypes
-from ..core.graph import Value
-from ..core.primitives import kind_of
-from ..core.registry import Context, op
+from ..parse import dtypes
+from ..parse.graph import Value
+from ..registry import Context, op
+from ..tensors.protocol import kind_of
 from .lib.primitives import cast, dtype_of, host_array, stored
 
 _E8M0 = "float8_e8m0fnu"

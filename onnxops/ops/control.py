@@ -10,12 +10,12 @@ from typing import Protocol
 
 import numpy as np
 
-from ..core import dtypes
-from ..core.consts import Const
-from ..core.graph import Graph, Value, ValueInfo
-from ..core.primitives import kind_of
-from ..core.registry import op
+from ..consts import Const
+from ..parse import dtypes
+from ..parse.graph import Graph, Value, ValueInfo
+from ..registry import op
 from ..system import limits
+from ..tensors.protocol import kind_of
 from .lib.common import axis_of
 from .lib.primitives import check_range, dtype_of, for_slicing
 from .pad import pad

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from ..core.builder import Builder
-from ..core.consts import Const
-from ..core.dtypes import INT32
-from ..core.graph import Value
-from ..core.registry import op
+from ..consts import Const
+from ..parse.dtypes import INT32
+from ..parse.graph import Value
+from ..registry import op
+from ..tensors.builder import Builder
 from .lib.common import in_float32
 from .lib.composite import check_shape
 from .lib.patches import overlap_add, patches

@@ -6,9 +6,9 @@ import math
 import re
 from collections import Counter
 
-from ..core.builder import Builder
-from ..core.graph import Value
-from ..core.registry import op
+from ..parse.graph import Value
+from ..registry import op
+from ..tensors.builder import Builder
 from .lib.common import in_float32
 from .lib.composite import like
 from .lib.primitives import positions

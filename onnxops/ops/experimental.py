@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..core.builder import Builder
-from ..core.consts import Const
-from ..core.graph import Value
-from ..core.registry import op
+from ..consts import Const
+from ..parse.graph import Value
+from ..registry import op
+from ..tensors.builder import Builder
 from .lib.composite import cast, check_shape, like, widen
 from .lib.primitives import dtype_of
 

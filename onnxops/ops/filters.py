@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..core.registry import host_op
+from ..registry import host_op
 
 MOST_BITS = 12  # of a filter's weights, in fixed point. Trained ones need more even in bfloat16, as their sizes vary.
 _SMALLEST = 2.0**-24  # a filter with no larger weight has died in training

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..core.builder import Builder
-from ..core.graph import Value
-from ..core.registry import host_op, op
+from ..parse.graph import Value
+from ..registry import host_op, op
+from ..tensors.builder import Builder
 from .lib.common import in_float32
 from .lib.composite import like
 

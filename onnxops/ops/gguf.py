@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core import dtypes
-from ..core.registry import host_op
+from ..parse import dtypes
+from ..registry import host_op
 from .cast import convert
 
 Array = np.ndarray

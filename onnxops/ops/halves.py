@@ -1,11 +1,11 @@
-"""The nodes that core/halves.py adds to a graph. They take tensors, sequences and optionals."""
+"""The nodes that precision/halves.py adds to a graph. They take tensors, sequences and optionals."""
 
 from __future__ import annotations
 
-from ..core import dtypes
-from ..core.conversions import element_type, narrowed, widened
-from ..core.graph import Value
-from ..core.registry import op
+from ..parse import dtypes
+from ..parse.graph import Value
+from ..registry import op
+from ..tensors.conversions import element_type, narrowed, widened
 from .cast import convert
 
 

@@ -6,8 +6,8 @@ import io
 
 import numpy as np
 
-from ..core.registry import host_op
 from ..errors import UnsupportedError
+from ..registry import host_op
 
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")  # the spec's; some others run outside programs
 

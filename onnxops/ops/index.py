@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from ..core import dtypes
-from ..core.consts import Const
-from ..core.graph import Value
-from ..core.registry import op
+from ..consts import Const
+from ..parse import dtypes
+from ..parse.graph import Value
+from ..registry import op
 from .lib.common import axis_of
 from .lib.elementwise import equal, where
 from .lib.primitives import (

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.dtypes import FLOAT32, FLOAT64
-from ..core.graph import Value
+from ..parse.dtypes import FLOAT32, FLOAT64
+from ..parse.graph import Value
 from ..system import limits
 from .lib.common import axes_of
 from .lib.elementwise import at_least, where

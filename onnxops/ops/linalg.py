@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
-from ..core.builder import Builder
-from ..core.dtypes import FLOAT64
-from ..core.graph import Value
-from ..core.registry import op
+from ..parse.dtypes import FLOAT64
+from ..parse.graph import Value
+from ..registry import op
+from ..tensors.builder import Builder
 from .cast import convert
 from .lib.common import in_float32
 from .lib.composite import check_shape, in_range
@@ -96,4 +94,6 @@ def det(b: Builder, x: Value) -> Value:
         pivot, others = top[..., :1], where(chosen, x[..., :1, :], x)[..., 1:, :]
         factors.append(where(equal(best, 0), pivot, -pivot))
         x = stored(others[..., 1:] - others[..., :1] / where(equal(pivot, 0), 1, pivot) * top[..., 1:])
-    return math.prod(factors, start=x).reshape(x.shape[:-2])
+    for factor in factors:
+        x = x * factor
+    return x.reshape(x.shape[:-2])

@@ -7,9 +7,9 @@ import math
 
 import numpy as np
 
-from ..core.builder import Builder
-from ..core.graph import Value
-from ..core.registry import Context, op
+from ..parse.graph import Value
+from ..registry import Context, op
+from ..tensors.builder import Builder
 from .lib.composite import cast, check_shape, like, widen
 from .lib.primitives import dtype_of, product, reduce
 from .recurrent import over_time

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import operator
 
-from ..core.dtypes import BOOL
-from ..core.graph import Value
-from ..core.primitives import Function
-from ..core.registry import op
+from ..parse.dtypes import BOOL
+from ..parse.graph import Value
+from ..registry import op
+from ..tensors.protocol import Function
 from .cast import convert, widen
 from .lib.elementwise import equal, is_nan, primitive, where
 from .lib.families import binary, check_operands, unary

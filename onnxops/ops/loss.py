@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..core import dtypes
-from ..core.builder import Builder
-from ..core.graph import Value
-from ..core.registry import op
+from ..parse import dtypes
+from ..parse.graph import Value
+from ..registry import op
+from ..tensors.builder import Builder
 from .lib.composite import cast, check_shape, in_range, like, widen
 from .lib.primitives import dtype_of
 

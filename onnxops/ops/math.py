@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import operator
 
-from ..core.dtypes import FLOAT32, FLOAT64, INT32, is_float
-from ..core.graph import Value
-from ..core.primitives import Function
-from ..core.registry import op
+from ..parse.dtypes import FLOAT32, FLOAT64, INT32, is_float
+from ..parse.graph import Value
+from ..registry import op
+from ..tensors.protocol import Function
 from .cast import convert
 from .lib.common import in_float32
 from .lib.elementwise import at_least, at_most, equal, maximum, minimum, primitive, where

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..core.builder import Builder
-from ..core.dtypes import FLOAT32, FLOAT64, from_code, is_float
-from ..core.graph import Value
-from ..core.registry import Context, op
+from ..parse.dtypes import FLOAT32, FLOAT64, from_code, is_float
+from ..parse.graph import Value
+from ..registry import Context, op
+from ..tensors.builder import Builder
 from .fused import deviation
 from .lib.common import axes_of, axis_of, in_float32
 from .lib.composite import cast, like

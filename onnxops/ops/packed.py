@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..core import dtypes
-from ..core.consts import Const
-from ..core.registry import host_op
+from ..consts import Const
+from ..parse import dtypes
+from ..registry import host_op
 from .lib.common import axis_of
 
 

@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
-from ..core.builder import Builder
-from ..core.consts import Const
-from ..core.graph import Value
-from ..core.primitives import kind_of
-from ..core.registry import op
+from ..consts import Const
+from ..parse.graph import Value
+from ..registry import op
+from ..tensors.builder import Builder
+from ..tensors.protocol import kind_of
 from .lib.common import axes_of
 from .lib.primitives import beside, cast, check_allocation, dtype_of, filled, take
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from ..core.builder import Builder
-from ..core.consts import Const
-from ..core.graph import Value
-from ..core.registry import Context, op
+from ..consts import Const
+from ..parse.graph import Value
+from ..registry import Context, op
+from ..tensors.builder import Builder
 from .lib.common import in_float32
 from .lib.composite import in_range, like
 from .lib.elementwise import at_least, equal, is_nan, where

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core import dtypes
-from ..core.builder import Builder
-from ..core.dtypes import FLOAT32, FLOAT64, INT32
-from ..core.graph import Value
-from ..core.registry import op
+from ..parse import dtypes
+from ..parse.dtypes import FLOAT32, FLOAT64, INT32
+from ..parse.graph import Value
+from ..registry import op
+from ..tensors.builder import Builder
 from .cast import convert, widen
 from .lib.common import axis_of
 from .lib.elementwise import at_most, equal, primitive, where

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core import dtypes
-from ..core.consts import Const
-from ..core.graph import Value
-from ..core.registry import Context, op
+from ..consts import Const
+from ..parse import dtypes
+from ..parse.graph import Value
+from ..registry import Context, op
 from .cast import convert, widen
 from .lib.elementwise import at_most, equal, where
 from .lib.primitives import beside, dtype_of, filled, reduce, stored, take_along, together

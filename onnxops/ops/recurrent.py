@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.graph import Value
-from ..core.primitives import kind_of
-from ..core.registry import op
+from ..parse.graph import Value
+from ..registry import op
+from ..tensors.protocol import kind_of
 from . import activation
 from .lib.common import in_float32
 from .lib.elementwise import at_least, at_most, where

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from ..core.builder import Builder
-from ..core.consts import Const
-from ..core.dtypes import FLOAT64, INT32, INT64, is_float
-from ..core.graph import Value
-from ..core.primitives import Accumulation, Reduction, kind_of
-from ..core.registry import Context, OpFunction, op
+from ..consts import Const
+from ..parse.dtypes import FLOAT64, INT32, INT64, is_float
+from ..parse.graph import Value
+from ..registry import Context, OpFunction, op
+from ..tensors.builder import Builder
+from ..tensors.protocol import Accumulation, Reduction, kind_of
 from .cast import convert, widen
 from .lib.common import axis_of, in_float32
 from .lib.elementwise import equal, is_nan, where

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.builder import Builder
-from ..core.consts import Const
-from ..core.dtypes import FLOAT32, FLOAT64
-from ..core.graph import Value
-from ..core.registry import op
+from ..consts import Const
+from ..parse.dtypes import FLOAT32, FLOAT64
+from ..parse.graph import Value
+from ..registry import op
+from ..tensors.builder import Builder
 from .interpolation import Table, resize_tables
 from .lib.elementwise import at_least, at_most, where
 from .lib.primitives import beside, cast, dtype_of, reduce, take

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.builder import Builder
-from ..core.dtypes import INT32
-from ..core.graph import Value
-from ..core.registry import op
+from ..parse.dtypes import INT32
+from ..parse.graph import Value
+from ..registry import op
+from ..tensors.builder import Builder
 from .cast import widen
 from .lib.common import in_float32
 from .lib.elementwise import at_least, at_most, is_nan, where

@@ -7,11 +7,11 @@ import itertools
 import math
 import operator
 
-from ..core.builder import Builder
-from ..core.consts import Const
-from ..core.dtypes import INT32, INT64
-from ..core.graph import Value
-from ..core.registry import op
+from ..consts import Const
+from ..parse.dtypes import INT32, INT64
+from ..parse.graph import Value
+from ..registry import op
+from ..tensors.builder import Builder
 from .interpolation import weights_around
 from .lib.common import in_float32
 from .lib.composite import check_shape

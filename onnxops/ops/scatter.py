@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
-from ..core import dtypes
-from ..core.builder import Builder
-from ..core.graph import Value
-from ..core.primitives import kind_of
-from ..core.registry import op
+from ..parse import dtypes
+from ..parse.graph import Value
+from ..registry import op
+from ..tensors.builder import Builder
+from ..tensors.protocol import kind_of
 from .index import addressed_rows, elements_axis
 from .lib.common import axis_of
 from .lib.composite import check_shape

@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from ..core.consts import Const
-from ..core.graph import Value
-from ..core.primitives import kind_of
-from ..core.registry import host_op, op
+from ..consts import Const
+from ..parse.graph import Value
+from ..registry import host_op, op
+from ..tensors.protocol import kind_of
 from .cast import widen
 from .lib.common import axis_of
 from .lib.primitives import beside, read, swapped, take, take_along

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.consts import Const
-from ..core.graph import Value
-from ..core.registry import op
+from ..consts import Const
+from ..parse.graph import Value
+from ..registry import op
 from .lib.common import axis_of
 from .lib.primitives import dtype_of, for_slicing
 from .shape import concat, unsqueeze

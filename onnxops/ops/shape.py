@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..core.consts import Const
-from ..core.graph import Value
-from ..core.primitives import kind_of
-from ..core.registry import Context, host_op, op
+from ..consts import Const
+from ..parse.graph import Value
+from ..registry import Context, host_op, op
 from ..system import limits
+from ..tensors.protocol import kind_of
 from .lib.common import axes_of, axis_of
 from .lib.primitives import broadcast_to, dtype_of, permute, together
 

@@ -6,12 +6,12 @@ import math
 
 import numpy as np
 
-from ..core.builder import Builder
-from ..core.consts import Const
-from ..core.dtypes import from_code
-from ..core.graph import Value
-from ..core.registry import host_op, op
+from ..consts import Const
+from ..parse.dtypes import from_code
+from ..parse.graph import Value
+from ..registry import host_op, op
 from ..system import limits
+from ..tensors.builder import Builder
 from .lib.common import axis_of, in_float32
 from .lib.composite import check_shape
 from .lib.patches import patches

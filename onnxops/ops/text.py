@@ -9,12 +9,12 @@ from itertools import compress
 
 import numpy as np
 
-from ..core import objects
-from ..core.builder import Builder
-from ..core.dtypes import FLOAT32, INT64, STRING
-from ..core.graph import Value
-from ..core.registry import Context, host_op, op
+from ..parse.dtypes import FLOAT32, INT64, STRING
+from ..parse.graph import Value
+from ..registry import Context, host_op, op
 from ..system import limits
+from ..tensors import objects
+from ..tensors.builder import Builder
 from .lib import patterns
 from .lib.elementwise import at_most, where
 from .lib.keys import Keys, find

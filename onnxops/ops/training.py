@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ..core.dtypes import FLOAT64
-from ..core.graph import Value
-from ..core.registry import Context, op
+from ..parse.dtypes import FLOAT64
+from ..parse.graph import Value
+from ..registry import Context, op
 from .lib.elementwise import where
 from .lib.primitives import beside, cast, dtype_of
 from .math import power, sqrt

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..core.graph import Value
+from ..parse.graph import Value
 from . import errors
 from .memory import require_cpu
 from .values import OrtValue, check_shape, stored_dtype, to_feed

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.graph import ValueInfo
+from ..parse.graph import ValueInfo
 from ..system.source import Source
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
-from ..core.options import PRECISIONS
+from ..arguments.options import PRECISIONS
 from . import errors
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ..engine.engine import Call
+from ..runtime.engine import Call
 
 MAX_EVENTS = 1_000_000
 

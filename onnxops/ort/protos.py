@@ -14,11 +14,11 @@ import onnx
 from google.protobuf.message import DecodeError, EncodeError, Message
 from onnx import external_data_helper
 
-from ..core.graph import ValueInfo, describe
-from ..core.parse.files import Files
-from ..core.parse.tensors import read_tensor, write_tensor
-from ..core.parse.values import read_type
-from ..core.parse.wire import without_large_data
+from ..parse.files import Files
+from ..parse.graph import ValueInfo, describe
+from ..parse.tensors import read_tensor, write_tensor
+from ..parse.values import read_type
+from ..parse.wire import without_large_data
 from ..system.files import replacing
 from ..system.source import Source
 from . import errors

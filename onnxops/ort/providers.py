@@ -14,7 +14,7 @@ def accelerator() -> str | None:
     """The device that `DEV` names, unless that is the CPU. tinygrad is not imported just to learn that."""
     if os.environ.get("DEV", "") in ("", "CPU"):
         return None
-    from .. import tiny
+    from ..tensors import tiny
 
     return None if (device := tiny.default_device()) == "CPU" else device
 

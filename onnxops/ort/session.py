@@ -11,11 +11,11 @@ from typing import Any
 
 from numpy import ndarray
 
-from ..core.graph import Value, ValueInfo
-from ..core.options import Options
+from ..arguments.options import Options
 from ..errors import OnnxError
 from ..loading import load, with_any_rank
 from ..model import Model, inner_of, restore
+from ..parse.graph import Value, ValueInfo
 from ..store.container import MAGIC
 from ..system import forking
 from ..system.source import Source, resolve

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..core.dtypes import BY_CODE, BY_NAME, code_of, is_float, name_of
-from ..core.graph import Value, ValueInfo, describe
-from ..core.inputs import check_array, check_value
+from ..arguments.inputs import check_array, check_value
+from ..parse.dtypes import BY_CODE, BY_NAME, code_of, is_float, name_of
+from ..parse.graph import Value, ValueInfo, describe
 from . import errors
 from .memory import OrtMemoryInfo, require_cpu
 
@@ -188,7 +188,7 @@ def element_dtype(element_type: ElementType) -> np.dtype:
 
 def stored_dtype(element_type: ElementType) -> np.dtype:
     """As `element_dtype`, for memory that the caller has laid out."""
-    from ..core.dtypes import stored_bits
+    from ..parse.dtypes import stored_bits
 
     if stored_bits(dtype := element_dtype(element_type)) < 8:
         raise errors.NotImplemented(f"{dtype.name} in packed memory is not supported: pass an ml_dtypes array")

@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..core.graph import Definition
 from ..errors import ModelError
+from ..parse.graph import Definition
 from ..system.parallel import Backlog
 from ..system.source import Source
 from . import folder

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core import graph
-from ..core.dtypes import BY_NAME, name_of
-from ..engine import plan
+from ..parse import graph
+from ..parse.dtypes import BY_NAME, name_of
+from ..runtime import plan
 from .container import Reader, Writer
 
 Json = None | bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..core.graph import Value
-from ..engine.engine import Engine
-from ..engine.shared import Shared
+from ..parse.graph import Value
+from ..runtime.engine import Engine
+from ..runtime.shared import Shared
 from ..system import caching, forking
 from . import folder
 from .cache import Parsed

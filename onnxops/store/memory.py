@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core.graph import Value
+from ..parse.graph import Value
 from . import codec
 from .container import MAPPED, Reader, Writer
 

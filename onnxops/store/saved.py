@@ -10,11 +10,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from ..core.graph import Definition, Graph, Node, Value, ValueInfo
-from ..engine.cpu.target import Target
-from ..engine.plan import Code
-from ..engine.shared import Shared
 from ..errors import ModelError, printable
+from ..parse.graph import Definition, Graph, Node, Value, ValueInfo
+from ..runtime.plan import Code
+from ..runtime.shared import Shared
+from ..runtime.target import Target
 from . import codec
 from .container import Damaged, Reader, Writer
 from .identity import release

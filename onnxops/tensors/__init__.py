@@ -1,3 +1,1 @@
-"""The primitives of each kind of tensor. Importing a kind's module registers it."""
-
-from . import arrays as arrays  # every path computes some values on the host
+"""The kinds of tensor. `protocol.py` says what a kind must do, and importing a kind's module registers it."""

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.graph import Value
-from ..core.primitives import Accumulation, Function, Kind, Reduction, register
-from ..core.registry import Forms
 from ..ops import linalg
 from ..ops.cast import convert, widen
 from ..ops.lib.elementwise import DERIVED
 from ..ops.lib.primitives import limits_of
+from ..parse.graph import Value
+from ..registry import Forms
+from .protocol import Accumulation, Function, Kind, Reduction, register
 
 
 def _in_python(function: Function) -> Function:
@@ -94,7 +94,7 @@ class Arrays(Kind):
         return x.transpose(order)
 
     def expand(self, x: Value, shape: tuple[int, ...]) -> Value:
-        return np.broadcast_to(x, shape, subok=not shape)  # a scalar keeps its type: see core/scalars.py
+        return np.broadcast_to(x, shape, subok=not shape)  # a scalar keeps its type: see tensors/scalars.py
 
     def unfold(self, x: Value, axis: int, size: int, step: int) -> Value:
         windows = np.lib.stride_tricks.sliding_window_view(x, size, axis)

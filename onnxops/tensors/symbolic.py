@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..core.dtypes import NATIVE
-from ..core.graph import Value
-from ..core.primitives import Declined, Function, Kind, register
+from ..parse.dtypes import NATIVE
+from ..parse.graph import Value
+from .protocol import Declined, Function, Kind, register
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Traced, Value], Value]:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..core.graph import Value, leaves
 from ..errors import InputError, OnnxError, UnsupportedError
 from ..loading import load
 from ..model import Model
+from ..parse.graph import Value, leaves
 from ..system import forking
 from . import compiling
 from .tensors import as_array, device_of, to_torch
@@ -128,7 +128,7 @@ class _Walked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *seeds: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        from ..core.inputs import from_torch
+        from ..arguments.inputs import from_torch
 
         if torch.is_grad_enabled():
             raise UnsupportedError("an onnxops Module has no gradients of gradients, so it refuses create_graph=True")

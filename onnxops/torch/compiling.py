@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.dtypes import BY_NAME
-from ..core.graph import Value
-from ..core.inputs import from_torch
-from ..engine.cpu.replay import Bound
+from ..arguments.inputs import from_torch
 from ..errors import NodeError, OnnxError, UnsupportedError
 from ..model import Model, inner_of
+from ..parse.dtypes import BY_NAME
+from ..parse.graph import Value
+from ..runtime.replay import Bound
 from .tensors import device_of, to_torch, torch_dtype
 
 # By a token that no other process has used, since torch's caches on disk keep the shapes that they were told.
@@ -80,7 +80,7 @@ def _hint(size: int | torch.SymInt) -> int:
 
 
 def _planned(bound: Bound, inputs: dict[str, Tensor], feeds: dict[str, Value]) -> dict[str, tuple[Dims, np.dtype]]:
-    from ..engine.trace.symbols import evaluate
+    from ..shapes.symbols import evaluate
 
     plan = bound.plan
     variables = [size for name in bound.linked.reads for size in inputs[name].shape]

@@ -8,12 +8,12 @@ from dataclasses import replace
 import numpy as np
 from tinygrad import Tensor
 
-from .. import tiny
-from ..core.graph import Value, detached, leaves
-from ..engine.engine import Call
 from ..errors import OnnxError, UnsupportedError, printable
 from ..model import Model, inner_of
-from ..tiny.gradients import LostGradient
+from ..parse.graph import Value, detached, leaves
+from ..runtime.engine import Call
+from ..tensors import tiny
+from ..tensors.tiny.gradients import LostGradient
 
 
 class Tape:

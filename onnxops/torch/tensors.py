@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.graph import Value
+from ..parse.graph import Value
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype | None:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
-from ...core.builder import Builder
-from ...core.dtypes import FLOAT32, HALVES
-from ...core.graph import Value
-from ...core.primitives import is_tensor
+from ...parse.dtypes import FLOAT32, HALVES
+from ...parse.graph import Value
+from ...tensors.builder import Builder
+from ...tensors.protocol import is_tensor
 from .primitives import cast, dtype_of
 
 _F = typing.TypeVar("_F", bound=Callable[..., Value])

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...core import dtypes
-from ...core.builder import Builder
-from ...core.graph import Value
+from ...parse import dtypes
+from ...parse.graph import Value
+from ...tensors.builder import Builder
 from .primitives import dtype_of
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ...core.graph import Value
-from ...core.primitives import Function, kind_of
+from ...parse.graph import Value
+from ...tensors.protocol import Function, kind_of
 
 NAMES: list[str] = []
 # The primitives that are defined by others. A kind needs its own version only if that is quicker.

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ...core.dtypes import is_float
-from ...core.graph import Value
-from ...core.primitives import Function
-from ...core.registry import op
+from ...parse.dtypes import is_float
+from ...parse.graph import Value
+from ...registry import op
+from ...tensors.protocol import Function
 from ..shape import broadcast_shapes
 from .common import axis_of, in_float32
 from .elementwise import primitive

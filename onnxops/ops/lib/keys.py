@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...core.builder import Builder
-from ...core.dtypes import FLOAT64, INT64, is_float
-from ...core.graph import Value
-from ...core.objects import places_of
-from ...core.registry import host_op
+from ...parse.dtypes import FLOAT64, INT64, is_float
+from ...parse.graph import Value
+from ...registry import host_op
+from ...tensors.builder import Builder
+from ...tensors.objects import places_of
 from .elementwise import is_nan
 from .primitives import cast, dtype_of
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ...core.graph import Node
+from ...parse.graph import Node
 
 _T = TypeVar("_T")
 _TABLES: weakref.WeakKeyDictionary[Node, Any] = weakref.WeakKeyDictionary()

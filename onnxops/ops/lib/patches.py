@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ...core.builder import Builder
-from ...core.graph import Value
-from ...core.primitives import kind_of
+from ...parse.graph import Value
+from ...tensors.builder import Builder
+from ...tensors.protocol import kind_of
 from .primitives import beside, dtype_of, filled, stored
 from .window import Window
 

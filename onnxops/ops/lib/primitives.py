@@ -1,4 +1,4 @@
-"""The primitives of core/primitives.py as functions, with the checks and the empty cases that all kinds share."""
+"""The primitives of tensors/protocol.py as functions, with the checks and the empty cases that all kinds share."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ...core.graph import Value
-from ...core.primitives import Declined, Reduction, kind_of
+from ...parse.graph import Value
 from ...system import limits
+from ...tensors.protocol import Declined, Reduction, kind_of
 from .elementwise import where
 
 

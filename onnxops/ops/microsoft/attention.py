@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ...core.builder import Builder
-from ...core.consts import Const
-from ...core.graph import Value
-from ...core.registry import Context, lacks, op
+from ...consts import Const
+from ...parse.graph import Value
+from ...registry import Context, lacks, op
+from ...tensors.builder import Builder
 from ..attention import (
     attend,
     band,

@@ -9,10 +9,10 @@ import math
 
 import numpy as np
 
-from ...core import dtypes
-from ...core.builder import Builder
-from ...core.graph import Value
-from ...core.registry import host_op, lacks, op
+from ...parse import dtypes
+from ...parse.graph import Value
+from ...registry import host_op, lacks, op
+from ...tensors.builder import Builder
 from ..lib.common import axis_of, in_float32
 from ..lib.composite import cast, check_shape, like, widen
 from ..lib.primitives import dtype_of

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core import dtypes
-from ...core.builder import Builder
-from ...core.graph import Value
-from ...core.registry import lacks, op
+from ...parse import dtypes
+from ...parse.graph import Value
+from ...registry import lacks, op
+from ...tensors.builder import Builder
 from ..lib.common import in_float32
 from ..lib.composite import cast, check_shape, like
 from ..lib.primitives import dtype_of, read

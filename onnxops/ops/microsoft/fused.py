@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ...core import dtypes
-from ...core.builder import Builder
-from ...core.graph import Node, Value
-from ...core.registry import Context, lacks, op
+from ...parse import dtypes
+from ...parse.graph import Node, Value
+from ...registry import Context, lacks, op
+from ...tensors.builder import Builder
 from ..fused import deviation
 from ..lib.common import axis_of
 from ..lib.composite import cast, check_shape, in_range, like, widen

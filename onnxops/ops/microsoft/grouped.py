@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ...core.builder import Builder
-from ...core.consts import Const
-from ...core.graph import Value
-from ...core.registry import lacks, op
+from ...consts import Const
+from ...parse.graph import Value
+from ...registry import lacks, op
+from ...tensors.builder import Builder
 from ..attention import angles_at, attend_masked, merge_heads, per_batch, query_positions, rotate, split_heads
 from ..lib.composite import cast, check_shape, like, widen
 from ..lib.primitives import check_range, dtype_of

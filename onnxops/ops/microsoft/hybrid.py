@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ...core.builder import Builder
-from ...core.graph import Value
-from ...core.registry import lacks, op
+from ...parse.graph import Value
+from ...registry import lacks, op
+from ...tensors.builder import Builder
 from ..lib.common import in_float32
 from ..lib.composite import cast, check_shape, widen
 from ..lib.primitives import dtype_of

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ...core import dtypes
-from ...core.builder import Builder
-from ...core.graph import Value
-from ...core.registry import op
+from ...parse import dtypes
+from ...parse.graph import Value
+from ...registry import op
+from ...tensors.builder import Builder
 from ..lib.common import axis_of
 from ..lib.composite import cast, check_shape, like, widen
 from ..lib.primitives import dtype_of

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ...core.builder import Builder
-from ...core.consts import Const
-from ...core.graph import Value
-from ...core.registry import host_op, lacks, op
+from ...consts import Const
+from ...parse.graph import Value
+from ...registry import host_op, lacks, op
+from ...tensors.builder import Builder
 from ..index import gather_nd, trilu
 from ..lib.composite import cast, check_shape
 from ..lib.primitives import dtype_of

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ...core import dtypes
-from ...core.builder import Builder
-from ...core.graph import Value
-from ...core.registry import Context, op
+from ...parse import dtypes
+from ...parse.graph import Value
+from ...registry import Context, op
+from ...tensors.builder import Builder
 from ..cast import convert
 from ..lib.elementwise import equal
 from ..lib.keys import Keys, find

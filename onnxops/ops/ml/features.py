@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ...core import dtypes
-from ...core.builder import Builder
-from ...core.graph import Value
-from ...core.objects import class_labels, zip_rows
-from ...core.registry import Context, host_op, op
+from ...parse import dtypes
+from ...parse.graph import Value
+from ...registry import Context, host_op, op
 from ...system import limits
+from ...tensors.builder import Builder
+from ...tensors.objects import class_labels, zip_rows
 from ..lib.elementwise import equal, is_nan, where
 from ..lib.memo import once
 from ..lib.primitives import as_int64, beside, cast, check_range, dtype_of, take

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...core.builder import Builder
-from ...core.graph import Value
-from ...core.objects import class_labels
-from ...core.registry import Context, op
+from ...parse.graph import Value
+from ...registry import Context, op
+from ...tensors.builder import Builder
+from ...tensors.objects import class_labels
 from ..lib.memo import once
 from ..lib.primitives import cast
 from .features import Floats

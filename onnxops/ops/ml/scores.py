@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...core.builder import Builder
-from ...core.graph import Value
+from ...parse.graph import Value
+from ...tensors.builder import Builder
 from ..activation import sigmoid
 from ..lib.elementwise import where
 from ..lib.primitives import beside, cast

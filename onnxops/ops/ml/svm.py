@@ -7,11 +7,11 @@ import itertools
 
 import numpy as np
 
-from ...core.builder import Builder
-from ...core.dtypes import FLOAT32, FLOAT64
-from ...core.graph import Value
-from ...core.objects import class_labels
-from ...core.registry import Context, host_op, op
+from ...parse.dtypes import FLOAT32, FLOAT64
+from ...parse.graph import Value
+from ...registry import Context, host_op, op
+from ...tensors.builder import Builder
+from ...tensors.objects import class_labels
 from ..activation import sigmoid
 from ..lib.elementwise import at_least, at_most
 from ..lib.primitives import beside, cast

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from onnxops.core.dtypes import BY_NAME  # absolute, as this module is also imported under onnxruntime's name
 from onnxops.ort.errors import InvalidArgument
 from onnxops.ort.values import tensor_type
+from onnxops.parse.dtypes import BY_NAME  # absolute, as this module is also imported under onnxruntime's name
 
 _DTYPES = {tensor_type(dtype): dtype for dtype in BY_NAME.values()}
 

@@ -1,0 +1,69 @@
+"""What a call may give a model and ask of it: its inputs, checked, and the part of the graph for its outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..parse.graph import Definition, Graph, Value, ValueInfo, has_odd_bools
+from .inputs import check_inputs
+from .options import output_names
+
+Inputs = Mapping[str, Any] | Sequence[Any]  # by name, or in graph order
+_MAX_SELECTIONS = 32
+
+
+class Interface:
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.inputs = frozenset(info.name for info in definition.graph.inputs)
+        self.outputs = tuple(dict.fromkeys(info.name for info in definition.graph.outputs))
+        self._selections: dict[tuple[str, ...], Graph] = {}
+
+    def names(self, outputs: Sequence[str] | None) -> tuple[str, ...]:
+        return self.outputs if outputs is None else output_names(outputs)
+
+    def select(self, names: tuple[str, ...]) -> Graph:
+        """The nodes that these values need."""
+        if not (graph := self._selections.get(names)):
+            whole = self.definition.graph
+            known = {*self.inputs, *self.definition.weights, *(name for node in whole.nodes for name in node.outputs)}
+            if unknown := [name for name in names if not name or name not in known]:
+                raise InputError(
+                    f"the model has no value {', '.join(map(repr, unknown))}: its outputs are "
+                    f"{', '.join(map(repr, self.outputs))}"
+                )
+            if len(self._selections) >= _MAX_SELECTIONS:
+                self._selections = {}
+            graph = self._selections[names] = whole.select(names)
+        return graph
+
+    def check(self, inputs: Inputs, names: tuple[str, ...], keep_tensors: bool = False) -> dict[str, Value]:
+        needed = None if names == self.outputs else self.select(names).last_use
+        declared = self.definition.graph.inputs
+        if type(inputs) in (dict, list) and len(inputs) == len(declared):
+            given = inputs if isinstance(inputs, dict) else {info.name: value for info, value in zip(declared, inputs)}
+            if all(_is_ready(info, given.get(info.name)) for info in declared):
+                return {info.name: given[info.name] for info in declared}
+        return check_inputs(self.definition, inputs, needed, keep_tensors)
+
+
+def _is_ready(info: ValueInfo, value: object) -> bool:
+    """Whether `value` is an array that a kernel can take for that input, just as it is."""
+    if type(value) is not np.ndarray or info.kind != "tensor" or info.dtype is None or info.dtype.hasobject:
+        return False
+    fits = (
+        info.shape is None
+        or len(info.shape) == value.ndim
+        and all(type(want) is not int or want == got for want, got in zip(info.shape, value.shape))
+    )
+    return (
+        fits
+        and value.dtype == info.dtype
+        and value.flags.c_contiguous
+        and value.flags.aligned
+        and not (value.dtype.kind == "b" and has_odd_bools(value))
+    )

@@ -1,0 +1,282 @@
+"""Makes a `Program` from a graph, and a `Plan` from a stage and the values that have reached it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from ..errors import printable
+from ..parse.graph import NEWEST, Definition, Graph, Node, Value, ValueInfo, describe
+from ..precision.halves import keep_float32
+from ..registry import Operators
+from ..runtime.constants import Constants, weight_key
+from ..runtime.plan import Cache, Hints, HostStep, InPlace, Piles, Plan, Program, Result, Stage
+from ..runtime.shared import Shared
+from ..shapes.symbols import Dim, Sym
+from . import lower as lower  # importing them registers them
+from .assemble import Assembler
+from .generic import generate
+from .rewrite import Fused, fuse
+from .schedule import schedule
+from .trace.emitter import Opaque
+from .trace.integers import Ints
+from .trace.sequences import Later, Stack, unstacking
+from .trace.tracer import LOG, NeedsHost, NeedsValue, Tracer
+from .trace.views import View
+
+_IDLE_STAGES = 3
+
+
+def make_program(
+    definition: Definition,
+    outputs: Sequence[str],
+    overridden: Sequence[str],
+    caches: tuple[Cache, ...],
+    operators: Operators,
+    constants: Constants,
+) -> Program:
+    inputs = (*definition.graph.inputs, *(info for info in definition.overridable if info.name in overridden))
+    fused = fuse(replace(definition.graph.select(outputs), inputs=inputs), constants, operators)
+    fused = replace(fused, graph=keep_float32(fused.graph, definition.graph, constants.weights, operators))
+    weights = {name: weight_key(name) for name in fused.graph.captured}
+    return Program(
+        tuple(overridden),
+        constants.digests(fused.assumed),
+        operators.shape_like(fused.graph),
+        dict(fused.fusions),
+        replace(_root(fused, outputs, weights), writable=frozenset(cache.input for cache in caches)),
+        caches,
+    )
+
+
+def _root(fused: Fused, outputs: Sequence[str], weights: Mapping[str, str]) -> Stage:
+    root = _stage(fused.graph.nodes, outputs, weights, _declared(fused.graph.inputs), {})
+    root.first_on_host = fused.first_on_host
+    for node in root.nodes[: root.first_on_host]:
+        if node.op == "EncodeStrings":  # codes have their strings' dims, and any that is not declared may vary
+            root.dims |= {codes: root.dims.get(strings, ()) for strings, codes in zip(node.inputs, node.outputs)}
+    return root
+
+
+def program_for_node(node: Node, constants: Mapping[str, str], shape_like: frozenset[str]) -> Program:
+    return Program((), {}, shape_like, {}, _stage([node], list(filter(None, node.outputs)), constants, {}, {}))
+
+
+def _declared(inputs: Iterable[ValueInfo]) -> dict[str, Hints]:
+    return {info.name: info.shape for info in inputs if info.shape is not None}
+
+
+def _free(nodes: Sequence[Node], outputs: Sequence[str]) -> tuple[str, ...]:
+    return Graph(tuple(nodes), (), tuple(map(ValueInfo, outputs))).captured
+
+
+def _stage(
+    nodes: Sequence[Node],
+    outputs: Sequence[str],
+    constants: Mapping[str, str],
+    dims: dict[str, Hints],
+    elements: dict[str, Hints],
+    known: Iterable[Stage | None] = (),
+    writable: frozenset[str] = frozenset(),
+) -> Stage:
+    """A stage for `nodes`; or one of those `known`, with its plans, if it is the same."""
+    free = _free(nodes, outputs)
+    stage = Stage(
+        tuple(nodes),
+        tuple(outputs),
+        tuple(name for name in free if name not in constants),
+        {name: constants[name] for name in free if name in constants},
+        {name: dims[name] for name in free if name in dims},
+        {name: elements[name] for name in free if name in elements},
+        writable=writable,
+    )
+
+    def identity(stage: Stage) -> object:
+        return stage.outputs, stage.constants, stage.writable, [(node.inputs, node.outputs) for node in stage.nodes]
+
+    return next((other for other in known if other and identity(other) == identity(stage)), stage)
+
+
+@dataclass
+class _Trace:
+    host: list[Node] = field(default_factory=list)  # the nodes that run in Python, after the kernels
+    later: list[Node] = field(default_factory=list)  # those that wait for the next stage
+
+
+def make_plan(
+    shared: Shared,
+    constants: Constants,
+    program: Program,
+    stage: Stage,
+    given: dict[str, Value],
+    read_only: frozenset[str] = frozenset(),
+) -> Plan:
+    inputs = ", ".join(f"{printable(name)}: {describe(given[name])}" for name in stage.needs if name in given)
+    LOG.info("compiling, as none of the %d plans so far covers these weights and (%s)", len(stage.plans), inputs)
+    trace = _trace(t := Tracer(shared, constants, program, stage, given, generate, read_only))
+    if merged := t.with_equal_variables_merged():
+        trace = _trace(t := merged)
+    for outputs, sizes in t.specialised.items():
+        program.specialised.setdefault(outputs, set()).add(sizes)
+    for node in trace.host:
+        why = "it reads strings" if stage.first_on_host else t.why_on_host.get(node, "so do its inputs")
+        LOG.info("%s has no kernel, and runs on the host: %s", node, why)
+
+    _hand_over_sequences(t, trace)
+
+    # What outlives the kernels is a constant, another name for an input, a few sizes, or an array that they fill.
+    keys, renames, ints, arrays = dict(stage.constants), dict[str, str](), dict[str, Ints](), dict[str, View]()
+    for piles in t.piles:
+        arrays |= {piles.name: piles.counter, **piles.views}
+    kept: dict[str, View] = {}  # or it is a cache's output, in that cache's memory
+    on_host = [name for node in trace.host for name in node.reads]
+    live = {name: t.values.get(name) for name in (*_free(trace.later, stage.outputs), *on_host)}
+    for name, value in live.items():
+        if value is None or name in stage.needs or name in arrays:
+            continue
+        if isinstance(value, Ints):
+            ints[name] = value
+        elif isinstance(value, View) and t.caches.holds(name, value):
+            kept[name] = value
+        elif isinstance(value, View) and not t.is_as_given(value):
+            arrays[name] = _own_array(t, value, arrays.values())
+        elif key := t.key(value):
+            keys[name] = key
+        else:
+            renames[name] = str(value.input if isinstance(value, Opaque) else value.buffer.input)
+
+    steps = schedule(t, [*arrays.values(), *t.caches.written.values()])
+    if clobbered := t.caches.clobbered(steps, live):
+        return make_plan(shared, constants, program, stage, given, read_only | clobbered)
+    readable = [t.values[name] for name, spec in t.inputs.items() if spec.dtype is not None]
+    assembler = Assembler(steps, {view.buffer: index for index, view in enumerate([*readable, *arrays.values()])})
+    results = [Result(name, view.dtype, tuple(map(assembler.size, view.shape))) for name, view in arrays.items()]
+    results += [
+        Result(name, value.dtype, tuple(map(assembler.size, value.shape)), tuple(map(assembler.size, value.array.flat)))
+        for name, value in ints.items()
+    ]
+    in_place = tuple(
+        InPlace(name, cache, tuple(map(assembler.size, view.shape)), None if used is None else assembler.size(used))
+        for name, cache, view, used in t.caches.results(kept)
+    )
+    variables = [
+        (name, part, index)
+        for name, spec in t.inputs.items()
+        for part, count in (("dim", spec.rank), ("stride", spec.spaced is not None), ("element", spec.elements))
+        for index in range(count)
+    ]
+    host, rest = _following(t, trace, keys, ints, t.caches.writable_later(live, on_host))
+    if rest and not steps:
+        rest.idle = stage.idle + 1
+    loaded = [name for node in trace.host for name in node.inputs] + list(() if rest else stage.outputs)
+    return Plan(
+        inputs=tuple(t.inputs.values()),
+        assumed=constants.digests(t.assumed),
+        table=assembler.table(t.symbols.program(variables, assembler.sizes)),
+        results=tuple(results),
+        in_place=in_place,
+        piles=tuple(Piles(piles.name, tuple(piles.views), piles.empty) for piles in t.piles),
+        kernels=assembler.kernels,
+        renames=renames,
+        loads={name: keys[name] for name in loaded if name in keys},
+        host=host,
+        rest=rest,
+        nodes=t.count,
+        fusions=dict(t.fusions),
+    )
+
+
+def _hand_over_sequences(t: Tracer, trace: _Trace) -> None:
+    """A traced sequence leaves the plan as one array, which the host or the next stage splits again."""
+    on_host = {name for node in trace.host for name in node.reads}
+    for name in dict.fromkeys([*_free(trace.later, t.stage.outputs), *sorted(on_host)]):
+        if isinstance(stack := t.values.get(name), Stack):
+            t.node = unstacking(f"{name}\0rows", name, Node("", (), (name,)))
+            t.values[t.node.inputs[0]] = t.Concat(*stack.parts, axis=0)
+            del t.values[name]
+            (trace.later if trace.later and name not in on_host else trace.host).insert(0, t.node)
+            t.count -= 1  # it is none of the model's
+
+
+def _following(
+    t: Tracer, trace: _Trace, keys: Mapping[str, str], ints: Mapping[str, Ints], writable: frozenset[str]
+) -> tuple[tuple[HostStep, ...], Stage | None]:
+    """The host steps and the next stage. They are told which of their sizes were fixed or equal in this trace."""
+    traced = {name: value for name, value in t.values.items() if isinstance(value, View | Ints)}
+    dims = t.stage.dims | {name: _hints(value.shape) for name, value in traced.items()}
+    dims |= {
+        name: (p.name if name in p.empty else None, *_hints(v.shape[1:]))
+        for p in t.piles
+        for name, v in p.views.items()
+    }
+    elements = {name: _hints(value.array.flat) for name, value in ints.items()}
+    # Constants that were folded from other weights may have had other shapes, which the stages after them rely on.
+    earlier = [plan for plan in t.stage.plans if t.constants.match(plan.assumed)]
+    bodies = [body for plan in earlier for step in plan.host for body in step.bodies.values()]
+
+    def stage_of(body: Graph) -> Stage:
+        outputs = [info.name for info in body.outputs]
+        return _stage(body.nodes, outputs, keys, dims | _declared(body.inputs), elements, bodies)
+
+    host = tuple(HostStep(node, {key: stage_of(body) for key, body in node.graphs.items()}) for node in trace.host)
+    if not trace.later:
+        return host, None
+    return host, _stage(trace.later, t.stage.outputs, keys, dims, elements, [plan.rest for plan in earlier], writable)
+
+
+def _trace(t: Tracer) -> _Trace:
+    """Traces all the nodes that wait for no result of the host's, and for no kernel's result in Python."""
+    if count := t.stage.first_on_host:
+        return _Trace(host=list(t.stage.nodes[:count]), later=list(t.stage.nodes[count:]))
+    trace, pending = _Trace(), deque(t.stage.nodes)
+    waiting, postponed = set[str](), set[str]()
+    # A long run of host nodes would take a stage each. Once it is seen to be one, it goes in ever larger batches.
+    batch = 2**t.stage.idle if t.stage.idle >= _IDLE_STAGES else 0
+
+    while pending:
+        node = pending.popleft()
+        try:
+            if not waiting.isdisjoint(node.reads):
+                follows = (
+                    len(trace.host) < batch and postponed.isdisjoint(node.reads) and t.shared.operators[node].on_arrays
+                )
+                raise NeedsHost if follows else NeedsValue
+            results = t.apply(node, [t.look_up(name) for name in node.inputs])
+        except (NeedsValue, NeedsHost) as obstacle:
+            (trace.host if isinstance(obstacle, NeedsHost) else trace.later).append(node)
+            waiting.update(node.outputs)
+            postponed.update(node.outputs if isinstance(obstacle, NeedsValue) else ())
+            continue
+        if results and isinstance(branch := results[0], Graph):  # it stands for the node from here on
+            links = [
+                Node("Identity", (info.name,), (name,), version=NEWEST, name=node.label, place=node.place)
+                for info, name in zip(branch.outputs, node.outputs)
+                if name
+            ]
+            pending.extendleft(reversed([*branch.nodes, *links]))
+            t.count -= len(links)
+            continue
+        for name, result in zip(node.outputs, results):
+            if name and isinstance(result, Later):
+                trace.later += result.nodes
+                t.count -= len(result.nodes)
+                waiting.add(name)
+                postponed.add(name)
+            elif name:
+                t.values[name] = result
+    return trace
+
+
+def _own_array(t: Tracer, view: View, others: Iterable[View]) -> View:
+    """`view` as all of a buffer that the caller can be given."""
+    buffer = view.buffer
+    taken = buffer.input is not None or buffer.constant is not None or any(other.buffer is buffer for other in others)
+    if taken or not view.whole or not view.contiguous or buffer.dtype != view.dtype:
+        t.node = next((step.nodes[-1] for step in reversed(t.steps) if step.writes[0].buffer is buffer), t.node)
+        return t.copy(view, stored=view.dtype)
+    return view
+
+
+def _hints(sizes: Iterable[Dim]) -> Hints:
+    return tuple(size.name if isinstance(size, Sym) else size for size in sizes)

@@ -1,0 +1,333 @@
+"""Applies one node to traced values, in the cheapest way that fits.
+
+In order: fold it; lower it to our kernels; run its own function, if that is algebra or a composite; have tinygrad
+generate kernels from its Tensor form; or leave it to the host.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from ...errors import OnnxError
+from ...ops import shape
+from ...parse import dtypes
+from ...parse.graph import NEWEST, Graph, Node, Value
+from ...registry import SMALL, Context, Form, Forms, Op, OpFunction, as_outputs
+from ...runtime.constants import Constants, digest, packs
+from ...runtime.plan import FIXED_POINT, Input, Program, Stage
+from ...runtime.shared import Shared
+from ...shapes.symbols import Dim, Sym, hint
+from ...tensors.builder import Builder
+from ...tensors.protocol import Declined
+from .caches import TracedCaches
+from .emitter import Emitter, Opaque
+from .integers import Ints
+from .sequences import TracedPiles
+from .steps import Step
+from .views import Buffer, View, row_major
+
+_F = TypeVar("_F", bound=OpFunction)
+LOG = logging.getLogger("onnxops")
+LOWERINGS = Forms()
+_ON_SEQUENCES: set[OpFunction] = set()
+MOST_SPECIALISED = 3  # plans for one node's exact sizes or values; after that it runs on the host
+_MEASURES = (shape.shape_of, shape.size_of)  # not folded, or they would seem to depend on a weight's values
+_LEAST = 2.0**-16  # from here on, fixed point holds a float32 exactly
+Label = tuple[str, int]  # a dim's name, and its size in this call
+
+
+def lowers(function: OpFunction, raw: bool = False, ints: bool = False, sequences: bool = False) -> Callable[[_F], _F]:
+    """Registers `lowering(tracer, *inputs, **attrs)` for the op that `function` computes, in the opsets that it does.
+
+    It gets Views, whose dims may be Syms, and every input and attribute of `function`, with the defaults filled in.
+    It returns NotImplemented for what it does not cover. With `ints`, it gets Ints if all its inputs can be. A `raw`
+    one gets every value as it is, constants of any type too; and with `sequences`, even `Opaque` ones.
+    """
+    _ON_SEQUENCES.update([function] * sequences)
+    return LOWERINGS.of(function, structural=raw, ints=ints)
+
+
+class NeedsValue(Exception):
+    """The node needs a value in Python that this plan's kernels have yet to compute."""
+
+
+class NeedsHost(Exception):
+    """No kernel can compute the node."""
+
+
+class Tracer(Emitter, Builder):
+    def __init__(
+        self,
+        shared: Shared,
+        constants: Constants,
+        program: Program,
+        stage: Stage,
+        given: dict[str, Value],
+        generate: Callable[[Tracer, Node, Sequence[Value]], Value],
+        read_only: frozenset[str] = frozenset(),
+    ) -> None:
+        """`read_only` are the caches that an earlier trace of this stage could not safely overwrite."""
+        super().__init__(constants)
+        self.shared, self.program, self.stage, self.given, self._generate = shared, program, stage, given, generate
+        self.target = shared.target
+        self.inputs: dict[str, Input] = {}
+        self.values: dict[str, Value] = {}  # by name, outside any block
+        self.piles: list[TracedPiles] = []
+        self.count = 0  # of the model's nodes that were traced
+        self.depth = 0  # of the blocks around the node
+        self.trips: tuple[View, Value] | None = None  # in a loop's body: the trip's number, and their limit
+        self._local: dict[str, Value] = {}  # the values in those blocks
+        self.caches = TracedCaches(program, stage.writable - read_only)
+        self.specialised: dict[tuple[str, ...], str] = {}  # as in `Program`, for this trace
+        self.why_on_host: dict[Node, str] = {}
+        self._labelled: dict[Label, Dim] = {}
+        self._merged: dict[Label, Label | None] = {}  # None: the dim stays as it is in this call
+
+    def with_equal_variables_merged(self) -> Tracer | None:
+        """A fresh tracer, if this one found that variables must be equal. Knowing so from the start, more fuses."""
+        fresh = Tracer(self.shared, self.constants, self.program, self.stage, self.given, self._generate)
+        fresh.caches.writable = self.caches.writable
+        labels = {variable: label for label, variable in self._labelled.items()}
+        for a, b in self.symbols.equal.values():
+            if a in labels and (not isinstance(b, Sym) or b in labels):
+                first, second = fresh._merged_label(labels[a]), fresh._merged_label(labels.get(b))
+                if first != second and (merged := first or second):
+                    fresh._merged[merged] = second if first else None
+        return fresh if fresh._merged else None
+
+    def _merged_label(self, label: Label | None) -> Label | None:
+        while label in self._merged:
+            label = self._merged[label]  # type: ignore[index]
+        return label
+
+    def look_up(self, name: str) -> Value:
+        if name in self._local:
+            return self._local[name]
+        if name and name not in self.values:
+            key = self.stage.constants.get(name)
+            self.values[name] = self.constant(key) if key else self.input(name)
+        return self.values.get(name)
+
+    @contextmanager
+    def block(self, trips: tuple[View, Value] | None = None) -> Iterator[list[Step]]:
+        """Collects steps apart from the others, for a `Block`."""
+        outer = self.steps, self.required, self._local, self.caches.writable, self.depth, self.trips
+        self.steps, self.required, self._local, self.caches.writable = [], [], self._local.copy(), frozenset()
+        self.depth, self.trips = self.depth + 1, trips or self.trips
+        try:
+            yield self.steps
+        finally:
+            self.steps, self.required, self._local, self.caches.writable, self.depth, self.trips = outer
+
+    def inline(self, body: Graph, args: Sequence[Value]) -> list[Value]:
+        """The outputs of a subgraph, in a block."""
+        owner = self.node
+        self._local.update(zip((info.name for info in body.inputs), args, strict=True))
+        try:
+            for node in body.nodes:
+                results = self.apply(node, [self.look_up(name) for name in node.inputs])
+                if results and isinstance(results[0], Graph):
+                    results = self.inline(results[0], [])
+                self._local.update((name, result) for name, result in zip(node.outputs, results) if name)
+        except NeedsHost as obstacle:
+            raise NeedsHost(f"it holds {node}, and {obstacle}") from None
+        finally:
+            self.node = owner
+            self.symbols.pinned.clear()
+        return [self.look_up(info.name) for info in body.outputs]
+
+    def input(self, name: str) -> View | Opaque:
+        value = self.given[name]
+        if not isinstance(value, np.ndarray) or value.dtype not in dtypes.NATIVE:
+            self.inputs[name] = Input(name, None)
+            return Opaque(input=name)
+        self.inputs[name] = Input(name, value.dtype, value.ndim)
+        usual = tuple(1 if size == 1 else None for size in value.shape)
+        dims = self._variables(name, "dim", value.shape, self.stage.dims.get(name, usual))
+        cache = self.caches.by_name.get(name)
+        if not cache or cache.axis is None:
+            view = self.outside(dims, value.dtype, input=name)
+        else:  # its strides leave room, so it is never taken for a plain array
+            strides = list(row_major(dims))
+            if axis := cache.axis:
+                self.inputs[name] = replace(self.inputs[name], spaced=axis - 1)
+                (step,) = self._variables(name, "stride", [value.strides[axis - 1] // value.itemsize], ["room"])
+                strides[:axis] = [outer * step for outer in row_major(dims[:axis])]
+            view = View(Buffer(value.dtype, -1, input=name), cache.dtype, tuple(dims), tuple(strides), 0, self)
+        if cache and name == cache.input:
+            self.caches.given[view.buffer] = cache, view
+        return view
+
+    def overwrite(self, view: View, shape: Sequence[Dim]) -> View | None:
+        """`view` in `shape`, if it is a cache that this node may change in place. Its kernel must `remember` what it
+        changes, and read the old contents through the result."""
+        return self.caches.take(view, shape, overwrites=True)
+
+    def _variables(self, name: str, part: str, values: Sequence[int], hints: Sequence[int | str | None]) -> list[Dim]:
+        """Symbols for an input's dims or elements. Those that `hints` calls fixed, or equal to others, get a guard."""
+        result: list[Dim] = []
+        for index, value in enumerate(values):
+            variable = self.symbols.variable((name, part, index), value, signed=part == "element")
+            expected = hints[index] if len(hints) == len(values) else None
+            own = expected if isinstance(expected, str) else repr((name, part, index))
+            label = None if expected == value else self._merged_label((own, value))
+            result.append(self._labelled.setdefault(label, variable) if label else value)
+            self.symbols.guard(variable - result[-1], "==")
+        return result
+
+    def _elements(self, name: str, view: View, numbers: list[int]) -> np.ndarray:
+        self.inputs[name] = replace(self.inputs[name], elements=len(numbers))
+        variables = self._variables(name, "element", numbers, self.stage.elements.get(name, ()))
+        return np.array(variables, object).reshape(tuple(map(int, view.shape)))
+
+    def as_ints(self, value: Value) -> Ints | None:
+        """A small integer value, if its elements can be known without running a kernel."""
+        if isinstance(value, Ints):
+            return value
+        if not self.is_as_given(value) or value.dtype.kind not in "iub" or hint(value.size) > SMALL:
+            return None
+        name = value.buffer.input
+        numbers = [int(number) for number in (self.given[name] if name else self.read(value)).flat]
+        if max(numbers, default=0) >= 2**63:
+            return None
+        array = np.array(numbers, object).reshape(value.shape) if name is None else self._elements(name, value, numbers)
+        return Ints(array, value.dtype, self)
+
+    def all_as_ints(self, values: Sequence[Value]) -> list[Ints] | None:
+        """All of `values` as Ints, or None. Inputs and initializers count only if the node makes a shape of them:
+        otherwise they are data, and may often change."""
+        makes_a_shape = not self.program.shape_like.isdisjoint(self.node.outputs)
+        for value in values:
+            if isinstance(value, Ints):
+                continue
+            if not self.is_as_given(value) or value.dtype.kind not in "iub" or hint(value.size) > SMALL:
+                return None
+            like_a_shape = self.key(value) or value.ndim < 2 and hint(value.size) <= 16
+            if not (self.is_literal(value) or makes_a_shape and like_a_shape):
+                return None
+        known = [ints for value in values if (ints := self.as_ints(value))]
+        return known if len(known) == len(values) else None
+
+    def as_fixed_point(self, value: View) -> list[Dim] | None:
+        """A few positive floats that this stage was given, as variables that count in steps of 1 / FIXED_POINT."""
+        name = value.buffer.input
+        if name is None or not self.is_as_given(value) or value.dtype != dtypes.FLOAT32 or hint(value.size) > SMALL:
+            return None
+        numbers = self.given[name].ravel().tolist()
+        if not all(_LEAST <= number < 1 / _LEAST for number in numbers):
+            return None
+        variables = self._elements(name, value, [int(number * FIXED_POINT) for number in numbers]).ravel().tolist()
+        for variable in variables:
+            self.symbols.guard(variable - int(_LEAST * FIXED_POINT), ">=")
+        return variables
+
+    def read(self, value: Value, symbolic: bool = True) -> np.ndarray:
+        """The elements of an input that an op needs in Python. If `symbolic`, they may be Syms."""
+        if (array := self.peek(value)) is not None:
+            return array
+        if ints := self.as_ints(value):
+            return ints.array if symbolic else np.array(list(map(int, ints.array.flat)), ints.dtype).reshape(ints.shape)
+        if not self.is_as_given(value):
+            is_cache = isinstance(value, View) and value.buffer.input in self.caches.by_name
+            raise NeedsHost("it reads a cache in Python") if is_cache else NeedsValue
+        name = value.buffer.input
+        self.specialise(value.shape)
+        self.inputs[name] = replace(self.inputs[name], content=self.given[name].tobytes())
+        self.symbols.pinned.append(self.given[name].tobytes())
+        return np.asarray(self.given[name])
+
+    def apply(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
+        """The outputs of one of the model's nodes; or a Graph, which is to be traced in its place."""
+        self.node, pinned = node, self.symbols.pinned
+        pinned.clear()
+        before = len(self.steps), len(self.required), len(self.caches.written)
+        try:
+            if len(self.program.specialised.get(node.outputs, ())) >= MOST_SPECIALISED:
+                raise NeedsHost("it would need a plan for each size or value")
+            results = self._apply(node, args)
+            if not (results and isinstance(results[0], Graph)):
+                node.check_results(results)
+        except (NeedsHost, NeedsValue) as obstacle:
+            if isinstance(obstacle, NeedsHost):
+                self.why_on_host[node] = str(obstacle)
+            del self.steps[before[0] :], self.required[before[1] :]  # the node will run later, from its start
+            self.caches.written = dict(list(self.caches.written.items())[: before[2]])
+            raise
+        except OnnxError:
+            raise
+        except Exception as error:
+            given = [self.given.get(arg.input or "") if isinstance(arg, Opaque) else arg for arg in args]
+            raise node.error(given, error) from error
+        self.count += len(node.fused) or node.domain != "onnxops"
+        if pinned:
+            self.specialised[node.outputs] = digest(np.array(pinned, object))
+        return results
+
+    def build(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
+        given = [
+            self.literal(arg) if isinstance(arg, int | Sym | list | np.ndarray | np.generic) else arg for arg in args
+        ]
+        return self._apply(replace(node, name=self.node.label, place=self.node.place), given)
+
+    def _apply(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
+        op, given = self.shared.operators[node], [arg for arg in args if arg is not None]
+        measures = op.function in _MEASURES and isinstance(args[0], View)
+        if op.foldable and not (node.graphs or measures) and all(map(self.key, given)):
+            return self._fold(node, op, args)
+        opaque = any(isinstance(arg, Opaque) for arg in given)
+        if opaque and op.function not in _ON_SEQUENCES:
+            raise NeedsHost("no kernel reads strings, sequences, maps or types that tinygrad lacks")
+        native = not opaque and all(arg.dtype in dtypes.NATIVE for arg in given)
+        forms = LOWERINGS.then_own(op, op.symbolic)
+        usable = [form for form in forms if native or (form.composite if form is op else form.structural)]
+        results = self._call(usable, node, args)
+        if results is NotImplemented and native and not (op.structural or op.prefers_host):
+            results = self._generate(self, node, args)
+        if results is NotImplemented:
+            raise NeedsHost("the op needs Python for these inputs")
+        return [self._traced(result) for result in results]
+
+    def _traced(self, result: Value) -> Value:
+        if isinstance(result, Ints):
+            return self.literal(result.array, result.dtype)  # a constant, if no Sym is left in it
+        return self.literal(result) if isinstance(result, np.ndarray) else result
+
+    def _call(self, forms: Sequence[Form], node: Node, args: Sequence[Value]) -> Value:
+        op, context = self.shared.operators[node], Context(node, _needs_host, _needs_host)
+        with suppress(Declined):
+            for form in forms:
+                data = [arg for at, arg in enumerate(args) if arg is not None and not form.const(at)]
+                move = self.as_ints if form.takes_ints and self.all_as_ints(data) else self.view
+                results = form.bind(op, self, form.inputs(node, args, self.read, move), op.attributes(node), context)()
+                if results is not NotImplemented:
+                    return as_outputs(results)
+        return NotImplemented
+
+    def _fold(self, node: Node, op: Op, args: Sequence[Value]) -> list[Value]:
+        keys = [self.key(arg) or "" for arg in args]
+        widened = [isinstance(arg, View) and arg.dtype != arg.buffer.dtype for arg in args]
+        # Weights that are only rearranged stay in half precision, so that they can be packed so.
+        rearranges = any(widened[:1]) and (op.function in shape.VIEWS or packs(node))
+        if any(widened) and not rearranges:
+            cast = Node("Cast", ("input",), ("output",), {"to": dtypes.code_of(dtypes.FLOAT32)}, version=NEWEST)
+            keys = [self.constants.define(cast, [key])[0] if wide else key for key, wide in zip(keys, widened)]
+        by_value = (
+            op.prefers_host and node.domain != "onnxops"
+        )  # such as NonZero: the result's shape may depend on them
+        self.assumed.update(key for at, key in enumerate(keys) if key and (by_value or op.const(at)))
+        keys = self.constants.define(node, keys)
+        if packs(node):  # a kernel takes only their addresses, so tracing need not wait for them
+            self.constants.pack_ahead(keys[0])
+            return [self.outside((), dtypes.UINT8, constant=key) for key in keys]
+        results = [self.constant(key) if key else None for key in keys]
+        return [result and result.cast(dtypes.FLOAT32) for result in results] if rearranges else results
+
+
+def _needs_host(*args: object) -> Value:
+    raise NeedsHost("it needs random draws or other values of the model")

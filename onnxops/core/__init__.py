@@ -1,1 +1,0 @@
-"""A model as data, what an op is, and the walk that runs one node after another. It needs no engine."""

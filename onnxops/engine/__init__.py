@@ -1,1 +1,0 @@
-"""The compiled path. Replaying a plan needs only numpy; tracing one imports the ops, and so tinygrad."""

@@ -1,1 +1,0 @@
-"""From traced steps to machine code on the CPU, and running that."""

@@ -1,0 +1,147 @@
+"""Applies one node to padded values: by a rule of rules.py, or by its own function if that is algebra or a composite.
+
+It is to `Padded` what the tracer is to a view. Shapes are `Ints`, as there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+from tinygrad import Tensor
+
+from ..compiler.trace.integers import Ints, integers
+from ..parse.dtypes import INT64
+from ..parse.graph import Node, Value
+from ..registry import SMALL, Context, Form, Forms, as_outputs
+from ..runner import Eager, Walk
+from ..shapes.symbols import Dim, Sym
+from ..tensors import tiny
+from ..tensors.builder import Builder
+from ..tensors.protocol import Declined
+from ..tensors.tiny.primitives import TENSORS
+from .lengths import CannotPad, Lengths
+from .padded import Padded, broadcast
+
+_RULES = Forms()
+pads = _RULES.of  # a rule gets a `Padder` and Padded values; with `ints`, it gets Ints if all its inputs can be
+
+
+def is_open(value: Value) -> bool:
+    return isinstance(value, Padded | Ints)
+
+
+class Padder(Builder):
+    def __init__(self, walk: Walk, lengths: Lengths) -> None:
+        self.lengths, self.device, self._walk = lengths, walk.device, walk
+        self.plain = Eager(walk)  # for Tensors as they are, padding and all
+        self._counts: dict[int, Tensor] = {}
+
+    def compute(self, node: Node, args: Sequence[Value]) -> list[Value]:
+        """Some of `args` are open. Those of the results that are not are Tensors or arrays."""
+        op, results = self._walk.operators[node], list[Value]()
+        if op.custom or op.random:
+            raise CannotPad
+
+        def attempt(device: str) -> tuple[Value, ...]:
+            for form in _RULES.then_own(op, op.symbolic) if device == self.device else []:
+                if (found := self._call(form, node, args)) is not NotImplemented:
+                    results.extend(as_outputs(found))
+                    return tuple(x.stored for x in results if isinstance(x, Padded))
+            raise CannotPad
+
+        tiny.with_fallback(attempt, [x.stored if isinstance(x, Padded) else x for x in args], self.device)
+        if self.lengths.symbols.pinned:
+            raise CannotPad
+        return [_closed(x.holding(tiny.isolated(x.stored)) if isinstance(x, Padded) else x) for x in results]
+
+    def _call(self, form: Form, node: Node, args: Sequence[Value]) -> Value:
+        data = [arg for at, arg in enumerate(args) if arg is not None and not form.const(at)]
+        on_ints = form.takes_ints and any(map(is_open, data)) and all(map(_is_like_a_shape, data))
+        op, context = self._walk.operators[node], Context(node, _cannot_pad, _cannot_pad)
+        inputs = form.inputs(node, args, self.read, self._as_ints if on_ints else self.view)
+        try:
+            return form.bind(op, self, inputs, op.attributes(node), context)()
+        except Declined:
+            raise CannotPad from None
+
+    def keep(self, value: Value) -> None:
+        """A check is recorded as it is made."""
+
+    def build(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
+        given = [_closed(self.literal(x) if isinstance(x, int | Sym | list | np.generic) else x) for x in args]
+        if not any(map(is_open, given)):
+            results = self.plain.build(node, given)
+        elif self._walk.operators[node].rereads:
+            stored = (x.holding(tiny.in_memory(x.tensor)) if isinstance(x, Padded) else x for x in given)
+            results = self.compute(node, [tiny.in_memory(x) if isinstance(x, Tensor) else x for x in stored])
+        else:
+            results = self.compute(node, given)
+        return [x if x is None or isinstance(x, Ints) else self.view(x) for x in results]
+
+    def read(self, value: Value) -> np.ndarray:
+        if isinstance(value := _closed(value), Padded):
+            raise CannotPad
+        return value.array if isinstance(value, Ints) else self._walk.consts.array(value)
+
+    def _as_ints(self, value: Value) -> Ints:
+        return value if isinstance(value, Ints) else Ints(value.astype(object), value.dtype, self)
+
+    def literal(self, values: ArrayLike | Dim | Sequence[Dim], dtype: DTypeLike | None = None) -> Value:
+        value = integers(values, dtype, self)
+        return value if isinstance(value, Ints) else self.view(value)
+
+    def view(self, value: Value) -> Padded:
+        if isinstance(value := _closed(value), Ints):
+            places = self.counting(value.array.size).reshape(value.shape)
+            fixed = [0 if isinstance(item, Sym) else item for item in value.array.flat]
+            tensor = tiny.to_tensor(np.array(fixed, value.dtype).reshape(value.shape), self.device)
+            for at, item in enumerate(value.array.flat):
+                if isinstance(item, Sym):
+                    tensor = places.eq(at).where(self.lengths.on_device(item).cast(tensor.dtype), tensor)
+            value = tensor
+        return value if isinstance(value, Padded) else Padded(value, value.shape, self)
+
+    def counting(self, count: int) -> Tensor:
+        """0, 1, ... in int32, which every device has."""
+        if count not in self._counts:
+            self._counts[count] = tiny.to_tensor(np.arange(count, dtype=np.int32), self.device)
+        return self._counts[count]
+
+    def number(self, size: Dim) -> Tensor | int:
+        """To compute with beside `counting`."""
+        return self.lengths.on_device(size).int() if isinstance(size, Sym) else size
+
+    def positions(self, shape: Sequence[Dim], axis: int) -> Padded:
+        """Counts along `axis`. The other sizes are 1."""
+        rooms = tuple(map(self.lengths.room, shape))
+        return Padded(self.counting(rooms[axis]).reshape(rooms), shape, self).cast(INT64)
+
+    def elementwise(self, op: str, *operands: Value) -> Padded:
+        """A Python number or a Sym takes the type of the other operands."""
+        values = {at: self.view(x) for at, x in enumerate(operands) if hasattr(x, "dtype")}
+        shape, tensors = broadcast(list(values.values()))
+        given = dict(zip(values, tensors))
+        typed = next(tensor for at, tensor in given.items() if at >= (op == "Where"))
+        for at, number in enumerate(operands):
+            if isinstance(number, Sym):
+                given[at] = self.lengths.on_device(number).cast(typed.dtype)
+            elif at not in given:  # tinygrad would multiply by a constant divisor's reciprocal
+                given[at] = number if (op, at) == ("Div", 1) else typed.const_like(number)
+        return Padded(TENSORS.apply(op, *(given[at] for at in sorted(given))), shape, self)
+
+
+def _closed(value: Value) -> Value:
+    """As the walk holds it: a Tensor or an array, if nothing in it is symbolic."""
+    if isinstance(value, Ints) and not any(isinstance(item, Sym) for item in value.array.flat):
+        return value.array.astype(value.dtype)
+    return value.stored if isinstance(value, Padded) and not value.open_axes else value
+
+
+def _is_like_a_shape(value: Value) -> bool:
+    return isinstance(value, Ints) or isinstance(value, np.ndarray) and value.dtype.kind in "ib" and value.size <= SMALL
+
+
+def _cannot_pad(*args: object) -> Value:
+    raise CannotPad

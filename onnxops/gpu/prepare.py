@@ -1,0 +1,112 @@
+"""The graph that a device runs: rewritten, with its constants folded and its weights laid out."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..compiler.rewrite import FLOAT_RULES
+from ..compiler.rewrite.clean import drop_dead, simplify
+from ..compiler.rewrite.facts import Facts
+from ..compiler.rewrite.pattern import rewrite
+from ..errors import NodeError
+from ..parse import dtypes
+from ..parse.graph import NEWEST, Graph, Node
+from ..registry import SMALL, Operators
+from ..runtime.constants import Constants, weight_key
+from ..tensors import tiny
+from . import products as products  # importing it registers its ops
+
+_GROWS = ("ConstantOfShape", "Expand", "Tile")  # folded, these would only cost memory
+_GEOMETRY = dict(group=1, kernel_shape=None, strides=None, dilations=None, pads=None, auto_pad="NOTSET")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    graph: Graph
+    keys: dict[str, str]  # of the constants that it reads, by name
+    assumed: dict[str, str]  # digests of the constants whose values decided the graph, or the others' shapes
+    fusions: dict[str, int]
+
+
+def prepare(graph: Graph, constants: Constants, operators: Operators, device: str, precision: str | None) -> Prepared:
+    """Its inputs are not constants, even those that are initializers."""
+    if any(node.op == "Gradient" for node in graph.all_nodes()):  # it names inner values in its attributes
+        return Prepared(graph, {name: weight_key(name) for name in graph.captured}, {}, {})
+    facts = Facts(graph, constants, operators)
+    graph, fusions = rewrite(drop_dead(simplify(graph, facts)), FLOAT_RULES, facts)
+    graph = drop_dead(graph)
+    folder = _Folder(facts, {name: weight_key(name) for name in graph.captured}, device, precision)
+    nodes = tuple(folder.laid_out(node) for node in graph.nodes if not folder.fold(node))
+    graph = replace(graph, nodes=nodes)
+    # A small value that no update can change stays on the host, where shapes are computed.
+    keys, literals = {}, []
+    for name in graph.captured:
+        key = folder.keys[name]
+        if constants.sources([key]) or constants[key].size > SMALL:
+            keys[name] = key
+        else:
+            literals.append(Node("Constant", (), (name,), {"value": constants[key]}, version=NEWEST))
+    graph = replace(graph, nodes=(*literals, *nodes))
+    return Prepared(graph, keys, constants.digests(facts.assumed), dict(Counter(fusions)))
+
+
+@dataclass
+class _Folder:
+    facts: Facts
+    keys: dict[str, str]
+    device: str
+    precision: str | None
+
+    def fold(self, node: Node) -> bool:
+        """Whether its outputs are now constants."""
+        facts, op = self.facts, self.facts.operators[node]
+        if node.graphs or not op.foldable or not op.on_arrays or node.op in _GROWS:
+            return False
+        if not all(name in self.keys for name in node.reads):
+            return False
+        inputs = [self.keys.get(name, "") for name in node.inputs]
+        outputs = {name: key for name, key in zip(node.outputs, facts.constants.define(node, inputs)) if name}
+        try:
+            if not all(isinstance(facts.constants[key], np.ndarray) for key in outputs.values()):
+                return False
+        except NodeError:  # it reports itself when it runs
+            return False
+        facts.assumed.update(key for at, key in enumerate(inputs) if key and (op.prefers_host or op.const(at)))
+        self.keys |= outputs
+        return True
+
+    def laid_out(self, node: Node) -> Node:
+        """A product by constant weights as one of products.py, if that gains anything here."""
+        if node.op not in ("MatMul", "Gemm", "Conv") or not self.facts.is_standard(node):
+            return node
+        (x, name, bias), attrs, constants = (*node.inputs, "")[:3], node.attrs, self.facts.constants
+        if name not in self.keys or bias and bias not in self.keys:
+            return node
+        w, is_conv = constants[self.keys[name]], node.op == "Conv"
+        plain = all(attrs.get(key, usual) == usual for key, usual in dict(group=1, alpha=1, beta=1, transA=0).items())
+        if not plain or not w.size or (w.ndim < 3 if is_conv else w.ndim != 2):
+            return node
+        transposed = int(is_conv or bool(attrs.get("transB")))
+        columns = w.shape[1 - transposed]
+        if bias and (constants[self.keys[bias]].shape, constants[self.keys[bias]].dtype) != ((columns,), w.dtype):
+            return node
+        narrow = self.precision in ("float16", "bfloat16") and (w.dtype == dtypes.FLOAT32 or w.dtype in dtypes.HALVES)
+        tiled = tiny.is_processor(self.device) and w.dtype == dtypes.FLOAT32 and columns % tiny.PANEL == 0
+        if not (narrow or tiled):
+            return node
+        stored = self.precision if narrow and w.dtype == dtypes.FLOAT32 else w.dtype.name
+        layout = {"transposed": transposed, "panel": tiny.PANEL if tiled else columns, "stored": stored}
+        packing = Node("Panels", (name,), ("panels",), layout, "onnxops", name=node.label, place=node.place)
+        (key,) = constants.define(packing, [self.keys[name]])
+        self.keys[packed := f"{name}\0{key}"] = key
+        own: dict[str, object] = {"dtype": w.dtype.name}
+        if is_conv:
+            own |= {
+                "shape": list(w.shape),
+                "geometry": {key: attrs.get(key, value) for key, value in _GEOMETRY.items()},
+            }
+        op = "PanelConv" if is_conv else "PanelMatMul"
+        return replace(node, op=op, domain="onnxops", version=NEWEST, inputs=(x, packed, bias), attrs=own)

@@ -1,0 +1,1 @@
+"""A model as plain data, and the parser that makes it. `model.py` has `parse`."""

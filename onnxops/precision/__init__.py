@@ -1,0 +1,1 @@
+"""Rewrites of a half-precision graph, which decide where its values are rounded."""

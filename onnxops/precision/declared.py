@@ -1,0 +1,103 @@
+"""Which values a model declares as float16 or bfloat16. A file seldom says, so this follows its nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..parse.dtypes import BY_CODE, FLOAT16, HALVES
+from ..parse.graph import Graph, Node
+from ..registry import Operators
+
+# A half-precision dtype; or the name of a user's op's result, whose type is known only once that op has run.
+Declared = np.dtype | str
+
+_NEVER_HALF = """ArgMax ArgMin DynamicQuantizeLinear Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual
+    Multinomial NonZero OptionalHasElement QuantizeLinear SequenceLength Shape Size"""
+# For each output, the input whose type it has. The last entry repeats, and other ops follow their first input.
+_TYPED_LIKE: dict[tuple[str, str], tuple[int | None, ...]] = {
+    **{("", op): (None,) for op in _NEVER_HALF.split()},
+    **{("", op): (0, None) for op in ("Dropout", "LayerNormalization", "MaxPool", "TopK", "Unique")},
+    **{("", op): (1,) for op in ("CastLike", "DequantizeLinear", "RMSNormalization", "SequenceInsert", "Where")},
+    ("", "Attention"): (0, 1, 2, 0),
+    ("", "BatchNormalization"): (0, 3),
+    ("", "OneHot"): (2,),
+    ("", "SimplifiedLayerNormalization"): (1, None),
+    ("com.microsoft", "DequantizeLinear"): (1,),
+    ("com.microsoft", "EmbedLayerNormalization"): (2, None, 2),
+    ("com.microsoft", "GatherBlockQuantized"): (2,),
+    ("com.microsoft", "MatMulIntegerToFloat"): (2,),
+    ("com.microsoft", "QAttention"): (3,),
+    ("com.microsoft", "QuantizeLinear"): (None,),
+    ("com.microsoft", "SkipLayerNormalization"): (0, None, None, 0),
+    ("com.microsoft", "SkipSimplifiedLayerNormalization"): (0, None, None, 0),
+    ("com.microsoft", "Unique"): (0, None),
+}
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+
+
+def typed_like(node: Node, output: int) -> int | None:
+    """The position of the input whose type this output has; None if the op or an attribute decides that."""
+    if any(node.attrs.get(key) for key in _TYPE_ATTRIBUTES):
+        return None
+    if node.op == "Dropout" and node.version < 10:  # its mask was a float then
+        return 0
+    if node.op == "LinearAttention" and output and any(node.inputs[3:4]):  # its state has a type of its own
+        return 3
+    is_old_norm = node.op == "LayerNormalization" and node.version < 17  # onnxruntime's own, typed like its scale
+    positions = (1, None) if is_old_norm else _TYPED_LIKE.get((node.domain, node.op), (0,))
+    position = positions[min(output, len(positions) - 1)]
+    return position if position is not None and position < len(node.inputs) else None
+
+
+def handed_out(node: Node, body: Graph) -> dict[int, str]:
+    """For each output of `body`, by position, the output of `node` that it becomes."""
+    return {at: name for at, name in enumerate(node.outputs, node.op == "Loop") if name and at < len(body.outputs)}
+
+
+def declared_halves(graph: Graph, weights: Mapping[str, np.ndarray], operators: Operators) -> dict[str, Declared]:
+    """By name, in subgraphs too. A sequence or an optional has the type of its elements."""
+    types: dict[str, Declared] = {}
+
+    def note(name: str, declared: Declared | None) -> None:
+        if name and (isinstance(declared, str) or declared in HALVES):
+            types.setdefault(name, declared)  # type: ignore[arg-type]
+
+    def visit(graph: Graph) -> None:
+        for info in graph.inputs:
+            note(info.name, info.dtype)
+        for node in graph.nodes:
+            for body in node.graphs.values():
+                visit_body(node, body)
+            for at, name in enumerate(node.outputs):
+                if operators[node].custom or node.op == "Gradient":
+                    note(name, name)
+                elif not node.graphs:
+                    like = typed_like(node, at)
+                    note(name, _named_by_attribute(node) if like is None else types.get(node.inputs[like]))
+
+    def visit_body(node: Node, body: Graph) -> None:
+        ours = not operators[node].custom
+        for info, name in zip(body.inputs[::-1], node.inputs[::-1]) if ours else ():
+            note(info.name, types.get(name))
+        visit(body)
+        inner = {name for inner in body.all_nodes() for name in inner.outputs}
+        for at, name in handed_out(node, body).items() if ours else ():
+            declared = types.get(body.outputs[at].name)
+            out_of_scope = isinstance(declared, str) and declared in inner
+            note(name, body.outputs[at].dtype if declared is None or out_of_scope else declared)
+
+    for name in graph.captured:
+        note(name, weights[name].dtype if name in weights else None)
+    visit(graph)
+    return types if any(isinstance(declared, np.dtype) for declared in types.values()) else {}
+
+
+def _named_by_attribute(node: Node) -> np.dtype | None:
+    for key, value in node.attrs.items():
+        if key in _TYPE_ATTRIBUTES:
+            return FLOAT16 if value == "FLOAT16" else BY_CODE.get(value)  # before opset 6, a type has a name
+        if node.op in ("Constant", "ConstantOfShape") and isinstance(value, np.ndarray):
+            return value.dtype
+    return None

@@ -1,0 +1,148 @@
+"""Host steps as plain functions, prepared once. A walk for each would cost more than a small model's kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..errors import NodeError, OnnxError
+from ..parse.graph import WIDENED, Graph, Node, Value
+from ..tensors import objects
+from ..tensors.draws import Draws
+
+if TYPE_CHECKING:
+    from ..runner import RunBody
+    from .shared import Shared
+
+Function = Callable[..., Sequence[Value]]
+Step = Callable[[dict[str, Value]], None]  # it adds a node's outputs to the values
+
+
+def _decoder(vocabulary: np.ndarray) -> Function:
+    return lambda codes: (vocabulary[codes, ...],)
+
+
+def _zipper(classlabels_int64s: list[int] | None = None, classlabels_strings: list[str] | None = None) -> Function:
+    return lambda x: (objects.zip_rows(x, objects.class_labels(classlabels_int64s, classlabels_strings)),)
+
+
+# The steps around a tabular model. They import no op, so a warm start stays quick, and their results are new objects.
+EDGES: dict[tuple[str, str], Callable[..., Function]] = {
+    ("onnxops", "EncodeStrings"): objects.encoder,
+    ("onnxops", "DecodeStrings"): _decoder,
+    ("ai.onnx.ml", "ZipMap"): _zipper,
+}
+
+
+def is_edge(node: Node, shared: Shared) -> bool:
+    return (node.domain, node.op) in EDGES and not (shared.custom_ops and shared.operators[node].custom)
+
+
+def prepared(node: Node, shared: Shared) -> Step | None:
+    """None if the node needs a walk: for its subgraphs, its random draws, its other ops or its Tensors."""
+    function = EDGES[node.domain, node.op](**node.attrs) if is_edge(node, shared) else _host_form(node, shared)
+    if not function:
+        return None
+    inputs, outputs = node.inputs, node.outputs
+
+    def step(values: dict[str, Value]) -> None:
+        try:
+            values.update(zip(outputs, function(*map(values.get, inputs))))
+        except OnnxError:
+            raise
+        except Exception as error:
+            raise node.error([*map(values.get, inputs)], error) from error
+
+    return step
+
+
+def _host_form(node: Node, shared: Shared) -> Function | None:
+    from ..registry import Context  # a warm start seldom needs these
+    from ..tensors.scalars import keeping_types
+
+    if WIDENED in node.attrs:
+        return None
+    op = shared.operators[node]
+    if not op.on_arrays or op.composite or op.random or node.graphs or "" in (*node.inputs, *node.outputs):
+        return None
+    bound = op.bind(op, None, [], op.attributes(node), Context(node, _needs_a_walk, _needs_a_walk))
+    function = np.errstate(all="ignore")(keeping_types(bound))
+    converters = [op.const(at) for at in range(len(node.inputs))]
+
+    def call(*args: Value) -> Sequence[Value]:
+        if any(converters):
+            args = tuple([convert(arg) if convert else arg for convert, arg in zip(converters, args)])
+        if not isinstance(results := function(*args), tuple):
+            results = (results,)
+        if len(results) < len(node.outputs):
+            node.check_results(results)
+        return list(map(laid_out, results))
+
+    return call
+
+
+def _needs_a_walk(*args: object) -> Value:
+    raise AssertionError("only random ops and Gradient use these")
+
+
+def appending_in_place(node: Node, run_body: RunBody) -> RunBody:
+    """For one run of a Loop. A body that only appends to a sequence is shown just its last item, or it would copy all
+    of them at each trip."""
+    body, own = node.graphs["body"], dict[int, list[Value]]()
+    pairs = enumerate(zip(body.inputs[2:], body.outputs[1:]), 1)
+    appended = {at: old.name for at, (old, new) in pairs if _only_appends(body, old.name, new.name)}
+
+    def run(body: Graph, feeds: dict[str, Value]) -> list[Value]:
+        lists = {at: name for at, name in appended.items() if isinstance(feeds[name], list)}
+        results = run_body(body, feeds | {name: feeds[name][-1:] for name in lists.values()})
+        for at, name in lists.items():
+            if own.get(at) is not feeds[name]:
+                own[at] = feeds[name].copy()
+            own[at] += results[at][bool(feeds[name]) :]
+            results[at] = own[at]
+        return results
+
+    return run if appended else run_body
+
+
+def _only_appends(body: Graph, name: str, result: str) -> bool:
+    nodes = sole_readers(body, name, result)
+    return bool(nodes) and all(node.op == "SequenceInsert" and not any(node.inputs[2:]) for node in nodes)
+
+
+def sole_readers(body: Graph, name: str, result: str) -> list[Node]:
+    """The nodes, but for Identity, that lead from an input of `body` to an output by their first inputs. There are
+    none if anything else sees a value on the way."""
+    outputs, nodes = [info.name for info in body.outputs], []
+    for node in body.nodes:
+        if name in node.reads:
+            if node.domain or name in (*node.inputs[1:], *outputs) or body.nodes[body.last_use[name]] is not node:
+                return []
+            nodes += [node] * (node.op != "Identity")
+            name = node.outputs[0]
+    return nodes if name == result and outputs.count(result) == 1 else []
+
+
+def laid_out(value: Value) -> Value:
+    """As kernels read it."""
+    if type(value) is np.ndarray and (flags := value.flags).c_contiguous and flags.aligned:
+        return value
+    return np.array(value, order="C") if isinstance(value, np.ndarray | np.generic) else value
+
+
+def raise_if_unknown_string(
+    error: NodeError, shared: Shared, weights: Mapping[str, np.ndarray], feeds: Mapping[str, Value]
+) -> None:
+    """A kernel that meets an unknown category knows only its code. The encoder itself, on strings, says which it is.
+
+    The caller raises any other `error` again. Raised from here, it would hold itself and the call's arrays in a cycle.
+    """
+    graph = shared.definition.graph
+    for node in graph.nodes if str(error).endswith("is not one of the categories") else ():
+        if node.attrs.get("cats_strings") and str(error).startswith(str(node)):
+            try:
+                shared.host_walk(weights, Draws(None)).run(graph.select(node.outputs), feeds)
+            except NodeError as better:
+                raise better from None

@@ -1,0 +1,111 @@
+"""Turns C into libraries, and loads them."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import weakref
+from collections import deque
+from collections.abc import Iterable, MutableMapping
+from contextlib import suppress
+from pathlib import Path
+
+from ..errors import OnnxError
+from ..system import compiler
+from ..system.parallel import map_all
+from ..system.platforms import HERE, LIBRARY, OBJECT, Unix
+from .target import Target
+from .units import KERNELS, Unit, kernels_digest
+
+FLAGS = [
+    "-O2",
+    "-ffreestanding",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fno-stack-protector",
+    "-fwrapv",
+    "-fno-strict-aliasing",
+    "-ffp-contract=on",
+    "-fvisibility=hidden",
+    "-Werror=implicit-function-declaration",
+    "-Wno-pass-failed",
+    "-Wno-parentheses",
+]
+
+
+PREBUILT = Path(__file__).with_name("prebuilt")
+
+
+def key(unit: Unit, target: Target) -> str:
+    return hashlib.sha256(repr((unit, target.build, FLAGS, kernels_digest())).encode()).hexdigest()[:32]
+
+
+def prebuilt(unit: Unit, target: Target) -> bytes | None:
+    """From when the package was installed. An edit to a kernel changes the key, so nothing stale is found."""
+    with suppress(OSError):
+        return (PREBUILT / key(unit, target)).read_bytes()
+    return None
+
+
+class Library:
+    """Machine code, loaded from a copy so that nothing done to the cache or a saved file can reach it."""
+
+    def __init__(self, binary: bytes) -> None:
+        self.binary = binary
+        try:
+            self.handle = HERE.load(binary)
+        except OSError as error:
+            raise OnnxError(
+                f"cannot load compiled code ({error}): set TMPDIR to a folder that allows executables"
+            ) from None
+        weakref.finalize(self, HERE.unload, self.handle._handle).atexit = False
+
+    def address(self, name: str) -> int:
+        return ctypes.c_void_p.from_buffer(self.handle[name]).value or 0
+
+
+def build(unit: Unit, target: Target, link: bool = True, system: Unix = HERE) -> bytes:
+    import tempfile
+
+    clang = compiler.clang()
+    sizes = f"-DVECTOR_BYTES={4 * target.lanes}", f"-DREGISTERS={target.registers}"
+    flags = *FLAGS, *system.c_flags, *target.flags, *sizes, f"-I{KERNELS}"
+    try:
+        with tempfile.TemporaryDirectory(prefix="onnxops-", ignore_cleanup_errors=True) as folder:
+            Path(folder, "unit.c").write_bytes(unit.source.encode())
+            _run([*clang, *flags, "-c", "unit.c", "-o", OBJECT], folder)
+            if link:
+                _run(system.link_command(clang, Path(folder)), folder)
+            return Path(folder, LIBRARY if link else OBJECT).read_bytes()
+    except OSError as error:
+        raise OnnxError(f"the C compiler {clang[0]} failed; {compiler.ADVICE}. It said: {error}") from None
+
+
+def _run(command: list[str], folder: str) -> None:
+    import subprocess
+
+    done = subprocess.run(
+        command, cwd=folder, capture_output=True, stdin=subprocess.DEVNULL, creationflags=HERE.process_flags
+    )
+    if done.returncode:
+        raise OSError(done.stderr.decode(errors="replace").strip()[:2000] or f"exit status {done.returncode}")
+
+
+_loaded: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
+_recent: deque[Library] = deque(maxlen=64)  # kept for the next model that needs them
+
+
+def libraries(units: Iterable[Unit], target: Target, binaries: MutableMapping[str, bytes]) -> dict[Unit, Library]:
+    """Loads each unit, compiling those that neither this process nor `binaries` has."""
+    keys = {unit: key(unit, target) for unit in units}
+    found = {unit: library for unit, name in keys.items() if (library := _loaded.get(name))}
+    code = {unit: binaries.get(name) or prebuilt(unit, target) for unit, name in keys.items() if unit not in found}
+    if missing := [unit for unit, binary in code.items() if binary is None]:
+        code.update(zip(missing, map_all(lambda unit: build(unit, target), missing)))
+    for unit, binary in code.items():
+        found[unit] = _loaded.setdefault(keys[unit], Library(binary or b""))
+        _recent.append(found[unit])
+    for unit, name in keys.items():
+        if unit in missing or name not in binaries:
+            binaries[name] = found[unit].binary
+    return found

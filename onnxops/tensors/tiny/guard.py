@@ -1,0 +1,178 @@
+"""Makes each gradient through a lazy walk right, or an error that names the node where it would be lost."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from tinygrad import Tensor
+
+from ...arguments.weights import Weights
+from ...parse import dtypes
+from ...parse.graph import Graph, Node, Value, leaves
+from ...registry import Operators
+from .. import tiny
+from . import gradients
+from .gradients import Gap
+from .patches import refuse_lost_gradients
+
+# Zero is the true gradient of these ops' inputs, from this position on.
+_FLAT = dict.fromkeys(
+    [
+        "ArgMax",
+        "ArgMin",
+        "Bernoulli",
+        "Binarizer",
+        "Ceil",
+        "EyeLike",
+        "Floor",
+        "Hardmax",
+        "NonZero",
+        "OneHotEncoder",
+        "RandomNormalLike",
+        "RandomUniformLike",
+        "Round",
+        "Shape",
+        "Sign",
+        "Size",
+    ],
+    0,
+) | {"CastLike": 1}
+
+
+class _Input(NamedTuple):
+    position: int
+    tensor: Tensor
+    graph: Any  # the Tensor's, before the node ran
+
+
+class GradientGuard:
+    """Finds the gaps in tinygrad's graph: where a node reads a float Tensor on the host, or quantises it.
+
+    An array or an integer Tensor carries its gaps by name. The first float Tensor that is computed from it gets a
+    factor of one that is marked with them, and `tensors/tiny/gradients.py` refuses a gradient that reaches the mark.
+    """
+
+    def __init__(self, operators: Operators, weights: Weights, device: str, feeds: Mapping[str, Value]) -> None:
+        self._operators, self._weights, self._device = operators, weights, device
+        self._fed, self._inputs = set(feeds), _float_tensors(feeds.values())
+        self._carried: dict[str, set[Gap]] = defaultdict(set)
+
+    def apply(
+        self, node: Node, args: Sequence[Value], compute: Callable[[Sequence[Value]], Sequence[Value]]
+    ) -> list[Value]:
+        """The results of `compute`, which runs `node`, with their marks."""
+        op = self._operators[node]
+        args = self._with_trainable_weights(node, args)
+        varying = args[: None if op.custom else _FLAT.get(node.op)]
+        before = [_Input(at, x, x.uop) for at, arg in enumerate(varying) for x in _float_tensors([arg])]
+        results = list(compute(args))
+
+        if any(one.tensor.uop is not one.graph for one in before):  # a custom op has realised it, for later readers too
+            sources = [*(one.graph for one in before), *(x.uop for x in self._inputs)]
+            for one in before:
+                self._carried[node.inputs[one.position]].update(Gap(str(node), source) for source in sources)
+        from_floats, from_integers = self._new_gaps(node, args, before, results), set[Gap]()
+        for name, arg in zip(node.inputs, varying):
+            (from_integers if _is_whole(arg) else from_floats).update(self._gaps_of(name, arg, node))
+        for body in node.graphs.values():
+            from_floats.update(gap for info in body.outputs for gap in self._carried.get(info.name, ()))
+
+        for at, (name, result) in enumerate(zip(node.outputs, results)):
+            if varying and not _is_whole(result) or node.graphs or _quantises(node):
+                results[at] = result = self._marked(name, result, from_floats | from_integers)
+            elif from_integers and _dtype_of(result) != dtypes.BOOL:
+                self._carried[name] |= from_integers
+            flat = not varying or _is_whole(result)
+            if flat and isinstance(result, Tensor) and not any(result is arg for arg in args):
+                results[at] = result.detach()  # tinygrad would pass gradients through integers and bools
+        return results
+
+    def _with_trainable_weights(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
+        """A weight that is an array for the sake of one reader is its Tensor where a node computes on Tensors."""
+        form = self._operators[node]
+        data = [at for at in range(len(args)) if not form.const(at) and not (at and form.passes_consts)]
+        if form.structural or not any(isinstance(args[at], Tensor) for at in data):
+            return args
+        return [self._trainable(node.inputs[at], arg) if at in data else arg for at, arg in enumerate(args)]
+
+    def _new_gaps(self, node: Node, args: Sequence[Value], before: list[_Input], results: list[Value]) -> set[Gap]:
+        """For the float Tensors that went into `node`, and are missing from its results' graphs."""
+        op = self._operators[node]
+        if op.structural:  # it hands values on as they are
+            kept = {one.graph for one in before if not op.const(one.position)}
+        elif _quantises(node) or not before:
+            kept = set()
+        else:  # what one of our own ops detaches or compares has a true gradient of zero
+            graphs = {x.uop for x in leaves(list(args)) if isinstance(x, Tensor)}
+            kept = gradients.reached(_float_tensors(results), graphs, by_gradient=op.custom)
+        return {
+            Gap(str(node), graph, constant=bool(op.const(at)) and self._is_weight(node.inputs[at]))
+            for at, tensor, graph in before
+            if graph not in kept and tensor.numel()
+        }
+
+    def outputs(self, graph: Graph, results: Sequence[Value]) -> list[Value]:
+        """An array that carries gaps becomes a Tensor, to hold the mark."""
+        outputs = []
+        for info, result in zip(graph.outputs, results):
+            result = self._trainable(info.name, result)
+            if gaps := self._carried.get(info.name):
+                result = self._marked(info.name, tiny.to_tensor(result, self._device), gaps)
+            outputs.append(result)
+        return outputs
+
+    def mark_of(self, name: str) -> Tensor:
+        """A scalar that stands for an output whose type no Tensor can have."""
+        return self._marked(name, tiny.to_tensor(np.float32(0), self._device), self._carried[name])
+
+    def _is_weight(self, name: str) -> bool:
+        return name in self._weights and name not in self._fed
+
+    def _is_host_weight(self, name: str, value: Value) -> bool:
+        """A small float weight stays an array if a shape or a condition is computed from it."""
+        array = isinstance(value, np.ndarray) and self._is_weight(name)
+        return array and value.dtype in dtypes.NATIVE and dtypes.is_float(value.dtype)
+
+    def _trainable(self, name: str, value: Value) -> Value:
+        return self._weights.tensor(name).to(self._device) if self._is_host_weight(name, value) else value
+
+    def _gaps_of(self, name: str, value: Value, node: Node) -> Iterable[Gap]:
+        if self._is_host_weight(name, value) and value.size:
+            return [Gap(str(node), self._weights.tensor(name).uop, constant=True)]
+        return self._carried.get(name, ())
+
+    def _marked(self, name: str, value: Value, gaps: set[Gap]) -> Value:
+        if not gaps or value is None or 0 in getattr(value, "shape", ()):
+            return value
+        if isinstance(value, list):
+            return [self._marked(name, item, gaps) for item in value]
+        if not (isinstance(value, Tensor) and value.is_floating_point()):
+            self._carried[name] |= gaps
+            return value
+        refuse_lost_gradients()
+        one = tiny.to_tensor(np.ones((), tiny.numpy_dtype(value.dtype)), value.device or self._device)
+        gradients.mark(one, gaps)
+        return value * one
+
+
+def _quantises(node: Node) -> bool:
+    """Whether it makes integers that stand for floats."""
+    return "Quantize" in node.op or node.op == "BitCast"
+
+
+def _float_tensors(values: Iterable[Value]) -> list[Tensor]:
+    return [x for x in leaves(list(values)) if isinstance(x, Tensor) and x.is_floating_point()]
+
+
+def _dtype_of(value: Value) -> np.dtype:
+    return tiny.numpy_dtype(value.dtype) if isinstance(value, Tensor) else value.dtype
+
+
+def _is_whole(value: Value) -> bool:
+    if not isinstance(value, Tensor | np.ndarray):
+        return False
+    dtype = _dtype_of(value)
+    return dtype == dtypes.BOOL or "int" in dtype.name

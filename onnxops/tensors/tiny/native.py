@@ -1,0 +1,64 @@
+"""A Python function as one kernel of a tinygrad graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import numpy as np
+from tinygrad import Tensor, UOp
+from tinygrad.helpers import getenv
+from tinygrad.uop.ops import KernelInfo, Ops, ProgramInfo
+
+from ...errors import OnnxError
+from . import patches
+from .observers import PYTHON_KERNEL
+from .tensors import adopt, tiny_dtype
+
+# From the inputs, and the gradients of the outputs that have one, by position, to those of the inputs.
+Gradient = Callable[[list[Tensor], dict[int, Tensor]], Sequence[Tensor | None]]
+
+
+def can_call_python() -> bool:
+    """Not in the mode in which tinygrad's CPU launches its kernels from a native queue."""
+    return not getenv("HCQ2")
+
+
+class PythonKernel:
+    """The outputs are flat. No two may be alike in both size and type, since only that tells their gradients apart."""
+
+    def __init__(self, outputs: Sequence[tuple[int, np.dtype]], gradient: Gradient) -> None:
+        self._outputs = [(size, tiny_dtype(dtype)) for size, dtype in outputs]
+        self._gradient = functools.partial(_gradients, self._outputs, gradient)  # tinygrad's caches go by its identity
+
+    def __call__(self, function: Callable[[list[memoryview]], None], inputs: Sequence[Tensor]) -> list[Tensor]:
+        """`function` gets the outputs' memory and then the inputs'. Any graph or TinyJit that calls it holds it."""
+        patches.observe_launches()
+        owner = adopt(np.zeros(1, np.uint8), "CPU").uop
+        vars(owner.buffer).update(function=function, __reduce_ex__=_refuse_pickling)
+        outputs = [UOp.new_buffer("CPU", size, dtype) for size, dtype in self._outputs]
+        args = [*outputs, *(x.contiguous().uop for x in inputs), owner]
+        buffers = [UOp.placeholder((arg.max_numel(),), arg.dtype, slot, device="CPU") for slot, arg in enumerate(args)]
+        slots, sink = tuple(range(len(args))), UOp.sink(*buffers, arg=KernelInfo(PYTHON_KERNEL))
+        info = ProgramInfo(PYTHON_KERNEL, (1, 1, 1), None, (), slots, slots[: len(outputs)], slots[len(outputs) :])
+        parts = sink, UOp(Ops.LINEAR, src=(*buffers, sink)), UOp(Ops.SOURCE, arg=""), UOp(Ops.BINARY, arg=b"")
+        call = UOp(Ops.PROGRAM, src=parts, arg=info).call(*args, grad_fxn=self._gradient)
+        return [Tensor(output.after(call)) for output in outputs]
+
+
+def _gradients(
+    outputs: Sequence[object], gradient: Gradient, *seeds: UOp, call: UOp | None = None
+) -> tuple[UOp | None, ...]:
+    if call is None:  # so tinygrad passes it beside a single gradient
+        seeds, call = seeds[:1], seeds[1]
+    inputs = list(map(Tensor, call.src[1 + len(outputs) : -1]))
+    found = gradient(inputs, {outputs.index((seed.max_numel(), seed.dtype)): Tensor(seed) for seed in seeds})
+    return *[None] * len(outputs), *(None if one is None else one.uop for one in found), None
+
+
+def _refuse_pickling(protocol: int) -> NoReturn:
+    raise OnnxError(
+        "a TinyJit or a lazy Tensor that holds run.frozen cannot be pickled, as it points at this process's memory: "
+        "pickle the model instead, or record run(...)"
+    )

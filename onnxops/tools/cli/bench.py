@@ -1,0 +1,239 @@
+"""`onnxops bench`: times a model, beside other runtimes or its own variants."""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ...arguments.options import Options
+from ...errors import InputError, OnnxError, printable, without_secrets
+from ...model import inner_of
+from ...parse.graph import Value
+from ...parse.model import parse
+from ...system.source import cache_root, model_in, resolve
+from ..validation import datasets, peers
+from ..validation.comparison import tolerance_for
+from ..validation.unspecified import mask_unspecified
+from . import FAILED, OK, explain
+from .arguments import add_running, add_source, add_tolerance, load_data, load_model, whole
+from .bench_rounds import Contestant, Job, turns
+from .output import Styled, duration, print_json, say, size, table, working
+
+ROUNDS = 10
+_REFUSALS = ("ModelError", "UnsupportedError", "InputError")
+_STATUSES = {
+    "ok": Styled("ok", "green"),
+    "wrong": Styled("WRONG", "bold red"),
+    "failed": Styled("FAILED", "bold red"),
+    "unchecked": Styled("unchecked", "yellow"),
+}
+
+
+@dataclass
+class _Variant:
+    name: str
+    source: str
+    contestants: list[Contestant] = field(default_factory=list)  # onnxops, then the peers
+    oracle: str | None = None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source(parser, compiled=True)
+    add_running(parser)
+    parser.add_argument("--iterations", type=whole(1), metavar="N", help="calls to time (default: a second's worth)")
+    parser.add_argument(
+        "--against",
+        type=lambda text: list(dict.fromkeys(text.split(","))),
+        default=[],
+        metavar="NAMES",
+        help=f"other runtimes to time, between commas: {','.join(peers.PACKAGES)}",
+    )
+    parser.add_argument(
+        "--variant",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="where MODEL is a folder of variants (MODEL/NAME/*.onnx), only this one; may be repeated",
+    )
+    add_tolerance(parser)
+    parser.add_argument("--logs", type=Path, metavar="FOLDER", help="for each process's log (default: a temporary one)")
+
+
+def run(args: argparse.Namespace) -> int:
+    _check_usage(args)
+    found = _find_variants(args)
+    variants = found or [_Variant(Path(without_secrets(args.source)).name, args.source)]
+    options = Options(args.device, args.threads)
+    job = Job(
+        "onnxops",
+        "",
+        options.choose_threads(),
+        device=options.choose_device(),
+        precision=args.precision,
+        seed=args.seed,
+        compiled=args.compiled,
+    )
+    logs = args.logs or Path(tempfile.mkdtemp(prefix="onnxops-bench-"))
+    logs.mkdir(parents=True, exist_ok=True)
+    keep = bool(args.logs)
+    try:
+        rows = _measure(variants, args, job, logs, alone=not found)
+        keep = keep or bool(found) or any(row["status"] == "failed" for row in rows)
+    finally:
+        if not keep:
+            shutil.rmtree(logs)
+    report = {
+        "device": job.device,
+        "threads": job.threads,
+        "logs": logs if keep else None,
+        "results": rows if keep else [row | {"log": None} for row in rows],
+    }
+    (print_json if args.json else _show)(report)
+    return FAILED if any(row["engine"] == "onnxops" and row["problem"] for row in rows) else OK
+
+
+def _check_usage(args: argparse.Namespace) -> None:
+    tolerance_for(None, args.rtol, args.atol)
+    if args.compiled and args.against:
+        raise InputError("other runtimes cannot open a compiled file: give --against the model itself")
+    if missing := [peers.PACKAGES[name] for name in args.against if not peers.installed(name)]:
+        raise InputError(f"--against needs `pip install {' '.join(missing)}`")
+
+
+def _find_variants(args: argparse.Namespace) -> list[_Variant]:
+    """Those that were asked for; none if the source is a single model."""
+    root, folders = Path(args.source), {}
+    if datasets.is_folder(args.source) and not any(root.glob("*.onnx")) and not args.compiled:
+        folders = {path.parent.name: path.parent for path in sorted(root.glob("[!.]*/*.onnx"))}
+    if unknown := [name for name in args.variant if name not in folders]:
+        shown = without_secrets(args.source)
+        raise InputError(printable(f"{shown} has no variant {unknown[0]!r}: it has {list(folders) or 'none'}"))
+    return [_Variant(name, str(folders[name])) for name in dict.fromkeys(args.variant) or folders]
+
+
+def _measure(
+    variants: list[_Variant], args: argparse.Namespace, job: Job, logs: Path, alone: bool
+) -> list[dict[str, Any]]:
+    engines, rounds = ["onnxops", *args.against], min(ROUNDS, args.iterations or ROUNDS)
+    with ExitStack() as stack, working("measuring", len(variants) * len(engines) * (1 + rounds)) as advance:
+        for variant in variants:
+            variant.contestants = [
+                stack.enter_context(
+                    Contestant(replace(job, engine=engine), logs / f"{variant.name[:100]}.{engine}.log")
+                )
+                for engine in engines
+            ]
+            try:
+                _start(variant, args, stack, advance, alone)
+            except (OnnxError, OSError, MemoryError) as error:
+                if alone:
+                    raise
+                for contestant in variant.contestants:
+                    contestant.fail(explain(error))
+        everyone = [contestant for variant in variants for contestant in variant.contestants]
+        for index, contestant in turns(everyone, rounds):
+            contestant.time_round(args.iterations and (args.iterations + index) // rounds)
+            advance()
+    first = next((contestant for contestant in everyone if not contestant.error), everyone[0])
+    return [
+        {
+            "variant": variant.name,
+            **contestant.summary(),
+            "relative": contestant.ratio_to(first),
+            "oracle": variant.oracle,
+        }
+        for variant in variants
+        for contestant in variant.contestants
+    ]
+
+
+def _start(
+    variant: _Variant, args: argparse.Namespace, stack: ExitStack, advance: Callable[[], None], alone: bool
+) -> None:
+    """Takes each engine to its first result, one after another, and checks that result."""
+    own = argparse.Namespace(**vars(args) | {"source": variant.source})
+    ours, source = variant.contestants[0], str(model_in(variant.source))
+    if args.compiled:
+        with load_model(own) as model:
+            definition, file = inner_of(model).definition, None
+    else:
+        local = resolve(source, cache_root())
+        definition, file = parse(local, lambda *key: key[2] > 0, read_weights=False), local.path
+        if not file:  # a download that no cache keeps
+            file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.onnx")
+            file.write_bytes(local.content)
+    data = load_data(own, definition)
+    stated = variant.source if Path(variant.source, "tolerance.json").exists() else args.source
+    tolerance = tolerance_for(stated, args.rtol, args.atol, args.precision)
+    expected, variant.oracle = data.outputs, data.name if data.outputs else None
+    if not expected and file and (expected := _ask_oracle(ours, file, data.inputs)):
+        variant.oracle = "onnxruntime"
+    expected = mask_unspecified(definition, data.inputs, expected)
+    for contestant in variant.contestants:
+        contestant.job = replace(contestant.job, source=source if contestant is ours else str(file))
+        contestant.start(data.inputs)
+        if alone and ours.error_class in _REFUSALS:
+            raise InputError(ours.error)
+        contestant.check(expected, tolerance)
+        advance()
+
+
+def _ask_oracle(ours: Contestant, file: Path, feeds: dict[str, Value]) -> dict[str, Value]:
+    if not peers.installed("onnxruntime"):
+        return {}
+    job = Job("onnxruntime", str(file), ours.job.threads, as_written=True)
+    with Contestant(job, ours.log.with_suffix(".oracle.log")) as oracle:
+        oracle.start(feeds)
+        return oracle.ask("prepare") or {}
+
+
+def _show(report: dict[str, Any]) -> None:
+    rows = report["results"]
+    say(f"device {report['device']}, threads {report['threads']}")
+    times = {">load": "load_seconds", ">first call": "first_call_seconds", ">median": "median_seconds"}
+    if report["device"] != "CPU":
+        times[">enqueue"] = "enqueue_seconds"
+    table(
+        ["model", "engine", "outputs", *times, ">spread", ">relative", ">memory"],
+        [
+            [
+                row["variant"],
+                row["engine"],
+                _STATUSES[row["status"]],
+                *(duration(row[key]) if key in row else None for key in times.values()),
+                row.get("calls") and f"{(row['p90_seconds'] - row['p10_seconds']) / row['median_seconds']:.0%}",
+                row["relative"] and f"{row['relative']:.2f}",
+                row.get("peak_bytes") and size(row["peak_bytes"]),
+            ]
+            for row in rows
+        ],
+    )
+    table(
+        ["model", "checked against", ">compiles", "placement", "fusions"],
+        [
+            [
+                row["variant"],
+                row["oracle"] or "nothing",
+                row["compiles"],
+                _counts(row["placement"]),
+                _counts(row["fusions"]),
+            ]
+            for row in rows
+            if "fusions" in row
+        ],
+    )
+    for row in rows:
+        if row["problem"]:
+            say(Styled(f"{row['variant']} on {row['engine']}:", "red"), row["problem"])
+    if report["logs"]:
+        say("logs:", report["logs"])
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.items()) or "none"

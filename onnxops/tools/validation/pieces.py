@@ -1,0 +1,131 @@
+"""Cuts a few nodes out of a model, and runs them alone on values that are known."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ...debug import Watch
+from ...model import Model, inner_of
+from ...parse.dtypes import HALVES
+from ...parse.graph import Definition, Graph, Node, Value, ValueInfo, leaves
+from ...precision.widen import widen
+from ...runtime.engine import Engine
+from ...runtime.plan import Code
+
+Values = Mapping[str, Value]
+
+
+@dataclass(frozen=True)
+class Piece:
+    graph: Graph
+    feeds: dict[str, Value]
+
+    @property
+    def outputs(self) -> list[str]:
+        return [info.name for info in self.graph.outputs]
+
+
+class Cutter:
+    """`definition` is as the file has it. Pieces run with `model`'s device, ops and precision."""
+
+    def __init__(self, model: Model, definition: Definition) -> None:
+        self.model, self.definition = model, definition
+        self.graph = definition.graph.select([info.name for info in definition.graph.outputs])
+        self.nodes = self.graph.nodes
+        self._makers = {name: index for index, node in enumerate(self.nodes) for name in node.outputs if name}
+
+    def results(self, node: Node) -> list[str]:
+        """Those of its outputs that are used."""
+        return [name for name in node.outputs if name in self.graph.last_use]
+
+    def rounded_feeds(self, piece: Piece) -> list[np.ndarray]:
+        """Those in half precision that nodes computed. Within the model, their readers may see them unrounded."""
+        computed = [value for name, value in piece.feeds.items() if name in self._makers]
+        return [x for value in computed for x in leaves(value) if isinstance(x, np.ndarray) and x.dtype in HALVES]
+
+    def is_random(self, node: Node) -> bool:
+        operators = inner_of(self.model).shared.operators
+        inner = [node, *(inner for body in node.graphs.values() for inner in body.all_nodes())]
+        return any(operators[one].random and (one.op != "Dropout" or self._may_train(one)) for one in inner)
+
+    def _may_train(self, dropout: Node) -> bool:
+        return any(dropout.inputs[2:]) and bool(np.any(self.definition.weights.get(dropout.inputs[2], True)))
+
+    def cut(self, outputs: Iterable[str], values: Values, inside: Collection[str] = ()) -> Piece:
+        """What computes `outputs` from the nearest of `values`. Those `inside` are computed, even if known."""
+        names = list(dict.fromkeys(outputs))
+        pending, kept, feeds = list(names), set[int](), {}
+        while pending:
+            name = pending.pop()
+            if name in values and not (name in self._makers and (name in names or name in inside)):
+                feeds[name] = values[name]
+            elif name in self._makers and self._makers[name] not in kept:
+                kept.add(self._makers[name])
+                pending += self.nodes[self._makers[name]].reads
+        nodes = tuple(self.nodes[index] for index in sorted(kept))
+        made = {name for node in nodes for name in node.outputs}
+        feeds = {name: value for name, value in feeds.items() if name not in made}
+        return Piece(
+            Graph(
+                nodes,
+                tuple(_declare(*item) for item in feeds.items()),
+                tuple(_declare(name, values[name]) if name in values else ValueInfo(name) for name in names),
+            ),
+            feeds,
+        )
+
+    def cut_group(self, labels: Iterable[str], values: Values) -> Piece:
+        """The nodes of one kernel, with the views between them and the constants that they fold."""
+        members = sorted({index for label in labels for index in self._labelled.get(label, ())})
+        reached: set[str] = set()
+        for index in range(members[0], members[-1] + 1) if members else ():
+            if index in members or not reached.isdisjoint(self.nodes[index].reads):
+                reached.update(self.nodes[index].outputs)
+        inside = reached | self._constants
+        made = [name for index in members for name in self.results(self.nodes[index]) if name in values]
+        read = {name for node in self.cut(made, values, inside).graph.nodes for name in node.reads}
+        return self.cut([name for name in made if name not in read], values, inside)
+
+    def run(self, piece: Piece, compiled: bool, watch: Watch | None = None) -> dict[str, Value]:
+        known = self.definition.weights
+        weights = {name: known[name] for name in piece.graph.captured if name in known}
+        definition = Definition(piece.graph, weights, opsets=self.definition.opsets)
+        whole = self.model
+        if inner_of(whole).options.precision == "float32":
+            definition = widen(definition)
+        shared = replace(inner_of(whole).shared, definition=replace(definition, weights={}), code=Code())
+        options = replace(inner_of(whole).options, jit=compiled)
+        return Model(Engine(shared, definition.weights), options, inner_of(whole).device).arrays(
+            piece.feeds, watch=watch
+        )
+
+    @cached_property
+    def _labelled(self) -> dict[str, list[int]]:
+        """A node of a subgraph stands for the node that holds it."""
+        found: dict[str, list[int]] = {}
+        for index, node in enumerate(self.nodes):
+            for inner in Graph((node,), (), ()).all_nodes():
+                found.setdefault(inner.label, []).append(index)
+        return found
+
+    @cached_property
+    def _constants(self) -> set[str]:
+        names = set(self.definition.weights)
+        for node in self.nodes:
+            if names.issuperset(node.reads) and not self.is_random(node):
+                names.update(node.outputs)
+        return names
+
+
+def _declare(name: str, value: Value) -> ValueInfo:
+    if isinstance(value, list):
+        inner = _declare(name, value[0]) if value else ValueInfo(name)
+        return ValueInfo(name, inner.dtype, kind="sequence", notation=f"seq({inner.notation})")
+    if isinstance(value, dict):
+        key = "string" if isinstance(next(iter(value), 0), str) else "int64"
+        return ValueInfo(name, kind="map", notation=f"map({key},)")
+    return ValueInfo(name, optional=True) if value is None else ValueInfo(name, value.dtype, value.shape)

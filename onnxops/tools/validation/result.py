@@ -1,0 +1,50 @@
+"""What `validate` returns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ...errors import InputError
+from .comparison import Difference
+
+
+@dataclass(frozen=True)
+class Check:
+    """One output, for one data set."""
+
+    data: str
+    output: str
+    oracle: str
+    difference: Difference
+
+
+@dataclass(frozen=True)
+class Validation:
+    ok: bool
+    kind: str | None = None  # node, kernel, drift, error, nan, inf, range, or mismatch where no more is known
+    reason: str = ""
+    nodes: tuple[str, ...] = ()  # more than one for a fused kernel or a function
+    checks: tuple[Check, ...] = field(default=(), repr=False)
+    notes: tuple[str, ...] = field(default=(), repr=False)
+    _save: Callable[[Path], None] | None = field(default=None, repr=False)
+
+    @property
+    def node(self) -> str | None:
+        """The name of the node at fault or, where it has none, that of its first output."""
+        return self.nodes[0] if self.nodes else None
+
+    @property
+    def can_save(self) -> bool:
+        return self._save is not None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the faulty nodes, with the oracle's inputs and outputs for them, as a test folder."""
+        if not self._save:
+            raise InputError("there is nothing to save: no node was found wrong against an oracle")
+        self._save(Path(folder))

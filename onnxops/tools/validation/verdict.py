@@ -1,0 +1,199 @@
+"""`validate`: compares a model's results with an oracle's, and on a mismatch finds out where they part."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from ...arguments.inputs import check_inputs
+from ...errors import InputError, NodeError, UnsupportedError
+from ...loading import load
+from ...model import Model, inner_of
+from ...parse.graph import Definition, Value
+from ...system.source import Source, cache_root, resolve
+from . import datasets, peers, protos
+from .blame import Finding, Labels, Search
+from .comparison import Tolerance, compare_outputs, tolerance_for
+from .datasets import DataSet
+from .hazards import walk_through
+from .pieces import Cutter, Values
+from .result import Check, Validation
+from .unspecified import mask_unspecified
+
+ORACLES = ("onnxruntime", "torch", "none")
+_WALK = "the walk"
+
+
+def validate(
+    source: object,
+    inputs: object = None,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    against: str | None = None,
+    dims: Mapping[str, int] | None = None,
+    **load_options: Any,
+) -> Validation:
+    """Checks a model, or a test folder, against its stored outputs or else another runtime. Inputs that are not
+    given are made up. docs/cli.md has the rest."""
+    validator = Validator(source, rtol, atol, against, load_options)
+    given = None if inputs is None else DataSet("given inputs", check_inputs(validator.definition, inputs, needed=()))
+    return validator.check(given, dims)
+
+
+class Validator:
+    def __init__(
+        self, source: object, rtol: float | None, atol: float | None, against: str | None, options: dict[str, Any]
+    ) -> None:
+        if against is not None and against not in ORACLES:
+            raise InputError(f"against must be one of {', '.join(map(repr, ORACLES))}, got {against!r}")
+        self._folder, self._against, self._options = source, against, options
+        self._source = resolve(source, cache_root(options.get("cache")))
+        self.model = load(self._source, **options)
+        written = self._load(precision=None) if options.get("precision") == "float32" else self.model
+        self._cutter = Cutter(self.model, inner_of(written).definition)
+        self.definition: Definition = self._cutter.definition
+        self._tolerance = tolerance_for(source, rtol, atol, options.get("precision"), self.definition)
+        # A folder's loose bounds allow for drift over the whole model, and would hide one node's fault.
+        self._own_tolerance = Tolerance(rtol, atol, precision=options.get("precision"))
+        self._peer: peers.Peer | None = None
+        self._checks: list[Check] = []
+        self._notes: list[str] = []
+        self.step: Callable[[], None] = lambda: None  # called after each node that a search has checked
+
+    def _load(self, **changes: object) -> Model:
+        options: dict[str, Any] = {**self._options, "jit": False, **changes}
+        return load(self._source, **options)
+
+    def check(self, given: DataSet | None, dims: Mapping[str, int] | None) -> Validation:
+        """Stops at the first data set that fails."""
+        stored = [] if given or dims else datasets.data_sets_in(self._folder)
+        read = (datasets.read_data_set(folder, self.definition) for folder in stored)
+        for data in read if stored else [given or DataSet("made-up inputs", {})]:
+            if finding := self._check(data.completed(self.definition, dims, self._options.get("seed") or 0)):
+                break
+        checks, notes = tuple(self._checks), tuple(dict.fromkeys(self._notes))
+        if not finding:
+            return Validation(True, checks=checks, notes=notes)
+        save = finding.case and partial(protos.save_test, self._source, self.definition.weights, finding.case)
+        return Validation(False, finding.kind, finding.reason, finding.nodes, checks, notes, save or None)
+
+    def _check(self, data: DataSet) -> Finding | None:
+        got: Values | NodeError
+        try:
+            got = self.model.arrays(data.inputs)
+        except NodeError as error:
+            got = error
+        groups = self._groups()
+        oracle, expected = self._expected(data)
+        expected = mask_unspecified(self.definition, data.inputs, expected)
+        if not expected:
+            return self._without_oracle(data, got, groups)
+        values = None
+        if not self._matches(got, expected) and (draws := self._draws()) and (values := self._ask_peer(data.inputs)):
+            self._notes.append(f"The model draws random numbers, so it was given those of {self._peer_name}.")
+            fed = {**data.inputs, **{name: values[name] for name in draws if name in values}}
+            oracle, expected = self._peer_name, {name: values[name] for name in expected}
+            computed = [name for name in expected if name not in fed]
+            with suppress(NodeError):
+                got = fed | self._cutter.run(self._cutter.cut(computed, fed), inner_of(self.model).options.jit)
+        if self._record(data, oracle, got, expected):
+            return None
+        if values := values or self._ask_peer(data.inputs):
+            if oracle != self._peer_name and self._matches(got, {name: values[name] for name in expected}):
+                return Finding("mismatch", f"the results match those of {self._peer_name}, and not the stored ones")
+            return self._blame(data, values, self._peer_name, got, groups)
+        if values := self._ask_walk(data.inputs, expected):
+            return self._blame(data, values, _WALK, got, groups)
+        hazard = walk_through(self._cutter, data.inputs, self.step)[1]
+        unexplained = Finding("mismatch", "the results differ, and naming the node takes an oracle for inner values")
+        return hazard if hazard and hazard.kind != "range" else unexplained
+
+    def _without_oracle(self, data: DataSet, got: Values | NodeError, groups: list[Labels]) -> Finding | None:
+        self._notes.append("With no oracle, it looked for NaN, Inf and float16's range, and compared the two paths.")
+        values, hazard = walk_through(self._cutter, data.inputs, self.step)
+        if hazard or self._draws() and not isinstance(got, NodeError):
+            return hazard
+        expected = {info.name: values[info.name] for info in self.definition.graph.outputs if info.name in values}
+        if self._record(data, _WALK, got, expected):
+            return None
+        return self._blame(data, values, _WALK, got, groups)
+
+    def _blame(
+        self, data: DataSet, values: Values, oracle: str, got: Values | NodeError, groups: list[Labels]
+    ) -> Finding:
+        search = Search(self._cutter, values, oracle, self._own_tolerance, self.step)
+        return (
+            search.faulty_node()
+            or search.faulty_kernel(groups)
+            or (
+                Finding("error", str(got))
+                if isinstance(got, NodeError)
+                else search.divergence(groups, data.inputs, self._tolerance)
+            )
+        )
+
+    def _groups(self) -> list[Labels]:
+        """The nodes of each kernel and each host step, in the order in which they run."""
+        plans = last.plans if (last := inner_of(self.model).last) else inner_of(self.model).shared.code.plans()
+        groups: list[Labels] = []
+        for plan in plans:
+            groups += [kernel.nodes for kernel in plan.kernels]
+            groups += [step.node.fused or (step.node.label,) for step in plan.host]
+        return list(dict.fromkeys(groups))
+
+    def _draws(self) -> list[str]:
+        return [name for node in self._cutter.nodes if self._cutter.is_random(node) for name in node.outputs]
+
+    def _matches(self, got: Values | NodeError, expected: Values) -> bool:
+        return not isinstance(got, NodeError) and all(
+            difference.ok for difference in compare_outputs(got, expected, self._tolerance).values()
+        )
+
+    def _record(self, data: DataSet, oracle: str, got: Values | NodeError, expected: Values) -> bool:
+        if isinstance(got, NodeError):
+            return False
+        differences = compare_outputs(got, expected, self._tolerance)
+        self._checks += [Check(data.name, name, oracle, difference) for name, difference in differences.items()]
+        return all(difference.ok for difference in differences.values())
+
+    @property
+    def _peer_name(self) -> str:
+        return self._against or "onnxruntime"
+
+    def _open_peer(self, source: Source) -> peers.Peer:
+        return peers.open_peer(self._peer_name, source, self._options.get("threads"), as_written=True)
+
+    def _expected(self, data: DataSet) -> tuple[str, Values]:
+        if self._against == "none":
+            return "", {}
+        if data.outputs and not self._against:
+            return "stored outputs", data.outputs
+        try:
+            self._peer = self._peer or self._open_peer(self._source)
+            return self._peer_name, self._peer(data.inputs)
+        except peers.PeerError as error:
+            if self._against:
+                raise
+            self._notes.append(f"Note: {error}")
+            return "", {}
+
+    def _ask_peer(self, inputs: Values) -> dict[str, Value] | None:
+        """All the values that the other runtime computes."""
+        try:
+            exposed = protos.with_outputs(self._source, self._cutter.graph.last_use)
+            return {**inputs, **mask_unspecified(self.definition, inputs, self._open_peer(exposed)(inputs))}
+        except peers.PeerError as error:
+            self._notes.append(f"Note: {error}")
+            return None
+
+    def _ask_walk(self, inputs: Values, expected: Values) -> dict[str, Value] | None:
+        """The plain walk serves as the oracle for inner values, if its outputs are right."""
+        try:
+            plain = self._load(ops=None, precision=None, device="CPU")
+        except UnsupportedError:
+            plain = self._load(precision=None, device="CPU")
+        values = walk_through(Cutter(plain, inner_of(plain).definition), inputs, self.step)[0]
+        return values if self._matches(values, expected) else None
