@@ -13,7 +13,7 @@ from .system import environment, forking
 if TYPE_CHECKING:
     from .loading import devices, load, load_compiled
     from .model import Model
-    from .run import run_onnx
+    from .runner import run_onnx
     from .tools.validation.verdict import validate
 
 __version__ = "0.1.0"
@@ -42,7 +42,7 @@ def __getattr__(name: str) -> object:
         if name in ("load", "load_compiled", "devices", "Model"):
             from . import loading as module
         elif name == "run_onnx":
-            from . import run as module
+            from . import runner as module
         elif name == "validate":
             from .tools.validation import verdict as module
         elif name == "backend":

@@ -11,11 +11,12 @@ import numpy as np
 
 from .consts import ConstCache
 from .errors import InputError, WatcherRaised, printable
+from .ops.lib.primitives import to_host
 from .parse import dtypes
-from .parse.graph import Definition, Graph, Node, Value, ValueInfo, describe, detached
+from .parse.graph import Definition, Graph, Node, Value, ValueInfo, describe, detached, leaves
 from .precision.halves import is_added, own_name
-from .registry import Op
-from .tensors import tiny
+from .tensors.protocol import kind_of
+from .walk import Evaluator, Observer
 
 _ITEMS, _CHARACTERS = 8, 60  # how much of an attribute is shown
 
@@ -44,13 +45,23 @@ class _Running:
     trip: int = -1
 
 
-class Watcher:
+class Watcher(Observer):
     """Watches one call. Each level prints more than the one before: see docs/debugging.md."""
 
-    def __init__(self, level: int, watch: Watch | None, definition: Definition, graph: Graph) -> None:
-        if watch and not tiny.can_read():
+    def __init__(
+        self,
+        level: int,
+        watch: Watch | None,
+        definition: Definition,
+        graph: Graph,
+        feeds: Mapping[str, Value],
+        evaluator: Evaluator,
+        consts: ConstCache,
+    ) -> None:
+        self._readable = evaluator.can_read()
+        if watch and not self._readable:
             raise InputError("watch needs the values, and there are none while a TinyJit records")
-        self._level, self._watch, self._definition = level, watch, definition
+        self._level, self._watch, self._operators, self._consts = level, watch, evaluator.operators, consts
         graphs = [graph, *(body for node in graph.all_nodes() for body in node.graphs.values())]
         # The walk may run a rewrite of `graph`. The user is shown the model's own nodes, which have the same outputs.
         self._nodes = {
@@ -59,19 +70,20 @@ class Watcher:
         self._running: list[_Running] = []  # more than one inside a subgraph
         self._overhead = 0.0  # the seconds spent here, which are no node's
         self._misses = 0
+        self._print_inputs(definition, feeds)
 
-    def start(self, feeds: Mapping[str, Value]) -> None:
-        declared = {info.name: info for info in (*self._definition.graph.inputs, *self._definition.overridable)}
+    def _print_inputs(self, definition: Definition, feeds: Mapping[str, Value]) -> None:
+        declared = {info.name: info for info in (*definition.graph.inputs, *definition.overridable)}
         for name, value in feeds.items() if self._level else ():
             note = f", declared {declared[name]}" if self._level >= 2 and name in declared else ""
             self._print(f"input {name}: {describe(value)}{note}")
-        for name, array in self._definition.weights.items() if self._level >= 3 else ():
+        for name, array in definition.weights.items() if self._level >= 3 else ():
             self._print(f"initializer {name}: {describe(array)}")
 
-    def before(self, index: int, node: Node, args: Sequence[Value], op: Op) -> None:
+    def before(self, index: int, node: Node, args: Sequence[Value]) -> Sequence[Value]:
         if is_added(node):
-            self._running.append(_Running(index, node))
-            return
+            return args
+        op = self._operators[node]
         now, (index, node) = self._clock(), self._nodes.get(tuple(map(own_name, node.outputs)), (index, node))
         if self._level:
             title = f"{index}: {node.domain + ':' if node.domain else ''}{node.op} '{node.label}'"
@@ -83,19 +95,19 @@ class Watcher:
                 mark = ", read as a Python constant" if op.const(position) else ""
                 self._print(f"in {name}: {describe(value)}{mark}")
         self._overhead += self._clock() - now
+        return args
 
-    def next_trip(self) -> None:
+    def enter_subgraph(self) -> None:
         self._running[-1].trip += 1
 
-    def after(self, args: Sequence[Value], results: Sequence[Value], consts: ConstCache) -> None:
-        if is_added(self._running[-1].node):
-            self._running.pop()
-            return
-        running, timed = self._running[-1], self._level >= 4 and tiny.can_read()
+    def after(self, node: Node, args: Sequence[Value], results: Sequence[Value]) -> Sequence[Value]:
+        if is_added(node):
+            return results
+        running, timed, consts = self._running[-1], self._level >= 4 and self._readable, self._consts
         node, measured = running.node, timed or self._watch is not None
-        if measured and not tiny.must_stay_lazy():
-            tiny.realize(results)  # or each later node would compute these again
-        arrays = [tiny.to_numpy(result) if measured else None for result in results]
+        if measured:  # or each later node would compute these again
+            kind_of(*leaves(list(results))).compute(results)
+        arrays = [to_host(result) if measured else None for result in results]
         now = self._clock()
         if self._level >= 3 and consts.misses > self._misses:
             self._print(f"constant cache misses: {consts.misses - self._misses}")
@@ -108,12 +120,13 @@ class Watcher:
         self._running.pop()
         if self._watch:
             path = tuple((outer.node.label, outer.trip) for outer in self._running)
-            inputs, outputs = _by_name(node.inputs, tiny.to_numpy(list(args))), _by_name(node.outputs, arrays)
+            inputs, outputs = _by_name(node.inputs, to_host(list(args))), _by_name(node.outputs, arrays)
             try:
                 self._watch(Step(running.index, node.label, node.op, path, inputs, outputs, now - running.started))
             except Exception as error:
                 raise WatcherRaised(error) from None
         self._overhead += self._clock() - now
+        return results
 
     def _clock(self) -> float:
         return time.perf_counter() - self._overhead

@@ -42,7 +42,7 @@ class Context:
     node: Node
     draw: Callable[[Sequence[int], bool], Value]  # (shape, normal): standard normal draws, or uniform ones in [0, 1)
     # (variables, others, name): the gradients of the model's value `name`, when those values replace the model's own
-    differentiate: Callable[[Mapping[str, Value], Mapping[str, Value], str], Sequence[Value]]
+    differentiate: Callable[[dict[str, Value], dict[str, Value], str], Sequence[Value]]
 
 
 @dataclass(frozen=True)
@@ -219,10 +219,6 @@ class Forms(dict[OpFunction, Form]):
     def then_own(self, op: Op, own: bool = True) -> list[Form]:
         """What to try for `op`, in order."""
         return [form for form in (self.get(op.function), own and op) if form]
-
-
-def as_outputs(result: Value) -> Sequence[Value]:
-    return result if isinstance(result, tuple) else (result,)
 
 
 def lacks(name: str, domain: str, **features: Callable[[Node], object]) -> None:

@@ -6,7 +6,6 @@ import functools
 import math
 import weakref
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 from tinygrad import Tensor
@@ -15,12 +14,12 @@ from ..arguments.interface import Inputs
 from ..errors import OnnxError
 from ..parse.dtypes import NATIVE
 from ..parse.graph import Value, detached
-from ..runner import Walk
 from ..runtime.replay import Bound
 from ..tensors import tiny
 from ..tensors.tiny import recording
 from ..tensors.tiny.native import PythonKernel, can_call_python
 from ..tensors.tiny.state import state
+from ..tensors.tiny.walk import TensorWalk
 from .instance import Instance, Results
 
 _KEPT = 8  # steps that no graph holds any longer
@@ -30,7 +29,7 @@ class _Step(recording.Assumptions):
     """The model on inputs of one shape. In `feeds`, zeros stand for the Tensors, whose names are `unknown`."""
 
     def __init__(
-        self, inner: Instance, bound: Bound, feeds: dict[str, Value], unknown: Collection[str], walk: Walk
+        self, inner: Instance, bound: Bound, feeds: dict[str, Value], unknown: Collection[str], walk: TensorWalk
     ) -> None:
         self._inner, self._threads, self._walk = weakref.ref(inner), inner.threads, walk
         with tiny.session(walk.cache):  # opening the CPU compiles kernels, which the model's cache may have
@@ -96,7 +95,7 @@ class _Step(recording.Assumptions):
         variables = [buffer.clone() for buffer in buffers]  # apart, even where one was computed from another
         given = {name: x.reshape(self.feeds[name].shape) for name, x in zip(self._inputs, variables)}
         with tiny.session(self._walk.cache), tiny.keeping_gradients():
-            results = replace(self._walk).run(self._walk.model.select(list(outputs)), self.feeds | given)
+            results = self._walk.fresh().run(self._walk.model.select(list(outputs)), self.feeds | given)
             terms = [
                 (result * seed).sum()
                 for result, seed in zip(results, outputs.values())

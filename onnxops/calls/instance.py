@@ -30,9 +30,9 @@ if TYPE_CHECKING:
     from ..compiler.stepper import NodeEngine
     from ..debug import Watch
     from ..gpu.recorder import Recorder
-    from ..runner import Walk
     from ..shapes.equations import Equations
     from ..tensors.tiny.live import LiveWeights
+    from ..tensors.tiny.walk import TensorWalk
     from .frozen import Frozen
 
 _T = TypeVar("_T")
@@ -296,12 +296,14 @@ class Instance:
                 snapshot.recorders[key] = Recorder(self.shared, graph, snapshot.weights)
             return dict(zip(names, snapshot.recorders[key].run(feeds, snapshot.weights, call, kept)))
 
-    def new_walk(self, snapshot: Snapshot, call: Call, lazy: bool = False) -> Walk:
+    def new_walk(self, snapshot: Snapshot, call: Call, lazy: bool = False) -> TensorWalk:
         """Only a lazy one uses `run.weights`. Any other must not see an update halfway."""
         with forking.postponed():
-            from ..runner import Walk
+            from ..tensors.tiny.walk import TensorWalk
         shared, weights = self.shared, self.live_weights() if lazy else snapshot.weights
-        return Walk(shared.definition.graph, shared.operators, weights, call.draws, self.device, lazy, shared.cache)
+        return TensorWalk(
+            shared.definition.graph, shared.operators, weights, call.draws, self.device, lazy, shared.cache
+        )
 
     def walked(
         self,
@@ -314,16 +316,15 @@ class Instance:
         lazy: bool = False,
     ) -> Results:
         """Node by node: on the engine's kernels where it may, and else on tinygrad's."""
-        walk = self.new_walk(snapshot, call, lazy)
-        from ..tensors import tiny
-
         if self.options.jit and self.device == "CPU" and not lazy and not holds_tensor(inputs):
             with forking.postponed():
                 from ..compiler.stepper import NodeEngine, Stepper
             snapshot.node_engine = snapshot.node_engine or NodeEngine(self.shared, snapshot.weights.arrays)
-            walk.on_host = True
-            walk = Stepper(**vars(walk), engine=snapshot.node_engine, this_call=call)
-        with walk.session():
+            return Stepper(snapshot.node_engine, call).call(self.interface, inputs, names, level, watch)
+        walk = self.new_walk(snapshot, call, lazy)
+        from ..tensors import tiny
+
+        with tiny.session(walk.cache):
             before = tiny.kernels_compiled()
             results = walk.call(self.interface, inputs, names, level, watch)
             call.compiled, call.placement = call.compiled or tiny.kernels_compiled() > before, walk.placement

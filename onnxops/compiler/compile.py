@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from ..errors import printable
-from ..parse.graph import NEWEST, Definition, Graph, Node, Value, ValueInfo, describe
+from ..parse.graph import Definition, Graph, Node, Value, ValueInfo, describe
 from ..precision.halves import keep_float32
 from ..registry import Operators
 from ..runtime.constants import Constants, weight_key
@@ -21,11 +20,10 @@ from .rewrite import Fused, fuse
 from .schedule import schedule
 from .trace.emitter import Opaque
 from .trace.integers import Ints
-from .trace.sequences import Later, Stack, unstacking
-from .trace.tracer import LOG, NeedsHost, NeedsValue, Tracer
+from .trace.sequences import Stack, unstacking
+from .trace.stage import StageTracer
+from .trace.tracer import LOG, Tracer
 from .trace.views import View
-
-_IDLE_STAGES = 3
 
 
 def make_program(
@@ -98,12 +96,6 @@ def _stage(
     return next((other for other in known if other and identity(other) == identity(stage)), stage)
 
 
-@dataclass
-class _Trace:
-    host: list[Node] = field(default_factory=list)  # the nodes that run in Python, after the kernels
-    later: list[Node] = field(default_factory=list)  # those that wait for the next stage
-
-
 def make_plan(
     shared: Shared,
     constants: Constants,
@@ -114,24 +106,26 @@ def make_plan(
 ) -> Plan:
     inputs = ", ".join(f"{printable(name)}: {describe(given[name])}" for name in stage.needs if name in given)
     LOG.info("compiling, as none of the %d plans so far covers these weights and (%s)", len(stage.plans), inputs)
-    trace = _trace(t := Tracer(shared, constants, program, stage, given, generate, read_only))
+    t = StageTracer(shared, constants, program, stage, given, generate, read_only)
+    t.trace()
     if merged := t.with_equal_variables_merged():
-        trace = _trace(t := merged)
+        t = merged
+        t.trace()
     for outputs, sizes in t.specialised.items():
         program.specialised.setdefault(outputs, set()).add(sizes)
-    for node in trace.host:
+    for node in t.on_host:
         why = "it reads strings" if stage.first_on_host else t.why_on_host.get(node, "so do its inputs")
         LOG.info("%s has no kernel, and runs on the host: %s", node, why)
 
-    _hand_over_sequences(t, trace)
+    _hand_over_sequences(t)
 
     # What outlives the kernels is a constant, another name for an input, a few sizes, or an array that they fill.
     keys, renames, ints, arrays = dict(stage.constants), dict[str, str](), dict[str, Ints](), dict[str, View]()
     for piles in t.piles:
         arrays |= {piles.name: piles.counter, **piles.views}
     kept: dict[str, View] = {}  # or it is a cache's output, in that cache's memory
-    on_host = [name for node in trace.host for name in node.reads]
-    live = {name: t.values.get(name) for name in (*_free(trace.later, stage.outputs), *on_host)}
+    on_host = [name for node in t.on_host for name in node.reads]
+    live = {name: t.values.get(name) for name in (*_free(t.later, stage.outputs), *on_host)}
     for name, value in live.items():
         if value is None or name in stage.needs or name in arrays:
             continue
@@ -166,10 +160,10 @@ def make_plan(
         for part, count in (("dim", spec.rank), ("stride", spec.spaced is not None), ("element", spec.elements))
         for index in range(count)
     ]
-    host, rest = _following(t, trace, keys, ints, t.caches.writable_later(live, on_host))
+    host, rest = _following(t, keys, ints, t.caches.writable_later(live, on_host))
     if rest and not steps:
         rest.idle = stage.idle + 1
-    loaded = [name for node in trace.host for name in node.inputs] + list(() if rest else stage.outputs)
+    loaded = [name for node in t.on_host for name in node.inputs] + list(() if rest else stage.outputs)
     return Plan(
         inputs=tuple(t.inputs.values()),
         assumed=constants.digests(t.assumed),
@@ -187,20 +181,20 @@ def make_plan(
     )
 
 
-def _hand_over_sequences(t: Tracer, trace: _Trace) -> None:
+def _hand_over_sequences(t: StageTracer) -> None:
     """A traced sequence leaves the plan as one array, which the host or the next stage splits again."""
-    on_host = {name for node in trace.host for name in node.reads}
-    for name in dict.fromkeys([*_free(trace.later, t.stage.outputs), *sorted(on_host)]):
+    on_host = {name for node in t.on_host for name in node.reads}
+    for name in dict.fromkeys([*_free(t.later, t.stage.outputs), *sorted(on_host)]):
         if isinstance(stack := t.values.get(name), Stack):
             t.node = unstacking(f"{name}\0rows", name, Node("", (), (name,)))
             t.values[t.node.inputs[0]] = t.Concat(*stack.parts, axis=0)
             del t.values[name]
-            (trace.later if trace.later and name not in on_host else trace.host).insert(0, t.node)
+            (t.later if t.later and name not in on_host else t.on_host).insert(0, t.node)
             t.count -= 1  # it is none of the model's
 
 
 def _following(
-    t: Tracer, trace: _Trace, keys: Mapping[str, str], ints: Mapping[str, Ints], writable: frozenset[str]
+    t: StageTracer, keys: Mapping[str, str], ints: Mapping[str, Ints], writable: frozenset[str]
 ) -> tuple[tuple[HostStep, ...], Stage | None]:
     """The host steps and the next stage. They are told which of their sizes were fixed or equal in this trace."""
     traced = {name: value for name, value in t.values.items() if isinstance(value, View | Ints)}
@@ -219,53 +213,10 @@ def _following(
         outputs = [info.name for info in body.outputs]
         return _stage(body.nodes, outputs, keys, dims | _declared(body.inputs), elements, bodies)
 
-    host = tuple(HostStep(node, {key: stage_of(body) for key, body in node.graphs.items()}) for node in trace.host)
-    if not trace.later:
+    host = tuple(HostStep(node, {key: stage_of(body) for key, body in node.graphs.items()}) for node in t.on_host)
+    if not t.later:
         return host, None
-    return host, _stage(trace.later, t.stage.outputs, keys, dims, elements, [plan.rest for plan in earlier], writable)
-
-
-def _trace(t: Tracer) -> _Trace:
-    """Traces all the nodes that wait for no result of the host's, and for no kernel's result in Python."""
-    if count := t.stage.first_on_host:
-        return _Trace(host=list(t.stage.nodes[:count]), later=list(t.stage.nodes[count:]))
-    trace, pending = _Trace(), deque(t.stage.nodes)
-    waiting, postponed = set[str](), set[str]()
-    # A long run of host nodes would take a stage each. Once it is seen to be one, it goes in ever larger batches.
-    batch = 2**t.stage.idle if t.stage.idle >= _IDLE_STAGES else 0
-
-    while pending:
-        node = pending.popleft()
-        try:
-            if not waiting.isdisjoint(node.reads):
-                follows = (
-                    len(trace.host) < batch and postponed.isdisjoint(node.reads) and t.shared.operators[node].on_arrays
-                )
-                raise NeedsHost if follows else NeedsValue
-            results = t.apply(node, [t.look_up(name) for name in node.inputs])
-        except (NeedsValue, NeedsHost) as obstacle:
-            (trace.host if isinstance(obstacle, NeedsHost) else trace.later).append(node)
-            waiting.update(node.outputs)
-            postponed.update(node.outputs if isinstance(obstacle, NeedsValue) else ())
-            continue
-        if results and isinstance(branch := results[0], Graph):  # it stands for the node from here on
-            links = [
-                Node("Identity", (info.name,), (name,), version=NEWEST, name=node.label, place=node.place)
-                for info, name in zip(branch.outputs, node.outputs)
-                if name
-            ]
-            pending.extendleft(reversed([*branch.nodes, *links]))
-            t.count -= len(links)
-            continue
-        for name, result in zip(node.outputs, results):
-            if name and isinstance(result, Later):
-                trace.later += result.nodes
-                t.count -= len(result.nodes)
-                waiting.add(name)
-                postponed.add(name)
-            elif name:
-                t.values[name] = result
-    return trace
+    return host, _stage(t.later, t.stage.outputs, keys, dims, elements, [plan.rest for plan in earlier], writable)
 
 
 def _own_array(t: Tracer, view: View, others: Iterable[View]) -> View:

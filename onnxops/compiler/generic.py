@@ -9,30 +9,30 @@ import numpy as np
 
 from ..arguments.weights import Weights
 from ..parse.graph import Node, Value
-from ..runner import NoDraws, Walk
 from ..runtime.units import Unit
 from ..shapes.symbols import hint
 from ..tensors import tiny
 from ..tensors.tiny.rendering import Kernel, Output
+from ..tensors.tiny.walk import NoDraws, TensorWalk
 from .trace.tracer import LOG, Tracer
 
 
 def generate(t: Tracer, node: Node, args: Sequence[Value]) -> Value:
-    """The node's outputs, or NotImplemented if its function needs more than kernels."""
-    op = t.shared.operators[node]
+    """The node's outputs, or None if its function needs more than kernels."""
+    op = t.operators[node]
     known = {at: t.read(arg, symbolic=False) for at, arg in enumerate(args) if arg is not None and op.const(at)}
     data = {at: t.view(arg) for at, arg in enumerate(args) if arg is not None and at not in known}
 
     def function(*tensors: Value) -> Value:
         given = known | dict(zip(data, tensors))
-        walk = Walk(t.shared.definition.graph, t.shared.operators, Weights({}, "CPU"), NoDraws(None), "CPU")
-        results = walk.on_device(node, [given.get(at) for at in range(len(args))])
-        return results if results is NotImplemented else [r if name else None for r, name in zip(results, node.outputs)]
+        walk = TensorWalk(t.shared.definition.graph, t.operators, Weights({}, "CPU"), NoDraws(None), "CPU")
+        results = walk.compute(node, [given.get(at) for at in range(len(args))])
+        return [result if name else None for result, name in zip(results, node.outputs)]
 
     LOG.info("%s has no kernel of ours for these inputs, so tinygrad generates one for their shapes", t.node)
     rendered = tiny.render(function, [(tuple(map(hint, v.shape)), v.dtype) for v in data.values()], t.shared.cache)
     if not rendered or any(isinstance(output, list | dict) for output in rendered.outputs):
-        return NotImplemented
+        return None
     for view in data.values():
         t.specialise(view.shape)
     inputs = [t.dense(view, stored=view.dtype) for view in data.values()]

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 
 import numpy as np
 
 from ..errors import NodeError
 from ..ops.shape import VIEWS, concat
-from ..parse.graph import Graph, Node, Value, describe
+from ..parse.graph import Node, Value, describe
 from ..precision.halves import is_added
 from ..registry import SMALL, Op
-from ..runner import RunBody, Walk
 from ..runtime.constants import digest, weight_key
 from ..runtime.engine import Call, Engine
 from ..runtime.host import laid_out
 from ..runtime.plan import Code, Program
 from ..runtime.shared import Shared
+from ..tensors.host import HostWalk
+from ..walk import RunBody, Values
 from .compile import program_for_node
 
 
@@ -31,28 +32,33 @@ class NodeEngine(Engine):
         self.first_alike: dict[tuple[object, ...], Node] = {}  # by node, and by kind: like nodes share its program
 
 
-@dataclass(kw_only=True)
-class Stepper(Walk):
-    engine: NodeEngine
-    this_call: Call
-    keys: dict[str, str] = field(default_factory=dict)  # of the values that are constants, which kernels take packed
+class Stepper(HostWalk):
+    def __init__(self, engine: NodeEngine, call: Call) -> None:
+        shared, arrays = engine.shared, engine.constants.weights
+        super().__init__(shared.definition.graph, shared.operators, arrays, call.draws, shared.cache)
+        self.engine, self._call = engine, call
+        self._host = shared.host_walk(arrays, call.draws)
+        call.placement = self.placement = self._host.placement
+        self.keys: dict[str, str] = {}  # of the values that are constants, which kernels take packed
 
-    def run(self, graph: Graph, feeds: Mapping[str, Value]) -> list[Value]:
-        self.keys = {name: weight_key(name) for name in self.weights if name not in feeds}
-        self.this_call.placement = self.placement
-        return super().run(graph, feeds)
+    def entering(self, feeds: Mapping[str, Value]) -> AbstractContextManager[Values]:
+        self.keys = {name: weight_key(name) for name in self.arrays if name not in feeds}
+        return super().entering(feeds)
 
-    def apply(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
+    def count(self, node: Node, results: Sequence[Value]) -> None:
+        """Each way of computing a node has counted it."""
+
+    def compute(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
         op, keys = self.operators[node], [self.keys.get(name, "") for name in node.inputs]
         if node.graphs or not op.foldable:
-            return super().apply(node, args, run_body)
+            return self._host.run_node(node, args, run_body)
         if all(key or not name for name, key in zip(node.inputs, keys)):
             made = self.engine.constants.define(node, keys)
             self.keys.update(zip(node.outputs, made))
             self.placement["compiled"] += not is_added(node)
             return [self.engine.constants[key] for key in made]
         if _needs_no_kernel(op, args):
-            return list(map(laid_out, super().apply(node, args)))
+            return list(map(laid_out, self._host.run_node(node, args)))
         if op.takes_ints:  # it packs nothing, so its weights can be inputs like any other
             keys = ["" if np.size(arg) > SMALL else key for key, arg in zip(keys, args)]
         if not (first := self.engine.first_alike.get((node, *keys))):
@@ -69,7 +75,7 @@ class Stepper(Walk):
             program = program_for_node(node, constants, self.operators.shape_like(self.model))
             self.engine.by_node[node, *keys] = program
         given = {name: laid_out(arg) for name, arg in zip(node.inputs, args) if name in program.root.needs}
-        results = self.engine.run_stage(program, program.root, given, self.this_call, {})
+        results = self.engine.run_stage(program, program.root, given, self._call, {})
         return [results.get(name) for name in node.outputs]
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 from tinygrad import Tensor
@@ -22,15 +22,12 @@ from ..shapes.symbols import Dim, Sym, hint, product, same
 from ..tensors import tiny
 from .lengths import CannotPad
 
-if TYPE_CHECKING:
-    from .padder import Padder
-
 
 class Padded(Sliceable):
     shape: tuple[Value, ...]  # Dims, which ops take for ints
 
-    def __init__(self, stored: Value, shape: Sequence[Dim], emitter: Padder) -> None:
-        """`stored` has no room to spare on a fixed axis. If all are fixed, it may be an array."""
+    def __init__(self, stored: Value, shape: Sequence[Dim], emitter: Any) -> None:
+        """`stored` has no padding on a fixed axis; if all are fixed, it may be an array. `emitter` is a `Padder`."""
         self.stored, self.shape, self.emitter, self.dtype = stored, tuple(shape), emitter, dtype_of(stored)
         self.rooms: tuple[int, ...] = tuple(map(int, stored.shape))
         self.open_axes = [axis for axis, size in enumerate(shape) if isinstance(size, Sym)]

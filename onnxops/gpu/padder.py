@@ -5,6 +5,7 @@ It is to `Padded` what the tracer is to a view. Shapes are `Ints`, as there.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,13 +15,12 @@ from tinygrad import Tensor
 from ..compiler.trace.integers import Ints, integers
 from ..parse.dtypes import INT64
 from ..parse.graph import Node, Value
-from ..registry import SMALL, Context, Form, Forms, as_outputs
-from ..runner import Eager, Walk
+from ..registry import SMALL, Form, Forms
 from ..shapes.symbols import Dim, Sym
 from ..tensors import tiny
-from ..tensors.builder import Builder
-from ..tensors.protocol import Declined
 from ..tensors.tiny.primitives import TENSORS
+from ..tensors.tiny.walk import TensorWalk
+from ..walk import Evaluator, Move, RunBody
 from .lengths import CannotPad, Lengths
 from .padded import Padded, broadcast
 
@@ -32,39 +32,33 @@ def is_open(value: Value) -> bool:
     return isinstance(value, Padded | Ints)
 
 
-class Padder(Builder):
-    def __init__(self, walk: Walk, lengths: Lengths) -> None:
-        self.lengths, self.device, self._walk = lengths, walk.device, walk
-        self.plain = Eager(walk)  # for Tensors as they are, padding and all
+class Padder(Evaluator):
+    def __init__(self, plain: TensorWalk, lengths: Lengths) -> None:
+        """`plain` computes on Tensors as they are, padding and all."""
+        super().__init__(plain.operators)
+        self.plain, self.lengths, self.device = plain, lengths, plain.device
         self._counts: dict[int, Tensor] = {}
 
-    def compute(self, node: Node, args: Sequence[Value]) -> list[Value]:
+    def compute(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
         """Some of `args` are open. Those of the results that are not are Tensors or arrays."""
-        op, results = self._walk.operators[node], list[Value]()
-        if op.custom or op.random:
-            raise CannotPad
+        op, results = self.operators[node], list[Value]()
+        forms, move_for = _RULES.then_own(op, op.symbolic), functools.partial(self._move_for, args)
 
         def attempt(device: str) -> tuple[Value, ...]:
-            for form in _RULES.then_own(op, op.symbolic) if device == self.device else []:
-                if (found := self._call(form, node, args)) is not NotImplemented:
-                    results.extend(as_outputs(found))
-                    return tuple(x.stored for x in results if isinstance(x, Padded))
-            raise CannotPad
+            if device != self.device or (found := self.apply(node, args, forms, move_for)) is None:
+                raise CannotPad
+            results.extend(found)
+            return tuple(x.stored for x in found if isinstance(x, Padded))
 
         tiny.with_fallback(attempt, [x.stored if isinstance(x, Padded) else x for x in args], self.device)
         if self.lengths.symbols.pinned:
             raise CannotPad
         return [_closed(x.holding(tiny.isolated(x.stored)) if isinstance(x, Padded) else x) for x in results]
 
-    def _call(self, form: Form, node: Node, args: Sequence[Value]) -> Value:
+    def _move_for(self, args: Sequence[Value], form: Form) -> Move:
         data = [arg for at, arg in enumerate(args) if arg is not None and not form.const(at)]
         on_ints = form.takes_ints and any(map(is_open, data)) and all(map(_is_like_a_shape, data))
-        op, context = self._walk.operators[node], Context(node, _cannot_pad, _cannot_pad)
-        inputs = form.inputs(node, args, self.read, self._as_ints if on_ints else self.view)
-        try:
-            return form.bind(op, self, inputs, op.attributes(node), context)()
-        except Declined:
-            raise CannotPad from None
+        return self._as_ints if on_ints else self.view
 
     def keep(self, value: Value) -> None:
         """A check is recorded as it is made."""
@@ -73,7 +67,7 @@ class Padder(Builder):
         given = [_closed(self.literal(x) if isinstance(x, int | Sym | list | np.generic) else x) for x in args]
         if not any(map(is_open, given)):
             results = self.plain.build(node, given)
-        elif self._walk.operators[node].rereads:
+        elif self.operators[node].rereads:
             stored = (x.holding(tiny.in_memory(x.tensor)) if isinstance(x, Padded) else x for x in given)
             results = self.compute(node, [tiny.in_memory(x) if isinstance(x, Tensor) else x for x in stored])
         else:
@@ -83,7 +77,7 @@ class Padder(Builder):
     def read(self, value: Value) -> np.ndarray:
         if isinstance(value := _closed(value), Padded):
             raise CannotPad
-        return value.array if isinstance(value, Ints) else self._walk.consts.array(value)
+        return value.array if isinstance(value, Ints) else self.plain.read(value)
 
     def _as_ints(self, value: Value) -> Ints:
         return value if isinstance(value, Ints) else Ints(value.astype(object), value.dtype, self)
@@ -141,7 +135,3 @@ def _closed(value: Value) -> Value:
 
 def _is_like_a_shape(value: Value) -> bool:
     return isinstance(value, Ints) or isinstance(value, np.ndarray) and value.dtype.kind in "ib" and value.size <= SMALL
-
-
-def _cannot_pad(*args: object) -> Value:
-    raise CannotPad

@@ -18,7 +18,6 @@ from ..errors import NodeError
 from ..parse import dtypes
 from ..parse.graph import Graph, Node, Value
 from ..registry import SMALL
-from ..runner import NoDraws, Walk
 from ..runtime.constants import Constants
 from ..runtime.engine import Call
 from ..runtime.plan import Kernel
@@ -26,14 +25,14 @@ from ..runtime.shared import Shared
 from ..runtime.units import Unit
 from ..tensors import tiny
 from ..tensors.draws import Draws
-from .lengths import CannotPad, Lengths, Padding, Sizes, is_count
+from ..tensors.tiny.walk import TensorWalk
+from .lengths import CannotPad, Padding, Sizes, is_count
 from .prepare import Prepared, prepare
 from .resident import Resident, on_host
 from .walk import DeviceWalk, PaddedWalk
 
 MAX_PLANS = 16  # each holds device memory for all the values of one call
 SETTLED = 32  # calls in a row with one shape, after which it gets a recording with no padding
-_REALIZE_EVERY = 128  # nodes; no kernel spans such a cut
 
 
 @dataclass
@@ -119,7 +118,7 @@ class Recorder:
         return self._shared.definition.graph if graph is self._graph else graph
 
     def _walk(self, graph: Graph, weights: Weights, feeds: Mapping[str, Value], call: Call) -> list[Value]:
-        walk = Walk(self._model(graph), self._shared.operators, weights, call.draws, self._device)
+        walk = TensorWalk(self._model(graph), self._shared.operators, weights, call.draws, self._device)
         before, feeds = tiny.kernels_compiled(), {name: on_host(value) for name, value in feeds.items()}
         results, call.placement, call.kernels = tiny.to_numpy(walk.run(graph, feeds)), walk.placement, ()
         call.compiled |= tiny.kernels_compiled() > before
@@ -208,10 +207,8 @@ class Recorder:
         graph, consts, tensors = self._prepared.graph, _WatchedConsts(), self._arguments(feeds, padding)
         weights = {name: self._weights[name] for name, x in self._weights.arrays.items() if self._on_device(name, x)}
         given = {name: tensors[name] if name in tensors else copy.copy(value) for name, value in feeds.items()}
-        walk = DeviceWalk(self._model(graph), self._shared.operators, self._weights, NoDraws(None), self._device)
-        walk.consts, walk.realize_every = consts, _REALIZE_EVERY
-        if padding.rooms:
-            walk = PaddedWalk(**vars(walk), lengths=Lengths(padding, self._device))
+        model = self._model(graph), self._shared.operators, self._weights, consts
+        walk = PaddedWalk(*model, padding) if padding.rooms else DeviceWalk(*model)
 
         def run() -> list[Value]:
             if not isinstance(walk, PaddedWalk):
@@ -249,7 +246,7 @@ class Recorder:
 
 
 def _fold(shared: Shared, node: Node, args: list[Value]) -> Sequence[Value]:
-    return shared.host_walk({}, Draws(None)).apply(node, args)
+    return shared.host_walk({}, Draws(None)).run_node(node, args)
 
 
 def _is_plain(value: Value) -> bool:

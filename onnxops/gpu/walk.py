@@ -3,39 +3,51 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from tinygrad import Tensor
 
+from ..arguments.weights import Weights
+from ..consts import ConstCache
 from ..parse.graph import Graph, Node, Value
-from ..runner import RunBody, Walk
+from ..registry import Operators
 from ..shapes.symbols import Dim
 from ..tensors import tiny
+from ..tensors.tiny.walk import NoDraws, TensorWalk
+from ..walk import Observer, RunBody
 from . import rules as rules  # importing it registers them
 from .lengths import CannotPad, Lengths, Padding
 from .padded import Padded, fitted
 from .padder import Padder, is_open
 
 
-class DeviceWalk(Walk):
-    def apply(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
-        """A product reads each element of its left factor once for each column. Fused into it, the work that makes
-        that factor, such as a softmax, would be done as often."""
-        product = node.op in ("MatMul", "Gemm", "Conv") and args and not (self.lazy or tiny.uses_images())
+class _StoredFactors(Observer):
+    """A product reads each element of its left factor once for each column. Fused into it, the work that makes that
+    factor, such as a softmax, would be done as often."""
+
+    def before(self, index: int, node: Node, args: Sequence[Value]) -> Sequence[Value]:
+        product = node.op in ("MatMul", "Gemm", "Conv") and args and not tiny.uses_images()
         if product and isinstance(left := _stored(args[0]), Tensor):
             left.replace(tiny.in_memory(left))  # in place, so that its other readers take the same buffer
-        return super().apply(node, args, run_body)
+        return args
 
 
-@dataclass(kw_only=True)
+class DeviceWalk(TensorWalk):
+    realize_every = 128  # no kernel spans such a cut
+
+    def __init__(self, model: Graph, operators: Operators, weights: Weights, consts: ConstCache) -> None:
+        super().__init__(model, operators, weights, NoDraws(None), weights.device)
+        self.consts = consts
+        self.observers.append(_StoredFactors())
+
+
 class PaddedWalk(DeviceWalk):
-    lengths: Lengths
-
-    @cached_property
-    def _padder(self) -> Padder:
-        return Padder(self, self.lengths)
+    def __init__(
+        self, model: Graph, operators: Operators, weights: Weights, consts: ConstCache, padding: Padding
+    ) -> None:
+        super().__init__(model, operators, weights, consts)
+        self.lengths = Lengths(padding, self.device)
+        self._padder = Padder(self, self.lengths)
 
     def run_padded(
         self, graph: Graph, feeds: Mapping[str, Value], padding: Padding
@@ -61,7 +73,7 @@ class PaddedWalk(DeviceWalk):
         results = list(map(leaving, self.run(graph, {name: entering(name, x) for name, x in feeds.items()})))
         return [value for value, _ in results], [shape for _, shape in results]
 
-    def compute(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> list[Value]:
+    def compute(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
         def run_closed(body: Graph, feeds: dict[str, Value]) -> list[Value]:
             assert run_body
             if any(map(is_open, results := run_body(body, feeds))):  # a loop piles them up as they are
@@ -72,8 +84,8 @@ class PaddedWalk(DeviceWalk):
             return self._padder.compute(node, args)
         return super().compute(node, args, run_closed if run_body and node.op != "If" else run_body)
 
-    def realize(self, values: Iterable[Value]) -> None:
-        super().realize(map(_stored, values))
+    def live_tensors(self) -> Iterable[Value]:
+        return map(_stored, self.values.values())
 
 
 def _stored(value: Value) -> Value:

@@ -274,7 +274,7 @@ class Engine:
         stored = {name: cache.dtype for cache in program.caches for name in (cache.input, cache.output)}  # in halves?
         args = [np.asarray(values[name], stored[name]) if name in stored else values.get(name) for name in node.inputs]
         is_loop = (node.domain, node.op, list(node.graphs)) == ("", "Loop", ["body"])
-        results = walk.apply(node, args, appending_in_place(node, run_body) if is_loop else run_body)
+        results = walk.run_node(node, args, appending_in_place(node, run_body) if is_loop else run_body)
         values.update((name, laid_out(result)) for name, result in zip(node.outputs, results) if name)
 
     def _find(self, stage: Stage, values: dict[str, Value]) -> Bound | None:
@@ -327,4 +327,4 @@ class Engine:
 
 
 def _fold(shared: Shared, node: Node, args: list[Value]) -> Sequence[Value]:
-    return shared.host_walk({}, Draws(None)).apply(node, args)
+    return shared.host_walk({}, Draws(None)).run_node(node, args)

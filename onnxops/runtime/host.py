@@ -13,7 +13,7 @@ from ..tensors import objects
 from ..tensors.draws import Draws
 
 if TYPE_CHECKING:
-    from ..runner import RunBody
+    from ..walk import RunBody
     from .shared import Shared
 
 Function = Callable[..., Sequence[Value]]

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from ..arguments.options import Ops
-from ..arguments.weights import Weights
 from ..parse.graph import Definition
 from ..system import forking, progress
 from ..system.memory import uncollected
@@ -22,7 +21,7 @@ from .units import RUNTIME
 
 if TYPE_CHECKING:
     from ..registry import Operators
-    from ..runner import Walk
+    from ..tensors.host import HostWalk
 
 
 @dataclass(eq=False)
@@ -42,20 +41,16 @@ class Shared:
         """A warm start never asks for them, and so imports no op."""
         if not self._operators:
             with forking.postponed():
-                from .. import (
-                    ops,
-                    runner,  # noqa: F401
-                )
+                from .. import ops
                 from ..compiler import lower  # noqa: F401  # it registers the ops that pack weights
             self._operators = ops.Operators(self.custom_ops)
         return self._operators
 
-    def host_walk(self, weights: Mapping[str, np.ndarray], draws: Draws) -> Walk:
-        """A walk that runs single nodes on arrays: in numpy if it can, and then without tinygrad's lock."""
+    def host_walk(self, weights: Mapping[str, np.ndarray], draws: Draws) -> HostWalk:
         graph, operators = self.definition.graph, self.operators
-        from ..runner import Walk
+        from ..tensors.host import HostWalk
 
-        return Walk(graph, operators, Weights(weights, "CPU"), draws, "CPU", cache=self.cache, on_host=True)
+        return HostWalk(graph, operators, weights, draws, self.cache)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 from tinygrad import Tensor
@@ -24,7 +23,7 @@ class Tape:
         self._snapshot, self._wanted = inner.open(), wanted
         feeds = inner.interface.check(inputs, inner.interface.outputs)
         self._feeds = {name: detached(value) for name, value in feeds.items()}
-        self._walk = replace(inner.new_walk(self._snapshot, inner.new_call()), lazy=True)
+        self._walk = inner.new_walk(self._snapshot, inner.new_call()).fresh()
         self._outputs: dict[str, Value] | None = None
 
     def forward(self, repeatable: bool) -> dict[str, Value]:

@@ -1,16 +1,17 @@
 """Applies one node to traced values, in the cheapest way that fits.
 
-In order: fold it; lower it to our kernels; run its own function, if that is algebra or a composite; have tinygrad
-generate kernels from its Tensor form; or leave it to the host.
+In order: fold it; lower it to our kernels; run its own function, if that takes symbolic sizes; have tinygrad
+generate kernels from that function; or leave it to the host.
 """
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -18,13 +19,12 @@ from ...errors import OnnxError
 from ...ops import shape
 from ...parse import dtypes
 from ...parse.graph import NEWEST, Graph, Node, Value
-from ...registry import SMALL, Context, Form, Forms, Op, OpFunction, as_outputs
+from ...registry import SMALL, Form, Forms, Op, OpFunction
 from ...runtime.constants import Constants, digest, packs
 from ...runtime.plan import FIXED_POINT, Input, Program, Stage
 from ...runtime.shared import Shared
 from ...shapes.symbols import Dim, Sym, hint
-from ...tensors.builder import Builder
-from ...tensors.protocol import Declined
+from ...walk import Evaluator, Move, RunBody, run_graph
 from .caches import TracedCaches
 from .emitter import Emitter, Opaque
 from .integers import Ints
@@ -53,15 +53,15 @@ def lowers(function: OpFunction, raw: bool = False, ints: bool = False, sequence
     return LOWERINGS.of(function, structural=raw, ints=ints)
 
 
-class NeedsValue(Exception):
+class NeedsValue(OnnxError):
     """The node needs a value in Python that this plan's kernels have yet to compute."""
 
 
-class NeedsHost(Exception):
+class NeedsHost(OnnxError):
     """No kernel can compute the node."""
 
 
-class Tracer(Emitter, Builder):
+class Tracer(Emitter, Evaluator):
     def __init__(
         self,
         shared: Shared,
@@ -73,25 +73,25 @@ class Tracer(Emitter, Builder):
         read_only: frozenset[str] = frozenset(),
     ) -> None:
         """`read_only` are the caches that an earlier trace of this stage could not safely overwrite."""
-        super().__init__(constants)
+        Emitter.__init__(self, constants)
+        Evaluator.__init__(self, shared.operators)
         self.shared, self.program, self.stage, self.given, self._generate = shared, program, stage, given, generate
         self.target = shared.target
         self.inputs: dict[str, Input] = {}
-        self.values: dict[str, Value] = {}  # by name, outside any block
+        self._outermost = self.values  # those outside any block
         self.piles: list[TracedPiles] = []
         self.count = 0  # of the model's nodes that were traced
         self.depth = 0  # of the blocks around the node
         self.trips: tuple[View, Value] | None = None  # in a loop's body: the trip's number, and their limit
-        self._local: dict[str, Value] = {}  # the values in those blocks
         self.caches = TracedCaches(program, stage.writable - read_only)
         self.specialised: dict[tuple[str, ...], str] = {}  # as in `Program`, for this trace
         self.why_on_host: dict[Node, str] = {}
         self._labelled: dict[Label, Dim] = {}
         self._merged: dict[Label, Label | None] = {}  # None: the dim stays as it is in this call
 
-    def with_equal_variables_merged(self) -> Tracer | None:
+    def with_equal_variables_merged(self) -> Self | None:
         """A fresh tracer, if this one found that variables must be equal. Knowing so from the start, more fuses."""
-        fresh = Tracer(self.shared, self.constants, self.program, self.stage, self.given, self._generate)
+        fresh = type(self)(self.shared, self.constants, self.program, self.stage, self.given, self._generate)
         fresh.caches.writable = self.caches.writable
         labels = {variable: label for label, variable in self._labelled.items()}
         for a, b in self.symbols.equal.values():
@@ -106,41 +106,37 @@ class Tracer(Emitter, Builder):
             label = self._merged[label]  # type: ignore[index]
         return label
 
-    def look_up(self, name: str) -> Value:
-        if name in self._local:
-            return self._local[name]
-        if name and name not in self.values:
+    def captured(self, name: str) -> Value:
+        if name not in self._outermost:
             key = self.stage.constants.get(name)
-            self.values[name] = self.constant(key) if key else self.input(name)
-        return self.values.get(name)
+            self._outermost[name] = self.constant(key) if key else self.input(name)
+        return self._outermost[name]
 
     @contextmanager
     def block(self, trips: tuple[View, Value] | None = None) -> Iterator[list[Step]]:
         """Collects steps apart from the others, for a `Block`."""
-        outer = self.steps, self.required, self._local, self.caches.writable, self.depth, self.trips
-        self.steps, self.required, self._local, self.caches.writable = [], [], self._local.copy(), frozenset()
+        outer = self.steps, self.required, self.values, self.caches.writable, self.depth, self.trips
+        self.steps, self.required, self.values, self.caches.writable = [], [], self.values.copy(), frozenset()
         self.depth, self.trips = self.depth + 1, trips or self.trips
         try:
             yield self.steps
         finally:
-            self.steps, self.required, self._local, self.caches.writable, self.depth, self.trips = outer
+            self.steps, self.required, self.values, self.caches.writable, self.depth, self.trips = outer
 
     def inline(self, body: Graph, args: Sequence[Value]) -> list[Value]:
         """The outputs of a subgraph, in a block."""
         owner = self.node
-        self._local.update(zip((info.name for info in body.inputs), args, strict=True))
         try:
-            for node in body.nodes:
-                results = self.apply(node, [self.look_up(name) for name in node.inputs])
-                if results and isinstance(results[0], Graph):
-                    results = self.inline(results[0], [])
-                self._local.update((name, result) for name, result in zip(node.outputs, results) if name)
+            return run_graph(body, dict(zip((info.name for info in body.inputs), args, strict=True)), self)
         except NeedsHost as obstacle:
-            raise NeedsHost(f"it holds {node}, and {obstacle}") from None
+            raise NeedsHost(f"it holds {self.node}, and {obstacle}") from None
         finally:
             self.node = owner
             self.symbols.pinned.clear()
-        return [self.look_up(info.name) for info in body.outputs]
+
+    def take_branch(self, node: Node, branch: Graph) -> Sequence[Value]:
+        """The results of an If whose branch is known."""
+        return self.inline(branch, [])
 
     def input(self, name: str) -> View | Opaque:
         value = self.given[name]
@@ -242,41 +238,36 @@ class Tracer(Emitter, Builder):
         self.symbols.pinned.append(self.given[name].tobytes())
         return np.asarray(self.given[name])
 
-    def apply(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
-        """The outputs of one of the model's nodes; or a Graph, which is to be traced in its place."""
+    def described(self, value: Value) -> Value:
+        return self.given.get(value.input or "") if isinstance(value, Opaque) else value
+
+    def compute(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
         self.node, pinned = node, self.symbols.pinned
         pinned.clear()
         before = len(self.steps), len(self.required), len(self.caches.written)
         try:
             if len(self.program.specialised.get(node.outputs, ())) >= MOST_SPECIALISED:
                 raise NeedsHost("it would need a plan for each size or value")
-            results = self._apply(node, args)
-            if not (results and isinstance(results[0], Graph)):
-                node.check_results(results)
+            results = self._trace(node, args)
         except (NeedsHost, NeedsValue) as obstacle:
             if isinstance(obstacle, NeedsHost):
                 self.why_on_host[node] = str(obstacle)
             del self.steps[before[0] :], self.required[before[1] :]  # the node will run later, from its start
             self.caches.written = dict(list(self.caches.written.items())[: before[2]])
             raise
-        except OnnxError:
-            raise
-        except Exception as error:
-            given = [self.given.get(arg.input or "") if isinstance(arg, Opaque) else arg for arg in args]
-            raise node.error(given, error) from error
         self.count += len(node.fused) or node.domain != "onnxops"
         if pinned:
             self.specialised[node.outputs] = digest(np.array(pinned, object))
-        return results
+        return self.take_branch(node, results[0]) if results and isinstance(results[0], Graph) else results
 
     def build(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
         given = [
             self.literal(arg) if isinstance(arg, int | Sym | list | np.ndarray | np.generic) else arg for arg in args
         ]
-        return self._apply(replace(node, name=self.node.label, place=self.node.place), given)
+        return self._trace(replace(node, name=self.node.label, place=self.node.place), given)
 
-    def _apply(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
-        op, given = self.shared.operators[node], [arg for arg in args if arg is not None]
+    def _trace(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
+        op, given = self.operators[node], [arg for arg in args if arg is not None]
         measures = op.function in _MEASURES and isinstance(args[0], View)
         if op.foldable and not (node.graphs or measures) and all(map(self.key, given)):
             return self._fold(node, op, args)
@@ -286,10 +277,10 @@ class Tracer(Emitter, Builder):
         native = not opaque and all(arg.dtype in dtypes.NATIVE for arg in given)
         forms = LOWERINGS.then_own(op, op.symbolic)
         usable = [form for form in forms if native or (form.composite if form is op else form.structural)]
-        results = self._call(usable, node, args)
-        if results is NotImplemented and native and not (op.structural or op.prefers_host):
+        results = self.apply(node, args, usable, functools.partial(self._move_for, args))
+        if results is None and native and not (op.structural or op.prefers_host):
             results = self._generate(self, node, args)
-        if results is NotImplemented:
+        if results is None:
             raise NeedsHost("the op needs Python for these inputs")
         return [self._traced(result) for result in results]
 
@@ -298,16 +289,12 @@ class Tracer(Emitter, Builder):
             return self.literal(result.array, result.dtype)  # a constant, if no Sym is left in it
         return self.literal(result) if isinstance(result, np.ndarray) else result
 
-    def _call(self, forms: Sequence[Form], node: Node, args: Sequence[Value]) -> Value:
-        op, context = self.shared.operators[node], Context(node, _needs_host, _needs_host)
-        with suppress(Declined):
-            for form in forms:
-                data = [arg for at, arg in enumerate(args) if arg is not None and not form.const(at)]
-                move = self.as_ints if form.takes_ints and self.all_as_ints(data) else self.view
-                results = form.bind(op, self, form.inputs(node, args, self.read, move), op.attributes(node), context)()
-                if results is not NotImplemented:
-                    return as_outputs(results)
-        return NotImplemented
+    def _move_for(self, args: Sequence[Value], form: Form) -> Move:
+        data = [arg for at, arg in enumerate(args) if arg is not None and not form.const(at)]
+        return self.as_ints if form.takes_ints and self.all_as_ints(data) else self.view
+
+    def draw(self, node: Node, shape: Sequence[int], normal: bool) -> Value:
+        raise NeedsHost("it draws random numbers")
 
     def _fold(self, node: Node, op: Op, args: Sequence[Value]) -> list[Value]:
         keys = [self.key(arg) or "" for arg in args]
@@ -327,7 +314,3 @@ class Tracer(Emitter, Builder):
             return [self.outside((), dtypes.UINT8, constant=key) for key in keys]
         results = [self.constant(key) if key else None for key in keys]
         return [result and result.cast(dtypes.FLOAT32) for result in results] if rearranges else results
-
-
-def _needs_host(*args: object) -> Value:
-    raise NeedsHost("it needs random draws or other values of the model")

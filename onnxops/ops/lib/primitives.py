@@ -26,6 +26,13 @@ def read(x: Value) -> np.ndarray:
     return kind_of(x).read(x)
 
 
+def to_host(value: Value, read: Callable[[Value], np.ndarray] = read) -> Value:
+    """A tensor as an array, and a sequence as a list of them. Any other value stays as it is."""
+    if isinstance(value, list):
+        return [to_host(item, read) for item in value]
+    return read(value) if kind_of(value).priority else value
+
+
 def host_array(x: Value) -> np.ndarray:
     """For work that only numpy can do. Any other kind of `x` sends the node to the host."""
     if kind_of(x).priority:

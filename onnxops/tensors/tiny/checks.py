@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tinygrad import Tensor
 
 from ...parse.graph import Node, Value
+from ...walk import Observer
 from .. import tiny
 from .recording import after_checks, guard_running_jits
 from .state import changed_state, state
 
 
-class Checks:
+class Checks(Observer):
     def __init__(self) -> None:
         self._failed: list[Tensor] = []
         self._messages: list[str] = []
@@ -27,10 +28,11 @@ class Checks:
         with changed_state(checks=self._failed):
             yield
 
-    def after(self, node: Node) -> None:
+    def after(self, node: Node, args: Sequence[Value], results: Sequence[Value]) -> Sequence[Value]:
         """The checks that are new are this node's."""
         for _ in self._failed[len(self._messages) :]:
             self._messages.append(f"{node} failed: an index or a length is out of range, or an integer divisor is 0")
+        return results
 
     def applied(self, results: list[Value], device: str) -> list[Value]:
         if not self._failed:

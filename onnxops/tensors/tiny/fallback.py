@@ -19,10 +19,15 @@ class _NeedsCpu(OnnxError):
     """Ends an attempt on the device."""
 
 
+def may_lack_float64(device: str) -> bool:
+    """False inside an attempt, which leaves the choice of device to that one."""
+    return not (device == "CPU" or state.attempt or dtypes.float64 in Device[device].renderer.supported_dtypes())
+
+
 def with_fallback(compute: Callable[[str], _Results], args: Sequence[object], device: str) -> _Results:
     """`compute(device)`, which gives a tuple of lazy values; or `compute("CPU")` if it takes, gives or passes through
-    a float64 that `device` lacks. A call inside another leaves the choice to that one."""
-    if device == "CPU" or state.attempt or dtypes.float64 in Device[device].renderer.supported_dtypes():
+    a float64 that `device` lacks."""
+    if not may_lack_float64(device):
         return compute(device)
     if not any(map(_is_double, args)):
         known = frozenset(arg.uop for arg in args if isinstance(arg, Tensor))

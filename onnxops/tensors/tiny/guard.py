@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from ...arguments.weights import Weights
 from ...parse import dtypes
 from ...parse.graph import Graph, Node, Value, leaves
 from ...registry import Operators
+from ...walk import Observer
 from .. import tiny
 from . import gradients
 from .gradients import Gap
@@ -48,7 +49,7 @@ class _Input(NamedTuple):
     graph: Any  # the Tensor's, before the node ran
 
 
-class GradientGuard:
+class GradientGuard(Observer):
     """Finds the gaps in tinygrad's graph: where a node reads a float Tensor on the host, or quantises it.
 
     An array or an integer Tensor carries its gaps by name. The first float Tensor that is computed from it gets a
@@ -59,17 +60,20 @@ class GradientGuard:
         self._operators, self._weights, self._device = operators, weights, device
         self._fed, self._inputs = set(feeds), _float_tensors(feeds.values())
         self._carried: dict[str, set[Gap]] = defaultdict(set)
+        self._running: dict[Node, list[_Input]] = {}  # more than one inside a subgraph
 
-    def apply(
-        self, node: Node, args: Sequence[Value], compute: Callable[[Sequence[Value]], Sequence[Value]]
-    ) -> list[Value]:
-        """The results of `compute`, which runs `node`, with their marks."""
-        op = self._operators[node]
+    def before(self, index: int, node: Node, args: Sequence[Value]) -> Sequence[Value]:
         args = self._with_trainable_weights(node, args)
-        varying = args[: None if op.custom else _FLAT.get(node.op)]
-        before = [_Input(at, x, x.uop) for at, arg in enumerate(varying) for x in _float_tensors([arg])]
-        results = list(compute(args))
+        inputs = enumerate(self._varying(node, args))
+        self._running[node] = [_Input(at, x, x.uop) for at, arg in inputs for x in _float_tensors([arg])]
+        return args
 
+    def _varying(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
+        return args[: None if self._operators[node].custom else _FLAT.get(node.op)]
+
+    def after(self, node: Node, args: Sequence[Value], results: Sequence[Value]) -> Sequence[Value]:
+        """The results, with their marks."""
+        varying, before, results = self._varying(node, args), self._running.pop(node), list(results)
         if any(one.tensor.uop is not one.graph for one in before):  # a custom op has realised it, for later readers too
             sources = [*(one.graph for one in before), *(x.uop for x in self._inputs)]
             for one in before:

@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any
 
 from ...model import Model, inner_of
-from ...parse.graph import Value
+from ...parse.graph import Node, Value
 from ...runtime.engine import Call
 
 _USUAL_CALLS, _USUAL_SECONDS = 50, 2.0
@@ -73,23 +73,27 @@ def _events(call: Call) -> Iterator[Event]:
 
 def _walked(model: Model, inputs: Mapping[str, Value]) -> Run:
     """On other devices a kernel does not know its nodes, so each node is run, and waited for, by itself."""
-    from ...debug import Watcher
     from ...tensors import tiny
+    from ...walk import Observer
 
-    class Stopwatch(Watcher):
+    class Stopwatch(Observer):
         """It leaves the values on the device."""
 
-        def after(self, args: Sequence[Value], results: Sequence[Value], consts: object) -> None:
+        def before(self, index: int, node: Node, args: Sequence[Value]) -> Sequence[Value]:
+            self._started = time.perf_counter()
+            return args
+
+        def after(self, node: Node, args: Sequence[Value], results: Sequence[Value]) -> Sequence[Value]:
             tiny.realize(list(results))
             tiny.synchronize(inner.device)
-            done = self._running.pop()
-            if not done.node.graphs:
-                events.append(Event((done.node.label,), (done.node.op,), "walk", self._clock() - done.started))
+            if not node.graphs:
+                events.append(Event((node.label,), (node.op,), "walk", time.perf_counter() - self._started))
+            return results
 
     inner, events, began = inner_of(model), list[Event](), time.perf_counter()
     with tiny.session(inner.shared.cache):
         walk = inner.new_walk(inner.open(), inner.new_call())
-        walk.watcher = Stopwatch(0, None, inner.definition, walk.model)
+        walk.observers.append(Stopwatch())
         walk.run(walk.model, inputs)
     return Run(time.perf_counter() - began, events)
 

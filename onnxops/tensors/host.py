@@ -1,0 +1,50 @@
+"""The evaluator for the nodes that the compiled path leaves to Python. Only a user's op or Gradient needs tinygrad."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from ..arguments.weights import Weights
+from ..ops.lib.primitives import to_host
+from ..parse.graph import Graph, Node, Value
+from ..registry import Operators
+from ..system import forking
+from ..walk import RunBody
+from .draws import Draws
+from .eager import ArrayWalk
+
+
+class HostWalk(ArrayWalk):
+    """It takes and gives arrays. tinygrad's kernels are kept in `cache`."""
+
+    def __init__(
+        self,
+        model: Graph,
+        operators: Operators,
+        arrays: Mapping[str, np.ndarray],
+        draws: Draws,
+        cache: Path | Literal[False],
+    ) -> None:
+        super().__init__(model, operators, arrays, draws)
+        self.cache = cache
+
+    def run_node(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
+        """One node by itself. `run_body` runs its subgraphs."""
+        with self.blaming(node, args):
+            results = self.compute(node, args, run_body)
+            node.check_results(results)
+        self.count(node, results)
+        return results
+
+    def compute(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
+        if not ((op := self.operators[node]).custom or op.reruns):
+            return super().compute(node, args, run_body)
+        with forking.postponed():
+            from .tiny.walk import TensorWalk
+        walk = TensorWalk(self.model, self.operators, Weights(self.arrays, "CPU"), self.draws, "CPU", cache=self.cache)
+        with walk.entering({}):
+            return to_host(list(walk.compute(node, args, run_body)))
