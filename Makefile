@@ -29,12 +29,12 @@ test-embed: .venv-embed/installed
 
 # Under Wine. ARGS=--slice runs a few tests of each kind.
 test-windows: .venv/installed-test
-	.venv/bin/python tests/foreign.py windows $(ARGS)
+	.venv/bin/python -m devtools.foreign windows $(ARGS)
 
 # Under qemu, on a CPU with dot products and on one without.
 test-arm: .venv/installed-test
-	.venv/bin/python tests/foreign.py arm $(ARGS)
-	.venv/bin/python tests/foreign.py arm-v8.0 $(ARGS)
+	.venv/bin/python -m devtools.foreign arm $(ARGS)
+	.venv/bin/python -m devtools.foreign arm-v8.0 $(ARGS)
 
 # On the oldest libraries that setup.cfg allows.
 test-oldest: .venv-oldest/installed
@@ -54,16 +54,16 @@ format: .venv/installed-lint
 	$(CLANG_FORMAT) -i $(C_FILES)
 
 conformance: .venv/installed-test
-	TEST_DEVICE=$(DEVICE) .venv/bin/python tests/conformance.py $(ARGS)
+	TEST_DEVICE=$(DEVICE) .venv/bin/python -m devtools.conformance $(ARGS)
 
 fuzz: .venv/installed-test
-	.venv/bin/python tests/fuzz.py $(ARGS)
+	.venv/bin/python -m devtools.fuzz $(ARGS)
 
 fuzz-graphs: .venv/installed-test
-	TEST_DEVICE=$(DEVICE) TEST_GRAPHS=$(GRAPHS) .venv/bin/python -m pytest -n auto tests/test_random_graphs.py $(ARGS)
+	TEST_DEVICE=$(DEVICE) TEST_GRAPHS=$(GRAPHS) .venv/bin/python -m pytest -n auto tests/models/test_random_graphs.py $(ARGS)
 
 gpu-kernels: .venv/installed-test
-	.venv/bin/python tests/gpu_kernels.py $(ARGS)
+	.venv/bin/python -m devtools.gpu_kernels $(ARGS)
 
 # It installs nothing if PYTHON, or else .venv-bench, has the packages already.
 GPU_PACKAGES = import importlib.util as u; exit(not all(map(u.find_spec, "torch transformers onnx tinygrad".split())))

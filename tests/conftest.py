@@ -1,24 +1,20 @@
-"""Keeps the tests out of the user's cache folder, and applies TEST_TARGET and TEST_GUARD: see harness.py."""
+"""Keeps the tests out of the user's cache folder, and applies TEST_TARGET and TEST_GUARD: see support/harness.py."""
 
 import contextlib
 import gc
 import os
 import tempfile
 
-import harness
 import pytest
 import support
+from support import harness
 from tinygrad import Context
 
-LONGEST = ("test_targets.py", "test_fuzz.py")
-OP_TESTS = tuple(
-    f"test_{name}" for name in "ops_ microsoft attention fuse kernels conformance changing random padding".split()
-)
+UNOPTIMISED_FOLDERS = ("ops", "kernels")
 
 
 def pytest_configure(config):
     """Workers inherit the folder, so a kernel is compiled once a run. TEST_CACHE keeps one between runs."""
-    config.addinivalue_line("markers", "thorough: also compiles with fixed dims, and uses tinygrad's optimiser")
     harness.install(os.environ.get("TEST_TARGET"), os.environ.get("TEST_GUARD"), os.environ.get("TEST_OPT"))
     if hasattr(config, "workerinput"):
         return
@@ -39,18 +35,18 @@ def no_inherited_device(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def thoroughness(request, monkeypatch):
-    """tinygrad spends half its time on unrolling and vectorising. A test of what an op means spares it that, unless the
-    test is marked `thorough` or TEST_FULL is set."""
+    """tinygrad spends half its time on unrolling and vectorising. Tests of ops and kernels, and those marked
+    `unoptimised`, turn that off, unless the test is marked `thorough` or TEST_FULL is set."""
     thorough = support.FULL or bool(request.node.get_closest_marker("thorough"))
     monkeypatch.setattr(support, "THOROUGH", thorough)
-    plain = request.path.name.startswith(OP_TESTS) and not thorough
-    with Context(NOOPT=1, SPEC=0, TRACEMETA=0) if plain else contextlib.nullcontext():
+    unoptimised = request.path.parent.name in UNOPTIMISED_FOLDERS or request.node.get_closest_marker("unoptimised")
+    with Context(NOOPT=1, SPEC=0, TRACEMETA=0) if unoptimised and not thorough else contextlib.nullcontext():
         yield
 
 
 def pytest_collection_modifyitems(items):
-    """The longest go first, so that no worker is left with one at the end."""
-    items.sort(key=lambda item: item.path.name not in LONGEST)
+    """Slow tests go first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 def pytest_collection_finish():

@@ -36,7 +36,7 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: make demo ${{ matrix.target }}
 
-  # Many of the other tests read /proc or need Linux's calls. These are the files that tests/foreign.py runs.
+  # Many of the other tests read /proc or need Linux's calls. These are the files that devtools/foreign.py runs.
   desktop:
     strategy:
       fail-fast: false
@@ -52,7 +52,9 @@ jobs:
           python-version: "3.11"
       - run: python -m pip install -e ".[test]"
       - run: python examples/demo.py
-      - run: python -m pytest -n auto tests/test_{cases,kernels*,processor,concurrency,cache,saved}.py
+      - run: >
+          python -m pytest -n auto tests/kernels tests/models/test_cases.py tests/systems/test_processor.py
+          tests/api/test_concurrency.py tests/store/test_{cache,saved}.py
 
   lint:
     runs-on: ubuntu-24.04
