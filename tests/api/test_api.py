@@ -1,6 +1,5 @@
 """The public names, and how `load` and a call treat their arguments."""
 
-import inspect
 import io
 import itertools
 import re
@@ -23,57 +22,6 @@ from onnxops.system import progress
 from onnxops.tensors import tiny
 
 both_paths = pytest.mark.parametrize("jit", PATHS.values(), ids=PATHS)
-SIGNATURES = {
-    "load": "(source, *, device=None, threads=None, jit=True, precision=None, ops=None, cache=None, seed=None)",
-    "load_compiled": "(path, *, device=None, threads=None, ops=None, cache=None, seed=None)",
-    "run_onnx": "(source, inputs, *, outputs=None, debug=0)",
-    "devices": "()",
-}
-METHODS = {
-    "__call__": "(self, inputs, *, outputs=None, debug=0, watch=None)",
-    "arrays": "(self, inputs, *, outputs=None, out=None, debug=0, watch=None)",
-    "frozen": "(self, inputs, *, outputs=None)",
-    "stream": "(self, state=None, initial=None)",
-    "submit": "(self, inputs, *, outputs=None, out=None, debug=0)",
-    "compile": "(self, inputs=None, *, dims=None)",
-    "update_weights": "(self, mapping)",
-    "save": "(self, path)",
-    "report": "(self)",
-    "clone": "(self)",
-    "close": "(self)",
-    "reload": "(self)",
-}
-
-
-def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
-
-
-def test_the_public_names_and_signatures():
-    errors = {"OnnxError", "ModelError", "UnsupportedError", "InputError", "NodeError"}
-    assert set(onnxops.__all__) == {*SIGNATURES, *errors, "Const", "Model", "validate"}
-    assert {name: signature(getattr(onnxops, name)) for name in SIGNATURES} == SIGNATURES
-    assert {name: signature(getattr(onnxops.Model, name)) for name in METHODS} == METHODS
-    public = {name for name in dir(onnxops.load(layer())) if not name.startswith("_")}
-    assert public == {*METHODS, "inputs", "metadata", "outputs", "weights"} - {"__call__"}
-    assert onnxops.backend.__name__ == "onnxops.backend" and not hasattr(onnxops, "nothing")
-
-
-def test_the_adapters_keep_their_released_names():
-    released = {
-        onnxops.backend: "Backend Prepared is_compatible prepare run_model run_node supports_device",
-        onnxops.ort: """
-        ExecutionMode ExecutionOrder GraphOptimizationLevel IOBinding InferenceSession ModelMetadata NodeArg
-        OrtAllocatorType OrtArenaCfg OrtDevice OrtDeviceMemoryType OrtDeviceVendorId
-        OrtExecutionProviderDevicePolicy OrtMemType OrtMemoryInfo OrtValue RunOptions SessionIOBinding
-        SessionOptions create_and_register_allocator create_and_register_allocator_v2 disable_telemetry_events
-        enable_telemetry_events get_all_providers get_available_providers get_build_info get_device
-        get_version_string has_collective_ops install preload_dlls set_default_logger_severity
-        set_default_logger_verbosity set_global_thread_pool_sizes set_seed""",
-    }
-    for module, names in released.items():
-        assert set(module.__all__) == set(names.split()) <= vars(module).keys()
 
 
 def test_importing_imports_nothing_heavy():

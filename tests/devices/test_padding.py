@@ -4,7 +4,7 @@ TEST_FULL=1 takes all of ONNX's node cases, and TEST_GRAPHS more random graphs.
 """
 
 import os
-import zlib
+import random
 
 import numpy as np
 import pytest
@@ -21,7 +21,7 @@ from onnxops.tensors import tiny
 
 pytestmark = pytest.mark.unoptimised
 ANY_DEVICE = DEVICE or "CPU:1"  # tinygrad's own CPU, which onnxops takes for another device
-CASE_EVERY = 1 if FULL else 60
+SAMPLED_CASES = 30  # of ONNX's node cases, unless FULL
 
 
 @pytest.fixture(autouse=True)
@@ -263,8 +263,8 @@ def test_a_random_graph(seed, monkeypatch):
 
 def node_cases():
     failing = {name for name, _ in conformance.known_failures()}
-    names = (name for name in conformance.load_suite("node") if name not in failing and "_expanded" not in name)
-    return [name for name in names if zlib.crc32(name.encode()) % CASE_EVERY == 0]
+    names = sorted(name for name in conformance.load_suite("node") if name not in failing and "_expanded" not in name)
+    return names if FULL else random.Random(0).sample(names, SAMPLED_CASES)
 
 
 @pytest.mark.parametrize("part", range(PARTS := 40 if FULL else 1))

@@ -115,6 +115,12 @@ def test_string_normalizer(attrs, want):
     check_op("StringNormalizer", strings(["The", "Straße", "í"]), oracle=[strings(want)], **attrs)
 
 
+def test_upper_case_of_greek_with_an_iota_subscript():
+    """The full upper case of U+1FB3 is two letters. As in onnxruntime, it takes its one-letter upper case."""
+    x, want = strings(["\u1fb3\u03b4\u03c9", "\u1ff3"]), strings(["\u1fbc\u0394\u03a9", "\u1ffc"])
+    check_op("StringNormalizer", x, oracle=[want], case_change_action="UPPER")
+
+
 @pytest.mark.parametrize("seed, mode", list(enumerate(["TF", "IDF", "TFIDF"] * 2)))
 def test_tf_idf(seed, mode):
     rng = np.random.default_rng(seed)

@@ -42,6 +42,7 @@ ERRORS = {
     "InputError": (onnxops.OnnxError, ValueError),
     "NodeError": (onnxops.OnnxError,),
 }
+BACKEND = "Backend Prepared is_compatible prepare run_model run_node supports_device"
 # Under `onnxops.ort`, and under `onnxruntime` after `install()`
 STAND_IN = {
     "": """
@@ -62,6 +63,7 @@ STAND_IN = {
     ".capi.onnxruntime_inference_collection": "InferenceSession",
     ".transformers.io_binding_helper": "TypeHelper.ort_type_to_numpy_type TypeHelper.ort_type_to_torch_type",
 }
+ENTRIES = {"onnxops.precision": "float16 bfloat16 float32", "onnxops.cache": "0 1", "onnxops.compiled": "1"}
 RUNNING = "--json --device --threads --precision -i --dim --seed"
 COMMANDS = {
     "inspect": "--json",
@@ -108,10 +110,21 @@ def test_functions_and_methods(name):
 def test_errors_and_other_names():
     for name, bases in ERRORS.items():
         assert all(issubclass(getattr(onnxops, name), base) for base in bases), name
-    assert_has(onnxops.backend, "Backend Prepared is_compatible prepare run_model run_node supports_device")
+    assert_has(onnxops.backend, BACKEND)
     assert issubclass(onnxops.ort.capi.onnxruntime_pybind11_state.InvalidArgument, onnxops.InputError)
     assert_has(onnxops.ort.SessionOptions(), "intra_op_num_threads enable_profiling optimized_model_filepath")
     assert_has(onnxops.ort.RunOptions(), "terminate")
+
+
+def test_nothing_else_is_exported():
+    """Whatever is exported must keep working, so a name may not become public by accident."""
+    methods = {name.removeprefix("Model.") for name in SIGNATURES if name.startswith("Model.")}
+    public = {name for name in dir(onnxops.load(MODEL)) if not name.startswith("_")}
+    assert public == {*methods, "inputs", "metadata", "outputs", "weights"} - {"__call__"}
+    assert set(onnxops.__all__) == {name for name in (*SIGNATURES, *ERRORS, "Const", "Model") if "." not in name}
+    assert set(onnxops.ort.__all__) == {name for name in STAND_IN[""].split() if "." not in name} | {"install"}
+    assert set(onnxops.backend.__all__) == set(BACKEND.split())
+    assert not hasattr(onnxops, "nothing")
 
 
 def test_const_marks_an_input_of_a_custom_op():
@@ -126,6 +139,7 @@ def test_a_model_its_report_and_its_steps():
     steps = []
     with onnxops.load(MODEL) as run:
         assert isinstance(run, onnxops.Model) and list(run.weights) == ["w"]
+        assert run.metadata == {}
         assert_has(run.inputs["x"], "dtype shape")
         assert_has(run.outputs["y"], "dtype shape")
         run.arrays([X])
@@ -168,6 +182,15 @@ for module, names in {STAND_IN!r}.items():
 assert importlib.import_module("onnxruntime").InferenceSession is onnxops.ort.InferenceSession
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_the_stand_ins_configuration_entries(entry):
+    """The stand-in refuses an entry under `onnxops.` that it does not know."""
+    for value in ENTRIES[entry].split():
+        options = onnxops.ort.SessionOptions()
+        options.add_session_config_entry(entry, value)
+        assert onnxops.ort.InferenceSession(MODEL.SerializeToString(), options).get_inputs()[0].name == "x"
 
 
 @pytest.mark.parametrize("command", COMMANDS)
