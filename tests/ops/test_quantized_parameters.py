@@ -43,7 +43,7 @@ def test_a_zero_point_for_each_row_and_column_is_taken():
     x, w = (np.arange(24, dtype=np.uint8).reshape(shape) for shape in [(2, 3, 4), (2, 4, 3)])
     rows, columns = x[..., :1], w[:, :1]
     want = (x.astype(np.int32) - rows) @ (w.astype(np.int32) - columns)
-    check_op("MatMulInteger", x, w, rows, columns, oracle=[want], resize=False)
+    check_op("MatMulInteger", x, w, rows, columns, oracle=[want])
 
 
 @pytest.mark.parametrize("path", PATHS)
