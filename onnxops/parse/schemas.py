@@ -1,7 +1,7 @@
 """What the standard says of a node: its signature.
 
 signatures.json has those of the opsets that we know, since asking onnx means importing it: see protos.py. To bring it
-up to date, run `python tests/signatures.py > onnxops/parse/signatures.json`.
+up to date, run `python -m devtools.signatures > onnxops/parse/signatures.json`.
 """
 
 from __future__ import annotations

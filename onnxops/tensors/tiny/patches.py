@@ -1,6 +1,6 @@
 """Every change that onnxops makes to tinygrad, with its reason. Importing this file makes none.
 
-tests/test_patches.py has a test for each, which fails once tinygrad no longer needs it. Patch only attributes that are
+test_patches.py has a test for each, which fails once tinygrad no longer needs it. Patch only attributes that are
 looked up at each use: a rule of a PatternMatcher keeps for ever the globals that it saw when it first ran.
 """
 
