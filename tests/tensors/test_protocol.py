@@ -2,11 +2,11 @@
 
 import operator
 
-import conformance
 import numpy as np
 import pytest
-from older import needs_new_onnx
+from support.older import needs_new_onnx
 
+from devtools import conformance
 from onnxops.arguments.interface import Interface
 from onnxops.ops import Operators
 from onnxops.parse.dtypes import NATIVE
