@@ -1,7 +1,11 @@
 """The rules that keep the project readable: its layers, and a table of ops that is whole and true."""
 
 import ast
+import graphlib
+import inspect
 import re
+import sys
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +19,7 @@ from support.serving import python
 import onnxops
 from devtools import ops_table
 from onnxops.ops import Operators
+from onnxops.ops.activation import leaky_relu
 from onnxops.parse.schemas import find_signature, signature_of
 
 ROOT = Path(__file__).parents[2]
@@ -47,32 +52,65 @@ def imports(path):
             yield from ([*module, alias.name] for alias in statement.names)
 
 
-def layer_of(parts):
-    """The longest entry of the table that a module's path or dotted name starts with."""
-    parts = parts.relative_to(PACKAGE).with_suffix("").parts if isinstance(parts, Path) else parts[1:]
-    return next((name for count in (2, 1) if (name := "/".join(parts[:count])) in LAYERS), "__init__")
+def name_of(path):
+    return path.relative_to(PACKAGE).with_suffix("").as_posix().removesuffix("/__init__")
+
+
+NAMES = {name_of(path): path for path in MODULES}
+
+
+def imported_modules(name):
+    """Those of the package, wherever in the file: inside functions and under TYPE_CHECKING too."""
+    for first, *parts in imports(NAMES[name]):
+        if first == "onnxops":
+            candidates = ("/".join(parts[:count]) for count in range(len(parts), 0, -1))
+            yield next((candidate for candidate in candidates if candidate in NAMES), "__init__")
+
+
+def layer_of(name):
+    """The longest entry of the table that a module's path starts with, at any depth."""
+    return max((layer for layer in LAYERS if f"{name}/".startswith(f"{layer}/")), key=len)
+
+
+def libraries(name):
+    return {parts[0] for parts in imports(NAMES[name])} - {"onnxops", *sys.stdlib_module_names}
 
 
 def test_a_module_imports_only_earlier_layers():
-    assert {layer_of(path) for path in MODULES} == set(LAYERS)
-    backward = {
-        (str(path), ".".join(name))
-        for path in MODULES
-        for name in imports(path)
-        if name[0] == "onnxops"
-        and name != ["onnxops", "__version__"]
-        and LAYERS.index(layer_of(name)) > LAYERS.index(layer_of(path))
+    assert set(map(layer_of, NAMES)) == set(LAYERS)
+    assert not {
+        (name, other)
+        for name in NAMES
+        for other in imported_modules(name)
+        if LAYERS.index(layer_of(other)) > LAYERS.index(layer_of(name))
     }
-    assert not backward
 
 
-def test_only_one_layer_knows_tinygrads_internals():
+def test_there_is_no_import_cycle_anywhere():
+    graph = {name: set(imported_modules(name)) - {name} for name in NAMES}
+    assert "parse/graph" in graph["walk"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_the_ops_and_the_runtime_need_no_tensor_library():
+    """The ops may use a library for one job each: pictures, and regular expressions."""
+    assert set().union(*(libraries(name) for name in NAMES if name.startswith("ops"))) == {"numpy", "PIL", "re2"}
+    assert set().union(*(libraries(name) for name in NAMES if name.startswith("runtime"))) == {"numpy"}
+    code = """if True:
+        import importlib, sys
+        for name in sys.argv[1:]:
+            importlib.import_module("onnxops." + name.replace("/", "."))
+        print({"tinygrad", "onnx", "onnxops.compiler"} & set(sys.modules))"""
+    assert python(code, "walk", *(name for name in NAMES if name.startswith(("ops", "runtime")))).strip() == "set()"
+
+
+def test_only_one_folder_knows_tinygrads_internals():
     public = {"Tensor", "dtypes", "TinyJit", "Device"}
     assert not {
-        str(path)
-        for path in MODULES
-        for name in imports(path)
-        if name[0] == "tinygrad" and layer_of(path) != "tiny" and name[1:2] and name[1] not in public
+        name
+        for name, path in NAMES.items()
+        for parts in imports(path)
+        if parts[0] == "tinygrad" and not name.startswith("tensors/tiny") and parts[1:2] and parts[1] not in public
     }
 
 
@@ -80,11 +118,48 @@ def test_protobuf_and_the_oracles_stay_at_the_edge():
     inner = set(LAYERS[: LAYERS.index("backend")])
     outside = {"onnx", "google", "onnxruntime", "openvino", "torch", "ray"}
     assert {
-        (path.parent.name, name[0])
-        for path in MODULES
-        for name in imports(path)
-        if name[0] in outside and layer_of(path) in inner
+        (name.partition("/")[0], library)
+        for name in NAMES
+        for library in libraries(name) & outside
+        if layer_of(name) in inner
     } <= {("parse", "onnx"), ("parse", "google")}
+
+
+def callers_of(function, job):
+    """For each call of `function` during `job`, the names of the functions above it, the nearest first."""
+    stacks = []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code is inspect.unwrap(function).__code__:
+            stacks.append([caller.f_code.co_qualname for caller, _ in traceback.walk_stack(frame.f_back)])
+
+    sys.setprofile(note)
+    try:
+        job()
+    finally:
+        sys.setprofile(None)
+    return stacks
+
+
+def test_an_op_on_tensors_is_at_most_six_frames_below_run_onnx():
+    feeds = {"x": normal(2, 3)}
+    (callers,) = callers_of(leaky_relu, lambda: onnxops.run_onnx(make_model([node("LeakyRelu", "x")], feeds), feeds))
+    assert callers.index("run_onnx") + 1 <= 6
+
+
+@pytest.mark.parametrize("way", ["walk", "compile", "debug", "fold", "device"])
+def test_one_loop_and_one_function_apply_a_node_on_every_path(way):
+    feeds = {"x": normal(2, 3)}
+    nodes = [node("LeakyRelu", "w" if way == "fold" else "x", "z"), node("Add", "x z")]
+    model = make_model(nodes, feeds, weights={"w": normal(3)}, dynamic=True)
+    run = onnxops.load(model, jit=way != "walk", device="CPU:1" if way == "device" else "CPU")
+
+    def job():
+        for rows in 2, 5:  # on a device, the second size is padded
+            run.arrays({"x": normal(rows, 3)}, watch=(lambda step: None) if way == "debug" else None)
+
+    stacks = callers_of(leaky_relu, job)
+    assert stacks and all(callers[1] == "Evaluator.apply" and "run_graph" in callers for callers in stacks)
 
 
 def test_the_oldest_set_is_at_the_floors():
@@ -97,13 +172,13 @@ def test_the_oldest_set_is_at_the_floors():
 
 
 def test_the_top_level_has_at_most_ten_modules():
-    assert len(list(PACKAGE.glob("*.py"))) <= 10
+    assert len(list(PACKAGE.glob("[!_]*.py"))) <= 10
 
 
-def test_the_core_runs_a_model_without_the_engine_and_the_store(tmp_path):
+def test_the_core_runs_a_model_without_the_fast_path(tmp_path):
     code = """if True:
         import sys
-        sys.modules["onnxops.runtime"] = sys.modules["onnxops.store"] = None
+        sys.modules.update(dict.fromkeys(["onnxops.runtime", "onnxops.compiler", "onnxops.gpu", "onnxops.store"]))
         import numpy as np, onnxops
         print(onnxops.run_onnx(sys.argv[1], {"x": np.float32([[1, -2]])})["y"].tolist())
         try:
@@ -116,10 +191,10 @@ def test_the_core_runs_a_model_without_the_engine_and_the_store(tmp_path):
     assert python(code, tmp_path / "model.onnx").splitlines() == ["[[1.0, 0.0]]", "blocked"]
 
 
-@pytest.mark.parametrize("name", ["graph", "consts", "registry", "debug", "runner"])
+@pytest.mark.parametrize("name", ["parse/graph", "consts", "registry", "debug", "walk", "runner"])
 def test_the_core_names_no_op(name):
     names = {schema.name for schema in defs.get_all_schemas()}
-    tree = ast.parse((PACKAGE / f"core/{name}.py").read_text())
+    tree = ast.parse(NAMES[name].read_text())
     assert not names & {part.value for part in ast.walk(tree) if isinstance(part, ast.Constant)}
 
 
