@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxops.compiler.build import build
 from onnxops.runtime import native, target
 from onnxops.runtime.units import Unit
 
@@ -25,7 +26,7 @@ TRIES = 40
 def measure_machine(threads: int) -> dict[str, float]:
     """The best rates that `threads` threads reach together."""
     unit = Unit(code=Path(__file__).with_name("probe.c").read_text())
-    probe = native.Library(native.build(unit, target.best()))
+    probe = native.Library(build(unit, target.best()))
     cells = [np.zeros(4096, np.float32) for _ in range(threads)]
     parts = [np.ones(STREAMED_FLOATS // threads // 64 * 64, np.float32) for _ in range(threads)]
     return {

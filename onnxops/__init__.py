@@ -8,7 +8,9 @@ if sys.maxsize < 2**32:  # kernels take pointers and sizes as 8-byte words
 
 from .consts import Const
 from .errors import InputError, ModelError, NodeError, OnnxError, UnsupportedError
-from .system import environment, forking
+from .system import environment
+from .system.imports import importing
+from .system.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .loading import devices, load, load_compiled
@@ -16,7 +18,6 @@ if TYPE_CHECKING:
     from .run import run_onnx
     from .tools.validation.verdict import validate
 
-__version__ = "0.1.0"
 __all__ = [
     "Const",
     "InputError",
@@ -38,7 +39,7 @@ environment.guard_tinygrad()
 def __getattr__(name: str) -> object:
     """Each is imported on first use: the core needs no engine, and a warm start neither onnx nor tinygrad."""
     module: object
-    with forking.postponed():
+    with importing():
         if name in ("load", "load_compiled", "devices", "Model"):
             from . import loading as module
         elif name == "run_onnx":

@@ -11,7 +11,7 @@ from onnx import helper
 from onnx.backend import base
 
 from .errors import InputError, ModelError, UnsupportedError
-from .loading import load
+from .loading import devices, load
 from .model import Model
 from .parse.tensors import element_type
 
@@ -70,10 +70,8 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        from .tensors import tiny
-
         kind = device.partition(":")[0]
-        return kind == "CPU" or kind in tiny.devices()
+        return kind == "CPU" or kind in devices()
 
 
 def _declare(name: str, value: Any) -> onnx.ValueInfoProto:

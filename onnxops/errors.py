@@ -22,6 +22,12 @@ class InputError(OnnxError, ValueError):
 class NodeError(OnnxError):
     """A node failed on the values that reached it."""
 
+    fault: object = None  # the `runtime.plan.Fault`, if it was a compiled kernel that refused them
+
+
+class MissingPackage(OnnxError, ImportError):
+    """The work needs a package that is not installed, as in the small install. The message names it."""
+
 
 class WatcherRaised(BaseException):
     """Carries what a user's `watch` raised past all that would turn it into a NodeError."""

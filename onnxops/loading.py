@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 from .arguments.options import Ops, Options
 from .errors import InputError
-from .model import Model, inner_of, restore, share, start_engine
+from .model import Model, restore, share, start_engine
 from .parse.graph import Definition, ValueInfo
 from .store import folder
 from .store.cache import read_definition
 from .store.entry import Entry
-from .system import forking
+from .system.imports import importing
 from .system.memory import uncollected
 from .system.source import Changed, Source, cache_root, resolve
+from .tensors.on_demand import tiny
 
 if TYPE_CHECKING:
     from .registry import Operators
@@ -62,7 +63,7 @@ def _load(local: Source, options: Options) -> Model:
         operators().bind(definition.graph)
         return definition
 
-    with forking.postponed(), uncollected():
+    with importing(), uncollected():
         device = options.choose_device()
         if root and options.jit and device == "CPU" and not options.ops:
             definition, parsed = read_definition(root, local, read)
@@ -85,13 +86,13 @@ def with_any_rank(model: Model, names: Collection[str]) -> Model:
     def opened(infos: Sequence[ValueInfo]) -> tuple[ValueInfo, ...]:
         return tuple(replace(info, shape=None) if info.name in names else info for info in infos)
 
-    with forking.postponed():
-        inner = inner_of(model)
-        old = inner.definition
+    with importing():
+        instance = model._instance
+        old = instance.definition
         graph = replace(old.graph, inputs=opened(old.graph.inputs))
-        shared = share(replace(old, graph=graph, overridable=opened(old.overridable)), inner.options)
-        entry = inner.entry and Entry(inner.entry.parsed, shared, ("any rank", *names))
-        return Model(start_engine(shared, old.weights, entry), inner.options, inner.device, entry)
+        shared = share(replace(old, graph=graph, overridable=opened(old.overridable)), instance.options)
+        entry = model._entry and Entry(model._entry.parsed, shared, ("any rank", *names))
+        return Model(start_engine(shared, old.weights, entry), instance.options, instance.device, entry)
 
 
 def load_compiled(
@@ -113,6 +114,4 @@ def load_compiled(
 
 def devices() -> list[str]:
     """The devices that work here, the CPU first."""
-    from .tensors import tiny
-
-    return tiny.devices()
+    return tiny().devices()

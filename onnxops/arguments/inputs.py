@@ -13,6 +13,7 @@ import numpy as np
 from ..errors import InputError, printable
 from ..parse import dtypes
 from ..parse.graph import Definition, Value, ValueInfo, describe, has_odd_bools
+from ..tensors.on_demand import tiny
 
 if TYPE_CHECKING:
     from tinygrad import Tensor
@@ -117,12 +118,10 @@ def _convert(info: ValueInfo, value: Any, keep_tensors: bool) -> Value:
     if info.kind == "map":
         return _map(info, value)
     if type(value) is not np.ndarray and _is_instance(value, "tinygrad"):
-        from ..tensors import tiny
-
         if keep_tensors and (info.dtype is None or info.dtype in dtypes.NATIVE):
             _check_shape(info, value)
             return _cast_tensor(value, info.dtype)
-        value = tiny.to_numpy(value)
+        value = tiny().to_numpy(value)
     array = value if type(value) is np.ndarray else _to_array(value, info.dtype)
     _check_shape(info, array)
     if array.dtype != info.dtype or array.dtype.hasobject:
@@ -287,21 +286,19 @@ def _strings(array: np.ndarray) -> np.ndarray:
 
 
 def _cast_tensor(tensor: Tensor, dtype: np.dtype | None) -> Tensor:
-    from ..tensors import tiny
-
-    source = tiny.numpy_dtype(tensor.dtype)
+    source = tiny().numpy_dtype(tensor.dtype)
     dtype = source if dtype is None else dtype
     widens = np.can_cast(source, dtype) and (source.itemsize < dtype.itemsize or source == dtypes.BOOL)
-    with tiny.session():
+    with tiny().session():
         if source != dtype and not widens:
-            if tiny.can_read():
-                with tiny.keeping_gradients():
-                    _cast(tiny.to_numpy(tensor), dtype)
+            if tiny().can_read():
+                with tiny().keeping_gradients():
+                    _cast(tiny().to_numpy(tensor), dtype)
             elif _is_float(source) and _is_float(dtype):
                 tensor = _overflow_as_nan(tensor, source, dtype)
             else:
                 raise _Mismatch(f"{describe(tensor)}: cast it yourself, as under TinyJit its values cannot be checked")
-        return tensor if tensor.dtype == tiny.tiny_dtype(dtype) else tensor.cast(tiny.tiny_dtype(dtype))
+        return tensor if tensor.dtype == tiny().tiny_dtype(dtype) else tensor.cast(tiny().tiny_dtype(dtype))
 
 
 def _overflow_as_nan(tensor: Tensor, source: np.dtype, dtype: np.dtype) -> Tensor:

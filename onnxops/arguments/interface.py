@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from ..errors import InputError
-from ..parse.graph import Definition, Graph, Value, ValueInfo, has_odd_bools
+from ..parse.graph import Definition, Graph, Value
 from .inputs import check_inputs
 from .options import output_names
 
@@ -43,27 +41,4 @@ class Interface:
 
     def check(self, inputs: Inputs, names: tuple[str, ...], keep_tensors: bool = False) -> dict[str, Value]:
         needed = None if names == self.outputs else self.select(names).last_use
-        declared = self.definition.graph.inputs
-        if type(inputs) in (dict, list) and len(inputs) == len(declared):
-            given = inputs if isinstance(inputs, dict) else {info.name: value for info, value in zip(declared, inputs)}
-            if all(_is_ready(info, given.get(info.name)) for info in declared):
-                return {info.name: given[info.name] for info in declared}
         return check_inputs(self.definition, inputs, needed, keep_tensors)
-
-
-def _is_ready(info: ValueInfo, value: object) -> bool:
-    """Whether `value` is an array that a kernel can take for that input, just as it is."""
-    if type(value) is not np.ndarray or info.kind != "tensor" or info.dtype is None or info.dtype.hasobject:
-        return False
-    fits = (
-        info.shape is None
-        or len(info.shape) == value.ndim
-        and all(type(want) is not int or want == got for want, got in zip(info.shape, value.shape))
-    )
-    return (
-        fits
-        and value.dtype == info.dtype
-        and value.flags.c_contiguous
-        and value.flags.aligned
-        and not (value.dtype.kind == "b" and has_odd_bools(value))
-    )

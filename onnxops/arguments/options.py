@@ -14,6 +14,7 @@ import numpy as np
 from ..errors import InputError
 from ..system import limits, processor
 from ..system.source import cache_root
+from ..tensors.on_demand import tiny
 
 Ops = Mapping[str, Callable[..., Any]]
 PRECISIONS = (None, "float16", "bfloat16", "float32")
@@ -63,13 +64,11 @@ class Options:
         untouched = "tinygrad" not in sys.modules and os.environ.get("DEV", "") in ("", "CPU")
         if self.device in ("CPU", "cpu") or self.device is None and untouched:
             return "CPU"
-        from ..tensors import tiny
-
-        device = tiny.default_device() if self.device is None else self.device
+        device = tiny().default_device() if self.device is None else self.device
         if device == "CPU":
             return device
-        with tiny.session(self.choose_cache()):  # opening a device may compile kernels
-            return tiny.check_device(device)
+        with tiny().session(self.choose_cache()):  # opening a device may compile kernels
+            return tiny().check_device(device)
 
     def choose_cache(self) -> Path | None:
         """A model that was given in memory may be a secret, so it has no cache unless `cache` asks for one."""

@@ -9,6 +9,8 @@ import numpy as np
 
 from ..errors import InputError
 from ..parse.graph import Value
+from ..tensors.on_demand import tiny
+from .inputs import check_array
 
 
 class Weights(Mapping[str, Value]):
@@ -20,9 +22,7 @@ class Weights(Mapping[str, Value]):
 
     def __getitem__(self, name: str) -> Value:
         if name not in self.tensors:
-            from ..tensors import tiny  # a warm start never imports tinygrad
-
-            self.tensors.setdefault(name, tiny.to_tensor(self.arrays[name], self.device))
+            self.tensors.setdefault(name, tiny().to_tensor(self.arrays[name], self.device))
         return self.tensors[name]
 
     def tensor(self, name: str) -> Value:
@@ -47,8 +47,6 @@ class Weights(Mapping[str, Value]):
 
     def changes(self, mapping: Any) -> dict[str, np.ndarray]:
         """Checked, private copies of the values in `mapping` that differ from the arrays."""
-        from .inputs import check_array
-
         if not isinstance(mapping, Mapping):
             raise InputError(f"weights must be a mapping by name, got {type(mapping).__name__}")
         if unknown := [name for name in mapping if name not in self.arrays]:
@@ -63,6 +61,8 @@ class Weights(Mapping[str, Value]):
 
     def updated(self, arrays: Mapping[str, np.ndarray]) -> Weights:
         """It shares the Tensors of the arrays that are the same."""
+        if arrays is self.arrays:
+            return self
         kept = {name: tensor for name, tensor in self.tensors.copy().items() if arrays[name] is self.arrays[name]}
         return Weights(arrays, self.device, kept)
 

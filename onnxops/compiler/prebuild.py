@@ -20,6 +20,8 @@ from ..runtime.engine import Engine
 from ..runtime.shared import Shared
 from ..runtime.units import RUNTIME, Unit
 from ..system.parallel import map_all
+from . import on_demand
+from .build import build
 from .compile import make_plan, make_program
 
 Sample = tuple[list[Node], dict[str, np.ndarray], dict[str, np.ndarray]]  # nodes that make "y", inputs and weights
@@ -82,7 +84,7 @@ def _samples() -> Iterator[Sample]:
 def _units(sample: Sample, chosen: target.Target) -> set[Unit]:
     nodes, inputs, weights = sample
     graph = Graph(tuple(nodes), tuple(ValueInfo(name) for name in inputs), (ValueInfo("y"),))
-    engine = Engine(shared := Shared(Definition(graph, {}), target=chosen), weights)
+    engine = Engine(shared := Shared(Definition(graph, {}), on_demand, target=chosen), weights)
     program = make_program(shared.definition, ["y"], [], (), shared.operators, engine.constants)
     return set(make_plan(shared, engine.constants, program, program.root, inputs).table.units)
 
@@ -90,7 +92,7 @@ def _units(sample: Sample, chosen: target.Target) -> set[Unit]:
 def prebuild(folder: Path, targets: list[target.Target]) -> None:
     wanted = [(unit, one) for one in targets for unit in {RUNTIME}.union(*(_units(each, one) for each in _samples()))]
     wanted = list({native.key(*pair): pair for pair in wanted}.values())  # two targets may share a unit's code
-    binaries = map_all(lambda pair: native.prebuilt(*pair) or native.build(*pair), wanted)
+    binaries = map_all(lambda pair: native.prebuilt(*pair) or build(*pair), wanted)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     for pair, binary in zip(wanted, binaries):

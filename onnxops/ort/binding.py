@@ -5,23 +5,25 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
-from ..parse.graph import Value
+from ..parse.graph import Value, ValueInfo
 from . import errors
-from .memory import require_cpu
-from .values import OrtValue, check_shape, stored_dtype, to_feed
+from .allocators import require_cpu
+from .values import ElementType, OrtValue, check_shape, stored_dtype, to_feed
 
-if TYPE_CHECKING:
-    from .options import RunOptions
-    from .session import InferenceSession
-    from .values import ElementType
+
+class _Session(Protocol):
+    """What a binding uses of its `InferenceSession`."""
+
+    def _input_info(self, name: str) -> ValueInfo: ...
+    def _check_outputs(self, names: list[str]) -> list[str]: ...
 
 
 class IOBinding:
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: _Session) -> None:
         self._session = session
         self._inputs: dict[str, Value] = {}
         self._outputs: dict[str, OrtValue] = {}  # as of the last run, in the order of binding
@@ -82,13 +84,6 @@ class IOBinding:
         """The CPU has no transfers to wait for."""
 
     synchronize_outputs = synchronize_inputs
-
-    def _run(self, session: InferenceSession, run_options: RunOptions | None) -> None:
-        if not (names := list(self._outputs)):
-            raise errors.InvalidArgument("no output is bound: call bind_output first")
-        for name, value in zip(names, session._run(names, self._inputs, run_options, self._buffers or None)):
-            if name not in self._buffers:
-                self._outputs[name] = OrtValue(value, session._runner.outputs[name].notation)
 
 
 def _array_at(address: int, element_type: ElementType, shape: Sequence[int] | None) -> np.ndarray:

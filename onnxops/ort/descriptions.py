@@ -6,10 +6,19 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from ..parse.graph import ValueInfo
+from ..system.imports import importing
 from ..system.source import Source
+
+
+def with_onnx() -> ModuleType:
+    """The part of the stand-in that needs the onnx package."""
+    with importing():
+        from . import protos as module
+    return module
 
 
 class NodeArg:
@@ -40,10 +49,8 @@ class NodeArg:
 def describe_outputs(outputs: Iterable[ValueInfo], source: Source) -> list[NodeArg]:
     @functools.cache
     def infer() -> Mapping[str, ValueInfo]:
-        from .protos import inferred_outputs
-
-        with suppress(Exception):  # the file has gone, or ONNX rejects a model that runs: the declared types stand
-            return inferred_outputs(source)
+        with suppress(Exception):  # the file or onnx is missing, or onnx rejects the model: declared types stand
+            return with_onnx().inferred_outputs(source)
         return {}
 
     return [NodeArg(info, infer) for info in outputs]

@@ -6,14 +6,11 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..arguments.options import PRECISIONS
 from . import errors
-
-if TYPE_CHECKING:
-    from .values import OrtValue
-
+from .values import OrtValue
 
 _SWITCH = {"0": False, "1": True}
 # Our own configuration entries, and what each one's texts stand for. Any other text for `cache` is a folder.

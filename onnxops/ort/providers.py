@@ -6,6 +6,8 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
+from ..tensors.on_demand import tiny
+
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 Providers = str | Iterable[str | tuple[str, Mapping[str, object]]] | None
 
@@ -14,9 +16,7 @@ def accelerator() -> str | None:
     """The device that `DEV` names, unless that is the CPU. tinygrad is not imported just to learn that."""
     if os.environ.get("DEV", "") in ("", "CPU"):
         return None
-    from ..tensors import tiny
-
-    return None if (device := tiny.default_device()) == "CPU" else device
+    return None if (device := tiny().default_device()) == "CPU" else device
 
 
 def get_available_providers() -> list[str]:

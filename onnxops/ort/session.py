@@ -14,15 +14,15 @@ from numpy import ndarray
 from ..arguments.options import Options
 from ..errors import OnnxError
 from ..loading import load, with_any_rank
-from ..model import Model, inner_of, restore
+from ..model import Model, restore
 from ..parse.graph import Value, ValueInfo
 from ..store.container import MAGIC
 from ..system import forking
 from ..system.source import Source, resolve
 from . import errors
+from .allocators import CPU_MEMORY, OrtMemoryInfo
 from .binding import IOBinding
-from .descriptions import ModelMetadata, NodeArg, describe_model, describe_outputs
-from .memory import CPU_MEMORY, OrtMemoryInfo
+from .descriptions import ModelMetadata, NodeArg, describe_model, describe_outputs, with_onnx
 from .options import RunOptions, SessionOptions
 from .profile import Profile
 from .providers import CPU, CUDA, Providers, choose_device
@@ -79,12 +79,10 @@ class InferenceSession:
             if self._shared:
                 runner.update_weights(self._shared)
             if options.optimized_model_filepath:
-                from .protos import save
-
-                save(source, options)
+                with_onnx().save(source, options)
         except OnnxError as error:
             raise errors.translated(error) from None
-        definition = inner_of(runner).definition
+        definition = runner._instance.definition
         self._inputs_meta = [NodeArg(info) for info in definition.graph.inputs]
         self._outputs_meta = describe_outputs(definition.graph.outputs, source)
         self._overridable_initializers = [NodeArg(info) for info in definition.overridable]
@@ -133,7 +131,7 @@ class InferenceSession:
 
     def _feed(self, name: str, value: Any) -> Value:
         info = self._input_info(name)
-        if value is None and not info.optional and name not in inner_of(self._runner).shared.definition.graph.last_use:
+        if value is None and not info.optional and name not in self._runner._instance.shared.definition.graph.last_use:
             return placeholder(info)
         return to_feed(value, info)
 
@@ -153,16 +151,14 @@ class InferenceSession:
     ) -> dict[str, Value]:
         """A run that can be stopped or timed."""
         profile = self._profile
-        call = inner_of(runner).new_call()
+        call = runner._instance.new_call()
         if run_options is not None:
             run_options._stop_if_asked()
             call.stop = run_options._stop_if_asked
-        if inner_of(runner).goes_node_by_node():
-            return runner.arrays(feeds, outputs=selected, out=out)
-        if profile is None:
-            return inner_of(runner).run(feeds, selected, call, out)
+        if profile is None or call.node_by_node:
+            return runner._instance.run(feeds, selected, call, out)
         with profile.timing(call):
-            return inner_of(runner).run(feeds, selected, call, out)
+            return runner._instance.run(feeds, selected, call, out)
 
     def run_with_ort_values(
         self, output_names: Names, input_dict_ort_values: Feed, run_options: RunOptions | None = None
@@ -191,14 +187,18 @@ class InferenceSession:
                 results, message = [], str(error) or type(error).__name__
             callback(results, user_data, message)
 
-        future = background.submit(self, lambda: job, in_order=inner_of(self._runner).draws.seed is not None)
+        future = background.submit(self, lambda: job, in_order=self._runner._instance.draws.seed is not None)
         future.add_done_callback(lambda done: done.result())  # logs what the callback raised
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
-        iobinding._run(self, run_options)
+        if not (names := list(iobinding._outputs)):
+            raise errors.InvalidArgument("no output is bound: call bind_output first")
+        for name, value in zip(names, self._run(names, iobinding._inputs, run_options, iobinding._buffers or None)):
+            if name not in iobinding._buffers:
+                iobinding._outputs[name] = OrtValue(value, self._runner.outputs[name].notation)
 
     def _input_info(self, name: str) -> ValueInfo:
         if name not in self._feedable:
@@ -291,7 +291,7 @@ def _load(source: Source, options: SessionOptions, device: str, threads: int | N
     with source.open() as file:
         chosen = Options(device, threads, cache=cache, seed=seed, in_memory=source.in_memory)
         model = restore(file, str(source.path or "the source"), chosen)
-    if precision not in (None, saved := inner_of(model).options.precision):
+    if precision not in (None, saved := model._instance.options.precision):
         raise errors.InvalidArgument(f"onnxops.precision is {precision!r}, and the file was saved with {saved!r}")
     return model
 
@@ -321,7 +321,5 @@ def _prepared(source: Source, options: SessionOptions, device: str) -> Source:
     if folder := entries.get("session.model_external_initializers_file_folder_path"):
         source = replace(source, folder=Path(folder).absolute())
     if edits:
-        from .protos import edited
-
-        source = edited(source, options)
+        source = with_onnx().edited(source, options)
     return source

@@ -6,20 +6,18 @@ import operator
 from collections.abc import Sequence
 from contextlib import suppress
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from ..arguments.inputs import check_array, check_value
-from ..parse.dtypes import BY_CODE, BY_NAME, code_of, is_float, name_of
+from ..parse.dtypes import BY_CODE, BY_NAME, code_of, is_float, name_of, stored_bits
 from ..parse.graph import Value, ValueInfo, describe
 from . import errors
-from .memory import OrtMemoryInfo, require_cpu
+from .allocators import OrtMemoryInfo, require_cpu
 
-if TYPE_CHECKING:
-    from numpy.typing import ArrayLike, DTypeLike
-
-    ElementType = DTypeLike | int | None  # numpy's, or a `TensorProto.DataType` number
+ElementType = DTypeLike | int | None  # numpy's, or a `TensorProto.DataType` number
 
 
 class OrtValue:
@@ -188,8 +186,6 @@ def element_dtype(element_type: ElementType) -> np.dtype:
 
 def stored_dtype(element_type: ElementType) -> np.dtype:
     """As `element_dtype`, for memory that the caller has laid out."""
-    from ..parse.dtypes import stored_bits
-
     if stored_bits(dtype := element_dtype(element_type)) < 8:
         raise errors.NotImplemented(f"{dtype.name} in packed memory is not supported: pass an ml_dtypes array")
     return dtype

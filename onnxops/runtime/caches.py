@@ -14,7 +14,7 @@ _WHOLE = (slice(None),)
 
 
 class Outgrown(Exception):
-    """A plan has not run, as some caches lack room."""
+    """A plan has not run, because some caches' buffers are too short."""
 
     def __init__(self, sizes: dict[str, int]) -> None:
         self.sizes = sizes  # that their growing axes need

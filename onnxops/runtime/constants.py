@@ -138,6 +138,8 @@ class Constants:
         }
 
     def match(self, digests: dict[str, str]) -> bool:
+        if digests.keys() <= self._digests.keys():  # every call asks, so this case is quick
+            return digests.items() <= self._digests.items()
         try:
             return self.digests(digests) == digests
         except NodeError:  # under these weights, one of them cannot even be made

@@ -1,8 +1,8 @@
-"""Host steps as plain functions, prepared once. A walk for each would cost more than a small model's kernels."""
+"""Host nodes as plain functions, prepared once. A walk for each would cost more than a small model's kernels."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,13 +11,14 @@ from ..errors import NodeError, OnnxError
 from ..parse.graph import WIDENED, Graph, Node, Value
 from ..tensors import objects
 from ..tensors.draws import Draws
+from .plan import Fault
+from .shared import Shared
 
 if TYPE_CHECKING:
     from ..runner import RunBody
-    from .shared import Shared
 
 Function = Callable[..., Sequence[Value]]
-Step = Callable[[dict[str, Value]], None]  # it adds a node's outputs to the values
+HostFunction = Callable[[dict[str, Value]], None]  # it adds a node's outputs to the values
 
 
 def _decoder(vocabulary: np.ndarray) -> Function:
@@ -28,26 +29,43 @@ def _zipper(classlabels_int64s: list[int] | None = None, classlabels_strings: li
     return lambda x: (objects.zip_rows(x, objects.class_labels(classlabels_int64s, classlabels_strings)),)
 
 
-# The steps around a tabular model. They import no op, so a warm start stays quick, and their results are new objects.
-EDGES: dict[tuple[str, str], Callable[..., Function]] = {
+# Between Python's objects and the numbers that kernels read. These import no op, so a warm start stays quick, and
+# their results are new objects.
+_CONVERSIONS: dict[tuple[str, str], Callable[..., Function]] = {
     ("onnxops", "EncodeStrings"): objects.encoder,
     ("onnxops", "DecodeStrings"): _decoder,
     ("ai.onnx.ml", "ZipMap"): _zipper,
 }
 
 
-def is_edge(node: Node, shared: Shared) -> bool:
-    return (node.domain, node.op) in EDGES and not (shared.custom_ops and shared.operators[node].custom)
+def is_conversion(node: Node, shared: Shared) -> bool:
+    return (node.domain, node.op) in _CONVERSIONS and not (shared.custom_ops and shared.operators[node].custom)
 
 
-def prepared(node: Node, shared: Shared) -> Step | None:
+def is_counted(node: Node) -> bool:
+    """Whether the report counts a host node. The conversions that the compiler adds are not the model's."""
+    return node.domain != "onnxops" or (node.domain, node.op) not in _CONVERSIONS
+
+
+def shaped_like_inputs(prologue: Sequence[Node], inputs: Iterable[str]) -> set[str]:
+    """The `inputs`, and the results of a prologue that have their shapes."""
+    found = set(inputs)
+    for node in prologue:
+        if node.op == "EncodeStrings" and found.issuperset(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def as_function(node: Node, shared: Shared) -> HostFunction | None:
     """None if the node needs a walk: for its subgraphs, its random draws, its other ops or its Tensors."""
-    function = EDGES[node.domain, node.op](**node.attrs) if is_edge(node, shared) else _host_form(node, shared)
+    function = (
+        _CONVERSIONS[node.domain, node.op](**node.attrs) if is_conversion(node, shared) else _host_form(node, shared)
+    )
     if not function:
         return None
     inputs, outputs = node.inputs, node.outputs
 
-    def step(values: dict[str, Value]) -> None:
+    def run(values: dict[str, Value]) -> None:
         try:
             values.update(zip(outputs, function(*map(values.get, inputs))))
         except OnnxError:
@@ -55,7 +73,7 @@ def prepared(node: Node, shared: Shared) -> Step | None:
         except Exception as error:
             raise node.error([*map(values.get, inputs)], error) from error
 
-    return step
+    return run
 
 
 def _host_form(node: Node, shared: Shared) -> Function | None:
@@ -132,16 +150,16 @@ def laid_out(value: Value) -> Value:
     return np.array(value, order="C") if isinstance(value, np.ndarray | np.generic) else value
 
 
-def raise_if_unknown_string(
+def explain_fault(
     error: NodeError, shared: Shared, weights: Mapping[str, np.ndarray], feeds: Mapping[str, Value]
 ) -> None:
-    """A kernel that meets an unknown category knows only its code. The encoder itself, on strings, says which it is.
+    """A kernel that meets an unknown category knows only its code, so its node is run again on the strings.
 
     The caller raises any other `error` again. Raised from here, it would hold itself and the call's arrays in a cycle.
     """
     graph = shared.definition.graph
-    for node in graph.nodes if str(error).endswith("is not one of the categories") else ():
-        if node.attrs.get("cats_strings") and str(error).startswith(str(node)):
+    for node in graph.nodes:
+        if isinstance(error.fault, Fault) and node.attrs.get("cats_strings") and str(node) == error.fault.node:
             try:
                 shared.host_walk(weights, Draws(None)).run(graph.select(node.outputs), feeds)
             except NodeError as better:

@@ -1,4 +1,4 @@
-"""Turns C into libraries, and loads them."""
+"""Finds the machine code of units, and loads it."""
 
 from __future__ import annotations
 
@@ -6,18 +6,17 @@ import ctypes
 import hashlib
 import weakref
 from collections import deque
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from contextlib import suppress
 from pathlib import Path
 
 from ..errors import OnnxError
-from ..system import compiler
 from ..system.parallel import map_all
-from ..system.platforms import HERE, LIBRARY, OBJECT, Unix
+from ..system.platforms import HERE
 from .target import Target
-from .units import KERNELS, Unit, kernels_digest
+from .units import Unit, kernels_digest
 
-FLAGS = [
+FLAGS = [  # for compiler/build.py; they are part of a library's key
     "-O2",
     "-ffreestanding",
     "-fno-math-errno",
@@ -64,38 +63,13 @@ class Library:
         return ctypes.c_void_p.from_buffer(self.handle[name]).value or 0
 
 
-def build(unit: Unit, target: Target, link: bool = True, system: Unix = HERE) -> bytes:
-    import tempfile
-
-    clang = compiler.clang()
-    sizes = f"-DVECTOR_BYTES={4 * target.lanes}", f"-DREGISTERS={target.registers}"
-    flags = *FLAGS, *system.c_flags, *target.flags, *sizes, f"-I{KERNELS}"
-    try:
-        with tempfile.TemporaryDirectory(prefix="onnxops-", ignore_cleanup_errors=True) as folder:
-            Path(folder, "unit.c").write_bytes(unit.source.encode())
-            _run([*clang, *flags, "-c", "unit.c", "-o", OBJECT], folder)
-            if link:
-                _run(system.link_command(clang, Path(folder)), folder)
-            return Path(folder, LIBRARY if link else OBJECT).read_bytes()
-    except OSError as error:
-        raise OnnxError(f"the C compiler {clang[0]} failed; {compiler.ADVICE}. It said: {error}") from None
-
-
-def _run(command: list[str], folder: str) -> None:
-    import subprocess
-
-    done = subprocess.run(
-        command, cwd=folder, capture_output=True, stdin=subprocess.DEVNULL, creationflags=HERE.process_flags
-    )
-    if done.returncode:
-        raise OSError(done.stderr.decode(errors="replace").strip()[:2000] or f"exit status {done.returncode}")
-
-
 _loaded: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
 _recent: deque[Library] = deque(maxlen=64)  # kept for the next model that needs them
 
 
-def libraries(units: Iterable[Unit], target: Target, binaries: MutableMapping[str, bytes]) -> dict[Unit, Library]:
+def libraries(
+    units: Iterable[Unit], target: Target, binaries: MutableMapping[str, bytes], build: Callable[[Unit, Target], bytes]
+) -> dict[Unit, Library]:
     """Loads each unit, compiling those that neither this process nor `binaries` has."""
     keys = {unit: key(unit, target) for unit in units}
     found = {unit: library for unit, name in keys.items() if (library := _loaded.get(name))}

@@ -29,7 +29,7 @@ class Source(IntEnum):
 
 @dataclass(frozen=True)
 class Cache:
-    """An input whose memory a call may use for an output. Along `axis`, there is room for it to grow."""
+    """An input whose memory a call may use for an output. Along `axis`, its buffer has spare capacity."""
 
     input: str
     output: str
@@ -48,7 +48,7 @@ class Input:
     rank: int = 0
     elements: int = 0
     content: bytes | None = None  # the plan is valid for this alone
-    spaced: int | None = None  # an axis whose stride is one more variable, after the dims, as room follows the next
+    spaced: int | None = None  # in a growing cache, the axis before the growing one: its stride is one more variable
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,9 @@ class Piles:
     """The results that a loop adds to at each trip, when it cannot be known how many it will make. Their dims are those
     of one trip's rows."""
 
-    counter: str  # the result that counts the trips, and says how many there is room for
+    counter: str  # the result that counts the trips, and says how many the buffers can hold
     names: tuple[str, ...]
-    empty: dict[str, np.ndarray]  # what they are after no trips, where that is more than a lack of rows
+    empty: dict[str, np.ndarray]  # their values after zero trips, where the shape differs in more than the rows
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Table:
     words: np.ndarray  # a record for each kernel call
     patches: np.ndarray  # rows of (word, `Source`, index)
     addresses: tuple[str | Function, ...]  # constants by key, and code
-    size_program: np.ndarray  # checks the guards and computes the sizes, the arena's first: see trace/symbols.py
+    size_program: np.ndarray  # checks the guards and computes the sizes, the arena's first: see shapes/symbols.py
     size_count: int
 
     @property
@@ -168,7 +168,7 @@ class Stage:
     elements: dict[str, Hints] = field(default_factory=dict)
     idle: int = 0  # how many stages in a row before it had no kernel
     plans: tuple[Plan, ...] = ()
-    first_on_host: int = 0  # these nodes turn strings into numbers; the rest wait for them, and so make one plan
+    first_on_host: int = 0  # how many nodes are the prologue, which runs on the host before all the others
     writable: frozenset[str] = frozenset()  # the caches that its plans may write to, by input
 
 

@@ -8,7 +8,7 @@ import mmap
 import os
 import struct
 from array import array
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from contextlib import suppress
 from math import prod
 
@@ -21,10 +21,9 @@ from ..system import limits
 from ..system.memory import Recycler
 from ..system.platforms import HERE
 from .constants import Constants
-from .native import Library, libraries
-from .plan import FIXED_POINT, Piles, Plan, Stage
-from .target import Target
-from .units import RUNTIME
+from .native import Library
+from .plan import FIXED_POINT, Piles, Plan
+from .units import RUNTIME, Unit
 
 SCRATCH_BYTES = 4 << 20  # as in kernel.h
 _DATA_OFFSET = object.__basicsize__  # of the data pointer in an ndarray; it is part of numpy's C interface
@@ -84,13 +83,12 @@ class Linked:
         self,
         plan: Plan,
         constants: Constants,
-        target: Target,
-        binaries: MutableMapping[str, bytes],
+        libraries: dict[Unit, Library],
         recycler: Callable[[bool], Recycler | None],
     ) -> None:
         self.plan, self.last_need, table = plan, 0, plan.table
         self.recycler, self.was_large = recycler, False
-        self._libraries = libraries({RUNTIME, *table.units}, target, binaries)
+        self._libraries = libraries
         self.runtime = _runtime(self._libraries[RUNTIME])
         constants.packing.finish()
         self._arrays = {key: constants.dense(key) for key in table.constants}
@@ -108,37 +106,14 @@ class Linked:
         self.loads = {name: constants[key] for name, key in plan.loads.items()}
         self.reads = [spec.name for spec in plan.inputs if spec.dtype is not None]
         self.writes = tuple(result.name for result in plan.results if result.elements is None)
-        valued = any(spec.elements or spec.content is not None for spec in plan.inputs)
-        self._plain = not (plan.host or plan.rest or valued)
+        self.grows = any(spec.spaced is not None for spec in plan.inputs)  # it reads a cache that grows
         count = len(self.reads) + len(self.writes)
         self.request = functools.partial(struct.Struct(f"{8 + count}Q").pack, self.address, _DATA_OFFSET, count)
 
-    def makes_all(self, stage: Stage) -> bool:
-        """Whether it returns just the stage's outputs, in their order, and relies on no input's elements."""
-        return self._plain and self.writes == stage.outputs
-
-    def bind(self, values: dict[str, Value]) -> Bound | None:
-        """The plan for these very shapes, or None if it does not cover them."""
-        variables: list[int] = []
-        for spec in self.plan.inputs:
-            value = values[spec.name]
-            if spec.dtype is None:
-                if isinstance(value, np.ndarray) and value.dtype in NATIVE:
-                    return None
-                continue
-            if not isinstance(value, np.ndarray) or value.dtype != spec.dtype or value.ndim != spec.rank:
-                return None
-            variables += value.shape
-            if spec.spaced is not None:
-                variables.append(value.strides[spec.spaced] // value.itemsize)
-            if spec.elements:
-                if spec.elements != value.size:
-                    return None
-                variables += _elements(value)
-            if spec.content is not None and value.tobytes() != spec.content:
-                return None
+    def bind(self, variables: tuple[int, ...]) -> Bound | None:
+        """The plan for these values of its variables, or None if a guard refuses them."""
         table = self.plan.table
-        sizes = np.empty(table.size_count + 2 * len(table.size_program), np.int64)  # the rest is room to work in
+        sizes = np.empty(table.size_count + 2 * len(table.size_program), np.int64)  # the rest is scratch space
         try:
             covered = self.runtime.compute_sizes(
                 ctypes.c_void_p(self.address),
@@ -149,6 +124,29 @@ class Linked:
         except OverflowError:
             return None
         return Bound(self, sizes[: table.size_count]) if covered else None
+
+
+def variables_of(plan: Plan, values: dict[str, Value]) -> tuple[int, ...] | None:
+    """The dims and elements that a plan's sizes follow from. None if the values have other types or ranks."""
+    variables: list[int] = []
+    for spec in plan.inputs:
+        value = values[spec.name]
+        if spec.dtype is None:
+            if isinstance(value, np.ndarray) and value.dtype in NATIVE:
+                return None
+            continue
+        if not isinstance(value, np.ndarray) or value.dtype != spec.dtype or value.ndim != spec.rank:
+            return None
+        variables += value.shape
+        if spec.spaced is not None:
+            variables.append(value.strides[spec.spaced] // value.itemsize)
+        if spec.elements:
+            if spec.elements != value.size:
+                return None
+            variables += _elements(value)
+        if spec.content is not None and value.tobytes() != spec.content:
+            return None
+    return tuple(variables)
 
 
 def _elements(value: np.ndarray) -> list[int]:
@@ -168,7 +166,7 @@ class Bound:
             for result in plan.results
             if result.elements is None
         ]
-        self._last_trips: dict[str, int] = {}  # of each loop whose piles grow
+        self._last_trips: dict[str, int] = {}  # of each loop whose outputs grow
         self.need = SCRATCH_BYTES + plan.table.words.nbytes + 64 + sizes[0]
         output_bytes = sum(prod(shape) * dtype.itemsize for _, shape, dtype in self.outputs)
         self._recycles = output_bytes >= _RECYCLED and not plan.piles
@@ -210,7 +208,7 @@ class Bound:
             workspace = Workspace(need + need // 8)
         for piles in self.plan.piles:
             outputs[piles.counter][:] = 0, 1
-            _make_room(piles, outputs, self._last_trips.get(piles.counter) or 1)
+            _resize(piles, outputs, self._last_trips.get(piles.counter) or 1)
         status = 0
         while status := linked.runtime.run_on_arrays(
             linked.request(
@@ -230,10 +228,10 @@ class Bound:
                 stop()
             for piles in self.plan.piles:
                 if (counter := outputs[piles.counter].tolist())[0] == counter[1]:
-                    _make_room(piles, outputs, 2 * counter[0])
+                    _resize(piles, outputs, 2 * counter[0])
         for piles in self.plan.piles:
             self._last_trips[piles.counter] = trips = int(outputs[piles.counter][0])
-            _make_room(piles, outputs, trips)
+            _resize(piles, outputs, trips)
             outputs |= {name: empty.copy() for name, empty in piles.empty.items() if not trips}
         if workspace.size <= _MODEST or self._worth_keeping(workspace):
             idle.append(workspace)
@@ -242,7 +240,10 @@ class Bound:
 
     def _error(self, failure: int, value: int) -> NodeError:
         fault = self.plan.kernels[(failure >> 32) - 1].faults[failure & 0xFFFFFFFF]
-        return NodeError(f"{fault.node} failed: {fault.message.format(value, *(self.sizes[at] for at in fault.sizes))}")
+        reason = fault.message.format(value, *(self.sizes[at] for at in fault.sizes))
+        error = NodeError(f"{fault.node} failed: {reason}")
+        error.fault = fault
+        return error
 
     def _worth_keeping(self, workspace: Workspace) -> bool:
         """Not after one outsized call, nor once it has long been much larger than calls need."""
@@ -250,13 +251,13 @@ class Bound:
         return workspace.wasted < 256 and (bool(workspace.wasted) or self.need <= 4 * self.linked.last_need)
 
 
-def _make_room(piles: Piles, outputs: dict[str, np.ndarray], trips: int) -> None:
+def _resize(piles: Piles, outputs: dict[str, np.ndarray], trips: int) -> None:
     counter = outputs[piles.counter]
-    room, counter[1] = int(counter[1]), trips
-    for name in piles.names if trips != room else ():
+    capacity, counter[1] = int(counter[1]), trips
+    for name in piles.names if trips != capacity else ():
         pile = outputs[name]
         try:
-            limits.check_allocation(pile.nbytes // room * trips)
-            pile.resize((len(pile) // room * trips, *pile.shape[1:]), refcheck=False)
+            limits.check_allocation(pile.nbytes // capacity * trips)
+            pile.resize((len(pile) // capacity * trips, *pile.shape[1:]), refcheck=False)
         except MemoryError as error:
             raise NodeError(f"a loop's outputs outgrew the memory after {counter[0]:,} trips: {error}") from None

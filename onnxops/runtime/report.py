@@ -54,7 +54,7 @@ def signature(graph: Graph) -> str:
 
 
 def table(graph: Graph, caption: str) -> str:
-    from html import escape
+    from html import escape  # only notebooks need it
 
     def row(tag: str, cells: Iterable[object]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(printable(cell))}</{tag}>" for cell in cells) + "</tr>"

@@ -2,67 +2,81 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 
 from ..arguments.options import Ops
 from ..arguments.weights import Weights
 from ..parse.graph import Definition
-from ..system import forking, progress
+from ..system import progress
+from ..system.forking import Lock
+from ..system.imports import importing
 from ..system.memory import uncollected
 from ..tensors.draws import Draws
 from . import native, target
-from .plan import Code
-from .units import RUNTIME
+from .plan import Code, Plan, Program
+from .units import RUNTIME, Unit
 
 if TYPE_CHECKING:
     from ..registry import Operators
     from ..runner import Walk
 
 
+class Compiler(Protocol):
+    """What the runtime asks for when a call has no code yet. compiler/on_demand.py provides it."""
+
+    def operators(self, custom: Ops | None) -> Operators: ...
+    def make_program(self, *args: Any) -> Program: ...
+    def make_plan(self, *args: Any) -> Plan: ...
+    def build(self, unit: Unit, target: target.Target) -> bytes: ...
+
+
 @dataclass(eq=False)
 class Shared:
     definition: Definition  # its weights are not read
+    compiler: Compiler
     custom_ops: Ops | None = None
     precision: str | None = None
     cache: Path | Literal[False] = False  # for tinygrad's kernels
     code: Code = field(default_factory=Code)
     binaries: dict[str, bytes] = field(default_factory=dict)
     target: target.Target = field(default_factory=lambda: target.best())
-    lock: forking.Lock = field(default_factory=forking.Lock)  # held while compiling
+    lock: Lock = field(default_factory=Lock)  # held while compiling
     _operators: Operators | None = None
 
     @property
     def operators(self) -> Operators:
-        """A warm start never asks for them, and so imports no op."""
-        if not self._operators:
-            with forking.postponed():
-                from .. import (
-                    ops,
-                    runner,  # noqa: F401
-                )
-                from ..compiler import lower  # noqa: F401  # it registers the ops that pack weights
-            self._operators = ops.Operators(self.custom_ops)
+        self._operators = self._operators or self.compiler.operators(self.custom_ops)
         return self._operators
 
     def host_walk(self, weights: Mapping[str, np.ndarray], draws: Draws) -> Walk:
         """A walk that runs single nodes on arrays: in numpy if it can, and then without tinygrad's lock."""
         graph, operators = self.definition.graph, self.operators
-        from ..runner import Walk
-
-        return Walk(graph, operators, Weights(weights, "CPU"), draws, "CPU", cache=self.cache, on_host=True)
+        return _runner().Walk(graph, operators, Weights(weights, "CPU"), draws, "CPU", cache=self.cache, on_host=True)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
-        with forking.postponed(), self.lock, progress.compiling(), uncollected():
+        with importing(), self.lock, progress.compiling(), uncollected():
             yield
+
+    def libraries(self, plan: Plan) -> dict[Unit, native.Library]:
+        return native.libraries({RUNTIME, *plan.table.units}, self.target, self.binaries, self.compiler.build)
 
     def drop_unused_binaries(self) -> None:
         units = {RUNTIME}.union(*(plan.table.units for plan in self.code.plans()))
         for key in set(self.binaries) - {native.key(unit, self.target) for unit in units}:
             del self.binaries[key]
+
+
+@functools.cache
+def _runner() -> ModuleType:
+    with importing():
+        from .. import runner
+    return runner

@@ -1,4 +1,4 @@
-"""A unit is what is compiled into one library: a kernel of cpu/kernels/ with its settings, or generated C."""
+"""A unit is what is compiled into one library: a kernel of kernels/ with its settings, or generated C."""
 
 from __future__ import annotations
 

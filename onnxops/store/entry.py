@@ -12,7 +12,7 @@ from . import folder
 from .cache import Parsed
 from .container import MAPPED
 from .identity import name_of
-from .memory import drop_pages, return_free_memory
+from .pages import drop_pages, return_free_memory
 
 
 class Entry:
@@ -54,7 +54,7 @@ class Entry:
         }
 
     def _store(self, engine: Engine) -> None:
-        shared, weights = engine.shared, engine.constants.weights
+        shared, weights = engine.shared, engine.weights
         with self._writing:
             swapped = self.parsed.store()
             with shared.lock:

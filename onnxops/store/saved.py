@@ -6,50 +6,45 @@ read it. Its `code` section is used only by the release that wrote it, on the sa
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from ..errors import ModelError, printable
-from ..parse.graph import Definition, Graph, Node, Value, ValueInfo
-from ..runtime.plan import Code
+from ..parse.graph import Definition, Graph, Node, ValueInfo
+from ..runtime.engine import Engine
 from ..runtime.shared import Shared
-from ..runtime.target import Target
 from . import codec
 from .container import Damaged, Reader, Writer
 from .identity import release
 
 
-@dataclass(frozen=True)
-class Compiled:
-    code: Code
-    binaries: dict[str, bytes]
-    constants: dict[str, Value]
-
-
-def pack(definition: Definition, shared: Shared, constants: Mapping[str, Value] | None) -> Writer:
-    """With no `constants`, not even an empty mapping, the code is left out."""
+def pack(engine: Engine, with_constants: bool) -> Writer:
+    shared, definition = engine.shared, engine.shared.definition
     writer = Writer()
     codec.encode(
         writer,
         "model",
         {
             "graph": _from_graph(definition.graph),
-            "weights": definition.weights,
+            "weights": engine.weights,
             "opsets": definition.opsets,
             "overridable": [*map(_from_info, definition.overridable)],
             "precision": shared.precision,
             "metadata": {**definition.metadata, "external_files": []},
         },
     )
-    writer.section("build", None if constants is None else _build(shared.target))
-    if constants is not None:
+    if _uses_custom_ops(shared):
+        writer.section("build", None)
+        return writer
+    writer.section("build", _build(shared))
+    with shared.lock:
+        constants = engine.used_constants() if with_constants else {}
         codec.encode(writer, "code", (shared.code, dict(shared.binaries), constants))
     return writer
 
 
-def unpack(file: BinaryIO, title: str, target: Target) -> tuple[Definition, str | None, Compiled | None]:
-    """The model, its precision, and its code if that runs here."""
+def unpack(file: BinaryIO, title: str, share: Callable[[Definition, str | None], Shared]) -> Engine:
+    """An engine for the model, with its code if that runs here. `share` takes the model and its precision."""
     try:
         reader = Reader(file)
         model = codec.decode(reader, "model")
@@ -60,16 +55,29 @@ def unpack(file: BinaryIO, title: str, target: Target) -> tuple[Definition, str 
             model["opsets"],
             model["metadata"],
         )
-        fits = reader.section("build") == _build(target)
-        return definition, model["precision"], Compiled(*codec.decode(reader, "code")) if fits else None
+        shared = share(definition, model["precision"])
+        fits = reader.section("build") == _build(shared) and not _uses_custom_ops(shared)
+        shared.code, binaries, constants = codec.decode(reader, "code") if fits else (shared.code, {}, {})
     except Damaged as error:
         raise ModelError(printable(f"{title} {error}")) from None
     except (OSError, MemoryError, LookupError, TypeError, ValueError, RecursionError) as error:
         raise ModelError(printable(f"cannot read {title} as a compiled model: {error!r}")) from error
+    if not fits:
+        shared.operators.bind(definition.graph)
+    dict.update(shared.binaries, binaries)  # without writing them to the cache
+    engine = Engine(shared, definition.weights)
+    engine.constants.values.update(constants)
+    return engine
 
 
-def _build(target: Target) -> list[str]:
-    return [release(), target.key]
+def _build(shared: Shared) -> list[str]:
+    return [release(), shared.target.key]
+
+
+def _uses_custom_ops(shared: Shared) -> bool:
+    """A plan holds what such a function did when it was traced, and nothing tells whether it is still the same."""
+    names = {key.rpartition(":")[2] for key in shared.custom_ops or ()}
+    return bool(names) and any(node.op in names for node in shared.definition.graph.all_nodes())
 
 
 def _from_info(info: ValueInfo) -> tuple[object, ...]:

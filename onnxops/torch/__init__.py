@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..arguments.inputs import from_torch
 from ..errors import InputError, OnnxError, UnsupportedError
 from ..loading import load
 from ..model import Model
 from ..parse.graph import Value, leaves
-from ..system import forking
+from ..system.imports import importing
 from . import compiling
 from .tensors import as_array, device_of, to_torch
 
@@ -103,7 +104,7 @@ def _wants_gradient(value: Any) -> bool:
 def _differentiable(
     model: Model, inputs: dict[str, Any], wanted: list[str], device: Any, repeatable: bool
 ) -> list[Value]:
-    with forking.postponed():
+    with importing():
         from .gradients import Tape
     tape = Tape(model, inputs, wanted)
     results = tape.forward(repeatable)
@@ -128,8 +129,6 @@ class _Walked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *seeds: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        from ..arguments.inputs import from_torch
-
         if torch.is_grad_enabled():
             raise UnsupportedError("an onnxops Module has no gradients of gradients, so it refuses create_graph=True")
         arrays = (None if seed is None else from_torch(seed) for seed in seeds)

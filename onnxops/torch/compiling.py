@@ -11,10 +11,12 @@ from torch import Tensor
 
 from ..arguments.inputs import from_torch
 from ..errors import NodeError, OnnxError, UnsupportedError
-from ..model import Model, inner_of
+from ..model import Model
 from ..parse.dtypes import BY_NAME
 from ..parse.graph import Value
 from ..runtime.replay import Bound
+from ..shapes.symbols import evaluate
+from ..system.imports import importing
 from .tensors import device_of, to_torch, torch_dtype
 
 # By a token that no other process has used, since torch's caches on disk keep the shapes that they were told.
@@ -23,7 +25,7 @@ Dims = tuple[int | torch.SymInt, ...]
 
 
 def input_names(model: Model) -> list[str]:
-    return [*model.inputs, *(info.name for info in inner_of(model).shared.definition.overridable)]
+    return [*model.inputs, *(info.name for info in model._instance.shared.definition.overridable)]
 
 
 def has_only_tensors(model: Model) -> bool:
@@ -35,7 +37,7 @@ def has_only_tensors(model: Model) -> bool:
 
 @torch.compiler.assume_constant_result
 def may_draw(token: str) -> bool:
-    shared = inner_of(MODULES[token].model).shared
+    shared = MODULES[token].model._instance.shared
     return any(shared.operators[node].random for node in shared.definition.graph.all_nodes())
 
 
@@ -54,19 +56,19 @@ def run(tensors: list[Tensor], places: list[int], token: str, nonce: Tensor | No
 
 
 def _version(model: Model) -> int:
-    (inner := inner_of(model)).open()
-    return inner.updates
+    model._instance.open()
+    return model._instance.updates
 
 
 @run.register_fake
 def _shapes(tensors: list[Tensor], places: list[int], token: str, nonce: Tensor | None) -> list[Tensor]:
     """Exact, if one plan serves all calls like this one. Otherwise a size that the model leaves open is unknown."""
     model, inputs = _by_name(token, tensors, places)
-    inner, call = inner_of(model), inner_of(model).new_call()
+    instance, call = model._instance, model._instance.new_call()
     samples = {name: np.zeros([_hint(n) for n in x.shape], BY_NAME[str(x.dtype)[6:]]) for name, x in inputs.items()}
-    feeds, names = inner.interface.check(samples, inner.interface.outputs), inner.interface.outputs
-    inner.open()
-    bound = inner.options.jit and inner.record(lambda call: inner.one_plan(feeds, feeds, names, call), call)
+    feeds, names = instance.interface.check(samples, instance.interface.outputs), instance.interface.outputs
+    instance.open()
+    bound = instance.options.jit and instance.record(call, instance.one_plan, feeds, feeds, names)
     if bound and all(isinstance(n, int) or n.node.has_hint() for x in tensors for n in x.shape):
         outputs = _planned(bound, inputs, feeds)
     else:
@@ -80,8 +82,6 @@ def _hint(size: int | torch.SymInt) -> int:
 
 
 def _planned(bound: Bound, inputs: dict[str, Tensor], feeds: dict[str, Value]) -> dict[str, tuple[Dims, np.dtype]]:
-    from ..shapes.symbols import evaluate
-
     plan = bound.plan
     variables = [size for name in bound.linked.reads for size in inputs[name].shape]
     sizes = evaluate(plan.table.size_program, variables, {at for one in plan.results for at in one.dims}, torch.sym_max)
@@ -113,8 +113,8 @@ def gradients(
     tensors: list[Tensor], places: list[int], token: str, seeds: list[Tensor | None], wanted: list[int], version: Tensor
 ) -> list[Tensor]:
     """Of the `tensors` at the positions in `wanted`, by walking the model again."""
-    from .gradients import Tape
-
+    with importing():
+        from .gradients import Tape
     model, inputs = _by_name(token, tensors, places)
     if int(version) != _version(model):
         raise OnnxError("the model's weights have changed since the call whose gradient this is")

@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 from tinygrad import Tensor
 
+from ..embedding.paths import new_walk
 from ..errors import OnnxError, UnsupportedError, printable
-from ..model import Model, inner_of
+from ..model import Model
 from ..parse.graph import Value, detached, leaves
 from ..runtime.engine import Call
 from ..tensors import tiny
@@ -20,19 +21,19 @@ class Tape:
     """One call, with what its gradients need: its inputs, its weights and its random draws."""
 
     def __init__(self, model: Model, inputs: Mapping[str, Value], wanted: Collection[str]) -> None:
-        self._inner = inner = inner_of(model)
-        self._snapshot, self._wanted = inner.open(), wanted
-        feeds = inner.interface.check(inputs, inner.interface.outputs)
+        self._instance = instance = model._instance
+        self._engine, self._wanted = instance.open(), wanted
+        feeds = instance.interface.check(inputs, instance.interface.outputs)
         self._feeds = {name: detached(value) for name, value in feeds.items()}
-        self._walk = replace(inner.new_walk(self._snapshot, inner.new_call()), lazy=True)
+        self._walk = replace(new_walk(instance.new_call(), instance, self._engine), lazy=True)
         self._outputs: dict[str, Value] | None = None
 
     def forward(self, repeatable: bool) -> dict[str, Value]:
         """The results. If a second run gives the same, they are compiled, and only `backward` walks the model."""
-        inner = self._inner
-        if repeatable and not inner.goes_node_by_node():
-            return inner.record(lambda call: inner.compiled(self._snapshot, self._feeds, inner.interface.outputs, call))
-        return inner.record(self._walked)
+        call = self._instance.new_call()
+        if repeatable and not call.node_by_node:
+            return self._instance.run(self._feeds, None, call, engine=self._engine)
+        return self._instance.record(call, self._walked)
 
     def _walked(self, call: Call) -> dict[str, Value]:
         with tiny.session(self._walk.cache), tiny.keeping_gradients():

@@ -1,4 +1,4 @@
-from .. import InferenceSession, IOBinding, OrtDevice, OrtValue
+from ..interface import InferenceSession, IOBinding, OrtDevice, OrtValue
 
 Session = InferenceSession
 __all__ = ["IOBinding", "InferenceSession", "OrtDevice", "OrtValue", "Session"]

@@ -1,4 +1,4 @@
 """The exceptions, and everything that is public."""
 
-from .. import *  # noqa: F403
 from ..errors import *  # noqa: F403
+from ..interface import *  # noqa: F403

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from ... import __version__
 from ...errors import InputError, NodeError, OnnxError, printable
+from ...system.imports import naming_missing_packages
 from ...system.platforms import HERE
+from ...system.version import __version__
 
 COMMANDS = {
     "inspect": "show a model's inputs, outputs, weights and ops, and what is unsupported",
@@ -37,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # a name may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")
     try:
-        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        with naming_missing_packages():
+            status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:

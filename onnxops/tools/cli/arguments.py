@@ -10,7 +10,7 @@ from typing import Any
 
 from ...errors import InputError
 from ...loading import load, load_compiled
-from ...model import Model, inner_of
+from ...model import Model
 from ...parse.graph import Definition, Value
 from ...system.source import model_in
 from ..validation import datasets
@@ -102,7 +102,7 @@ def check_computes(model: Model) -> None:
 
 
 def is_null(model: Model) -> bool:
-    return inner_of(model).device.startswith("NULL")
+    return model._instance.device.startswith("NULL")
 
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from typing import Any
 
 from ...arguments.options import Options
 from ...errors import InputError, OnnxError, printable, without_secrets
-from ...model import inner_of
 from ...parse.graph import Value
 from ...parse.model import parse
 from ...system.source import cache_root, model_in, resolve
@@ -161,7 +160,7 @@ def _start(
     ours, source = variant.contestants[0], str(model_in(variant.source))
     if args.compiled:
         with load_model(own) as model:
-            definition, file = inner_of(model).definition, None
+            definition, file = model._instance.definition, None
     else:
         local = resolve(source, cache_root())
         definition, file = parse(local, lambda *key: key[2] > 0, read_weights=False), local.path

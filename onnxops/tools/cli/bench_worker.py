@@ -36,7 +36,7 @@ class Bench:
             self.call = self.model.arrays if self.model else _open_peer(job)
         loaded = time.perf_counter()
         self.call(feeds)
-        self.resident: Resident | None = None
+        self.resident: OnDevice | None = None
         return {"load_seconds": loaded - began, "first_call_seconds": time.perf_counter() - loaded}
 
     def describe(self) -> Values:
@@ -50,7 +50,7 @@ class Bench:
         """Returns the outputs of the very call that will be timed."""
         if self.model and self.device != "CPU":
             try:
-                self.resident = Resident(self.model, self.feeds, self.device)
+                self.resident = OnDevice(self.model, self.feeds, self.device)
                 return self.resident.outputs()
             except Exception as error:  # a graph that reads its data on the host cannot be recorded
                 self.resident = None
@@ -79,7 +79,7 @@ class Bench:
         return getattr(_module_at(path), function)(self, *args)
 
 
-class Resident:
+class OnDevice:
     """The model under TinyJit, with its inputs and outputs left on the device."""
 
     def __init__(self, model: Model, feeds: Values, device: str) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...loading import load_compiled
-from ...model import Model, inner_of
+from ...model import Model
 from ...system.files import draft_beside
 from ..validation import datasets
 from ..validation.comparison import compare_outputs, tolerance_for
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     arguments.check_distinct(args.source, args.file)
     model = arguments.load_model(args)
-    data = arguments.load_data(args, inner_of(model).definition)
+    data = arguments.load_data(args, model._instance.definition)
     if args.ranges:
         model.compile(dims=dict(args.ranges))
     model.compile(data.inputs)
@@ -75,9 +75,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _counts(model: Model) -> dict[str, Any]:
     report = model.report()
-    sources = [kernel.source for kernel in report.kernels] if inner_of(model).device != "CPU" else []
+    sources = [kernel.source for kernel in report.kernels] if model._instance.device != "CPU" else []
     return {
-        "device": inner_of(model).device,
+        "device": model._instance.device,
         "nodes": report.nodes,
         "kernels": len(report.kernels),
         "image_reads": sum(len(re.findall(r"\bread_image\w*\(", source)) for source in sources),
@@ -85,7 +85,7 @@ def _counts(model: Model) -> dict[str, Any]:
         "placement": report.placement,
         "fusions": report.fusions,
         "weight_bytes": sum(array.nbytes for array in model.weights.arrays.values()),
-        "code_bytes": sum(map(len, inner_of(model).shared.binaries.values())) + sum(map(len, set(sources))),
+        "code_bytes": sum(map(len, model._instance.shared.binaries.values())) + sum(map(len, set(sources))),
         "file_bytes": None,
         "max_error": None,
     }
@@ -105,7 +105,7 @@ def _over_limits(args: argparse.Namespace, facts: dict[str, Any]) -> list[str]:
 def _check(args: argparse.Namespace, file: Path, data: datasets.DataSet) -> tuple[float, list[str]]:
     """The largest error of the saved file against the walk, and what is wrong with it."""
     walk = arguments.load_model(args, jit=False)
-    tolerance = tolerance_for(args.source, args.rtol, args.atol, args.precision, inner_of(walk).definition)
+    tolerance = tolerance_for(args.source, args.rtol, args.atol, args.precision, walk._instance.definition)
     with output.working("Checking the file against the walk"):
         saved = load_compiled(file, device=args.device, threads=args.threads, seed=args.seed)
         differences = compare_outputs(saved.arrays(data.inputs), walk.arrays(data.inputs), tolerance)
@@ -114,7 +114,7 @@ def _check(args: argparse.Namespace, file: Path, data: datasets.DataSet) -> tupl
         for name, difference in differences.items()
         if not difference.ok
     ]
-    if inner_of(saved).device == "CPU" and saved.report().compiles:
+    if saved._instance.device == "CPU" and saved.report().compiles:
         problems.append("the saved file had to compile again")
     return max((difference.error for difference in differences.values()), default=0.0), problems
 

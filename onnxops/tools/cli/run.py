@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from ...model import inner_of
 from ...parse.graph import Value, describe
 from . import OK, arguments, output
 from .saving import dumping, portable, save
@@ -58,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     arguments.check_distinct(args.source, args.file)
     model = arguments.load_model(args)
     arguments.check_computes(model)
-    data = arguments.load_data(args, inner_of(model).definition)
+    data = arguments.load_data(args, model._instance.definition)
     dump = dumping(args.dump, data.inputs, args.only) if args.dump else nullcontext()
     with _limited(args.limit), redirect_stdout(sys.stderr if args.json else sys.stdout), dump as watch:
         results = model.arrays(data.inputs, outputs=args.outputs, debug=args.debug, watch=watch)

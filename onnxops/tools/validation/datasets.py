@@ -17,6 +17,7 @@ from ...arguments.inputs import check_inputs
 from ...errors import InputError, OnnxError, printable
 from ...parse.graph import Definition, Value, ValueInfo
 from ...shapes.samples import sample_inputs
+from ...system.imports import naming_missing_packages
 from ...system.source import Source
 
 
@@ -125,7 +126,8 @@ def _from_json(value: object, info: ValueInfo) -> Value:
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
-        yield
+        with naming_missing_packages():
+            yield
     except OnnxError:
         raise
     except Exception as error:  # numpy, zipfile, json and protobuf each have errors of their own

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from ...debug import Watch
-from ...model import Model, inner_of
+from ...model import Model
 from ...parse.dtypes import HALVES
 from ...parse.graph import Definition, Graph, Node, Value, ValueInfo, leaves
 from ...precision.widen import widen
@@ -48,7 +48,7 @@ class Cutter:
         return [x for value in computed for x in leaves(value) if isinstance(x, np.ndarray) and x.dtype in HALVES]
 
     def is_random(self, node: Node) -> bool:
-        operators = inner_of(self.model).shared.operators
+        operators = self.model._instance.shared.operators
         inner = [node, *(inner for body in node.graphs.values() for inner in body.all_nodes())]
         return any(operators[one].random and (one.op != "Dropout" or self._may_train(one)) for one in inner)
 
@@ -94,14 +94,12 @@ class Cutter:
         known = self.definition.weights
         weights = {name: known[name] for name in piece.graph.captured if name in known}
         definition = Definition(piece.graph, weights, opsets=self.definition.opsets)
-        whole = self.model
-        if inner_of(whole).options.precision == "float32":
+        whole = self.model._instance
+        if whole.options.precision == "float32":
             definition = widen(definition)
-        shared = replace(inner_of(whole).shared, definition=replace(definition, weights={}), code=Code())
-        options = replace(inner_of(whole).options, jit=compiled)
-        return Model(Engine(shared, definition.weights), options, inner_of(whole).device).arrays(
-            piece.feeds, watch=watch
-        )
+        shared = replace(whole.shared, definition=replace(definition, weights={}), code=Code())
+        model = Model(Engine(shared, definition.weights), replace(whole.options, jit=compiled), whole.device)
+        return model.arrays(piece.feeds, watch=watch)
 
     @cached_property
     def _labelled(self) -> dict[str, list[int]]:

@@ -10,7 +10,7 @@ from typing import Any
 from ...arguments.inputs import check_inputs
 from ...errors import InputError, NodeError, UnsupportedError
 from ...loading import load
-from ...model import Model, inner_of
+from ...model import Model
 from ...parse.graph import Definition, Value
 from ...system.source import Source, cache_root, resolve
 from . import datasets, peers, protos
@@ -53,7 +53,7 @@ class Validator:
         self._source = resolve(source, cache_root(options.get("cache")))
         self.model = load(self._source, **options)
         written = self._load(precision=None) if options.get("precision") == "float32" else self.model
-        self._cutter = Cutter(self.model, inner_of(written).definition)
+        self._cutter = Cutter(self.model, written._instance.definition)
         self.definition: Definition = self._cutter.definition
         self._tolerance = tolerance_for(source, rtol, atol, options.get("precision"), self.definition)
         # A folder's loose bounds allow for drift over the whole model, and would hide one node's fault.
@@ -98,7 +98,7 @@ class Validator:
             oracle, expected = self._peer_name, {name: values[name] for name in expected}
             computed = [name for name in expected if name not in fed]
             with suppress(NodeError):
-                got = fed | self._cutter.run(self._cutter.cut(computed, fed), inner_of(self.model).options.jit)
+                got = fed | self._cutter.run(self._cutter.cut(computed, fed), self.model._instance.options.jit)
         if self._record(data, oracle, got, expected):
             return None
         if values := values or self._ask_peer(data.inputs):
@@ -137,7 +137,7 @@ class Validator:
 
     def _groups(self) -> list[Labels]:
         """The nodes of each kernel and each host step, in the order in which they run."""
-        plans = last.plans if (last := inner_of(self.model).last) else inner_of(self.model).shared.code.plans()
+        plans = last.plans if (last := self.model._instance.last) else self.model._instance.shared.code.plans()
         groups: list[Labels] = []
         for plan in plans:
             groups += [kernel.nodes for kernel in plan.kernels]
@@ -195,5 +195,5 @@ class Validator:
             plain = self._load(ops=None, precision=None, device="CPU")
         except UnsupportedError:
             plain = self._load(precision=None, device="CPU")
-        values = walk_through(Cutter(plain, inner_of(plain).definition), inputs, self.step)[0]
+        values = walk_through(Cutter(plain, plain._instance.definition), inputs, self.step)[0]
         return values if self._matches(values, expected) else None

@@ -5,37 +5,35 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ..arguments.inputs import check_inputs, check_value, shape_mismatch
 from ..arguments.interface import Inputs
-from ..arguments.options import debug_level
 from ..errors import InputError, NodeError
-from ..gpu.resident import Resident, on_host
 from ..parse.dtypes import FLOAT16, FLOAT32, NATIVE
 from ..parse.graph import Value, ValueInfo, detached
-from ..runtime.caches import Caches, Outgrown, start_of
-from ..runtime.engine import Call
-from ..runtime.plan import Cache
 from ..shapes.sizes import InputSizes, Shape, input_sizes
 from ..system.platforms import HERE
-from .instance import Instance, Results, Snapshot
+from ..tensors.resident import Resident, on_host
+from .caches import Caches, Outgrown, start_of
+from .engine import Call
+from .instance import Instance, Results
+from .plan import Cache
 
-# Room that is not used takes no memory, and growing means a copy, so both are generous.
+# Capacity that is not used takes no memory, and growing means a copy, so both are generous.
 _LEAST_BYTES = 1 << 18  # of each run of rows,
 _LEAST_IN_ALL = 1 << 24  # unless there are so many runs that a cache would start with more than this
 _GROWTH = 4
 
 
-def default_pairs(inner: Instance) -> dict[str, str]:
+def default_pairs(instance: Instance) -> dict[str, str]:
     """As exporters name them: `past_key_values.0.key` or `past.0.conv`, and `present.0.…`."""
     pairs = {}
-    for name in (info.name for info in inner.shared.definition.graph.inputs):
+    for name in (info.name for info in instance.shared.definition.graph.inputs):
         guesses = (name.replace(word, "present", 1) for word in ("past_key_values", "past_key_value", "past"))
-        if output := next((guess for guess in guesses if guess != name and guess in inner.interface.outputs), None):
+        if output := next((guess for guess in guesses if guess != name and guess in instance.interface.outputs), None):
             pairs[name] = output
     return pairs
 
@@ -43,13 +41,15 @@ def default_pairs(inner: Instance) -> dict[str, str]:
 class Stream:
     """Call it with the inputs that are not state. docs/streams.md has the rest."""
 
-    def __init__(self, inner: Instance, state: Mapping[str, str] | None, initial: Mapping[str, Value] | None) -> None:
-        self._inner, graph = inner, inner.shared.definition.graph
-        self._pairs = _checked_pairs(inner, state)
+    def __init__(
+        self, instance: Instance, state: Mapping[str, str] | None, initial: Mapping[str, Value] | None
+    ) -> None:
+        self._instance, graph = instance, instance.shared.definition.graph
+        self._pairs = _checked_pairs(instance, state)
         self._infos = {info.name: info for info in graph.inputs if info.name in self._pairs}
         others = tuple(info for info in graph.inputs if info.name not in self._pairs)
-        self._others = replace(inner.interface.definition, graph=replace(graph, inputs=others))
-        self._outputs = tuple(name for name in inner.interface.outputs if name not in self._pairs.values())
+        self._others = replace(instance.interface.definition, graph=replace(graph, inputs=others))
+        self._outputs = tuple(name for name in instance.interface.outputs if name not in self._pairs.values())
         if not isinstance(initial, Mapping | None):
             raise InputError(f"initial must map the names of state inputs to values, got {type(initial).__name__}")
         if unknown := [name for name in initial or () if name not in self._pairs]:
@@ -80,10 +80,10 @@ class Stream:
         if isinstance(inputs, Mapping) and (own := [name for name in inputs if name in self._pairs]):
             raise InputError(f"input {own[0]!r} is the stream's own state: give its first value as `initial`")
         feeds = check_inputs(self._others, inputs)
-        return self._inner.record(lambda call: self._step(self._state or self._start(feeds), feeds, call))
+        return self._instance.record(self._instance.new_call(), self._step, feeds)
 
     def _start(self, feeds: Mapping[str, Value]) -> _State:
-        equations = self._inner.equations()
+        equations = self._instance.equations()
         sizes = known = input_sizes(equations, _shapes(feeds), self._pairs)
         if self._initial:  # it may give the sizes of other state
             known = input_sizes(equations, _shapes({**feeds, **self._initial}), self._pairs)
@@ -91,21 +91,20 @@ class Stream:
             name: self._initial[name] if name in self._initial else _zeros(info, known[name].shape)
             for name, info in self._infos.items()
         }
-        return _State.empty(self._inner, self._pairs, values, sizes).holding(values)
+        return _State.empty(self._instance, self._pairs, values, sizes).holding(values)
 
-    def _step(self, state: _State, feeds: dict[str, Value], call: Call) -> Results:
-        inner, snapshot, names = self._inner, self._inner.open(), self._inner.interface.outputs
-        if inner.goes_node_by_node():
-            return self._advance(state, inner.walked(snapshot, feeds | state.values, names, call, debug_level(0)))
-        if not inner.has_plans:
+    def _step(self, call: Call, feeds: dict[str, Value]) -> Results:
+        state = self._state or self._start(feeds)
+        instance, engine, names = self._instance, self._instance.open(), self._instance.interface.outputs
+        if call.node_by_node or not instance.has_plans:
             kept = [name for name, readers in Counter(self._pairs.values()).items() if readers == 1]
-            return self._advance(state, inner.recorded(snapshot, feeds | state.values, names, call, kept))
+            return self._advance(state, instance.compute(call, engine, feeds | state.values, names, kept=kept))
         before = self._state
         while True:
             caches = Caches(state.specs, state.buffers, state.used)
             try:
                 try:
-                    results = inner.on_engine(snapshot, feeds | state.values, names, call, caches)
+                    results = instance.compute(call, engine, feeds | state.values, names, caches)
                     return self._advance(state, results, caches.changed, caches.used)
                 finally:  # replacing `_state` is what commits a step, so all of it is old or all of it is new
                     caches.close(undo=self._state is before)
@@ -142,50 +141,51 @@ class Stream:
 class _State:
     caches: dict[str, Cache]  # the values that kernels may change in place
     specs: tuple[Cache, ...]
-    halved: bool  # whether a float32 cache that grows is stored in float16
+    in_float16: bool  # whether a float32 cache that grows is stored in float16
     expected: dict[str, Shape]  # for the values whose outputs may be placeholders: what the other inputs fix
     values: dict[str, Value] = field(default_factory=dict)
-    buffers: dict[str, np.ndarray] = field(
-        default_factory=dict
-    )  # of the caches; a value that grows is the start of one
+    buffers: dict[str, np.ndarray] = field(default_factory=dict)  # a growing cache is the start of its buffer
     used: Mapping[str, int] = field(default_factory=dict)  # as in `Caches`
 
     @staticmethod
     def empty(
-        inner: Instance, pairs: Mapping[str, str], values: Mapping[str, Value], sizes: Mapping[str, InputSizes]
+        instance: Instance, pairs: Mapping[str, str], values: Mapping[str, Value], sizes: Mapping[str, InputSizes]
     ) -> _State:
-        readers, outputs = Counter(pairs.values()), inner.equations().outputs
+        readers, outputs = Counter(pairs.values()), instance.equations().outputs
         expected = {name: shape for name in pairs if outputs[pairs[name]].placeholder and (shape := sizes[name].shape)}
         caches = {
             name: Cache(name, pairs[name], value.dtype, sizes[name].grows, owned=True, retained=name in expected)
             for name, value in values.items()
-            if inner.has_plans and isinstance(value, np.ndarray) and value.dtype in NATIVE and readers[pairs[name]] == 1
+            if instance.has_plans
+            and isinstance(value, np.ndarray)
+            and value.dtype in NATIVE
+            and readers[pairs[name]] == 1
         }
-        return _State(caches, tuple(caches.values()), inner.shared.precision == "float16", expected)
+        return _State(caches, tuple(caches.values()), instance.shared.precision == "float16", expected)
 
-    def holding(self, values: Mapping[str, Value], room: Mapping[str, int] = {}, copied: bool = True) -> _State:
-        """With these values too. `room` is for those that are known to grow to some size."""
+    def holding(self, values: Mapping[str, Value], needed: Mapping[str, int] = {}, copied: bool = True) -> _State:
+        """With these values too. `needed` has the sizes that some of them are known to grow to."""
         if not values:
             return self
         state = replace(self, values=dict(self.values), buffers=dict(self.buffers))
         for name, value in values.items():
             if (cache := self.caches.get(name)) and cache.axis is not None:
-                rows = state.reserve(name, value.shape, room.get(name, 0))  # perhaps of float16, which may overflow
+                rows = state.reserve(name, value.shape, needed.get(name, 0))  # perhaps of float16, which may overflow
                 rows[...] = value if value.dtype == rows.dtype else check_value(ValueInfo(name, rows.dtype), value)
             else:
                 state.values[name] = value = detached(value) if copied else value
                 state.buffers.update({name: value} if cache else {})
         return state
 
-    def reserve(self, name: str, shape: tuple[int, ...], room: int) -> np.ndarray:
-        """Makes a cache that grows zeros of this shape."""
+    def reserve(self, name: str, shape: tuple[int, ...], needed: int) -> np.ndarray:
+        """Gives a growing cache a new buffer, and returns its start: zeros of this shape."""
         axis, dtype = self.caches[name].axis, self.caches[name].dtype
         assert axis is not None
         row_bytes = max(math.prod(shape[axis + 1 :]) * dtype.itemsize, 1)
         least = min(_LEAST_BYTES, _LEAST_IN_ALL // max(math.prod(shape[:axis]), 1))
-        room = max(_GROWTH * shape[axis], _GROWTH * room, least // row_bytes)
-        roomy = (*shape[:axis], room | 1, *shape[axis + 1 :])  # odd, so that heads do not share the CPU's cache sets
-        self.buffers[name] = _reserved(roomy, FLOAT16 if self.halved and dtype == FLOAT32 else dtype)
+        capacity = max(_GROWTH * shape[axis], _GROWTH * needed, least // row_bytes)
+        whole = (*shape[:axis], capacity | 1, *shape[axis + 1 :])  # odd, so that heads do not share CPU cache sets
+        self.buffers[name] = _reserved(whole, FLOAT16 if self.in_float16 and dtype == FLOAT32 else dtype)
         self.values[name] = start_of(self.buffers[name], axis, shape[axis])
         return self.values[name]
 
@@ -198,20 +198,21 @@ class _State:
         }
 
 
-def prepare_in_place(inner: Instance, snapshot: Snapshot, feeds: dict[str, Value]) -> None:
-    """Compiles what the default stream needs for a call with these inputs, its state among them."""
-    if not (pairs := default_pairs(inner)):
-        return
-    sizes = input_sizes(inner.equations(), _shapes({name: x for name, x in feeds.items() if name not in pairs}), pairs)
-    state = _State.empty(inner, pairs, {name: feeds[name] for name in pairs}, sizes)
+def default_state(instance: Instance, feeds: dict[str, Value]) -> _State | None:
+    """A state of the default stream that is shaped like the one among `feeds`. None if there is no such stream."""
+    if not (pairs := default_pairs(instance)):
+        return None
+    sizes = input_sizes(
+        instance.equations(), _shapes({name: x for name, x in feeds.items() if name not in pairs}), pairs
+    )
+    state = _State.empty(instance, pairs, {name: feeds[name] for name in pairs}, sizes)
     longest = max(size for shape in _shapes(feeds).values() for size in (0, *shape))
     for name, cache in state.caches.items():
         if cache.axis is None:
             state.buffers[name] = feeds[name]
         else:
             state.reserve(name, feeds[name].shape, longest)
-    with suppress(Outgrown), Caches(state.specs, state.buffers) as caches:
-        inner.prepare(snapshot, feeds | state.values, caches)
+    return state
 
 
 def _is_placeholder(shape: tuple[int, ...], expected: Shape) -> bool:
@@ -230,8 +231,8 @@ def _shapes(values: Mapping[str, Value]) -> dict[str, tuple[int, ...]]:
     return {name: value.shape for name, value in values.items() if isinstance(value, np.ndarray)}
 
 
-def _checked_pairs(inner: Instance, state: object) -> dict[str, str]:
-    pairs = default_pairs(inner) if state is None else state
+def _checked_pairs(instance: Instance, state: object) -> dict[str, str]:
+    pairs = default_pairs(instance) if state is None else state
     if not isinstance(pairs, Mapping):
         raise InputError(f"state must map input names to output names, got {type(state).__name__}")
     if state is None and not pairs:
@@ -239,7 +240,10 @@ def _checked_pairs(inner: Instance, state: object) -> dict[str, str]:
             "no input named past… has an output named present…: say what the state is with state={input: output}"
         )
     for name, output in pairs.items():
-        for role, given, known in ("input", name, inner.interface.inputs), ("output", output, inner.interface.outputs):
+        for role, given, known in (
+            ("input", name, instance.interface.inputs),
+            ("output", output, instance.interface.outputs),
+        ):
             if not isinstance(given, str) or given not in known:
                 raise InputError(
                     f"state names {given!r}, which is no {role}: the model has {', '.join(map(repr, sorted(known)))}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..parse.graph import Value
+from .on_demand import tiny
 
 
 class Resident:
@@ -17,9 +18,7 @@ class Resident:
         return self.tensor if self.tensor.shape == self.shape else np.asarray(self)
 
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
-        from ..tensors import tiny  # a stream on the CPU never imports tinygrad
-
-        array = tiny.to_numpy(self.tensor)
+        array = tiny().to_numpy(self.tensor)
         return array if array.shape == self.shape else array[tuple(map(slice, self.shape))].copy()
 
 

@@ -8,17 +8,17 @@ from collections.abc import Collection, Mapping
 import numpy as np
 from tinygrad import Tensor
 
-from ...arguments.weights import Weights, same_bits
-from ...errors import UnsupportedError
-from ...parse import dtypes
-from ...parse.graph import Value
-from ...system import forking
-from .. import tiny
-from . import recording
-from .changes import Changes
-from .gradients import Precomputed
-from .patches import refuse_lost_gradients
-from .tensors import storage_of
+from ..arguments.weights import Weights, same_bits
+from ..errors import UnsupportedError
+from ..parse import dtypes
+from ..parse.graph import Value
+from ..system import forking
+from ..tensors import tiny
+from ..tensors.tiny import recording
+from ..tensors.tiny.changes import Changes
+from ..tensors.tiny.gradients import Precomputed
+from ..tensors.tiny.patches import refuse_lost_gradients
+from ..tensors.tiny.tensors import storage_of
 
 
 class LiveWeights(Weights):

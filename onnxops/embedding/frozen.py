@@ -1,4 +1,4 @@
-"""`run.frozen`: a plan of the engine as one step of a tinygrad graph, with gradients by the walk."""
+"""`run.frozen`: a plan of the engine as one kernel of a tinygrad graph, with gradients by the walk."""
 
 from __future__ import annotations
 
@@ -16,23 +16,24 @@ from ..errors import OnnxError
 from ..parse.dtypes import NATIVE
 from ..parse.graph import Value, detached
 from ..runner import Walk
+from ..runtime.instance import Instance, Results
 from ..runtime.replay import Bound
 from ..tensors import tiny
 from ..tensors.tiny import recording
 from ..tensors.tiny.native import PythonKernel, can_call_python
 from ..tensors.tiny.state import state
-from .instance import Instance, Results
+from .paths import new_walk
 
-_KEPT = 8  # steps that no graph holds any longer
+_KEPT = 8  # kernels that no graph holds any longer
 
 
-class _Step(recording.Assumptions):
+class _PlanKernel(recording.Assumptions):
     """The model on inputs of one shape. In `feeds`, zeros stand for the Tensors, whose names are `unknown`."""
 
     def __init__(
-        self, inner: Instance, bound: Bound, feeds: dict[str, Value], unknown: Collection[str], walk: Walk
+        self, instance: Instance, bound: Bound, feeds: dict[str, Value], unknown: Collection[str], walk: Walk
     ) -> None:
-        self._inner, self._threads, self._walk = weakref.ref(inner), inner.threads, walk
+        self._instance, self._threads, self._walk = weakref.ref(instance), instance.threads, walk
         with tiny.session(walk.cache):  # opening the CPU compiles kernels, which the model's cache may have
             tiny.check_device("CPU")
         self._first_outputs, self._ints = bound.outputs, bound.ints
@@ -58,7 +59,7 @@ class _Step(recording.Assumptions):
         return results | {name: tiny.to_tensor(array, "CPU") for name, array in (empty | self._ints).items()}
 
     def use(self, bound: Bound | None) -> None:
-        """Takes the plan for new weights, if the graphs that hold this step can go on with it."""
+        """Takes the plan for new weights, if the graphs that hold this kernel can go on with it."""
         fits = (
             bound is not None
             and (bound.outputs, bound.plan.renames) == (self._first_outputs, self._renames)
@@ -71,8 +72,10 @@ class _Step(recording.Assumptions):
         return self._current() is not None
 
     def _current(self) -> Bound | None:
-        if (inner := self._inner()) and inner.current and not state.in_session:  # no model is locked in a session
-            inner.open()
+        if (
+            (instance := self._instance()) and instance.engine and not state.in_session
+        ):  # no model is locked in a session
+            instance.open()
         return self._bound
 
     def _run(self, buffers: list[memoryview]) -> None:
@@ -108,48 +111,50 @@ class _Step(recording.Assumptions):
 
 
 class Frozen:
-    """A model's steps. Its caller holds the model's lock."""
+    """A model's kernels. Its caller holds the model's lock."""
 
     def __init__(self) -> None:
-        self._steps: weakref.WeakKeyDictionary[_Step, tuple[str, ...]] = weakref.WeakKeyDictionary()  # their outputs
-        self._recent: dict[object, _Step] = {}
+        self._kernels: weakref.WeakKeyDictionary[_PlanKernel, tuple[str, ...]] = (
+            weakref.WeakKeyDictionary()
+        )  # their outputs
+        self._recent: dict[object, _PlanKernel] = {}
 
-    def call(self, inner: Instance, inputs: Inputs, names: tuple[str, ...]) -> Results | None:
+    def call(self, instance: Instance, inputs: Inputs, names: tuple[str, ...]) -> Results | None:
         """None where one native plan cannot serve."""
-        call = inner.new_call()
-        snapshot, given = inner.open(), inner.interface.check(inputs, names, keep_tensors=True)
-        if inner.goes_node_by_node() or not can_call_python() or not all(map(_is_plain, given.values())):
+        call = instance.new_call()
+        engine, given = instance.open(), instance.interface.check(inputs, names, keep_tensors=True)
+        if call.node_by_node or not can_call_python() or not all(map(_is_plain, given.values())):
             return None
         unknown = {name: x for name, x in given.items() if isinstance(x, Tensor)}
         feeds = {name: detached(x) for name, x in given.items()} | {
             name: np.zeros(x.shape, tiny.numpy_dtype(x.dtype)) for name, x in unknown.items()
         }
-        bound = inner.record(lambda call: inner.one_plan(feeds, unknown, names, call), call)
+        bound = instance.record(call, instance.one_plan, feeds, unknown, names)
         if not bound or bound.plan.loads:
             return None
-        if any(kernel.faults for kernel in bound.plan.kernels) and not tiny.capturing():
+        if any(one.faults for one in bound.plan.kernels) and not tiny.capturing():
             with tiny.keeping_gradients():  # so that it raises now, and not when a result is read
-                bound.run(feeds | {name: tiny.to_numpy(x) for name, x in unknown.items()}, inner.threads)
+                bound.run(feeds | {name: tiny.to_numpy(x) for name, x in unknown.items()}, instance.threads)
         key = bound, *((name, x.shape, x.dtype, name in unknown or x.tobytes()) for name, x in feeds.items())
-        if not (step := self._recent.pop(key, None)):
-            step = _Step(inner, bound, feeds, list(unknown), inner.new_walk(snapshot, call, lazy=True))
-            self._steps[step] = names
-        self._recent = dict(list(self._recent.items())[1 - _KEPT :]) | {key: step}
+        if not (kernel := self._recent.pop(key, None)):
+            kernel = _PlanKernel(instance, bound, feeds, list(unknown), new_walk(call, instance, engine, lazy=True))
+            self._kernels[kernel] = names
+        self._recent = dict(list(self._recent.items())[1 - _KEPT :]) | {key: kernel}
         tensors = {name: tiny.to_tensor(x, "CPU") for name, x in given.items()}
-        results = tensors | step(tensors)
+        results = tensors | kernel(tensors)
         results |= {name: results[source] for name, source in bound.plan.renames.items()}
         return {name: results[name] for name in names}
 
-    def update(self, inner: Instance) -> None:
-        """Has every step that a graph or a TinyJit still holds run under the model's new weights."""
-        self._recent, stale = {}, dict(self._steps)
+    def update(self, instance: Instance) -> None:
+        """Has every kernel that a graph or a TinyJit still holds run under the model's new weights."""
+        self._recent, stale = {}, dict(self._kernels)
         try:
-            for step, names in list(stale.items()):
-                step.use(inner.record(functools.partial(inner.one_plan, step.feeds, step.unknown, names)))
-                del stale[step]
+            for kernel, names in list(stale.items()):
+                kernel.use(instance.record(instance.new_call(), instance.one_plan, kernel.feeds, kernel.unknown, names))
+                del stale[kernel]
         finally:  # an interrupt leaves none on the old weights
-            for step in stale:
-                step.use(None)
+            for kernel in stale:
+                kernel.use(None)
 
     def release(self) -> None:
         self._recent = {}

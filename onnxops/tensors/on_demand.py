@@ -1,0 +1,14 @@
+"""The way to tinygrad for modules that a warm start imports."""
+
+import functools
+from types import ModuleType
+
+from ..system.imports import importing
+from ..system.memory import uncollected
+
+
+@functools.cache
+def tiny() -> ModuleType:
+    with importing(), uncollected():
+        from . import tiny as module
+    return module
