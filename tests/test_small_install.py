@@ -1,5 +1,7 @@
 """The small install: with only numpy and onnxops, a saved file runs, and all else names the package that it needs."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -72,21 +74,20 @@ for token in 3, 4:
     stream({"tokens": np.array([token, token])})
 print(np.allclose(stream.state["total"], 2 * (stored["table"][3:5] @ stored["w"]).sum(0), atol=1e-4))
 print(agrees(run.clone()), agrees(run.compile(dims={"length": (2, 9)})))
-run.close()
-print(agrees(run.reload()))
 """
     served, bad_token, bad_input, *rest = small(code)
-    assert served == "True 0 True" and rest == ["True", "True True", "True"]
+    assert served == "True 0 True" and rest == ["True", "True True"]
     assert bad_token.startswith("NodeError: node 'rows'") and bad_input.startswith("InputError: input 'tokens'")
 
 
-def test_weights_are_packed_again_for_a_pickle_and_an_update(small):
+def test_weights_are_packed_again_for_a_reload_a_pickle_and_an_update(small):
     code = """
-print(agrees(pickle.loads(pickle.dumps(run))))
+run.close()
+print(agrees(run.reload()), agrees(pickle.loads(pickle.dumps(run))))
 run.update_weights({"table": stored["table"] / 2, "w": stored["w"] * 4})
 print(agrees(run, table=stored["table"] * 2), run.report().compiles)
 """
-    assert small(code) == ["True", "True 0"]
+    assert small(code) == ["True True", "True 0"]
 
 
 def test_the_stand_in_opens_a_saved_file(small):
@@ -116,7 +117,7 @@ def test_what_needs_another_package_names_it(small):
     }
     lines = small("".join(f"print(failure({call}))\n" for call in needs))
     for (call, packages), line in zip(needs.items(), lines, strict=True):
-        assert line.startswith("MissingPackage") and line.rpartition("pip install ")[2] in packages, (call, line)
+        assert re.match(f"MissingPackage: .* the `?({'|'.join(packages)})`? package", line), (call, line)
 
 
 def test_the_command_line_names_a_missing_package(small):

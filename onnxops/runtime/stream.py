@@ -133,12 +133,15 @@ class Stream:
                     raise InputError(f"output {output!r} cannot be the next state: {error}") from None
         alone = len(set(self._pairs.values())) == len(self._pairs)  # so nothing else holds these results
         outputs = {name: results[name] for name in self._outputs}
-        self._state = replace(state, values=kept, used=used).holding(fresh, copied=not alone)
+        following = _State(state.caches, state.specs, state.in_float16, state.expected, kept, state.buffers, used)
+        self._state = following.holding(fresh, copied=not alone)
         return outputs
 
 
-@dataclass(frozen=True)
+@dataclass
 class _State:
+    """Never changed once a stream holds it, so a failed step leaves the old one whole."""
+
     caches: dict[str, Cache]  # the values that kernels may change in place
     specs: tuple[Cache, ...]
     in_float16: bool  # whether a float32 cache that grows is stored in float16
