@@ -10,6 +10,7 @@ from .consts import Const
 from .errors import InputError, ModelError, NodeError, OnnxError, UnsupportedError
 from .system import environment
 from .system.imports import importing
+from .system.memory import uncollected
 from .system.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ environment.guard_tinygrad()
 def __getattr__(name: str) -> object:
     """Each is imported on first use: the core needs no engine, and a warm start neither onnx nor tinygrad."""
     module: object
-    with importing():
+    with importing(), uncollected():
         if name in ("load", "load_compiled", "devices", "Model"):
             from . import loading as module
         elif name == "run_onnx":

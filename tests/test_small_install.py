@@ -120,11 +120,13 @@ def test_what_needs_another_package_names_it(small):
         assert re.match(f"MissingPackage: .* the `?({'|'.join(packages)})`? package", line), (call, line)
 
 
-def test_the_command_line_names_a_missing_package(small):
+def test_the_command_line_runs_a_saved_file_and_names_a_missing_package(small):
     code = """
 from onnxops.tools.cli import main
 sys.stderr = sys.stdout
+print(main(["run", "--compiled", f"{folder}/model.onnxops", "--dim", "length=5"]))
 print(main(["inspect", f"{folder}/model.onnx"]))
 """
-    message, status = small(code)
+    *shown, ran, message, status = small(code)
+    assert ran == "0" and any(line.startswith("y ") for line in shown)
     assert status == "2" and message.startswith("onnxops: this needs the") and "pip install" in message

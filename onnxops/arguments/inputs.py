@@ -80,6 +80,8 @@ def _listing(infos: Sequence[ValueInfo]) -> str:
 
 
 def _by_name(declared: Sequence[ValueInfo], inputs: Any) -> Mapping[str, object]:
+    if type(inputs) is list and len(inputs) <= len(declared):  # the abstract checks below cost a microsecond
+        return {info.name: value for info, value in zip(declared, inputs)}
     if isinstance(inputs, Mapping):
         return inputs
     if hasattr(inputs, "columns") and hasattr(inputs, "__getitem__"):  # a data frame, which may have further columns
@@ -92,7 +94,7 @@ def _by_name(declared: Sequence[ValueInfo], inputs: Any) -> Mapping[str, object]
         )
     if len(inputs) > len(declared):
         raise InputError(f"got {len(inputs)} inputs, and the model takes {len(declared)}: {_listing(declared)}")
-    return {info.name: value for info, value in zip(declared, inputs)}
+    return _by_name(declared, list(inputs))
 
 
 def _column(info: ValueInfo, column: object) -> np.ndarray:

@@ -25,6 +25,8 @@ _WORTH_THREADS = 1 << 16  # bytes to pack
 
 @dataclass(frozen=True)
 class Recipe:
+    """How a constant is computed from others."""
+
     node: Node  # its inputs are keys
     output: int
     sources: frozenset[str]  # the initializers that it comes from

@@ -92,6 +92,8 @@ class Fault:
 
 @dataclass(frozen=True)
 class Function:
+    """A function in a unit's machine code."""
+
     unit: Unit
     name: str
 
@@ -133,12 +135,16 @@ class Kernel:
 
 @dataclass(frozen=True)
 class HostStep:
+    """A node that runs in Python, and a stage for each of its subgraphs."""
+
     node: Node
     bodies: dict[str, Stage]
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """A stage, compiled for the inputs that pass its guards. Its `host` nodes are its epilogue."""
+
     inputs: tuple[Input, ...]
     assumed: dict[str, str]  # a constant's key -> the digest of the value that was relied on
     table: Table
@@ -160,6 +166,8 @@ class Plan:
 
 @dataclass(eq=False)
 class Stage:
+    """The nodes that are left to run when a call starts, or when it comes back from Python."""
+
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
     needs: tuple[str, ...]  # the values that must be passed to it

@@ -17,6 +17,8 @@ _SHOWN = 4  # inputs or outputs in a `repr`
 
 @dataclass(frozen=True)
 class Report:
+    """What `run.report()` returns: see docs/api.md."""
+
     nodes: int
     kernels: list[Kernel] = field(repr=False)
     fusions: dict[str, int]

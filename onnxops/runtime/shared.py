@@ -40,6 +40,8 @@ class Compiler(Protocol):
 
 @dataclass(eq=False)
 class Shared:
+    """The graph, the options that affect its code, and that code."""
+
     definition: Definition  # its weights are not read
     compiler: Compiler
     custom_ops: Ops | None = None

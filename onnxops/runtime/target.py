@@ -14,6 +14,8 @@ from ..system import processor
 
 @dataclass(frozen=True)
 class Target:
+    """An instruction set."""
+
     name: str
     lanes: int  # floats in a vector
     registers: int

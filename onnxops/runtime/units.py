@@ -12,6 +12,8 @@ KERNELS = Path(__file__).with_name("kernels")
 
 @dataclass(frozen=True)
 class Unit:
+    """A kernel's file with its settings, or generated code."""
+
     file: str = ""
     kernel: str = ""
     code: str = ""  # #defines for the file, or else the whole source

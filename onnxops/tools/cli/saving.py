@@ -8,13 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...debug import Step, Watch
 from ...errors import InputError
 from ...parse import dtypes
 from ...parse.graph import Value, describe
+
+if TYPE_CHECKING:  # running a saved file needs no debugger
+    from ...debug import Step, Watch
 
 
 def portable(array: np.ndarray) -> np.ndarray:
