@@ -17,7 +17,6 @@ from support import PATHS, assert_same, ints, make_model, node, normal
 
 import onnxops
 from onnxops import InputError, OnnxError
-from onnxops.model import inner_of
 from onnxops.shapes.samples import sample_inputs
 from onnxops.system import progress
 from onnxops.tensors import tiny
@@ -215,7 +214,7 @@ def test_made_up_inputs_fit_together():
     }
     model = make_model([node("Gather", "table input_ids")], {}, weights={"table": normal(50, 4)})
     model.graph.input.extend(helper.make_tensor_value_info(name, *kind) for name, kind in declared.items())
-    made = sample_inputs(inner_of(onnxops.load(model)).definition, {"length": 30, "past": 5}, batch=2)
+    made = sample_inputs(onnxops.load(model)._instance.definition, {"length": 30, "past": 5}, batch=2)
     assert [value.shape for value in made.values()] == [(2, 30), (2, 35), (2, 30), (2, 2, 5, 4), (35,), (16,)]
     assert 0 <= made["input_ids"].min() and 2 < made["input_ids"].max() < 50 and made["attention_mask"].all()
     assert made["position_ids"][1].tolist() == list(range(5, 35))

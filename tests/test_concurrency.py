@@ -23,7 +23,6 @@ from serving import assert_answers, expected, layer, python, resident, weights
 from support import assert_same, make_model, node, normal
 
 import onnxops
-from onnxops.model import inner_of
 from onnxops.parse.graph import Node
 from onnxops.runtime import replay
 from onnxops.system.memory import uncollected
@@ -78,7 +77,7 @@ def test_threads_that_meet_a_new_shape_compile_it_once():
     run, barrier = onnxops.load(layer(), cache=False), threading.Barrier(6)
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda _: (barrier.wait(), assert_answers(run)), range(6)))
-    assert len(inner_of(run).shared.code.plans()) == run.report().compiles == 1
+    assert len(run._instance.shared.code.plans()) == run.report().compiles == 1
 
 
 def test_a_warm_call_does_not_wait_for_a_compile():

@@ -10,6 +10,7 @@ from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 from support import assert_same, by_onnxruntime, check, ints, make_model, node, normal
 
 import onnxops.ops  # noqa: F401
+from onnxops.compiler import on_demand
 from onnxops.compiler.rewrite import fuse
 from onnxops.parse.graph import ValueInfo
 from onnxops.parse.model import parse
@@ -52,7 +53,7 @@ def fused(model, ops=None, fed=()):
     operators = Operators(ops)
     definition = parse(model, lambda *key: operators.find(*key) is not None)
     graph = dataclasses.replace(definition.graph, inputs=(*definition.graph.inputs, *map(ValueInfo, fed)))
-    engine = Engine(Shared(definition, ops), definition.weights)
+    engine = Engine(Shared(definition, on_demand, ops), definition.weights)
     return fuse(graph, engine.constants, operators)
 
 

@@ -11,7 +11,6 @@ from tinygrad import Tensor
 
 import onnxops
 import onnxops.ort
-from onnxops.model import inner_of
 from onnxops.parse.graph import Node
 from onnxops.precision.declared import typed_like
 
@@ -175,7 +174,7 @@ def test_weights_stay_in_16_bits():
     run = onnxops.load(made, cache=False)
     want = weights["table"][[1, 2]].astype(np.float32) @ weights["w"].T.astype(np.float32)
     assert_same(run.arrays([np.arange(3)])["y"], want.astype(np.float16))
-    large = [x for x in inner_of(run).open().engine.used_constants().values() if x.size > 1000]
+    large = [x for x in run._instance.open().used_constants().values() if x.size > 1000]
     assert large and all(x.itemsize == 2 for x in large)
 
 
@@ -206,7 +205,7 @@ def test_a_cache_stays_in_16_bits_and_in_place(body):
         state = {past: want[present] for past, present in pairs.items()}
         assert np.isfinite(want["y"]).all()
         assert_same(stream({"x": x})["y"], want["y"])
-    assert all(len(plan.in_place) == len(pairs) for plan in inner_of(run).last.plans)
+    assert all(len(plan.in_place) == len(pairs) for plan in run._instance.last.plans)
 
 
 def test_the_debugger_shows_the_models_own_nodes_and_values_as_computed(capsys):

@@ -14,7 +14,6 @@ from support import PATHS, assert_same, ints, make_model, node, normal
 
 import onnxops
 from onnxops import InputError, NodeError, OnnxError
-from onnxops.model import inner_of
 from onnxops.store import folder
 from onnxops.tensors import tiny
 
@@ -143,9 +142,9 @@ def test_edited_tensors_reach_the_compiled_path_and_stay_the_models_own():
 
 def test_an_update_to_equal_values_keeps_what_was_packed():
     run = onnxops.load(layer()).compile()
-    engine = inner_of(run).current.engine
+    engine = run._instance.engine
     run.update_weights(weights())
-    assert inner_of(run).current.engine is engine
+    assert run._instance.engine is engine
 
 
 def test_a_weight_that_fixes_a_shape_gets_a_compile():

@@ -20,7 +20,6 @@ from support import assert_same, normal
 
 import onnxops
 import onnxops.ort
-from onnxops.model import inner_of
 
 
 def text_model(text):
@@ -307,7 +306,7 @@ def test_tuning_options_are_read_back(ort):
     assert kept.get_session_config_entry("session.intra_op.allow_spinning") == "0"
     assert run_options.get_run_config_entry("memory.enable_memory_arena_shrinkage") == "cpu:0"
     assert session.get_providers() == ["CPUExecutionProvider"]
-    assert ort is onnxruntime or inner_of(session._runner).threads == 3
+    assert ort is onnxruntime or session._runner._instance.threads == 3
 
 
 @pytest.mark.parametrize("by", ["name", "denotation"])

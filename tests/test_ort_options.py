@@ -12,7 +12,6 @@ from support import assert_same, make_model, node, normal
 
 import onnxops
 from onnxops import ort
-from onnxops.model import inner_of
 
 X = normal(3, 8)
 EXTERNAL = "session.optimized_model_external_initializers"
@@ -90,7 +89,7 @@ def test_entries_give_the_precision_and_the_cache(tmp_path):
     for compiles in 1, 0:
         session = ort.InferenceSession(layer().SerializeToString(), options)
         assert_same(session.run(None, {"x": X})[0], want, 0, 0)
-        assert inner_of(session._runner).compiles == compiles
+        assert session._runner._instance.compiles == compiles
     assert options.get_session_config_entry("onnxops.precision") == "bfloat16"
 
 
@@ -109,7 +108,7 @@ def test_a_saved_file_opens_only_if_it_is_allowed(tmp_path):
                 ort.InferenceSession(source, configured(entries))
         session = ort.InferenceSession(source, configured(allowed))
         assert_same(session.run(None, {"x": X})[0], expected(X))
-        assert inner_of(session._runner).compiles == 0 and session.get_outputs()[0].shape == []
+        assert session._runner._instance.compiles == 0 and session.get_outputs()[0].shape == []
     assert_same(
         ort.InferenceSession(layer().SerializeToString(), configured(allowed)).run(None, {"x": X})[0], expected(X)
     )

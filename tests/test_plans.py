@@ -6,7 +6,6 @@ from onnx import ValueInfoProto, helper
 from support import check, ints, make_model, node, normal
 
 import onnxops
-from onnxops.model import inner_of
 
 COMPILED = ["compiled"]
 
@@ -214,7 +213,7 @@ def test_a_long_run_of_host_nodes_takes_few_stages():
     nodes = [node("Transpose", f"v{i}", f"v{i + 1}") for i in range(2001)]
     run = onnxops.load(make_model(nodes, {"v0": words}, ["v2001"]))
     assert run.arrays([words])["v2001"].tolist() == words.T.tolist()
-    assert run.report().placement == {"host": 2001} and len(inner_of(run).shared.code.plans()) < 20
+    assert run.report().placement == {"host": 2001} and len(run._instance.shared.code.plans()) < 20
 
 
 @pytest.mark.parametrize("reader", ["later stage", "loop body"])
@@ -260,7 +259,7 @@ def test_the_longest_steps_take_one_element():
 def test_a_concat_of_many_open_sizes_has_a_plan_of_linear_size():
     feeds = [{f"x{i}": normal((i + shift) % 5, 3, seed=i) for i in range(300)} for shift in (0, 1)]
     run = check(make_model([node("Concat", list(feeds[0]), axis=0)], feeds[0], dynamic=True), *feeds, paths=COMPILED)
-    assert run.report().compiles == 1 and len(inner_of(run).shared.code.plans()[0].table.size_program) < 300 * 30
+    assert run.report().compiles == 1 and len(run._instance.shared.code.plans()[0].table.size_program) < 300 * 30
 
 
 def test_a_long_chain():

@@ -16,6 +16,7 @@ from support import FULL, assert_same, make_model, node
 from test_targets import DEFINES
 
 import onnxops
+from onnxops.compiler.build import build
 from onnxops.runtime import native, target, units
 from onnxops.system import files, limits, platforms
 from onnxops.system.platforms import HERE, Mac, Windows
@@ -33,7 +34,7 @@ def target_for(machine):
 @functools.cache
 def returning(number):
     code = f'#include "kernel.h"\nEXPORT int number(void) {{ return {number}; }}'
-    return native.build(units.Unit(code=code), target.best())
+    return build(units.Unit(code=code), target.best())
 
 
 @linux_only
@@ -43,7 +44,7 @@ def test_every_kernel_links_for_a_mac(machine):
     for path in units.KERNELS.glob("*.c"):
         for kernel in re.findall(r"^KERNEL\((\w+)", path.read_text(), re.M):
             unit = units.Unit.of(path.stem, kernel, **defines.get(kernel, defines.get(path.stem, {})))
-            library = native.build(unit, target_for(machine), system=Mac(machine))
+            library = build(unit, target_for(machine), system=Mac(machine))
             magic, cpu, _, kind = struct.unpack_from("<4I", library)
             assert (magic, cpu, kind) == (0xFEEDFACF, MACH_CPUS[machine], 6) and b"_entry\0" in library, kernel
 
@@ -53,16 +54,16 @@ def test_linking_for_a_mac_needs_no_home_and_refuses_a_function_that_it_lacks(mo
     for name in "HOME", "XDG_CACHE_HOME":
         monkeypatch.setenv(name, os.devnull)
     code = '#include "kernel.h"\nint NAME(void);\nEXPORT int entry(void) { return NAME(); }'
-    build = functools.partial(native.build, target=target_for("aarch64"), system=Mac("aarch64"))
-    assert b"libSystem" in build(units.Unit(code=code.replace("NAME", "sched_yield")))
+    for_mac = functools.partial(build, target=target_for("aarch64"), system=Mac("aarch64"))
+    assert b"libSystem" in for_mac(units.Unit(code=code.replace("NAME", "sched_yield")))
     with pytest.raises(onnxops.OnnxError, match="sched_getcpu"):
-        build(units.Unit(code=code.replace("NAME", "sched_getcpu")))
+        for_mac(units.Unit(code=code.replace("NAME", "sched_getcpu")))
 
 
 @linux_only
 @pytest.mark.parametrize("machine", TARGETS)
 def test_the_runtime_links_for_windows(machine):
-    library = native.build(units.RUNTIME, target_for(machine), system=Windows(machine))
+    library = build(units.RUNTIME, target_for(machine), system=Windows(machine))
     assert struct.unpack_from("<4sH", library, library[0x3C]) == (b"PE\0\0", PE_CPUS[machine])
     assert all(name in library for name in (b"run_plan", b"CreateThread", b"kernel32.dll", b"ucrtbase.dll"))
 
@@ -137,7 +138,7 @@ def test_a_kernel_may_have_a_large_frame_and_call_the_c_library():
       far[0] = sin_d(x) + cos_d(x) + log_d(x) + erf_d(x) + softplus_d(x) + gelu_d(x) + modulo(x, 2) + sin_f(x);
       return far[0];
     }"""
-    library = native.Library(native.build(units.Unit(code=code), target.PORTABLE))
+    library = native.Library(build(units.Unit(code=code), target.PORTABLE))
     function = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(library.address("f"))
     assert function(9) == pytest.approx(2 * np.sin(9) + np.cos(9) + np.log(9) + 1 + np.log1p(np.exp(9)) + 9 + 1)
 

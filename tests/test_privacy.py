@@ -15,7 +15,7 @@ from support import make_model, node, normal
 
 import onnxops
 from onnxops import ort
-from onnxops.runtime import native
+from onnxops.compiler import build as builder
 from onnxops.system import files
 from onnxops.tools import cli
 
@@ -78,8 +78,8 @@ def test_a_model_in_memory_leaves_no_file_anywhere(path, tmp_path):
 
 
 def test_the_compilers_files_hold_no_weight(monkeypatch):
-    sources, build, secret = [], native.build, np.float32(1.2345678)
-    monkeypatch.setattr(native, "build", lambda unit, *args: (sources.append(unit.source), build(unit, *args))[1])
+    sources, build, secret = [], builder.build, np.float32(1.2345678)
+    monkeypatch.setattr(builder, "build", lambda unit, *args: (sources.append(unit.source), build(unit, *args))[1])
     nodes = [node("Mul", "x a", "p"), node("Atan", "p", "q"), node("Sub", "b q", "r"), node("Cosh", "r")]
     model = make_model(nodes, {"x": normal(3)}, weights={"a": np.array(secret), "b": np.full(3, secret)})
     onnxops.load(model).arrays([normal(3)])

@@ -12,6 +12,7 @@ from serving import python
 from support import DEVICE, assert_same, by_onnxruntime, make_model, node, normal
 
 import onnxops
+from onnxops.compiler.build import build
 from onnxops.runtime import native, target
 from onnxops.runtime.units import Unit
 from onnxops.system import limits, platforms, processor
@@ -89,7 +90,7 @@ def test_avx_vnni_kernels_are_right(monkeypatch):
     ]
     feeds = [{"q": rng.choice(np.uint8([255, 254, 7]), (rows, 70)), "x": normal(rows, 64)} for rows in (1, 3, 40)]
     model = make_model(nodes, feeds[0], ["exact", "y"], {"w": w} | blocks, dynamic=True)
-    emulator = native.Library(native.build(Unit(code=Path(__file__).with_name("avx_vnni.c").read_text()), chosen))
+    emulator = native.Library(build(Unit(code=Path(__file__).with_name("avx_vnni.c").read_text()), chosen))
     monkeypatch.setattr(target, "best", lambda: chosen)
     run = onnxops.load(model)
     for one in feeds:

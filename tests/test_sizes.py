@@ -10,7 +10,6 @@ from onnx import helper
 from support import DEVICE, assert_same, by_onnxruntime, ints, make_model, node, normal
 
 import onnxops
-from onnxops.model import inner_of
 from onnxops.shapes.equations import Equations
 from onnxops.shapes.rules import RULES
 from onnxops.shapes.samples import sample_inputs
@@ -29,7 +28,7 @@ def declared(nodes, inputs, outputs, weights, opset=23, types=None):
 
 
 def definition_of(model):
-    return inner_of(onnxops.load(model)).definition
+    return onnxops.load(model)._instance.definition
 
 
 def projected(nodes, state, outputs, weights=None, opset=23):
@@ -212,7 +211,7 @@ def test_after_compile_a_conversation_compiles_nothing(measure, turns):
     compiles, total = run.report().compiles, 0
     state = {
         name: np.zeros(one.shape, np.float32)
-        for name, one in input_sizes(inner_of(run).equations(), {"tokens": (1, 1), "mask": (1, 1)}).items()
+        for name, one in input_sizes(run._instance.equations(), {"tokens": (1, 1), "mask": (1, 1)}).items()
     }
     for length in turns:
         total += length
@@ -244,8 +243,7 @@ def test_the_commands_run_a_decoder_and_its_saved_file_needs_no_parser(tmp_path)
     script = f"""
 import sys, onnxops
 from onnxops.shapes.sizes import input_sizes
-from onnxops.model import inner_of
-sizes = input_sizes(inner_of(onnxops.load_compiled({str(saved)!r})).equations(), {{"tokens": (1, 1)}})
+sizes = input_sizes(onnxops.load_compiled({str(saved)!r})._instance.equations(), {{"tokens": (1, 1)}})
 assert sizes["k1"].shape == (1, 1, 0, 32) and not {{"onnx", "tinygrad"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)

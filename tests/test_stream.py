@@ -169,7 +169,7 @@ def test_a_step_leaves_the_cache_where_it_is(kind):
 
 @pytest.mark.parametrize("kind", ["grouped", "windowed", "concatenated"])
 def test_a_long_context_and_a_cache_that_outgrows_its_room(kind, monkeypatch):
-    monkeypatch.setattr("onnxops.calls.stream._LEAST_BYTES", 1)
+    monkeypatch.setattr("onnxops.runtime.stream._LEAST_BYTES", 1)
     model, run = loaded(kind)
     check_stream(model, run.stream(), conversation(model, [2, 1, 1, 1, 1, 1, 1, 1, 1, 300, 1, 3, 270, 1]))
 

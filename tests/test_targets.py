@@ -11,7 +11,8 @@ import pytest
 from support import DEVICE, FULL
 
 import onnxops
-from onnxops.runtime import native, target, units
+from onnxops.compiler.build import build
+from onnxops.runtime import target, units
 
 KERNEL_TESTS = sorted(map(str, Path(__file__).parent.glob("test_kernels*.py")))
 FOREIGN = {"avx512-vnni": "x86_64-linux-gnu", "neon-dot": "aarch64-linux-gnu"}
@@ -60,14 +61,14 @@ def test_the_kernels_build_for_other_machines(name):
     for path in units.KERNELS.glob("*.c"):
         for kernel in re.findall(r"^KERNEL\((\w+)", path.read_text(), re.M):
             unit = units.Unit.of(path.stem, kernel, **defines.get(kernel, defines.get(path.stem, {})))
-            assert native.build(unit, foreign, link=False).startswith(b"\x7fELF"), kernel
-    assert native.build(units.Unit.of("matmul", DOUBLES=1), foreign, link=False).startswith(b"\x7fELF")
+            assert build(unit, foreign, link=False).startswith(b"\x7fELF"), kernel
+    assert build(units.Unit.of("matmul", DOUBLES=1), foreign, link=False).startswith(b"\x7fELF")
 
 
 def test_arguments_that_do_not_fit_a_kernels_struct_fail_the_build():
     right = ((".size", "INTEGER"), (".x", "POINTER"), (".scale", "POINTER"), (".zero", "POINTER"))
     unit = units.Unit.of("quantize", "choose_scale")
-    assert native.build(replace(unit, layout=right), target.best())
+    assert build(replace(unit, layout=right), target.best())
     for wrong in (
         right[:3],
         (*right[:2], *right[:1:-1]),
@@ -75,4 +76,4 @@ def test_arguments_that_do_not_fit_a_kernels_struct_fail_the_build():
         (*right[:3], (".one", "POINTER")),
     ):
         with pytest.raises(onnxops.OnnxError, match="Python passes|no member"):
-            native.build(replace(unit, layout=wrong), target.best())
+            build(replace(unit, layout=wrong), target.best())

@@ -26,9 +26,9 @@ from ..runtime.shared import Shared
 from ..runtime.units import Unit
 from ..tensors import tiny
 from ..tensors.draws import Draws
+from ..tensors.resident import Resident, on_host
 from .lengths import CannotPad, Lengths, Padding, Sizes, is_count
 from .prepare import Prepared, prepare
-from .resident import Resident, on_host
 from .walk import DeviceWalk, PaddedWalk
 
 MAX_PLANS = 16  # each holds device memory for all the values of one call

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..system import forking
+from ..system.imports import importing
 
 _K = TypeVar("_K")
 # In the order of their numbers in `TensorProto.DataType`, from 1.
@@ -26,7 +26,7 @@ def _named(name: str) -> np.dtype:
 
 
 def _ml_dtypes() -> Any:
-    with forking.postponed():
+    with importing():
         import ml_dtypes
     return ml_dtypes
 

@@ -6,7 +6,7 @@ import importlib.util
 import os
 import shutil
 
-from ..errors import OnnxError
+from ..errors import MissingPackage, OnnxError
 from .platforms import HERE
 
 ADVICE = "install the `ziglang` package, or set ONNXOPS_CC to a clang of version 16 or later"
@@ -24,4 +24,4 @@ def clang() -> list[str]:
         return [found, "clang"]
     if found := shutil.which("clang"):
         return [found]
-    raise OnnxError(f"no C compiler was found: {ADVICE}")
+    raise MissingPackage(f"no C compiler was found: {ADVICE}")

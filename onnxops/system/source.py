@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..errors import InputError, ModelError, OnnxError, printable, without_secrets
-from . import caching, forking
+from . import caching
+from .imports import importing
 from .platforms import HERE
 
 CacheChoice = str | os.PathLike[str] | bool | None  # a folder, False for no cache, or else the default
@@ -80,7 +81,7 @@ def resolve(source: Any, cache_folder: Path | None = None) -> Source:
     if isinstance(source, Source):
         return source
     if isinstance(source, str) and source.lower().startswith(("http://", "https://")):
-        with forking.postponed():
+        with importing():
             from .remote import Remote
         return Remote(source, cache_folder).source()
     if isinstance(source, str) and source.startswith("hf://"):

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from ...system import forking
+from ...system.imports import importing
 
 if TYPE_CHECKING:
     from re2 import _Regexp as Pattern
@@ -25,7 +25,7 @@ _SPACES = r"\t\n\f\r\x20"  # RE2's \s, which lacks \v
 
 def _compile(pattern: str) -> Pattern:
     """For UTF-8 bytes."""
-    with forking.postponed():
+    with importing():
         import re2
     options = re2.Options()
     options.longest_match, options.log_errors = True, False

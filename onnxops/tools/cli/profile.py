@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import printable, without_secrets
-from ...model import inner_of
 from ...parse.graph import describe
 from . import OK, arguments, output
 from .profile_timing import Run, measure, summarise
@@ -30,14 +29,14 @@ def run(args: argparse.Namespace) -> int:
     arguments.check_distinct(args.source, args.trace, args.html)
     model = arguments.load_model(args)
     arguments.check_computes(model)
-    data = arguments.load_data(args, inner_of(model).definition)
+    data = arguments.load_data(args, model._instance.definition)
     runs = measure(model, data.inputs, args.iterations)
     name = "/".join(Path(without_secrets(args.source)).parts[-2:])
     facts = {
         "model": name,
-        "device": inner_of(model).device,
-        "threads": inner_of(model).threads,
-        "path": "compiled" if inner_of(model).device == "CPU" else "walk",
+        "device": model._instance.device,
+        "threads": model._instance.threads,
+        "path": "compiled" if model._instance.device == "CPU" else "walk",
         "inputs": {name: describe(value) for name, value in data.inputs.items()},
         **summarise(runs),
     }

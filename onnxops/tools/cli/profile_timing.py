@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from ...model import Model, inner_of
+from ...model import Model
 from ...parse.graph import Value
 from ...runtime.engine import Call
 
@@ -43,7 +43,7 @@ class Run:
 
 def measure(model: Model, inputs: Mapping[str, Value], iterations: int | None) -> list[Run]:
     """Without a count of `iterations`, it stops after a few seconds."""
-    once = _compiled if inner_of(model).device == "CPU" else _walked
+    once = _compiled if model._instance.device == "CPU" else _walked
     once(model, inputs)  # compiles
     runs, deadline = [once(model, inputs)], time.perf_counter() + _USUAL_SECONDS
     while len(runs) < (iterations or _USUAL_CALLS) and (iterations or time.perf_counter() < deadline):
@@ -52,10 +52,10 @@ def measure(model: Model, inputs: Mapping[str, Value], iterations: int | None) -
 
 
 def _compiled(model: Model, inputs: Mapping[str, Value]) -> Run:
-    call = inner_of(model).new_call()
-    call.times, call.host_times = [], []
+    call = model._instance.new_call()
+    call.times, call.host_times, call.node_by_node = [], [], False
     began = time.perf_counter()
-    inner_of(model).run(inputs, None, call)
+    model._instance.run(inputs, None, call)
     return Run(time.perf_counter() - began, list(_events(call)))
 
 
@@ -74,6 +74,7 @@ def _events(call: Call) -> Iterator[Event]:
 def _walked(model: Model, inputs: Mapping[str, Value]) -> Run:
     """On other devices a kernel does not know its nodes, so each node is run, and waited for, by itself."""
     from ...debug import Watcher
+    from ...embedding.paths import new_walk
     from ...tensors import tiny
 
     class Stopwatch(Watcher):
@@ -86,9 +87,9 @@ def _walked(model: Model, inputs: Mapping[str, Value]) -> Run:
             if not done.node.graphs:
                 events.append(Event((done.node.label,), (done.node.op,), "walk", self._clock() - done.started))
 
-    inner, events, began = inner_of(model), list[Event](), time.perf_counter()
+    inner, events, began = model._instance, list[Event](), time.perf_counter()
     with tiny.session(inner.shared.cache):
-        walk = inner.new_walk(inner.open(), inner.new_call())
+        walk = new_walk(inner.new_call(), inner, inner.open())
         walk.watcher = Stopwatch(0, None, inner.definition, walk.model)
         walk.run(walk.model, inputs)
     return Run(time.perf_counter() - began, events)
