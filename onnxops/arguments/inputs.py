@@ -13,6 +13,7 @@ import numpy as np
 from ..errors import InputError, printable
 from ..parse import dtypes
 from ..parse.graph import Definition, Value, ValueInfo, describe, has_odd_bools
+from ..tensors.on_demand import tiny
 
 if TYPE_CHECKING:
     from tinygrad import Tensor
@@ -79,6 +80,8 @@ def _listing(infos: Sequence[ValueInfo]) -> str:
 
 
 def _by_name(declared: Sequence[ValueInfo], inputs: Any) -> Mapping[str, object]:
+    if type(inputs) is list and len(inputs) <= len(declared):  # the abstract checks below cost a microsecond
+        return {info.name: value for info, value in zip(declared, inputs)}
     if isinstance(inputs, Mapping):
         return inputs
     if hasattr(inputs, "columns") and hasattr(inputs, "__getitem__"):  # a data frame, which may have further columns
@@ -91,7 +94,7 @@ def _by_name(declared: Sequence[ValueInfo], inputs: Any) -> Mapping[str, object]
         )
     if len(inputs) > len(declared):
         raise InputError(f"got {len(inputs)} inputs, and the model takes {len(declared)}: {_listing(declared)}")
-    return {info.name: value for info, value in zip(declared, inputs)}
+    return _by_name(declared, list(inputs))
 
 
 def _column(info: ValueInfo, column: object) -> np.ndarray:
@@ -117,12 +120,10 @@ def _convert(info: ValueInfo, value: Any, keep_tensors: bool) -> Value:
     if info.kind == "map":
         return _map(info, value)
     if type(value) is not np.ndarray and _is_instance(value, "tinygrad"):
-        from ..tensors import tiny
-
         if keep_tensors and (info.dtype is None or info.dtype in dtypes.NATIVE):
             _check_shape(info, value)
             return _cast_tensor(value, info.dtype)
-        value = tiny.to_numpy(value)
+        value = tiny().to_numpy(value)
     array = value if type(value) is np.ndarray else _to_array(value, info.dtype)
     _check_shape(info, array)
     if array.dtype != info.dtype or array.dtype.hasobject:
@@ -287,21 +288,19 @@ def _strings(array: np.ndarray) -> np.ndarray:
 
 
 def _cast_tensor(tensor: Tensor, dtype: np.dtype | None) -> Tensor:
-    from ..tensors import tiny
-
-    source = tiny.numpy_dtype(tensor.dtype)
+    source = tiny().numpy_dtype(tensor.dtype)
     dtype = source if dtype is None else dtype
     widens = np.can_cast(source, dtype) and (source.itemsize < dtype.itemsize or source == dtypes.BOOL)
-    with tiny.session():
+    with tiny().session():
         if source != dtype and not widens:
-            if tiny.can_read():
-                with tiny.keeping_gradients():
-                    _cast(tiny.to_numpy(tensor), dtype)
+            if tiny().can_read():
+                with tiny().keeping_gradients():
+                    _cast(tiny().to_numpy(tensor), dtype)
             elif _is_float(source) and _is_float(dtype):
                 tensor = _overflow_as_nan(tensor, source, dtype)
             else:
                 raise _Mismatch(f"{describe(tensor)}: cast it yourself, as under TinyJit its values cannot be checked")
-        return tensor if tensor.dtype == tiny.tiny_dtype(dtype) else tensor.cast(tiny.tiny_dtype(dtype))
+        return tensor if tensor.dtype == tiny().tiny_dtype(dtype) else tensor.cast(tiny().tiny_dtype(dtype))
 
 
 def _overflow_as_nan(tensor: Tensor, source: np.dtype, dtype: np.dtype) -> Tensor:

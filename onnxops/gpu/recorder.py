@@ -16,7 +16,7 @@ from ..arguments.weights import Weights
 from ..consts import ConstCache
 from ..errors import NodeError
 from ..parse import dtypes
-from ..parse.graph import Graph, Node, Value
+from ..parse.graph import Graph, Value
 from ..registry import SMALL
 from ..runtime.constants import Constants
 from ..runtime.engine import Call
@@ -24,11 +24,10 @@ from ..runtime.plan import Kernel
 from ..runtime.shared import Shared
 from ..runtime.units import Unit
 from ..tensors import tiny
-from ..tensors.draws import Draws
+from ..tensors.resident import Resident, on_host
 from ..tensors.tiny.walk import TensorWalk
 from .lengths import CannotPad, Padding, Sizes, is_count
 from .prepare import Prepared, prepare
-from .resident import Resident, on_host
 from .walk import DeviceWalk, PaddedWalk
 
 MAX_PLANS = 16  # each holds device memory for all the values of one call
@@ -65,7 +64,7 @@ class Recorder:
         self._shared, self._graph, self._device = shared, graph, weights.device
         self._plans: list[_Plan] = []  # the last used is last
         self._weights = Weights({}, self._device)  # Tensors of our own: the user may edit the model's in place
-        self._constants = Constants(weights.arrays, {}, lambda node, args: _fold(shared, node, args))
+        self._constants = Constants(weights.arrays, {}, shared.fold)
         self._load(self._prepare(self._constants), self._constants)
         self._shapes: dict[str, tuple[int, ...]] = {}  # of the last call
         self._repeats = 0
@@ -243,10 +242,6 @@ class Recorder:
         if not isinstance(value, np.ndarray | Resident) or value.dtype not in dtypes.NATIVE:
             return False
         return math.prod(value.shape) > (SMALL if name in self._shape_like else 0)
-
-
-def _fold(shared: Shared, node: Node, args: list[Value]) -> Sequence[Value]:
-    return shared.host_walk({}, Draws(None)).run_node(node, args)
 
 
 def _is_plain(value: Value) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import NodeError
-from ..parse.graph import Node, Value
+from ..parse.graph import Graph, Node, Value, ValueInfo
 from ..system.parallel import Backlog
 
 _WEIGHT = "weight:"
@@ -25,6 +25,8 @@ _WORTH_THREADS = 1 << 16  # bytes to pack
 
 @dataclass(frozen=True)
 class Recipe:
+    """How a constant is computed from others."""
+
     node: Node  # its inputs are keys
     output: int
     sources: frozenset[str]  # the initializers that it comes from
@@ -54,7 +56,7 @@ class Constants:
         self,
         weights: Mapping[str, np.ndarray],
         recipes: dict[str, Recipe],
-        evaluate: Callable[[Node, list[Value]], Sequence[Value]],
+        evaluate: Callable[[Graph, dict[str, Value]], Sequence[Value]],
     ) -> None:
         self.weights, self.recipes, self._evaluate = weights, recipes, evaluate
         self.values: dict[str, Value] = {}
@@ -84,25 +86,32 @@ class Constants:
         )
 
     def __getitem__(self, key: str) -> Value:
-        known: dict[str, Value] = {"": None}
-        pending = [key]
+        if not key or (value := self._ready(key)) is not None:
+            return value if key else None
+        graph, given = self._graph_for(key)
+        made = dict(zip((info.name for info in graph.outputs), self._evaluate(graph, given)))
+        self.values.update(made)
+        return made[key]
+
+    def _ready(self, key: str) -> Value:
+        return self.weights[key.removeprefix(_WEIGHT)] if key.startswith(_WEIGHT) else self.values.get(key)
+
+    def _graph_for(self, key: str) -> tuple[Graph, dict[str, Value]]:
+        """The nodes that are still to be computed for `key`, with all their results as outputs; and what they read."""
+        nodes, given, planned, pending = list[Node](), dict[str, Value](), {""}, [key]
         while pending:  # no recursion: a chain of folded nodes may be long
-            top = pending[-1]
-            if top.startswith(_WEIGHT):
-                known[top] = self.weights[top.removeprefix(_WEIGHT)]
-            elif top not in known and (value := self.values.get(top)) is not None:
-                known[top] = value
-            elif top not in known:
-                node = self.recipes[top].node
-                if missing := [name for name in node.inputs if name not in known]:
-                    pending += missing
-                    continue
-                results = self._evaluate(node, [known[name] for name in node.inputs])
-                made = {name: result for name, result in zip(node.outputs, results) if name}
-                known.update(made)
-                self.values.update(made)
-            pending.pop()
-        return known[key]
+            top = pending.pop()
+            if top in planned:
+                continue
+            if top != key and (value := self._ready(top)) is not None:
+                given[top] = value
+                planned.add(top)
+            elif missing := [name for name in self.recipes[top].node.inputs if name not in planned]:
+                pending += top, *missing
+            else:
+                nodes.append(self.recipes[top].node)
+                planned.update(nodes[-1].outputs)
+        return Graph(tuple(nodes), (), tuple(ValueInfo(name) for node in nodes for name in node.outputs if name)), given
 
     def pack_ahead(self, key: str) -> None:
         """Has another thread start on it, if it is a large packed weight. `packing.finish()` waits for that."""
@@ -138,6 +147,8 @@ class Constants:
         }
 
     def match(self, digests: dict[str, str]) -> bool:
+        if digests.keys() <= self._digests.keys():  # every call asks, so this case is quick
+            return digests.items() <= self._digests.items()
         try:
             return self.digests(digests) == digests
         except NodeError:  # under these weights, one of them cannot even be made

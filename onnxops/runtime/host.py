@@ -1,23 +1,26 @@
-"""Host steps as plain functions, prepared once. A walk for each would cost more than a small model's kernels."""
+"""The nodes that a plan leaves to Python."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..errors import NodeError, OnnxError
-from ..parse.graph import WIDENED, Graph, Node, Value
+from ..parse.graph import Graph, Node, Value
 from ..tensors import objects
 from ..tensors.draws import Draws
+from .plan import Fault
+from .shared import Shared
 
 if TYPE_CHECKING:
+    from ..tensors.host import HostWalk
     from ..walk import RunBody
-    from .shared import Shared
 
 Function = Callable[..., Sequence[Value]]
-Step = Callable[[dict[str, Value]], None]  # it adds a node's outputs to the values
+HostFunction = Callable[[dict[str, Value]], None]  # it adds a node's outputs to the values
 
 
 def _decoder(vocabulary: np.ndarray) -> Function:
@@ -28,26 +31,44 @@ def _zipper(classlabels_int64s: list[int] | None = None, classlabels_strings: li
     return lambda x: (objects.zip_rows(x, objects.class_labels(classlabels_int64s, classlabels_strings)),)
 
 
-# The steps around a tabular model. They import no op, so a warm start stays quick, and their results are new objects.
-EDGES: dict[tuple[str, str], Callable[..., Function]] = {
+# Between Python's objects and the numbers that kernels read. These import no op, so a warm start stays quick, and
+# their results are new objects.
+_CONVERSIONS: dict[tuple[str, str], Callable[..., Function]] = {
     ("onnxops", "EncodeStrings"): objects.encoder,
     ("onnxops", "DecodeStrings"): _decoder,
     ("ai.onnx.ml", "ZipMap"): _zipper,
 }
 
 
-def is_edge(node: Node, shared: Shared) -> bool:
-    return (node.domain, node.op) in EDGES and not (shared.custom_ops and shared.operators[node].custom)
+def is_conversion(node: Node, shared: Shared) -> bool:
+    return (node.domain, node.op) in _CONVERSIONS and not (shared.custom_ops and shared.operators[node].custom)
 
 
-def prepared(node: Node, shared: Shared) -> Step | None:
-    """None if the node needs a walk: for its subgraphs, its random draws, its other ops or its Tensors."""
-    function = EDGES[node.domain, node.op](**node.attrs) if is_edge(node, shared) else _host_form(node, shared)
-    if not function:
+def is_counted(node: Node) -> bool:
+    """Whether the report counts a host node. The conversions that the compiler adds are not the model's."""
+    return node.domain != "onnxops" or (node.domain, node.op) not in _CONVERSIONS
+
+
+def shaped_like_inputs(prologue: Sequence[Node], inputs: Iterable[str]) -> set[str]:
+    """The `inputs`, and the results of a prologue that have their shapes."""
+    found = set(inputs)
+    for node in prologue:
+        if node.op == "EncodeStrings" and found.issuperset(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def as_function(node: Node, shared: Shared) -> HostFunction | None:
+    """None if the node needs something of the call: its subgraphs, its random draws or the weights."""
+    if is_conversion(node, shared):
+        function = _CONVERSIONS[node.domain, node.op](**node.attrs)
+    elif node.graphs or "" in node.outputs or not shared.operators[node].foldable:
         return None
+    else:
+        function = functools.partial(_by_its_op, shared.host_walk({}, Draws(None)), node)
     inputs, outputs = node.inputs, node.outputs
 
-    def step(values: dict[str, Value]) -> None:
+    def run(values: dict[str, Value]) -> None:
         try:
             values.update(zip(outputs, function(*map(values.get, inputs))))
         except OnnxError:
@@ -55,36 +76,12 @@ def prepared(node: Node, shared: Shared) -> Step | None:
         except Exception as error:
             raise node.error([*map(values.get, inputs)], error) from error
 
-    return step
+    return run
 
 
-def _host_form(node: Node, shared: Shared) -> Function | None:
-    from ..registry import Context  # a warm start seldom needs these
-    from ..tensors.scalars import keeping_types
-
-    if WIDENED in node.attrs:
-        return None
-    op = shared.operators[node]
-    if not op.on_arrays or op.composite or op.random or node.graphs or "" in (*node.inputs, *node.outputs):
-        return None
-    bound = op.bind(op, None, [], op.attributes(node), Context(node, _needs_a_walk, _needs_a_walk))
-    function = np.errstate(all="ignore")(keeping_types(bound))
-    converters = [op.const(at) for at in range(len(node.inputs))]
-
-    def call(*args: Value) -> Sequence[Value]:
-        if any(converters):
-            args = tuple([convert(arg) if convert else arg for convert, arg in zip(converters, args)])
-        if not isinstance(results := function(*args), tuple):
-            results = (results,)
-        if len(results) < len(node.outputs):
-            node.check_results(results)
-        return list(map(laid_out, results))
-
-    return call
-
-
-def _needs_a_walk(*args: object) -> Value:
-    raise AssertionError("only random ops and Gradient use these")
+def _by_its_op(walk: HostWalk, node: Node, *args: Value) -> Sequence[Value]:
+    node.check_results(results := walk.compute(node, args))
+    return list(map(laid_out, results))
 
 
 def appending_in_place(node: Node, run_body: RunBody) -> RunBody:
@@ -132,16 +129,16 @@ def laid_out(value: Value) -> Value:
     return np.array(value, order="C") if isinstance(value, np.ndarray | np.generic) else value
 
 
-def raise_if_unknown_string(
+def explain_fault(
     error: NodeError, shared: Shared, weights: Mapping[str, np.ndarray], feeds: Mapping[str, Value]
 ) -> None:
-    """A kernel that meets an unknown category knows only its code. The encoder itself, on strings, says which it is.
+    """A kernel that meets an unknown category knows only its code, so its node is run again on the strings.
 
     The caller raises any other `error` again. Raised from here, it would hold itself and the call's arrays in a cycle.
     """
     graph = shared.definition.graph
-    for node in graph.nodes if str(error).endswith("is not one of the categories") else ():
-        if node.attrs.get("cats_strings") and str(error).startswith(str(node)):
+    for node in graph.nodes:
+        if isinstance(error.fault, Fault) and node.attrs.get("cats_strings") and str(node) == error.fault.node:
             try:
                 shared.host_walk(weights, Draws(None)).run(graph.select(node.outputs), feeds)
             except NodeError as better:

@@ -17,6 +17,8 @@ _SHOWN = 4  # inputs or outputs in a `repr`
 
 @dataclass(frozen=True)
 class Report:
+    """What `run.report()` returns: see docs/api.md."""
+
     nodes: int
     kernels: list[Kernel] = field(repr=False)
     fusions: dict[str, int]
@@ -54,7 +56,7 @@ def signature(graph: Graph) -> str:
 
 
 def table(graph: Graph, caption: str) -> str:
-    from html import escape
+    from html import escape  # only notebooks need it
 
     def row(tag: str, cells: Iterable[object]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(printable(cell))}</{tag}>" for cell in cells) + "</tr>"

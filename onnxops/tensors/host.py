@@ -13,7 +13,7 @@ from ..ops.lib.primitives import to_host
 from ..parse.graph import Graph, Node, Value
 from ..registry import Operators
 from ..system import forking
-from ..walk import RunBody
+from ..walk import RunBody, run_graph
 from .draws import Draws
 from .eager import ArrayWalk
 
@@ -31,6 +31,9 @@ class HostWalk(ArrayWalk):
     ) -> None:
         super().__init__(model, operators, arrays, draws)
         self.cache = cache
+
+    def run_as_it_is(self, graph: Graph, feeds: dict[str, Value]) -> list[Value]:
+        return run_graph(graph, feeds, self)
 
     def run_node(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
         """One node by itself. `run_body` runs its subgraphs."""

@@ -27,16 +27,6 @@ def plain(value: Value) -> Value:
     return np.asarray(value) if isinstance(value, np.generic | _Scalar) else value
 
 
-def keeping_types(function: Callable[..., Value]) -> Callable[..., Value]:
-    """Both of the above, around an op's function."""
-
-    def call(*args: Value) -> Value:
-        results = function(*map(keeping_its_type, args))
-        return tuple(map(plain, results)) if isinstance(results, tuple) else plain(results)
-
-    return call if _BY_VALUE else function
-
-
 class _Scalar(np.ndarray):
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *operands: Value, **options: Any) -> Value:
         if method == "__call__":

@@ -269,8 +269,8 @@ class Tracer(Emitter, Evaluator):
     def _trace(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
         op, given = self.operators[node], [arg for arg in args if arg is not None]
         measures = op.function in _MEASURES and isinstance(args[0], View)
-        if op.foldable and not (node.graphs or measures) and all(map(self.key, given)):
-            return self._fold(node, op, args)
+        if not measures and all(map(self.key, given)) and (folded := self._fold(node, op, args)) is not None:
+            return folded
         opaque = any(isinstance(arg, Opaque) for arg in given)
         if opaque and op.function not in _ON_SEQUENCES:
             raise NeedsHost("no kernel reads strings, sequences, maps or types that tinygrad lacks")
@@ -296,7 +296,7 @@ class Tracer(Emitter, Evaluator):
     def draw(self, node: Node, shape: Sequence[int], normal: bool) -> Value:
         raise NeedsHost("it draws random numbers")
 
-    def _fold(self, node: Node, op: Op, args: Sequence[Value]) -> list[Value]:
+    def _fold(self, node: Node, op: Op, args: Sequence[Value]) -> list[Value] | None:
         keys = [self.key(arg) or "" for arg in args]
         widened = [isinstance(arg, View) and arg.dtype != arg.buffer.dtype for arg in args]
         # Weights that are only rearranged stay in half precision, so that they can be packed so.
