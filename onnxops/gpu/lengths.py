@@ -1,4 +1,4 @@
-"""The lengths that one recording leaves open, and the room that its Tensors keep for them."""
+"""The lengths that one recording leaves open. Each is padded up to a bucket size, called its room."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class CannotPad(OnnxError):
 
 
 def room_for(size: int, axis: int = 0) -> int:
-    """Powers of two, and for long axes the sizes halfway too. The first axis is mostly a batch, and starts lower."""
+    """The next power of two, or 3/4 of it for a long axis. Only the first axis, mostly a batch, may be under 16."""
     power = 1 << max(size - 1, 0).bit_length()
     if power > _LONGEST_DOUBLED and size <= power * 3 // 4:
         return power * 3 // 4
@@ -64,7 +64,7 @@ class Padding:
 
 
 class Lengths:
-    """While a recording is made. Each size is a Sym over the inputs' lengths, so comparing it leaves a guard."""
+    """Tracks sizes during a recording. Each is a Sym over the inputs' lengths, so comparing it leaves a guard."""
 
     def __init__(self, padding: Padding, device: str) -> None:
         self.symbols, self._given_rooms = Symbols(), padding.rooms
@@ -74,7 +74,7 @@ class Lengths:
         self._slots: dict[Sym, int] = {}
 
     def room(self, size: Dim) -> int:
-        """For a new axis: its size at the inputs' rooms, so that the recording serves all that fit in those."""
+        """The padded size of a new axis: its size if every input filled its room, so that any such input fits."""
         if not isinstance(size, Sym):
             return size
         if size.hint not in self._rooms:
@@ -97,7 +97,7 @@ class Lengths:
         return self.table[self._slots[size]]
 
     def sizes(self, shapes: Sequence[tuple[Dim, ...] | None]) -> Sizes:
-        """Once the recording is made. `shapes` are those of its outputs that are padded."""
+        """What replays need, once the recording is made. `shapes` are those of its padded outputs."""
         results = [*self._slots, *(size for shape in shapes for size in shape or ())]
         ranks = [None if shape is None else len(shape) for shape in shapes]
         program = self.symbols.program(range(len(self.given)), results)

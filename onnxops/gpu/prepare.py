@@ -1,4 +1,4 @@
-"""The graph that a device runs: rewritten, with its constants folded and its weights laid out."""
+"""The graph that a device runs: rewritten, with its constants folded and its weights in the chosen precision."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from ..parse import dtypes
 from ..parse.graph import NEWEST, Graph, Node
 from ..registry import SMALL, Operators
 from ..runtime.constants import Constants, weight_key
-from ..tensors import tiny
 from . import products as products  # importing it registers its ops
 
 _GROWS = ("ConstantOfShape", "Expand", "Tile")  # folded, these would only cost memory
@@ -31,15 +30,15 @@ class Prepared:
     fusions: dict[str, int]
 
 
-def prepare(graph: Graph, constants: Constants, operators: Operators, device: str, precision: str | None) -> Prepared:
+def prepare(graph: Graph, constants: Constants, operators: Operators, precision: str | None) -> Prepared:
     """Its inputs are not constants, even those that are initializers."""
     if any(node.op == "Gradient" for node in graph.all_nodes()):  # it names inner values in its attributes
         return Prepared(graph, {name: weight_key(name) for name in graph.captured}, {}, {})
     facts = Facts(graph, constants, operators)
     graph, fusions = rewrite(drop_dead(simplify(graph, facts)), FLOAT_RULES, facts)
     graph = drop_dead(graph)
-    folder = _Folder(facts, {name: weight_key(name) for name in graph.captured}, device, precision)
-    nodes = tuple(folder.laid_out(node) for node in graph.nodes if not folder.fold(node))
+    folder = _Folder(facts, {name: weight_key(name) for name in graph.captured}, precision)
+    nodes = tuple(folder.in_half_precision(node) for node in graph.nodes if not folder.fold(node))
     graph = replace(graph, nodes=nodes)
     # A small value that no update can change stays on the host, where shapes are computed.
     keys, literals = {}, []
@@ -57,7 +56,6 @@ def prepare(graph: Graph, constants: Constants, operators: Operators, device: st
 class _Folder:
     facts: Facts
     keys: dict[str, str]
-    device: str
     precision: str | None
 
     def fold(self, node: Node) -> bool:
@@ -78,9 +76,10 @@ class _Folder:
         self.keys |= outputs
         return True
 
-    def laid_out(self, node: Node) -> Node:
-        """A product by constant weights as one of products.py, if that gains anything here."""
-        if node.op not in ("MatMul", "Gemm", "Conv") or not self.facts.is_standard(node):
+    def in_half_precision(self, node: Node) -> Node:
+        """A product by constant weights as an op of products.py, if `precision` asks for halves. Else `node`."""
+        is_product = node.op in ("MatMul", "Gemm", "Conv") and self.facts.is_standard(node)
+        if not is_product or self.precision not in ("float16", "bfloat16"):
             return node
         (x, name, bias), attrs, constants = (*node.inputs, "")[:3], node.attrs, self.facts.constants
         if name not in self.keys or bias and bias not in self.keys:
@@ -93,13 +92,10 @@ class _Folder:
         columns = w.shape[1 - transposed]
         if bias and (constants[self.keys[bias]].shape, constants[self.keys[bias]].dtype) != ((columns,), w.dtype):
             return node
-        narrow = self.precision in ("float16", "bfloat16") and (w.dtype == dtypes.FLOAT32 or w.dtype in dtypes.HALVES)
-        tiled = tiny.is_processor(self.device) and w.dtype == dtypes.FLOAT32 and columns % tiny.PANEL == 0
-        if not (narrow or tiled):
+        if w.dtype != dtypes.FLOAT32 and w.dtype not in dtypes.HALVES:
             return node
-        stored = self.precision if narrow and w.dtype == dtypes.FLOAT32 else w.dtype.name
-        layout = {"transposed": transposed, "panel": tiny.PANEL if tiled else columns, "stored": stored}
-        packing = Node("Panels", (name,), ("panels",), layout, "onnxops", name=node.label, place=node.place)
+        layout = {"transposed": transposed, "stored": self.precision if w.dtype == dtypes.FLOAT32 else w.dtype.name}
+        packing = Node("HalfMatrix", (name,), ("matrix",), layout, "onnxops", name=node.label, place=node.place)
         (key,) = constants.define(packing, [self.keys[name]])
         self.keys[packed := f"{name}\0{key}"] = key
         own: dict[str, object] = {"dtype": w.dtype.name}
@@ -108,5 +104,5 @@ class _Folder:
                 "shape": list(w.shape),
                 "geometry": {key: attrs.get(key, value) for key, value in _GEOMETRY.items()},
             }
-        op = "PanelConv" if is_conv else "PanelMatMul"
+        op = "HalfConv" if is_conv else "HalfMatMul"
         return replace(node, op=op, domain="onnxops", version=NEWEST, inputs=(x, packed, bias), attrs=own)

@@ -1,11 +1,10 @@
-"""Products by constant weights that were laid out for the device: as [panels, inner, columns of a panel].
+"""Products by constant weights that are stored in half precision, as a matrix [inner, columns]. Sums are in float32.
 
 Results have their columns last in memory, so a convolution's channels stay last from layer to layer.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -22,30 +21,25 @@ from ..tensors import tiny
 _TILE = 16  # rows, columns and terms: every tensor core of tinygrad's divides it
 
 
-@host_op("Panels", domain="onnxops")
-def panels(w: np.ndarray, *, transposed: int, panel: int, stored: str) -> np.ndarray:
+@host_op("HalfMatrix", domain="onnxops")
+def half_matrix(w: np.ndarray, *, transposed: int, stored: str) -> np.ndarray:
     """From [inner, columns]; or if `transposed`, from [columns, channels, *taps], with the channels innermost."""
     matrix = np.moveaxis(w, 1, -1).reshape(len(w), -1).T if transposed else w
-    packed = matrix.reshape(len(matrix), -1, panel).swapaxes(0, 1).astype(BY_NAME[stored], order="C")
+    packed = matrix.astype(BY_NAME[stored], order="C")
     if packed.dtype == FLOAT16 and np.isinf(packed).sum() > np.isinf(w).sum():
         raise ValueError("a weight is too large for float16: use precision='bfloat16'")
     return packed
 
 
-@op("PanelMatMul", domain="onnxops", symbolic=False, on_arrays=False)
-def panel_matmul(x: Tensor, w: Tensor, bias: Tensor | None = None, *, dtype: str) -> Tensor:
-    if dtype_of(x).name != dtype or x.shape[-1:] != w.shape[1:2] or not x.numel():
+@op("HalfMatMul", domain="onnxops", symbolic=False, on_arrays=False)
+def half_matmul(x: Tensor, w: Tensor, bias: Tensor | None = None, *, dtype: str) -> Tensor:
+    if dtype_of(x).name != dtype or x.shape[-1:] != w.shape[:1] or not x.numel():
         raise ValueError("the input does not fit the weights, or is empty")
-    if _has_own_kernel(w):
-        starts = np.arange(0, int(x.numel()), int(x.shape[-1]))
-        y = tiny.panel_product(x.replace(x.contiguous()).float(), w, starts, np.zeros(1, np.int64))
-    else:
-        y = _product(x, w, 1)
-    return _finished(y, x.shape[:-1], bias, x)
+    return _finished(_product(x, w, 1), x.shape[:-1], bias, x)
 
 
-@op("PanelConv", domain="onnxops", symbolic=False, on_arrays=False)
-def panel_conv(
+@op("HalfConv", domain="onnxops", symbolic=False, on_arrays=False)
+def half_conv(
     x: Tensor, w: Tensor, bias: Tensor | None = None, *, dtype: str, shape: list[int], geometry: dict[str, object]
 ) -> Tensor:
     """`shape` is the weights' own, and `geometry` the attributes of the Conv."""
@@ -59,25 +53,10 @@ def panel_conv(
         x.replace(image.permute(channels_first))  # its other readers take the same buffer
     if any(axis.before or axis.after for axis in window):  # a copy costs less than a test for each term
         image = image.pad((None, *((axis.before, axis.after) for axis in window), None)).contiguous()
-    if _has_own_kernel(w):
-        item, *strides = (math.prod(image.shape[at:]) for at in range(1, rank + 2))
-        starts = _offsets([(x.shape[0], item), *((a.output, a.stride * step) for a, step in zip(window, strides))])
-        runs = _offsets([(a.kernel, a.dilation * step) for a, step in zip(window, strides)])
-        y = tiny.panel_product(image.float(), w, starts, runs)
-    else:
-        kernel, stride, dilation = (tuple(getattr(a, key) for a in window) for key in ("kernel", "stride", "dilation"))
-        patches = image.permute(channels_first)._pool(kernel, stride, dilation)
-        y = _product(patches.permute(0, *range(2, 2 + 2 * rank), 1), w, rank + 1)
+    kernel, stride, dilation = (tuple(getattr(a, key) for a in window) for key in ("kernel", "stride", "dilation"))
+    patches = image.permute(channels_first)._pool(kernel, stride, dilation)
+    y = _product(patches.permute(0, *range(2, 2 + 2 * rank), 1), w, rank + 1)
     return _finished(y, (x.shape[0], *(axis.output for axis in window)), bias, x).permute(channels_first)
-
-
-def _has_own_kernel(w: Tensor) -> bool:
-    return tiny.is_processor(str(w.device)) and w.shape[2] == tiny.PANEL
-
-
-def _offsets(axes: Sequence[tuple[Value, Value]]) -> np.ndarray:
-    """Of all the points of a grid, from the size and the stride of each axis."""
-    return functools.reduce(np.add.outer, (np.arange(size) * stride for size, stride in axes)).ravel()
 
 
 def _finished(y: Tensor, rows: Sequence[Value], bias: Tensor | None, x: Tensor) -> Tensor:
@@ -86,13 +65,13 @@ def _finished(y: Tensor, rows: Sequence[Value], bias: Tensor | None, x: Tensor) 
 
 
 def _product(x: Tensor, w: Tensor, summed: int) -> Tensor:
-    """Sums over the last `summed` axes of `x`, in float32. All of `w` is one panel."""
-    rows, terms, (_, inner, columns) = x.shape[:-summed], x.shape[-summed:], w.shape
+    """Sums over the last `summed` axes of `x`, in float32."""
+    rows, terms, (inner, columns) = x.shape[:-summed], x.shape[-summed:], w.shape
     height = math.prod(rows)
     whole_tiles = height >= _TILE and inner % _TILE == columns % _TILE == 0
     if whole_tiles and tiny.has_tensor_cores(str(w.device), dtype_of(w)):  # they take two stored matrices of one type
         left = x.reshape(height, inner).cast(w.dtype).pad(((0, -height % _TILE), None)).contiguous()
-        y = left.dot(w[0], dtype="float32")
+        y = left.dot(w, dtype="float32")
         return y.contiguous()[:height] if height % _TILE else y
-    right = w[0].T.reshape(columns, *terms).float()
+    right = w.T.reshape(columns, *terms).float()
     return (tiny.in_memory(x).float().reshape(*rows, 1, *terms) * right).sum(tuple(range(-summed, 0)))

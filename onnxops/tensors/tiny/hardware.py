@@ -1,13 +1,14 @@
-"""Which of tinygrad's devices work here."""
+"""Which of tinygrad's devices work here, and what they can do."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
 
-from tinygrad import Device
+import numpy as np
+from tinygrad import Device, dtypes
 from tinygrad.device import ALL_DEVICES
-from tinygrad.helpers import DEV
+from tinygrad.helpers import DEV, IMAGE
 
 from ...errors import InputError, printable
 from .patches import session
@@ -37,6 +38,17 @@ def check_device(name: str) -> str:
 def is_null(device: str) -> bool:
     """Whether it only renders kernels, and computes nothing."""
     return device.partition(":")[0] == "NULL"
+
+
+def uses_images() -> bool:
+    """Whether `IMAGE` is set. tinygrad then stores the factors of each product by itself, as images."""
+    return bool(IMAGE)
+
+
+def has_tensor_cores(device: str, dtype: np.dtype) -> bool:
+    """Whether the device has any that multiply `dtype`, and sum in float32."""
+    types = getattr(dtypes, dtype.name), dtypes.float32
+    return any((cores.dtype_in, cores.dtype_out) == types for cores in Device[device].renderer.tensor_cores)
 
 
 def synchronize(device: str) -> None:
