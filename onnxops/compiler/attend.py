@@ -1,4 +1,4 @@
-"""The arguments of kernels/attend.h, which lowerings and the scheduler both build."""
+"""The arguments of kernels/attention.h, which lowerings and the scheduler both build."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .trace.expr import RESULT, Expr
 from .trace.steps import Field, Output
 from .trace.views import View
 
-CHUNK, FEW = 256, 16  # as in attend.h
+CHUNK, FEW = 256, 16  # as in attention.h
 KEEP_NAN, BLIND_IS_ZERO, NAN_IS_ZERO = range(3)
 MAX_HEAD = 2048  # elements, so that a block of rows fits the scratch
 _FAR = 1 << 60  # beyond any key
@@ -29,7 +29,8 @@ class Attend:
     k: View
     v: View
     out: Output
-    scores: Expr = RESULT
+    scores: Expr = RESULT  # the epilogue before the softmax
+    weights: Expr = RESULT  # and the one after it, which needs every query to see every key
     starts: View | None = None
     ends: View | None = None
     sinks: View | None = None
@@ -37,6 +38,10 @@ class Attend:
     right: int = -1
     zeroed: int = KEEP_NAN
     scale: float = 1.0
+
+    @property
+    def is_strided(self) -> bool:
+        return not (self.k.adjacent(-1) and self.v.adjacent(-1))
 
     def ungroup(self) -> bool:
         """For heads that share no keys: makes the last batch axis 1, if the first is free."""
@@ -48,16 +53,18 @@ class Attend:
             return expr.substitute(lambda part: replace(part, view=part.view.permute(order)) if part.view else None)
 
         self.q, self.k, self.v, self.out.view = (x.permute(order) for x in (self.q, self.k, self.v, self.out.view))
-        self.scores, self.out.epilogue = moved(self.scores), moved(self.out.epilogue)
+        self.scores, self.weights, self.out.epilogue = map(moved, (self.scores, self.weights, self.out.epilogue))
         return True
 
     def arguments(self, t: Emitter, panel: int) -> tuple[dict[str, Field], View]:
-        """The struct, and the room that it works in."""
+        """The struct, and the workspace that the kernel writes."""
         (*batch, queries, depth), (keys, width) = self.q.shape, self.v.shape[-2:]
         count = queries * batch[3]
         packed = ceil_div(keys, panel) * panel * depth + keys * ceil_div(width, panel) * panel
         partial = ceil_div(keys, CHUNK) * smallest(count, FEW) * (2 + width)
-        room = t.new((product(batch[:3]) * largest(smallest(largest(count - FEW, 0), 1) * packed, partial),))
+        always_packs = self.is_strided or self.weights is not RESULT
+        packs = 1 if always_packs else smallest(largest(count - FEW, 0), 1)
+        workspace = t.new((product(batch[:3]) * largest(packs * packed, partial),))
         unstored = replace(t.positions((*batch, queries, keys)), dtype=FLOAT32)
         return dict(
             batch=batch,
@@ -71,14 +78,17 @@ class Attend:
             zeroed=self.zeroed,
             scale=float(self.scale),
             scores=Output(unstored, batched=True, epilogue=self.scores),
+            weights=Output(unstored, batched=True, epilogue=self.weights),
             out=self.out,
-            room=room,
-        ), room
+            always_packs=always_packs,
+            workspace=workspace,
+        ), workspace
 
 
 def rows(view: View | None) -> dict[str, Field]:
-    return dict(data=view, batch=view.steps[:4] if view else [0] * 4, row=view.strides[4] if view else 0)
+    *batch, row, column = (*view.steps[:4], *view.strides[4:]) if view else [0] * 6
+    return dict(data=view, batch=batch, row=row, column=column)
 
 
 def unit_for(kernel: str, stored: np.dtype) -> Unit:
-    return Unit.of("attend", kernel, WEIGHT=half_name(stored)) if stored in HALVES else Unit.of("attend", kernel)
+    return Unit.of("attention", kernel, WEIGHT=half_name(stored)) if stored in HALVES else Unit.of("attention", kernel)

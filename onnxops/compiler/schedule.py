@@ -1,4 +1,4 @@
-"""Fuses the steps of a trace. By now shapes and strides are known, so no spelling of a reshape gets in the way."""
+"""Fuses the steps of a trace. It works on strides, so it does not matter which ops a graph reshapes with."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from ..parse.dtypes import FLOAT32
-from ..runtime.units import Unit
 from ..shapes.symbols import all_same, same
 from .attend import MAX_HEAD, NAN_IS_ZERO, Attend, unit_for
 from .trace.expr import RESULT, Expr
@@ -20,8 +19,8 @@ from .trace.views import POSITIONS, Buffer, View, translate
 from .trips import may_fail
 
 MAX_PARTS = 96  # in one generated expression, which keeps compiling quick
-MAX_KEYS = 65536  # in fused attention, where a few rows of scores must fit a thread's scratch
-MAX_MADE_ROW = 1024  # floats that a reduction makes for itself, of which several rows must fit the nearest cache
+MAX_KEYS = 65536  # in attention with an epilogue of its weights, where a few whole rows must fit a thread's scratch
+MAX_FUSED_ROW = 1024  # floats in a row of a map that is fused into a reduction; several rows must fit L1
 
 
 class _Flow:
@@ -68,7 +67,7 @@ def schedule(t: Tracer, results: Sequence[View]) -> list[Step]:
     for step in steps:
         if isinstance(step, KernelCall) and _become_attention(step, flow, t):
             t.fusions["attention"] += 1
-        elif isinstance(step, KernelCall) and _reduce_as_it_is_made(step, flow):
+        elif isinstance(step, KernelCall) and _fuse_map_into_reduction(step, flow):
             t.fusions["reduction"] += 1
     steps = sorted((step for step in steps if step not in flow.gone), key=order.__getitem__)
     for step in steps:
@@ -129,7 +128,7 @@ def _inline_one(step: Map, flow: _Flow) -> bool:
 
 
 def _become_epilogue(step: Map, flow: _Flow, order: dict[Step, int]) -> KernelCall | None:
-    """Has the kernel that makes an operand of `step` do its work, and write to its buffer."""
+    """Fuses `step` into the kernel that computes one of its operands, as that kernel's epilogue."""
     if may_fail(step):
         return None
     writers = {
@@ -172,8 +171,8 @@ def _become_attention(second: KernelCall, flow: _Flow, t: Tracer) -> bool:
     """Merges product, softmax and product, so that the scores stay in cache a few rows at a time."""
     if not _is_call(second, "batched_matmul"):
         return False
-    operand: Any = second.args["a"]
-    weights = operand["data"]
+    left: Any = second.args["a"]
+    weights = left["data"]
     softmax: Any = flow.private_writer(weights.buffer, second)
     if not _is_call(softmax, "softmax") or softmax.args["log"]:
         return False
@@ -187,48 +186,45 @@ def _become_attention(second: KernelCall, flow: _Flow, t: Tracer) -> bool:
     if not all_same(views[0].shape, weights.shape) or sum(view.buffer is weights.buffer for view in second.reads) > 1:
         return False
     after = _translated(softmax.output.epilogue, softmax.output.view, weights)
-    if not after or scores.buffer in (view.buffer for view in after.views()) or scores.shape[-1] > MAX_KEYS:
+    if not after or scores.buffer in (view.buffer for view in after.views()):
+        return False
+    operands: Any = first.args["a"], first.args["b"], second.args["b"]
+    q, k, v = (operand["data"] for operand in operands)
+    originals, copies = zip(*(_uncopied(view, step, flow) for view, step in ((k, first), (v, second))))
+    is_cached = all(x.buffer in t.caches.given for x in originals)
+    in_rows = originals[0].adjacent(-2) and originals[1].adjacent(-1)
+    if reads_cache := is_cached and in_rows and originals[0].buffer.dtype == originals[1].buffer.dtype:
+        k, v = originals  # a cache is read as it is stored, with no copy in float32
+    assert second.output
+    call = Attend(q, k.permute([0, 1, 2, 3, 5, 4]), v, replace(second.output), first.output.epilogue, after)
+    if _zeroes_nan(after, t):
+        call.weights, call.zeroed = RESULT, NAN_IS_ZERO
+    if not _kernel_takes(call, is_cached):
         return False
     flow.merge(first, second)
     flow.merge(softmax, second)
-    zeroes_nan, unstored = _zeroes_nan(after, t), replace(weights, buffer=POSITIONS)
-    before = first.output.epilogue
+    flow.gone.update(filter(None, copies) if reads_cache else ())
     second.nodes, second.flops = first.nodes + softmax.nodes + second.nodes, first.flops + second.flops
-    if (zeroes_nan or after is RESULT) and _attend_to_cache(first, second, before, zeroes_nan, flow, t):
-        return True
-    second.args = {
-        "first": first.args | {"out": Output(unstored, batched=True, epilogue=before)},
-        "second": second.args | {"a": operand | {"data": unstored}},
-        "after": Output(unstored, epilogue=RESULT if zeroes_nan else after),
-        "nan_is_zero": zeroes_nan,
-    }
-    second.unit, second.results = Unit("attention", "attention"), first.results + second.results
+    second.args, workspace = call.arguments(t, t.target.panel)
+    second.unit, second.output, second.results = unit_for("attention", k.buffer.dtype), call.out, [workspace]
     return True
 
 
-def _attend_to_cache(
-    first: KernelCall, second: KernelCall, scores: Expr, zeroes_nan: bool, flow: _Flow, t: Tracer
-) -> bool:
-    """Has `second` do attention's work with the kernel that reads a cache once, as it is stored."""
-    operands: Any = first.args["a"], first.args["b"], second.args["b"]
-    q, *given = (operand["data"] for operand in operands)
-    (k, k_copy), (v, v_copy) = (_uncopied(view, second, flow) for view in given)
-    k, out = k.permute([0, 1, 2, 3, 5, 4]), second.output
-    if not out or any(x.buffer not in t.caches.given or not x.adjacent(-1) for x in (k, v)):
+def _kernel_takes(call: Attend, is_cached: bool) -> bool:
+    """If it does, the batch axes of `call` are now in the kernel's order."""
+    if any(x.shape[-1] > MAX_HEAD for x in (call.k, call.v)):
         return False
-    if k.buffer.dtype != v.buffer.dtype or any(x.shape[-1] > MAX_HEAD for x in (k, v)) or k.shape[4] < 1:
+    if call.weights is not RESULT and call.k.shape[4] > MAX_KEYS:
         return False
-    call = Attend(q, k, v, out, scores, zeroed=NAN_IS_ZERO * zeroes_nan)
-    if not all(same(x.steps[3], 0) for x in (k, v)) and not call.ungroup():
+    if call.is_strided and (is_cached or same(call.q.shape[4], 1)):  # packing would cost more than a step's products
         return False
-    second.args, room = call.arguments(t, t.target.panel)
-    second.unit, second.results = unit_for("attend", k.buffer.dtype), [room]
-    flow.gone.update(filter(None, [k_copy, v_copy]))
-    return True
+    return all(same(x.steps[3], 0) for x in (call.k, call.v)) or call.ungroup()
 
 
 def _uncopied(view: View, reader: Step, flow: _Flow) -> tuple[View, Step | None]:
-    """If `view` is a copy made for `reader` alone: the original, and the step that copies it."""
+    """If `view` is a copy made for this one use: the original, and the step that copies it."""
+    if sum(other.buffer is view.buffer for other in reader.reads) > 1:
+        return view, None
     writer = flow.private_writer(view.buffer, reader)
     if isinstance(writer, Map) and writer.expr.view and not writer.expr.args and writer.out.whole and view.whole:
         if original := translate(writer.expr.view, writer.out, view):
@@ -236,13 +232,13 @@ def _uncopied(view: View, reader: Step, flow: _Flow) -> tuple[View, Step | None]
     return view, None
 
 
-def _reduce_as_it_is_made(call: KernelCall, flow: _Flow) -> bool:
-    """Has a reduction along short rows compute them itself, so that they are never stored."""
+def _fuse_map_into_reduction(call: KernelCall, flow: _Flow) -> bool:
+    """Fuses a map into the reduction along short rows that reads it, so that the rows are never stored."""
     args: Any = call.args
     if not _is_call(call, "reduce") or not same(args["inner"], 1) or args["x"].buffer.dtype != FLOAT32:
         return False
     writer, n = flow.private_writer(args["x"].buffer, call), args["n"]
-    if not isinstance(writer, Map) or may_fail(writer) or not isinstance(n, int) or not 1 < n <= MAX_MADE_ROW:
+    if not isinstance(writer, Map) or may_fail(writer) or not isinstance(n, int) or not 1 < n <= MAX_FUSED_ROW:
         return False
     made = writer.out
     if not (made.whole and args["x"].whole):
@@ -275,7 +271,7 @@ def _zeroes_nan(expr: Expr, t: Tracer) -> bool:
 
 
 def _peel_one(out: Output) -> bool:
-    """Moves the epilogue's first step to where the kernel does it in registers, if it is the next in their order."""
+    """Moves the epilogue's first operation into the kernel, which applies bias, residual and clamp in that order."""
     users = _users(out.epilogue)[RESULT]
     if out.high or len(users) != 1 or users[0].args.count(RESULT) != 1:
         return False

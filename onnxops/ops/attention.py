@@ -10,7 +10,7 @@ import numpy as np
 
 from ..parse import dtypes
 from ..parse.graph import Value
-from ..registry import Context, op
+from ..registry import Attributes, Context, op
 from ..tensors.builder import Builder
 from ..tensors.protocol import kind_of
 from .lib.composite import cast, check_shape, in_range, like, widen
@@ -39,19 +39,31 @@ def query_positions(b: Builder, length: Any, offset: Value) -> Value:
     return b.Add(b.Unsqueeze(b.Range(0, length, 1), [1]), offset)
 
 
-def band(b: Builder, queries: Value, keys: Value, left: int, right: int) -> list[Value]:
-    """The conditions for a key to lie at most `left` before a query and `right` after it. Negative: no bound."""
-    distance = b.Sub(keys, queries) if max(left, right) >= 0 else None
-    return ([b.GreaterOrEqual(distance, -left)] if left >= 0 else []) + (
-        [b.LessOrEqual(distance, right)] if right >= 0 else []
-    )
-
-
 def restrict(b: Builder, bias: Value, conditions: list[Value], fill: np.ndarray) -> Value:
     """`bias`, which may be None, with `fill` wherever one of `conditions` fails."""
     for condition in conditions:
         bias = b.Where(condition, np.zeros_like(fill) if bias is None else bias, fill)
     return bias
+
+
+def hide_outside_window(
+    b: Builder, bias: Value, q: Value, keys: Value, starts: Value, left: int, right: int, fill: np.ndarray
+) -> Value:
+    """`bias` with `fill` for the keys that lie over `left` before a query or `right` after it. Negative: no bound."""
+    if max(left, right) < 0:
+        return bias
+    distance = b.Sub(keys, query_positions(b, q.shape[2], starts))
+    bias = restrict(b, bias, [b.GreaterOrEqual(distance, -left)], fill) if left >= 0 else bias
+    return restrict(b, bias, [b.LessOrEqual(distance, right)], fill) if right >= 0 else bias
+
+
+@dataclass(frozen=True)
+class AttendAttributes(Attributes):
+    left: int = -1  # how many keys back a query sees; negative for all
+    right: int = -1  # and how many ahead
+    scale: float | None = None
+    softcap: float = 0.0
+    blind_is_zero: bool = False  # a query that sees no key gives zeros, and not NaN
 
 
 @dataclass(frozen=True)
@@ -113,25 +125,21 @@ def attend_masked(
     bias: Value = None,
     sink: Value = None,
     *,
-    left: int = -1,
-    right: int = -1,
-    scale: float | None = None,
-    softcap: float = 0.0,
-    blind_is_zero: bool = False,
+    attrs: AttendAttributes,
     softmax_dtype: np.dtype | None = None,
 ) -> Attended:
     """The first query stands at `starts` among the keys, of which `ends` count: each is one number, or one for each
-    batch entry. A query sees `left` keys back and `right` on, or all if that is negative. A `sink` is the score, for
-    each head, of one more key whose value is zero. A query is blind if it sees no key."""
+    batch entry. A `sink` is the score, for each head, of one more key whose value is zero."""
     keys, hidden, (batch, _, length, _) = b.Range(0, k.shape[2], 1), like(-np.inf, q), q.shape
-    conditions = band(b, query_positions(b, length, per_batch(b, starts)), keys, left, right)
-    bias = restrict(b, bias, conditions + ([] if ends is None else [b.Less(keys, per_batch(b, ends))]), hidden)
+    scale, softcap = attrs.scale, attrs.softcap
+    bias = hide_outside_window(b, bias, q, keys, per_batch(b, starts), attrs.left, attrs.right, hidden)
+    bias = restrict(b, bias, [] if ends is None else [b.Less(keys, per_batch(b, ends))], hidden)
     if sink is not None:
         rows = [batch, q.shape[1], length]
         sink = b.Expand(b.Reshape(sink, [-1, 1, 1]), [*rows, 1])
         bias = b.Concat(b.Expand(like(0, q) if bias is None else bias, [*rows, k.shape[2]]), sink, axis=3)
         k, v = (b.Pad(x, [0, 1], None, [2]) for x in (k, v))
-    if not blind_is_zero or bias is None:
+    if not attrs.blind_is_zero or bias is None:
         return attend(b, q, k, v, bias, scale, softcap, softmax_dtype)
     blind = b.Equal(b.ReduceMax(bias, [-1]), hidden)
     if kind_of(q).differentiable:  # a blind query's softmax is NaN, which would reach the gradients
@@ -155,15 +163,10 @@ def attend_within(
     bias: Value = None,
     sink: Value = None,
     *,
-    left: int = -1,
-    right: int = -1,
-    scale: float | None = None,
-    softcap: float = 0.0,
-    blind_is_zero: bool = False,
+    attrs: AttendAttributes,
 ) -> Value:
     """The output of `attend_masked`. Its kernel skips the keys that a query does not see."""
-    options = dict(left=left, right=right, scale=scale, softcap=softcap, blind_is_zero=blind_is_zero)
-    return attend_masked(b, q, k, v, starts, ends, bias, sink, **options).output  # type: ignore[arg-type]
+    return attend_masked(b, q, k, v, starts, ends, bias, sink, attrs=attrs).output
 
 
 def _mask_as_bias(b: Builder, mask: Value, total: Any, hidden: np.ndarray) -> Value:
@@ -212,16 +215,14 @@ def attention(
     check_heads(q, k, v)
     bias = None if mask is None else _mask_as_bias(b, mask, k.shape[2], like(-np.inf, q))
     operands = q, widen(b, k), cast(b, v, dtype_of(q)), starts, valid_keys, bias
-    options: dict[str, Any] = dict(
-        left=left_window_size, right=0 if is_causal else right_window_size, scale=scale, softcap=softcap
-    )
-    bounded = max(options["left"], options["right"]) >= 0 or valid_keys is not None
-    options["blind_is_zero"] = mask is not None or valid_keys is not None or left_window_size >= 0
+    may_be_blind = mask is not None or valid_keys is not None or left_window_size >= 0
+    attrs = AttendAttributes(left_window_size, 0 if is_causal else right_window_size, scale, softcap, may_be_blind)
+    bounded = max(attrs.left, attrs.right) >= 0 or valid_keys is not None
     softmax_dtype = dtypes.from_code(softmax_precision) if softmax_precision else dtype_of(q)
     if (bounded or past_key is not None) and not any(ctx.node.outputs[3:]) and softmax_dtype == dtype_of(q):
-        y, scores = b.Attend(*operands, domain="onnxops", **options), None
+        y, scores = b.Attend(*operands, domain="onnxops", **vars(attrs)), None
     else:
-        result = attend_masked(b, *operands, **options, softmax_dtype=softmax_dtype)
+        result = attend_masked(b, *operands, attrs=attrs, softmax_dtype=softmax_dtype)
         y, scores = result.output, (result.scaled, result.capped, result.biased, result.weights)[qk_matmul_output_mode]
     return cast(b, merge_heads(b, y) if packed else y, dtype), k, v, cast(b, scores, dtype)
 

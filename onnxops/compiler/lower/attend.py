@@ -8,10 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from ...consts import Const
-from ...ops import attention, scatter
+from ...ops import scatter
+from ...ops.attention import AttendAttributes, attend_within
 from ...ops.lib.composite import widen
 from ...ops.math import tanh
-from ...ops.microsoft.grouped import cached_attention
+from ...ops.microsoft.grouped import CachedAttributes, cached_attention
 from ...parse.dtypes import FLOAT32, INT32, INT64
 from ...parse.graph import Value
 from ...runtime.units import Unit
@@ -39,19 +40,21 @@ def _grouped(x: View, kv_heads: Dim) -> View:
 
 
 def _attend(
-    t: Tracer, q: View, k: View, v: View, bias: View | None, sink: View | None, scale: float | None, softcap: float
+    t: Tracer, q: View, k: View, v: View, bias: View | None, sink: View | None, attrs: AttendAttributes
 ) -> tuple[Attend, View]:
-    """With its result, which is laid out so that merging its heads is free."""
+    """The kernel's arguments, and its result, which is laid out so that merging its heads needs no copy."""
     (batch, heads, length, size), kv_heads = q.shape, k.shape[1]
     y, scores = t.new((batch, heads, length, v.shape[3]), order=[0, 2, 1, 3]), RESULT
-    if softcap:
-        scores = tanh(scores / softcap) * softcap
+    if attrs.softcap:
+        scores = tanh(scores / attrs.softcap) * attrs.softcap
     if bias:
         scores = scores + load(_grouped(t.Expand(bias, [batch, heads, length, k.shape[2]]), kv_heads))
     sinks = sink and _grouped(t.floats(t.Expand(t.Reshape(sink, [-1, 1, 1]), [batch, heads, 1, 1])), kv_heads)
     q, k, v, out = (_grouped(x, kv_heads) for x in (q, k, v, y))
-    scale = 1 / math.sqrt(max(int(size), 1)) if scale is None else scale
-    return Attend(q, k, v, Output(out, batched=True), scores, sinks=sinks, scale=scale), y
+    scale = 1 / math.sqrt(max(int(size), 1)) if attrs.scale is None else attrs.scale
+    call = Attend(q, k, v, Output(out, batched=True), scores, sinks=sinks, scale=scale)
+    call.left, call.right, call.zeroed = attrs.left, attrs.right, BLIND_IS_ZERO * attrs.blind_is_zero
+    return call, y
 
 
 def _fits(q: View, v: View, *others: View | None) -> bool:
@@ -64,7 +67,7 @@ def _for_each_entry(values: View, batch: Dim) -> View:
     return values.reshape((1, values.size, 1, 1, 1, 1)).expand((1, batch, 1, 1, 1, 1))
 
 
-@lowers(attention.attend_within)
+@lowers(attend_within)
 def attend(
     t: Tracer,
     q: View,
@@ -75,21 +78,16 @@ def attend(
     bias: View | None,
     sink: View | None,
     *,
-    left: int,
-    right: int,
-    scale: float | None,
-    softcap: float,
-    blind_is_zero: bool,
+    attrs: AttendAttributes,
 ) -> Value:
     if not _fits(q, v, k, bias, sink):
         return NotImplemented
     if not (k.buffer.dtype == v.buffer.dtype and k.adjacent(-1) and v.adjacent(-1)):
         k, v = t.floats(k, adjacent=-1), t.floats(v, adjacent=-1)
-    call, y = _attend(t, t.floats(q, adjacent=-1), k, v, bias, sink, scale, softcap)
+    call, y = _attend(t, t.floats(q, adjacent=-1), k, v, bias, sink, attrs)
     call.starts, call.ends = (x and _for_each_entry(t.dense(x), q.shape[0]) for x in (starts, ends))
-    call.left, call.right, call.zeroed = left, right, BLIND_IS_ZERO * blind_is_zero
-    args, room = call.arguments(t, t.target.panel)
-    t.call(unit_for("attend", k.buffer.dtype), args, [room], flops=4 * y.size * k.shape[2])
+    args, workspace = call.arguments(t, t.target.panel)
+    t.call(unit_for("attention", k.buffer.dtype), args, [workspace], flops=4 * y.size * k.shape[2])
     return y
 
 
@@ -110,17 +108,13 @@ def grouped(
     sink: View | None,
     query_lengths: View | None,
     *,
-    causal: int,
-    window: int,
-    slides: int,
-    interleaved: int,
-    qk_output: int,
-    scale: float | None,
-    softcap: float,
+    attrs: CachedAttributes,
 ) -> Value:
-    (batch, kv_heads, length, size), dtype = k.shape, k.dtype
+    (batch, kv_heads, length, size), dtype, slides = k.shape, k.dtype, attrs.slides
     q, k, v, bias, sink, cos, sin = (widen(t, x) for x in (q, k, v, bias, sink, cos, sin))
-    if qk_output or query_lengths or slides and bias or lasts.dtype != INT32 or length != q.shape[2] or length > total:
+    if attrs.qk_output or query_lengths or slides and bias:
+        return NotImplemented
+    if lasts.dtype != INT32 or length != q.shape[2] or length > total:
         return NotImplemented
     if not _fits(q, v, k, bias, sink, cos, sin) or any(x and x.dtype != dtype for x in (past_key, past_value)):
         return NotImplemented
@@ -149,11 +143,11 @@ def grouped(
         presents.append(present)
         written += filter(None, split[2:])
 
-    seen = replace(t.positions(staged_shape if slides else (batch, kv_heads, total, size)), dtype=FLOAT32)
-    call, y = _attend(t, t.new(q.shape), seen, seen, bias, sink, scale, softcap)
+    # A stand-in for the keys and the values, with adjacent columns. The kernel points at the caches itself.
+    seen = replace(t.positions(staged_shape if slides else (batch, kv_heads, total, size), 3), dtype=FLOAT32)
+    call, y = _attend(t, t.new(q.shape), seen, seen, bias, sink, attrs.attend)
     call.starts, call.ends = (_for_each_entry(t.new((batch,), INT64), batch) for _ in range(2))
-    call.left, call.right = (window - 1, 0) if causal else (-1, -1)
-    attend, room = call.arguments(t, t.target.panel)
+    attend, workspace = call.arguments(t, t.target.panel)
     placed = positions and t.dense(positions).expand((batch, length)).reshape((1, batch, 1, 1, length, 1))
     args: dict[str, Field] = dict(
         attend=attend,
@@ -165,16 +159,16 @@ def grouped(
         sin=_table(t, sin),
         angles=cos.shape[0] if cos else 0,
         pairs=cos.shape[1] if cos else 0,
-        interleaved=interleaved,
+        interleaved=attrs.interleaved,
         past_rows=past_rows,
         present_rows=shape[2],
         total=total,
-        # A stream's spare rows are zeros, as a copy's are: `Caches` clears those past `total`, if they may not be.
-        # The spare rows of the caller's own buffer are left alone.
+        # The kernel zeroes the unused rows up to here: all of a copy's, and a stream's up to `total`, after which
+        # `Caches` does it. The unused rows of the caller's own buffer are left alone.
         cleared=shape[2] if copies or slides else total if t.program.caches[0].owned else 0,
-        window=window * bool(slides),
+        window=attrs.window * bool(slides),
     )
-    written += [room, call.q, call.starts, call.ends]
+    written += [workspace, call.q, call.starts, call.ends]
     t.call(unit_for("grouped", stored), args, written, flops=4 * y.size * seen.shape[2], faults=_GROUPED_FAULTS)
     return y.cast(dtype), *presents
 

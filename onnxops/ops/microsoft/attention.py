@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ...consts import Const
 from ...parse.graph import Value
-from ...registry import Context, lacks, op
+from ...registry import Attributes, Context, lacks, op
 from ...tensors.builder import Builder
 from ..attention import (
     attend,
-    band,
     check_heads,
+    hide_outside_window,
     merge_heads,
     per_batch,
-    query_positions,
     restrict,
     rotary_embedding,
     rotate,
@@ -34,34 +34,32 @@ lacks("QAttention", DOMAIN, **other_than(do_rotary=[0], past_present_share_buffe
 lacks("MultiHeadAttention", DOMAIN, cache_indirection=lambda node: any(node.inputs[9:10]))
 
 
+@dataclass(frozen=True)
+class RotaryAttributes(Attributes):
+    interleaved: int = 0
+    num_heads: int = 0
+    rotary_embedding_dim: int = 0
+    scale: float = 1.0
+    is_packed_batching: int = 0
+
+
+@dataclass(frozen=True)
+class HeadAttributes(Attributes):
+    num_heads: int
+    unidirectional: int = 0
+    scale: float = 0.0
+    mask_filter_value: float = -10000.0
+
+
 @op("RotaryEmbedding", domain=DOMAIN)
-def rotary(
-    b: Builder,
-    x: Value,
-    positions: Value,
-    cos: Value,
-    sin: Value,
-    *,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
-    is_packed_batching: int = 0,
-) -> Value:
+def rotary(b: Builder, x: Value, positions: Value, cos: Value, sin: Value, *, attrs: RotaryAttributes) -> Value:
     check_shape("position_ids", positions, [x.shape[0], x.shape[-2]], [1], [])
     if positions.ndim < 2:  # the position of the first token
         positions = b.Add(b.Reshape(positions, [1, 1]), b.Range(0, x.shape[-2], 1))
-    if x.ndim == 3 and not num_heads:
-        num_heads = x.shape[2] // (2 * cos.shape[1])
+    count = x.shape[2] // (2 * cos.shape[1]) if x.ndim == 3 and not attrs.num_heads else attrs.num_heads
+    width = attrs.rotary_embedding_dim
     return rotary_embedding(
-        b,
-        x,
-        cos,
-        sin,
-        positions,
-        interleaved=interleaved,
-        num_heads=num_heads,
-        rotary_embedding_dim=rotary_embedding_dim,
+        b, x, cos, sin, positions, interleaved=attrs.interleaved, num_heads=count, rotary_embedding_dim=width
     )
 
 
@@ -75,15 +73,11 @@ def multimodal_rotary(
     *,
     mrope_section: list[int],
     mrope_layout: int = 0,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
-    is_packed_batching: int = 0,
+    attrs: RotaryAttributes,
 ) -> Value:
     """A token has a place in time, height and width. Each pair of elements is turned by one of the three."""
-    heads = x if x.ndim == 4 else split_heads(b, x, num_heads)
-    width, pairs = rotary_embedding_dim or heads.shape[3], sum(mrope_section)
+    heads = x if x.ndim == 4 else split_heads(b, x, attrs.num_heads)
+    width, pairs = attrs.rotary_embedding_dim or heads.shape[3], sum(mrope_section)
     if len(mrope_section) != 3 or min(mrope_section) < 0 or 2 * pairs != width:
         raise ValueError(f"mrope_section must be 3 counts that add up to half of {width}, and is {mrope_section}")
     check_shape("position_ids", positions, [3, x.shape[0], x.shape[-2]])
@@ -96,7 +90,7 @@ def multimodal_rotary(
     rows = b.Gather(b.Transpose(in_range(b, positions, cos.shape[0], "position"), perm=[1, 2, 0]), axes, axis=2)
     places = b.Add(b.Mul(rows, pairs), b.Range(0, pairs, 1))
     cos, sin = (widen(b, b.Gather(b.Reshape(table, [-1]), places)) for table in (cos, sin))
-    y = rotate(b, heads, b.Mul(cos, like(scale, cos)), b.Mul(sin, like(scale, sin)), interleaved)
+    y = rotate(b, heads, b.Mul(cos, like(attrs.scale, cos)), b.Mul(sin, like(attrs.scale, sin)), attrs.interleaved)
     return y if x.ndim == 4 else merge_heads(b, y)
 
 
@@ -122,7 +116,7 @@ def _padding_conditions(b: Builder, mask: Value, batch: Any, length: Any, keys: 
     return [b.Greater(mask, np.zeros((), dtype_of(mask)))]
 
 
-def _attend_masked(
+def _attend_padded(
     b: Builder,
     q: Value,
     k: Value,
@@ -130,35 +124,31 @@ def _attend_masked(
     offset: Any,
     mask: Value,
     extra_bias: Value,
-    *,
-    unidirectional: int = 0,
-    scale: float = 0.0,
-    mask_filter_value: float = -10000.0,
+    attrs: HeadAttributes,
     wants_scores: bool = False,
 ) -> tuple[Value, Value]:
-    """The output and, if they are wanted, the scores."""
+    """The output and, if they are wanted, the scores. Padding gets a finite penalty, as in onnxruntime."""
     q, k, v = widen(b, q), widen(b, k), widen(b, v)
     (batch, _, length, _), dtype = q.shape, dtype_of(q)
-    keys, bias = b.Range(0, k.shape[2], 1), None
+    keys, bias, scale, penalty = b.Range(0, k.shape[2], 1), None, attrs.scale or None, attrs.mask_filter_value
     check_shape("attention_bias", extra_bias, [None, None, length, k.shape[2]])
     if mask is not None:
-        bias = restrict(b, None, _padding_conditions(b, mask, batch, length, keys), np.array(mask_filter_value, dtype))
+        bias = restrict(b, None, _padding_conditions(b, mask, batch, length, keys), np.array(penalty, dtype))
     # A lone query is the newest token, and sees every key.
-    causal = unidirectional and not (k.shape[2] != offset + length and length == 1)
-    skips = causal and not wants_scores and mask_filter_value > -1e30  # else a masked key could tie with a later one
+    causal = attrs.unidirectional and not (k.shape[2] != offset + length and length == 1)
+    skips = causal and not wants_scores and penalty > -1e30  # else a masked key could tie with a later one
     if causal and not skips:
-        earlier = band(b, query_positions(b, length, offset), keys, -1, 0)
-        bias = restrict(b, bias, earlier, np.array(np.finfo(dtype).min))
+        bias = hide_outside_window(b, bias, q, keys, offset, -1, 0, np.array(np.finfo(dtype).min))
     if extra_bias is not None:
         bias = widen(b, extra_bias) if bias is None else b.Add(bias, widen(b, extra_bias))
     if skips:
         check_heads(q, k, v)
-        return b.Attend(q, k, v, offset, None, bias, domain="onnxops", right=0, scale=scale or None), None
-    result = attend(b, q, k, v, bias, scale or None)
+        return b.Attend(q, k, v, offset, None, bias, domain="onnxops", right=0, scale=scale), None
+    result = attend(b, q, k, v, bias, scale)
     return result.output, result.biased
 
 
-def _remember(b: Builder, past: Value, new: Value, used: int | None) -> tuple[Value, Value]:
+def _append_to_cache(b: Builder, past: Value, new: Value, used: int | None) -> tuple[Value, Value]:
     """What to attend to, and the next cache. With `used`, the cache is a buffer of which so many rows are filled."""
     if past is None:
         return new, new
@@ -174,13 +164,12 @@ def _remember(b: Builder, past: Value, new: Value, used: int | None) -> tuple[Va
 def _self_attention(
     b: Builder,
     projected: Value,
-    sizes: list[int] | None,
-    heads: int,
     mask: Value,
     past: Value,
-    extra_bias: Value,
-    used: int | None,
-    **attrs: Any,
+    attrs: HeadAttributes,
+    sizes: list[int] | None = None,
+    extra_bias: Value = None,
+    used: int | None = None,
 ) -> tuple[Value, ...]:
     """`projected` holds queries, keys and values side by side, and `past` stacks keys on values."""
     check_shape("past", past, [2, None, None, None, None])
@@ -188,10 +177,13 @@ def _self_attention(
         check_shape("the mask", mask, [projected.shape[0], 1], [1, 1])
         mask = None
     parts = b.Split(projected, list(sizes or [projected.shape[2] // 3] * 3), axis=2, outputs=3)
-    q, k, v = (split_heads(b, part, heads) for part in parts)
+    q, k, v = (split_heads(b, part, attrs.num_heads) for part in parts)
     pasts = [None if past is None else b.Squeeze(b.Slice(past, [i], [i + 1]), [0]) for i in range(2)]
-    (k, present_key), (v, present_value) = _remember(b, pasts[0], k, used), _remember(b, pasts[1], v, used)
-    y, _ = _attend_masked(b, q, k, v, k.shape[2] - q.shape[2], mask, extra_bias, **attrs)
+    (k, present_key), (v, present_value) = (
+        _append_to_cache(b, pasts[0], k, used),
+        _append_to_cache(b, pasts[1], v, used),
+    )
+    y, _ = _attend_padded(b, q, k, v, k.shape[2] - q.shape[2], mask, extra_bias, attrs)
     y = merge_heads(b, cast(b, y, dtype_of(q)))
     if k.shape[3] != v.shape[3]:
         return (y,)
@@ -209,11 +201,8 @@ def projected_attention(
     extra_bias: Value = None,
     past_length: Const[int | None] = None,
     *,
-    num_heads: int,
+    attrs: HeadAttributes,
     qkv_hidden_sizes: list[int] | None = None,
-    unidirectional: int = 0,
-    scale: float = 0.0,
-    mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0,
     do_rotary: int = 0,
     rotary_embedding_dim: int = 0,
@@ -223,19 +212,8 @@ def projected_attention(
     check_shape("weights", weights, [None, None])
     check_shape("bias", bias, weights.shape[1:])
     projected = b.MatMul(x, weights) if bias is None else b.Add(b.MatMul(x, weights), bias)
-    return _self_attention(
-        b,
-        projected,
-        qkv_hidden_sizes,
-        num_heads,
-        mask,
-        past,
-        extra_bias,
-        past_length if past_present_share_buffer else None,
-        unidirectional=unidirectional,
-        scale=scale,
-        mask_filter_value=mask_filter_value,
-    )
+    used = past_length if past_present_share_buffer else None
+    return _self_attention(b, projected, mask, past, attrs, qkv_hidden_sizes, extra_bias, used)
 
 
 @op("QAttention", domain=DOMAIN)
@@ -251,10 +229,7 @@ def quantized_attention(
     weight_zero: Value = None,
     past: Value = None,
     *,
-    num_heads: int,
-    unidirectional: int = 0,
-    scale: float = 0.0,
-    mask_filter_value: float = -10000.0,
+    attrs: HeadAttributes,
     past_present_share_buffer: int = 0,
     do_rotary: int = 0,
 ) -> tuple[Value, ...]:
@@ -262,19 +237,7 @@ def quantized_attention(
         check_shape(name, single, [], [1])
     check_shape("weight_scale", weight_scale, [], [1], weights.shape[1:])
     projected = matmul_integer_to_float(b, x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
-    return _self_attention(
-        b,
-        projected,
-        None,
-        num_heads,
-        mask,
-        past,
-        None,
-        None,
-        unidirectional=unidirectional,
-        scale=scale,
-        mask_filter_value=mask_filter_value,
-    )
+    return _self_attention(b, projected, mask, past, attrs)
 
 
 def _unpack(b: Builder, packed: Value) -> list[Value]:
@@ -299,10 +262,7 @@ def multi_head_attention(
     past_length: Const[int | None] = None,
     cache_indirection: Value = None,
     *,
-    num_heads: int,
-    unidirectional: int = 0,
-    scale: float = 0.0,
-    mask_filter_value: float = -10000.0,
+    attrs: HeadAttributes,
     ctx: Context,
 ) -> tuple[Value, ...]:
     if k is None:
@@ -315,23 +275,13 @@ def multi_head_attention(
     def heads(x: Value, start: int) -> Value:
         if x.ndim == 4:  # a cache, which holds its bias already
             return x
-        return split_heads(b, x if bias is None else b.Add(x, b.Slice(bias, [start], [start + x.shape[2]])), num_heads)
+        biased = x if bias is None else b.Add(x, b.Slice(bias, [start], [start + x.shape[2]]))
+        return split_heads(b, biased, attrs.num_heads)
 
     q, k, v = heads(q, 0), heads(k, q.shape[2]), heads(v, 2 * q.shape[2])
-    keys, present_key = _remember(b, past_key, k, past_length)
-    values, present_value = _remember(b, past_value, v, past_length)
-    results = _attend_masked(
-        b,
-        q,
-        keys,
-        values,
-        keys.shape[2] - k.shape[2],
-        mask,
-        extra_bias,
-        unidirectional=unidirectional,
-        scale=scale,
-        mask_filter_value=mask_filter_value,
-        wants_scores=any(ctx.node.outputs[3:]),
-    )
+    keys, present_key = _append_to_cache(b, past_key, k, past_length)
+    values, present_value = _append_to_cache(b, past_value, v, past_length)
+    offset, wants_scores = keys.shape[2] - k.shape[2], any(ctx.node.outputs[3:])
+    results = _attend_padded(b, q, keys, values, offset, mask, extra_bias, attrs, wants_scores)
     y, scores = (cast(b, x, dtype_of(q)) for x in results)
     return merge_heads(b, y), present_key, present_value, scores

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ...consts import Const
 from ...parse.graph import Value
-from ...registry import lacks, op
+from ...registry import Attributes, lacks, op
 from ...tensors.builder import Builder
-from ..attention import angles_at, attend_masked, merge_heads, per_batch, query_positions, rotate, split_heads
+from ..attention import (
+    AttendAttributes,
+    angles_at,
+    attend_masked,
+    merge_heads,
+    per_batch,
+    query_positions,
+    rotate,
+    split_heads,
+)
 from ..lib.composite import cast, check_shape, like, widen
 from ..lib.primitives import check_range, dtype_of
 from .fused import DOMAIN, other_than
@@ -22,6 +32,22 @@ lacks(
     qk_output=lambda node: node.attrs.get("qk_output") and node.attrs.get("sliding_window_cache"),
     **other_than(k_quant_type=["NONE"], v_quant_type=["NONE"], sliding_window_cache=[0, 1]),
 )
+
+
+@dataclass(frozen=True)
+class CachedAttributes(Attributes):
+    causal: int
+    window: int  # how many keys a causal query sees, with its own; negative for all
+    slides: int  # the cache keeps only that window
+    interleaved: int
+    qk_output: int
+    scale: float | None
+    softcap: float
+
+    @property
+    def attend(self) -> AttendAttributes:
+        left, right = (self.window - 1, 0) if self.causal else (-1, -1)
+        return AttendAttributes(left, right, self.scale, self.softcap)
 
 
 def _write_cache(b: Builder, past: Value, new: Value, starts: Value, slots: Value) -> Value:
@@ -39,7 +65,7 @@ def _write_cache(b: Builder, past: Value, new: Value, starts: Value, slots: Valu
 
 
 def _evicted(b: Builder, count: Value, capacity: Any, window: int) -> Value:
-    """How many of `count` tokens a windowed cache has lost. When it is full it drops all that the window has left."""
+    """How many of `count` tokens a windowed cache has evicted. When full, it evicts all rows outside the window."""
     group = capacity - window + 1
     return b.Mul(b.Div(b.Add(b.Max(b.Sub(count, capacity), 0), group - 1), group), group)
 
@@ -50,7 +76,7 @@ def _slide_caches(
     """For windowed caches: how many rows they have lost, the keys and values to attend to, and the next caches."""
     capacity = pasts[0].shape[2]
     before, after = (_evicted(b, count, capacity, window) for count in (starts, ends))
-    staged = b.Range(0, capacity + news[0].shape[2], 1)  # a step may evict what its first tokens still see
+    staged = b.Range(0, capacity + news[0].shape[2], 1)  # a call may evict rows that its first tokens still see
     kept = b.Add(b.Range(0, capacity, 1), b.Squeeze(b.Sub(after, before), [3]))
     seen, present = (
         [_write_cache(b, past, new, b.Sub(starts, before), slots) for past, new in zip(pasts, news)]
@@ -147,29 +173,12 @@ def group_query_attention(
             )
     if head_sink is None and smooth_softmax == 1:
         head_sink = like([0], q)
+    attrs = CachedAttributes(
+        causal, local_window_size, sliding_window_cache, rotary_interleaved, qk_output, scale or None, softcap
+    )
+    operands = q, k, v, past_key, past_value, last_indices, total, cos, sin, positions, extra_bias, head_sink
     y, *others = b.CachedAttention(
-        q,
-        k,
-        v,
-        past_key,
-        past_value,
-        last_indices,
-        total,
-        cos,
-        sin,
-        positions,
-        extra_bias,
-        head_sink,
-        query_lengths,
-        domain="onnxops",
-        outputs=4 if qk_output else 3,
-        causal=causal,
-        window=local_window_size,
-        slides=sliding_window_cache,
-        interleaved=rotary_interleaved,
-        qk_output=qk_output,
-        scale=scale or None,
-        softcap=softcap,
+        *operands, query_lengths, domain="onnxops", outputs=4 if qk_output else 3, **vars(attrs)
     )
     return merge_heads(b, y), *others
 
@@ -191,13 +200,7 @@ def cached_attention(
     sink: Value = None,
     query_lengths: Value = None,
     *,
-    causal: int,
-    window: int,
-    slides: int,
-    interleaved: int,
-    qk_output: int,
-    scale: float | None,
-    softcap: float,
+    attrs: CachedAttributes,
 ) -> tuple[Value, ...]:
     """GroupQueryAttention on heads that are split and checked."""
     dtype, ends, length = dtype_of(q), b.Add(per_batch(b, lasts), 1), q.shape[2]
@@ -215,10 +218,10 @@ def cached_attention(
         angles = angles_at(
             b, cos, sin, b.Squeeze(query_positions(b, q.shape[2], starts), [1, 3]) if positions is None else positions
         )
-        q = rotate(b, q, *angles, interleaved)
-        k = k if k.shape[2] == 0 else rotate(b, k, *angles, interleaved)
-    if slides:
-        lost, seen, present = _slide_caches(b, [past_key, past_value], [k, v], start_of(k), ends, window)
+        q = rotate(b, q, *angles, attrs.interleaved)
+        k = k if k.shape[2] == 0 else rotate(b, k, *angles, attrs.interleaved)
+    if attrs.slides:
+        lost, seen, present = _slide_caches(b, [past_key, past_value], [k, v], start_of(k), ends, attrs.window)
         bias = None if bias is None else _columns_at(b, bias, b.Add(b.Range(0, seen[0].shape[2], 1), lost))
         starts = b.Sub(starts, lost)
     else:
@@ -226,22 +229,10 @@ def cached_attention(
         present = [_write_cache(b, past, new, start_of(new), slots) for past, new in ((past_key, k), (past_value, v))]
         seen = [b.Slice(cache, [0], [total], [2]) for cache in present]
     q, k, v, bias = (widen(b, x) for x in (q, *seen, bias))
-    result = attend_masked(
-        b,
-        q,
-        k,
-        v,
-        starts,
-        None if causal else ends,
-        bias,
-        cast(b, sink, dtype_of(q)),
-        left=window - 1 if causal else -1,
-        right=0 if causal else -1,
-        scale=scale,
-        softcap=softcap,
-    )
+    sink = cast(b, sink, dtype_of(q))
+    result = attend_masked(b, q, k, v, starts, None if attrs.causal else ends, bias, sink, attrs=attrs.attend)
     y = cast(b, result.output, dtype)
-    if not qk_output:
+    if not attrs.qk_output:
         return y, *present
     scores = b.Where(b.Equal(result.biased, like(-np.inf, q)), like(0, q), result.biased)
-    return y, *present, cast(b, b.Slice(scores if qk_output == 1 else result.weights, [0], [total], [3]), dtype)
+    return y, *present, cast(b, b.Slice(scores if attrs.qk_output == 1 else result.weights, [0], [total], [3]), dtype)

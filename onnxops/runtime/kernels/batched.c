@@ -9,7 +9,7 @@ typedef struct {
 typedef struct {
   i64 batch[BATCH_RANK], m, n, k;
   Operand a, b; /* a's columns are adjacent */
-  real *packed; /* room for each distinct b */
+  real *packed; /* space for a packed copy of each distinct b */
   Output out;
 } Product;
 
@@ -35,56 +35,28 @@ static Matrices matrices(const Product *p, i64 index) {
   return at;
 }
 
-static void pack_panel(const real *b, i64 row, i64 column, i64 k, i64 columns, real *to) {
-  if (columns == NR && column == 1) {
-    for (i64 i = 0; i < k; i++) memcpy(to + i * NR, b + i * row, NR * sizeof(real));
-    return;
-  }
-  if (columns < NR) memset(to, 0, k * NR * sizeof(real));
-  typedef real quad __attribute__((vector_size(4 * sizeof(real)), aligned(4), may_alias));
-  i64 across = row == 1 ? columns / 4 * 4 : 0, down = k / 4 * 4;
-  for (i64 j = 0; j < across; j += 4)
-    for (i64 i = 0; i < down; i += 4) {
-      quad in[4];
-      FOR_UNROLLED (int x = 0; x < 4; x++) in[x] = *(const quad *)(b + (j + x) * column + i);
-      FOR_UNROLLED (int y = 0; y < 4; y++)
-        *(quad *)(to + (i + y) * NR + j) = (quad){in[0][y], in[1][y], in[2][y], in[3][y]};
-    }
-  for (i64 i = across < columns ? 0 : down; i < k; i++)
-    FOR_SCALARS (i64 j = i < down ? across : 0; j < columns; j++) to[i * NR + j] = b[i * row + j * column];
-}
-
 typedef struct {
-  const Product *p[2];
-  i64 panels[2], per_task[2], groups[2], tasks[2];
+  const Product *p;
+  i64 panels, per_task, tasks_per_matrix;
 } PackJob;
 
-/* With two products, their tasks alternate, so that a thread packs the matrices that it goes on to use. */
 static void pack_task(const void *job, i64 index, void *scratch) {
   const PackJob *j = job;
-  for (int which = 0; which < 2 && j->p[which]; which++) {
-    const Product *p = j->p[which];
-    if (index >= j->tasks[which]) continue;
-    i64 matrix = index / j->groups[which], first = index % j->groups[which] * j->per_task[which], rest = matrix;
-    const real *b = p->b.data;
-    for (int d = BATCH_RANK - 1; d >= 0; d--)
-      if (p->b.batch[d]) b += rest % p->batch[d] * p->b.batch[d], rest /= p->batch[d];
-    for (i64 panel = first; panel < MIN(first + j->per_task[which], j->panels[which]); panel++)
-      pack_panel(b + panel * NR * p->b.column, p->b.row, p->b.column, p->k, MIN(NR, p->n - panel * NR),
-                 p->packed + matrix * packed_size(p) + panel * NR * p->k);
-  }
+  const Product *p = j->p;
+  i64 matrix = index / j->tasks_per_matrix, first = index % j->tasks_per_matrix * j->per_task, rest = matrix;
+  const real *b = p->b.data;
+  for (int d = BATCH_RANK - 1; d >= 0; d--)
+    if (p->b.batch[d]) b += rest % p->batch[d] * p->b.batch[d], rest /= p->batch[d];
+  for (i64 panel = first; panel < MIN(first + j->per_task, j->panels); panel++)
+    pack_panel(b + panel * NR * p->b.column, p->b.row, p->b.column, p->k, MIN(NR, p->n - panel * NR),
+               p->packed + matrix * packed_size(p) + panel * NR * p->k);
 }
 
-static void pack(const Product *first, const Product *second, Team *team) {
-  PackJob job = {{first, second}};
-  for (int which = 0; which < 2 && job.p[which]; which++) {
-    const Product *p = job.p[which];
-    if (!packs(p) || !p->k || !p->n) continue;
-    job.panels[which] = CEIL_DIV(p->n, NR), job.per_task[which] = CEIL_DIV(32768, p->k * NR);
-    job.tasks[which] = job.groups[which] = CEIL_DIV(job.panels[which], job.per_task[which]);
-    for (int d = 0; d < BATCH_RANK; d++) job.tasks[which] *= p->b.batch[d] ? p->batch[d] : 1;
-  }
-  team->parallel(team, pack_task, &job, MAX(job.tasks[0], job.tasks[1]));
+static void pack(const Product *p, Team *team) {
+  PackJob job = {p, CEIL_DIV(p->n, NR), CEIL_DIV(32768, p->k * NR)};
+  i64 tasks = job.tasks_per_matrix = CEIL_DIV(job.panels, job.per_task);
+  for (int d = 0; d < BATCH_RANK; d++) tasks *= p->b.batch[d] ? p->batch[d] : 1;
+  team->parallel(team, pack_task, &job, tasks);
 }
 
 /* One row times an unpacked b: packing would cost more than the product. */
@@ -113,11 +85,6 @@ static void row_product(const real *a, const real *b, i64 row, i64 column, i64 k
     FOR_ROLLED (i64 i = whole; i < k; i++) sum += a[i] * b[i * row + j * column];
     out[j] = sum;
   }
-}
-
-/* The epilogue of a block that lies at `data`, and starts at row `row` of all the matrices together. */
-static void apply(const Output *out, real *data, i64 stride, i64 row, Block block) {
-  if (out->epilogue) out->epilogue(out->args, data, stride, row, block.rows, block.column, block.columns);
 }
 
 /* `a` and `out` point at the block. */
@@ -149,13 +116,15 @@ static void product_task(const void *job, i64 task, void *scratch) {
     Matrices at = matrices(p, batch);
     real *out = at.out + block.row * p->out.stride + block.column;
     product_block(p, &at, at.a + block.row * p->a.row, p->a.row, out, p->out.stride, block);
-    apply(&p->out, out, p->out.stride, batch * p->m + block.row, block);
+    if (p->out.epilogue)
+      p->out.epilogue(p->out.args, out, p->out.stride, batch * p->m + block.row, block.rows, block.column,
+                      block.columns);
   }
 }
 
 KERNEL(batched_matmul, Product) {
   if (!batches(a) || !a->m || !a->n) return;
-  pack(a, 0, team);
+  if (packs(a) && a->k) pack(a, team);
   ProductJob job = {a, cut(a->m, a->n, a->k, a->k, batches(a) >= 8 * team->threads ? 1 : team->threads)};
   job.total = batches(a) * job.grid.down * job.grid.across;
   job.per_task = CEIL_DIV(65536, job.grid.rows * job.grid.columns * MAX(a->k, 1));

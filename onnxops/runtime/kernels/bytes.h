@@ -11,9 +11,9 @@ typedef struct {
 
 /* How many windows from `at` on, up to `most`, lie in one line and reach past neither of its ends. */
 INLINE i64 unpadded(const Axis *w, i64 at, i64 most) {
-  i64 left = at * w->stride - w->before, room = w->size - 1 - left - (w->kernel - 1) * w->dilation;
+  i64 left = at * w->stride - w->before, slack = w->size - 1 - left - (w->kernel - 1) * w->dilation;
   most = MIN(most, w->output - at);
-  return left < 0 || room < 0 ? 0 : room >= (most - 1) * w->stride ? most : room / w->stride + 1;
+  return left < 0 || slack < 0 ? 0 : slack >= (most - 1) * w->stride ? most : slack / w->stride + 1;
 }
 
 /* The windows of a first layer are runs of a few bytes, too short to be worth a call. */

@@ -144,6 +144,30 @@ INLINE void point_at_rows(const real **table, const real *a, i64 stride, i64 m) 
     for (i64 i = 0, first = tile_start(m, tile); i < MR; i++) *table++ = a + (first + i) * stride;
 }
 
+/* Packs one panel of a B that is known only at run time. `row` and `column` are its strides. */
+static __attribute__((unused)) void pack_panel(const weight *b, i64 row, i64 column, i64 k, i64 columns, weight *to) {
+  if (columns == NR && column == 1) {
+    for (i64 i = 0; i < k; i++) memcpy(to + i * NR, b + i * row, NR * sizeof(weight));
+    return;
+  }
+  if (columns < NR) memset(to, 0, k * NR * sizeof(weight));
+  if (column == 1) {
+    for (i64 i = 0; i < k; i++) memcpy(to + i * NR, b + i * row, columns * sizeof(weight));
+    return;
+  }
+  typedef weight quad __attribute__((vector_size(4 * sizeof(weight)), aligned(2), may_alias));
+  i64 across = row == 1 ? columns / 4 * 4 : 0, down = k / 4 * 4;
+  for (i64 j = 0; j < across; j += 4) /* a transposed B goes in blocks of 4 x 4 */
+    for (i64 i = 0; i < down; i += 4) {
+      quad in[4];
+      FOR_UNROLLED (int x = 0; x < 4; x++) in[x] = *(const quad *)(b + (j + x) * column + i);
+      FOR_UNROLLED (int y = 0; y < 4; y++)
+        *(quad *)(to + (i + y) * NR + j) = (quad){in[0][y], in[1][y], in[2][y], in[3][y]};
+    }
+  for (i64 i = across < columns ? 0 : down; i < k; i++)
+    FOR_SCALARS (i64 j = i < down ? across : 0; j < columns; j++) to[i * NR + j] = b[i * row + j * column];
+}
+
 /* Terms taken at a time: 64 KB of a float panel, which stays in cache beside A. It sets the order of each sum. */
 #define DEPTH_BLOCK (16384 / NR)
 
@@ -152,12 +176,12 @@ INLINE i64 depth_step(i64 depth) {
   return depth <= DEPTH_BLOCK ? DEPTH_BLOCK : CEIL_DIV(depth, CEIL_DIV(depth, DEPTH_BLOCK) * UNROLLED) * UNROLLED;
 }
 
-/* B, from some panel on. If tiles do not read its format, which takes one tap, each part is first widened into `room`,
+/* B, from some panel on. If tiles do not read its format, which takes one tap, each part is first widened into `wide`,
    of DEPTH_BLOCK * NR floats. That is quicker than widening it in every tile. */
 typedef struct {
   const void *data;
   i64 format;
-  real *room;
+  real *wide;
 } Panels;
 
 INLINE void widen(i64 format, const void *from, real *to, i64 terms) {
@@ -188,9 +212,9 @@ INLINE void multiply_panels(const real *const *table, i64 m, i64 taps, i64 depth
       const i64 columns = MIN(NR, n - j);
       const char *part = b.data + j / NR * panel + done;
       const char *next = j + NR < n ? part + panel : last ? part + size : b.data + done + size; /* to be read next */
-      t.b = (const weight *)(b.format == WEIGHT_FORMAT ? part : (const char *)b.room);
+      t.b = (const weight *)(b.format == WEIGHT_FORMAT ? part : (const char *)b.wide);
       if (b.format != WEIGHT_FORMAT)
-        b.format == HALVES ? widen(HALVES, part, b.room, t.depth) : widen(BFLOATS, part, b.room, t.depth);
+        b.format == HALVES ? widen(HALVES, part, b.wide, t.depth) : widen(BFLOATS, part, b.wide, t.depth);
       t.bias = last && out->bias ? out->bias + column + j : 0;
       for (i64 tile = 0; tile < count; tile++) {
         i64 first = row + starts[tile], mr = starts[tile + 1] - starts[tile];

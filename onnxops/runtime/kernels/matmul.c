@@ -6,7 +6,7 @@ typedef struct {
   const real *a;
   i64 a_stride;
   const void *b;
-  const i64 *format; /* b's. The packer chooses it, so new weights need no other code */
+  const i64 *format; /* how b is stored. It is read at run time, so that new weights need no compile */
   Output out;
 } MatMul;
 typedef struct {
@@ -27,7 +27,7 @@ static void matmul_task(const void *job, i64 index, void *scratch) {
   const MatMul *p = ((const MatMulJob *)job)->p;
   Block block = block_of(&((const MatMulJob *)job)->grid, index);
   const Panels b = {p->b + block.column * p->k * size_in(*p->format), *p->format, scratch};
-  const real **table = (const real **)(b.room + DEPTH_BLOCK * NR);
+  const real **table = (const real **)(b.wide + DEPTH_BLOCK * NR);
   point_at_rows(table, p->a + block.row * p->a_stride, p->a_stride, block.rows);
   multiply_panels(table, block.rows, 1, p->k, b, block.columns, &p->out, block.row, block.column);
   finish(&p->out, block.row, block.rows, block.column, block.columns);

@@ -22,7 +22,7 @@ typedef struct {
   } ranges[MAX_THREADS];
 } Slot;
 
-/* What was overwritten in place, the latest first. */
+/* The undo journal: a list of the bytes that kernels overwrote in place, the latest first. */
 typedef struct Saved {
   struct Saved *earlier;
   char *address;
@@ -192,7 +192,7 @@ typedef struct {
 } Plan;
 enum { VARIABLE, CONSTANT, ADD, MULTIPLY, DIVIDE, MAXIMUM, HALF_ULP, ZERO, NOT_ZERO, NOT_NEGATIVE, RESULT };
 
-/* Returns 0 if a guard fails or a size overflows. `sizes` has room for `count`, and then for two words a row. */
+/* Returns 0 if a guard fails or a size overflows. `sizes` holds `count` words, and then two for each row. */
 EXPORT int compute_sizes(const Plan *plan, const i64 *variables, i64 *sizes, int count) {
   typedef __int128 wide __attribute__((aligned(8))); /* so that sums on the way to a guard cannot overflow */
   wide *values = (wide *)(sizes + count), *value = values;
@@ -240,7 +240,7 @@ EXPORT int compute_sizes(const Plan *plan, const i64 *variables, i64 *sizes, int
 /* The records around a loop's body, or a branch. A `Place` is a record's number << 32 | its first word. */
 typedef i64 Place;
 typedef struct {
-  i64 trip, room; /* `room` is Python's to set, if the piles grow */
+  i64 trip, capacity; /* if the scan outputs grow, Python sets `capacity` to the trips that they can hold */
 } Counter;
 typedef struct {
   Place after;
@@ -257,7 +257,7 @@ typedef struct {
   struct {
     const char *source;
     char *target;
-    i64 bytes, piled;
+    i64 bytes, is_scan_output;
   } moves[];
 } EndTrip;
 
@@ -269,12 +269,12 @@ EXPORT void enter_block(const Enter *a, Caller *caller) {
 EXPORT void end_trip(const EndTrip *a, Caller *caller) {
   int going = !a->going || *a->going; /* a move may overwrite it */
   for (__auto_type move = a->moves; move < a->moves + a->move_count; move++)
-    memcpy(move->target + move->piled * a->counter->trip * move->bytes, move->source, move->bytes);
+    memcpy(move->target + move->is_scan_output * a->counter->trip * move->bytes, move->source, move->bytes);
   if (++a->counter->trip >= *a->limit || !going) return;
   i64 time = now();
   if (!caller->pause_at) caller->pause_at = time + PAUSE_AFTER_NS;
   int late = (u64)(caller->pause_at - time) > PAUSE_AFTER_NS; /* or the clock was set back */
-  caller->jump = late || a->grows && a->counter->trip == a->counter->room ? -a->body : a->body;
+  caller->jump = late || a->grows && a->counter->trip == a->counter->capacity ? -a->body : a->body;
 }
 
 /* `memory` holds scratch, the arena and then the table. `times`, if set, adds up each kernel's nanoseconds and runs. */
@@ -288,7 +288,8 @@ typedef struct {
 
 /* The entry of a plan. `data` points to its inputs and then to its outputs. It returns 0, or
    (the kernel's number + 1) << 32 | its fault, with the wrong value in the first word of `memory`.
-   Between trips it may return minus a `Place`, so that its caller can stop it or make room, and start it from there. */
+   Between trips it may return minus a `Place`, so that its caller can stop it, or grow the scan outputs and resume it.
+ */
 EXPORT i64 run_plan(const Plan *plan, const i64 *sizes, void *const *data, const Run *run) {
   i64 *arena = (i64 *)(run->memory + SCRATCH_BYTES), *table = arena + sizes[0] / 8;
   memcpy(table, plan->words, plan->word_count * 8);

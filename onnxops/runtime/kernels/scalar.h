@@ -111,7 +111,7 @@ INLINE float gelu_f(float x) {
   float s = a * a, low = (-0.999999791f + a * -1.1511152f) + s * (-0.459126953f + a * -0.0527434668f);
   float high =
       (0.00742310368f + a * -0.000412371271f) + s * (-7.30708691e-05f + a * (1.59803507e-05f + a * -9.33578211e-07f));
-  float log2_tail = low + s * s * high; /* in halves, as the chain of dependent steps is what takes the time */
+  float log2_tail = low + s * s * high; /* split in two, to shorten the chain of dependent operations */
   return 0.5f * x + 0.5f * magnitude(x) - a * exp2_f(log2_tail); /* relu(x), but NaN for -Inf, as -Inf * 0 is */
 }
 

@@ -1,4 +1,4 @@
-/* Softmax along one row, for norm.c and attention.c. */
+/* Softmax along one row, for norm.c and attention.h. */
 #pragma once
 #include "scalar.h"
 

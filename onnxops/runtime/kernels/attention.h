@@ -1,13 +1,14 @@
-/* Attention in which each query sees a run of the keys. What lies outside the run is never read, and no mask is
-   stored. The keys go a chunk at a time, under a running peak. WEIGHT names how keys and values are stored. */
+/* The one attention kernel. Each query sees a range of the keys, so a causal or windowed mask is never stored, and keys
+   that no query of a task sees are skipped. Any other mask is part of the epilogue of the scores. The softmax is
+   online: the keys go a chunk at a time, under a running maximum. WEIGHT names how keys and values are stored. */
 #pragma once
 #include "gemm.h"
 #include "softmax.h"
 
-/* Matrices whose columns are adjacent. The last batch axis counts the query heads that share their keys: a group. */
+/* A batch of matrices. The last batch axis counts the query heads that share their keys: a group. */
 typedef struct {
   void *data;
-  i64 batch[BATCH_RANK], row;
+  i64 batch[BATCH_RANK], row, column; /* strides; `column` is 1, except in keys and values with `always_packs` */
 } Rows;
 
 enum { KEEP_NAN, BLIND_IS_ZERO, NAN_IS_ZERO };
@@ -19,14 +20,17 @@ typedef struct {
   i64 left, right;   /* how far a query sees each way; negative for no bound */
   i64 zeroed;        /* what a query with no key, or with a NaN among its scores, gives */
   double scale;
-  Output scores, out; /* of the first, only the epilogue is used */
-  void *room;         /* for the chunks' results if the rows are few, and else for packed keys and values */
+  Output scores, weights; /* only their epilogues are used: before the softmax, and after it */
+  Output out;
+  i64 always_packs; /* few rows are treated like many, as strided columns and an epilogue of the weights need */
+  void *workspace;  /* for the chunks' results if the rows are few, and else for packed keys and values */
 } Attend;
 
 enum {
   CHUNK = 256,             /* keys */
   FEW = 16,                /* rows of a group, up to which packing the keys would cost more than it saves */
-  BLOCK_ROWS = 16 * MR,    /* of a task, when they are many */
+  BLOCK_ROWS = 16 * MR,    /* of a task at most, when they are many */
+  BLOCK_KEYS = 512,        /* and the keys that it takes at a time, at most */
   AT_ONCE = REGISTERS / 5, /* rows that share a read of four keys, or of four vectors of a value */
   AHEAD = 3072,            /* bytes that keys and values are prefetched by */
 };
@@ -38,7 +42,7 @@ INLINE i64 offset_in(const i64 *strides, const Attend *a, i64 group, i64 head) {
 }
 #define AT(type, rows, group, head) ((type *)(rows).data + offset_in((rows).batch, a, group, head))
 
-/* A group's rows count its heads first, so that neighbours see nearly the same keys. */
+/* A group has a row for each query and head. Heads vary fastest, so that adjacent rows see nearly the same keys. */
 INLINE i64 row_count(const Attend *a) { return a->queries * a->batch[3]; }
 INLINE i64 group_count(const Attend *a) { return a->batch[0] * a->batch[1] * a->batch[2]; }
 
@@ -46,13 +50,27 @@ typedef struct {
   i64 low, high;
 } Run;
 
-static Run seen_by(const Attend *a, i64 group, i64 first_row, i64 last_row) {
+/* A group's `starts` and `ends`. */
+static Run bounds_of(const Attend *a, i64 group) {
   i64 start = a->starts.data ? *AT(i64, a->starts, group, 0) : 0;
   i64 end = a->ends.data ? MIN(*AT(i64, a->ends, group, 0), a->keys) : a->keys;
-  start = MAX(MIN(start, 1ll << 61), -(1ll << 61));
-  i64 low = a->left < 0 ? 0 : MAX(start + first_row / a->batch[3] - a->left, 0);
-  return (Run){low, MAX(a->right < 0 ? end : MIN(end, start + last_row / a->batch[3] + a->right + 1), low)};
+  return (Run){MAX(MIN(start, 1ll << 61), -(1ll << 61)), end};
 }
+
+INLINE Run seen_by(const Attend *a, Run bounds, i64 first_row, i64 last_row) {
+  i64 low = a->left < 0 ? 0 : MAX(bounds.low + first_row / a->batch[3] - a->left, 0);
+  i64 high = a->right < 0 ? bounds.high : MIN(bounds.high, bounds.low + last_row / a->batch[3] + a->right + 1);
+  return (Run){low, MAX(high, low)};
+}
+
+/* Consecutive rows of one group. Rows `i`, `i + heads`, ... are consecutive queries of one head. */
+typedef struct {
+  i64 group, first, count;
+} RowBlock;
+
+#define EACH_HEAD(block) \
+  for (i64 heads = a->batch[3], i = 0, head, query; \
+       head = (block.first + i) % heads, query = (block.first + i) / heads, i < MIN(heads, block.count); i++)
 
 /* Of the scores so far: the largest, and the sum of their exponentials below it. */
 typedef struct {
@@ -65,44 +83,57 @@ static Total first_total(const Attend *a, i64 group, i64 row) {
   return a->sinks.data ? (Total){*AT(float, a->sinks, group, row % a->batch[3]), 1} : (Total){-INF, 0};
 }
 
-INLINE i64 epilogue_row(const Attend *a, i64 group, i64 row) {
-  return (group * a->batch[3] + row % a->batch[3]) * a->queries + row / a->batch[3];
+/* Applies an epilogue to `columns` of each row, which are `stride` apart from `data` on. */
+static void apply(const Attend *a, const Output *out, RowBlock block, float *data, i64 stride, Run columns) {
+  if (!out->epilogue) return;
+  EACH_HEAD (block)
+    out->epilogue(out->args, data + i * stride, heads * stride, (block.group * heads + head) * a->queries + query,
+                  CEIL_DIV(block.count - i, heads), columns.low, columns.high - columns.low);
 }
 
 /* Turns one row's scores for the keys in `chunk` into weights. Returns the factor that earlier weights now need. */
-static float weigh(const Attend *a, i64 group, i64 row, Run seen, Run chunk, float *scores, Total *total) {
+INLINE float weigh(Run seen, Run chunk, float *scores, Total *total) {
   i64 size = chunk.high - chunk.low, low = MIN(MAX(seen.low - chunk.low, 0), size);
   i64 count = MAX(MIN(seen.high - chunk.low, size) - low, 0);
   if (low) memset(scores, 0, low * sizeof(float));
   if (low + count < size) memset(scores + low + count, 0, (size - low - count) * sizeof(float));
   if (!count) return 1;
   scores += low;
-  if (a->scores.epilogue)
-    a->scores.epilogue(a->scores.args, scores, 0, epilogue_row(a, group, row), 1, chunk.low + low, count);
   vec tail = load_tail(scores, count);
   float peak = at_least(peak_in(scores, count, tail), total->peak);
-  float factor = peak == total->peak ? 1 : exp_f(total->peak - finite(peak));
+  float factor = !total->sum || peak == total->peak ? 1 : exp_f(total->peak - finite(peak));
   *total = (Total){peak, total->sum * factor + exponentials_below(scores, scores, count, tail, finite(peak))};
   return factor;
 }
 
-static void write_result(const Attend *a, i64 group, i64 row, const float *sums, Total total) {
-  float *out = a->out.data + offset_in(a->out.batch, a, group, row % a->batch[3]) + row / a->batch[3] * a->out.stride;
-  float factor = 1 / total.sum;
-  if (a->zeroed && !total.sum || a->zeroed == NAN_IS_ZERO && factor != factor) memset(out, 0, a->width * sizeof(float));
-  else EACH_SHORT(i, a->width, out[i] = sums[i] * factor);
-  if (a->out.epilogue) a->out.epilogue(a->out.args, out, 0, epilogue_row(a, group, row), 1, 0, a->width);
-}
-
-static void gather_queries(const Attend *a, i64 group, i64 first, i64 rows, float *to) {
-  const float scale = a->scale;
-  for (i64 row = first; row < first + rows; row++, to += a->depth) {
-    const float *q = AT(float, a->q, group, row % a->batch[3]) + row / a->batch[3] * a->q.row;
-    EACH_SHORT(i, a->depth, to[i] = q[i] * scale);
+static void write_results(const Attend *a, RowBlock block, const float *sums, const Total *totals) {
+  const i64 width = a->width, stride = a->out.stride;
+  EACH_HEAD (block) {
+    float *start = a->out.data + offset_in(a->out.batch, a, block.group, head) + query * stride, *out = start;
+    for (i64 row = i; row < block.count; row += heads, out += stride) {
+      const float sum = totals[row].sum, factor = 1 / sum, *from = sums + row * width;
+      if (!sum && (a->zeroed || !a->keys) || a->zeroed == NAN_IS_ZERO && sum != sum)
+        memset(out, 0, width * sizeof(float));
+      else EACH_SHORT(c, width, out[c] = from[c] * factor);
+    }
+    if (a->out.epilogue)
+      a->out.epilogue(a->out.args, start, stride, (block.group * heads + head) * a->queries + query,
+                      CEIL_DIV(block.count - i, heads), 0, width);
   }
 }
 
-/* Few rows, as in a step of a decoder. It waits for memory, so it reads each key and value once, where they lie. */
+static void gather_queries(const Attend *a, RowBlock block, float *to) {
+  const float scale = a->scale;
+  const i64 depth = a->depth;
+  EACH_HEAD (block) {
+    const float *q = AT(float, a->q, block.group, head) + query * a->q.row;
+    for (i64 row = i; row < block.count; row += heads, q += a->q.row)
+      EACH_SHORT(c, depth, to[row * depth + c] = q[c] * scale);
+  }
+}
+
+/* Few rows, as when a decoder generates a token. That is bound by memory, so each key and value is read once, in place.
+ */
 
 #ifdef WEIGHT
 #define CONVERTER(way, kind) PASTE(way, kind)
@@ -194,7 +225,7 @@ INLINE i64 keys_at_once(i64 size) { return MAX(1024 / MAX(size, 1), 4) / 4 * 4; 
 
 /* A chunk's results: a `Total` for each row, and then their sums. */
 INLINE float *results_of(const Attend *a, i64 group, i64 chunk) {
-  return (float *)a->room + (group * CEIL_DIV(a->keys, CHUNK) + chunk) * row_count(a) * (2 + a->width);
+  return (float *)a->workspace + (group * CEIL_DIV(a->keys, CHUNK) + chunk) * row_count(a) * (2 + a->width);
 }
 
 INLINE Run chunk_of(Run seen, i64 chunk) {
@@ -204,21 +235,23 @@ INLINE Run chunk_of(Run seen, i64 chunk) {
 static void few_task(const void *job, i64 index, void *scratch) {
   const Attend *a = job;
   const i64 chunks = CEIL_DIV(a->keys, CHUNK), group = index / chunks, rows = row_count(a), depth = a->depth;
-  const Run chunk = chunk_of(seen_by(a, group, 0, rows - 1), index % chunks);
+  const RowBlock block = {group, 0, rows};
+  const Run bounds = bounds_of(a, group), chunk = chunk_of(seen_by(a, bounds, 0, rows - 1), index % chunks);
   const i64 count = chunk.high - chunk.low, width = a->width;
   if (count <= 0) return;
   float *scores = scratch, *q = scores + FEW * CHUNK, *sums = results_of(a, group, index % chunks) + 2 * rows;
   Total *totals = (Total *)sums - rows;
   const weight *k = AT(weight, a->k, group, 0) + chunk.low * a->k.row;
   const weight *v = AT(weight, a->v, group, 0) + chunk.low * a->v.row;
-  gather_queries(a, group, 0, rows, q);
+  gather_queries(a, block, q);
   for (i64 key = 0, step = keys_at_once(depth); key < count; key += step)
     EACH_FEW(rows, score_rows, q + row * depth, k + key * a->k.row, a->k.row, depth, MIN(step, count - key),
              scores + row * CHUNK + key);
   for (i64 at = 0; at < AHEAD; at += CACHE_LINE) __builtin_prefetch((char *)v + at);
+  apply(a, &a->scores, block, scores, CHUNK, chunk);
   for (i64 row = 0; row < rows; row++) {
     totals[row] = (Total){-INF, 0};
-    weigh(a, group, row, seen_by(a, group, row, row), chunk, scores + row * CHUNK, totals + row);
+    weigh(seen_by(a, bounds, row, row), chunk, scores + row * CHUNK, totals + row);
   }
   memset(sums, 0, rows * width * sizeof(float));
   for (i64 key = 0, step = keys_at_once(width); key < count; key += step)
@@ -229,11 +262,16 @@ static void few_task(const void *job, i64 index, void *scratch) {
 static void merge_task(const void *job, i64 group, void *scratch) {
   const Attend *a = job;
   const i64 rows = row_count(a), width = a->width;
-  const Run seen = seen_by(a, group, 0, rows - 1);
+  const RowBlock block = {group, 0, rows};
+  const Run seen = seen_by(a, bounds_of(a, group), 0, rows - 1);
   const i64 first = seen.low / CHUNK, end = seen.high > seen.low ? CEIL_DIV(seen.high, CHUNK) : first;
-  for (i64 row = 0; row < rows; row++) {
+  if (end == first + 1 && !a->sinks.data)
+    return write_results(a, block, results_of(a, group, first) + 2 * rows, (Total *)results_of(a, group, first));
+  Total totals[FEW];
+  float *sums = memset(scratch, 0, rows * width * sizeof(float));
+  for (i64 row = 0; row < rows; row++, sums += width) {
     Total total = first_total(a, group, row);
-    float *sums = memset(scratch, 0, width * sizeof(float)), peak = total.peak;
+    float peak = total.peak;
     for (i64 chunk = first; chunk < end; chunk++)
       peak = at_least(((Total *)results_of(a, group, chunk))[row].peak, peak);
     total.sum *= exp_f(total.peak - finite(peak));
@@ -244,8 +282,9 @@ static void merge_task(const void *job, i64 group, void *scratch) {
       total.sum += own->sum * factor;
       EACH_SHORT(i, width, sums[i] += part[i] * factor);
     }
-    write_result(a, group, row, sums, total);
+    totals[row] = total;
   }
+  write_results(a, block, scratch, totals);
 }
 
 /* Many rows, as in a prompt: gemm.h's products, on packed copies of the keys and the values. */
@@ -253,7 +292,7 @@ static void merge_task(const void *job, i64 group, void *scratch) {
 INLINE i64 in_panels(i64 size) { return CEIL_DIV(size, NR) * NR; }
 
 INLINE weight *packed_keys(const Attend *a, i64 group) {
-  return (weight *)a->room + group * (in_panels(a->keys) * a->depth + a->keys * in_panels(a->width));
+  return (weight *)a->workspace + group * (in_panels(a->keys) * a->depth + a->keys * in_panels(a->width));
 }
 INLINE weight *packed_values(const Attend *a, i64 group) {
   return packed_keys(a, group) + in_panels(a->keys) * a->depth;
@@ -262,63 +301,87 @@ INLINE weight *packed_values(const Attend *a, i64 group) {
 static void pack_task(const void *job, i64 index, void *scratch) {
   const Attend *a = job;
   const i64 chunks = CEIL_DIV(a->keys, CHUNK), group = index / chunks;
-  const Run chunk = chunk_of(seen_by(a, group, 0, row_count(a) - 1), index % chunks);
+  const Run chunk = chunk_of(seen_by(a, bounds_of(a, group), 0, row_count(a) - 1), index % chunks);
   if (chunk.high <= chunk.low) return;
-  const weight *k = AT(weight, a->k, group, 0), *v = AT(weight, a->v, group, 0);
-  weight *keys = packed_keys(a, group), *values = packed_values(a, group);
-  for (i64 key = chunk.low / NR * NR; key < in_panels(chunk.high); key++) {
-    weight *to = keys + key / NR * NR * a->depth + key % NR;
-    int seen = chunk.low <= key && key < chunk.high;
-    FOR_SCALARS (i64 i = 0; i < a->depth; i++) to[i * NR] = seen ? k[key * a->k.row + i] : 0;
-    for (i64 column = 0; column < a->width && key < chunk.high; column += NR) {
-      to = values + column * a->keys + key * NR;
-      if (seen && column + NR <= a->width) memcpy(to, v + key * a->v.row + column, NR * sizeof(weight));
-      else
-        FOR_SCALARS (i64 i = 0; i < NR; i++) to[i] = seen && column + i < a->width ? v[key * a->v.row + column + i] : 0;
-    }
+  const i64 low = chunk.low / NR * NR;
+  const weight *k = AT(weight, a->k, group, 0), *v = AT(weight, a->v, group, 0) + chunk.low * a->v.row;
+  for (i64 key = low; key < chunk.high; key += NR)
+    pack_panel(k + key * a->k.row, a->k.column, a->k.row, a->depth, MIN(NR, chunk.high - key),
+               packed_keys(a, group) + key * a->depth);
+  for (i64 column = 0; column < a->width; column += NR) {
+    weight *panel = packed_values(a, group) + column * a->keys;
+    memset(panel + low * NR, 0, (chunk.low - low) * NR * sizeof(weight)); /* a weight of 0 would not hide a NaN */
+    pack_panel(v + column * a->v.column, a->v.row, a->v.column, chunk.high - chunk.low, MIN(NR, a->width - column),
+               panel + chunk.low * NR);
   }
 }
 
+/* How the rows of a group and their keys are cut. */
+typedef struct {
+  const Attend *a;
+  i64 rows, blocks, keys, stride;
+} ManyJob;
+
+static ManyJob cut_many(const Attend *a) {
+  /* An epilogue of the weights needs them final, so it takes all the keys at once. */
+  const i64 parts = a->weights.epilogue ? 1 : MAX(CEIL_DIV(a->keys, BLOCK_KEYS), 1), rows = row_count(a);
+  ManyJob job = {a, .keys = in_panels(CEIL_DIV(a->keys, parts))};
+  job.stride = (CEIL_DIV(job.keys, LINE_FLOATS) | 1) * LINE_FLOATS; /* odd, so that rows do not share cache sets */
+  /* Few rows keep their scores in the first cache. With many keys, more rows share each read of them. */
+  const i64 most = parts > 1 ? BLOCK_ROWS : MAX(MIN(BLOCK_ROWS / 2, 32768 / job.stride) / MR, 2) * MR;
+  job.rows = CEIL_DIV(rows, CEIL_DIV(rows, most) * MR) * MR;
+  job.blocks = CEIL_DIV(rows, job.rows);
+  return job;
+}
+
 /* The last rows of a group see the most keys, and go first, so that the threads end together. */
-static void many_task(const void *job, i64 index, void *scratch) {
-  enum { STRIDE = CHUNK + LINE_FLOATS };
-  const Attend *a = job;
-  const i64 blocks = CEIL_DIV(row_count(a), BLOCK_ROWS), group = index / blocks, width = a->width;
-  const i64 first = (blocks - 1 - index % blocks) * BLOCK_ROWS, rows = MIN(BLOCK_ROWS, row_count(a) - first);
-  float *scores = scratch, *sums = scores + rows * STRIDE, *next = sums + rows * width, *q = next + rows * width;
+static void many_task(const void *given, i64 index, void *scratch) {
+  const ManyJob *job = given;
+  const Attend *a = job->a;
+  const i64 group = index / job->blocks, width = a->width, stride = job->stride;
+  const i64 first = (job->blocks - 1 - index % job->blocks) * job->rows, rows = MIN(job->rows, row_count(a) - first);
+  const RowBlock block = {group, first, rows};
+  const Run bounds = bounds_of(a, group), seen = seen_by(a, bounds, first, first + rows - 1);
+  float *scores = scratch, *sums = scores + rows * stride, *next = sums + rows * width, *q = next + rows * width;
   const float *queries[BLOCK_ROWS], *weights[BLOCK_ROWS];
   Total totals[BLOCK_ROWS];
-  Run runs[BLOCK_ROWS], seen = seen_by(a, group, first, first + rows - 1);
-  for (i64 i = 0; i < rows; i++)
-    totals[i] = first_total(a, group, first + i), runs[i] = seen_by(a, group, first + i, first + i);
-  gather_queries(a, group, first, rows, q);
-  point_at_rows(queries, q, a->depth, rows);
-  point_at_rows(weights, scores, STRIDE, rows);
-  memset(sums, 0, rows * width * sizeof(float));
-  for (i64 low = seen.low / NR * NR; low < seen.high && seen.low < seen.high; low += CHUNK) {
-    const Run chunk = {low, MIN(low + CHUNK, seen.high)};
-    const i64 count = chunk.high - low;
-    multiply(queries, rows, 1, a->depth, packed_keys(a, group) + low * a->depth, in_panels(count),
-             &(Output){scores, STRIDE}, 0, 0);
+  for (i64 i = 0; i < rows; i++) totals[i] = first_total(a, group, first + i);
+  if (a->batch[3] == 1 && a->scale == 1)
+    point_at_rows(queries, AT(float, a->q, group, 0) + first * a->q.row, a->q.row, rows);
+  else gather_queries(a, block, q), point_at_rows(queries, q, a->depth, rows);
+  point_at_rows(weights, scores, stride, rows);
+  if (seen.low == seen.high) memset(sums, 0, rows * width * sizeof(float));
+  for (i64 low = seen.low / NR * NR; low < seen.high && seen.low < seen.high; low += job->keys) {
+    const Run chunk = {low, MIN(low + job->keys, seen.high)};
+    const i64 count = chunk.high - low, has_sums = low > seen.low;
+    multiply(queries, rows, 1, a->depth, packed_keys(a, group) + low * a->depth, CEIL_DIV(count, LANES) * LANES,
+             &(Output){scores, stride}, 0, 0);
+    apply(a, &a->scores, block, scores, stride, chunk);
     for (i64 i = 0; i < rows; i++) {
-      float factor = weigh(a, group, first + i, runs[i], chunk, scores + i * STRIDE, totals + i);
-      if (factor != 1) scale_row(sums + i * width, width, factor);
+      float factor = weigh(seen_by(a, bounds, first + i, first + i), chunk, scores + i * stride, totals + i);
+      if (factor != 1 && has_sums) scale_row(sums + i * width, width, factor);
+      if (a->weights.epilogue) scale_row(scores + i * stride, count, 1 / totals[i].sum), totals[i].sum = 1;
     }
+    apply(a, &a->weights, block, scores, stride, chunk);
     for (i64 column = 0; column < width; column += NR)
       multiply(weights, rows, 1, count, packed_values(a, group) + column * a->keys + low * NR, MIN(NR, width - column),
-               &(Output){next, width, .residual = sums, width}, 0, column);
+               &(Output){next, width, .residual = has_sums ? sums : 0, width}, 0, column);
     float *spare = sums;
     sums = next, next = spare;
   }
-  for (i64 i = 0; i < rows; i++) write_result(a, group, first + i, sums + i * width, totals[i]);
+  write_results(a, block, sums, totals);
 }
 
 static void attend_all(const Attend *a, Team *team) {
   const i64 groups = group_count(a), rows = row_count(a), chunks = CEIL_DIV(a->keys, CHUNK);
   if (!groups || !rows || !a->width) return;
-  team->parallel(team, rows > FEW ? pack_task : few_task, a, groups * chunks);
-  if (rows > FEW) team->parallel(team, many_task, a, groups * CEIL_DIV(rows, BLOCK_ROWS));
-  else if (groups * chunks * rows * a->width > 1 << 14) team->parallel(team, merge_task, a, groups);
+  if (rows > FEW || a->always_packs) {
+    const ManyJob job = cut_many(a);
+    team->parallel(team, pack_task, a, groups * chunks);
+    return team->parallel(team, many_task, &job, groups * job.blocks);
+  }
+  team->parallel(team, few_task, a, groups * chunks);
+  if (groups * chunks * rows * a->width > 1 << 14) team->parallel(team, merge_task, a, groups);
   else
     for (i64 group = 0; group < groups; group++) merge_task(a, group, team->scratch);
 }
