@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ..runtime.engine import Call
+from ..system.chrome_trace import trace_event
 
 MAX_EVENTS = 1_000_000
 
@@ -27,30 +26,13 @@ class Profile:
         self._add("Session", "model_run", clock, time.time_ns() - clock)
         for bound, times in call.times:
             for kernel, (duration, _) in zip(bound.plan.kernels, times.tolist()):
-                self._add(
-                    "Node",
-                    f"{(*kernel.nodes, kernel.name)[0]}_kernel_time",
-                    clock,
-                    duration,
-                    op_name="+".join(kernel.ops),
-                    provider="CPUExecutionProvider",
-                )
+                name, ops = f"{(*kernel.nodes, kernel.name)[0]}_kernel_time", "+".join(kernel.ops)
+                self._add("Node", name, clock, duration, op_name=ops, provider="CPUExecutionProvider")
                 clock += duration
 
     def _add(self, category: str, name: str, start: int, duration: int, **args: str) -> None:
         if len(self.events) < MAX_EVENTS:
-            self.events.append(
-                {
-                    "cat": category,
-                    "name": name,
-                    "ph": "X",
-                    "pid": os.getpid(),
-                    "args": args,
-                    "tid": threading.get_native_id(),
-                    "ts": (start - self.start) / 1e3,
-                    "dur": duration / 1e3,
-                }
-            )
+            self.events.append(trace_event(category, name, start - self.start, duration, **args))
 
     def write(self) -> str:
         path = f"{self.prefix}_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{self.start % 10**9:09}.json"

@@ -16,10 +16,10 @@ from google.protobuf.message import DecodeError
 
 from ..errors import ModelError, printable
 from ..system import limits
-from ..system.memory import aligned
+from ..system.allocation import aligned
+from ..system.model_file import Source
 from ..system.parallel import Backlog
 from ..system.platforms import HERE
-from ..system.source import Source
 from .protos import ModelProto, StringStringEntryProto, TensorProto
 from .values import text
 from .wire import LARGE, without_large_data

@@ -19,7 +19,7 @@ from ..errors import NodeError, printable
 # What flows along an edge: a Tensor, a numpy array, a list (sequence), a dict (map) or None (empty optional).
 Value = Any
 NEWEST = 1 << 30  # the opset of nodes that onnxops adds; a user's op never replaces one
-WIDENED = "\0widened"  # an attribute from halves.py: the positions of the inputs that a node reads in float32
+WIDENED = "\0widened"  # an attribute from precision/halves.py: the positions of the inputs that a node reads in float32
 
 
 @dataclass(frozen=True)

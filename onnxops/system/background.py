@@ -1,16 +1,15 @@
-"""Runs submitted calls, on a few threads that all models share."""
+"""Runs the calls of `Model.submit`, on a few threads that all models share."""
 
 from __future__ import annotations
 
 import functools
 import os
-import threading
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, wait
 from typing import Any, TypeVar
 
 from . import limits
+from .parallel import Backlog
 
 _T = TypeVar("_T")
 _pending: dict[Future[Any], object] = {}  # and who submitted each
@@ -28,41 +27,18 @@ def _pool() -> Executor:
     return ThreadPoolExecutor(_thread_count(), "onnxops")
 
 
-class _LatePool:
-    """Stands in for the executor once the main thread has ended, as a server's threads may go on.
-
-    Nothing would tell its threads to stop, so each ends when it finds no work.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._jobs: deque[tuple[Future[Any], Callable[[], object]]] = deque()
-        self._threads = 0
-
-    def submit(self, job: Callable[[], _T]) -> Future[_T]:
-        future: Future[_T] = Future()
-        with self._lock:
-            if self._threads < _thread_count():
-                threading.Thread(target=self._work, name="onnxops").start()  # a daemon if the caller is one
-                self._threads += 1
-            self._jobs.append((future, job))
-        return future
-
-    def _work(self) -> None:
-        while True:
-            with self._lock:
-                if not self._jobs:
-                    self._threads -= 1
-                    return
-                future, job = self._jobs.popleft()
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(job())
-                except BaseException as error:
-                    future.set_exception(error)
+@functools.cache
+def _late_pool() -> Backlog:
+    """Stands in for the executor once the main thread has ended, as a server's threads may go on."""
+    return Backlog(_thread_count(), daemon=None)
 
 
-_late_pool = functools.cache(_LatePool)
+def _run_into(future: Future[_T], job: Callable[[], _T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)
 
 
 def submit(owner: object, prepare: Callable[[], Callable[[], _T]], in_order: bool) -> Future[_T]:
@@ -80,7 +56,7 @@ def submit(owner: object, prepare: Callable[[], Callable[[], _T]], in_order: boo
     try:
         future = _pool().submit(run)
     except RuntimeError:
-        future = _late_pool().submit(run)
+        _late_pool().add(functools.partial(_run_into, future := Future(), run))
     _pending[future] = owner
     future.add_done_callback(_pending.pop)
     return future

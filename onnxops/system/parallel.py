@@ -1,4 +1,8 @@
-"""Spreads slow steps that let go of the interpreter, such as compiling and packing, over the cores."""
+"""Runs jobs that release the GIL, such as compiling, packing and file I/O, on other threads.
+
+`concurrent.futures` is not used here: importing it slows a warm start, and it refuses work once the main thread has
+ended, though a server's threads may go on.
+"""
 
 from __future__ import annotations
 
@@ -6,49 +10,75 @@ import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import TypeVar
 
-from . import limits, progress
+from . import forking, limits, progress
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 
 
 class Backlog:
-    """Jobs that the other cores start on at once. Whoever needs them done helps with the rest."""
+    """A queue of jobs. Its threads start as jobs are added, and end when the queue is empty.
 
-    def __init__(self) -> None:
+    By default it has a thread for each core but the caller's, who helps in `finish`. With `daemon=False`, the
+    interpreter waits for the jobs before it exits; with None, it does so if it waits for the thread that adds them.
+    """
+
+    def __init__(self, max_threads: int | None = None, daemon: bool | None = True) -> None:
+        self._max_threads, self._daemon = max_threads, daemon
+        self._lock = forking.Lock()
         self._jobs: deque[Callable[[], object]] = deque()
         self._workers: list[threading.Thread] = []
-        self._cores = 0
 
     def add(self, job: Callable[[], object]) -> None:
         """`job` must deal with its own errors."""
-        self._jobs.append(job)
-        self._workers = [worker for worker in self._workers if worker.is_alive()]
-        self._cores = self._cores or limits.cpu_count()
-        if len(self._workers) < self._cores - 1:
-            with suppress(RuntimeError):  # no thread starts once the main one has ended, though a server's go on
-                (worker := threading.Thread(target=self._work, name="onnxops", daemon=True)).start()
-                self._workers.append(worker)
+        if self._max_threads is None:
+            self._max_threads = limits.cpu_count() - 1
+        try:
+            with self._lock:
+                self._jobs.append(job)
+                self._workers = self._running()
+                if len(self._workers) < self._max_threads:
+                    (worker := threading.Thread(target=self._work, name="onnxops", daemon=self._daemon)).start()
+                    self._workers.append(worker)
+        except RuntimeError:  # some versions of Python start no thread once the main one has ended
+            self._work()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running())
+
+    def wait(self) -> None:
+        """Waits for the threads that are running now."""
+        for worker in self._running():
+            worker.join()
 
     def finish(self) -> None:
+        """Runs jobs on this thread too, until all are done. An interrupt drops those that have not started."""
         try:
             self._work(len(self._jobs))
-            for worker in self._workers:
-                worker.join()
+            self.wait()
         finally:
-            self._jobs.clear()
+            with self._lock:
+                self._jobs.clear()
+
+    def _running(self) -> list[threading.Thread]:
+        with self._lock:
+            return [worker for worker in self._workers if worker.is_alive()]  # none is, in a forked child
 
     def _work(self, total: int = 0) -> None:
-        while True:
-            try:
-                job = self._jobs.popleft()
-            except IndexError:
-                return
+        while job := self._next_job():
             job()
             progress.show(total - len(self._jobs), total)
+
+    def _next_job(self) -> Callable[[], object] | None:
+        """A worker that finds none is struck off under the lock, so that `add` never counts on one that is ending."""
+        with self._lock:
+            if self._jobs:
+                return self._jobs.popleft()
+            self._workers = [worker for worker in self._workers if worker is not threading.current_thread()]
+            return None
 
 
 def map_all(function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:

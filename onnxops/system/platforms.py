@@ -187,9 +187,9 @@ def _is_own_group(number: int) -> bool:
     return False
 
 
-class _Scanning(Unix):
-    """A system that scans each new library before it runs. There they stay in the temporary folder, named by their
-    content, so that a later start meets none that is new."""
+class _KeepsLibraries(Unix):
+    """A system that scans each new library for malware, which is slow. Libraries therefore stay in the temporary
+    folder, named by their content, so that a later start loads files that were scanned already."""
 
     def __init__(self, machine: str) -> None:
         self.machine, self._swept = machine, False  # x86_64 or aarch64
@@ -219,7 +219,7 @@ class _Scanning(Unix):
                     os.unlink(entry)
 
 
-class Mac(_Scanning):
+class Mac(_KeepsLibraries):
     suffix = ".dylib"
 
     def __init__(self, machine: str) -> None:
@@ -256,7 +256,7 @@ class Mac(_Scanning):
         return ctypes.CDLL(str(self._kept(folder, binary)))
 
 
-class Windows(_Scanning):
+class Windows(_KeepsLibraries):
     suffix, program_suffix = ".dll", ".exe"
     process_flags = 8  # DETACHED_PROCESS, or a program with no console shows one for each compile
     elf_flags = "-Xclang", "-fstack-clash-protection"  # the stack grows only a page at a time

@@ -1,4 +1,4 @@
-"""A progress bar on standard error, for a compile that runs long on a terminal."""
+"""A progress bar on standard error, if that is a terminal."""
 
 from __future__ import annotations
 
@@ -7,20 +7,20 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-DELAY = 1.0  # seconds before it appears
+DELAY = 1.0  # seconds that a compile runs before its bar appears
+_REFRESH = 0.25  # seconds
 _terminal = threading.Lock()  # one bar at a time
 _own = threading.local()
 
 
-class _Bar(threading.Thread):
-    def __init__(self) -> None:
-        super().__init__(daemon=True)
-        self.finished = threading.Event()
-        self.done, self.total = 0, 0
+class Bar:
+    def __init__(self, message: str, total: int) -> None:
+        self.message, self.done, self.total = message, 0, total
 
-    def run(self) -> None:
-        if self.finished.wait(DELAY):
-            return
+    def advance(self) -> None:
+        self.done += 1
+
+    def draw_until(self, finished: threading.Event) -> None:
         with suppress(ImportError, OSError):
             from rich.console import Console
             from rich.progress import Progress
@@ -32,27 +32,49 @@ class _Bar(threading.Thread):
                 redirect_stdout=False,
                 redirect_stderr=False,
             ) as progress:
-                task = progress.add_task("Compiling the model", total=None)
+                task = progress.add_task(self.message, total=None)
                 while True:
                     progress.update(task, completed=self.done, total=self.total or None, refresh=True)
-                    if self.finished.wait(0.1):
+                    if finished.wait(_REFRESH):
                         return
 
 
 @contextmanager
-def compiling() -> Iterator[None]:
+def working(message: str, total: int = 0, delay: float = 0) -> Iterator[Bar]:
+    """Shows a bar from `delay` seconds on, until the block ends."""
+    bar = Bar(message, total)
     if not _on_terminal() or not _terminal.acquire(blocking=False):
-        yield
+        yield bar
         return
-    bar = _own.bar = _Bar()
+    finished = threading.Event()
+    drawer = threading.Timer(delay, bar.draw_until, [finished])
+    drawer.daemon = True
     try:
-        bar.start()
-        yield
+        drawer.start()
+        yield bar
     finally:
-        _own.bar = None
-        bar.finished.set()
+        drawer.cancel()
+        finished.set()
         _terminal.release()
-        bar.join()
+        drawer.join()
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """The bar of a compile, which `show` moves."""
+    outer = getattr(_own, "bar", None)
+    try:
+        with working("Compiling the model", delay=DELAY) as bar:
+            _own.bar = outer or bar
+            yield
+    finally:
+        _own.bar = outer
+
+
+def show(done: int, total: int) -> None:
+    """Moves the bar of this thread's compile, if there is one."""
+    if bar := getattr(_own, "bar", None):
+        bar.done, bar.total = done, total
 
 
 def _on_terminal() -> bool:
@@ -60,9 +82,3 @@ def _on_terminal() -> bool:
         return sys.stderr.isatty()
     except (AttributeError, ValueError):  # there is none, or it is closed
         return False
-
-
-def show(done: int, total: int) -> None:
-    """Advances this thread's bar, if it has one."""
-    if bar := getattr(_own, "bar", None):
-        bar.done, bar.total = done, total

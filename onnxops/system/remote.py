@@ -14,7 +14,7 @@ from ..errors import ModelError, printable, without_secrets
 from . import caching
 from .download import Client, Unreachable, Version
 from .log import logger
-from .source import Changed, Source
+from .model_file import Changed, Source
 
 _MODEL = ""  # the location of the model's own file, among those of its external data
 

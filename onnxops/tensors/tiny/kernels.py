@@ -6,7 +6,6 @@ import functools
 import hashlib
 import pickle
 import re
-import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
@@ -24,7 +23,7 @@ from tinygrad.uop.ops import Ops, UOp
 from ...errors import OnnxError
 from ...parse import dtypes
 from ...system import caching
-from ...system.compiler import ADVICE, clang
+from ...system.compiler import clang, failure, run
 from ...system.platforms import HERE
 from ...system.source import cache_root
 from .arithmetic import exact_renderer
@@ -87,16 +86,9 @@ def _command(compiler: ClangCompiler) -> tuple[str, ...]:
 
 
 def _run(command: tuple[str, ...], source: str = "") -> bytes:
-    try:
-        done = subprocess.run(
-            [*command, "-", "-o", "-"], input=source.encode(), capture_output=True, creationflags=HERE.process_flags
-        )
-        if done.stdout and not done.returncode:
-            return done.stdout
-        reason = done.stderr.decode(errors="replace")[:2000]
-    except OSError as error:
-        reason = str(error)
-    raise OnnxError(f"the C compiler {command[0]} failed: {ADVICE}\n{reason}")
+    if output := run([*command, "-", "-o", "-"], source):
+        return output
+    raise failure(command[0], "nothing")
 
 
 def program_for(kernel: UOp, renderer: Renderer) -> UOp:

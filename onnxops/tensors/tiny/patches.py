@@ -27,8 +27,8 @@ from tinygrad.runtime.support.compiler_cpu import ClangCompiler
 from tinygrad.uop import ops
 from tinygrad.uop.ops import Ops, PatternMatcher, UPat
 
-from ...system.memory import aligned
-from . import arithmetic, fallback, gradients, kernels, launch, memory, observers
+from ...system.allocation import aligned
+from . import arithmetic, cpu_buffers, fallback, gradients, kernels, launch, observers
 from .state import Cache, Unreadable, can_read, capturing, changed_state, state
 
 
@@ -112,7 +112,7 @@ def _schedule(function: UOp) -> UOp | None:
 def _allocate(original: Callable[..., Buffer], buffer: Buffer, *args: object, **options: object) -> Buffer:
     if args or options or buffer.device != "CPU" or buffer.options or buffer.base is not buffer:
         return original(buffer, *args, **options)
-    memory.give(buffer, aligned([buffer.nbytes]))
+    cpu_buffers.give(buffer, aligned([buffer.nbytes]))
     return buffer
 
 
@@ -295,7 +295,7 @@ def repair_kernels() -> None:
 
 def _needs_repair(call: UOp) -> bool:
     views = filter(None, (arg.contiguous_view() for arg in call.src[1:] if arg.op in (Ops.SHRINK, Ops.BITCAST)))
-    return any(offset * buffer.dtype.itemsize % memory.ALIGNMENT for buffer, offset in views) or any(
+    return any(offset * buffer.dtype.itemsize % cpu_buffers.ALIGNMENT for buffer, offset in views) or any(
         uop.dtype == dtypes.bfloat16 for uop in call.src[0].toposort()
     )
 

@@ -17,7 +17,7 @@ from tinygrad.uop.ops import Ops, shape_to_shape_arg
 
 from ...errors import InputError
 from ...parse import dtypes
-from . import memory, patches
+from . import cpu_buffers, patches
 from .hardware import Place, is_null
 from .patches import session
 from .state import changed_state, state
@@ -67,7 +67,7 @@ def adopt(array: Value, device: Place) -> Value:
     storage = UOp.new_buffer(canonicalize_device(device), array.size, tiny_dtype(array.dtype))
     buffer = cast(Buffer, storage.buffer)
     if array.size and buffer.device == "CPU":
-        memory.give(buffer, array)
+        cpu_buffers.give(buffer, array)
         patches.repair_when_needed(storage)
     elif array.size:
         with session():

@@ -1,3 +1,5 @@
+"""`onnxops profile`: where a call's time goes, as tables, a trace or a page."""
+
 from __future__ import annotations
 
 import argparse
@@ -7,6 +9,7 @@ from typing import Any
 from ...errors import printable, without_secrets
 from ...model import inner_of
 from ...parse.graph import describe
+from ...system.chrome_trace import trace_event
 from . import OK, arguments, output
 from .profile_timing import Run, measure, summarise
 
@@ -94,21 +97,12 @@ def _others(labels: tuple[str, ...]) -> str:
 
 def _trace(run: Run) -> dict[str, Any]:
     """The events of one call, end to end."""
-    events, clock = [], 0.0
+    events, clock = [], 0
     for event in run.events:
-        events.append(
-            {
-                "name": printable(event.nodes[0]),
-                "cat": printable(event.op),
-                "ph": "X",
-                "pid": 1,
-                "tid": 1,
-                "ts": clock / 1e3,
-                "dur": round(event.seconds * 1e9) / 1e3,
-                "args": {"nodes": event.nodes, "ops": event.ops, "kernel": event.kernel, "flops": event.flops},
-            }
-        )
-        clock += round(event.seconds * 1e9)
+        duration = round(event.seconds * 1e9)
+        details = {"nodes": event.nodes, "ops": event.ops, "kernel": event.kernel, "flops": event.flops}
+        events.append(trace_event(printable(event.op), printable(event.nodes[0]), clock, duration, **details))
+        clock += duration
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 

@@ -1,4 +1,4 @@
-"""Arrays whose memory suits the kernels."""
+"""Allocates aligned arrays, reuses large blocks, and pauses the garbage collector."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""CPU buffers in numpy's memory."""
+"""Backs tinygrad's CPU buffers with numpy arrays."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tinygrad import Device, GlobalCounters
 from tinygrad.device import Allocator, Buffer
 from tinygrad.helpers import getenv, to_mv
 
-from ...system.memory import aligned
+from ...system.allocation import aligned
 
 if TYPE_CHECKING:
     from tinygrad.runtime.support.hcq import HCQBuffer
