@@ -25,7 +25,7 @@ _TRANSPOSING_COST, _TRANSPOSING_TILE = 4, 64  # for an element, as `codegen.cost
 
 
 def flattened(steps: Sequence[Step]) -> Iterator[Step]:
-    """A block stands before its steps and again after them, so that all that it needs lives through every trip."""
+    """Lists a block both before and after its steps, so that the buffers that it uses stay live through every trip."""
     for step in steps:
         yield from (step, *flattened(step.steps), step) if isinstance(step, Block) else (step,)
 
@@ -56,7 +56,7 @@ def place(steps: Sequence[Step], outside: Mapping[Buffer, int]) -> tuple[dict[Bu
                 taken[buffer] = slot
         free += [taken[buffer] for buffer in dict.fromkeys(buffers) if last.get(buffer) == index]
     offsets: list[Dim] = [0]
-    for sizes in slots:  # the three odd lines keep equal buffers from sharing cache sets
+    for sizes in slots:  # three extra cache lines keep buffers of equal size out of the same cache sets
         offsets.append(offsets[-1] + (ceil_div(largest(*sizes), _LINE) + 3) * _LINE)
     return {buffer: offsets[slot] for buffer, slot in taken.items()}, offsets[-1]
 

@@ -1,4 +1,4 @@
-"""Takes work out of a loop's trips: what is the same in all of them, and what can be done for all at once."""
+"""Loop optimisations: hoisting invariant steps, updating state in place, and batching independent trips."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ def split_invariant(steps: Sequence[Step], changing: Sequence[View]) -> tuple[li
 
 
 def update_in_place(block: Block) -> None:
-    """Has the steps write a state's next value over the last, where nothing reads that afterwards. Then a body that
-    sets a few elements of a large state costs those alone."""
+    """Updates loop state in place when the old value is no longer needed. A body that sets a few elements of a large
+    state then does not copy the rest."""
     idle = []
     for move in block.moves:
         new, old = move.source.buffer, move.target.buffer
@@ -51,7 +51,7 @@ def update_in_place(block: Block) -> None:
             continue
         new.lies_in = old
         if isinstance(first, Map) and first.expr.view and first.expr.view.buffer is old:
-            idle.append(first)  # it copies the state to where it is
+            idle.append(first)  # it would copy the state onto itself
     block.steps = [step for step in block.steps if step not in idle]
 
 

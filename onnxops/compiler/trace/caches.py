@@ -1,4 +1,4 @@
-"""Which of a trace's inputs are caches, what has been written to them, and whether anything else could see that."""
+"""Tracks the inputs that a plan updates in place, and checks that nothing still needs their old contents."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class TracedCaches:
         return view.buffer in self.given and self.given[view.buffer][0].axis == axis
 
     def take(self, view: View, shape: Sequence[Dim], overwrites: bool) -> View | None:
-        """`view` in `shape`, to be written to, if it is a cache that nothing has written to and that has the room."""
+        """`view` in `shape`, to be written to, if it is a cache that has no writer yet and can take that shape."""
         old = view.buffer
         cache, given = self.given.get(old, (None, view))
         if not (cache and cache.input in self.writable and view.same_as(given)) or old.home in self.written:
@@ -59,7 +59,7 @@ class TracedCaches:
         return self.writable.difference(on_host, (self.given[old][0].input for old in buffers & self.given.keys()))
 
     def holds(self, name: str, view: View) -> bool:
-        """Whether `view` is the output of the cache that it lies in, and lies as that does."""
+        """Whether `view` is the output `name` of the cache whose buffer it shares, with that cache's layout."""
         cache, given = self.given.get(view.buffer, (None, view))
         if not cache or cache.output != name or view.dtype != cache.dtype or view.ndim != given.ndim:
             return False
@@ -67,7 +67,7 @@ class TracedCaches:
         return sizes and same(view.offset, 0) and all(same(view.strides[a], given.strides[a]) for a in view.axes)
 
     def results(self, kept: Mapping[str, View]) -> Iterator[tuple[str, Cache, View, Dim | None]]:
-        """The outputs among `kept`; and, with no name, whatever else needs room. Each comes with its `used` rows."""
+        """The outputs among `kept`; and, with no name, the other written caches. Each comes with its `used` rows."""
         outputs = {view.buffer: view for view in kept.values()}
         others = [("", view) for view in self.written.values() if not _is_among(view, outputs)]
         for name, view in *kept.items(), *others:

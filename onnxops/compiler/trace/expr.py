@@ -1,4 +1,4 @@
-"""Expressions: how one element of a result is computed. They are data, which passes inspect and cpu/codegen.py prints.
+"""Expressions: how one element of a result is computed. They are data, which passes inspect and codegen.py prints.
 
 An `op` is one of the primitives of ops/, such as "Add" or "Exp", or one of these:
 

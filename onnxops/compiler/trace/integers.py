@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -17,9 +17,12 @@ from ...registry import SMALL
 from ...shapes.symbols import Dim, Sym, fits, largest, smallest
 from ...tensors.symbolic import Traced
 
-if TYPE_CHECKING:
-    from ...gpu.padder import Padder
-    from .emitter import Emitter
+
+class IntsEmitter(Protocol):
+    """Computes what cannot stay symbolic: the compiler's `Emitter`, or a device's `Padder`."""
+
+    def view(self, value: Value) -> Value: ...
+    def elementwise(self, op: str, *operands: Value) -> Value: ...
 
 
 def _quotient(a: Dim, b: Dim) -> Dim:
@@ -62,7 +65,7 @@ class Ints(Traced):
 
     array: np.ndarray  # of ints and Syms
     dtype: np.dtype
-    emitter: Emitter | Padder
+    emitter: IntsEmitter
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -119,7 +122,7 @@ class Ints(Traced):
         return Ints(array, dtype, self.emitter) if all(fits(item, low, high) for item in array.flat) else None
 
 
-def integers(values: ArrayLike | Dim | Sequence[Dim], dtype: DTypeLike | None, emitter: Emitter | Padder) -> Value:
+def integers(values: ArrayLike | Dim | Sequence[Dim], dtype: DTypeLike | None, emitter: IntsEmitter) -> Value:
     """An array; or Ints, if there are Syms among `values`. Python's ints are int64 by default."""
     typed = isinstance(values, np.ndarray | np.generic)
     array = np.asarray(values, None if typed else object)

@@ -1,4 +1,4 @@
-"""Traced values that are not one view: a sequence of like items, and what a loop piles up until it chooses to stop."""
+"""Traced values that are not one view: a sequence of items of one shape, and a loop's growing scan outputs."""
 
 from __future__ import annotations
 

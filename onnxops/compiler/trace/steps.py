@@ -79,7 +79,7 @@ class KernelCall:
 
 @dataclass(frozen=True)
 class Move:
-    """A copy between dense views at the end of a trip. If `piled`, it goes to the trip's own row of `target`."""
+    """A copy between dense views at the end of a trip. A scan output is `piled`: it goes to the trip's row."""
 
     source: View
     target: View
@@ -97,11 +97,11 @@ class Block:
     again: View | None
     moves: list[Move]
     nodes: list[Node]
-    grows: bool = False  # Python makes room in the piles as it is needed
+    grows: bool = False  # the number of trips is unknown, so Python grows the scan outputs as needed
 
     @property
     def reads(self) -> list[View]:
-        """What it takes from outside, and what the end of a trip takes from its steps."""
+        """The views from outside the block, and those that are read at the end of each trip."""
         own = {view.buffer for step in self.steps for view in step.writes}
         views = [view for step in self.steps for view in step.reads if view.buffer not in own]
         return views + [move.source for move in self.moves] + list(filter(None, [self.limit, self.first, self.again]))

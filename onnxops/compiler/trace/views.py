@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -13,8 +13,15 @@ from ...parse.graph import Value
 from ...shapes.symbols import Dim, all_same, ceil_div, hint, known_equal, product, same
 from ...tensors.symbolic import Traced
 
-if TYPE_CHECKING:
-    from .emitter import Emitter
+
+class ViewEmitter(Protocol):
+    """What a view asks of the trace that it belongs to. `Emitter` implements it."""
+
+    def elementwise(self, op: str, *operands: Value) -> View: ...
+    def converted(self, view: View, dtype: np.dtype) -> View: ...
+    def checked(self, view: View, failed: Value, message: str, sizes: tuple[Dim, ...]) -> View: ...
+    def copy(self, view: View) -> View: ...
+    def positions(self, shape: Sequence[Dim], axis: int) -> View: ...
 
 
 @dataclass(eq=False)
@@ -24,13 +31,12 @@ class Buffer:
     input: str | None = None  # the name of the stage's input that it holds
     constant: str | None = None  # its key among the constants
     copy_of: View | None = None  # what it was filled from, if only so that a reshape was possible
-    lies_in: Buffer | None = None  # a loop's state or a cache, if this is its next value and takes its memory
+    lies_in: Buffer | None = None  # a loop's state or a cache, if this is its next value and overwrites it
+    frame: Frame | None = None  # how it was filled, if by padding with one value
 
     @property
     def home(self) -> Buffer:
         return self.lies_in.home if self.lies_in else self
-
-    frame: Frame | None = None  # how it was filled, if by padding with one value
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +83,7 @@ class View(Sliceable):
     shape: tuple[Dim, ...]
     strides: tuple[Dim, ...]
     offset: Dim
-    emitter: Emitter
+    emitter: ViewEmitter
 
     def apply(self, op: str, *operands: Value) -> View:
         return self.emitter.elementwise(op, *operands)
@@ -236,7 +242,7 @@ def translate(view: View, source: View, target: View) -> View | None:
 
 
 def _typical(stride: Dim) -> float:
-    """A stride's size for ranking, where a run-time dim that is 1 today still counts for more."""
+    """A stride's size for ranking, where a run-time dim counts for more than 1 even if it is 1 in this call."""
     if isinstance(stride, int):
         return abs(stride)
     return max(
