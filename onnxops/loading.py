@@ -18,8 +18,9 @@ from .store import folder
 from .store.cache import read_definition
 from .store.entry import Entry
 from .system import forking
-from .system.memory import uncollected
-from .system.source import Changed, Source, cache_root, resolve
+from .system.allocation import uncollected
+from .system.model_file import Changed
+from .system.source import Source, cache_root, resolve
 
 if TYPE_CHECKING:
     from .registry import Operators

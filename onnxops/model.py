@@ -31,8 +31,8 @@ from .store import folder, memory
 from .store.cache import Units
 from .store.entry import Entry
 from .system import forking
+from .system.allocation import uncollected
 from .system.files import replacing
-from .system.memory import uncollected
 from .tensors.draws import Draws
 
 if TYPE_CHECKING:
@@ -236,7 +236,7 @@ class Model:
                 self._inner.move_to(arrays)
             except OnnxError:  # weights that cannot be packed are kept all the same
                 self._inner.entry = None
-            folder.finish_writing()
+            folder.writes.wait()
             if self._inner.entry and self._inner.entry.parsed.store():
                 self._inner.current.engine.replace_constants({})
             cache, in_memory = self._inner.shared.cache or None, self._inner.options.in_memory

@@ -318,7 +318,7 @@ def test_large_weights_are_held_once_and_a_table_only_by_its_rows(root):
         run = onnxops.load(content, cache=root)
         for _ in range(2):
             assert_same(run.arrays([rows])["y"], values["table"][rows] @ values["w"], atol=1e-3)
-        folder.finish_writing()
+        folder.writes.wait()
         own, mapped = np.subtract(resident(), before) / values["w"].nbytes
         assert own < 0.4 and mapped < 1.4 and run.report().compiles == cold
         if not cold:

@@ -26,7 +26,7 @@ import onnxops
 from onnxops.model import inner_of
 from onnxops.parse.graph import Node
 from onnxops.runtime import replay
-from onnxops.system.memory import uncollected
+from onnxops.system.allocation import uncollected
 
 WIDE = weights(256)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")

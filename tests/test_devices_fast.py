@@ -47,7 +47,7 @@ def uses_tensor_cores(kernel):
 
 
 @pytest.mark.parametrize("precision", [None, "float16", "bfloat16"])
-def test_weights_in_panels_of_any_precision(device, precision):  # noqa: F811
+def test_transposed_weights_in_any_precision(device, precision):  # noqa: F811
     x, w = normal(7, 3), normal(32, 3, seed=1)
     model = make_model([node("Gemm", "x w", transB=1)], {"x": x}, weights={"w": w})
     got = onnxops.load(model, device=device, precision=precision).arrays([x])["y"]

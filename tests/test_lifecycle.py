@@ -98,7 +98,7 @@ def test_close_frees_the_weights(cached, tmp_path):
     run = onnxops.load(path, cache=cached and tmp_path)
     for _ in range(3):
         assert_answers(run, values)
-        folder.finish_writing()  # which gives pages back by itself, so it must not come after the last call
+        folder.writes.wait()  # which gives pages back by itself, so it must not come after the last call
     gc.collect()
     before = sum(resident())
     run.close()

@@ -186,7 +186,8 @@ def test_half_precision_stores_a_cache_in_halves(kind):
     stream = run.stream()
     check_stream(model, stream, conversation(model, TURNS), rtol=1e-2, atol=1e-2)
     assert {buffer.dtype.name for buffer in stream._state.buffers.values()} == {"float16"}
-    assert {"attend", "grouped"} & {kernel.name for kernel in run.report().kernels}
+    sources = [kernel.source for kernel in run.report().kernels if kernel.name in ("attention", "grouped")]
+    assert sources and all(source.startswith("#define WEIGHT half") for source in sources)
 
 
 @pytest.mark.parametrize("clone", [lambda stream: stream.clone(), copy.copy])

@@ -89,7 +89,7 @@ class Recorder:
         return results
 
     def _prepare(self, constants: Constants) -> Prepared:
-        return prepare(self._graph, constants, self._shared.operators, self._device, self._shared.precision)
+        return prepare(self._graph, constants, self._shared.operators, self._shared.precision)
 
     def _load(self, prepared: Prepared, constants: Constants) -> None:
         """Recordings hold the weights' buffers, so new values are written into those."""

@@ -185,9 +185,9 @@ def _tensors(*values: Padded | None) -> list[Value]:
     return [x and x.tensor for x in values]
 
 
-@pads(products.panel_matmul)
-def panel_matmul(p: Padder, x: Padded, w: Padded, bias: Padded | None, *, dtype: str) -> Padded:
-    y = products.panel_matmul(x.like(-1, w, 1).tensor, *_tensors(w, bias), dtype=dtype)
+@pads(products.half_matmul)
+def half_matmul(p: Padder, x: Padded, w: Padded, bias: Padded | None, *, dtype: str) -> Padded:
+    y = products.half_matmul(x.like(-1, w, 0).tensor, *_tensors(w, bias), dtype=dtype)
     return x.holding(y, changed(x.shape, -1, y.shape[-1]))
 
 
@@ -206,11 +206,11 @@ def conv_(p: Padder, x: Padded, w: Padded, bias: Padded | None, **geometry: obje
     return _convolve(p, x, w.shape, geometry, lambda x, geometry: p.plain.Conv(x, *_tensors(w, bias), **geometry))
 
 
-@pads(products.panel_conv)
-def panel_conv(
+@pads(products.half_conv)
+def half_conv(
     p: Padder, x: Padded, w: Padded, bias: Padded | None, *, dtype: str, shape: list[int], geometry: object
 ) -> Padded:
-    run = functools.partial(products.panel_conv, dtype=dtype, shape=shape)
+    run = functools.partial(products.half_conv, dtype=dtype, shape=shape)
     return _convolve(p, x, shape, geometry, lambda x, geometry: run(x, *_tensors(w, bias), geometry=geometry))
 
 

@@ -73,22 +73,12 @@ def build(unit: Unit, target: Target, link: bool = True, system: Unix = HERE) ->
     try:
         with tempfile.TemporaryDirectory(prefix="onnxops-", ignore_cleanup_errors=True) as folder:
             Path(folder, "unit.c").write_bytes(unit.source.encode())
-            _run([*clang, *flags, "-c", "unit.c", "-o", OBJECT], folder)
+            compiler.run([*clang, *flags, "-c", "unit.c", "-o", OBJECT], folder=folder)
             if link:
-                _run(system.link_command(clang, Path(folder)), folder)
+                compiler.run(system.link_command(clang, Path(folder)), folder=folder)
             return Path(folder, LIBRARY if link else OBJECT).read_bytes()
     except OSError as error:
-        raise OnnxError(f"the C compiler {clang[0]} failed; {compiler.ADVICE}. It said: {error}") from None
-
-
-def _run(command: list[str], folder: str) -> None:
-    import subprocess
-
-    done = subprocess.run(
-        command, cwd=folder, capture_output=True, stdin=subprocess.DEVNULL, creationflags=HERE.process_flags
-    )
-    if done.returncode:
-        raise OSError(done.stderr.decode(errors="replace").strip()[:2000] or f"exit status {done.returncode}")
+        raise compiler.failure(clang[0], error) from None
 
 
 _loaded: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()

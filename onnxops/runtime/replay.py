@@ -18,7 +18,7 @@ from ..errors import NodeError
 from ..parse.dtypes import NATIVE
 from ..parse.graph import Value
 from ..system import limits
-from ..system.memory import Recycler
+from ..system.allocation import Recycler
 from ..system.platforms import HERE
 from .constants import Constants
 from .native import Library, libraries

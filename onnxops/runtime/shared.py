@@ -14,7 +14,7 @@ from ..arguments.options import Ops
 from ..arguments.weights import Weights
 from ..parse.graph import Definition
 from ..system import forking, progress
-from ..system.memory import uncollected
+from ..system.allocation import uncollected
 from ..tensors.draws import Draws
 from . import native, target
 from .plan import Code

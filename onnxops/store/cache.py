@@ -48,7 +48,7 @@ class Parsed:
 def read_definition(root: Path, source: Source, parse: Callable[[Source], Definition]) -> tuple[Definition, Parsed]:
     """A large model that the cache has never seen is hashed while it compiles, and stored after its first call."""
     manifest = _Manifest(root, source)
-    folder.finish_writing()
+    folder.writes.wait()
     stamps = {path: settled_stamp(path, time.time_ns()) for path in manifest.model_paths}
     before = {} if all(stamps.values()) and manifest.has_new_size(stamps) else manifest.current_files()
     if (key := manifest.key(before)) and (definition := folder.read(root, f"{key}.model")):

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ..system import limits
-from ..system.memory import CACHE_LINE, aligned
+from ..system.allocation import CACHE_LINE, aligned
 
 MAGIC, VERSION = b"onnxops\0", 1
 PAGE = 4096

@@ -41,8 +41,8 @@ class Entry:
         """Called after each compile under the original weights. Much is written in the background."""
         with engine.shared.lock:
             bulk = _size(self._unstored(engine).values()) + self.parsed.unstored_bytes
-        if bulk >= MAPPED or folder.is_writing():
-            folder.in_background(lambda: self._store(engine))
+        if bulk >= MAPPED or folder.writes.busy:
+            folder.writes.add(lambda: self._store(engine))
         else:
             self._store(engine)
 

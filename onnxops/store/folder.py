@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import re
-import threading
+import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..system import caching
+from ..system.parallel import Backlog
 from ..system.source import CacheChoice, cache_root
 from . import codec
 from .container import Reader, Writer
@@ -27,7 +28,8 @@ _OURS = {
     "tinygrad": r"[0-9a-f]{4}|[0-9a-f]{32}\.part|tmp\w{8}",
     "downloads/" + "[0-9a-f]" * 32: r"(\d+-)?[0-9a-f]{8,32}\.(bin|part)|version\.json",
 }
-_WRITER = "onnxops cache"
+# Each write starts at once. The interpreter waits for them at its exit, so a short script leaves a whole cache.
+writes = Backlog(sys.maxsize, daemon=False)
 _unswept: Counter[Path] = Counter()  # bytes that this process has written
 
 
@@ -91,25 +93,6 @@ def write(root: Path, name: str, value: object, quiet: bool = False) -> int:
         tidy(root)
         return writer.size
     return 0
-
-
-def in_background(write: Callable[[], None]) -> None:
-    """On a thread that the interpreter waits for at its exit, so that a short script leaves a whole cache."""
-    thread = threading.Thread(target=write, name=_WRITER, daemon=False)
-    try:
-        thread.start()
-    except RuntimeError:  # the main thread has ended
-        write()
-
-
-def is_writing() -> bool:
-    return any(thread.name == _WRITER for thread in threading.enumerate())
-
-
-def finish_writing() -> None:
-    for thread in threading.enumerate():
-        if thread.name == _WRITER and thread.is_alive():
-            thread.join()
 
 
 def tidy(root: Path) -> None:

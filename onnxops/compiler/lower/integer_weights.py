@@ -11,7 +11,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...registry import host_op
-from ...system.memory import aligned
+from ...system.allocation import aligned
 
 ROOM = 128  # 255 times this fits an int16, on either side of zero
 IN_RUNS, IN_STEPS, WIDE = range(3)  # as in integer.c

@@ -10,7 +10,7 @@ from ...parse.dtypes import BY_NAME, FLOAT16, FLOAT32, FLOAT64, HALVES
 from ...registry import host_op
 from ...runtime.target import PORTABLE
 from ...runtime.units import Unit
-from ...system.memory import aligned
+from ...system.allocation import aligned
 from ..codegen import half_name
 from ..trace.tracer import Tracer
 from ..trace.views import View

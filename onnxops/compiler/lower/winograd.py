@@ -12,7 +12,7 @@ from ...parse.dtypes import FLOAT32
 from ...registry import host_op
 from ...runtime.units import Unit
 from ...shapes.symbols import hint, product, smallest
-from ...system.memory import aligned
+from ...system.allocation import aligned
 from ..trace.steps import Output
 from ..trace.tracer import Tracer
 from ..trace.views import View

@@ -16,6 +16,7 @@ from ...errors import InputError, OnnxError, printable, without_secrets
 from ...model import inner_of
 from ...parse.graph import Value
 from ...parse.model import parse
+from ...system.progress import working
 from ...system.source import cache_root, model_in, resolve
 from ..validation import datasets, peers
 from ..validation.comparison import tolerance_for
@@ -23,7 +24,7 @@ from ..validation.unspecified import mask_unspecified
 from . import FAILED, OK, explain
 from .arguments import add_running, add_source, add_tolerance, load_data, load_model, whole
 from .bench_rounds import Contestant, Job, turns
-from .output import Styled, duration, print_json, say, size, table, working
+from .output import Styled, duration, print_json, say, size, table
 
 ROUNDS = 10
 _REFUSALS = ("ModelError", "UnsupportedError", "InputError")
@@ -121,7 +122,7 @@ def _measure(
     variants: list[_Variant], args: argparse.Namespace, job: Job, logs: Path, alone: bool
 ) -> list[dict[str, Any]]:
     engines, rounds = ["onnxops", *args.against], min(ROUNDS, args.iterations or ROUNDS)
-    with ExitStack() as stack, working("measuring", len(variants) * len(engines) * (1 + rounds)) as advance:
+    with ExitStack() as stack, working("measuring", len(variants) * len(engines) * (1 + rounds)) as bar:
         for variant in variants:
             variant.contestants = [
                 stack.enter_context(
@@ -130,7 +131,7 @@ def _measure(
                 for engine in engines
             ]
             try:
-                _start(variant, args, stack, advance, alone)
+                _start(variant, args, stack, bar.advance, alone)
             except (OnnxError, OSError, MemoryError) as error:
                 if alone:
                     raise
@@ -139,7 +140,7 @@ def _measure(
         everyone = [contestant for variant in variants for contestant in variant.contestants]
         for index, contestant in turns(everyone, rounds):
             contestant.time_round(args.iterations and (args.iterations + index) // rounds)
-            advance()
+            bar.advance()
     first = next((contestant for contestant in everyone if not contestant.error), everyone[0])
     return [
         {

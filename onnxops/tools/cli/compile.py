@@ -9,6 +9,7 @@ from typing import Any
 from ...loading import load_compiled
 from ...model import Model, inner_of
 from ...system.files import draft_beside
+from ...system.progress import working
 from ..validation import datasets
 from ..validation.comparison import compare_outputs, tolerance_for
 from . import FAILED, OK, arguments, output
@@ -106,7 +107,7 @@ def _check(args: argparse.Namespace, file: Path, data: datasets.DataSet) -> tupl
     """The largest error of the saved file against the walk, and what is wrong with it."""
     walk = arguments.load_model(args, jit=False)
     tolerance = tolerance_for(args.source, args.rtol, args.atol, args.precision, inner_of(walk).definition)
-    with output.working("Checking the file against the walk"):
+    with working("Checking the file against the walk"):
         saved = load_compiled(file, device=args.device, threads=args.threads, seed=args.seed)
         differences = compare_outputs(saved.arrays(data.inputs), walk.arrays(data.inputs), tolerance)
     problems = [

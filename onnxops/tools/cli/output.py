@@ -6,8 +6,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, is_dataclass
 from typing import TYPE_CHECKING
 
@@ -82,21 +81,6 @@ def _rich_text(cell: object) -> Text:
     from rich.text import Text  # a plain string would be read as markup
 
     return Text(printable(cell), cell.style if isinstance(cell, Styled) else "")
-
-
-@contextmanager
-def working(message: str, total: int | None = None) -> Iterator[Callable[[], None]]:
-    """Shows a bar on a terminal's standard error. It yields a function to call after each step."""
-    if not sys.stderr.isatty():
-        yield lambda: None
-        return
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=4) as bar:
-        task = bar.add_task(escape(printable(message)), total=total)
-        yield lambda: bar.advance(task)
 
 
 def to_json(data: object, indent: int | None = None) -> str:

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import argparse
 
+from ...system.progress import working
 from ..validation.protos import check_destination
 from ..validation.verdict import ORACLES, Validation, Validator
 from . import FAILED, OK, arguments, output
@@ -21,7 +22,8 @@ def run(args: argparse.Namespace) -> int:
     validator = Validator(args.source, args.rtol, args.atol, args.against, arguments.load_options(args))
     arguments.check_computes(validator.model)
     given = arguments.given_inputs(args, validator.definition) if args.inputs else None
-    with output.working("Validating", len(validator.definition.graph.nodes)) as validator.step:
+    with working("Validating", len(validator.definition.graph.nodes)) as bar:
+        validator.step = bar.advance
         result = validator.check(given, dict(args.dims))
     saved = args.save if args.save and result.can_save else None
     if saved:
