@@ -9,8 +9,8 @@ if sys.maxsize < 2**32:  # kernels take pointers and sizes as 8-byte words
 from .consts import Const
 from .errors import InputError, ModelError, NodeError, OnnxError, UnsupportedError
 from .system import environment
+from .system.allocation import uncollected
 from .system.imports import importing
-from .system.memory import uncollected
 from .system.version import __version__ as __version__
 
 if TYPE_CHECKING:

@@ -17,9 +17,10 @@ from .parse.graph import Definition, ValueInfo
 from .store import folder
 from .store.cache import read_definition
 from .store.entry import Entry
+from .system.allocation import uncollected
 from .system.imports import importing
-from .system.memory import uncollected
-from .system.source import Changed, Source, cache_root, resolve
+from .system.model_file import Changed
+from .system.source import Source, cache_root, resolve
 from .tensors.on_demand import tiny
 
 if TYPE_CHECKING:

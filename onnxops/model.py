@@ -31,9 +31,9 @@ from .runtime.shared import Shared
 from .store import folder, pages, saved
 from .store.cache import Units
 from .store.entry import Entry
+from .system.allocation import uncollected
 from .system.files import replacing
 from .system.imports import importing
-from .system.memory import uncollected
 from .tensors.on_demand import tiny
 
 if TYPE_CHECKING:
@@ -177,7 +177,7 @@ class Model:
                 instance.use_weights(arrays)
             except OnnxError:  # weights that cannot be packed are kept all the same
                 self._cached = None
-            folder.finish_writing()
+            folder.writes.wait()
             if self._entry and self._entry.parsed.store():
                 instance.engine.replace_constants({})
             self._closed_weights = pages.put_away(arrays, instance.shared.cache or None, instance.options.in_memory)

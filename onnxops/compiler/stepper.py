@@ -21,6 +21,7 @@ from ..runtime.shared import Shared
 from ..tensors.host import HostWalk
 from ..walk import RunBody, Values
 from .compile import program_for_node
+from .fold import fold
 
 
 class NodeEngine(Engine):
@@ -52,11 +53,10 @@ class Stepper(HostWalk):
         op, keys = self.operators[node], [self.keys.get(name, "") for name in node.inputs]
         if node.graphs or not op.foldable:
             return self._host.run_node(node, args, run_body)
-        if all(key or not name for name, key in zip(node.inputs, keys)):
-            made = self.engine.constants.define(node, keys)
-            self.keys.update(zip(node.outputs, made))
+        if folded := fold(node, op, keys, self.engine.constants):
+            self.keys.update(zip(node.outputs, folded.keys))
             self.placement["compiled"] += not is_added(node)
-            return [self.engine.constants[key] for key in made]
+            return [self.engine.constants[key] for key in folded.keys]
         if _needs_no_kernel(op, args):
             return list(map(laid_out, self._host.run_node(node, args)))
         if op.takes_ints:  # it packs nothing, so its weights can be inputs like any other

@@ -14,9 +14,9 @@ import numpy as np
 from ..arguments.options import Ops
 from ..parse.graph import Definition, Graph, Value
 from ..system import progress
+from ..system.allocation import uncollected
 from ..system.forking import Lock
 from ..system.imports import importing
-from ..system.memory import uncollected
 from ..tensors.draws import Draws
 from . import native, target
 from .plan import Code, Plan, Program

@@ -3,8 +3,8 @@
 import functools
 from types import ModuleType
 
+from ..system.allocation import uncollected
 from ..system.imports import importing
-from ..system.memory import uncollected
 
 
 @functools.cache

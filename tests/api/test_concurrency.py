@@ -25,7 +25,7 @@ from support.serving import assert_answers, expected, layer, python, resident, w
 import onnxops
 from onnxops.parse.graph import Node
 from onnxops.runtime import replay
-from onnxops.system.memory import uncollected
+from onnxops.system.allocation import uncollected
 
 WIDE = weights(256)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")

@@ -11,6 +11,7 @@ from ...parse import dtypes
 from ...parse.graph import Graph, Node
 from ...registry import Operators
 from ...runtime.constants import Constants, weight_key
+from ..fold import fold
 
 ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Pow"})
 _KEEPS_DTYPE = ARITHMETIC | frozenset(
@@ -55,11 +56,11 @@ class Facts:
         if not node.outputs or not self.is_standard(node):
             return
         name = node.outputs[0]
-        if node.op in _FOLDED and all(source in self.keys for source in node.inputs if source):
-            keys = [self.keys.get(source, "") for source in node.inputs]
-            shapes = {key for at, key in enumerate(keys) if key and self.operators[node].const(at)}
-            self.keys[name] = self.constants.define(node, keys)[0]
-            self.shaped_by[name] = frozenset(shapes).union(*(self.shaped_by.get(source, ()) for source in node.inputs))
+        keys = [self.keys.get(source) for source in node.inputs]
+        if node.op in _FOLDED and (folded := fold(node, self.operators[node], keys, self.constants)):
+            self.keys[name] = folded.keys[0]
+            inherited = (self.shaped_by.get(source, ()) for source in node.inputs)
+            self.shaped_by[name] = frozenset(folded.shaped_by).union(*inherited)
         if node.op == "Constant" and (array := self.array(name)) is not None:
             self.dtypes[name] = array.dtype
         elif node.op == "Cast" and node.attrs["to"] in dtypes.BY_CODE:

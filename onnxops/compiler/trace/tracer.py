@@ -25,6 +25,7 @@ from ...runtime.plan import FIXED_POINT, Input, Program, Stage
 from ...runtime.shared import Shared
 from ...shapes.symbols import Dim, Sym, hint
 from ...walk import Evaluator, Move, RunBody, run_graph
+from ..fold import fold
 from .caches import TracedCaches
 from .emitter import Emitter, Opaque
 from .integers import Ints
@@ -304,11 +305,10 @@ class Tracer(Emitter, Evaluator):
         if any(widened) and not rearranges:
             cast = Node("Cast", ("input",), ("output",), {"to": dtypes.code_of(dtypes.FLOAT32)}, version=NEWEST)
             keys = [self.constants.define(cast, [key])[0] if wide else key for key, wide in zip(keys, widened)]
-        by_value = (
-            op.prefers_host and node.domain != "onnxops"
-        )  # such as NonZero: the result's shape may depend on them
-        self.assumed.update(key for at, key in enumerate(keys) if key and (by_value or op.const(at)))
-        keys = self.constants.define(node, keys)
+        if not (folded := fold(node, op, keys, self.constants)):
+            return None
+        self.assumed |= folded.shaped_by
+        keys = folded.keys
         if packs(node):  # a kernel takes only their addresses, so tracing need not wait for them
             self.constants.pack_ahead(keys[0])
             return [self.outside((), dtypes.UINT8, constant=key) for key in keys]
