@@ -1,7 +1,8 @@
 """Which function computes a node: for each domain and op name, {opset: function}.
 
 An op is one function. Its signature says what it takes: inputs are positional, attributes are keywords, and
-`Const[...]` marks an input that is needed in Python.
+`Const[...]` marks an input that is needed in Python. `Literal[...]` lists the values of an attribute that we implement,
+and a model with any other is refused at load.
 """
 
 from __future__ import annotations
@@ -14,13 +15,14 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, dataclass_transform, get_args, get_origin
 
 import numpy as np
 
 from .consts import Const, Converter, converter
 from .errors import ModelError, UnsupportedError, printable
 from .parse.graph import NEWEST, WIDENED, Graph, Node, Value
+from .shapes.equations import Rule
 from .tensors.builder import Builder
 from .tensors.conversions import widened
 
@@ -45,9 +47,15 @@ class Context:
     differentiate: Callable[[Mapping[str, Value], Mapping[str, Value], str], Sequence[Value]]
 
 
-@dataclass(frozen=True)
+@dataclass_transform(kw_only_default=True, field_specifiers=(dataclasses.field,))
 class Attributes:
-    """A keyword annotated with a subclass takes several attributes at once: they are the fields of that dataclass."""
+    """Declares attributes that several functions share, as the fields of a frozen dataclass.
+
+    A keyword annotated with a subclass gets all of them at once, and `**vars(attrs)` passes them on to another op.
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, frozen=True, kw_only=True, eq=False, repr=False)  # type: ignore[call-overload]
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,10 +69,7 @@ class Form:
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
-        """The function's, with their annotations evaluated."""
-        scope = {"Const": Const, "np": np} | getattr(inspect.unwrap(self.function), "__globals__", {})
-        parameters = inspect.signature(self.function).parameters.values()
-        return [p.replace(annotation=_evaluate(p.annotation, scope)) for p in parameters]
+        return _parameters_of(self.function)
 
     @cached_property
     def composite(self) -> bool:
@@ -84,8 +89,7 @@ class Form:
         """As a node sees it: with no builder, and with a keyword for each attribute."""
         parameters: list[inspect.Parameter] = []
         for p in self._parameters[self.composite :]:
-            fields = inspect.signature(self._groups[p.name]).parameters.values() if p.name in self._groups else None
-            parameters += [p] if fields is None else [field.replace(kind=p.KEYWORD_ONLY) for field in fields]
+            parameters += _parameters_of(self._groups[p.name]) if p.name in self._groups else [p]
         return inspect.Signature(parameters)
 
     @cached_property
@@ -137,6 +141,15 @@ class Form:
         return functools.partial(self.function, *[builder] * self.composite, *inputs, **keywords)
 
 
+def _parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Of a function or a dataclass, with their annotations evaluated."""
+    source = function.__init__ if _is_subclass(function, Attributes) else inspect.unwrap(function)  # type: ignore[misc]
+    scope = {"Const": Const, "np": np} | getattr(source, "__globals__", {})
+    return [
+        p.replace(annotation=_evaluate(p.annotation, scope)) for p in inspect.signature(function).parameters.values()
+    ]
+
+
 def _is_subclass(hint: object, base: type) -> bool:
     return isinstance(hint, type) and issubclass(hint, base)
 
@@ -164,10 +177,30 @@ class Op(Form):
     reruns: bool = False  # it computes other nodes of the model again
     rereads: bool = False  # it reads each element of its inputs many times
     custom: bool = False  # it is from `load(ops=...)`
+    view: bool = False  # it only changes strides, so compiled it launches no kernel
+    shape: Rule | None = None  # its outputs' shapes, and what it demands of its inputs': see shapes/rules.py
+    # For each output, the input whose type it has, or None if it is never half precision. The last entry repeats.
+    typed_like: tuple[int | None, ...] = (0,)
+    # In a half-precision graph, it reads its inputs "widened" to float32; or they are only "moved", so that 16 bits
+    # stay so; or it takes "any" float type; or it needs the "exact" declared one. See precision/halves.py.
+    halves: Literal["widened", "moved", "any", "exact"] = "widened"
+    flat_from: int | None = None  # the true gradient of its inputs is zero, from this position on
+    lacks: Mapping[str, Callable[[Node], object]] = dataclasses.field(default_factory=dict)  # see `gaps`
 
     @property
     def takes_ints(self) -> bool:
         return self.symbolic and not self.composite
+
+    @cached_property
+    def gaps(self) -> Mapping[str, Callable[[Node], object]]:
+        """The features that we do not implement, each with a test of whether a node uses it."""
+
+        def has_other_value(name: str, covered: Sequence[object], node: Node) -> bool:
+            return name in node.attrs and node.attrs[name] not in covered
+
+        parameters = () if self.custom else self.signature.parameters.values()
+        limited = {p.name: get_args(p.annotation) for p in parameters if get_origin(p.annotation) is Literal}
+        return {**self.lacks, **{name: functools.partial(has_other_value, name, limited[name]) for name in limited}}
 
     @property
     def prefers_host(self) -> bool:
@@ -180,13 +213,14 @@ class Op(Form):
 
 
 OPS: dict[tuple[str, str], dict[int, Op]] = defaultdict(dict)
-GAPS: dict[tuple[str, str], Mapping[str, Callable[[Node], object]]] = {}
 
 
-def op(*names: str, since: int = 1, domain: str = "", **traits: bool) -> Callable[[_F], _F]:
+def op(*names: str, since: int = 1, domain: str = "", **traits: Any) -> Callable[[_F], _F]:
     """Registers a function as these ops, from an opset on. `traits` are fields of `Op`."""
     if traits.get("structural"):
         traits = {"symbolic": False, "on_arrays": False} | traits
+    if traits.get("view"):
+        traits = {"halves": "moved"} | traits
     if traits.get("host_only") or traits.get("reads_values"):
         traits = {"symbolic": False} | traits
 
@@ -225,11 +259,6 @@ def as_outputs(result: Value) -> Sequence[Value]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def lacks(name: str, domain: str, **features: Callable[[Node], object]) -> None:
-    """Registers what an op of ours cannot do. Each function tells whether a node uses that feature."""
-    GAPS[domain, name] = features
-
-
 class Operators:
     """The ops of one model: those registered so far, under the user's own."""
 
@@ -265,9 +294,8 @@ class Operators:
                 advice = _INSTEAD_OF_SEARCH if node.domain == "com.microsoft" and node.op in _SEARCHES else ""
                 problems.append(_FOR_ONE_CPU if node.domain == "com.microsoft.nchwc" else title + advice)
                 continue
-            gaps = {} if self[node].custom else GAPS.get((node.domain, node.op), {})
-            problems += [f"this {feature} of {title}" for feature, uses in gaps.items() if uses(node)]
             form = self[node]
+            problems += [f"this {feature} of {title}" for feature, uses in form.gaps.items() if uses(node)]
             if all(p.kind != p.VAR_KEYWORD for p in form.signature.parameters.values()):
                 known = form.signature.parameters.keys() - {"ctx"}
                 problems += [f"attribute '{key}' of {title}" for key in form.attributes(node) if key not in known]

@@ -1,4 +1,4 @@
-"""How padding is kept out of the results of the ops that are neither algebra nor composites."""
+"""Forms of ops on padded Tensors, which keep the padding out of the results. Other ops run their own function."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from tinygrad import Tensor
 from ..compiler.trace.integers import Ints
 from ..consts import Const
 from ..ops import conv, index, linalg, pad, recurrent, reduce, resize, scatter, select, shape
+from ..ops.interpolation import Resizing
 from ..ops.lib.common import axes_of, axis_of
 from ..ops.lib.elementwise import at_least, at_most, where
 from ..ops.lib.primitives import check_range, filled, from_front, limits_of, take, take_along
-from ..ops.lib.window import conv_window
+from ..ops.lib.window import Convolution
 from ..ops.math import absolute
 from ..parse.dtypes import INT32, is_float
 from ..parse.graph import Value
@@ -85,10 +86,9 @@ def concat(p: Padder, *xs: Value, axis: int) -> Value:
 def pad_(
     p: Padder, x: Padded, borders: Const[list[int]], value: Value, axes: Const[list[int] | None], *, mode: str
 ) -> Value:
-    axes = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
-    if len(borders) != 2 * len(axes) or value is not None and value.dtype != x.dtype:
+    if value is not None and value.dtype != x.dtype:
         return NotImplemented
-    for axis, before, after in zip(axes, borders, borders[len(axes) :]):
+    for axis, before, after in pad.pads_by_axis(x, borders, axes, mode):
         if same(before, 0) and same(after, 0):
             continue
         size = x.shape[axis]
@@ -99,10 +99,8 @@ def pad_(
         if mode == "constant":
             inside = ((source >= 0) & (source < size)).reshape(changed([1] * x.ndim, axis, total))
             x = where(inside, x.narrow(axis, -before, total), filled(x, (), value))
-        elif mode in _MIRRORS:
-            x = take(x, _MIRRORS[mode](source, size - 1), axis)
         else:
-            return NotImplemented
+            x = take(x, _MIRRORS[mode](source, size - 1), axis)
     return x
 
 
@@ -140,9 +138,7 @@ def put(p: Padder, x: Padded, rows: Padded, updates: Padded, **attrs: object) ->
 @pads(select.top_k)
 def top_k(p: Padder, x: Padded, k: Const[int], *, axis: int, largest: int, sorted: int) -> Value:
     """The padding gets the worst value, and loses every tie."""
-    axis, (lowest, highest) = axis_of(axis, x.ndim), limits_of(x.dtype)
-    if k > x.shape[axis]:
-        return NotImplemented
+    axis, (lowest, highest) = select.top_k_axis(x, k, axis), limits_of(x.dtype)
     x = x.masked([axis], lowest if largest else np.nan if is_float(x.dtype) else highest)
     results = p.plain.TopK(x.tensor, [int(k)], axis=axis, largest=largest, outputs=2)
     return tuple(x.holding(tensor, changed(x.shape, axis, k)) for tensor in results)
@@ -192,7 +188,7 @@ def panel_matmul(p: Padder, x: Padded, w: Padded, bias: Padded | None, *, dtype:
 
 
 def _convolve(p: Padder, x: Padded, filters: Value, geometry: Value, run: Callable[..., Tensor]) -> Padded:
-    window, spatial = conv_window(x.shape, filters, **geometry), list(range(2, x.ndim))
+    window, spatial = Convolution(**geometry).window(x.shape, filters), list(range(2, x.ndim))
     borders = [*(axis.before for axis in window), *(axis.after for axis in window)]
     if any(isinstance(size, Sym) for size in borders):
         x, borders = p.Pad(x, borders, None, spatial), [0] * len(borders)
@@ -215,17 +211,19 @@ def panel_conv(
 
 
 @pads(resize.resize)
-def resize_(p: Padder, x: Padded, roi: Value, scales: Value, sizes: Const[list[int] | None], **attrs: Value) -> Padded:
+def resize_(
+    p: Padder, x: Padded, roi: Value, scales: Value, sizes: Const[list[int] | None], *, attrs: Resizing
+) -> Padded:
     """Only along the axes that are fixed."""
-    axes = axes_of(attrs["axes"] or range(x.ndim), x.ndim)
-    shifts = attrs["coordinate_transformation_mode"].startswith("tf_") or attrs["keep_aspect_ratio_policy"] != "stretch"
+    axes = axes_of(attrs.axes or range(x.ndim), x.ndim)
+    shifts = attrs.coordinate_transformation_mode.startswith("tf_") or attrs.keep_aspect_ratio_policy != "stretch"
     for at, axis in enumerate(axes):
         if axis in x.open_axes and (shifts or (sizes[at] != x.shape[axis] if sizes else p.read(scales)[at] != 1)):
             return NotImplemented
     rooms = sizes and [
         x.rooms[axis] if axis in x.open_axes else int(size) for axis, size in zip(axes, sizes, strict=True)
     ]
-    y = p.plain.Resize(x.tensor, *(value and p.read(value) for value in (roi, scales)), rooms, **attrs)
+    y = p.plain.Resize(x.tensor, *(value and p.read(value) for value in (roi, scales)), rooms, **vars(attrs))
     return x.holding(y, [x.shape[axis] if axis in x.open_axes else size for axis, size in enumerate(y.shape)])
 
 

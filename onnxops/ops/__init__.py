@@ -1,6 +1,10 @@
 """The ops, one file a family. Importing this package registers them all."""
 
+from collections.abc import Collection
+
+from ..parse.graph import Definition
 from ..registry import Operators as Operators
+from ..shapes.equations import Equations
 from . import (  # noqa: F401
     activation,
     attention,
@@ -10,9 +14,7 @@ from . import (  # noqa: F401
     einsum,
     experimental,
     filters,
-    fused,
     gguf,
-    halves,
     image,
     index,
     linalg,
@@ -41,3 +43,9 @@ from . import (  # noqa: F401
     text,
     training,
 )
+
+
+def equations_of(definition: Definition, custom_ops: Collection[str] = ()) -> Equations:
+    """What the graph demands of its inputs' sizes. `custom_ops` are the keys of `load`'s `ops`, which have no rules."""
+    find = Operators(dict.fromkeys(custom_ops, shape.identity)).find
+    return Equations(definition, lambda node: getattr(find(node.domain, node.op, node.version), "shape", None))

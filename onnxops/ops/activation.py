@@ -7,6 +7,7 @@ import math
 from ..parse.dtypes import FLOAT64, is_float
 from ..parse.graph import Value
 from ..registry import Context, op
+from ..shapes.rules import same_shape
 from ..tensors.builder import Builder
 from .cast import convert
 from .lib.common import axis_of, in_float32
@@ -23,7 +24,7 @@ softsign = unary("Softsign", lambda x: x / (1 + absolute(x)))
 unary("Mish", lambda x: x * tanh(softplus(x)))
 
 
-@op("HardSigmoid")
+@op("HardSigmoid", shape=same_shape)
 @in_float32
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return at_most(relu(multiply_add(x, alpha, beta)), 1)
@@ -32,33 +33,33 @@ def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
 unary("HardSwish", lambda x: x * hard_sigmoid(x, alpha=1 / 6))
 
 
-@op("LeakyRelu")
+@op("LeakyRelu", shape=same_shape)
 @in_float32
 def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
     return where(x < 0, x * alpha, x)
 
 
-@op("PRelu", since=7)
+@op("PRelu", since=7, shape=same_shape)
 @in_float32
 def prelu(x: Value, slope: Value) -> Value:
     check_operands(x, slope)
     return where(x < 0, x * slope, x)
 
 
-@op("PRelu")
+@op("PRelu", shape=same_shape)
 def prelu_by_channel(x: Value, slope: Value) -> Value:
     """Before opset 7 there is no broadcasting, and a vector holds one slope for each channel."""
     by_channel = slope.ndim == 1 and x.ndim > 1 and slope.shape[0] == x.shape[1]
     return prelu(x, aligned(x, slope, by_channel, 1))
 
 
-@op("ThresholdedRelu")
+@op("ThresholdedRelu", shape=same_shape)
 @in_float32
 def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
     return where(x > alpha, x, 0)
 
 
-@op("Shrink")
+@op("Shrink", shape=same_shape)
 @in_float32
 def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     wide = x if is_float(dtype_of(x)) else convert(x, FLOAT64)
@@ -69,25 +70,25 @@ def _exponential_below_zero(x: Value, height: float, rate: float = 1.0) -> Value
     return where(x < 0, expm1(where(x < 0, x, 0) * rate) * height, x)
 
 
-@op("Elu")
+@op("Elu", shape=same_shape)
 @in_float32
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
     return _exponential_below_zero(x, alpha)
 
 
-@op("Celu")
+@op("Celu", shape=same_shape)
 @in_float32
 def celu(x: Value, *, alpha: float = 1.0) -> Value:
     return _exponential_below_zero(x, alpha, 1 / alpha)
 
 
-@op("Selu", since=6)
+@op("Selu", since=6, shape=same_shape)
 @in_float32
 def selu(x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Value:
     return _exponential_below_zero(x, alpha) * gamma
 
 
-@op("Selu")
+@op("Selu", shape=same_shape)
 def selu_with_short_defaults(x: Value, *, alpha: float = 1.6732, gamma: float = 1.0507) -> Value:
     return selu(x, alpha=alpha, gamma=gamma)
 
@@ -100,7 +101,7 @@ def _gelu_tanh(x: Value) -> Value:
 _GELUS = {"none": primitive("Gelu"), "tanh": _gelu_tanh}
 
 
-@op("Gelu")
+@op("Gelu", shape=same_shape)
 @in_float32
 def gelu(x: Value, *, approximate: str = "none") -> Value:
     if approximate not in _GELUS or not is_float(dtype_of(x)):
@@ -108,7 +109,7 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
     return _GELUS[approximate](x)
 
 
-@op("Swish")
+@op("Swish", shape=same_shape)
 @in_float32
 def swish(x: Value, *, alpha: float = 1.0) -> Value:
     return x * sigmoid(x * alpha)
@@ -137,14 +138,14 @@ def _less_peak(b: Builder, x: Value, axis: int) -> Value:
     return b.Sub(x, b.ReduceMax(without_gradient(x), [axis]))
 
 
-@op("Softmax", since=13, rereads=True)
+@op("Softmax", since=13, rereads=True, shape=same_shape)
 @in_float32
 def softmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
     weights = exp(_less_peak(b, x, axis))
     return b.Div(weights, b.ReduceSum(weights, [axis]))
 
 
-@op("LogSoftmax", since=13, rereads=True)
+@op("LogSoftmax", since=13, shape=same_shape, rereads=True)
 @in_float32
 def log_softmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
     shifted = _less_peak(b, x, axis)
@@ -154,7 +155,7 @@ def log_softmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
     return b.Sub(shifted, log1p(others))
 
 
-@op("Hardmax", since=13)
+@op("Hardmax", since=13, flat_from=0)
 def hardmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
     axis = axis_of(axis, x.ndim)
     if x.shape[axis] == 0:
@@ -162,7 +163,8 @@ def hardmax(b: Builder, x: Value, *, axis: int = -1) -> Value:
     return convert(b.Equal(positions(x, x.shape[axis], axis, x.ndim), b.ArgMax(x, axis=axis)), dtype_of(x))
 
 
-@op("Softmax", "LogSoftmax", "Hardmax")
+@op("Softmax", "LogSoftmax", shape=same_shape)
+@op("Hardmax", flat_from=0)
 def from_axis_on(b: Builder, x: Value, *, axis: int = 1, ctx: Context) -> Value:
     """Before opset 13, these take all the axes from `axis` on as one."""
     function = getattr(b, ctx.node.op)

@@ -9,6 +9,8 @@ import numpy as np
 from ..parse import dtypes
 from ..parse.graph import Value
 from ..registry import Context, op
+from ..shapes.rules import unchanged
+from ..tensors.conversions import element_type, narrowed, widened
 from ..tensors.protocol import kind_of
 from .lib.primitives import cast, dtype_of, host_array, stored
 
@@ -17,13 +19,13 @@ _SPELLED = {"FLOAT": "float32", "DOUBLE": "float64", "STRING": "object"}  # opse
 
 
 def widen(x: Value) -> Value:
-    """`x` in float32, if its type is a shorter float; else as it is."""
-    dtype = dtype_of(x)
-    return convert(x, dtypes.FLOAT32) if dtypes.is_float(dtype) and dtype.itemsize < 4 else x
+    """`x` in float32, if its type is a shorter float. An omitted input stays omitted."""
+    is_short = x is not None and dtypes.is_float(dtype_of(x)) and dtype_of(x).itemsize < 4
+    return convert(x, dtypes.FLOAT32) if is_short else x
 
 
 def convert(x: Value, dtype: np.dtype, saturate: int = 1, round_mode: str = "up") -> Value:
-    """`x` in `dtype`, as Cast gives it."""
+    """`x` in `dtype`, as Cast gives it. Unlike the primitive `cast`, it takes every ONNX type, and always rounds."""
     source = dtype_of(x)
     if source == dtype:
         return x
@@ -81,13 +83,13 @@ def _cast(x: Value, dtype: np.dtype, saturate: int, round_mode: str, opset: int)
     return convert(x, dtype, saturate, round_mode)
 
 
-@op("Cast")
+@op("Cast", shape=unchanged, halves="any")
 def cast_to(x: Value, *, to: int | str, saturate: int = 1, round_mode: str = "up", ctx: Context) -> Value:
     dtype = dtypes.BY_NAME[_SPELLED.get(to, to.lower())] if isinstance(to, str) else dtypes.from_code(to)
     return _cast(x, dtype, saturate, round_mode, ctx.node.version)
 
 
-@op("CastLike")
+@op("CastLike", shape=unchanged, halves="any", typed_like=(1,), flat_from=1)
 def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up", ctx: Context) -> Value:
     return _cast(x, dtype_of(like), saturate, round_mode, ctx.node.version)
 
@@ -98,9 +100,28 @@ def _bit_width(dtype: np.dtype) -> int:
     return dtypes.info(dtype).bits
 
 
-@op("BitCast", symbolic=False)
+@op("BitCast", symbolic=False, halves="exact")
 def bit_cast(x: Value, *, to: int) -> Value:
     source, dtype = dtype_of(x), dtypes.from_code(to)
     if dtypes.STRING in (source, dtype) or _bit_width(source) != _bit_width(dtype):
         raise TypeError(f"{source} and {dtype} differ in width")
     return kind_of(x).bitcast(x, dtype)
+
+
+# precision/halves.py adds the next three ops to a graph. They take tensors, sequences and optionals.
+@op("Widen", domain="onnxops")
+def widen_halves(x: Value) -> Value:
+    return widened(x)
+
+
+@op("Narrow", domain="onnxops")
+def narrow(x: Value, like: Value = None, *, to: int = 0) -> Value:
+    """Rounds float32 to the half-precision type that `to` names, or else that `like` has."""
+    return narrowed(x, dtypes.from_code(to) if to else element_type(like))
+
+
+@op("Recast", domain="onnxops")
+def recast(x: Value, like: Value, *, rounds_to: int) -> Value:
+    """Rounds `x` to a half-precision type unless `like` has that type, and gives float32."""
+    dtype = dtypes.from_code(rounds_to)
+    return x if element_type(like) == dtype else widened(convert(x, dtype))

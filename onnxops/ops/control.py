@@ -1,19 +1,21 @@
-"""Ops that run subgraphs. Given only arrays, they make no other kind of tensor, so the compiled path uses them too."""
+"""Ops that run subgraphs. On numpy arrays they return numpy arrays, so the compiled path uses them too."""
 
 from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 
 from ..consts import Const
 from ..parse import dtypes
-from ..parse.graph import Graph, Value, ValueInfo
-from ..registry import op
+from ..parse.graph import Graph, Node, Value, ValueInfo
+from ..registry import Attributes, op
+from ..shapes.equations import Equations, Known, computed, is_just
 from ..system import limits
 from ..tensors.protocol import kind_of
 from .lib.common import axis_of
@@ -32,9 +34,9 @@ class Body(Protocol):
 
 
 def _trip(body: Body, args: Sequence[Value], carried: int) -> list[Value]:
-    """Runs `body` once. Of its outputs, all but the first `carried` are to be piled up.
+    """Runs `body` once. Of its outputs, all but the first `carried` are scan outputs.
 
-    A lazy library's cost for each step grows with the length of a lazy chain, and with the number of live tensors.
+    The results are computed now, since a lazy library gets slower as its graph and its number of live tensors grow.
     """
     results = body(*args)
     # What a trip adds to a sequence is last, as a rule; reading all of it each time would cost quadratic time.
@@ -46,22 +48,36 @@ def _trip(body: Body, args: Sequence[Value], carried: int) -> list[Value]:
     return results
 
 
-def stack(pile: Sequence[Value], info: ValueInfo, axis: int = 0) -> Value:
-    """A scan output. After no trips, only the type that parsing gave the body tells what it would have held."""
-    if pile:
-        return join(pile, axis, new_axis=True)
+def stack(parts: Sequence[Value], info: ValueInfo, axis: int = 0) -> Value:
+    """A scan output. If the loop made no trips, its shape and type are those that the body declares."""
+    if parts:
+        return join(parts, axis, new_axis=True)
     shape = [size if isinstance(size, int) else 0 for size in info.shape or ()]
     shape.insert(0 if info.shape is None else axis_of(axis, len(shape) + 1), 0)
     return np.empty(shape, info.dtype or dtypes.FLOAT32)
 
 
-def _piled_outputs(body: Body, carried: int) -> tuple[ValueInfo, ...]:
+def _scan_outputs(body: Body, carried: int) -> tuple[ValueInfo, ...]:
     if len(body.graph.outputs) < carried:
         raise ValueError(f"the body must give at least {carried} outputs, and gives {len(body.graph.outputs)}")
     return body.graph.outputs[carried:]
 
 
-@op("If", structural=True)
+def _if_shapes(e: Equations, node: Node, condition: Known) -> list[Known]:
+    def either(a: Known, b: Known) -> Known:
+        alike = a.shape is not None and b.shape is not None and len(a.shape) == len(b.shape)
+        shape = (
+            tuple(x if is_just(computed(operator.sub, x, y), 0) else None for x, y in zip(a.dims, b.dims))
+            if alike
+            else None
+        )
+        empty = any(is_just(size, 0) for x in (a, b) for size in x.shape or ())
+        return Known(shape, caches=a.caches | b.caches, placeholder=empty or a.placeholder or b.placeholder)
+
+    return list(map(either, e.run(node.graphs["then_branch"]), e.run(node.graphs["else_branch"])))
+
+
+@op("If", structural=True, shape=_if_shapes)
 def if_(condition: Const[bool], *, then_branch: Body, else_branch: Body) -> tuple[Value, ...]:
     return tuple((then_branch if condition else else_branch)())
 
@@ -71,8 +87,8 @@ def loop(
     trips: Const[int | None] = None, condition: Const[bool | None] = None, *state: Value, body: Body
 ) -> tuple[Value, ...]:
     carried = 1 + len(state)
-    infos = _piled_outputs(body, carried)
-    piles: list[list[Value]] = [[] for _ in infos]
+    infos = _scan_outputs(body, carried)
+    scanned: list[list[Value]] = [[] for _ in infos]
     if len(body.graph.inputs) != 1 + carried:
         raise ValueError(f"the body must take {1 + carried} inputs, and takes {len(body.graph.inputs)}")
     step_shape, going_shape = [(1,) * len(info.shape or ()) for info in body.graph.inputs[:2]]
@@ -84,9 +100,9 @@ def loop(
         going, state = results[0], tuple(results[1:carried])
         if step == 0 and trips and infos and _condition_is_fixed(body.graph) and body.read(going).item():
             limits.check_allocation(trips * sum(math.prod(x.shape) * dtype_of(x).itemsize for x in results[carried:]))
-        for pile, value in zip(piles, results[carried:]):
-            pile.append(value)
-    return *state, *map(stack, piles, infos)
+        for parts, value in zip(scanned, results[carried:]):
+            parts.append(value)
+    return *state, *map(stack, scanned, infos)
 
 
 def _condition_is_fixed(body: Graph) -> bool:
@@ -97,44 +113,46 @@ def _condition_is_fixed(body: Graph) -> bool:
     return plain and part.last_use.keys().isdisjoint(changing)
 
 
-def _one_each(values: list[int] | None, count: int, name: str) -> list[int]:
-    if values and len(values) != count:
-        raise ValueError(f"{name} has {len(values)} entries, and needs {count}")
-    return values or [0] * count
+class Scanning(Attributes):
+    num_scan_inputs: int
+    scan_input_axes: list[int] | None = None
+    scan_input_directions: list[int] | None = None
+    scan_output_axes: list[int] | None = None
+    scan_output_directions: list[int] | None = None
+
+    def carried(self, count: int) -> int:
+        """How many of the node's `count` inputs are loop variables."""
+        if not 0 < self.num_scan_inputs <= count:
+            raise ValueError(f"cannot scan {self.num_scan_inputs} of {count} inputs")
+        return count - self.num_scan_inputs
+
+    def each(self, side: Literal["input", "output"], items: Sequence[Value]) -> list[tuple[Value, int, int]]:
+        """Each scan input or output, with its axis and whether it runs backward."""
+        columns = []
+        for name in (f"scan_{side}_axes", f"scan_{side}_directions"):
+            columns.append(values := getattr(self, name) or [0] * len(items))
+            if len(values) != len(items):
+                raise ValueError(f"{name} has {len(values)} entries, and needs {len(items)}")
+        return list(zip(items, columns[0], columns[1]))
 
 
 @op("Scan", since=9, structural=True)
-def scan(
-    *values: Value,
-    body: Body,
-    num_scan_inputs: int,
-    scan_input_axes: list[int] | None = None,
-    scan_input_directions: list[int] | None = None,
-    scan_output_axes: list[int] | None = None,
-    scan_output_directions: list[int] | None = None,
-) -> tuple[Value, ...]:
-    if not 0 < num_scan_inputs <= len(values):
-        raise ValueError(f"cannot scan {num_scan_inputs} of {len(values)} inputs")
-    carried = len(values) - num_scan_inputs
-    state, xs = values[:carried], [for_slicing(x) for x in values[carried:]]
-    infos = _piled_outputs(body, carried)
-    axes = [axis_of(axis, x.ndim) for x, axis in zip(xs, _one_each(scan_input_axes, len(xs), "scan_input_axes"))]
-    backward = _one_each(scan_input_directions, len(xs), "scan_input_directions")
-    lengths = {x.shape[axis] for x, axis in zip(xs, axes)}
+def scan(*values: Value, body: Body, attrs: Scanning) -> tuple[Value, ...]:
+    carried = attrs.carried(len(values))
+    state, infos = values[:carried], _scan_outputs(body, carried)
+    xs = [(for_slicing(x), axis_of(axis, x.ndim), back) for x, axis, back in attrs.each("input", values[carried:])]
+    lengths = {x.shape[axis] for x, axis, _ in xs}
     if len(lengths) > 1:
         raise ValueError(f"the scan inputs differ in length: {sorted(lengths)}")
-    piles: list[list[Value]] = [[] for _ in infos]
+    scanned: list[list[Value]] = [[] for _ in infos]
     for step in range(lengths.pop()):
-        items = [
-            x[(slice(None),) * axis + (-1 - step if back else step, ...)] for x, axis, back in zip(xs, axes, backward)
-        ]
+        items = [x[(slice(None),) * axis + (-1 - step if back else step, ...)] for x, axis, back in xs]
         results = _trip(body, [*state, *items], carried)
         state = tuple(results[:carried])
-        for pile, value in zip(piles, results[carried:]):
-            pile.append(value)
-    prepend = _one_each(scan_output_directions, len(infos), "scan_output_directions")
-    piles = [pile[::-1] if back else pile for pile, back in zip(piles, prepend)]
-    return *state, *map(stack, piles, infos, _one_each(scan_output_axes, len(infos), "scan_output_axes"))
+        for parts, value in zip(scanned, results[carried:]):
+            parts.append(value)
+    outputs = zip(attrs.each("output", scanned), infos)
+    return *state, *(stack(parts[::-1] if back else parts, info, axis) for (parts, axis, back), info in outputs)
 
 
 @op("Scan", since=8, structural=True)
@@ -151,12 +169,12 @@ def scan_batches(
         raise ValueError("the inputs differ in batch size")
     check_range(lengths, 0, longest, "length")
     values = tuple(for_slicing(value) for value in values)
+    attrs = Scanning(num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
     rows = [
         scan(
             *(x[batch, ...] if at < carried else x[batch, :length] for at, x in enumerate(values)),
             body=body,
-            num_scan_inputs=num_scan_inputs,
-            scan_input_directions=directions,
+            attrs=attrs,
         )
         for batch, length in enumerate(lengths.tolist())
     ]

@@ -9,8 +9,7 @@ from collections import Counter
 from ..parse.graph import Value
 from ..registry import op
 from ..tensors.builder import Builder
-from .lib.common import in_float32
-from .lib.composite import like
+from .lib.common import in_float32, like
 from .lib.primitives import positions
 from .shape import broadcast_shapes
 
@@ -75,10 +74,8 @@ def einsum(b: Builder, *operands: Value, equation: str) -> Value:
     result, held = xs[0], inputs[0]
     for index, (x, labels) in enumerate(zip(xs[1:], inputs[1:]), 2):
         needed, shared = set(output).union(*inputs[index:]), [label for label in held if label in labels]
-        batch, summed = (
-            [label for label in shared if label in needed],
-            [label for label in shared if label not in needed],
-        )
+        batch = [label for label in shared if label in needed]
+        summed = [label for label in shared if label not in needed]
         rows, columns = ([label for label in own if label in needed and label not in shared] for own in (held, labels))
         result = b.MatMul(matrices(result, held, batch, rows, summed), matrices(x, labels, batch, summed, columns))
         held = batch + rows + columns

@@ -8,37 +8,38 @@ from ..consts import Const
 from ..parse.graph import Value
 from ..registry import op
 from ..tensors.builder import Builder
-from .lib.composite import cast, check_shape, like, widen
+from .cast import widen
+from .lib.common import check_shape, like
 from .lib.primitives import dtype_of
 
 
 @op("Affine")
 def affine(b: Builder, x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
-    wide = widen(b, x)
-    return cast(b, b.Add(b.Mul(wide, like(alpha, wide)), like(beta, wide)), dtype_of(x))
+    wide = widen(x)
+    return b.cast(b.Add(b.Mul(wide, like(alpha, wide)), like(beta, wide)), dtype_of(x))
 
 
 @op("Scale")
 def scaled(b: Builder, x: Value, *, scale: float = 1.0) -> Value:
-    wide = widen(b, x)
-    return cast(b, b.Mul(wide, like(scale, wide)), dtype_of(x))
+    wide = widen(x)
+    return b.cast(b.Mul(wide, like(scale, wide)), dtype_of(x))
 
 
 @op("ScaledTanh")
 def scaled_tanh(b: Builder, x: Value, *, alpha: float, beta: float) -> Value:
-    return cast(b, scaled(b, b.Tanh(scaled(b, widen(b, x), scale=beta)), scale=alpha), dtype_of(x))
+    return b.cast(scaled(b, b.Tanh(scaled(b, widen(x), scale=beta)), scale=alpha), dtype_of(x))
 
 
 @op("ParametricSoftplus")
 def parametric_softplus(b: Builder, x: Value, *, alpha: float, beta: float) -> Value:
-    return cast(b, scaled(b, b.Softplus(scaled(b, widen(b, x), scale=beta)), scale=alpha), dtype_of(x))
+    return b.cast(scaled(b, b.Softplus(scaled(b, widen(x), scale=beta)), scale=alpha), dtype_of(x))
 
 
 @op("ImageScaler")
 def image_scaler(b: Builder, x: Value, *, scale: float = 1.0, bias: Sequence[float] = ()) -> Value:
     check_shape("the image", x, [None, len(bias) or None, None, None])
-    y = scaled(b, widen(b, x), scale=scale)
-    return cast(b, b.Add(y, like(bias, y).reshape(-1, 1, 1)) if bias else y, dtype_of(x))
+    y = scaled(b, widen(x), scale=scale)
+    return b.cast(b.Add(y, like(bias, y).reshape((-1, 1, 1))) if bias else y, dtype_of(x))
 
 
 @op("Crop")

@@ -1,7 +1,7 @@
-"""Tells filters that were made by hand from trained ones.
+"""Tests of constant weights, which tell the compiler whether it may round their products differently.
 
-Plain sums of products give exact results for a box filter, Sobel's or one that counts, and models rely on that: a Cast
-or a comparison follows. So such weights get no shortcut that rounds, like Winograd's method or a folded scale.
+A hand-made filter, such as a box or Sobel's, gives exact results, and a Cast or a comparison may rely on that. So such
+weights get no shortcut that rounds, like Winograd's method or a folded scale.
 """
 
 from __future__ import annotations
@@ -13,6 +13,12 @@ from ..registry import host_op
 MOST_BITS = 12  # of a filter's weights, in fixed point. Trained ones need more even in bfloat16, as their sizes vary.
 _SMALLEST = 2.0**-24  # a filter with no larger weight has died in training
 _SAMPLE = 64  # weights of each filter, which are enough to tell most trained ones
+
+
+@host_op("Moderate", domain="onnxops")
+def moderate(*arrays: np.ndarray) -> np.ndarray:
+    """Whether every element is finite, and so small that products of several are too."""
+    return np.array(all(abs(float(bound)) < 2**20 for x in arrays if x.size for bound in (x.min(), x.max())))
 
 
 @host_op("HasExactFilter", domain="onnxops")

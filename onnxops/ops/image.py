@@ -8,6 +8,7 @@ import numpy as np
 
 from ..errors import UnsupportedError
 from ..registry import host_op
+from .lib.common import check_choice
 
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")  # the spec's; some others run outside programs
 
@@ -18,8 +19,7 @@ def image_decoder(stream: np.ndarray, *, pixel_format: str = "RGB") -> np.ndarra
         from PIL import Image
     except ImportError:
         raise UnsupportedError("ImageDecoder needs Pillow: pip install 'onnxops[image]'") from None
-    if pixel_format not in ("RGB", "BGR", "Grayscale"):
-        raise ValueError(f"pixel_format '{pixel_format}' is unknown")
+    check_choice("pixel_format", pixel_format, ("RGB", "BGR", "Grayscale"))
     mode = "L" if pixel_format == "Grayscale" else "RGB"
     try:
         with Image.open(io.BytesIO(stream.tobytes()), formats=_FORMATS) as image:

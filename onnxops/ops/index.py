@@ -8,8 +8,10 @@ import numpy as np
 
 from ..consts import Const
 from ..parse import dtypes
-from ..parse.graph import Value
+from ..parse.graph import Node, Value
 from ..registry import op
+from ..shapes.equations import Equations, Known
+from ..shapes.rules import same_shape
 from .lib.common import axis_of
 from .lib.elementwise import equal, where
 from .lib.primitives import (
@@ -27,7 +29,13 @@ from .lib.primitives import (
 from .shape import slice_
 
 
-@op("Gather", rereads=True, symbolic=False)
+def _gather_shape(e: Equations, node: Node, x: Known, indices: Known) -> Known:
+    axis = node.attrs.get("axis", 0) % len(x.dims)
+    items = tuple(x.items[index] for index in indices.ints) if x.items and indices.items else None
+    return Known((*x.dims[:axis], *indices.dims, *x.dims[axis + 1 :]), items)
+
+
+@op("Gather", rereads=True, symbolic=False, shape=_gather_shape, halves="moved")
 def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = axis_of(axis, x.ndim)
     return take(x, from_front(indices, x.shape[axis]), axis)
@@ -47,7 +55,7 @@ def elements_axis(x: Value, indices: Value, axis: int) -> int:
     return axis
 
 
-@op("GatherElements", since=11, rereads=True, symbolic=False)
+@op("GatherElements", since=11, rereads=True, symbolic=False, halves="moved")
 def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = elements_axis(x, indices, axis)
     x = x[tuple(slice(None if a == axis else size) for a, size in enumerate(indices.shape))]
@@ -63,18 +71,16 @@ def addressed_rows(x: Value, indices: Value, batch_dims: int = 0) -> tuple[Value
     depth, rank = batch_dims + int(indices.shape[-1]), indices.ndim - 1
     rows = filled(as_int64(indices), indices.shape[:-1])
     for axis, size in enumerate(x.shape[:depth]):
-        own = (
-            positions(x, size, axis, rank)
-            if axis < batch_dims
-            else from_front(
-                slice_(indices, [axis - batch_dims], [axis - batch_dims + 1], [-1]).reshape(indices.shape[:-1]), size
-            )
-        )
+        if axis < batch_dims:
+            own = positions(x, size, axis, rank)
+        else:
+            column = slice_(indices, [axis - batch_dims], [axis - batch_dims + 1], [-1])
+            own = from_front(column.reshape(indices.shape[:-1]), size)
         rows = rows * size + own
     return x.reshape((math.prod(x.shape[:depth]), *x.shape[depth:])), rows
 
 
-@op("GatherND", since=11)
+@op("GatherND", since=11, halves="moved")
 def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return take(*addressed_rows(x, indices, batch_dims))
 
@@ -84,14 +90,14 @@ def _whole(depth: float) -> int:
     return int(depth) if isinstance(depth, float) else depth
 
 
-@op("OneHot", since=11)
+@op("OneHot", since=11, typed_like=(2,))
 def one_hot(indices: Value, depth: Const[int], values: Value, *, axis: int = -1) -> Value:
     wide = cast(indices, np.int64)
     signed = dtype_of(indices).kind != "u"
     return one_hot_from_front(where(wide < 0, wide + _whole(depth), wide) if signed else wide, depth, values, axis=axis)
 
 
-@op("OneHot", since=9)
+@op("OneHot", since=9, typed_like=(2,))
 def one_hot_from_front(indices: Value, depth: Const[int], values: Value, *, axis: int = -1) -> Value:
     if depth < 0 or math.prod(values.shape) != 2:
         raise ValueError(f"it needs two values and a depth of 0 or more, got depth {depth}")
@@ -101,14 +107,14 @@ def one_hot_from_front(indices: Value, depth: Const[int], values: Value, *, axis
     return where(equal(indices, positions(indices, _whole(depth), axis, indices.ndim)), values[1:2,], values[0:1,])
 
 
-@op("EyeLike", since=9, structural=True)
+@op("EyeLike", since=9, structural=True, flat_from=0)
 def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> np.ndarray:
     if x.ndim != 2:
         raise ValueError("the input must have rank 2")
     return np.eye(x.shape[0], x.shape[1], k, dtype_of(x) if dtype is None else dtypes.from_code(dtype))
 
 
-@op("Trilu", since=14)
+@op("Trilu", since=14, shape=same_shape)
 def trilu(x: Value, k: Value = None, *, upper: int = 1) -> Value:
     if x.ndim < 2:
         raise ValueError("the input must have rank 2 or more")

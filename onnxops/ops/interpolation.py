@@ -10,8 +10,9 @@ import numpy as np
 
 from ..parse.dtypes import FLOAT32, FLOAT64
 from ..parse.graph import Value
+from ..registry import Attributes
 from ..system import limits
-from .lib.common import axes_of
+from .lib.common import axes_of, check_choice
 from .lib.elementwise import at_least, where
 from .lib.primitives import cast
 from .math import ceil, floor, round_to_even
@@ -33,6 +34,8 @@ ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "ceil": ceil,
     "by_scale": floor,
 }
+Floats = Sequence[float] | None
+_CROP = "tf_crop_and_resize"
 RADII = {"nearest": 0, "linear": 1, "cubic": 2}
 
 
@@ -70,35 +73,33 @@ class Table(NamedTuple):
     outside: np.ndarray  # [output], bool
 
 
+class Resizing(Attributes):
+    mode: str = "nearest"
+    nearest_mode: str = "round_prefer_floor"
+    coordinate_transformation_mode: str = "half_pixel"
+    cubic_coeff_a: float = -0.75
+    exclude_outside: int = 0
+    extrapolation_value: float = 0.0
+    antialias: int = 0
+    axes: Sequence[int] | None = None
+    keep_aspect_ratio_policy: str = "stretch"
+
+    def __post_init__(self) -> None:
+        check_choice("mode", self.mode, RADII)
+        check_choice("nearest_mode", self.nearest_mode, ROUNDINGS)
+        check_choice("coordinate_transformation_mode", self.coordinate_transformation_mode, [*SOURCES, _CROP])
+
+
 def resize_tables(
-    shape: Sequence[int],
-    roi: Sequence[float] | None,
-    scales: Sequence[float] | None,
-    sizes: Sequence[int] | None,
-    *,
-    mode: str = "nearest",
-    nearest_mode: str = "round_prefer_floor",
-    coordinate_transformation_mode: str = "half_pixel",
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
-    antialias: int = 0,
-    axes: Sequence[int] | None = None,
-    keep_aspect_ratio_policy: str = "stretch",
+    shape: Sequence[int], roi: Floats, scales: Floats, sizes: Sequence[int] | None, attrs: Resizing
 ) -> dict[int, Table]:
     """A table for each axis that changes. They may be applied in any order."""
-    crops, axes = coordinate_transformation_mode == "tf_crop_and_resize", axes_of(axes or range(len(shape)), len(shape))
-    for name, value, known in (
-        ("mode", mode, RADII),
-        ("nearest_mode", nearest_mode, ROUNDINGS),
-        ("coordinate_transformation_mode", coordinate_transformation_mode, [*SOURCES, "tf_crop_and_resize"]),
-    ):
-        if value not in known:
-            raise ValueError(f"{name} {value!r} is unknown")
+    crops, axes = attrs.coordinate_transformation_mode == _CROP, axes_of(attrs.axes or range(len(shape)), len(shape))
     if not (crops and roi):
         roi = [0.0] * len(axes) + [1.0] * len(axes)
     if len(roi) != 2 * len(axes):
         raise ValueError(f"roi has {len(roi)} values for {len(axes)} axes")
-    targets = _targets([shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
+    targets = _targets([shape[axis] for axis in axes], scales, sizes, attrs.keep_aspect_ratio_policy)
     limits.check_allocation(64 * max((length for length, _ in targets), default=0))
     tables = {}
     for axis, (length, scale), start, end in zip(axes, targets, roi, roi[len(axes) :]):
@@ -113,28 +114,25 @@ def resize_tables(
                 (start + (end - start) * (source / (length - 1) if length > 1 else source + 0.5)) * (size - 1)
             ).round(9)
         elif length:
-            source = SOURCES[coordinate_transformation_mode](source, size, length, scale)
-        if mode == "nearest":
-            places, weights = (
-                nearest(source, nearest_mode, bool(scales), scale < 1).astype(float)[:, None],
-                np.ones((length, 1)),
-            )
+            source = SOURCES[attrs.coordinate_transformation_mode](source, size, length, scale)
+        if attrs.mode == "nearest":
+            places = nearest(source, attrs.nearest_mode, bool(scales), scale < 1).astype(float)[:, None]
+            weights = np.ones((length, 1))
         else:
-            places, weights = _filter(source, mode, cubic_coeff_a, min(scale, 1) if antialias and length else 1)
-            if exclude_outside:
+            squeeze = min(scale, 1) if attrs.antialias and length else 1
+            places, weights = _filter(source, attrs.mode, attrs.cubic_coeff_a, squeeze)
+            if attrs.exclude_outside:
                 weights = weights * ((places >= 0) & (places < size))
             totals = weights.sum(axis=1, keepdims=True)
             weights = weights / np.where(totals == 0, 1, totals)
-            if antialias:  # its rows are padded to one length, with taps that must not spread a NaN
+            if attrs.antialias:  # its rows are padded to one length, with taps that must not spread a NaN
                 places = np.where(weights == 0, source.round()[:, None], places)
         outside = ((source < 0) | (source > size - 1)) & crops
         tables[axis] = Table(places.clip(0, size - 1).astype(np.int32), weights, outside)
     return tables
 
 
-def _targets(
-    shape: Sequence[int], scales: Sequence[float] | None, sizes: Sequence[int] | None, policy: str
-) -> list[tuple[int, float]]:
+def _targets(shape: Sequence[int], scales: Floats, sizes: Sequence[int] | None, policy: str) -> list[tuple[int, float]]:
     """Each axis's new length and its scale."""
     if bool(scales) == bool(sizes):
         raise ValueError("exactly one of scales and sizes must be given")
@@ -154,8 +152,7 @@ def _targets(
     ratios = [length / size if size else 1.0 for length, size in zip(sizes, shape)]
     if policy == "stretch":
         return list(zip(sizes, ratios))
-    if policy not in ("not_larger", "not_smaller"):
-        raise ValueError(f"keep_aspect_ratio_policy {policy!r} is unknown")
+    check_choice("keep_aspect_ratio_policy", policy, ("not_larger", "not_smaller"))
     scale = min(ratios) if policy == "not_larger" else max(ratios)
     return [(int(scale * size + 0.5), scale) for size in shape]
 

@@ -5,19 +5,27 @@ from __future__ import annotations
 import numpy as np
 
 from ..parse.dtypes import FLOAT64
-from ..parse.graph import Value
-from ..registry import op
+from ..parse.graph import Node, Value
+from ..registry import Attributes, op
+from ..shapes.equations import Equations, Known
+from ..shapes.rules import broadcast_known
 from ..tensors.builder import Builder
 from .cast import convert
-from .lib.common import in_float32
-from .lib.composite import check_shape, in_range
+from .lib.common import check_shape, in_float32, in_range
 from .lib.elementwise import equal, where
 from .lib.primitives import beside, dtype_of, filled, positions, product, stored
 from .math import absolute
 from .shape import broadcast_shapes
 
 
-@op("MatMul", rereads=True, symbolic=False)
+def matmul_shape(e: Equations, node: Node, a: Known, b: Known, *_: Known) -> Known:
+    e.equate(a[-1], b[-2])
+    if a.shape is None or len(a.shape) == 1:
+        return Known(width=b.dims[-1])
+    return Known((*broadcast_known(e, Known(a.shape[:-2]), Known(tuple(b.dims[:-2]))).dims, a[-2], b[-1]))
+
+
+@op("MatMul", rereads=True, symbolic=False, shape=matmul_shape)
 def matmul(a: Value, b: Value) -> Value:
     if dtype_of(a) != dtype_of(b):
         raise TypeError("the inputs differ in type")
@@ -29,20 +37,26 @@ def matmul(a: Value, b: Value) -> Value:
     return product(a, b)
 
 
-@op("Gemm")
+class Scaling(Attributes):
+    """Gemm's attributes: it computes alpha A B + beta C."""
+
+    alpha: float = 1.0
+    beta: float = 1.0
+    transA: int = 0
+    transB: int = 0
+
+
+def _gemm_shape(e: Equations, node: Node, a: Known, b: Known, *_: Known) -> Known:
+    def read(x: Known, flag: str) -> Known:
+        return Known((*x.dims[:-2], x[-1], x[-2])) if node.attrs.get(flag) else x
+
+    return matmul_shape(e, node, read(a, "transA"), read(b, "transB"))
+
+
+@op("Gemm", shape=_gemm_shape)
 @in_float32
-def gemm(
-    b: Builder,
-    left: Value,
-    right: Value,
-    c: Value = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-    broadcast: int = 0,
-) -> Value:
+def gemm(b: Builder, left: Value, right: Value, c: Value = None, *, attrs: Scaling, broadcast: int = 0) -> Value:
+    alpha, beta = attrs.alpha, attrs.beta
     whole = dtype_of(left).kind in "iu" and all(factor == int(factor) for factor in (alpha, beta))
     dtype = FLOAT64 if dtype_of(left).kind in "iu" and not whole else dtype_of(left)
 
@@ -51,10 +65,10 @@ def gemm(
 
     if right.ndim != 2:
         raise ValueError("B must be a matrix")
-    if transA and left.ndim > 1:
+    if attrs.transA and left.ndim > 1:
         left = b.Transpose(left, perm=[*range(left.ndim - 2), -1, -2])
     # As for a MatMul node, a lazy library may fuse with the work before it; `b.MatMul` would store its inputs first.
-    result = scaled(matmul(left, b.Transpose(right) if transB else right), alpha)
+    result = scaled(matmul(left, b.Transpose(right) if attrs.transB else right), alpha)
     if c is not None and broadcast_shapes(result.shape, c.shape) != tuple(result.shape):
         raise ValueError(f"C does not broadcast to {list(result.shape)}")
     return convert(b.Add(result, scaled(c, beta)) if c is not None and beta else result, dtype_of(left))

@@ -7,10 +7,12 @@ import math
 
 import numpy as np
 
-from ..parse.graph import Value
-from ..registry import Context, op
+from ..parse.graph import Node, Value
+from ..registry import Attributes, Context, op
+from ..shapes.equations import OMITTED, Equations, Known, size_product
 from ..tensors.builder import Builder
-from .lib.composite import cast, check_shape, like, widen
+from .cast import widen
+from .lib.common import check_shape, like
 from .lib.primitives import dtype_of, product, reduce
 from .recurrent import over_time
 from .sequence import join
@@ -18,7 +20,26 @@ from .sequence import join
 _RULES = ("linear", "gated", "delta", "gated_delta")
 
 
-@op("LinearAttention", since=27)
+class Heads(Attributes):
+    """LinearAttention's attributes in both domains."""
+
+    q_num_heads: int
+    kv_num_heads: int
+    update_rule: str = "gated_delta"
+    scale: float = 0.0
+    chunk_size: int = 64
+
+
+def linear_attention_shape(
+    e: Equations, node: Node, q: Known, k: Known, v: Known, past: Known = OMITTED, *_: Known
+) -> list[Known]:
+    readers, heads = node.attrs["q_num_heads"], node.attrs.get("v_num_heads") or node.attrs["kv_num_heads"]
+    state = q[0], heads, e.quotient(q[-1], readers), e.quotient(v[-1], heads)
+    e.fit(past, *state)
+    return [q.with_width(size_product(max(readers, heads), state[3])), Known(state)]
+
+
+@op("LinearAttention", since=27, shape=linear_attention_shape)
 def linear_attention(
     b: Builder,
     q: Value,
@@ -28,15 +49,12 @@ def linear_attention(
     decay: Value = None,
     beta: Value = None,
     *,
-    q_num_heads: int,
-    kv_num_heads: int,
+    attrs: Heads,
     v_num_heads: int = 0,
-    update_rule: str = "gated_delta",
-    scale: float = 0.0,
-    chunk_size: int = 64,
     ctx: Context,
 ) -> tuple[Value, ...]:
     """As in onnxruntime, there may also be fewer heads of queries, or of keys, than of values."""
+    update_rule, q_num_heads, kv_num_heads = attrs.update_rule, attrs.q_num_heads, attrs.kv_num_heads
     gated, delta = "gated" in update_rule, "delta" in update_rule
     if update_rule not in _RULES or gated and decay is None or delta and beta is None:
         raise ValueError(f"update_rule {update_rule!r} is unknown, or lacks its decay or beta")
@@ -47,7 +65,7 @@ def linear_attention(
         check_shape(name, x, [batch, length, None])
         if count < 1 or x.shape[2] % count != 0:
             raise ValueError(f"cannot split the {name}, {list(x.shape)}, into {count} heads")
-        return b.Reshape(widen(b, x), [batch, length, count, x.shape[2] // count], allowzero=1)
+        return b.Reshape(widen(x), [batch, length, count, x.shape[2] // count], allowzero=1)
 
     q, v = in_heads("query", q, q_num_heads), in_heads("value", v, heads)
     size = int(q.shape[3])
@@ -55,21 +73,21 @@ def linear_attention(
     if k.shape[3] != size or heads % k.shape[2] or max(heads, q_num_heads) % min(heads, q_num_heads):
         raise ValueError(f"cannot match the heads of {list(q.shape)}, {list(k.shape)} and {list(v.shape)}")
     check_shape("past_state", past, [batch, heads, size, v.shape[3]])
-    state = b.Expand(like(0, q), [batch, heads, size, v.shape[3]]) if past is None else widen(b, past)
+    state = b.Expand(like(0, q), [batch, heads, size, v.shape[3]]) if past is None else widen(past)
     keep = rate = b.Expand(like(1, q), [batch, length, heads, 1])
     if gated:
         check_shape("decay", decay, [batch, length, heads], [batch, length, heads * size])
         keep = b.Exp(in_heads("decay", decay, heads))
     if delta:
         check_shape("beta", beta, [batch, length, heads], [batch, length, 1])
-        rate = b.Expand(b.Unsqueeze(widen(b, beta), [3]), list(rate.shape))
+        rate = b.Expand(b.Unsqueeze(widen(beta), [3]), list(rate.shape))
     trail = int(any(ctx.node.outputs[2:]))
     y, *states = b.Recall(
         q, k, v, state, keep, rate, domain="onnxops", delta=int(delta), trail=trail, outputs=2 + trail
     )
     y = b.Reshape(y, [batch, length, math.prod(y.shape[2:])], allowzero=1)
-    y = b.Mul(y, like(scale or 1 / math.sqrt(size), y))
-    return cast(b, y, dtype), *(cast(b, state, dtype if past is None else dtype_of(past)) for state in states)
+    y = b.Mul(y, like(attrs.scale or 1 / math.sqrt(size), y))
+    return b.cast(y, dtype), *(b.cast(state, dtype if past is None else dtype_of(past)) for state in states)
 
 
 @op("Recall", domain="onnxops", symbolic=False)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 
 from ..parse.dtypes import BOOL
 from ..parse.graph import Value
 from ..registry import op
+from ..shapes.rules import comparison, elementwise, same_shape
 from ..tensors.protocol import Function
 from .cast import convert, widen
 from .lib.elementwise import equal, is_nan, primitive, where
@@ -25,26 +27,28 @@ def _on_bits(function: Function) -> Function:
     return checked
 
 
-binary("Equal", equal)
-binary("Less", operator.lt)
-binary("Greater", operator.gt)
-binary("LessOrEqual", primitive("LessOrEqual"))
-binary("GreaterOrEqual", primitive("GreaterOrEqual"))
+binary("Equal", equal, typed_like=(None,))
+_ordering = functools.partial(binary, shape=comparison, typed_like=(None,))
+_ordering("Less", operator.lt)
+_ordering("Greater", operator.gt)
+_ordering("LessOrEqual", primitive("LessOrEqual"))
+_ordering("GreaterOrEqual", primitive("GreaterOrEqual"))
 for _name, _function in {"And": operator.and_, "Or": operator.or_, "Xor": operator.xor}.items():
     binary(_name, _on_bits(_function))
     binary(f"Bitwise{_name}", _on_bits(_function))
 unary("Not", lambda x: ~convert(x, BOOL))
 unary("BitwiseNot", _on_bits(operator.invert))
-unary("IsNaN", is_nan)
+unary("IsNaN", is_nan, typed_like=(None,))
 
 
-@op("IsInf")
+@op("IsInf", shape=same_shape, typed_like=(None,), halves="exact")
 def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    """It needs the declared type, since models use it to guard an output against overflow."""
     x = widen(x)  # a float8 type may have no infinity to compare with
     return equal(x, math.inf) & bool(detect_positive) | equal(x, -math.inf) & bool(detect_negative)
 
 
-@op("Where")
+@op("Where", shape=elementwise, typed_like=(1,), halves="moved")
 def select(condition: Value, x: Value, y: Value) -> Value:
     check_operands(x, y)
     broadcast_shapes(condition.shape, x.shape, y.shape)

@@ -8,6 +8,8 @@ import operator
 from ..parse.dtypes import FLOAT32, FLOAT64, INT32, is_float
 from ..parse.graph import Value
 from ..registry import op
+from ..shapes.equations import exactly_divided
+from ..shapes.rules import arithmetic, elementwise, same_shape
 from ..tensors.protocol import Function
 from .cast import convert
 from .lib.common import in_float32
@@ -19,12 +21,12 @@ from .shape import reshape
 
 def _rounding(name: str) -> Function:
     function = primitive(name)
-    return unary(name, lambda x: function(x) if is_float(dtype_of(x)) else x)
+    return unary(name, lambda x: function(x) if is_float(dtype_of(x)) else x, flat_from=0)
 
 
 absolute = unary("Abs", primitive("Abs"))
 unary("Neg", operator.neg)
-unary("Sign", primitive("Sign"))
+unary("Sign", primitive("Sign"), flat_from=0)
 ceil, floor, round_to_even = map(_rounding, ("Ceil", "Floor", "Round"))
 sqrt, exp, expm1, log, log1p, tanh = map(on_floats, ("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Tanh"))
 for _name in "Reciprocal Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh".split():
@@ -76,10 +78,10 @@ def _power(x: Value, y: Value) -> Value:
     return where((y < 0) & ~equal(absolute(x), 1), 0, result)
 
 
-binary("Add", operator.add)
-binary("Sub", primitive("Sub"))
-binary("Mul", operator.mul)
-binary("Div", divide)
+binary("Add", operator.add, shape=arithmetic(operator.add))
+binary("Sub", primitive("Sub"), shape=arithmetic(operator.sub))
+binary("Mul", operator.mul, shape=arithmetic(operator.mul))
+binary("Div", divide, shape=arithmetic(exactly_divided))
 power = binary("Pow", _power, same_types=False)
 variadic("Max", lambda *xs: functools.reduce(maximum, xs))
 variadic("Min", lambda *xs: functools.reduce(minimum, xs))
@@ -87,14 +89,14 @@ variadic("Sum", lambda *xs: functools.reduce(operator.add, xs))
 variadic("Mean", lambda *xs: quotient(functools.reduce(operator.add, xs), len(xs)))
 
 
-@op("Mod")
+@op("Mod", shape=elementwise)
 @in_float32
 def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
     check_operands(a, b)
     return (_remainder if fmod else _modulo)(a, b if is_float(dtype_of(a)) else _safe_divisor(a, b))
 
 
-@op("Clip")
+@op("Clip", shape=same_shape)
 @in_float32
 def clip(x: Value, min: Value = None, max: Value = None) -> Value:
     """The bounds are attributes before opset 11."""

@@ -6,18 +6,24 @@ import numpy as np
 
 from ..consts import Const
 from ..parse import dtypes
-from ..registry import host_op
+from ..registry import Attributes, host_op
 from .lib.common import axis_of
 
 
-def _grouping(bits: int | None, radix: int | None, group_size: int | None) -> tuple[int, int, int]:
-    """The radix, the codes in a group, and the bits that a group takes."""
-    if bits is not None and radix is None and group_size is None and 1 <= bits <= 8:
-        return 2**bits, 1, bits
-    if bits is None and radix and group_size and 2 <= radix <= 256 and 0 < group_size < 63:
-        if radix**group_size < 2**63:
-            return radix, group_size, (radix**group_size - 1).bit_length()
-    raise ValueError("it needs bits in [1, 8], or else a radix in [2, 256] and a group_size that fits 63 bits")
+class Packing(Attributes):
+    axis: int = -1
+    bits: int | None = None
+    radix: int | None = None
+    group_size: int | None = None
+
+    def grouping(self) -> tuple[int, int, int]:
+        """The radix, the codes in a group, and the bits that a group takes."""
+        bits, radix, size = self.bits, self.radix, self.group_size
+        if bits is not None and radix is None and size is None and 1 <= bits <= 8:
+            return 2**bits, 1, bits
+        if bits is None and radix and size and 2 <= radix <= 256 and 0 < size < 63 and radix**size < 2**63:
+            return radix, size, (radix**size - 1).bit_length()
+        raise ValueError("it needs bits in [1, 8], or else a radix in [2, 256] and a group_size that fits 63 bits")
 
 
 def _in_groups(x: np.ndarray, size: int) -> np.ndarray:
@@ -41,36 +47,20 @@ def _numbers(digits: np.ndarray, radix: int, count: int) -> np.ndarray:
 
 
 @host_op("Pack")
-def pack(
-    x: np.ndarray,
-    *,
-    axis: int = -1,
-    bits: int | None = None,
-    radix: int | None = None,
-    group_size: int | None = None,
-    output_type: int = 2,
-) -> np.ndarray:
-    (radix, group_size, width), word = _grouping(bits, radix, group_size), dtypes.from_code(output_type)
+def pack(x: np.ndarray, *, attrs: Packing, output_type: int = 2) -> np.ndarray:
+    (radix, group_size, width), word = attrs.grouping(), dtypes.from_code(output_type)
     if word not in (np.uint8, np.uint32):
         raise TypeError("output_type must be uint8 or uint32")
-    groups = _numbers(np.moveaxis(x, axis_of(axis, x.ndim), -1), radix, group_size)
-    return np.moveaxis(_numbers(_digits(groups, 2, width), 2, 8 * word.itemsize), -1, axis)
+    groups = _numbers(np.moveaxis(x, axis_of(attrs.axis, x.ndim), -1), radix, group_size)
+    return np.moveaxis(_numbers(_digits(groups, 2, width), 2, 8 * word.itemsize), -1, attrs.axis)
 
 
 @host_op("Unpack")
-def unpack(
-    x: np.ndarray,
-    count: Const[int],
-    *,
-    axis: int = -1,
-    bits: int | None = None,
-    radix: int | None = None,
-    group_size: int | None = None,
-) -> np.ndarray:
-    radix, group_size, width = _grouping(bits, radix, group_size)
-    words, word_bits = np.moveaxis(x, axis_of(axis, x.ndim), -1), 8 * x.dtype.itemsize
+def unpack(x: np.ndarray, count: Const[int], *, attrs: Packing) -> np.ndarray:
+    radix, group_size, width = attrs.grouping()
+    words, word_bits = np.moveaxis(x, axis_of(attrs.axis, x.ndim), -1), 8 * x.dtype.itemsize
     used = -(-count // group_size) * width
     if count < 0 or words.shape[-1] != -(-used // word_bits):
         raise ValueError(f"{words.shape[-1]} words are not the packing of {count} codes")
     groups = _numbers(_digits(words, 2, word_bits)[..., :used], 2, width)
-    return np.moveaxis(_digits(groups, radix, group_size)[..., :count], -1, axis)
+    return np.moveaxis(_digits(groups, radix, group_size)[..., :count], -1, attrs.axis)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +12,20 @@ from ..parse.graph import Value
 from ..registry import op
 from ..tensors.builder import Builder
 from ..tensors.protocol import kind_of
-from .lib.common import axes_of
+from .lib.common import axes_of, check_choice
 from .lib.primitives import beside, cast, check_allocation, dtype_of, filled, take
 
 
-@op("Pad", since=11, symbolic=False)
+def pads_by_axis(x: Value, pads: list[int], axes: list[int] | None, mode: str) -> list[tuple[int, Any, Any]]:
+    """Checks Pad's arguments. Returns each axis, with how much to add before and after it."""
+    axes = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
+    check_choice("mode", mode, ("constant", "edge", "reflect", "wrap"))
+    if len(pads) != 2 * len(axes):
+        raise ValueError(f"pads {pads} do not fit {len(axes)} axes")
+    return list(zip(axes, pads, pads[len(axes) :]))
+
+
+@op("Pad", since=11, symbolic=False, halves="moved")
 def pad(
     x: Value,
     pads: Const[list[int]],
@@ -24,13 +34,8 @@ def pad(
     *,
     mode: str = "constant",
 ) -> Value:
-    axes = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
-    if mode not in ("constant", "edge", "reflect", "wrap"):
-        raise ValueError(f"mode '{mode}' is unknown")
-    if len(pads) != 2 * len(axes):
-        raise ValueError(f"pads {pads} do not fit {len(axes)} axes")
     shape, kept, borders = list(x.shape), [slice(None)] * x.ndim, [(0, 0)] * x.ndim
-    for axis, before, after in zip(axes, pads, pads[len(axes) :]):
+    for axis, before, after in pads_by_axis(x, pads, axes, mode):
         size = x.shape[axis]
         shape[axis] = size + before + after
         if shape[axis] < 0:
@@ -55,12 +60,12 @@ def pad(
     return x
 
 
-@op("Pad", since=2)
+@op("Pad", since=2, halves="moved")
 def pad_by_attributes(b: Builder, x: Value, *, pads: list[int], mode: str = "constant", value: float = 0.0) -> Value:
     return b.Pad(x, pads, np.array(value).astype(dtype_of(x)) if value else None, mode=mode)
 
 
-@op("Pad")
+@op("Pad", halves="moved")
 def pad_by_paddings(b: Builder, x: Value, *, paddings: list[int], mode: str = "constant", value: float = 0.0) -> Value:
     return pad_by_attributes(b, x, pads=paddings, mode=mode, value=value)
 

@@ -9,12 +9,10 @@ from ..consts import Const
 from ..parse.graph import Value
 from ..registry import Context, op
 from ..tensors.builder import Builder
-from .lib.common import in_float32
-from .lib.composite import in_range, like
+from .lib.common import in_float32, in_range, like
 from .lib.elementwise import at_least, equal, is_nan, where
-from .lib.patches import patches
 from .lib.primitives import cast, dtype_of, filled, limits_of, positions, stored
-from .lib.window import Axis, Ints, Window, sliding_window, transposed_window
+from .lib.window import Axis, Ints, Pooling, Sliding, Window, patches
 from .math import whole_quotient
 from .norm import p_norm
 
@@ -31,24 +29,10 @@ def pool(b: Builder, x: Value, *, window: Window, sums: bool) -> Value:
     return (b.ReduceSum if sums else b.ReduceMax)(seen, _taps(window), keepdims=0)
 
 
-@op("MaxPool")
-def max_pool(
-    b: Builder,
-    x: Value,
-    *,
-    ctx: Context,
-    kernel_shape: Ints,
-    strides: Ints = None,
-    dilations: Ints = None,
-    pads: Ints = None,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    storage_order: int = 0,
-) -> Value:
+@op("MaxPool", typed_like=(0, None))
+def max_pool(b: Builder, x: Value, *, attrs: Pooling, storage_order: int = 0, ctx: Context) -> Value:
     batch, channels, *sizes = x.shape
-    window = sliding_window(
-        sizes, kernel_shape, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad, ceil_mode=ceil_mode
-    )
+    window = attrs.window(x.shape)
     y = b.Pool(x, domain="onnxops", window=window, sums=False)
     if not any(ctx.node.outputs[1:]):
         return y
@@ -57,12 +41,8 @@ def max_pool(
     found = (equal(seen, b.Unsqueeze(y, _taps(window))) | is_nan(seen)) & (places >= 0)
     first = stored(b.ReduceMin(where(found, places, area), _taps(window), keepdims=0))
     if storage_order:
-        first = b.Sum(
-            *(
-                b.Mul(b.Mod(b.Div(first, math.prod(sizes[at + 1 :])), size), math.prod(sizes[:at]))
-                for at, size in enumerate(sizes)
-            )
-        )
+        digits = [b.Mod(b.Div(first, math.prod(sizes[at + 1 :])), size) for at, size in enumerate(sizes)]
+        first = b.Sum(*(b.Mul(digit, math.prod(sizes[:at])) for at, digit in enumerate(digits)))
     return y, first + positions(x, batch * channels).reshape((batch, channels, *[1] * len(sizes))) * area
 
 
@@ -78,7 +58,7 @@ def max_unpool(
     pads: Ints = None,
 ) -> Value:
     if not output_shape:
-        window = transposed_window(x.shape[2:], kernel_shape, strides=strides, pads=pads)
+        window = Sliding(kernel_shape=kernel_shape, strides=strides, pads=pads).transposed(x.shape[2:])
         output_shape = [*x.shape[:2], *(axis.output for axis in window)]
     if len(output_shape) != x.ndim or min(output_shape) < 0 or indices.shape != x.shape:
         raise ValueError(f"the indices or the output's shape, {output_shape}, do not fit the input")
@@ -89,31 +69,13 @@ def max_unpool(
 
 @op("AveragePool")
 @in_float32
-def average_pool(
-    b: Builder,
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    strides: Ints = None,
-    dilations: Ints = None,
-    pads: Ints = None,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-) -> Value:
-    window = sliding_window(
-        x.shape[2:],
-        kernel_shape,
-        strides=strides,
-        dilations=dilations,
-        pads=pads,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-    )
+def average_pool(b: Builder, x: Value, *, attrs: Pooling, count_include_pad: int = 0) -> Value:
+    window = attrs.window(x.shape)
     count = 1
     for at, (size, axis) in enumerate(zip(x.shape[2:], window)):
         taps, (low, high) = axis.kernel, (-axis.before, size + axis.after) if count_include_pad else (0, size)
-        if ceil_mode or not count_include_pad and (axis.before or axis.after):  # taps outside [low, high) do not count
+        # Taps outside [low, high) do not count.
+        if attrs.ceil_mode or not count_include_pad and (axis.before or axis.after):
             start = positions(x, axis.output, at, len(window)) * axis.stride - axis.before
             for overhang in (low - start, start + axis.span - high):
                 taps = at_least(taps - whole_quotient(at_least(overhang, 0) + (axis.dilation - 1), axis.dilation), 1)
@@ -124,27 +86,8 @@ def average_pool(
 
 @op("LpPool")
 @in_float32
-def lp_pool(
-    b: Builder,
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    strides: Ints = None,
-    dilations: Ints = None,
-    pads: Ints = None,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    p: float = 2,
-) -> Value:
-    window = sliding_window(
-        x.shape[2:],
-        kernel_shape,
-        strides=strides,
-        dilations=dilations,
-        pads=pads,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-    )
+def lp_pool(b: Builder, x: Value, *, attrs: Pooling, p: float = 2) -> Value:
+    window = attrs.window(x.shape)
     return p_norm(b, lambda powers: b.Pool(powers, domain="onnxops", window=window, sums=True), x, p)
 
 

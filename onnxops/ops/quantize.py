@@ -11,11 +11,13 @@ from ..parse import dtypes
 from ..parse.dtypes import FLOAT32, FLOAT64, INT32
 from ..parse.graph import Value
 from ..registry import op
+from ..shapes.rules import same_shape
 from ..tensors.builder import Builder
 from .cast import convert, widen
 from .lib.common import axis_of
 from .lib.elementwise import at_most, equal, primitive, where
 from .lib.primitives import beside, dtype_of, stored
+from .linalg import matmul_shape
 from .math import quotient, round_to_even
 from .shape import expand, slice_
 
@@ -75,7 +77,7 @@ def spread(parameter: Value, shape: tuple[Any, ...], axis: int, block_size: int)
     return slice_(repeated.reshape((*before, blocks * repeats, *after)), [0], [size], [axis])
 
 
-@op("QuantizeLinear")
+@op("QuantizeLinear", shape=same_shape, typed_like=(None,))
 def quantize_linear(
     x: Value,
     scale: Value,
@@ -97,7 +99,7 @@ def quantize_linear(
     return saturated(widen(steps), zero_point, dtype, saturate)
 
 
-@op("DequantizeLinear")
+@op("DequantizeLinear", shape=same_shape, typed_like=(1,))
 def dequantize_linear(
     x: Value, scale: Value, zero_point: Value = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Value:
@@ -108,7 +110,7 @@ def dequantize_linear(
     )
 
 
-@op("DynamicQuantizeLinear")
+@op("DynamicQuantizeLinear", shape=same_shape, typed_like=(None,))
 def dynamic_quantize(b: Builder, x: Value) -> tuple[Value, Value, Value]:
     values = b.Pad(convert(x, FLOAT32).reshape((math.prod(x.shape),)), [0, 1])  # the range always holds zero
     low, high = b.ReduceMin(values, keepdims=0), b.ReduceMax(values, keepdims=0)
@@ -135,7 +137,7 @@ def check_per_line(name: str, parameter: Value, x: Value, axis: int) -> None:
         raise ValueError(f"{name} has shape {list(parameter.shape)}, and needs one value or shape {wanted}")
 
 
-@op("MatMulInteger")
+@op("MatMulInteger", shape=matmul_shape)
 def matmul_integer(b: Builder, left: Value, right: Value, left_zero: Value = None, right_zero: Value = None) -> Value:
     check_per_line("a_zero_point", left_zero, left, -2)
     check_per_line("b_zero_point", right_zero, right, -1)

@@ -9,7 +9,8 @@ import numpy as np
 from ..consts import Const
 from ..parse import dtypes
 from ..parse.graph import Value
-from ..registry import Context, op
+from ..registry import Attributes, Context, op
+from ..shapes.rules import same_shape
 from .cast import convert, widen
 from .lib.elementwise import at_most, equal, where
 from .lib.primitives import beside, dtype_of, filled, reduce, stored, take_along, together
@@ -34,54 +35,43 @@ def _with_draws(x: Value, ctx: Context, shape: Sequence[int]) -> list[Value]:
     return together(x := widen(x), convert(draws, dtype_of(x)))
 
 
-@op("RandomNormal", "RandomNormalLike", structural=True, random=True)
-def random_normal(
-    like: Value = None,
-    *,
-    shape: list[int] | None = None,
-    dtype: int | None = None,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float | None = None,
-    ctx: Context,
-) -> Value:
-    shape, kind = _layout(like, shape, dtype)
+class Drawn(Attributes):
+    """What a random op makes. Those whose names end in Like take the shape and the default type from their input."""
+
+    shape: list[int] | None = None
+    dtype: int | None = None
+    seed: float | None = None
+
+    def layout(self, like: Value) -> tuple[list[int], np.dtype]:
+        if like is not None:
+            return list(like.shape), _dtype(self.dtype, like)
+        if self.shape is None:
+            raise ValueError("it needs a shape")
+        return self.shape, dtypes.from_code(self.dtype or 1)
+
+
+@op("RandomNormal", "RandomNormalLike", structural=True, random=True, flat_from=0)
+def random_normal(like: Value = None, *, attrs: Drawn, mean: float = 0.0, scale: float = 1.0, ctx: Context) -> Value:
+    shape, kind = attrs.layout(like)
     return convert(_draw(ctx, shape, normal=True) * scale + mean, kind)
 
 
-@op("RandomUniform", "RandomUniformLike", structural=True, random=True)
-def random_uniform(
-    like: Value = None,
-    *,
-    shape: list[int] | None = None,
-    dtype: int | None = None,
-    low: float = 0.0,
-    high: float = 1.0,
-    seed: float | None = None,
-    ctx: Context,
-) -> Value:
-    shape, kind = _layout(like, shape, dtype)
+@op("RandomUniform", "RandomUniformLike", structural=True, random=True, flat_from=0, halves="exact")
+def random_uniform(like: Value = None, *, attrs: Drawn, low: float = 0.0, high: float = 1.0, ctx: Context) -> Value:
+    shape, kind = attrs.layout(like)
     draws = convert(_draw(ctx, shape) * (high - low) + low, kind)
     if low < high:  # rounding can reach `high`, which is outside the range
         draws = convert(where(widen(draws) < high, widen(draws), low), kind)
     return draws
 
 
-def _layout(like: Value, shape: list[int] | None, code: int | None) -> tuple[list[int], np.dtype]:
-    if like is not None:
-        return list(like.shape), _dtype(code, like)
-    if shape is None:
-        raise ValueError("it needs a shape")
-    return shape, dtypes.from_code(code or 1)
-
-
-@op("Bernoulli", random=True)
+@op("Bernoulli", random=True, flat_from=0)
 def bernoulli(chance: Value, *, dtype: int | None = None, seed: float | None = None, ctx: Context) -> Value:
     wide, draws = _with_draws(chance, ctx, chance.shape)
     return convert((draws < wide) | equal(wide, 1), _dtype(dtype, chance))  # a draw may have been rounded up to 1
 
 
-@op("Multinomial", random=True)
+@op("Multinomial", random=True, typed_like=(None,))
 def multinomial(
     logits: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None, ctx: Context
 ) -> Value:
@@ -111,7 +101,7 @@ def _drop(x: Value, ratio: float, training: bool, ctx: Context) -> tuple[Value, 
     return result, kept if ctx.node.version >= 10 else convert(kept, dtype_of(x))
 
 
-@op("Dropout", since=12, random=True)
+@op("Dropout", since=12, typed_like=(0, None), random=True, shape=same_shape)
 def dropout(
     x: Value,
     ratio: Const[float | None] = None,
@@ -123,6 +113,6 @@ def dropout(
     return _drop(x, 0.5 if ratio is None else float(ratio), training_mode, ctx)
 
 
-@op("Dropout", random=True)
+@op("Dropout", random=True, typed_like=(0, None), shape=same_shape)
 def dropout_by_attribute(x: Value, *, ratio: float = 0.5, is_test: int = 0, ctx: Context) -> tuple[Value, ...]:
     return _drop(x, ratio, ctx.node.version < 7 and not is_test, ctx)

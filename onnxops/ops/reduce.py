@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 
 from ..consts import Const
 from ..parse.dtypes import FLOAT64, INT32, INT64, is_float
-from ..parse.graph import Value
+from ..parse.graph import Node, Value
 from ..registry import Context, OpFunction, op
+from ..shapes.equations import OMITTED, Equations, Known
+from ..shapes.rules import ints_of, same_shape
 from ..tensors.builder import Builder
 from ..tensors.protocol import Accumulation, Reduction, kind_of
 from .cast import convert, widen
@@ -28,8 +30,15 @@ def reduced_shape(x: Value, axes: Sequence[int], keepdims: int) -> tuple[int, ..
     return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes)
 
 
+def _reduce_shape(e: Equations, node: Node, x: Known, axes: Known = OMITTED) -> Known:
+    rank, keeps = len(x.dims), node.attrs.get("keepdims", 1)
+    every = () if node.attrs.get("noop_with_empty_axes") else range(rank)
+    chosen = {axis % rank for axis in ints_of(node, "axes", axes) or every}
+    return Known(tuple(1 if a in chosen else size for a, size in enumerate(x.dims) if keeps or a not in chosen))
+
+
 def _reduction(name: str, reduction: Reduction) -> OpFunction:
-    @op(name, symbolic=False)
+    @op(name, symbolic=False, shape=_reduce_shape)
     @in_float32
     def form(
         x: Value, axes: Const[list[int] | None] = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
@@ -49,7 +58,7 @@ reduce_min = _reduction("ReduceMin", "min")
 def _derived(name: str, function: Callable[[Callable[..., Value], Value], Value], on_floats: bool = False) -> None:
     """`function(reduce, x)` is given a way to apply a reduction above over the node's axes: by default, their sum."""
 
-    @op(name)
+    @op(name, shape=_reduce_shape)
     @in_float32
     def form(
         b: Builder, x: Value, axes: Const[list[int] | None] = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
@@ -82,7 +91,7 @@ _derived("ReduceLogSum", lambda reduce, x: log(reduce(x)), on_floats=True)
 _derived("ReduceLogSumExp", _log_of_sum_of_exp, on_floats=True)
 
 
-@op("ArgMax", "ArgMin")
+@op("ArgMax", "ArgMin", typed_like=(None,), flat_from=0)
 @in_float32
 def arg_extreme(
     b: Builder, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, ctx: Context
@@ -109,12 +118,12 @@ def running(x: Value, axis: int, name: Accumulation, exclusive: int = 0, reverse
     return swapped(kind.accumulate(name, rows)[..., ::step], axis, -1)
 
 
-@op("CumSum", symbolic=False)
+@op("CumSum", symbolic=False, shape=same_shape)
 def cum_sum(x: Value, axis: Const[int], *, exclusive: int = 0, reverse: int = 0) -> Value:
     return running(x, axis, "sum", exclusive, reverse)
 
 
-@op("CumProd", symbolic=False)
+@op("CumProd", symbolic=False, shape=same_shape)
 def cum_prod(x: Value, axis: Const[int], *, exclusive: int = 0, reverse: int = 0) -> Value:
     return running(x, axis, "product", exclusive, reverse)
 

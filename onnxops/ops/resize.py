@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from ..parse.dtypes import FLOAT32, FLOAT64
 from ..parse.graph import Value
 from ..registry import op
 from ..tensors.builder import Builder
-from .interpolation import Table, resize_tables
+from .interpolation import Resizing, Table, resize_tables
 from .lib.elementwise import at_least, at_most, where
 from .lib.primitives import beside, cast, dtype_of, reduce, take
 from .math import round_to_even
@@ -25,33 +24,11 @@ def resize(
     scales: Const[list[float] | None] = None,
     sizes: Const[list[int] | None] = None,
     *,
-    mode: str = "nearest",
-    nearest_mode: str = "round_prefer_floor",
-    coordinate_transformation_mode: str = "half_pixel",
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
-    extrapolation_value: float = 0.0,
-    antialias: int = 0,
-    axes: Sequence[int] | None = None,
-    keep_aspect_ratio_policy: str = "stretch",
+    attrs: Resizing,
 ) -> Value:
-    tables = resize_tables(
-        x.shape,
-        roi,
-        scales,
-        sizes,
-        mode=mode,
-        nearest_mode=nearest_mode,
-        antialias=antialias,
-        coordinate_transformation_mode=coordinate_transformation_mode,
-        cubic_coeff_a=cubic_coeff_a,
-        exclude_outside=exclude_outside,
-        axes=axes,
-        keep_aspect_ratio_policy=keep_aspect_ratio_policy,
-    )
     y = x
-    for axis, table in tables.items():
-        y = _apply(y, axis, table, extrapolation_value)
+    for axis, table in resize_tables(x.shape, roi, scales, sizes, attrs).items():
+        y = _apply(y, axis, table, attrs.extrapolation_value)
     return rounded_to(y, dtype_of(x))
 
 
@@ -59,14 +36,9 @@ def resize(
 @op("Upsample", since=7, passes_consts=True)
 def resize_10(b: Builder, x: Value, scales: Value, *, mode: str = "nearest") -> Value:
     """Nearest rounds up when it shrinks, and else down. `scales` is an attribute before opset 9."""
-    return b.Resize(
-        x,
-        None,
-        np.array(scales, np.float32) if isinstance(scales, list) else scales,
-        nearest_mode="by_scale",
-        mode="linear" if mode == "bilinear" else mode,
-        coordinate_transformation_mode="asymmetric",
-    )
+    scales = np.array(scales, np.float32) if isinstance(scales, list) else scales
+    mode = "linear" if mode == "bilinear" else mode
+    return b.Resize(x, None, scales, mode=mode, nearest_mode="by_scale", coordinate_transformation_mode="asymmetric")
 
 
 @op("Upsample")

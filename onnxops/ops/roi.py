@@ -9,10 +9,10 @@ import numpy as np
 
 from ..parse.dtypes import INT32
 from ..parse.graph import Value
-from ..registry import op
+from ..registry import Attributes, op
 from ..tensors.builder import Builder
 from .cast import widen
-from .lib.common import in_float32
+from .lib.common import check_choice, in_float32
 from .lib.elementwise import at_least, at_most, is_nan, where
 from .lib.primitives import (
     beside,
@@ -32,21 +32,33 @@ from .math import absolute, floor
 from .shape import concat
 
 
-def _check(x: Value, rois: Value, columns: int, images: Value) -> None:
+class Regions(Attributes):
+    """RoiAlign's attributes in all opsets."""
+
+    mode: str = "avg"
+    output_height: int = 1
+    output_width: int = 1
+    sampling_ratio: int = 0
+    spatial_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_choice("mode", self.mode, ("avg", "max"))
+        if min(self.bins) < 1:
+            raise ValueError(f"the output's height and width must be positive, got {list(self.bins)}")
+
+    @property
+    def bins(self) -> tuple[int, int]:
+        return self.output_height, self.output_width
+
+
+def check_regions(x: Value, rois: Value, columns: int, images: Value) -> None:
     if x.ndim != 4 or rois.shape[1:] != (columns,) or images.shape != rois.shape[:1]:
         raise ValueError(f"it takes images of rank 4, and a row of {columns} numbers and an index for each region")
-    check_range(images, 0, x.shape[0] - 1, "batch index")
 
 
-def _boxes(rois: Value, scale: float, transform: str, mode: str, bins: Sequence[int]) -> tuple[Value, Value]:
-    """Each region's corner and extent, in pixels and as (x, y)."""
-    if mode not in ("avg", "max") or transform not in ("half_pixel", "output_half_pixel"):
-        raise ValueError(f"mode {mode!r} or coordinate_transformation_mode {transform!r} is unknown")
-    if min(bins) < 1:
-        raise ValueError(f"the output's height and width must be positive, got {list(bins)}")
-    corners = rois * scale - (0.5 if transform == "half_pixel" else 0)
-    extents = corners[:, 2:] - corners[:, :2]
-    return corners[:, :2], extents if transform == "half_pixel" else at_least(extents, 1)
+def is_half_pixel(transform: str) -> bool:
+    check_choice("coordinate_transformation_mode", transform, ("half_pixel", "output_half_pixel"))
+    return transform == "half_pixel"
 
 
 def _steps(bins: int, samples: int) -> np.ndarray:
@@ -66,11 +78,9 @@ def _taps(start: Value, extent: Value, steps: Value, size: int) -> tuple[Value, 
     return cast(at_most(where(is_nan(places), 0, places), size - 1), INT32), weights
 
 
-def _pool(
-    x: Value, corners: Value, extents: Value, images: Value, bins: Sequence[int], samples: Sequence[int], mode: str
-) -> Value:
+def _pool(x: Value, corners: Value, extents: Value, images: Value, samples: Sequence[int], attrs: Regions) -> Value:
     """Regions that all take the same number of samples down and across each bin. `x` has its channels last."""
-    count, (_, height, width, channels) = images.shape[0], x.shape
+    count, (_, height, width, channels), bins = images.shape[0], x.shape, attrs.bins
     if min(samples) <= 0 or 0 in (count, *x.shape):
         return filled(x, (count, channels, *bins))
     check_allocation(x, 4 * count * channels * math.prod((*bins, *samples)))
@@ -84,69 +94,43 @@ def _pool(
     columns, column_weights = taps(1, width, (1, bins[1], 1, -1))
     index = (cast(images, INT32).reshape((count, 1, 1, 1, 1)) * height + rows) * width + columns
     terms = take(x.reshape((-1, channels)), index) * stored(row_weights * column_weights)[..., None]
-    y = reduce("max", terms, 3, 4) if mode == "max" else reduce("sum", terms, 3, 4) / math.prod(samples)
+    y = reduce("max", terms, 3, 4) if attrs.mode == "max" else reduce("sum", terms, 3, 4) / math.prod(samples)
     return permute(y, (0, 3, 1, 2))
 
 
 @op("RoiAlign", since=16, symbolic=False)
 @in_float32
 def roi_align(
-    x: Value,
-    rois: Value,
-    images: Value,
-    *,
-    mode: str = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
-    sampling_ratio: int = 0,
-    spatial_scale: float = 1.0,
-    coordinate_transformation_mode: str = "half_pixel",
+    x: Value, rois: Value, images: Value, *, attrs: Regions, coordinate_transformation_mode: str = "half_pixel"
 ) -> Value:
-    _check(x, rois, 4, images)
-    bins, x = (output_height, output_width), stored(permute(x, (0, 2, 3, 1)))
-    corners, extents = _boxes(cast(rois, dtype_of(x)), spatial_scale, coordinate_transformation_mode, mode, bins)
+    check_regions(x, rois, 4, images)
+    check_range(images, 0, x.shape[0] - 1, "batch index")
+    x, half_pixel = stored(permute(x, (0, 2, 3, 1))), is_half_pixel(coordinate_transformation_mode)
+    boxes = cast(rois, dtype_of(x)) * attrs.spatial_scale - (0.5 if half_pixel else 0)
+    corners, extents = boxes[:, :2], boxes[:, 2:] - boxes[:, :2]  # in pixels, as (x, y)
+    extents = extents if half_pixel else at_least(extents, 1)
     check(extents, lambda extents: ~(absolute(extents) < math.inf), "a region's corners are not finite")
-    if sampling_ratio > 0 or not rois.shape[0]:
-        return _pool(x, corners, extents, images, bins, (sampling_ratio, sampling_ratio), mode)
-    samples = np.ceil(read(extents)[:, ::-1] / np.array(bins, dtype_of(x)))  # they depend on each region's size
+    if attrs.sampling_ratio > 0 or not rois.shape[0]:
+        return _pool(x, corners, extents, images, [attrs.sampling_ratio] * 2, attrs)
+    samples = np.ceil(read(extents)[:, ::-1] / np.array(attrs.bins, dtype_of(x)))  # they depend on each region's size
     regions = [
-        _pool(x, corners[at : at + 1], extents[at : at + 1], images[at : at + 1], bins, list(map(int, counts)), mode)
+        _pool(x, corners[at : at + 1], extents[at : at + 1], images[at : at + 1], list(map(int, counts)), attrs)
         for at, counts in enumerate(samples)
     ]
     return concat(*regions, axis=0)
 
 
 @op("RoiAlign", since=10)
-def roi_align_10(
-    b: Builder,
-    x: Value,
-    rois: Value,
-    images: Value,
-    *,
-    mode: str = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
-    sampling_ratio: int = 0,
-    spatial_scale: float = 1.0,
-) -> Value:
-    return b.RoiAlign(
-        x,
-        rois,
-        images,
-        mode=mode,
-        output_height=output_height,
-        output_width=output_width,
-        sampling_ratio=sampling_ratio,
-        spatial_scale=spatial_scale,
-        coordinate_transformation_mode="output_half_pixel",
-    )
+def roi_align_10(b: Builder, x: Value, rois: Value, images: Value, *, attrs: Regions) -> Value:
+    return b.RoiAlign(x, rois, images, **vars(attrs), coordinate_transformation_mode="output_half_pixel")
 
 
 @op("MaxRoiPool", reads_values=True)
 def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Value:
     """It finds where each maximum is in Python, as the size of each window depends on the data."""
     rois, values = read(rois), widen(read(x))
-    _check(x, rois, 5, rois[..., 0].astype(np.int64))
+    check_regions(x, rois, 5, images := rois[..., 0].astype(np.int64))
+    check_range(images, 0, x.shape[0] - 1, "batch index")
     if len(pooled_shape) != 2 or min(pooled_shape) < 1:
         raise ValueError(f"pooled_shape must be two positive sizes, got {list(pooled_shape)}")
     scaled = rois[:, 1:].astype(np.float32) * spatial_scale

@@ -13,11 +13,10 @@ from ..parse.graph import Value
 from ..registry import op
 from ..tensors.builder import Builder
 from .interpolation import weights_around
-from .lib.common import in_float32
-from .lib.composite import check_shape
+from .lib.common import check_shape, in_float32
 from .lib.elementwise import at_least, at_most, minimum, multiply_add, where
 from .lib.primitives import cast, dtype_of, filled, positions, stored, take, take_along
-from .lib.window import Ints, conv_window
+from .lib.window import Convolution, Ints
 from .math import floor, round_to_even
 from .resize import blend_type, rounded_to
 from .shape import slice_, transpose
@@ -115,20 +114,16 @@ def deform_conv(
     dilations: Ints = None,
     pads: Ints = None,
 ) -> Value:
-    window = conv_window(
-        x.shape, w.shape, group=group, kernel_shape=kernel_shape, strides=strides, dilations=dilations, pads=pads
-    )
+    attrs = Convolution(group=group, kernel_shape=kernel_shape, strides=strides, dilations=dilations, pads=pads)
+    window = attrs.window(x.shape, w.shape)
     (batch, channels, *sizes), outputs = x.shape, [axis.output for axis in window]
     rank, taps, images = len(window), math.prod(w.shape[2:]), batch * offset_group
     if offset_group < 1 or channels % offset_group != 0:
         raise ValueError(f"offset_group {offset_group} does not divide {channels} channels")
     check_shape("offset", offset, [batch, offset_group * taps * rank, *outputs])
     check_shape("mask", mask, [batch, offset_group * taps, *outputs])
-    offset, flat, places = (
-        offset.reshape((images, *w.shape[2:], rank, *outputs)),
-        (images, 1, taps * math.prod(outputs)),
-        [],
-    )
+    offset = offset.reshape((images, *w.shape[2:], rank, *outputs))
+    flat, places = (images, 1, taps * math.prod(outputs)), []
     for at, axis in enumerate(window):
         usual = (
             positions(x, axis.kernel, at, 2 * rank + 1) * axis.dilation

@@ -7,13 +7,14 @@ import math
 import numpy as np
 
 from ..parse import dtypes
-from ..parse.graph import Value
+from ..parse.graph import Node, Value
 from ..registry import op
+from ..shapes.equations import Equations, Known
+from ..shapes.rules import same_shape
 from ..tensors.builder import Builder
 from ..tensors.protocol import kind_of
 from .index import addressed_rows, elements_axis
-from .lib.common import axis_of
-from .lib.composite import check_shape
+from .lib.common import axis_of, check_choice, check_shape
 from .lib.elementwise import equal, where
 from .lib.primitives import (
     as_int64,
@@ -59,8 +60,7 @@ def _put_mean(x: Value, rows: Value, updates: Value) -> Value:
 
 
 def _scatter(b: Builder, table: Value, rows: Value, updates: Value, reduction: str, **hints: tuple[int, int]) -> Value:
-    if reduction not in ("none", "mean", "add", "mul", "max", "min"):
-        raise ValueError(f"reduction '{reduction}' is unknown")
+    check_choice("reduction", reduction, ("none", "mean", "add", "mul", "max", "min"))
     if dtype_of(updates) != dtype_of(table):
         raise TypeError("the data and the updates differ in type")
     count, width = math.prod(rows.shape), math.prod(table.shape[1:])
@@ -75,7 +75,7 @@ def _scatter(b: Builder, table: Value, rows: Value, updates: Value, reduction: s
 
 
 @op("Scatter", since=9)
-@op("ScatterElements", since=11)
+@op("ScatterElements", since=11, shape=same_shape)
 def scatter_elements(
     b: Builder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
@@ -88,7 +88,7 @@ def scatter_elements(
     return _scatter(b, x.reshape((math.prod(x.shape),)), offsets, updates, reduction, **hints).reshape(x.shape)
 
 
-@op("ScatterND", since=11)
+@op("ScatterND", since=11, shape=same_shape)
 def scatter_nd(b: Builder, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     table, rows = addressed_rows(x, indices)
     check_shape("the updates", updates, [*rows.shape, *table.shape[1:]])
@@ -109,7 +109,13 @@ def scatter_axis(cache: Value, update: Value, starts: Value, axis: int, mode: st
     return axis
 
 
-@op("TensorScatter", since=24)
+def _cache_shape(e: Equations, node: Node, past: Known, new: Known, *_: Known) -> Known:
+    axis = node.attrs.get("axis", -2) % len(past.dims)
+    e.fit(past, *(None if a == axis else size for a, size in enumerate(new.dims)))
+    return Known(past.shape)
+
+
+@op("TensorScatter", since=24, shape=_cache_shape)
 def tensor_scatter(cache: Value, update: Value, starts: Value = None, *, axis: int = -2, mode: str = "linear") -> Value:
     axis = scatter_axis(cache, update, starts, axis, mode)
     if 0 in update.shape:

@@ -11,18 +11,24 @@ from ..parse.graph import Value
 from ..registry import host_op, op
 from ..tensors.protocol import kind_of
 from .cast import widen
-from .lib.common import axis_of
+from .lib.common import axis_of, check_choice
 from .lib.primitives import beside, read, swapped, take, take_along
 
 _BLOCK = 128  # NonMaxSuppression compares this many candidates with each other at a time
 
 
-@op("TopK", symbolic=False)
-def top_k(x: Value, k: Const[int], *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
-    """NaN counts as the largest value, and of equal values the first wins."""
+def top_k_axis(x: Value, k: int, axis: int) -> int:
+    """`axis` from the front, checked to have `k` elements."""
     axis = axis_of(axis, x.ndim)
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"k is {k}, and axis {axis} has {x.shape[axis]} elements")
+    return axis
+
+
+@op("TopK", symbolic=False, typed_like=(0, None))
+def top_k(x: Value, k: Const[int], *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
+    """NaN counts as the largest value, and of equal values the first wins."""
+    axis = top_k_axis(x, k, axis)
     rows = swapped(x, axis, -1)
     if 0 in (shape := (*rows.shape[:-1], k)):
         indices = beside(x, np.empty(shape, np.int64))
@@ -32,7 +38,7 @@ def top_k(x: Value, k: Const[int], *, axis: int = -1, largest: int = 1, sorted: 
     return take_along(x, indices, axis), indices
 
 
-@host_op("NonZero", since=9)
+@host_op("NonZero", since=9, typed_like=(None,), flat_from=0)
 def non_zero(x: np.ndarray) -> np.ndarray:
     return np.argwhere(x != "" if x.dtype.hasobject else x.astype(bool, copy=False)).T.astype(np.int64, order="C")
 
@@ -45,7 +51,7 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     return take(x, beside(x, np.flatnonzero(read(condition)[: x.shape[axis]])), axis)
 
 
-@op("Unique", since=11, reads_values=True)
+@op("Unique", since=11, reads_values=True, typed_like=(0, None))
 def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
     keys = widen(read(x)).reshape(-1)
     if axis is None:
@@ -63,18 +69,8 @@ def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value
 
 
 @host_op("NonMaxSuppression", since=10)
-def non_max_suppression(
-    boxes: np.ndarray,
-    scores: np.ndarray,
-    limit: np.ndarray | None = None,
-    iou_threshold: np.ndarray | None = None,
-    score_threshold: np.ndarray | None = None,
-    *,
-    center_point_box: int = 0,
-) -> np.ndarray:
-    return list_picks(
-        *pick_boxes(boxes, scores, limit, iou_threshold, score_threshold, center_point_box=center_point_box)
-    )
+def non_max_suppression(*inputs: np.ndarray, center_point_box: int = 0) -> np.ndarray:
+    return list_picks(*pick_boxes(*inputs, center_point_box=center_point_box))
 
 
 @host_op("ListPicks", domain="onnxops")
@@ -82,6 +78,12 @@ def list_picks(picks: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """A row of image, class and box for each pick."""
     images, classes, at = np.nonzero(np.arange(counts.max(initial=0)) < counts[..., None])
     return np.stack([images, classes, picks[images, classes, at]], 1, dtype=np.int64)
+
+
+def check_boxes(boxes: Value, scores: Value, center_point_box: int) -> None:
+    if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
+        raise ValueError("it needs boxes of [batches, boxes, 4] and scores of [batches, classes, boxes]")
+    check_choice("center_point_box", center_point_box, (0, 1))
 
 
 @host_op("PickBoxes", domain="onnxops")
@@ -95,11 +97,10 @@ def pick_boxes(
     center_point_box: int = 0,
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each image and class, the boxes that stay, at the start of a row; and how many they are."""
-    if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
-        raise ValueError("it needs boxes of [batches, boxes, 4] and scores of [batches, classes, boxes]")
+    check_boxes(boxes, scores, center_point_box)
     most, overlap, floor = _scalar(limit, 0), _scalar(iou_threshold, 0.0), _scalar(score_threshold, None)
-    if not 0 <= overlap <= 1 or center_point_box not in (0, 1):
-        raise ValueError("iou_threshold must lie in [0, 1], and center_point_box be 0 or 1")
+    if not 0 <= overlap <= 1:
+        raise ValueError("iou_threshold must lie in [0, 1]")
     first, second = np.split(widen(boxes).transpose(0, 2, 1), 2, axis=1)
     if center_point_box:
         first, second = first - second / 2, first + second / 2

@@ -50,17 +50,17 @@ def sequence_construct(*tensors: Value) -> list[Value]:
     return list(tensors)
 
 
-@op("SequenceLength", since=11, structural=True)
+@op("SequenceLength", since=11, structural=True, typed_like=(None,), halves="any")
 def sequence_length(sequence: Value) -> np.ndarray:
     return np.array(len(_items(sequence)), np.int64)
 
 
-@op("SequenceAt", since=11, structural=True)
+@op("SequenceAt", since=11, structural=True, halves="moved")
 def sequence_at(sequence: Value, position: Const[int]) -> Value:
     return sequence[_place(position, sequence)]
 
 
-@op("SequenceInsert", since=11, structural=True)
+@op("SequenceInsert", since=11, structural=True, typed_like=(1,))
 def sequence_insert(sequence: Value, tensor: Value, position: Const[int | None] = None) -> list[Value]:
     result = _items(sequence).copy()
     _check_types([*sequence[:1], tensor])
@@ -102,12 +102,12 @@ def optional(value: Value = None, *, type: Any = None) -> Value:
     return value
 
 
-@op("OptionalHasElement", since=15, structural=True)
+@op("OptionalHasElement", since=15, structural=True, typed_like=(None,), halves="any")
 def optional_has_element(value: Value = None) -> np.ndarray:
     return np.array(value is not None)
 
 
-@op("OptionalGetElement", since=15, structural=True)
+@op("OptionalGetElement", since=15, structural=True, halves="moved")
 def optional_get_element(value: Value) -> Value:
     if value is None:
         raise ValueError("the optional is empty")

@@ -1,63 +1,82 @@
 """Ops that rearrange elements, or make tensors from shapes.
 
-Those marked `view` only change strides, so compiled they launch no kernel. They compare dims as little as they can,
-since each comparison is a guard.
+They compare dims as little as they can, since each comparison of a symbolic one adds a guard to a compiled plan.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ..consts import Const
-from ..parse.graph import Value
-from ..registry import Context, host_op, op
+from ..parse.graph import Node, Value
+from ..registry import Attributes, Context, host_op, op
+from ..shapes.equations import (
+    OMITTED,
+    Equations,
+    Known,
+    Size,
+    computed,
+    exactly_divided,
+    is_just,
+    listed,
+    of_array,
+    size_product,
+    size_sum,
+    vector,
+)
+from ..shapes.rules import broadcast_known, ints_of, unchanged
 from ..system import limits
 from ..tensors.protocol import kind_of
 from .lib.common import axes_of, axis_of
 from .lib.primitives import broadcast_to, dtype_of, permute, together
 
-_F = TypeVar("_F", bound=Callable[..., Any])
-VIEWS: set[Callable[..., Any]] = set()
-
-
-def view(name: str, since: int = 1) -> Callable[[_F], _F]:
-    def register(function: _F) -> _F:
-        VIEWS.add(function)
-        return op(name, since=since)(function)
-
-    return register
-
-
-def _is(size: Any, value: int) -> bool:
-    """Whether `size` always is `value`; a symbolic dim that only happens to be is not."""
-    return isinstance(size, int) and size == value
+_TO_THE_END = 2**31 - 1  # a slice that ends here or later has no end
 
 
 def _along(x: Value, axis: int, piece: slice) -> Value:
     return x[(slice(None),) * int(axis) + (piece,)]  # an axis given at run time may be symbolic
 
 
-@op("Identity", structural=True, on_arrays=True)
+@op("Identity", structural=True, on_arrays=True, shape=unchanged, halves="moved")
 def identity(x: Value) -> Value:
     return x
 
 
-@op("Shape", structural=True)
+def _shape_as_items(e: Equations, node: Node, x: Known) -> Known:
+    return vector(x.dims[node.attrs.get("start") : node.attrs.get("end")])
+
+
+@op("Shape", structural=True, shape=_shape_as_items, typed_like=(None,), halves="any", flat_from=0)
 def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> np.ndarray:
     return np.array(x.shape[start:end], np.int64)
 
 
-@op("Size", structural=True)
+@op("Size", structural=True, typed_like=(None,), halves="any", flat_from=0)
 def size_of(x: Value) -> np.ndarray:
     return np.array(math.prod(x.shape), np.int64)
 
 
-@view("Reshape")
+def _reshape_shape(e: Equations, node: Node, x: Known, shape: Known) -> Known:
+    copies = not node.attrs.get("allowzero")
+    sizes = [x[axis] if copies and is_just(size, 0) else size for axis, size in enumerate(listed(shape))]
+    count = None if x.shape is None else size_product(*x.shape)
+    rest = size_product(*(size for size in sizes if not is_just(size, -1)))
+    if any(is_just(size, -1) for size in sizes):
+        sizes = [e.quotient(count, rest) if is_just(size, -1) else size for size in sizes]
+    else:
+        e.equate(count, rest)
+    return Known(tuple(sizes), x.items if len(sizes) < 2 else None)
+
+
+@op("Reshape", view=True, shape=_reshape_shape)
 def reshape(x: Value, shape: Const[list[int]], *, allowzero: int = 0) -> Value:
     sizes = list(shape)
     for axis, size in enumerate(sizes):
@@ -77,13 +96,24 @@ def reshape(x: Value, shape: Const[list[int]], *, allowzero: int = 0) -> Value:
     return x.reshape(tuple(sizes))
 
 
-@view("Flatten")
+def _flatten_shape(e: Equations, node: Node, x: Known) -> Known:
+    axis = node.attrs.get("axis", 1)
+    return Known((size_product(*x.dims[:axis]), size_product(*x.dims[axis:])))
+
+
+@op("Flatten", view=True, shape=_flatten_shape)
 def flatten(x: Value, *, axis: int = 1) -> Value:
     axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
     return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-@view("Squeeze")
+def _squeeze_shape(e: Equations, node: Node, x: Known, axes: Known = OMITTED) -> Known:
+    ones = [axis for axis, size in enumerate(x.dims) if is_just(size, 1)]
+    chosen = {axis % len(x.dims) for axis in ints_of(node, "axes", axes) or ones}
+    return replace(x, shape=tuple(size for axis, size in enumerate(x.dims) if axis not in chosen))
+
+
+@op("Squeeze", view=True, shape=_squeeze_shape)
 def squeeze(x: Value, axes: Const[list[int] | None] = None) -> Value:
     dropped = [a for a in range(x.ndim) if x.shape[a] == 1] if axes is None else {axis_of(a, x.ndim) for a in axes}
     if any(x.shape[axis] != 1 for axis in dropped):
@@ -91,7 +121,14 @@ def squeeze(x: Value, axes: Const[list[int] | None] = None) -> Value:
     return x.reshape(tuple(size for axis, size in enumerate(x.shape) if axis not in dropped))
 
 
-@view("Unsqueeze")
+def _unsqueeze_shape(e: Equations, node: Node, x: Known, axes: Known = OMITTED) -> Known:
+    sizes, added = x.dims, ints_of(node, "axes", axes)
+    for axis in sorted(axis % (len(sizes) + len(added)) for axis in added):
+        sizes.insert(axis, 1)
+    return Known(tuple(sizes), x.items if len(sizes) < 2 else None, caches=x.caches)
+
+
+@op("Unsqueeze", view=True, shape=_unsqueeze_shape)
 def unsqueeze(x: Value, axes: Const[list[int]]) -> Value:
     sizes = list(x.shape)
     for axis in sorted(axes_of(axes, x.ndim + len(axes))):
@@ -99,7 +136,11 @@ def unsqueeze(x: Value, axes: Const[list[int]]) -> Value:
     return x.reshape(tuple(sizes))
 
 
-@view("Transpose")
+def _transpose_shape(e: Equations, node: Node, x: Known) -> Known:
+    return Known(tuple(x[axis] for axis in node.attrs.get("perm") or range(len(x.dims))[::-1]), caches=x.caches)
+
+
+@op("Transpose", view=True, shape=_transpose_shape)
 def transpose(x: Value, *, perm: list[int] | None = None) -> Value:
     order = list(reversed(range(x.ndim))) if perm is None else axes_of(perm, x.ndim)
     if len(order) != x.ndim:
@@ -111,9 +152,9 @@ def broadcast_shapes(*shapes: Sequence[Any]) -> tuple[Any, ...]:
     result: list[Any] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
-            if _is(size, 1):
+            if is_just(size, 1):
                 continue
-            if _is(result[axis], 1):
+            if is_just(result[axis], 1):
                 result[axis] = size
             elif size == result[axis]:
                 result[axis] = size if isinstance(size, int) else result[axis]
@@ -124,14 +165,18 @@ def broadcast_shapes(*shapes: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(result)
 
 
-@view("Expand", since=8)
+def _expand_shape(e: Equations, node: Node, x: Known, shape: Known) -> Known:
+    return broadcast_known(e, x, Known(tuple(listed(shape))))
+
+
+@op("Expand", since=8, view=True, shape=_expand_shape)
 def expand(x: Value, shape: Const[list[int]]) -> Value:
     if any(size < 0 for size in shape):
         raise ValueError(f"{shape} is not a valid shape")
     return broadcast_to(x, broadcast_shapes(x.shape, shape))
 
 
-@view("Tile", since=6)
+@op("Tile", since=6, view=True)
 def tile(x: Value, repeats: Const[list[int]]) -> Value:
     if len(repeats) != x.ndim or any(count < 0 for count in repeats):
         raise ValueError(f"repeats {repeats} do not fit rank {x.ndim}")
@@ -140,12 +185,35 @@ def tile(x: Value, repeats: Const[list[int]]) -> Value:
     return spread.reshape(tuple(count * size for count, size in zip(repeats, x.shape)))
 
 
-@view("Tile")
+@op("Tile", view=True)
 def tile_one_axis(x: Value, tiles: Const[int], axis: Const[int]) -> Value:
     return tile(x, [int(tiles) if a == axis_of(int(axis), x.ndim) else 1 for a in range(x.ndim)])
 
 
-@view("Slice")
+def _slice_shape(
+    e: Equations,
+    node: Node,
+    x: Known,
+    starts: Known = OMITTED,
+    ends: Known = OMITTED,
+    axes: Known = OMITTED,
+    steps: Known = OMITTED,
+) -> Known:
+    firsts, lasts = (node.attrs.get(name) or listed(given) for name, given in [("starts", starts), ("ends", ends)])
+    sizes, items, count = x.dims, None, len(firsts)
+    chosen, strides = ints_of(node, "axes", axes) or range(count), ints_of(node, "steps", steps) or [1] * count
+    for axis, start, end, step in zip(chosen, firsts, lasts, strides):
+        size, sizes[axis] = sizes[axis], None
+        if not (isinstance(start, int) and isinstance(end, int)):
+            continue
+        if isinstance(size, int):
+            sizes[axis], items = len(range(size)[start:end:step]), x.items and x.items[start:end:step]
+        elif step == 1 and start >= 0 and (end < 0 or end >= _TO_THE_END):
+            sizes[axis] = size_sum(size, min(end, 0), -start)
+    return Known(tuple(sizes), items, caches=x.caches)
+
+
+@op("Slice", view=True, shape=_slice_shape)
 def slice_(
     x: Value,
     starts: Const[list[int]],
@@ -170,7 +238,15 @@ def slice_(
     return x
 
 
-@view("Split")
+def _split_shape(e: Equations, node: Node, x: Known, split: Known = OMITTED) -> list[Known]:
+    axis, count = node.attrs.get("axis", 0) % len(x.dims), len(node.outputs)
+    sizes: Sequence[Size] = ints_of(node, "split", split)
+    e.equate(x[axis], size_sum(*sizes) if sizes else None)
+    sizes = sizes or [computed(exactly_divided, x[axis], count)] * count
+    return [Known((*x.dims[:axis], size, *x.dims[axis + 1 :])) for size in sizes]
+
+
+@op("Split", view=True, shape=_split_shape)
 def split(
     x: Value, split: Const[list[int] | None] = None, *, axis: int = 0, num_outputs: int | None = None, ctx: Context
 ) -> tuple[Value, ...]:
@@ -188,7 +264,7 @@ def split(
     return tuple(_along(x, axis, slice(start, start + part)) for start, part in zip(starts, sizes))
 
 
-@view("DepthToSpace")
+@op("DepthToSpace", view=True)
 def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     n, c, h, w = x.shape
     depth = c // blocksize**2
@@ -201,7 +277,7 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     return x.reshape((n, depth, h * blocksize, w * blocksize))
 
 
-@view("SpaceToDepth")
+@op("SpaceToDepth", view=True)
 def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     n, c, h, w = x.shape
     if h % blocksize != 0 or w % blocksize != 0 or mode not in ("DCR", "CRD"):
@@ -222,48 +298,60 @@ def concat_axis(xs: Sequence[Value], axis: int) -> int:
     return axis
 
 
-@op("Concat", symbolic=False)
+def _concat_shape(e: Equations, node: Node, *xs: Known) -> Known:
+    rank = next((len(x.shape) for x in xs if x.shape), 0)
+    axis = node.attrs.get("axis", 1) % rank
+    if all(x.items is not None for x in xs) or rank == 1 and any(x.items for x in xs):
+        return vector(item for x in xs for item in listed(x))
+    columns = [[x[a] if a < rank - 1 else x[-1] for x in xs] for a in range(rank)]
+    shape = [size_sum(*sizes) if a == axis else functools.reduce(e.equate, sizes) for a, sizes in enumerate(columns)]
+    return Known(tuple(shape), caches=e.appended(xs[0][axis]).union(*(x.caches for x in xs)))
+
+
+@op("Concat", symbolic=False, shape=_concat_shape, halves="moved")
 def concat(*xs: Value, axis: int = 1) -> Value:
     return kind_of(*xs).concat(together(*xs), concat_axis(xs, axis))
 
 
-@host_op("Constant")
-def constant(
-    *,
-    value: Any = None,
-    sparse_value: Any = None,
-    value_float: Any = None,
-    value_floats: Any = None,
-    value_int: Any = None,
-    value_ints: Any = None,
-    value_string: Any = None,
-    value_strings: Any = None,
-) -> np.ndarray:
-    given = [
-        np.asarray(content, dtype)
-        for content, dtype in [
-            (value, None),
-            (sparse_value, None),
-            (value_float, np.float32),
-            (value_floats, np.float32),
-            (value_int, np.int64),
-            (value_ints, np.int64),
-            (value_string, object),
-            (value_strings, object),
-        ]
-        if content is not None
-    ]
+def _constant_shape(e: Equations, node: Node) -> Known:
+    return of_array(np.asarray(*node.attrs.values()))
+
+
+class _Value(Attributes):
+    value: Any = None
+    sparse_value: Any = None
+    value_float: Any = None
+    value_floats: Any = None
+    value_int: Any = None
+    value_ints: Any = None
+    value_string: Any = None
+    value_strings: Any = None
+
+
+@host_op("Constant", shape=_constant_shape)
+def constant(*, attrs: _Value) -> np.ndarray:
+    types = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
+    given = [np.asarray(x, types.get(name.removesuffix("s"))) for name, x in vars(attrs).items() if x is not None]
     if len(given) != 1:
         raise ValueError(f"it needs one value, and has {len(given)}")
     return given[0]
 
 
-@host_op("ConstantOfShape", since=9)
+def _given_shape(e: Equations, node: Node, shape: Known) -> Known:
+    return Known(tuple(listed(shape)))
+
+
+@host_op("ConstantOfShape", since=9, shape=_given_shape)
 def constant_of_shape(shape: Const[list[int]], *, value: np.ndarray | None = None) -> np.ndarray:
     return expand(np.zeros((), np.float32) if value is None else value.reshape(()), shape)
 
 
-@host_op("Range", since=11)
+def range_shape(e: Equations, node: Node, *bounds: Known) -> Known:
+    start, limit, step = (x.items[0] if x.items else None for x in bounds)
+    return Known((computed(operator.sub, limit, start) if is_just(step, 1) else None,))
+
+
+@host_op("Range", since=11, shape=range_shape)
 def range_(
     start: Const[np.ndarray], limit: Const[np.ndarray], delta: Const[np.ndarray], *, stash_type: int = 1
 ) -> np.ndarray:

@@ -12,11 +12,9 @@ from ..parse.graph import Value
 from ..registry import host_op, op
 from ..system import limits
 from ..tensors.builder import Builder
-from .lib.common import axis_of, in_float32
-from .lib.composite import check_shape
-from .lib.patches import patches
+from .lib.common import axis_of, check_shape, in_float32
 from .lib.primitives import dtype_of, stored
-from .lib.window import sliding_window
+from .lib.window import Sliding, patches
 
 _LONGEST_FRAME = 1024  # up to here, many real frames times the Fourier matrix are about as quick as their FFTs
 
@@ -75,11 +73,8 @@ def stft(
     check_shape("the window", window, [length])
     if parts not in ((1,) if onesided else (1, 2)):
         raise ValueError("the last axis must hold one real part or, unless onesided, two complex ones")
-    frames = patches(
-        b,
-        b.Transpose(signal, perm=[0, 2, 1]),
-        sliding_window([size], [length], strides=[frame_step], may_overhang=False),
-    )
+    framing = Sliding(kernel_shape=[length], strides=[frame_step]).over([size])
+    frames = patches(b, b.Transpose(signal, perm=[0, 2, 1]), framing)
     frames = stored(frames if window is None else b.Mul(frames, window))
     if parts == 2 or length > _LONGEST_FRAME:
         return b.DFT(b.Transpose(frames, perm=[0, 2, 3, 1]), onesided=onesided)

@@ -11,14 +11,14 @@ import numpy as np
 
 from ..parse.dtypes import FLOAT32, INT64, STRING
 from ..parse.graph import Value
-from ..registry import Context, host_op, op
+from ..registry import Attributes, Context, host_op, op
 from ..system import limits
 from ..tensors import objects
 from ..tensors.builder import Builder
 from .lib import patterns
+from .lib.common import check_choice, once
 from .lib.elementwise import at_most, where
 from .lib.keys import Keys, find
-from .lib.memo import once
 from .lib.primitives import beside, cast, dtype_of, filled, positions
 from .ml.scores import as_rows
 
@@ -93,34 +93,30 @@ def _cutter(separators: Sequence[str], tokenexp: str, shortest: int) -> patterns
     return patterns.splitter(separators, shortest) if separators else patterns.finder(tokenexp, shortest)
 
 
+class _Casing(Attributes):
+    case_change_action: str = "NONE"
+    is_case_sensitive: int = 0
+    locale: str = ""
+    stopwords: Sequence[str] = ()
+
+
 @host_op("StringNormalizer", since=10)
-def string_normalizer(
-    x: np.ndarray,
-    *,
-    case_change_action: str = "NONE",
-    is_case_sensitive: int = 0,
-    locale: str = "",
-    stopwords: Sequence[str] = (),
-    ctx: Context,
-) -> np.ndarray:
+def string_normalizer(x: np.ndarray, *, attrs: _Casing, ctx: Context) -> np.ndarray:
     if x.ndim == 0 or x.shape[:-1] not in ((), (1,)):
         raise ValueError("the input must have the shape [C] or [1, C]")
-    normalize = once(ctx.node, lambda: _normalizer(case_change_action, is_case_sensitive, locale, stopwords))
+    normalize = once(ctx.node, lambda: _normalizer(attrs))
     kept = list(normalize(_strings(x))) or [""]
     return np.fromiter(kept, STRING, len(kept)).reshape(*x.shape[:-1], -1)
 
 
-def _normalizer(
-    action: str, is_case_sensitive: int, locale: str, stopwords: Sequence[str]
-) -> Callable[[list[str]], Iterable[str]]:
+def _normalizer(attrs: _Casing) -> Callable[[list[str]], Iterable[str]]:
     cases: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": _lower, "UPPER": _upper}
-    if re.match(r"(tr|az)(\W|_|$)", locale):  # the languages whose letter i has other cases
+    if re.match(r"(tr|az)(\W|_|$)", attrs.locale):  # the languages whose letter i has other cases
         cases["LOWER"] = lambda text: _lower(text.replace("I", "ı"))
         cases["UPPER"] = lambda text: _upper(text.replace("i", "İ"))
-    if action not in cases:
-        raise ValueError(f"case_change_action '{action}' is unknown")
-    recase, fold = cases[action], cases["NONE" if is_case_sensitive else "LOWER"]
-    if not (dropped := set(map(fold, stopwords))):
+    check_choice("case_change_action", attrs.case_change_action, cases)
+    recase, fold = cases[attrs.case_change_action], cases["NONE" if attrs.is_case_sensitive else "LOWER"]
+    if not (dropped := set(map(fold, attrs.stopwords))):
         return lambda texts: map(recase, texts)
     return lambda texts: map(recase, compress(texts, [text not in dropped for text in map(fold, texts)]))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from ..parse.dtypes import FLOAT64
 from ..parse.graph import Value
 from ..registry import Context, op
+from .lib.common import check_choice
 from .lib.elementwise import where
 from .lib.primitives import beside, cast, dtype_of
 from .math import power, sqrt
@@ -14,7 +15,7 @@ from .math import power, sqrt
 TRAINING = "ai.onnx.preview.training"
 
 
-@op("Gradient", domain=TRAINING, structural=True, reruns=True)
+@op("Gradient", domain=TRAINING, structural=True, reruns=True, halves="exact")
 def gradient(*values: Value, xs: list[str], y: str, zs: Sequence[str] = (), ctx: Context) -> tuple[Value, ...]:
     if len(values) != len(xs) + len(zs):
         raise ValueError(f"xs and zs name {len(xs) + len(zs)} values, and it has {len(values)} inputs")
@@ -34,8 +35,7 @@ def _update(tensors: Sequence[Value], kinds: int, step: Callable[..., tuple[Valu
 def momentum(
     rate: Value, steps: Value, *tensors: Value, alpha: float, beta: float, mode: str, norm_coefficient: float
 ) -> tuple[Value, ...]:
-    if mode not in ("standard", "nesterov"):
-        raise ValueError(f"mode '{mode}' is unknown")
+    check_choice("mode", mode, ("standard", "nesterov"))
 
     def step(x: Value, g: Value, v: Value) -> tuple[Value, ...]:
         g = norm_coefficient * x + g

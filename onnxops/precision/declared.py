@@ -8,36 +8,15 @@ import numpy as np
 
 from ..parse.dtypes import BY_CODE, FLOAT16, HALVES
 from ..parse.graph import Graph, Node
-from ..registry import Operators
+from ..registry import Op, Operators
 
 # A half-precision dtype; or the name of a user's op's result, whose type is known only once that op has run.
 Declared = np.dtype | str
 
-_NEVER_HALF = """ArgMax ArgMin DynamicQuantizeLinear Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual
-    Multinomial NonZero OptionalHasElement QuantizeLinear SequenceLength Shape Size"""
-# For each output, the input whose type it has. The last entry repeats, and other ops follow their first input.
-_TYPED_LIKE: dict[tuple[str, str], tuple[int | None, ...]] = {
-    **{("", op): (None,) for op in _NEVER_HALF.split()},
-    **{("", op): (0, None) for op in ("Dropout", "LayerNormalization", "MaxPool", "TopK", "Unique")},
-    **{("", op): (1,) for op in ("CastLike", "DequantizeLinear", "RMSNormalization", "SequenceInsert", "Where")},
-    ("", "Attention"): (0, 1, 2, 0),
-    ("", "BatchNormalization"): (0, 3),
-    ("", "OneHot"): (2,),
-    ("", "SimplifiedLayerNormalization"): (1, None),
-    ("com.microsoft", "DequantizeLinear"): (1,),
-    ("com.microsoft", "EmbedLayerNormalization"): (2, None, 2),
-    ("com.microsoft", "GatherBlockQuantized"): (2,),
-    ("com.microsoft", "MatMulIntegerToFloat"): (2,),
-    ("com.microsoft", "QAttention"): (3,),
-    ("com.microsoft", "QuantizeLinear"): (None,),
-    ("com.microsoft", "SkipLayerNormalization"): (0, None, None, 0),
-    ("com.microsoft", "SkipSimplifiedLayerNormalization"): (0, None, None, 0),
-    ("com.microsoft", "Unique"): (0, None),
-}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
-def typed_like(node: Node, output: int) -> int | None:
+def typed_like(node: Node, op: Op, output: int) -> int | None:
     """The position of the input whose type this output has; None if the op or an attribute decides that."""
     if any(node.attrs.get(key) for key in _TYPE_ATTRIBUTES):
         return None
@@ -46,7 +25,7 @@ def typed_like(node: Node, output: int) -> int | None:
     if node.op == "LinearAttention" and output and any(node.inputs[3:4]):  # its state has a type of its own
         return 3
     is_old_norm = node.op == "LayerNormalization" and node.version < 17  # onnxruntime's own, typed like its scale
-    positions = (1, None) if is_old_norm else _TYPED_LIKE.get((node.domain, node.op), (0,))
+    positions = (1, None) if is_old_norm else op.typed_like
     position = positions[min(output, len(positions) - 1)]
     return position if position is not None and position < len(node.inputs) else None
 
@@ -74,7 +53,7 @@ def declared_halves(graph: Graph, weights: Mapping[str, np.ndarray], operators: 
                 if operators[node].custom or node.op == "Gradient":
                     note(name, name)
                 elif not node.graphs:
-                    like = typed_like(node, at)
+                    like = typed_like(node, operators[node], at)
                     note(name, _named_by_attribute(node) if like is None else types.get(node.inputs[like]))
 
     def visit_body(node: Node, body: Graph) -> None:

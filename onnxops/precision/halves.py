@@ -21,14 +21,6 @@ from ..registry import Operators
 from .declared import Declared, declared_halves, handed_out, typed_like
 
 _RENAMED = "\0half"  # follows the model's name for a value, in each name that this module makes
-# These only move elements, so what is in 16 bits stays so.
-_MOVES = frozenset(
-    """Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity OptionalGetElement Pad Reshape
-    SequenceAt Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze Where""".split()
-)
-_TAKE_ANY_TYPE = frozenset({"Cast", "CastLike", "OptionalHasElement", "SequenceLength", "Shape", "Size"})
-# IsInf is how a model guards an output against overflow, and GatedAdd's schema says where it rounds.
-_NEED_EXACT_TYPE = frozenset({"BitCast", "GatedAdd", "Gradient", "IsInf", "RandomUniformLike"})
 # The ops that add rows to a cache: the positions of the past and of the present, and of the inputs that it never holds.
 _CACHE_WRITERS: dict[tuple[str, str], tuple[int, int, tuple[int, ...]]] = {
     ("", "Concat"): (0, 0, ()),
@@ -44,7 +36,9 @@ def keep_float32(graph: Graph, model: Graph, weights: Mapping[str, np.ndarray], 
     """`graph` is `model`, a part of it or a rewrite of one. Its outputs keep their names and their declared types."""
     if graph not in _REWRITTEN:
         types = declared_halves(graph, weights, operators)
-        _REWRITTEN[graph] = _Rewriter(types, _cache_outputs(model), weights, operators).main(graph) if types else None
+        _REWRITTEN[graph] = (
+            _Rewriter(types, _cache_outputs(model, operators), weights, operators).main(graph) if types else None
+        )
     return _REWRITTEN[graph] or graph
 
 
@@ -58,15 +52,15 @@ def own_name(name: str) -> str:
     return name.partition(_RENAMED)[0]
 
 
-def _cache_outputs(model: Graph) -> set[str]:
+def _cache_outputs(model: Graph, operators: Operators) -> set[str]:
     """The results of the nodes that add rows to an input of the model, and hand it out again."""
     nodes = list(model.all_nodes())
     given, leaving = {info.name for info in model.inputs}, {info.name for info in model.outputs}
     for node in nodes:
-        if node.op in _MOVES and not given.isdisjoint(node.inputs[:1]):
+        if operators[node].halves == "moved" and not given.isdisjoint(node.inputs[:1]):
             given.update(node.outputs)
     for node in reversed(nodes):
-        if node.op in _MOVES and not leaving.isdisjoint(node.outputs):
+        if operators[node].halves == "moved" and not leaving.isdisjoint(node.outputs):
             leaving.update(node.inputs[:1])
         for body in node.graphs.values() if node.op == "If" else ():
             leaving.update(body.outputs[at].name for at, name in handed_out(node, body).items() if name in leaving)
@@ -132,7 +126,7 @@ class _Rewriter:
                 self._wide.update(
                     name
                     for at, name in enumerate(node.outputs)
-                    if name in self._types and typed_like(node, at) in widened
+                    if name in self._types and typed_like(node, self._operators[node], at) in widened
                 )
             outputs = tuple(map(self._held, node.outputs))
             nodes.append(replace(node, inputs=tuple(inputs), outputs=outputs, attrs=attrs, name=node.label))
@@ -153,7 +147,7 @@ class _Rewriter:
     def _exact_inputs(self, node: Node) -> Collection[int]:
         """The positions of the inputs that must have their declared types."""
         everything = range(len(node.inputs))
-        if self._operators[node].custom or node.op in _NEED_EXACT_TYPE:
+        if self._operators[node].custom or self._operators[node].halves == "exact":
             return everything
         if node.op == "DequantizeLinear" and node.inputs[0] in self._weights:  # its result is a weight too
             return everything
@@ -165,7 +159,8 @@ class _Rewriter:
 
     def _widened_inputs(self, node: Node) -> list[int]:
         """The positions of the inputs that the node reads in float32, if they are halves."""
-        if node.op in _TAKE_ANY_TYPE or node.op in _MOVES and self._wide.isdisjoint(node.inputs):
+        halves = self._operators[node].halves
+        if halves == "any" or halves == "moved" and self._wide.isdisjoint(node.inputs):
             return []
         exact = self._exact_inputs(node)
         return [at for at, name in enumerate(node.inputs) if name in self._types and at not in exact]

@@ -1,14 +1,14 @@
 """What a graph's nodes demand of its inputs' open dims, as equations.
 
-One pass carries shapes through the graph, with a variable for each open dim. It needs neither onnx nor tinygrad, so a
-warm start can use it. shape_rules.py has what each op does. What no rule knows is None, and demands nothing.
+One pass carries shapes through the graph, with a variable for each open dim, and applies each op's shape rule. A size
+that no rule knows is None, and demands nothing.
 """
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -29,7 +29,7 @@ class Known:
     shape: tuple[Size, ...] | None = None
     items: tuple[Size, ...] | None = None  # its elements, if it is a few integers
     width: Size = None  # its last dim, if its rank is unknown
-    caches: frozenset[Sym] = frozenset()  # the inputs' dims to which it has appended rows
+    caches: frozenset[Sym] = frozenset()  # the dims of the model's inputs that this value extends, as a cache does
     placeholder: bool = False  # whether a branch of an If gives it a shape that is always empty
 
     def __getitem__(self, axis: int) -> Size:
@@ -48,7 +48,7 @@ class Known:
             raise ValueError("its elements are unknown")
         return numbers
 
-    def widened(self, width: Size) -> Known:
+    def with_width(self, width: Size) -> Known:
         return Known((*self.shape[:-1], width)) if self.shape else Known(width=width)
 
 
@@ -57,9 +57,8 @@ Rule: TypeAlias = "Callable[..., Known | Sequence[Known]]"
 
 
 class Equations:
-    def __init__(self, definition: Definition, rules: Mapping[str, Rule], custom_ops: Collection[str] = ()) -> None:
-        """`custom_ops` are the keys of `load`'s `ops`."""
-        self._symbols, self._weights, self._rules, self._custom_ops = Symbols(), definition.weights, rules, custom_ops
+    def __init__(self, definition: Definition, rule_of: Callable[[Node], Rule | None]) -> None:
+        self._symbols, self._weights, self._rule_of = Symbols(), definition.weights, rule_of
         self.inputs = definition.graph.inputs
         self.axes: dict[tuple[str, int], Sym] = {}  # the variable for each open dim of an input
         self.named: dict[str, list[Sym]] = {}  # those with each name, after one for the name itself
@@ -103,7 +102,7 @@ class Equations:
         zeros = []
         for label, (variable, *axes) in self.named.items():
             terms = [int(term) if term.isdecimal() else self.named[term][0] for term in terms_of(label)]
-            zeros += [total(-variable, other) for other in (*axes, total(*terms))]
+            zeros += [size_sum(-variable, other) for other in (*axes, size_sum(*terms))]
         return zeros
 
     def open_axes(self, info: ValueInfo) -> dict[int, Sym]:
@@ -112,17 +111,11 @@ class Equations:
 
     def run(self, graph: Graph) -> list[Known]:
         for node in graph.nodes:
-            if rule := self._rule(node):
+            if rule := self._rule_of(node):
                 with suppress(LookupError, TypeError, ValueError, ArithmeticError):  # running it will say what is wrong
                     results = rule(self, node, *map(self._look_up, node.inputs))
                     self._values.update(zip(node.outputs, [results] if isinstance(results, Known) else results))
         return [self._look_up(info.name) for info in graph.outputs]
-
-    def _rule(self, node: Node) -> Rule | None:
-        """The rules describe our own ops. One of another domain, or a user's, shares only the name."""
-        keys = node.op, f"{node.domain}:{node.op}", f"{node.domain or 'ai.onnx'}:{node.op}"
-        ours = node.domain in ("", "com.microsoft") and not any(key in self._custom_ops for key in keys)
-        return self._rules.get(node.op) if ours else None
 
     def _look_up(self, name: str) -> Known:
         if not name:
@@ -173,8 +166,8 @@ def computed(function: Callable[..., Size], *sizes: Size) -> Size:
     return result if short else None
 
 
-total = functools.partial(computed, operator.add, 0)
-product = functools.partial(computed, operator.mul, 1)
+size_sum = functools.partial(computed, operator.add, 0)
+size_product = functools.partial(computed, operator.mul, 1)
 
 
 def exactly_divided(a: Dim, b: Dim) -> Size:

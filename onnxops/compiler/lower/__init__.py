@@ -3,7 +3,6 @@
 from . import (  # noqa: F401
     attend,
     blocks,
-    causal_conv,
     control,
     conv,
     experts,
@@ -21,7 +20,6 @@ from . import (  # noqa: F401
     recurrent,
     reduce,
     resize,
-    roi,
     select,
     sequence,
     shape,

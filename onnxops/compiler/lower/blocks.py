@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...ops.lib.common import in_float32
-from ...ops.lib.composite import check_shape
+from ...ops.lib.common import check_shape, in_float32
 from ...ops.microsoft import blocks as ops
 from ...parse.dtypes import FLOAT32, UINT8
 from ...parse.graph import Value
@@ -44,22 +43,10 @@ def pack_zero_points(values: np.ndarray, *, columns: int, blocks: int, bits: int
 @lowers(ops.matmul_n_bits)
 @in_float32
 def matmul_n_bits(
-    t: Tracer,
-    x: View,
-    codes: View,
-    scales: View,
-    zeros: View | None,
-    groups: View | None,
-    bias: View | None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int,
-    accuracy_level: int,
-    weight_prepacked: int,
+    t: Tracer, x: View, codes: View, scales: View, zeros: Value, groups: Value, bias: Value, *, attrs: ops.Blocks
 ) -> Value:
-    if groups or weight_prepacked or bits not in (2, 4, 8) or min(K, N, block_size) < 1 or block_size % 16:
+    K, N, block_size, bits = attrs.K, attrs.N, attrs.block_size, attrs.bits
+    if groups or bits not in (2, 4, 8) or min(K, N, block_size) < 1 or block_size % 16:
         return NotImplemented
     check_shape("bias", bias, [N])
     blocks, panel = -(-K // block_size), t.target.panel
@@ -74,29 +61,21 @@ def matmul_n_bits(
     if not all(t.key(part) and part.dtype in types and part.size == N * each for part, types, each in expected):
         return NotImplemented
     out = t.new((*x.shape[:-1], N))
-    unit, args, rooms = blocked_product(t, x, codes, scales, zeros, out, N, block_size, bits, accuracy_level)
-    t.call(unit, args, rooms, flops=2 * out.size * K)
+    unit, args, workspace = blocked_product(t, x, codes, scales, zeros, out, attrs)
+    t.call(unit, args, workspace, flops=2 * out.size * K)
     return out if bias is None else t.Add(out, bias)
 
 
 def blocked_product(
-    t: Tracer,
-    x: View,
-    codes: View,
-    scales: View,
-    zeros: View | None,
-    out: View,
-    columns: int,
-    block_size: int,
-    bits: int,
-    accuracy_level: int,
+    t: Tracer, x: View, codes: View, scales: View, zeros: View | None, out: View, attrs: ops.Blocks
 ) -> tuple[Unit, dict[str, Field], list[View]]:
-    """The kernel, its arguments, and the buffers that it works in. `out` gets the first of the weights' `columns`."""
-    rows, m, k = as_rows(t, x), product(x.shape[:-1]), int(x.shape[-1])
+    """The kernel, its arguments, and the buffers that it works in. `out` gets the first of the weights' columns."""
+    k, columns, block_size, bits = attrs.K, attrs.N, attrs.block_size, attrs.bits
+    rows, m = as_rows(t, x), product(x.shape[:-1])
     blocks, panel = -(-k // block_size), t.target.panel
     scales, scale_format = pack_with_format(t, t.Transpose(t.Reshape(scales, [columns, blocks])), FLOAT32)
     defines = {"ZERO": "u8" if zeros.dtype == UINT8 else "float"} if zeros else {}
-    rounds = accuracy_level == 4 and bits in (4, 8) and block_size % CHUNK == 0
+    rounds = attrs.accuracy_level == 4 and bits in (4, 8) and block_size % CHUNK == 0
     planes = bits // 4 if rounds else 1
     args: dict[str, Field] = dict(
         m=m,

@@ -1,5 +1,5 @@
-"""Loop, Scan and If as blocks of steps in the plan. A body must be all kernels, and keep its shapes from trip to trip:
-any other runs from the host, which also reports its mistakes."""
+"""Loop, Scan and If as blocks of steps in the plan. A body must compile to kernels alone, and keep its shapes from trip
+to trip. Any other body runs on the host, which also reports its errors."""
 
 from __future__ import annotations
 
@@ -68,32 +68,19 @@ def loop(t: Tracer, trips: Value, condition: Value, *state: Value, body: Graph) 
 
 
 @lowers(ops.scan, raw=True)
-def scan(
-    t: Tracer,
-    *values: Value,
-    body: Graph,
-    num_scan_inputs: int,
-    scan_input_axes: list[int] | None,
-    scan_input_directions: list[int] | None,
-    scan_output_axes: list[int] | None,
-    scan_output_directions: list[int] | None,
-) -> Value:
+def scan(t: Tracer, *values: Value, body: Graph, attrs: ops.Scanning) -> Value:
     def turned(x: View, backward: int) -> View:
         return x.narrow(0, x.shape[0] - 1, x.shape[0], -1) if backward else x
-
-    def each(items: Sequence[Value], axes: list[int] | None, directions: list[int] | None) -> Iterator[Value]:
-        return zip(items, axes or [0] * len(items), directions or [0] * len(items), strict=True)
 
     def row(x: View, trip: View) -> View:
         first = x.narrow(0, 0, 1).reshape(x.shape[1:])
         return t.map(load(first, load(trip.expand(first.shape)) * size(x.strides[0])), t.new(first.shape, x.dtype))
 
     with _native(t):
-        if not 0 <= (carried := len(values) - num_scan_inputs) < len(values):
-            raise NeedsHost("it has too few inputs")
+        carried = attrs.carried(len(values))
         xs = [
             turned(_tensor(t, x).move(axis_of(axis, x.ndim), 0), backward)
-            for x, axis, backward in each(values[carried:], scan_input_axes, scan_input_directions)
+            for x, axis, backward in attrs.each("input", values[carried:])
         ]
         if any(x.shape[0] != xs[0].shape[0] for x in xs):
             raise NeedsHost("its inputs differ in length")
@@ -101,13 +88,13 @@ def scan(
         results = _Loop(t, body, values[:carried], 0, t.literal(xs[0].shape[0]), None, may_grow=False).trace(
             lambda trip, held: [*held, *(row(x, trip) for x in xs)], t.node.outputs
         )
-        piles = each(results[carried:], scan_output_axes, scan_output_directions)
+        piles = attrs.each("output", results[carried:])
         return *results[:carried], *(turned(x, back).move(0, axis_of(axis, x.ndim)) for x, axis, back in piles)
 
 
 @contextmanager
 def _native(t: Tracer) -> Iterator[None]:
-    """A mistake in a body counts only if the body runs, so it is left for the host to meet."""
+    """An error in a body matters only if the body runs, so the node goes to the host, which raises it then."""
     before = t.count, t.fusions.copy(), t.piles.copy()
     try:
         yield
@@ -126,7 +113,7 @@ def _add(t: Tracer, block: Block) -> None:
 
 
 def _may_be_a_size(t: Tracer, value: Value) -> bool:
-    """Whether a kernel computes it, and the next stage could have it in Python."""
+    """Whether it is a small integer result of a kernel, which the next stage could read in Python."""
     computed = isinstance(value, View) and not t.is_as_given(value)
     return computed and value.dtype.kind in "iub" and hint(value.size) <= SMALL
 
@@ -173,7 +160,7 @@ class _Loop:
         self.held = [self._held(at, body.inputs[start + at].name) for at in range(len(state))]
 
     def _held(self, at: int, name: str) -> Value:
-        """What the body sees of a state. Of one that it only adds to, that is nothing."""
+        """The body's view of a loop variable. It is empty if the body only appends to that variable."""
         t, value, result = self.t, self.state[at], self.outputs[at].name
         if _origin(self.body, result) == name:
             return value
@@ -222,7 +209,7 @@ class _Loop:
         return tuple(outputs)
 
     def _hand_over(self, results: Sequence[Value]) -> tuple[list[Move], dict[int, View]]:
-        """How the state gets to the next trip; and what a trip adds to each sequence and scan output."""
+        """The copies that pass loop variables to the next trip, and what a trip appends to each growing output."""
         t, passed, added = self.t, [], {}
         for at, (start, held, new) in enumerate(zip(self.state, self.held, results)):
             if at in self.joined:
@@ -242,15 +229,15 @@ class _Loop:
         return moves, {at: t.dense(_tensor(t, x), stored=x.dtype) for at, x in added.items()}
 
     def _count(self, again: View | None) -> Dim | None:
-        """The number of trips, if the body cannot stop early. Then a plan whose piles could never fit is refused
-        before it runs, so a count or a first condition that a kernel computes is worth waiting a stage for."""
+        """The number of trips, if the body cannot stop early. It lets a plan whose outputs cannot fit in memory be
+        refused before it runs, so if a kernel computes the count or the first condition, the loop waits a stage."""
         if self.trips is None or again and not self._known(again):
             if not self.may_grow:
                 raise NeedsHost("the length of an inner loop's outputs depends on the trip")
             return None
         count: Dim = self.t.read(self.trips).item()
         if count <= 0 or again and not self.t.read(self.condition).item():
-            raise NeedsHost("it makes no trips, so only its declared types say what it piles up")
+            raise NeedsHost("it makes no trips, so only its declared types give its scan outputs")
         return count
 
     def _known(self, value: Value) -> Dim | None:
@@ -268,7 +255,7 @@ class _Loop:
         return stack
 
     def _growing(self, outputs: list[Value], piled: list[int], names: Sequence[str]) -> list[Value]:
-        """The piles become the plan's results, and what reads them waits for the stage that knows their length."""
+        """Makes outputs of unknown length results of the plan. Their readers wait for the stage that knows it."""
         t, stem = self.t, f"{self.body.inputs[0].name}\0"
         piles = TracedPiles(f"{stem}trips", self.counter, {}, {})
         for at in piled:

@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 
 from ...ops import conv as ops
-from ...ops.lib.common import in_float32
-from ...ops.lib.composite import check_shape
+from ...ops.lib.common import check_shape, in_float32
 from ...ops.lib.elementwise import multiply_add
-from ...ops.lib.window import Axis, Window, conv_transpose_window, conv_window
+from ...ops.lib.window import Axis, Convolution, TransposedConvolution, Window
 from ...parse.dtypes import FLOAT32
 from ...parse.graph import Value
 from ...runtime.units import Unit
@@ -43,28 +42,29 @@ from .winograd import choose_cuts, may_round, winograd
 MAX_TAPS = 1 << 16  # so that the pointers for one tile fit in scratch
 MAX_PHASE_RUNS = 64  # each is a kernel; more come only from a dilation and a long stride together
 MAX_ACROSS, MAX_ROWS = 7, 4096  # in sliding.c, a row of taps must fit the registers, and all their pointers scratch
+MAX_CAUSAL_TAPS = 8
 FEW_CHANNELS = 16  # with fewer, one tap is too short a run for a matrix product
 
 
 @lowers(ops.conv)
 @in_float32
-def conv(t: Tracer, x: View, w: View, bias: View | None, *, group: int, **attrs: Any) -> Value:
+def conv(t: Tracer, x: View, w: View, bias: View | None, *, attrs: Convolution) -> Value:
     if not _covered(x, w, bias):
         return NotImplemented
     w = _fixed(w)
-    x, window = absorb_padding(t, x.move(1, -1), conv_window(dims(x), dims(w), group=group, **attrs))
-    return ops.add_bias(t, _convolve(t, x, w, group, window).move(-1, 1), bias)
+    x, window = absorb_padding(t, x.move(1, -1), attrs.window(x.shape, w.shape))
+    return ops.add_bias(t, _convolve(t, x, w, attrs.group, window).move(-1, 1), bias)
 
 
 @lowers(ops.conv_transpose)
 @in_float32
-def conv_transpose(t: Tracer, x: View, w: View, bias: View | None, *, group: int, **attrs: Any) -> Value:
-    """Outputs a stride apart, a phase, see the same taps, so they are a plain convolution. Phases whose taps reach
-    the same inputs are one convolution with more filters."""
+def conv_transpose(t: Tracer, x: View, w: View, bias: View | None, *, attrs: TransposedConvolution) -> Value:
+    """The outputs that lie a stride apart form a phase. They use the same taps, so each phase is a plain
+    convolution. Phases whose taps read the same inputs become one convolution with more filters."""
     if not _covered(x, w, bias):
         return NotImplemented
     w = _fixed(w)
-    window = conv_transpose_window(dims(x), dims(w), group=group, **attrs)
+    window, group = attrs.window(x.shape, w.shape), attrs.group
     filters, rank = w.shape[1] * group, len(window)
     check_shape("the bias", bias, [filters])
     if math.prod(axis.stride for axis in window) > MAX_TAPS:
@@ -81,13 +81,8 @@ def conv_transpose(t: Tracer, x: View, w: View, bias: View | None, *, group: int
         for at, (phases, _, _) in enumerate(runs):
             place = place.narrow(2 + 2 * at, phases.start, len(phases))
         if all(plain.kernel for _, _, plain in runs):
-            y = _convolve(
-                t,
-                x,
-                _phase_weights(t, w, group, [taps for _, taps, _ in runs]),
-                group,
-                tuple(plain for _, _, plain in runs),
-            )
+            weights = _phase_weights(t, w, group, [taps for _, taps, _ in runs])
+            y = _convolve(t, x, weights, group, tuple(plain for _, _, plain in runs))
             counts = [len(phases) for phases, _, _ in runs]
             repeated = t.Expand(t.Reshape(bias, [group, 1, -1]), [1, math.prod(counts), 1])
             y = t.Add(y, t.Reshape(repeated, [-1])).reshape((*y.shape[:-1], group, *counts, w.shape[1]))
@@ -236,7 +231,7 @@ def _narrow_depthwise(t: Tracer, x: View, w: View, window: Window) -> View:
 
 
 def _depthwise_unit(window: Window) -> Unit:
-    """Either serves any size; the choice is for today's."""
+    """Both kernels are right for any size. This picks the quicker for the size being traced."""
     axis, rows = window[-1], math.prod(axis.kernel for axis in window[:-1])
     width, overlap = hint(axis.output), axis.dilation == 1 and axis.stride < min(axis.kernel, 3)
     if not overlap or axis.kernel > MAX_ACROSS or rows > MAX_ROWS or width < 6:
@@ -270,3 +265,30 @@ def _depthwise(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
         flops=2 * out.size * (w.size // filters),
     )
     return out
+
+
+@lowers(ops.causal_conv_with_state)
+@in_float32
+def causal_conv(
+    t: Tracer, x: View, w: View, bias: View | None, past: View | None, *, activation: str, dilation: int
+) -> Value:
+    """A short one is a single map, laid out like its input. `Conv` would transpose it there and back."""
+    if not past or x.ndim != 3 or w.ndim != 3 or not 1 <= hint(w.shape[2]) <= MAX_CAUSAL_TAPS or dilation < 1:
+        return NotImplemented
+    (batch, channels, length), taps = x.shape, int(w.shape[2])
+    history = (taps - 1) * dilation
+    expected = [(x, x.shape), (w, (channels, 1, taps)), (bias, (channels,)), (past, (batch, channels, history))]
+    if any(given and (given.shape != shape or given.dtype != FLOAT32) for given, shape in expected):
+        return NotImplemented
+    if activation not in ("none", "silu", "swish"):
+        return NotImplemented
+    signal = t.new((batch, channels, history + length), order=x.memory_order())
+    t.map(load(past.expand((batch, channels, history))), signal.narrow(2, 0, history))
+    t.map(load(x), signal.narrow(2, history, length))
+    by_tap = t.Transpose(w, perm=[2, 0, 1])  # folded, so each tap's weights are adjacent
+    total = load((bias.reshape((bias.size, 1)) if bias else t.literal(np.float32(0))).expand(x.shape))
+    for tap in range(taps):
+        weight = load(by_tap.narrow(0, tap, 1).expand(x.shape))
+        total = multiply_add(load(signal.narrow(2, tap * dilation, length)), weight, total)
+    y = t.map(total, t.new(x.shape, order=x.memory_order()))
+    return y if activation == "none" else t.Swish(y), signal.narrow(2, length, history)

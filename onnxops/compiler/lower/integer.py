@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from ...ops import conv, quantize
-from ...ops.lib.window import Axis, Window, conv_window
+from ...ops.lib.window import Axis, Convolution, Window
 from ...ops.quantize import by_row, check_per_line
 from ...parse.dtypes import FLOAT32, INT8, INT32, UINT8
 from ...parse.graph import Value
@@ -135,11 +134,9 @@ def matmul_integer(t: Tracer, a: View, b: View, a_zero: View | None, b_zero: Vie
 
 
 @lowers(conv.conv_integer)
-def conv_integer(
-    t: Tracer, x: View, w: View, x_zero: View | None, w_zero: View | None, *, group: int, **attrs: Any
-) -> Value:
+def conv_integer(t: Tracer, x: View, w: View, x_zero: View | None, w_zero: View | None, *, attrs: Convolution) -> Value:
     x_zero, w_zero = x_zero or t.literal(0, x.dtype), w_zero or t.literal(0, w.dtype)
-    window = conv_window(dims(x), dims(w), group=group, **attrs)
+    window, group = attrs.window(x.shape, w.shape), attrs.group
     if not has_image_rank(x) or not _fits(t, x, w, x_zero, w_zero, w.shape[0]):
         return NotImplemented
     x, taps = x.move(1, -1), product(w.shape[2:])

@@ -13,7 +13,7 @@ import numpy as np
 from ...registry import host_op
 from ...system.memory import aligned
 
-ROOM = 128  # 255 times this fits an int16, on either side of zero
+WEIGHT_LIMIT = 128  # 255 times this fits an int16, on either side of zero
 IN_RUNS, IN_STEPS, WIDE = range(3)  # as in integer.c
 # For each number of steps that may share a 16-bit sum, what a step costs on top of its products, in widenings of a sum.
 # A run of 1 is widened in registers, and 0 stands for WIDE.
@@ -28,7 +28,9 @@ def _clipped(steps: np.ndarray, run: int) -> np.ndarray:
     kept = steps.clip(-128, 127)
     for start in range(run):
         if not start:
-            above, below = (np.full(kept[:, ::run, 0].shape, room, np.int16) for room in (ROOM, -ROOM))
+            above, below = (
+                np.full(kept[:, ::run, 0].shape, limit, np.int16) for limit in (WEIGHT_LIMIT, -WEIGHT_LIMIT)
+            )
         for half in range(2):
             part = kept[:, start::run, half]
             high, low = above[:, : part.shape[1]], below[:, : part.shape[1]]

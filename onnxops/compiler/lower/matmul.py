@@ -120,13 +120,20 @@ def _batched(t: Tracer, a: View, b: View, batch: tuple[Dim, ...]) -> Value:
     out = t.new((*a.shape[:-1], n), a.dtype)
     distinct = product(size for size, stride in zip(b.shape[:-2], b.strides) if not same(stride, 0))
     panel = panel_for(t, a.dtype)
-    room = t.new((distinct * ceil_div(n, panel) * panel * k,), a.dtype)
+    packed = t.new((distinct * ceil_div(n, panel) * panel * k,), a.dtype)
     t.call(
         _unit("batched", "batched_matmul", a.dtype),
         dict(
-            batch=a.shape[:-2], m=m, n=n, k=k, a=_operand(a), b=_operand(b), packed=room, out=Output(out, batched=True)
+            batch=a.shape[:-2],
+            m=m,
+            n=n,
+            k=k,
+            a=_operand(a),
+            b=_operand(b),
+            packed=packed,
+            out=Output(out, batched=True),
         ),
-        [room],
+        [packed],
         flops=2 * out.size * k,
     )
     return out.reshape(shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...ops import activation, fused
+from ...ops import activation, norm
 from ...ops.lib.common import axis_of, in_float32
 from ...parse.dtypes import FLOAT32
 from ...parse.graph import Value
@@ -45,7 +45,7 @@ def softmax(t: Tracer, x: View, *, axis: int, ctx: Context) -> Value:
     return _along_rows(t, "softmax", x, [axis_of(axis, x.ndim)], log=ctx.node.op == "LogSoftmax")
 
 
-@lowers(fused.normalize)
+@lowers(norm.normalize)
 @in_float32
 def normalize(t: Tracer, x: View, *, axes: list[int], epsilon: float, center: int) -> Value:
     axes = sorted({axis_of(axis, x.ndim) for axis in axes})

@@ -9,7 +9,6 @@ import numpy as np
 
 from ...consts import Const
 from ...ops import pad as ops
-from ...ops.lib.common import axes_of
 from ...parse.graph import Value
 from ...shapes.symbols import Dim, same
 from ..trace.expr import load
@@ -21,11 +20,10 @@ from ..trace.views import Frame, View
 def pad(
     t: Tracer, x: View, pads: Const[list[int]], value: View | None, axes: Const[list[int] | None], *, mode: str
 ) -> Value:
-    axes = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
-    if len(pads) != 2 * len(axes) or value is not None and (value.size != 1 or value.dtype != x.dtype):
+    if value is not None and (value.size != 1 or value.dtype != x.dtype):
         return NotImplemented
     borders: dict[int, tuple[Any, Any]] = {}
-    for axis, before, after in zip(axes, pads, pads[len(axes) :]):
+    for axis, before, after in ops.pads_by_axis(x, pads, axes, mode):
         start, cut = -before if before < 0 else 0, -after if after < 0 else 0
         if start + cut > x.shape[axis]:
             return NotImplemented
@@ -49,7 +47,7 @@ def pad(
         else:
             return NotImplemented
         x = framed(t, x, {axis: (before, after)}, *sides)
-    return x if borders or mode in ("edge", "reflect", "wrap") else NotImplemented
+    return x
 
 
 def framed(

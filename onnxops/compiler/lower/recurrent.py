@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
 from ...ops import recurrent as ops
 from ...ops.lib.common import in_float32
+from ...ops.recurrent import Recurrence
 from ...parse.dtypes import FLOAT32
 from ...parse.graph import Value
 from ...shapes.symbols import Dim
@@ -24,94 +22,35 @@ _UNUSUAL = "the kernel takes float32, constant weights and the usual activations
 
 @lowers(ops.lstm)
 @in_float32
-def lstm(
-    t: Tracer,
-    x: View,
-    w: View,
-    r: View,
-    bias: View | None,
-    lengths: View | None,
-    initial_h: View | None,
-    initial_c: View | None,
-    peepholes: View | None,
-    *,
-    input_forget: int,
-    **attrs: Any,
-) -> Value:
-    kinds = {} if peepholes or input_forget else {"sigmoid tanh tanh": _LSTM}
-    return _recurrent(t, kinds, x, w, r, bias, lengths, [initial_h, initial_c], **attrs)
+def lstm(t: Tracer, *inputs: View | None, attrs: Recurrence, input_forget: int) -> Value:
+    *others, peepholes = inputs
+    return _recurrent(t, {} if peepholes or input_forget else {"sigmoid tanh tanh": _LSTM}, others, attrs)
 
 
 @lowers(ops.gru)
 @in_float32
-def gru(
-    t: Tracer,
-    x: View,
-    w: View,
-    r: View,
-    bias: View | None,
-    lengths: View | None,
-    initial_h: View | None,
-    *,
-    linear_before_reset: int,
-    **attrs: Any,
-) -> Value:
+def gru(t: Tracer, *inputs: View | None, attrs: Recurrence, linear_before_reset: int) -> Value:
     kinds = {"sigmoid tanh": _GRU_RESET_AFTER if linear_before_reset else _GRU_RESET_BEFORE}
-    return _recurrent(t, kinds, x, w, r, bias, lengths, [initial_h, None], **attrs)
+    return _recurrent(t, kinds, [*inputs, None], attrs)
 
 
 @lowers(ops.rnn)
 @in_float32
-def rnn(
-    t: Tracer, x: View, w: View, r: View, bias: View | None, lengths: View | None, initial_h: View | None, **attrs: Any
-) -> Value:
-    return _recurrent(t, {"tanh": _RNN_TANH, "relu": _RNN_RELU}, x, w, r, bias, lengths, [initial_h, None], **attrs)
+def rnn(t: Tracer, *inputs: View | None, attrs: Recurrence) -> Value:
+    return _recurrent(t, {"tanh": _RNN_TANH, "relu": _RNN_RELU}, [*inputs, None], attrs)
 
 
-def _recurrent(
-    t: Tracer,
-    kinds: dict[str, int],
-    x: View,
-    w: View,
-    r: View,
-    bias: View | None,
-    lengths: View | None,
-    initial: list[View | None],
-    *,
-    hidden_size: int | None,
-    direction: str,
-    layout: int,
-    activations: Sequence[str] | None,
-    activation_alpha: Sequence[float],
-    activation_beta: Sequence[float],
-    clip: float | None,
-    output_sequence: int,
-) -> Value:
-    """`kinds` has the kernel's modes by their activations, the op's default first."""
-    ways = {"forward": 1, "reverse": 1, "bidirectional": 2}.get(direction)
-    names = [name.lower() for name in activations or ()]
-    kind = next((kind for usual, kind in kinds.items() if names in ([], usual.split() * (ways or 1))), None)
-    if kind is None or clip is not None or activation_alpha or activation_beta:
+def _recurrent(t: Tracer, kinds: dict[str, int], inputs: list[View | None], attrs: Recurrence) -> Value:
+    """`kinds` has the kernel's modes by their activations, the op's default first. `inputs` end with h and c."""
+    ways, names = attrs.ways, [name.lower() for name in attrs.activations or ()]
+    kind = next((kind for usual, kind in kinds.items() if names in ([], usual.split() * ways)), None)
+    if kind is None or attrs.clip is not None or attrs.activation_alpha or attrs.activation_beta:
         raise NeedsHost(_UNUSUAL)
-    if not ways or x.dtype != FLOAT32 or not t.key(r) or x.ndim != 3 or r.ndim != 3:
+    x, w, r, bias, lengths, *initial = attrs.time_first(_GATES[kind], inputs)
+    floats = all(given.dtype == FLOAT32 for given in (x, w, r, bias, *initial) if given)
+    if not floats or not t.key(r) or not r.shape[-1] or lengths and lengths.dtype != np.int32:
         raise NeedsHost(_UNUSUAL)
-    if layout:
-        x, initial = x.move(0, 1), [state and state.move(0, 1) for state in initial]
-    (steps, batch, features), hidden = x.shape, hidden_size or r.shape[-1]
-    width = _GATES[kind] * hidden
-    expected = [
-        (w, (ways, width, features)),
-        (r, (ways, width, hidden)),
-        (bias, (ways, 2 * width)),
-        *((state, (ways, batch, hidden)) for state in initial),
-    ]
-    if (
-        not hidden
-        or any(given and (given.shape != shape or given.dtype != x.dtype) for given, shape in expected)
-        or lengths
-        and (lengths.shape != (batch,) or lengths.dtype != np.int32)
-    ):
-        raise NeedsHost(_UNUSUAL)
+    (steps, batch, _), (_, width, hidden) = x.shape, r.shape
 
     def part(values: View, start: Dim, end: Dim) -> Value:
         return t.Slice(values, [start], [end], [1])
@@ -136,7 +75,7 @@ def _recurrent(
             batch=batch,
             hidden=hidden,
             ways=ways,
-            reverse=direction == "reverse",
+            reverse=attrs.direction == "reverse",
             given=t.dense(given),
             r=packed[0],
             r_new=packed[-1],
@@ -151,4 +90,4 @@ def _recurrent(
         2 * y.size * width,
         {1: "a sequence length is out of range"},
     )
-    return (y.move(0, 1), h.move(0, 1), c.move(0, 1)) if layout else (y.move(2, 1), h, c)
+    return (y.move(0, 1), h.move(0, 1), c.move(0, 1)) if attrs.layout else (y.move(2, 1), h, c)

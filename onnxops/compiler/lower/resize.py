@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ...consts import Const
 from ...ops import resize as ops
-from ...ops.interpolation import RADII, ROUNDINGS, SOURCES, nearest, resize_tables, weights_around
+from ...ops.interpolation import SOURCES, Resizing, nearest, resize_tables, weights_around
 from ...ops.lib.common import axes_of, in_float32
 from ...ops.lib.elementwise import at_least, at_most, multiply_add, where
 from ...ops.math import floor
@@ -45,19 +45,18 @@ def resize(
     scales: View | None,
     sizes: Const[list[int] | None],
     *,
-    extrapolation_value: float,
-    **attrs: Any,
+    attrs: Resizing,
 ) -> Value:
-    if x.dtype != FLOAT32 and attrs["mode"] != "nearest" or x.size == 0:
+    if x.dtype != FLOAT32 and attrs.mode != "nearest" or x.size == 0:
         return NotImplemented
     # Before opset 11, exporters ask for a size by computing scales, which then change with each shape.
     factors: Any = scales and (
         t.as_fixed_point(scales) or t.read(scales, symbolic=False).astype(float).ravel().tolist()
     )
-    tables = _computed_taps(t, x.shape, factors, sizes, **attrs)
+    tables = _computed_taps(t, x.shape, factors, sizes, attrs)
     if tables is None:
         factors = scales and t.read(scales, symbolic=False).ravel().tolist()
-        known = resize_tables(t.specialise(x.shape), roi, factors, sizes and list(map(int, sizes)), **attrs)
+        known = resize_tables(t.specialise(x.shape), roi, factors, sizes and list(map(int, sizes)), attrs)
         if any(
             table.indices.shape[1] > MAX_TAPS or table.outside.any() and x.dtype != FLOAT32 for table in known.values()
         ):
@@ -76,7 +75,7 @@ def resize(
     # Gathers along an inner axis are the slow ones, so they go where the image is smallest.
     grows = {axis: hint(taps.places[0].size) > hint(x.shape[axis]) for axis, taps in tables.items()}
     for axis in sorted(tables, key=lambda axis: (grows[axis], order.index(axis) * (-1 if grows[axis] else 1))):
-        y = _gather(t, y, {axis: tables[axis]}, order, extrapolation_value)
+        y = _gather(t, y, {axis: tables[axis]}, order, attrs.extrapolation_value)
     return y
 
 
@@ -104,30 +103,19 @@ def _gather(t: Tracer, x: View, tables: dict[int, Taps], order: list[int], fill:
 
 
 def _computed_taps(
-    t: Tracer,
-    shape: tuple[Dim, ...],
-    scales: list[Any] | None,
-    sizes: list[Any] | None,
-    *,
-    mode: str,
-    nearest_mode: str,
-    cubic_coeff_a: float,
-    coordinate_transformation_mode: str,
-    exclude_outside: int,
-    antialias: int,
-    axes: list[int] | None,
-    keep_aspect_ratio_policy: str,
+    t: Tracer, shape: tuple[Dim, ...], scales: list[Any] | None, sizes: list[Any] | None, attrs: Resizing
 ) -> dict[int, Taps] | None:
     """None for rare modes, and for arguments that are wrong. `scales` are floats, or Dims in fixed point."""
     one = FIXED_POINT if scales and not isinstance(scales[0], float) else 1
-    changed, source = axes_of(axes or range(len(shape)), len(shape)), SOURCES.get(coordinate_transformation_mode)
+    changed, source = (
+        axes_of(attrs.axes or range(len(shape)), len(shape)),
+        SOURCES.get(attrs.coordinate_transformation_mode),
+    )
     if (
         not source
-        or exclude_outside
-        or antialias
-        or keep_aspect_ratio_policy != "stretch"
-        or mode not in RADII
-        or nearest_mode not in ROUNDINGS
+        or attrs.exclude_outside
+        or attrs.antialias
+        or attrs.keep_aspect_ratio_policy != "stretch"
         or bool(scales) == bool(sizes)
         or len(scales or sizes or ()) != len(changed)
         or not all(
@@ -149,11 +137,11 @@ def _computed_taps(
         old, new = size(count).cast(FLOAT64), size(length).cast(FLOAT64)
         scale = as_expr(scales[at], FLOAT64) / one if scales else new / old
         place = load(t.map(source(load(t.positions((length,), 0)).cast(FLOAT64), old, new, scale)))
-        if mode == "nearest":
-            shrinks = bool(scales and nearest_mode == "by_scale" and scales[at] < one)
-            tables[axis] = Taps([_clamped(t, nearest(place, nearest_mode, bool(scales), shrinks), count)], [])
+        if attrs.mode == "nearest":
+            shrinks = bool(scales and attrs.nearest_mode == "by_scale" and scales[at] < one)
+            tables[axis] = Taps([_clamped(t, nearest(place, attrs.nearest_mode, bool(scales), shrinks), count)], [])
         else:
-            offsets, weights = zip(*weights_around(place - floor(place), mode, cubic_coeff_a))
+            offsets, weights = zip(*weights_around(place - floor(place), attrs.mode, attrs.cubic_coeff_a))
             tables[axis] = Taps(
                 [_clamped(t, floor(place) + offset, count) for offset in offsets],
                 [t.map(weight.cast(FLOAT32)) for weight in weights],

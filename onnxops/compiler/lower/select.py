@@ -8,7 +8,6 @@ import numpy as np
 
 from ...consts import Const
 from ...ops import scatter, select
-from ...ops.lib.common import axis_of
 from ...parse.dtypes import FLOAT32, HALVES, INT64, UINT64, is_float
 from ...parse.graph import Graph, Value, ValueInfo
 from ...runtime.units import Unit
@@ -45,9 +44,7 @@ def put(t: Tracer, x: View, rows: View, updates: View, *, reduction: str, lines:
 
 @lowers(select.top_k)
 def top_k(t: Tracer, x: View, k: Const[int], *, axis: int, largest: int, sorted: int) -> Value:
-    axis = axis_of(axis, x.ndim)
-    if not 0 <= k <= x.shape[axis]:
-        raise ValueError(f"k is {k}, and axis {axis} has {x.shape[axis]} elements")
+    axis = select.top_k_axis(x, k, axis)
     rows = x.move(axis, -1)
     key = Expr("Rank", INT64, (load(rows),)) if is_float(x.dtype) else load(rows).cast(INT64)
     key = key ^ -(2**63) if x.dtype == UINT64 else key
@@ -79,25 +76,13 @@ def non_max_suppression(t: Tracer, *inputs: View | None, center_point_box: int) 
 
 
 @lowers(select.pick_boxes)
-def pick_boxes(
-    t: Tracer,
-    boxes: View,
-    scores: View,
-    limit: View | None,
-    overlap: View | None,
-    floor: View | None,
-    *,
-    center_point_box: int,
-) -> Value:
-    typed = zip((boxes, scores, limit, overlap, floor), (FLOAT32, FLOAT32, INT64, FLOAT32, FLOAT32))
-    if any(x and x.dtype != dtype for x, dtype in typed) or any(x and x.size != 1 for x in (limit, overlap, floor)):
+def pick_boxes(t: Tracer, boxes: View, scores: View, *thresholds: View | None, center_point_box: int) -> Value:
+    select.check_boxes(boxes, scores, center_point_box)
+    limit, overlap, floor = thresholds
+    typed = zip((boxes, scores, *thresholds), (FLOAT32, FLOAT32, INT64, FLOAT32, FLOAT32))
+    if any(x and x.dtype != dtype for x, dtype in typed) or any(x and x.size != 1 for x in thresholds):
         return NotImplemented
-    if (
-        scores.ndim != 3
-        or boxes.shape != (scores.shape[0], scores.shape[2], 4)
-        or scores.shape[2] > MAX_BOXES
-        or center_point_box not in (0, 1)
-    ):
+    if scores.shape[2] > MAX_BOXES:
         return NotImplemented
     picks, picked = t.new(scores.shape, np.dtype(np.int32)), t.new(scores.shape[:2], INT64)
     t.call(

@@ -1,4 +1,4 @@
-"""Sequences of like items, as the rows of arrays. Any other, and any mistake, is left to the host."""
+"""Sequences whose items have one type and shape, as the rows of arrays. Others, and errors, are left to the host."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ def has_image_rank(x: View) -> bool:
 
 
 def dims(x: View) -> tuple[Any, ...]:
-    """Its shape, for ops/window.py, whose arithmetic works on Syms as on ints."""
+    """Its shape, for ops/lib/window.py, whose arithmetic works on Syms as on ints."""
     return x.shape
 
 

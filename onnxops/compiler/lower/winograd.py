@@ -50,7 +50,7 @@ def _cut(kernel: int, points: int) -> Cut:
 
 
 def choose_cuts(window: Window, channels: int, filters: int) -> list[Cut] | None:
-    """The quickest way for one image of today's size; None if that is the direct one, or nearly."""
+    """The quickest cuts for one image of the size being traced. None if direct convolution is about as quick."""
     places = math.prod(hint(axis.output) for axis in window)
     taps = math.prod(axis.kernel for axis in window)
     weights = taps * channels * filters

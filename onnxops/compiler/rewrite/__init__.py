@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from ...parse.graph import Graph
 from ...registry import Operators
 from ...runtime.constants import Constants
-from . import convolution, gelu, normalize, quantized, softmax
+from . import activation, convolution, normalize, quantized
 from .clean import drop_dead, simplify
 from .facts import Facts
 from .pattern import rewrite
 from .strings import code_strings
 
-FLOAT_RULES = (*normalize.RULES, *softmax.RULES, *gelu.RULES, *convolution.RULES)
+FLOAT_RULES = (*normalize.RULES, *activation.RULES, *convolution.RULES)
 RULES = (*FLOAT_RULES, *quantized.RULES)
 
 

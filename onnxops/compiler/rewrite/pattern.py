@@ -158,19 +158,8 @@ class Match:
         while name in self._scope.readers:
             name += "'"
         labels = (label for node in self._found.nodes[::-1] for label in node.fused or (node.label,))
-        self.emitted.append(
-            Node(
-                op,
-                names,
-                (name,),
-                attrs,
-                domain,
-                1 if domain else OPSET,
-                self.root.name,
-                self.root.place,
-                tuple(dict.fromkeys(labels)),
-            )
-        )
+        version, fused = 1 if domain else OPSET, tuple(dict.fromkeys(labels))
+        self.emitted.append(Node(op, names, (name,), attrs, domain, version, self.root.name, self.root.place, fused))
         self._scope.readers[name] = 0
         self._facts.learn(self.emitted[-1])
         return name

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ...parse.dtypes import is_float
 from ...parse.graph import Value
 from ...registry import op
+from ...shapes.equations import Rule
+from ...shapes.rules import elementwise, same_shape
 from ...tensors.protocol import Function
 from ..shape import broadcast_shapes
 from .common import axis_of, in_float32
@@ -25,9 +29,9 @@ def aligned(a: Value, b: Value, broadcast: int, axis: int | None) -> Value:
     return b.reshape((*b.shape, *(1,) * (a.ndim - axis_of(axis, a.ndim) - b.ndim)))
 
 
-def unary(name: str, function: Function) -> Function:
+def unary(name: str, function: Function, **traits: Any) -> Function:
     """Returns `function`, for other ops to use."""
-    op(name)(in_float32(lambda x: function(x)))
+    op(name, shape=same_shape, **traits)(in_float32(lambda x: function(x)))
     return function
 
 
@@ -43,26 +47,28 @@ def on_floats(name: str) -> Function:
     return unary(name, checked)
 
 
-def binary(name: str, function: Function, same_types: bool = True) -> Function:
+def binary(
+    name: str, function: Function, same_types: bool = True, shape: Rule = elementwise, **traits: Any
+) -> Function:
     """Returns the op's own function, which takes the attributes of old opsets."""
 
-    @op(name)
+    @op(name, shape=shape, **traits)
     def form(a: Value, b: Value, *, broadcast: int = 0, axis: int | None = None) -> Value:
         b = aligned(a, b, broadcast, axis)
         if same_types:
             check_operands(a, b)
         else:
             broadcast_shapes(a.shape, b.shape)
-        return widened(a, b)
+        return in_wider_type(a, b)
 
-    widened = in_float32(function)
+    in_wider_type = in_float32(function)
     return form
 
 
 def variadic(name: str, function: Function) -> None:
-    @op(name)
+    @op(name, shape=elementwise)
     def form(first: Value, *others: Value) -> Value:
         check_operands(first, *others)
-        return widened(first, *others)
+        return in_wider_type(first, *others)
 
-    widened = in_float32(function)
+    in_wider_type = in_float32(function)

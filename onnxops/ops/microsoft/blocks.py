@@ -6,17 +6,19 @@ A byte may pack several elements: lowest bits first, but for MatMulBnb4.
 from __future__ import annotations
 
 import math
+from typing import Literal
 
 import numpy as np
 
 from ...parse import dtypes
-from ...parse.graph import Value
-from ...registry import host_op, lacks, op
+from ...parse.graph import Node, Value
+from ...registry import Attributes, host_op, op
+from ...shapes.equations import UNKNOWN, Equations, Known
 from ...tensors.builder import Builder
-from ..lib.common import axis_of, in_float32
-from ..lib.composite import cast, check_shape, like, widen
+from ..cast import widen
+from ..lib.common import axis_of, check_shape, in_float32, like
 from ..lib.primitives import dtype_of
-from .fused import DOMAIN, add_bias, other_than
+from .fused import DOMAIN, add_bias
 
 # What each 4-bit code of bitsandbytes stands for, by `quant_type`: FP4, then NF4.
 _BNB4_LEVELS = np.array(
@@ -56,13 +58,28 @@ def as_floats(b: Builder, x: Value, bits: int) -> Value:
     if bits != 8:
         fields = b.BitwiseAnd(b.BitShift(b.Unsqueeze(x, [-1]), _shifts(bits), direction="RIGHT"), np.uint8(2**bits - 1))
         x = b.Reshape(fields, [*x.shape[:-1], x.shape[-1] * 8 // bits], allowzero=1)
-    return cast(b, x, dtypes.FLOAT32)
+    return b.cast(x, dtypes.FLOAT32)
 
 
-lacks("MatMulNBits", DOMAIN, **other_than(weight_prepacked=[0]))
+class Blocks(Attributes):
+    """MatMulNBits's attributes. Each of the N columns has K weights, with a scale for each block of them."""
+
+    K: int
+    N: int
+    block_size: int
+    bits: int = 4
+    accuracy_level: int = 0
+    weight_prepacked: Literal[0] = 0
 
 
-@op("MatMulNBits", domain=DOMAIN)
+def _product_shape(e: Equations, node: Node, x: Known, *_: Known) -> Known:
+    sizes = node.attrs["K"], node.attrs["N"]
+    depth, width = sizes if node.attrs.get("transB", 1) else sizes[::-1]
+    e.equate(x[-1], depth)
+    return x.with_width(width)
+
+
+@op("MatMulNBits", domain=DOMAIN, shape=_product_shape)
 @in_float32
 def matmul_n_bits(
     b: Builder,
@@ -73,14 +90,10 @@ def matmul_n_bits(
     groups: Value = None,
     bias: Value = None,
     *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-    weight_prepacked: int = 0,
+    attrs: Blocks,
 ) -> Value:
     """`accuracy_level` only permits rounding `x`, which this form never does."""
+    K, N, block_size, bits = attrs.K, attrs.N, attrs.block_size, attrs.bits
     if math.prod(weight.shape) == 0 and x.shape[-1] == K:  # an omitted projection, such as an adapter's
         check_shape("bias", bias, [N])
         return add_bias(b, b.Expand(like(0, x), [*x.shape[:-1], N]), bias)
@@ -119,10 +132,7 @@ def block_codes(values: np.ndarray, *, bits: int, multiple: int) -> np.ndarray:
     return np.ascontiguousarray(packed.T)
 
 
-lacks("MatMulBnb4", DOMAIN, **other_than(quant_type=[0, 1]))
-
-
-@op("MatMulBnb4", domain=DOMAIN)
+@op("MatMulBnb4", domain=DOMAIN, shape=_product_shape)
 def matmul_bnb4(
     b: Builder,
     x: Value,
@@ -132,7 +142,7 @@ def matmul_bnb4(
     K: int,
     N: int,
     block_size: int,
-    quant_type: int,
+    quant_type: Literal[0, 1],
     transB: int = 1,
     training_mode: int = 0,
 ) -> Value:
@@ -144,12 +154,12 @@ def matmul_bnb4(
     check_shape("B", codes, [count])
     check_shape("absmax", scales, [blocks])
     pairs = _BNB4_LEVELS[quant_type][np.stack(np.divmod(np.arange(256), 16), axis=1)]
-    levels = b.Reshape(b.Gather(pairs, cast(b, codes, np.dtype(np.int32))), [-1])
+    levels = b.Reshape(b.Gather(pairs, b.cast(codes, np.dtype(np.int32))), [-1])
     if spare := blocks * block_size - 2 * count:
         levels = b.Pad(levels, [0, spare])
-    values = b.Mul(b.Reshape(levels, [blocks, block_size]), b.Unsqueeze(widen(b, scales), [1]))
-    weight = cast(b, b.Reshape(b.Slice(b.Reshape(values, [-1]), [0], [N * K]), [N, K]), dtype_of(scales))
-    weight = cast(b, weight, dtype_of(x))
+    values = b.Mul(b.Reshape(levels, [blocks, block_size]), b.Unsqueeze(widen(scales), [1]))
+    weight = b.cast(b.Reshape(b.Slice(b.Reshape(values, [-1]), [0], [N * K]), [N, K]), dtype_of(scales))
+    weight = b.cast(weight, dtype_of(x))
     return b.MatMul(x, b.Transpose(weight) if transB else weight)
 
 
@@ -164,7 +174,11 @@ def _check_blocks(
     check_shape("zero_points", zeros, [*scales.shape[:-1], (scales.shape[-1] + per_byte - 1) // per_byte])
 
 
-@op("GatherBlockQuantized", domain=DOMAIN)
+def _embedding_shape(e: Equations, node: Node, x: Known, indices: Known, *_: Known) -> Known:
+    return UNKNOWN if node.attrs.get("gather_axis") else Known((*indices.dims, *[None] * (len(x.dims) - 1)))
+
+
+@op("GatherBlockQuantized", domain=DOMAIN, shape=_embedding_shape, typed_like=(2,))
 def gather_block_quantized(
     b: Builder,
     table: Value,
@@ -182,11 +196,11 @@ def gather_block_quantized(
     default_zero = 2 ** (bits - 1)
     if dtype_of(table) != np.uint8:  # the narrow types hold one element each, and are widened to one that kernels read
         native = dtypes.FLOAT16 if dtypes.is_float(dtype_of(table)) else np.dtype(np.int8)
-        table, zeros, bits, default_zero = cast(b, table, native), cast(b, zeros, native), 8, 0
+        table, zeros, bits, default_zero = b.cast(table, native), b.cast(zeros, native), 8, 0
     elif bits != 8 and axis in (blocked, table.ndim - 1):
         raise ValueError("cannot gather along an axis that is packed or quantized")
     _check_blocks(b, table, scales, zeros, blocked, block_size, 8 // bits)
-    count, indices = table.shape[axis], cast(b, indices, dtypes.INT64)
+    count, indices = table.shape[axis], b.cast(indices, dtypes.INT64)
     indices = b.Where(b.Less(indices, 0), b.Add(indices, count), indices)
     valid = b.And(b.GreaterOrEqual(indices, 0), b.Less(indices, count))
     indices = b.Where(valid, indices, 0)
@@ -203,4 +217,4 @@ def gather_block_quantized(
     centered = b.Sub(values, like(default_zero, values) if zeros is None else for_each_value(zeros, bits))
     y = b.Mul(centered, for_each_value(scales, 8))
     valid = b.Reshape(valid, [*valid.shape, *[1] * (table.ndim - 1 - axis)], allowzero=1)
-    return cast(b, b.Where(valid, y, like(0, y)), dtype_of(scales))
+    return b.cast(b.Where(valid, y, like(0, y)), dtype_of(scales))

@@ -4,33 +4,59 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from ...parse import dtypes
 from ...parse.graph import Value
-from ...registry import lacks, op
+from ...registry import Attributes, op
+from ...shapes.rules import same_shape
 from ...tensors.builder import Builder
-from ..lib.common import in_float32
-from ..lib.composite import cast, check_shape, like
+from ..lib.common import check_shape, in_float32, like
 from ..lib.primitives import dtype_of, read
 from .blocks import as_floats
-from .fused import DOMAIN, add_bias, other_than
+from .fused import DOMAIN, add_bias
 
 _GATED = ("swiglu", "geglu")
-_GAPS = other_than(activation_type=["relu", "relu2", "gelu", "silu", "identity", *_GATED], use_sparse_mixer=[0])
-_BITS = dict.fromkeys([f"{layer}expert_weight_bits" for layer in ("", "fc1_", "fc2_", "fc3_")], (2, 3, 4, 8))
 _LEAST_BLOCK = 16
+_Bits = Literal[0, 2, 3, 4, 8]  # 0 stands for `expert_weight_bits`
 
-lacks("MoE", DOMAIN, **_GAPS)
-lacks(
-    "QMoE",
-    DOMAIN,
-    **_GAPS,
-    **other_than(quant_type=["int"], weights_prepacked=[-1, 0], **_BITS),
-    global_scale=lambda node: any(node.inputs[15:]),
-)
+
+class Mixture(Attributes):
+    """The attributes that MoE and QMoE share."""
+
+    k: int = 1
+    normalize_routing_weights: int = 0
+    activation_type: Literal["relu", "relu2", "gelu", "silu", "identity", "swiglu", "geglu"] = "relu"
+    use_sparse_mixer: Literal[0] = 0
+    activation_alpha: float = 1.0
+    activation_beta: float = 0.0
+    swiglu_fusion: int = 0
+    swiglu_limit: float = math.inf
+    swiglu_limit_after_activation: int = 0
+
+    def activate(self, b: Builder, x: Value, up: Value) -> Value:
+        """`up` is the third layer's result, if there is one."""
+        name = self.activation_type
+        if name in _GATED and up is None:
+            size = x.shape[1] // 2
+            interleaved = self.swiglu_fusion == 1
+            spans = [(0, 2 * size, 2), (1, 2 * size, 2)] if interleaved else [(0, size, 1), (size, 2 * size, 1)]
+            x, up = (b.Slice(x, [start], [end], [1], [step]) for start, end, step in spans)
+        if name == "swiglu":
+            limit, after = like(self.swiglu_limit, x), self.swiglu_limit_after_activation
+            x = b.Swish(x if after else b.Clip(x, None, limit), alpha=self.activation_alpha)
+            x = b.Clip(x, None, limit) if after else x
+            up = b.Add(b.Clip(up, -limit, limit), like(self.activation_beta, x))
+        elif name in ("gelu", "geglu"):
+            x = b.Gelu(x, approximate="tanh")
+        elif name == "silu":
+            x = b.Swish(x)
+        elif name != "identity":
+            x = b.Relu(x)
+            x = b.Mul(x, x) if name == "relu2" else x
+        return x if up is None else b.Mul(x, up)
 
 
 class Layer(NamedTuple):
@@ -43,7 +69,7 @@ class Layer(NamedTuple):
     bits: int = 8
 
 
-@op("MoE", domain=DOMAIN)
+@op("MoE", domain=DOMAIN, shape=same_shape)
 @in_float32
 def moe(
     b: Builder,
@@ -56,30 +82,17 @@ def moe(
     w3: Value = None,
     bias3: Value = None,
     *,
-    k: int = 1,
-    normalize_routing_weights: int = 0,
-    use_sparse_mixer: int = 0,
-    activation_type: str = "relu",
-    activation_alpha: float = 1.0,
-    activation_beta: float = 0.0,
-    swiglu_fusion: int = 0,
-    swiglu_limit: float = math.inf,
-    swiglu_limit_after_activation: int = 0,
+    attrs: Mixture,
 ) -> Value:
-    chosen = _choose(b, x, scores, k)
-    if normalize_routing_weights:
+    chosen = _choose(b, x, scores, attrs.k)
+    if attrs.normalize_routing_weights:
         shares = b.Softmax(b.GatherElements(scores, chosen, axis=1))
     else:
         shares = b.GatherElements(b.Softmax(scores), chosen, axis=1)
-    activation = _Activation(
-        activation_type, activation_alpha, activation_beta, swiglu_fusion, swiglu_limit, swiglu_limit_after_activation
-    )
-    return _mix(
-        b, x, scores.shape[1], chosen, shares, [Layer(w1, bias1), Layer(w2, bias2), Layer(w3, bias3)], activation
-    )
+    return _mix(b, x, scores.shape[1], chosen, shares, [Layer(w1, bias1), Layer(w2, bias2), Layer(w3, bias3)], attrs)
 
 
-@op("QMoE", domain=DOMAIN)
+@op("QMoE", domain=DOMAIN, lacks={"global_scale": lambda node: any(node.inputs[15:])}, shape=same_shape)
 @in_float32
 def quantized_moe(
     b: Builder,
@@ -99,23 +112,15 @@ def quantized_moe(
     zeros3: Value = None,
     router_weights: Value = None,
     *float_scales: Value,
-    k: int = 1,
-    normalize_routing_weights: int = 0,
-    use_sparse_mixer: int = 0,
-    activation_type: str = "relu",
-    activation_alpha: float = 1.0,
-    activation_beta: float = 0.0,
-    swiglu_fusion: int = 0,
-    swiglu_limit: float = math.inf,
-    swiglu_limit_after_activation: int = 0,
-    expert_weight_bits: int = 4,
-    fc1_expert_weight_bits: int = 0,
-    fc2_expert_weight_bits: int = 0,
-    fc3_expert_weight_bits: int = 0,
+    attrs: Mixture,
+    quant_type: Literal["int"] = "int",
+    weights_prepacked: Literal[-1, 0] = -1,
+    expert_weight_bits: Literal[2, 3, 4, 8] = 4,
+    fc1_expert_weight_bits: _Bits = 0,
+    fc2_expert_weight_bits: _Bits = 0,
+    fc3_expert_weight_bits: _Bits = 0,
     block_size: int = 0,
     accuracy_level: int = 0,
-    quant_type: str = "int",
-    weights_prepacked: int = -1,
 ) -> Value:
     """The schema is silent on the shares, so they are onnxruntime's on a CPU: those from `scores` always add up to 1,
     and those from `router_weights` are never negative."""
@@ -126,21 +131,18 @@ def quantized_moe(
     ]
     if any(w is not None and (scales is None or dtype_of(w) != dtypes.UINT8) for w, _, scales, *_ in layers):
         raise ValueError("the weights must be uint8, and have scales")
-    chosen = _choose(b, x, scores, k)
+    chosen = _choose(b, x, scores, attrs.k)
     check_shape("router_weights", router_weights, scores.shape)
     if router_weights is None:
         shares = b.Softmax(b.GatherElements(scores, chosen, axis=1))
     else:
         shares = b.GatherElements(router_weights, chosen, axis=1)
-        if normalize_routing_weights:
+        if attrs.normalize_routing_weights:
             total = b.ReduceSum(shares, [1])
             shares = b.Where(b.Equal(total, like(0, x)), total, b.Div(shares, total))
         shares = b.Relu(shares)
-    activation = _Activation(
-        activation_type, activation_alpha, activation_beta, swiglu_fusion, swiglu_limit, swiglu_limit_after_activation
-    )
     blocking = (block_size, accuracy_level) if block_size > 0 else ()
-    return _mix(b, x, scores.shape[1], chosen, shares, layers, activation, *blocking)
+    return _mix(b, x, scores.shape[1], chosen, shares, layers, attrs, *blocking)
 
 
 def _choose(b: Builder, x: Value, scores: Value, k: int) -> Value:
@@ -153,35 +155,6 @@ def _choose(b: Builder, x: Value, scores: Value, k: int) -> Value:
     return b.Sub(count - 1, b.TopK(b.Slice(scores, [-1], [-1 - count], [1], [-1]), [k], outputs=2)[1])
 
 
-class _Activation(NamedTuple):
-    name: str
-    alpha: float
-    beta: float
-    fusion: int
-    limit: float
-    limit_after: int
-
-    def apply(self, b: Builder, x: Value, up: Value) -> Value:
-        """`up` is the third layer's result, if there is one."""
-        if self.name in _GATED and up is None:
-            size = x.shape[1] // 2
-            spans = [(0, 2 * size, 2), (1, 2 * size, 2)] if self.fusion == 1 else [(0, size, 1), (size, 2 * size, 1)]
-            x, up = (b.Slice(x, [start], [end], [1], [step]) for start, end, step in spans)
-        if self.name == "swiglu":
-            limit = like(self.limit, x)
-            x = b.Swish(x if self.limit_after else b.Clip(x, None, limit), alpha=self.alpha)
-            x = b.Clip(x, None, limit) if self.limit_after else x
-            up = b.Add(b.Clip(up, -limit, limit), like(self.beta, x))
-        elif self.name in ("gelu", "geglu"):
-            x = b.Gelu(x, approximate="tanh")
-        elif self.name == "silu":
-            x = b.Swish(x)
-        elif self.name != "identity":
-            x = b.Relu(x)
-            x = b.Mul(x, x) if self.name == "relu2" else x
-        return x if up is None else b.Mul(x, up)
-
-
 def _mix(
     b: Builder,
     x: Value,
@@ -189,14 +162,14 @@ def _mix(
     chosen: Value,
     shares: Value,
     layers: list[Layer],
-    activation: _Activation,
+    attrs: Mixture,
     block_size: int = 0,
     level: int = 0,
 ) -> Value:
     """There is a row for each token and each of its experts. They are sorted by expert, computed, and put back."""
     (tokens, k), hidden, (first, second, third) = chosen.shape, int(x.shape[-1]), layers
-    fused = activation.name in _GATED and third.weights is None
-    if activation.name in _GATED and activation.fusion not in ((1, 2) if fused else (0,)):
+    fused = attrs.activation_type in _GATED and third.weights is None
+    if attrs.activation_type in _GATED and attrs.swiglu_fusion not in ((1, 2) if fused else (0,)):
         raise ValueError("a gated activation needs either fc3, or a swiglu_fusion of 1 or 2")
     inner = int(math.prod(second.weights.shape)) * 8 // second.bits // max(int(count) * hidden, 1)
     experts, order = b.TopK(b.Reshape(chosen, [tokens * k], allowzero=1), [tokens * k], largest=0, outputs=2)
@@ -207,7 +180,7 @@ def _mix(
 
     rows = b.Gather(b.Reshape(x, [tokens, hidden], allowzero=1), b.Div(order, k))
     up = None if third.weights is None else times(rows, third, inner)
-    results = times(activation.apply(b, times(rows, first, inner * (1 + fused)), up), second, hidden)
+    results = times(attrs.activate(b, times(rows, first, inner * (1 + fused)), up), second, hidden)
     places = b.ScatterElements(order, order, b.Range(0, tokens * k, 1))
     weighted = b.Mul(b.Gather(results, b.Reshape(places, [tokens, k], allowzero=1)), b.Unsqueeze(shares, [2]))
     return b.Reshape(b.ReduceSum(weighted, [1]), list(x.shape), allowzero=1)
@@ -262,7 +235,7 @@ def expert_matmul(
         w = b.Gather(weights, chosen)
         if scales is not None:
             w = b.Reshape(as_floats(b, w, bits), [*w.shape[:2], scales.shape[2], -1])
-            zero = like(2 ** (bits - 1), w) if zeros is None else cast(b, b.Gather(zeros, chosen), dtype_of(w))
+            zero = like(2 ** (bits - 1), w) if zeros is None else b.cast(b.Gather(zeros, chosen), dtype_of(w))
             w = b.Mul(b.Sub(w, b.Unsqueeze(zero, [-1])), b.Unsqueeze(b.Gather(scales, chosen), [-1]))
             w = b.Slice(b.Reshape(w, [*w.shape[:2], -1]), [0], [x.shape[1]], [2])
         return b.Reshape(b.MatMul(rows, b.Transpose(w, perm=[0, 2, 1])), [-1, weights.shape[1]])

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from ...parse import dtypes
+from ...parse.dtypes import FLOAT32
 from ...parse.graph import Node, Value
-from ...registry import Context, lacks, op
+from ...registry import Context, op
+from ...shapes.equations import UNKNOWN, Equations, Known
+from ...shapes.rules import broadcast_known, same_shape
 from ...tensors.builder import Builder
-from ..fused import deviation
-from ..lib.common import axis_of
-from ..lib.composite import cast, check_shape, in_range, like, widen
+from ..cast import widen
+from ..lib.common import check_shape, in_range, like
 from ..lib.primitives import dtype_of
+from ..lib.window import Convolution
+from ..linalg import Scaling
+from ..norm import deviation
 
 DOMAIN = "com.microsoft"
 # The activations that a fused op may name, and the order of their parameters.
@@ -33,21 +37,13 @@ _ACTIVATIONS = {
 }
 
 
-def other_than(**covered: Sequence[object]) -> dict[str, Callable[[Node], bool]]:
-    """For `lacks`: attributes, each with the values that are covered."""
-
-    def test(name: str) -> Callable[[Node], bool]:
-        return lambda node: name in node.attrs and node.attrs[name] not in covered[name]
-
-    return {name: test(name) for name in covered}
-
-
-lacks("FusedGemm", DOMAIN, **other_than(activation=["", *_ACTIVATIONS]))
-lacks("FusedConv", DOMAIN, **other_than(activation=["", "Clip", *_ACTIVATIONS]))
+# mypy cannot follow a Literal that is computed.
+_GemmActivation = Literal[("", *_ACTIVATIONS)]  # type: ignore[valid-type]
+_ConvActivation = Literal[("", "Clip", *_ACTIVATIONS)]  # type: ignore[valid-type]
 
 
 def add_bias(b: Builder, x: Value, bias: Value) -> Value:
-    return x if bias is None else b.Add(x, cast(b, bias, dtype_of(x)))
+    return x if bias is None else b.Add(x, b.cast(bias, dtype_of(x)))
 
 
 def channels_first(b: Builder, function: Callable[[Value], Value], x: Value, channels_last: int) -> Value:
@@ -60,37 +56,15 @@ def channels_first(b: Builder, function: Callable[[Value], Value], x: Value, cha
 
 def _norm(b: Builder, x: Value, scale: Value, bias: Value, axes: list[int], epsilon: float, center: int) -> Value:
     normalized = b.Normalize(x, domain="onnxops", axes=axes, epsilon=epsilon, center=center)
-    return add_bias(b, b.Mul(normalized, cast(b, scale, dtype_of(x))), bias)
+    return add_bias(b, b.Mul(normalized, b.cast(scale, dtype_of(x))), bias)
 
 
-def _skip_norm(
-    b: Builder,
-    x: Value,
-    skip: Value,
-    scale: Value,
-    shift: Value,
-    bias: Value,
-    epsilon: float,
-    ctx: Context,
-    center: int,
-) -> tuple[Value, ...]:
-    check_shape("skip", skip, x.shape, [1, *x.shape[1:]], x.shape[-2:])
-    for name, vector in ("gamma", scale), ("beta", shift), ("bias", bias):
-        check_shape(name, vector, x.shape[-1:])
-    total = b.Add(add_bias(b, widen(b, x), bias), widen(b, skip))
-    y, mean, inverse = _norm(b, total, scale, shift, [-1], epsilon, center), None, None
-    if any(ctx.node.outputs[1:3]):
-        mean = b.ReduceMean(total, [-1]) if center else b.Expand(like(0, total), [*total.shape[:-1], 1])
-        inverse = b.Reciprocal(deviation(b, b.Sub(total, mean), [-1], epsilon))
-    return (
-        cast(b, y, dtype_of(x)),
-        cast(b, mean, dtypes.FLOAT32),
-        cast(b, inverse, dtypes.FLOAT32),
-        cast(b, total, dtype_of(x)),
-    )
+def _skip_norm_shapes(e: Equations, node: Node, x: Known, skip: Known, scale: Known, *_: Known) -> list[Known]:
+    y = broadcast_known(e, x, skip, scale)
+    return [y, UNKNOWN, UNKNOWN, y]
 
 
-@op("SkipLayerNormalization", domain=DOMAIN)
+@op("SkipLayerNormalization", domain=DOMAIN, shape=_skip_norm_shapes, typed_like=(0, None, None, 0))
 def skip_layer_norm(
     b: Builder,
     x: Value,
@@ -102,25 +76,23 @@ def skip_layer_norm(
     epsilon: float = 1e-12,
     ctx: Context,
 ) -> tuple[Value, ...]:
-    return _skip_norm(b, x, skip, scale, shift, bias, epsilon, ctx, center=1)
+    center = int(ctx.node.op == "SkipLayerNormalization")
+    check_shape("skip", skip, x.shape, [1, *x.shape[1:]], x.shape[-2:])
+    for name, vector in ("gamma", scale), ("beta", shift), ("bias", bias):
+        check_shape(name, vector, x.shape[-1:])
+    total = b.Add(add_bias(b, widen(x), bias), widen(skip))
+    y, mean, inverse = _norm(b, total, scale, shift, [-1], epsilon, center), None, None
+    if any(ctx.node.outputs[1:3]):
+        mean = b.ReduceMean(total, [-1]) if center else b.Expand(like(0, total), [*total.shape[:-1], 1])
+        inverse = b.Reciprocal(deviation(b, b.Sub(total, mean), [-1], epsilon))
+    return b.cast(y, dtype_of(x)), b.cast(mean, FLOAT32), b.cast(inverse, FLOAT32), b.cast(total, dtype_of(x))
 
 
-@op("SkipSimplifiedLayerNormalization", domain=DOMAIN)
+@op("SkipSimplifiedLayerNormalization", domain=DOMAIN, shape=_skip_norm_shapes, typed_like=(0, None, None, 0))
 def skip_rms_norm(
     b: Builder, x: Value, skip: Value, scale: Value, bias: Value = None, *, epsilon: float = 1e-12, ctx: Context
 ) -> tuple[Value, ...]:
-    return _skip_norm(b, x, skip, scale, None, bias, epsilon, ctx, center=0)
-
-
-@op("SimplifiedLayerNormalization")  # onnxruntime puts it in the default domain
-def simplified_layer_norm(
-    b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, ctx: Context
-) -> tuple[Value, Value]:
-    axes, x = list(range(axis_of(axis, x.ndim), x.ndim)), widen(b, x)
-    y = _norm(b, x, scale, None, axes, epsilon, center=0)
-    check_shape("the input, once scaled,", y, x.shape)
-    inverse = b.Reciprocal(deviation(b, x, axes, epsilon)) if any(ctx.node.outputs[1:]) else None
-    return cast(b, y, dtype_of(scale)), cast(b, inverse, dtypes.from_code(stash_type))
+    return skip_layer_norm(b, x, skip, scale, None, bias, epsilon=epsilon, ctx=ctx)
 
 
 def embed(
@@ -165,11 +137,11 @@ def embed(
     if mask is None:
         lengths = b.Expand(np.zeros((), np.int32), [ids.shape[0]])
     else:
-        lengths = b.ReduceSum(cast(b, b.Equal(mask, like(1, mask)), np.dtype(np.int32)), [1], keepdims=0)
+        lengths = b.ReduceSum(b.cast(b.Equal(mask, like(1, mask)), np.dtype(np.int32)), [1], keepdims=0)
     return _norm(b, total, scale, shift, [-1], epsilon, center=1), lengths, total
 
 
-@op("EmbedLayerNormalization", domain=DOMAIN)
+@op("EmbedLayerNormalization", domain=DOMAIN, typed_like=(2, None, 2))
 def embed_layer_norm(
     b: Builder,
     ids: Value,
@@ -185,28 +157,20 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> tuple[Value, ...]:
+    tables = [word_table, position_table, segment_table]
     y, lengths, total = embed(
-        b,
-        ids,
-        segments,
-        positions,
-        mask,
-        [word_table, position_table, segment_table],
-        scale,
-        shift,
-        epsilon,
-        lambda _, rows: widen(b, rows),
+        b, ids, segments, positions, mask, tables, scale, shift, epsilon, lambda _, rows: widen(rows)
     )
-    return cast(b, y, dtype_of(word_table)), lengths, cast(b, total, dtype_of(word_table))
+    return b.cast(y, dtype_of(word_table)), lengths, b.cast(total, dtype_of(word_table))
 
 
-@op("Gelu", "BiasGelu", "FastGelu", domain=DOMAIN)
+@op("Gelu", "BiasGelu", "FastGelu", domain=DOMAIN, shape=same_shape)
 def bias_gelu(b: Builder, x: Value, bias: Value = None, *, ctx: Context) -> Value:
     check_shape("bias", bias, x.shape[-1:])
     return b.Gelu(add_bias(b, x, bias), approximate="tanh" if ctx.node.op == "FastGelu" else "none")
 
 
-@op("QuickGelu", domain=DOMAIN)
+@op("QuickGelu", domain=DOMAIN, shape=same_shape)
 def quick_gelu(b: Builder, x: Value, *, alpha: float = 1.702) -> Value:
     return b.Mul(x, b.Sigmoid(x if alpha == 1 else b.Mul(x, like(alpha, x))))
 
@@ -236,11 +200,11 @@ def fused_matmul(
     left, right = arranged(left, transBatchA, transA), arranged(right, transBatchB, transB)
     if alpha == 1:
         return b.MatMul(left, right)
-    y = b.MatMul(widen(b, left), widen(b, right))  # half precision may hold neither this nor alpha
-    return cast(b, b.Mul(y, like(alpha, y)), dtype_of(left))
+    y = b.MatMul(widen(left), widen(right))  # half precision may hold neither this nor alpha
+    return b.cast(b.Mul(y, like(alpha, y)), dtype_of(left))
 
 
-def _activate(b: Builder, x: Value, name: str, attrs: dict[str, float]) -> Value:
+def _activate(b: Builder, x: Value, name: str, attrs: dict[str, Any]) -> Value:
     return getattr(b, name)(x, **attrs) if name else x
 
 
@@ -251,23 +215,16 @@ def fused_gemm(
     right: Value,
     addend: Value = None,
     *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-    activation: str = "",
+    attrs: Scaling,
+    activation: _GemmActivation = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
 ) -> Value:
-    y = b.Gemm(left, right, addend, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    y = b.Gemm(left, right, addend, **vars(attrs))
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
-    return _activate(
-        b,
-        y,
-        activation,
-        {key: value for key, value in given.items() if value is not None and key in _ACTIVATIONS.get(activation, ())},
-    )
+    taken = {key: given[key] for key in _ACTIVATIONS.get(activation, ()) if given[key] is not None}
+    return _activate(b, y, activation, taken)
 
 
 @op("FusedConv", domain=DOMAIN)
@@ -278,11 +235,11 @@ def fused_conv(
     bias: Value = None,
     residual: Value = None,
     *,
-    activation: str = "",
+    attrs: Convolution,
+    activation: _ConvActivation = "",
     activation_params: Sequence[float] = (),
-    **attrs: Any,
 ) -> Value:
-    y = b.Conv(x, weight, bias, **attrs)
+    y = b.Conv(x, weight, bias, **vars(attrs))
     check_shape("Z", residual, y.shape)
     y = add_bias(b, y, residual)
     if activation == "Clip":

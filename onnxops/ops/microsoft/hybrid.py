@@ -3,35 +3,21 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 from ...parse.graph import Value
-from ...registry import lacks, op
+from ...registry import op
+from ...shapes.rules import same_shape
 from ...tensors.builder import Builder
-from ..lib.common import in_float32
-from ..lib.composite import cast, check_shape, widen
+from ..cast import widen
+from ..conv import causal_conv_shape
+from ..lib.common import check_shape, in_float32
 from ..lib.primitives import dtype_of
-from .fused import DOMAIN, other_than
-
-lacks(
-    "CausalConvWithState",
-    DOMAIN,
-    **other_than(
-        ndim=[1],
-        state_window=[0],
-        state_length=[0],
-        state_channels_last=[-1],
-        state_update_capacity=[0],
-        input_channels=[0],
-        input_channel_offset=[0],
-    ),
-)
-lacks("LinearAttention", DOMAIN, **other_than(state_window=[0]))
-lacks("GatedRMSNorm", DOMAIN, **other_than(activation=["silu", "swish", "sigmoid"]))
-lacks("GatedAdd", DOMAIN, gate_weight=lambda node: any(node.inputs[3:]))
+from ..linear_attention import Heads, linear_attention_shape
+from .fused import DOMAIN
 
 
-@op("CausalConvWithState", domain=DOMAIN)
+@op("CausalConvWithState", domain=DOMAIN, shape=causal_conv_shape)
 def causal_conv(
     b: Builder,
     x: Value,
@@ -42,13 +28,13 @@ def causal_conv(
     activation: str = "none",
     dilation: int = 1,
     channels_last: int = 0,
-    ndim: int = 1,
-    state_window: int = 0,
-    state_length: int = 0,
-    state_channels_last: int = -1,
-    state_update_capacity: int = 0,
-    input_channels: int = 0,
-    input_channel_offset: int = 0,
+    ndim: Literal[1] = 1,
+    state_window: Literal[0] = 0,
+    state_length: Literal[0] = 0,
+    state_channels_last: Literal[-1] = -1,
+    state_update_capacity: Literal[0] = 0,
+    input_channels: Literal[0] = 0,
+    input_channel_offset: Literal[0] = 0,
 ) -> tuple[Value, ...]:
     """With `channels_last`, the channels may be several axes."""
     attrs: dict[str, Any] = dict(activation=activation, dilation=dilation, outputs=2)
@@ -66,20 +52,9 @@ def causal_conv(
     )
 
 
-@op("LinearAttention", domain=DOMAIN)
-def linear_attention(
-    b: Builder,
-    *inputs: Value,
-    q_num_heads: int,
-    kv_num_heads: int,
-    update_rule: str = "gated_delta",
-    scale: float = 0.0,
-    chunk_size: int = 64,
-    state_window: int = 0,
-) -> Value:
-    return b.LinearAttention(
-        *inputs, q_num_heads=q_num_heads, kv_num_heads=kv_num_heads, update_rule=update_rule, scale=scale, outputs=2
-    )
+@op("LinearAttention", domain=DOMAIN, shape=linear_attention_shape)
+def linear_attention(b: Builder, *inputs: Value, attrs: Heads, state_window: Literal[0] = 0) -> Value:
+    return b.LinearAttention(*inputs, **vars(attrs), outputs=2)
 
 
 @op("LinearAttentionGate", domain=DOMAIN)
@@ -92,10 +67,16 @@ def linear_attention_gate(b: Builder, x: Value, bias: Value, scale: Value, rate:
     return (decay,) if rate is None else (decay, b.Sigmoid(rate))
 
 
-@op("GatedRMSNorm", domain=DOMAIN)
+@op("GatedRMSNorm", domain=DOMAIN, shape=same_shape)
 @in_float32
 def gated_rms_norm(
-    b: Builder, x: Value, scale: Value, gate: Value, *, activation: str = "silu", epsilon: float = 1e-5
+    b: Builder,
+    x: Value,
+    scale: Value,
+    gate: Value,
+    *,
+    activation: Literal["silu", "swish", "sigmoid"] = "silu",
+    epsilon: float = 1e-5,
 ) -> Value:
     """Each run of as many elements as `scale` has is normalized alone."""
     check_shape("scale", scale, [None])
@@ -108,9 +89,15 @@ def gated_rms_norm(
     return b.Reshape(b.Mul(b.Mul(y, scale), gate), list(x.shape), allowzero=1)
 
 
-@op("GatedAdd", domain=DOMAIN)
+@op(
+    "GatedAdd",
+    domain=DOMAIN,
+    halves="exact",
+    lacks={"gate_weight": lambda node: any(node.inputs[3:])},
+    shape=same_shape,
+)
 def gated_add(b: Builder, x: Value, y: Value, gate: Value, gate_weight: Value = None) -> Value:
     """Its schema asks that the product be rounded, which a cast ensures."""
     check_shape("Y", y, x.shape)
     check_shape("gate", gate, [*x.shape[:-1], 1])
-    return b.Add(x, cast(b, b.Mul(widen(b, y), widen(b, gate)), dtype_of(x)))
+    return b.Add(x, b.cast(b.Mul(widen(y), widen(gate)), dtype_of(x)))

@@ -9,10 +9,13 @@ from typing import Any
 from ...parse import dtypes
 from ...parse.graph import Value
 from ...registry import op
+from ...shapes.rules import same_shape
 from ...tensors.builder import Builder
-from ..lib.common import axis_of
-from ..lib.composite import cast, check_shape, like, widen
+from ..cast import widen
+from ..lib.common import axis_of, check_shape, like
 from ..lib.primitives import dtype_of
+from ..linalg import matmul_shape
+from ..recurrent import Recurrence, recurrent_shape
 from .fused import DOMAIN, add_bias, channels_first, embed
 
 
@@ -27,12 +30,12 @@ def _paired(b: Builder, scale: Value, zero: Value) -> tuple[Value, Value]:
     return scale, zero
 
 
-@op("DequantizeLinear", domain=DOMAIN)
+@op("DequantizeLinear", domain=DOMAIN, shape=same_shape, typed_like=(1,))
 def dequantize(b: Builder, x: Value, scale: Value, zero: Value = None, *, axis: int = 1) -> Value:
     return b.DequantizeLinear(x, *_paired(b, scale, zero), axis=axis)
 
 
-@op("QuantizeLinear", domain=DOMAIN)
+@op("QuantizeLinear", domain=DOMAIN, shape=same_shape, typed_like=(None,))
 def quantize(b: Builder, x: Value, scale: Value, zero: Value = None, *, axis: int = 1) -> Value:
     return b.QuantizeLinear(x, *_paired(b, scale, zero), axis=axis)
 
@@ -51,7 +54,7 @@ def _quantize_like(b: Builder, y: Value, scale: Value, zero: Value, x: Value) ->
     return b.QuantizeLinear(y, _single(b, scale), like(0, x) if zero is None else _single(b, zero))
 
 
-@op("MatMulIntegerToFloat", domain=DOMAIN)
+@op("MatMulIntegerToFloat", domain=DOMAIN, shape=matmul_shape, typed_like=(2,))
 def matmul_integer_to_float(
     b: Builder,
     left: Value,
@@ -63,20 +66,20 @@ def matmul_integer_to_float(
     bias: Value = None,
 ) -> Value:
     check_shape("bias", bias, right.shape[-1:] if right.ndim > 1 else [1])
-    sums = cast(b, b.MatMulInteger(left, right, _scalar(b, left_zero), _scalar(b, right_zero)), dtypes.FLOAT32)
-    scale = b.Mul(_scalar(b, widen(b, left_scale)), _scalar(b, widen(b, right_scale)))
+    sums = b.cast(b.MatMulInteger(left, right, _scalar(b, left_zero), _scalar(b, right_zero)), dtypes.FLOAT32)
+    scale = b.Mul(_scalar(b, widen(left_scale)), _scalar(b, widen(right_scale)))
     y = b.Mul(sums, scale)
     check_shape("the scaled product", y, sums.shape)
-    return cast(b, add_bias(b, y, bias), dtype_of(left_scale))
+    return b.cast(add_bias(b, y, bias), dtype_of(left_scale))
 
 
-@op("DynamicQuantizeMatMul", domain=DOMAIN)
+@op("DynamicQuantizeMatMul", domain=DOMAIN, shape=matmul_shape)
 def dynamic_quantize_matmul(
     b: Builder, x: Value, weight: Value, weight_scale: Value, weight_zero: Value = None, bias: Value = None
 ) -> Value:
-    quantized, scale, zero = b.DynamicQuantizeLinear(widen(b, x), outputs=3)
-    return cast(
-        b, matmul_integer_to_float(b, quantized, weight, scale, weight_scale, zero, weight_zero, bias), dtype_of(x)
+    quantized, scale, zero = b.DynamicQuantizeLinear(widen(x), outputs=3)
+    return b.cast(
+        matmul_integer_to_float(b, quantized, weight, scale, weight_scale, zero, weight_zero, bias), dtype_of(x)
     )
 
 
@@ -100,20 +103,16 @@ def quantized_gemm(
     check_shape("A", left, [None, None])
     check_shape("B", right, [None, None])
     right_scale, right_zero = _paired(b, right_scale, right_zero)
-    sums = b.MatMulInteger(
-        b.Transpose(left) if transA else left,
-        b.Transpose(right) if transB else right,
-        _single(b, left_zero),
-        right_zero,
-    )
+    rows, columns = b.Transpose(left) if transA else left, b.Transpose(right) if transB else right
+    sums = b.MatMulInteger(rows, columns, _single(b, left_zero), right_zero)
     check_shape("b_scale", right_scale, [], [right.shape[0 if transB else 1]])
     scale = b.Mul(b.Mul(_single(b, left_scale), like(alpha, left_scale)), right_scale)
-    y = b.Mul(cast(b, add_bias(b, sums, addend), dtypes.FLOAT32), scale)
+    y = b.Mul(b.cast(add_bias(b, sums, addend), dtypes.FLOAT32), scale)
     check_shape("the product plus C", y, sums.shape)
     return y if y_scale is None else _quantize_like(b, y, y_scale, y_zero, left)
 
 
-@op("DynamicQuantizeLSTM", domain=DOMAIN)
+@op("DynamicQuantizeLSTM", domain=DOMAIN, shape=recurrent_shape)
 def dynamic_quantize_lstm(
     b: Builder,
     x: Value,
@@ -128,29 +127,21 @@ def dynamic_quantize_lstm(
     weight_zero: Value,
     recurrence_scale: Value,
     recurrence_zero: Value,
-    **attrs: Any,
+    *,
+    attrs: Recurrence,
+    input_forget: int = 0,
 ) -> tuple[Value, ...]:
     """Only the weights are quantized here. onnxruntime also rounds each step's inputs to 8 bits."""
 
     def restored(values: Value, scale: Value, zero: Value) -> Value:
         check_shape("a weight's scale", scale, values.shape[:1], values.shape[::2])
         check_shape("a weight's zero point", zero, values.shape[:1], values.shape[::2])
-        values, zero = cast(b, values, dtypes.FLOAT32), cast(b, zero, dtypes.FLOAT32)
+        values, zero = b.cast(values, dtypes.FLOAT32), b.cast(zero, dtypes.FLOAT32)
         scale, zero = (b.Reshape(part, [values.shape[0], 1, -1]) for part in (scale, zero))
         return b.Transpose(b.Mul(b.Sub(values, zero), scale), perm=[0, 2, 1])
 
-    return b.LSTM(
-        x,
-        restored(weight, weight_scale, weight_zero),
-        restored(recurrence, recurrence_scale, recurrence_zero),
-        bias,
-        lengths,
-        hidden,
-        cell,
-        peepholes,
-        outputs=3,
-        **attrs,
-    )
+    w, r = restored(weight, weight_scale, weight_zero), restored(recurrence, recurrence_scale, recurrence_zero)
+    return b.LSTM(x, w, r, bias, lengths, hidden, cell, peepholes, outputs=3, input_forget=input_forget, **vars(attrs))
 
 
 @op("QEmbedLayerNormalization", domain=DOMAIN)
@@ -180,17 +171,9 @@ def quantized_embed_layer_norm(
     """Only the rows that are read become floats, so the tables stay small."""
     parameters = [(word_scale, word_zero), (position_scale, position_zero), (segment_scale, segment_zero)]
     gamma, beta = _restore(b, gamma, gamma_scale, gamma_zero), _restore(b, beta, beta_scale, beta_zero)
+    tables = [word_table, position_table, segment_table]
     return embed(
-        b,
-        ids,
-        segments,
-        None,
-        mask,
-        [word_table, position_table, segment_table],
-        gamma,
-        beta,
-        epsilon,
-        lambda at, rows: _restore(b, rows, *parameters[at]),
+        b, ids, segments, None, mask, tables, gamma, beta, epsilon, lambda at, rows: _restore(b, rows, *parameters[at])
     )[:2]
 
 

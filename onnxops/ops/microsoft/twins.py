@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
 from ...consts import Const
 from ...parse.graph import Value
-from ...registry import host_op, lacks, op
+from ...registry import OPS, host_op, op
 from ...tensors.builder import Builder
-from ..index import gather_nd, trilu
-from ..lib.composite import cast, check_shape
+from .. import index, pad, sample  # noqa: F401
+from ..lib.common import check_shape
 from ..lib.primitives import dtype_of
-from ..pad import pad
-from ..sample import grid_sample
+from ..lib.window import Convolution, Pooling, TransposedConvolution
 from ..select import unique
-from ..shape import range_
-from .fused import DOMAIN, channels_first, other_than
+from ..shape import range_, range_shape
+from .fused import DOMAIN, channels_first
 
-lacks("CDist", DOMAIN, **other_than(metric=["sqeuclidean", "euclidean"]))
-op("GridSample", domain=DOMAIN)(grid_sample)
-op("Trilu", domain=DOMAIN)(trilu)
-op("GatherND", domain=DOMAIN)(gather_nd)
-op("Pad", domain=DOMAIN, symbolic=False)(pad)
+for _name in ("GridSample", "Trilu", "GatherND", "Pad"):  # each is the newest version of the standard op
+    OPS[DOMAIN, _name][1] = OPS["", _name][max(OPS["", _name])]
 
 
 @op("MatMulInteger16", domain=DOMAIN)
 def matmul_integer_16(b: Builder, left: Value, right: Value) -> Value:
     wide = np.dtype(np.uint32 if dtype_of(left) == dtype_of(right) == np.uint16 else np.int32)
-    return b.MatMul(cast(b, left, wide), cast(b, right, wide))
+    return b.MatMul(b.cast(left, wide), b.cast(right, wide))
 
 
 @op("ExpandDims", domain=DOMAIN)
@@ -39,27 +36,34 @@ def expand_dims(b: Builder, x: Value, axis: Const[int]) -> Value:
 
 @op("ConvTransposeWithDynamicPads", domain=DOMAIN)
 def conv_transpose(
-    b: Builder, x: Value, weight: Value, pads: Const[list[int] | None] = None, bias: Value = None, **attrs: Any
+    b: Builder,
+    x: Value,
+    weight: Value,
+    borders: Const[list[int] | None] = None,
+    bias: Value = None,
+    *,
+    attrs: TransposedConvolution,
 ) -> Value:
-    return b.ConvTranspose(x, weight, bias, **attrs, **({"pads": [int(size) for size in pads]} if pads else {}))
+    attrs = replace(attrs, pads=list(map(int, borders))) if borders else attrs
+    return b.ConvTranspose(x, weight, bias, **vars(attrs))
 
 
 @op("QLinearConv", domain=DOMAIN)
-def quantized_conv(b: Builder, x: Value, *operands: Value, channels_last: int = 0, **attrs: Any) -> Value:
-    return channels_first(b, lambda x: b.QLinearConv(x, *operands, **attrs), x, channels_last)
+def quantized_conv(b: Builder, x: Value, *operands: Value, channels_last: int = 0, attrs: Convolution) -> Value:
+    return channels_first(b, lambda x: b.QLinearConv(x, *operands, **vars(attrs)), x, channels_last)
 
 
 @op("NhwcMaxPool", domain=DOMAIN)
-def max_pool(b: Builder, x: Value, **attrs: Any) -> Value:
-    return channels_first(b, lambda x: b.MaxPool(x, **attrs), x, channels_last=1)
+def max_pool(b: Builder, x: Value, *, attrs: Pooling) -> Value:
+    return channels_first(b, lambda x: b.MaxPool(x, **vars(attrs)), x, channels_last=1)
 
 
-@host_op("Range", domain=DOMAIN)
+@host_op("Range", domain=DOMAIN, shape=range_shape)
 def steps(start: Const[np.ndarray], limit: Const[np.ndarray], delta: Const[np.ndarray | None] = None) -> np.ndarray:
     return range_(start, limit, np.ones((), start.dtype) if delta is None else delta)
 
 
-@op("Unique", domain=DOMAIN, reads_values=True)
+@op("Unique", domain=DOMAIN, reads_values=True, typed_like=(0, None))
 def unique_in_order(x: Value) -> tuple[Value, ...]:
     check_shape("the input", x, [None])
     values, _, places, counts = unique(x, sorted=0)
@@ -72,7 +76,9 @@ def inverse(x: np.ndarray) -> np.ndarray:
 
 
 @host_op("CDist", domain=DOMAIN)
-def distances(left: np.ndarray, right: np.ndarray, *, metric: str = "sqeuclidean") -> np.ndarray:
+def distances(
+    left: np.ndarray, right: np.ndarray, *, metric: Literal["sqeuclidean", "euclidean"] = "sqeuclidean"
+) -> np.ndarray:
     """As a product, in float64: in float32 the distance of two close points would cancel."""
     check_shape("A", left, [None, None])
     check_shape("B", right, [None, left.shape[1]])

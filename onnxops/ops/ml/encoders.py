@@ -10,15 +10,22 @@ import numpy as np
 
 from ...parse import dtypes
 from ...parse.graph import Value
-from ...registry import Context, op
+from ...registry import Attributes, Context, op
 from ...tensors.builder import Builder
 from ..cast import convert
+from ..lib.common import once
 from ..lib.elementwise import equal
 from ..lib.keys import Keys, find
-from ..lib.memo import once
 from ..lib.primitives import beside, cast, check, check_allocation, dtype_of
 from .features import Floats, Ints, Strings
 from .scores import ML
+
+
+class Defaults(Attributes):
+    """What a key that is not in the list maps to."""
+
+    default_int64: int = -1
+    default_string: str = "_Unused"
 
 
 def _translate(b: Builder, x: Value, keys: Any, values: Any, default: Any, dtype: Any, ctx: Context) -> Value:
@@ -30,39 +37,19 @@ def _translate(b: Builder, x: Value, keys: Any, values: Any, default: Any, dtype
 
 @op("CategoryMapper", domain=ML)
 def category_mapper(
-    b: Builder,
-    x: Value,
-    *,
-    cats_int64s: Sequence[int],
-    cats_strings: Sequence[str],
-    default_int64: int = -1,
-    default_string: str = "_Unused",
-    ctx: Context,
+    b: Builder, x: Value, *, cats_int64s: Sequence[int], cats_strings: Sequence[str], attrs: Defaults, ctx: Context
 ) -> Value:
     if dtype_of(x).hasobject:
-        return _translate(b, x, cats_strings, cats_int64s, default_int64, np.int64, ctx)
-    return _translate(b, x, cats_int64s, cats_strings, default_string, object, ctx)
+        return _translate(b, x, cats_strings, cats_int64s, attrs.default_int64, np.int64, ctx)
+    return _translate(b, x, cats_int64s, cats_strings, attrs.default_string, object, ctx)
 
 
 @op("LabelEncoder", domain=ML)
 def label_encoder_by_classes(
-    b: Builder,
-    x: Value,
-    *,
-    classes_strings: Sequence[str] = (),
-    default_int64: int = -1,
-    default_string: str = "_Unused",
-    ctx: Context,
+    b: Builder, x: Value, *, classes_strings: Sequence[str] = (), attrs: Defaults, ctx: Context
 ) -> Value:
-    return category_mapper(
-        b,
-        x,
-        cats_int64s=range(len(classes_strings)),
-        cats_strings=classes_strings,
-        default_int64=default_int64,
-        default_string=default_string,
-        ctx=ctx,
-    )
+    places = range(len(classes_strings))
+    return category_mapper(b, x, cats_int64s=places, cats_strings=classes_strings, attrs=attrs, ctx=ctx)
 
 
 @op("LabelEncoder", since=2, domain=ML)
@@ -79,8 +66,7 @@ def label_encoder(
     values_strings: Strings = None,
     values_tensor: Any = None,
     default_float: float = -0.0,
-    default_int64: int = -1,
-    default_string: str = "_Unused",
+    attrs: Defaults,
     default_tensor: Any = None,
     ctx: Context,
 ) -> Value:
@@ -98,11 +84,12 @@ def label_encoder(
     if len(keys) != 1 or len(values) != 1:
         raise ValueError("it needs one list of keys and one of values")
     table, dtype = values[0]
-    default = default_string if dtype.hasobject else default_float if dtypes.is_float(dtype) else default_int64
+    number = default_float if dtypes.is_float(dtype) else attrs.default_int64
+    default = attrs.default_string if dtype.hasobject else number
     return _translate(b, x, keys[0], table, default if default_tensor is None else default_tensor.item(), dtype, ctx)
 
 
-@op("OneHotEncoder", domain=ML)
+@op("OneHotEncoder", domain=ML, flat_from=0)
 def one_hot_encoder(
     b: Builder, x: Value, *, cats_int64s: Ints = None, cats_strings: Strings = None, zeros: int = 1, ctx: Context
 ) -> Value:

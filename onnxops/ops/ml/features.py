@@ -15,8 +15,8 @@ from ...registry import Context, host_op, op
 from ...system import limits
 from ...tensors.builder import Builder
 from ...tensors.objects import class_labels, zip_rows
+from ..lib.common import check_choice, once
 from ..lib.elementwise import equal, is_nan, where
-from ..lib.memo import once
 from ..lib.primitives import as_int64, beside, cast, check_range, dtype_of, take
 from .scores import ML, as_rows
 
@@ -38,7 +38,7 @@ def scaler(x: Value, *, offset: Floats = None, scale: Floats = None) -> Value:
     return cast(centred * _per_feature(x, scale or [1], wide), np.float32)
 
 
-@op("Binarizer", domain=ML)
+@op("Binarizer", domain=ML, flat_from=0)
 def binarizer(x: Value, *, threshold: float = 0.0) -> Value:
     limit = threshold if dtypes.is_float(dtype_of(x)) or not math.isfinite(threshold) else math.floor(threshold)
     return cast(x > limit, dtype_of(x))
@@ -63,8 +63,7 @@ def imputer(
 @op("Normalizer", domain=ML)
 def normalizer(b: Builder, x: Value, *, norm: str = "MAX") -> Value:
     sizes = {"MAX": b.ReduceMax, "L1": b.ReduceL1, "L2": b.ReduceL2}
-    if norm not in sizes:
-        raise ValueError(f"norm '{norm}' is unknown")
+    check_choice("norm", norm, sizes)
     rows = cast(as_rows(x), np.float32)
     size = sizes[norm](rows, [1])
     return b.Div(rows, where(equal(size, 0), 1, size)).reshape(x.shape)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..lib.common import check_choice
 from .forest import Forest
 
 MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "BRANCH_MEMBER", "LEAF")
@@ -137,8 +138,7 @@ def _checked(
     targets: int | None,
     aggregate: str,
 ) -> Forest:
-    if aggregate not in AGGREGATES:
-        raise ValueError(f"aggregate_function '{aggregate}' is unknown")
+    check_choice("aggregate_function", aggregate, AGGREGATES)
     targets = int(vote_target.max(initial=0)) + 1 if targets is None else targets
     if not 0 < targets < 2**31:
         raise ValueError(f"it cannot have {targets} targets")

@@ -8,7 +8,7 @@ from ...parse.graph import Value
 from ...registry import Context, op
 from ...tensors.builder import Builder
 from ...tensors.objects import class_labels
-from ..lib.memo import once
+from ..lib.common import once
 from ..lib.primitives import cast
 from .features import Floats
 from .scores import ML, as_rows, best_label, for_two_classes, second_label_if, transformed

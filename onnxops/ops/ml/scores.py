@@ -13,6 +13,7 @@ import numpy as np
 from ...parse.graph import Value
 from ...tensors.builder import Builder
 from ..activation import sigmoid
+from ..lib.common import check_choice
 from ..lib.elementwise import where
 from ..lib.primitives import beside, cast
 from ..math import absolute, exp, log, quotient, sqrt
@@ -29,8 +30,7 @@ def as_rows(x: Value) -> Value:
 
 def transformed(b: Builder, scores: Value, transform: str) -> Value:
     """Applies `post_transform`. A lone score is changed only by PROBIT."""
-    if transform not in TRANSFORMS:
-        raise ValueError(f"post_transform '{transform}' is unknown")
+    check_choice("post_transform", transform, TRANSFORMS)
     if transform == "PROBIT":
         return _probit(scores)
     if transform == "NONE" or scores.shape[1] < 2:

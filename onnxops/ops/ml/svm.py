@@ -9,7 +9,7 @@ import numpy as np
 
 from ...parse.dtypes import FLOAT32, FLOAT64
 from ...parse.graph import Value
-from ...registry import Context, host_op, op
+from ...registry import Attributes, Context, host_op, op
 from ...tensors.builder import Builder
 from ...tensors.objects import class_labels
 from ..activation import sigmoid
@@ -24,6 +24,17 @@ _BLOCK, _MOST_BLOCKS = 512, 32  # of support vectors: the rows' kernels are held
 _LARGEST = float(np.finfo(FLOAT32).max)
 
 
+class Machine(Attributes):
+    """The attributes that SVMRegressor and SVMClassifier share."""
+
+    coefficients: list[float]
+    rho: list[float]
+    support_vectors: Floats = None
+    kernel_type: str = "LINEAR"
+    kernel_params: Floats = None
+    post_transform: str = "NONE"
+
+
 def _rows(x: Value, vectors: np.ndarray, count: int) -> tuple[Value, np.ndarray]:
     """The input and the support vectors, as matrices."""
     x = as_rows(x)
@@ -32,20 +43,20 @@ def _rows(x: Value, vectors: np.ndarray, count: int) -> tuple[Value, np.ndarray]
     return cast(cast(x, FLOAT32), FLOAT64), vectors.reshape(count, int(x.shape[1])).astype(FLOAT64)
 
 
-def _weighed(b: Builder, x: Value, vectors: np.ndarray, weights: np.ndarray, kind: str, params: Floats) -> Value:
+def _weighed(b: Builder, x: Value, vectors: np.ndarray, weights: np.ndarray, attrs: Machine) -> Value:
     """For each row of `x`, the sum of the support vectors' `weights`, each times the vector's kernel with that row."""
-    if kind == "RBF":  # an infinite feature is far from every vector, but would make their distance inf - inf
+    if attrs.kernel_type == "RBF":  # an infinite feature would make a distance of inf - inf
         x = at_most(at_least(x, -_LARGEST), _LARGEST)
     size = max(_BLOCK, len(vectors) // _MOST_BLOCKS)
     blocks = [slice(start, start + size) for start in range(0, len(vectors) or 1, size)]
-    return functools.reduce(b.Add, (b.MatMul(_kernel(b, x, vectors[at], kind, params), weights[at]) for at in blocks))
+    return functools.reduce(b.Add, (b.MatMul(_kernel(b, x, vectors[at], attrs), weights[at]) for at in blocks))
 
 
-def _kernel(b: Builder, x: Value, vectors: np.ndarray, kind: str, params: Floats) -> Value:
+def _kernel(b: Builder, x: Value, vectors: np.ndarray, attrs: Machine) -> Value:
     """The kernel of each row with each support vector."""
-    gamma, offset, degree = params or (0.0, 0.0, 0.0)
+    gamma, offset, degree = attrs.kernel_params or (0.0, 0.0, 0.0)
     dots = b.MatMul(x, vectors.T)
-    match kind:
+    match attrs.kernel_type:
         case "LINEAR":
             return dots
         case "POLY":
@@ -54,33 +65,22 @@ def _kernel(b: Builder, x: Value, vectors: np.ndarray, kind: str, params: Floats
             return tanh(gamma * dots + offset)
         case "RBF":
             return exp(-gamma * (b.ReduceSumSquare(x, [1]) - 2 * dots + beside(x, (vectors * vectors).sum(1))))
-    raise ValueError(f"kernel_type '{kind}' is unknown")
+    raise ValueError(f"kernel_type '{attrs.kernel_type}' is unknown")
 
 
 @op("SVMRegressor", domain=ML)
 def svm_regressor(
-    b: Builder,
-    x: Value,
-    *,
-    coefficients: list[float],
-    rho: list[float],
-    support_vectors: Floats = None,
-    n_supports: int = 0,
-    kernel_type: str = "LINEAR",
-    kernel_params: Floats = None,
-    one_class: int = 0,
-    post_transform: str = "NONE",
-    ctx: Context,
+    b: Builder, x: Value, *, attrs: Machine, n_supports: int = 0, one_class: int = 0, ctx: Context
 ) -> Value:
-    weights, vectors = arrays(ctx, coefficients, support_vectors)
+    weights, vectors = arrays(ctx, attrs.coefficients, attrs.support_vectors)
     if weights.size != (count := n_supports or as_rows(x).shape[1]):
         raise ValueError(f"it needs {count} coefficients, and has {weights.size}")
     column = weights[:, None].astype(FLOAT64)
     if n_supports:
-        y = _weighed(b, *_rows(x, vectors, n_supports), column, kernel_type, kernel_params) + rho[0]
+        y = _weighed(b, *_rows(x, vectors, n_supports), column, attrs) + attrs.rho[0]
     else:
-        y = b.MatMul(cast(as_rows(x), FLOAT64), column) + rho[0]
-    return cast(y > 0, FLOAT32) * 2 - 1 if one_class else cast(transformed(b, y, post_transform), FLOAT32)
+        y = b.MatMul(cast(as_rows(x), FLOAT64), column) + attrs.rho[0]
+    return cast(y > 0, FLOAT32) * 2 - 1 if one_class else cast(transformed(b, y, attrs.post_transform), FLOAT32)
 
 
 @op("SVMClassifier", domain=ML)
@@ -88,21 +88,16 @@ def svm_classifier(
     b: Builder,
     x: Value,
     *,
-    coefficients: list[float],
-    rho: list[float],
-    support_vectors: Floats = None,
+    attrs: Machine,
     vectors_per_class: list[int] | None = None,
-    kernel_type: str = "LINEAR",
-    kernel_params: Floats = None,
     prob_a: Floats = None,
     prob_b: Floats = None,
     classlabels_ints: list[int] | None = None,
     classlabels_strings: list[str] | None = None,
-    post_transform: str = "NONE",
     ctx: Context,
 ) -> tuple[Value, Value]:
-    labels = class_labels(classlabels_ints, classlabels_strings)
-    (weights, vectors), classes = arrays(ctx, coefficients, support_vectors), len(labels)
+    labels, rho, post_transform = class_labels(classlabels_ints, classlabels_strings), attrs.rho, attrs.post_transform
+    (weights, vectors), classes = arrays(ctx, attrs.coefficients, attrs.support_vectors), len(labels)
     if not vectors_per_class or not any(vectors_per_class):
         scores = affine(b, x, weights, np.full(classes, rho[0], FLOAT32), classes)
         return best_label(b, labels, scores), transformed(b, scores, post_transform)
@@ -114,7 +109,7 @@ def svm_classifier(
 
     # For each class, what its own vectors say in its duel with each of the others.
     parts = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(vectors_per_class, initial=0)))
-    says = b.Concat(*(_weighed(b, x, vectors[own], weights[own], kernel_type, kernel_params) for own in parts), axis=1)
+    says = b.Concat(*(_weighed(b, x, vectors[own], weights[own], attrs) for own in parts), axis=1)
     sides = (first * (classes - 1) + second - 1, second * (classes - 1) + first)
     scores = b.Add(b.Add(*(b.Gather(says, side, axis=1) for side in sides)), np.array(rho))
 

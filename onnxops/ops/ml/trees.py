@@ -13,7 +13,7 @@ from ...parse.graph import Value
 from ...registry import Context, host_op, op
 from ...tensors.builder import Builder
 from ...tensors.objects import class_labels
-from ..lib.memo import once
+from ..lib.common import once
 from ..lib.primitives import beside, cast, dtype_of
 from .forest import Forest
 from .layouts import column, read_forest

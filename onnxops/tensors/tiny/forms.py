@@ -7,7 +7,7 @@ from tinygrad import Tensor
 from ...consts import Const
 from ...ops import conv, linalg, roi, signal
 from ...ops.lib.common import in_float32
-from ...ops.lib.window import conv_window
+from ...ops.lib.window import Convolution
 from ...parse.graph import Value
 from ...registry import Forms
 from ..builder import Builder
@@ -21,13 +21,13 @@ _LARGEST_DET = 8  # elimination takes a few kernels for each row
 
 @FORMS.of(conv.conv)
 @in_float32
-def convolve(b: Builder, x: Tensor, w: Tensor, bias: Tensor | None, **geometry: Value) -> Value:
-    window = conv_window(x.shape, w.shape, **geometry)  # type: ignore[arg-type]
+def convolve(b: Builder, x: Tensor, w: Tensor, bias: Tensor | None, *, attrs: Convolution) -> Value:
+    window = attrs.window(x.shape, w.shape)
     if not x.numel() or not w.shape[0] or not all(axis.output for axis in window):
         return NotImplemented
     y = x.conv2d(
         w,
-        groups=geometry["group"],
+        groups=attrs.group,
         stride=[axis.stride for axis in window],
         dilation=[axis.dilation for axis in window],
         padding=[pad for axis in reversed(window) for pad in (axis.before, axis.after)],

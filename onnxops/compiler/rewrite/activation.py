@@ -1,4 +1,4 @@
-"""GELU, as exporters spell it, becomes the standard `Gelu`."""
+"""GELU, Softmax and LogSoftmax, as exporters spell them out, become one op each. That is quicker, and more exact."""
 
 from __future__ import annotations
 
@@ -35,4 +35,19 @@ def _gelu(approximate: str, match: Match) -> str:
     return match.emit("Expand", result, [1] * match.number_rank) if match.number_rank else result
 
 
-RULES = (Rule("gelu", _gated_by(_ERF), partial(_gelu, "none")), Rule("gelu", _gated_by(_TANH), partial(_gelu, "tanh")))
+_SHIFTED = Applied("Sub", "x", Applied("ReduceMax", "x", name="peak"))
+_WEIGHTS = Applied("Exp", _SHIFTED)
+_SUM = Applied("ReduceSum", _WEIGHTS, name="sum")
+
+
+def _one_op(op: str, match: Match) -> str | None:
+    axes = match.reduced_axes("peak")
+    return match.emit(op, match["x"], axis=axes[0]) if len(axes) == 1 and match.reduced_axes("sum") == axes else None
+
+
+RULES = (
+    Rule("softmax", Applied("Div", _WEIGHTS, _SUM), partial(_one_op, "Softmax")),
+    Rule("softmax", Applied("Sub", _SHIFTED, Applied("Log", _SUM)), partial(_one_op, "LogSoftmax")),
+    Rule("gelu", _gated_by(_ERF), partial(_gelu, "none")),
+    Rule("gelu", _gated_by(_TANH), partial(_gelu, "tanh")),
+)

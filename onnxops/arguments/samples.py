@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
+from ..ops import equations_of
 from ..parse import dtypes
 from ..parse.graph import Definition, Value, ValueInfo
+from ..shapes.sizes import Sizes
 from ..system import limits
-from .equations import Equations
-from .rules import RULES
-from .sizes import Sizes
 
 Shape = tuple[int, ...]
 Floats = Callable[[Shape, np.dtype], np.ndarray]
@@ -36,7 +35,7 @@ def sample_inputs(definition: Definition, dims: Mapping[str, int] | None = None,
 class Sampler:
     def __init__(self, definition: Definition, custom_ops: Collection[str] = ()) -> None:
         self._definition, self._infos = definition, definition.graph.inputs
-        self._equations = e = Equations(definition, RULES, custom_ops)
+        self._equations = e = equations_of(definition, custom_ops)
         alone = Sizes(e)
         alone.assume_windows()
         alone.solve()
