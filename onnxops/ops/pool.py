@@ -37,7 +37,7 @@ def max_pool(b: Builder, x: Value, *, attrs: Pooling, storage_order: int = 0, ct
     if not any(ctx.node.outputs[1:]):
         return y
     area, seen = math.prod(sizes), patches(b, x, window)
-    places = patches(b, positions(x, area).reshape(sizes), window, -1)
+    places = patches(b, positions(x, area).reshape(tuple(sizes)), window, -1)
     found = (equal(seen, b.Unsqueeze(y, _taps(window))) | is_nan(seen)) & (places >= 0)
     first = stored(b.ReduceMin(where(found, places, area), _taps(window), keepdims=0))
     if storage_order:
@@ -64,7 +64,7 @@ def max_unpool(
         raise ValueError(f"the indices or the output's shape, {output_shape}, do not fit the input")
     size, flat = math.prod(output_shape), (math.prod(x.shape),)
     places = in_range(b, indices, size, "index").reshape(flat)
-    return b.ScatterElements(filled(x, [size]), places, x.reshape(flat)).reshape(output_shape)
+    return b.ScatterElements(filled(x, [size]), places, x.reshape(flat)).reshape(tuple(output_shape))
 
 
 @op("AveragePool")

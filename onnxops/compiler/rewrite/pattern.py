@@ -137,18 +137,11 @@ class Match:
         self.assumed.add(key)
         return bool(self._facts.constants[key])
 
-    def argument(self, node: Node, position: int, attribute: str, default: Any = None) -> np.ndarray | None:
-        """An input that was an attribute in old opsets. None if it is not a constant."""
-        if any(node.inputs[position : position + 1]):
-            return self.value(node.inputs[position])
-        value = node.attrs.get(attribute, default)
-        return None if value is None else np.asarray(value)
-
     def reduced_axes(self, key: str) -> tuple[int, ...]:
         """The axes of a reduction that keeps its dims. Empty if it does not, or if they are not known."""
         node = self.node(self[key])
-        axes = self.argument(node, 1, "axes")
-        return tuple(sorted(axes.ravel().tolist())) if axes is not None and node.attrs.get("keepdims", 1) else ()
+        axes = self.value(node.inputs[1]) if any(node.inputs[1:]) else node.attrs.get("axes")  # as in old opsets
+        return tuple(sorted(np.ravel(axes).tolist())) if axes is not None and node.attrs.get("keepdims", 1) else ()
 
     def emit(self, op: str, *inputs: str | np.ndarray | list[int], domain: str = "", **attrs: Any) -> str:
         """Adds a node, and returns its output's name. Arrays and lists of ints become constants."""

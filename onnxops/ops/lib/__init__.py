@@ -1,1 +1,1 @@
-"""What the ops share. Nothing here registers one."""
+"""What several families of ops share."""
