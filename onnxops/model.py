@@ -172,8 +172,8 @@ class Model:
         self, inputs: Inputs | None = None, *, dims: Mapping[str, int | tuple[int, int]] | None = None
     ) -> Model:
         """Compiles now, by running the model on `inputs`, and on made-up ones that span the ranges in `dims`."""
+        from .arguments.samples import Sampler, corners, has_open_dims
         from .calls.stream import prepare_in_place
-        from .shapes.samples import Sampler, corners, has_open_dims
 
         inner = self._inner
         snapshot, definition = inner.open(), inner.definition

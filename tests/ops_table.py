@@ -9,8 +9,7 @@ from onnxruntime.capi._pybind_state import get_all_opkernel_def
 from onnxops import ops  # noqa: F401
 from onnxops.compiler import lower  # noqa: F401
 from onnxops.compiler.trace.tracer import LOWERINGS
-from onnxops.ops.shape import VIEWS
-from onnxops.registry import GAPS, OPS, Operators
+from onnxops.registry import OPS, Operators
 
 NEWEST = 1 << 30
 HEAD = """# Ops
@@ -57,7 +56,7 @@ def how(domain, name):
     if not found:
         return "body", "body"
     walk = "host" if found.prefers_host else "Tensor"
-    if found.function in VIEWS or name == "Constant":
+    if found.view or name == "Constant":
         return walk, "view"
     if found.function in LOWERINGS or found.symbolic and (not found.random or name == "Dropout"):
         return walk, "kernel, then host" if name == "NonMaxSuppression" else "kernel"
@@ -74,6 +73,7 @@ def missing():
         if (kernel.domain, kernel.provider) == ("com.microsoft", "CPUExecutionProvider")
     }
     lacking = sorted(name for name in theirs if not Operators().find("com.microsoft", name, NEWEST))
+    gaps = {name: one.gaps for (_, name), versions in OPS.items() for one in versions.values() if one.gaps}
     summary = (
         f"`load` names what a model needs of these in its `UnsupportedError`. Of the {len(theirs)} "
         f"`com.microsoft` ops that onnxruntime runs on a CPU, {len(lacking)} are missing: {', '.join(lacking)}."
@@ -85,7 +85,7 @@ def missing():
         *textwrap.wrap(summary, 120),
         "",
         MISSING,
-        *(f"| {name} | {', '.join(features)} |" for (_, name), features in sorted(GAPS.items())),
+        *(f"| {name} | {', '.join(features)} |" for name, features in sorted(gaps.items())),
     ]
 
 

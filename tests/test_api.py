@@ -17,8 +17,8 @@ from support import PATHS, assert_same, ints, make_model, node, normal
 
 import onnxops
 from onnxops import InputError, OnnxError
+from onnxops.arguments.samples import sample_inputs
 from onnxops.model import inner_of
-from onnxops.shapes.samples import sample_inputs
 from onnxops.system import progress
 from onnxops.tensors import tiny
 

@@ -14,6 +14,7 @@ import onnxops.ort
 from onnxops.model import inner_of
 from onnxops.parse.graph import Node
 from onnxops.precision.declared import typed_like
+from onnxops.registry import Op, Operators
 
 pytestmark = pytest.mark.skipif(bool(DEVICE), reason="other devices round at every node")
 X = np.float16([[300, 700, 1001], [2, 500, 900]])
@@ -240,8 +241,9 @@ def test_result_types_follow_onnxs_schemas():
             continue
         names = tuple(one.name for one in schema.inputs)
         made = Node(schema.name, names, (), {}, schema.domain, schema.since_version)
+        found = Operators().find(schema.domain, schema.name, schema.since_version) or Op(print)
         for at, output in enumerate(schema.outputs):
-            like = typed_like(made, at)
+            like = typed_like(made, found, at)
             source = None if like is None else schema.inputs[like].type_str
             if output.type_str in [one.type_str for one in schema.inputs] and "float16" in allowed.get(
                 output.type_str, ""

@@ -7,7 +7,9 @@ import pytest
 from support import assert_same, by_onnxruntime, check, make_model, node, normal
 
 import onnxops
+from onnxops.ops.interpolation import Resizing
 from onnxops.ops.resize import resize
+from onnxops.tensors import arrays  # noqa: F401  (it registers the primitives on numpy)
 
 SEEDS = range(int(os.environ.get("TEST_SEEDS", 1)))
 COMPILED = ["compiled"]
@@ -331,7 +333,7 @@ def test_resize_keeps_sizes_symbolic(mode, seed):
             resize(
                 feeds[x],
                 *(known[name].tolist() if name else None for name in made.input[1:]),
-                **{attr.name: attr.s.decode() for attr in made.attribute},
+                attrs=Resizing(**{attr.name: attr.s.decode() for attr in made.attribute}),
             )
             for made in layers.nodes[2:]
         ]

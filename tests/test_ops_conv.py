@@ -6,7 +6,7 @@ from older import needs_new_onnx
 from support import by_onnxruntime, by_reference, check_op, ints, normal
 
 import onnxops
-from onnxops.ops.lib.window import sliding_window
+from onnxops.ops.lib.window import Pooling
 
 
 def draw_window(rng, rank):
@@ -97,7 +97,7 @@ def test_col2im(seed):
     attrs, image = draw_window(rng, rank), rng.integers(5, 8, rank)
     attrs.pop("auto_pad", None)
     block = attrs.pop("kernel_shape")
-    count = np.prod([axis.output for axis in sliding_window(image, block, **attrs)])
+    count = np.prod([axis.output for axis in Pooling(kernel_shape=block, **attrs).window([1, 1, *image])])
     check_op(
         "Col2Im",
         normal(2, 2 * np.prod(block), count),
@@ -113,7 +113,8 @@ def test_same_padding_counts_dilation_and_is_never_negative():
         size, kernel, stride, dilation = size + 1, kernel + 1, stride + 1, dilation + 1
         output = -(-size // stride)
         total = max((output - 1) * stride + (kernel - 1) * dilation + 1 - size, 0)
-        (axis,) = sliding_window([size], [kernel], strides=[stride], dilations=[dilation], auto_pad="SAME_LOWER")
+        attrs = Pooling(kernel_shape=[kernel], strides=[stride], dilations=[dilation], auto_pad="SAME_LOWER")
+        (axis,) = attrs.over([size])
         assert (axis.output, axis.before, axis.after) == (output, total - total // 2, total // 2)
 
 

@@ -8,6 +8,7 @@ from older import OLD_ONNX
 from support import assert_same, by_onnxruntime, by_reference, check_op, ints, make_model, node, normal
 
 import onnxops
+from onnxops.ops.interpolation import Resizing
 from onnxops.ops.resize import resize
 
 TRANSFORMS = [
@@ -62,7 +63,9 @@ def test_resize_tables_in_many_settings():
             continue
         feeds = {f"x{i}": value for i, value in enumerate(inputs) if value is not None}
         model = make_model([node("Resize", [f"x{i}" * (f"x{i}" in feeds) for i in range(4)], **attrs)], feeds)
-        got = resize(inputs[0], *(None if value is None else value.tolist() for value in inputs[1:]), **attrs)
+        got = resize(
+            inputs[0], *(None if value is None else value.tolist() for value in inputs[1:]), attrs=Resizing(**attrs)
+        )
         assert_same(got, with_axes_from_the_front(model, feeds)[0], what=f"seed {seed}")
 
 

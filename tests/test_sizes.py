@@ -10,10 +10,9 @@ from onnx import helper
 from support import DEVICE, assert_same, by_onnxruntime, ints, make_model, node, normal
 
 import onnxops
+from onnxops.arguments.samples import sample_inputs
 from onnxops.model import inner_of
-from onnxops.shapes.equations import Equations
-from onnxops.shapes.rules import RULES
-from onnxops.shapes.samples import sample_inputs
+from onnxops.ops import equations_of
 from onnxops.shapes.sizes import InputSizes, input_sizes
 from onnxops.tools.cli import main
 
@@ -108,13 +107,13 @@ STATES = {
 @pytest.mark.parametrize("case", STATES)
 def test_the_graph_fixes_dims_that_have_no_names(case):
     model, want = STATES[case]
-    assert input_sizes(Equations(definition_of(model), RULES), {"x": (2, 7, 4)}) == {"s": want}
+    assert input_sizes(equations_of(definition_of(model)), {"x": (2, 7, 4)}) == {"s": want}
 
 
 def test_a_cache_that_is_given_keeps_its_length():
     model = projected([node("Attention", [*"hhhmss"], "y p q", q_num_heads=3, kv_num_heads=3)], 4, "y p")
     model.graph.input.append(helper.make_tensor_value_info("m", 1, [None, None]))
-    assert input_sizes(Equations(definition_of(model), RULES), {"x": (2, 7, 4), "s": (2, 3, 5, 8)}) == {
+    assert input_sizes(equations_of(definition_of(model)), {"x": (2, 7, 4), "s": (2, 3, 5, 8)}) == {
         "m": InputSizes((7, 12))
     }
 
@@ -133,8 +132,7 @@ def test_a_name_counts_first_if_it_is_given_and_last_if_it_is_not():
     inputs = {"a": ["n", "d"], "b": ["n", "d"], "c": ["m", "n + 2"], "e": ["m"]}
     definition = definition_of(declared(nodes, inputs, "y z r", {"u": normal(3, 2), "v": normal(5, 2)}))
     shapes = [
-        [one.shape for one in input_sizes(Equations(definition, RULES), given).values()]
-        for given in ({}, {"a": (4, 3)})
+        [one.shape for one in input_sizes(equations_of(definition), given).values()] for given in ({}, {"a": (4, 3)})
     ]
     assert shapes == [[(None, 3), (None, 5), (None, None), (None,)], [(4, 3), (None, 6), (None,)]]
 
@@ -176,7 +174,7 @@ def decoder(measure="length"):
 
 
 def test_a_decoders_caches():
-    sizes = input_sizes(Equations(definition_of(decoder()), RULES), {"tokens": (2, 5), "mask": (2, 5)})
+    sizes = input_sizes(equations_of(definition_of(decoder())), {"tokens": (2, 5), "mask": (2, 5)})
     assert list(sizes.values()) == [InputSizes((2, 1, 3, 16), window=3)] * 2 + [InputSizes((2, 1, 0, 32), grows=2)] * 2
 
 

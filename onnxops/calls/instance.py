@@ -165,10 +165,9 @@ class Instance:
     def equations(self) -> Equations:
         """What the graph demands of its inputs' sizes."""
         with forking.postponed():
-            from ..shapes.equations import Equations
-            from ..shapes.rules import RULES
+            from ..ops import equations_of
         snapshot = self.open()
-        snapshot.equations = snapshot.equations or Equations(self.definition, RULES, self.shared.custom_ops or ())
+        snapshot.equations = snapshot.equations or equations_of(self.definition, self.shared.custom_ops or ())
         return snapshot.equations
 
     def new_call(self) -> Call:

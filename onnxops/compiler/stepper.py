@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ..errors import NodeError
-from ..ops.shape import VIEWS, concat
+from ..ops.shape import concat
 from ..parse.graph import Graph, Node, Value, describe
 from ..precision.halves import is_added
 from ..registry import SMALL, Op
@@ -82,7 +82,7 @@ def _kind(node: Node, keys: Sequence[str], args: Sequence[Value]) -> tuple[objec
 
 def _needs_no_kernel(op: Op, args: Sequence[Value]) -> bool:
     """numpy is as quick and as exact at moving elements about, and at the arithmetic of shapes."""
-    if op.prefers_host or op.structural or op.function in VIEWS or op.function is concat:
+    if op.prefers_host or op.structural or op.view or op.function is concat:
         return True
     given = [arg for arg in args if arg is not None]
     return op.on_arrays and all(isinstance(x, np.ndarray) and x.dtype.kind in "iub" and x.size <= SMALL for x in given)

@@ -13,7 +13,7 @@ import numpy as np
 from tinygrad import Tensor
 
 from ..ops.lib.primitives import dtype_of
-from ..ops.lib.window import conv_window
+from ..ops.lib.window import Convolution
 from ..parse.dtypes import BY_NAME, FLOAT16
 from ..parse.graph import Value
 from ..registry import host_op, op
@@ -49,7 +49,7 @@ def panel_conv(
     x: Tensor, w: Tensor, bias: Tensor | None = None, *, dtype: str, shape: list[int], geometry: dict[str, object]
 ) -> Tensor:
     """`shape` is the weights' own, and `geometry` the attributes of the Conv."""
-    window = conv_window(x.shape, shape, **geometry)  # type: ignore[arg-type]
+    window = Convolution(**geometry).window(x.shape, shape)  # type: ignore[arg-type]
     if dtype_of(x).name != dtype or not x.numel() or not all(axis.output for axis in window):
         raise ValueError("the input does not fit the weights, or is empty")
     rank = len(window)

@@ -11,9 +11,12 @@ import numpy as np
 from ..parse import dtypes
 from ..parse.graph import Value
 from ..registry import Context, op
+from ..shapes.rules import same_shape
 from ..tensors.builder import Builder
 from ..tensors.protocol import kind_of
-from .lib.composite import cast, check_shape, in_range, like, widen
+from .attention_shapes import attention_shape
+from .cast import widen
+from .lib.common import check_shape, in_range, like
 from .lib.primitives import dtype_of
 
 
@@ -31,7 +34,7 @@ def merge_heads(b: Builder, x: Value) -> Value:
 
 def per_batch(b: Builder, values: Value) -> Value:
     """An integer for each batch entry, ready to broadcast against scores."""
-    return b.Reshape(cast(b, values, dtypes.INT64), [math.prod(values.shape), 1, 1, 1], allowzero=1)
+    return b.Reshape(b.cast(values, dtypes.INT64), [math.prod(values.shape), 1, 1, 1], allowzero=1)
 
 
 def query_positions(b: Builder, length: Any, offset: Value) -> Value:
@@ -98,8 +101,8 @@ def attend(
         scaled = b.Mul(scaled, like(1 / math.sqrt(max(int(size), 1)) if scale is None else scale, q))
     capped = b.Mul(b.Tanh(b.Div(scaled, like(softcap, q))), like(softcap, q)) if softcap else scaled
     biased = capped if bias is None else b.Add(capped, grouped(bias))
-    weights = cast(b, b.Softmax(cast(b, biased, softmax_dtype or dtype_of(q)), axis=-1), dtype_of(q))
-    output = b.MatMul(weights, b.Unsqueeze(cast(b, v, dtype_of(q)), [2]))
+    weights = b.cast(b.Softmax(b.cast(biased, softmax_dtype or dtype_of(q)), axis=-1), dtype_of(q))
+    output = b.MatMul(weights, b.Unsqueeze(b.cast(v, dtype_of(q)), [2]))
     return Attended(*map(ungrouped, (output, scaled, capped, biased, weights)))
 
 
@@ -167,13 +170,13 @@ def attend_within(
 
 
 def _mask_as_bias(b: Builder, mask: Value, total: Any, hidden: np.ndarray) -> Value:
-    bias = restrict(b, None, [mask], hidden) if dtype_of(mask) == dtypes.BOOL else cast(b, mask, hidden.dtype)
+    bias = restrict(b, None, [mask], hidden) if dtype_of(mask) == dtypes.BOOL else b.cast(mask, hidden.dtype)
     if bias.ndim and bias.shape[-1] < total:
         bias = b.Concat(bias, b.Expand(hidden, [*bias.shape[:-1], total - bias.shape[-1]]), axis=-1)
     return bias
 
 
-@op("Attention", since=23)
+@op("Attention", since=23, shape=attention_shape, typed_like=(0, 1, 2, 0))
 def attention(
     b: Builder,
     q: Value,
@@ -197,7 +200,7 @@ def attention(
 ) -> tuple[Value, ...]:
     if (past_key is None) != (past_value is None) or qk_matmul_output_mode not in range(4):
         raise ValueError("past_key and past_value go together, and qk_matmul_output_mode is from 0 to 3")
-    packed, dtype, q = q.ndim == 3, dtype_of(q), widen(b, q)
+    packed, dtype, q = q.ndim == 3, dtype_of(q), widen(q)
     if packed:
         q, k, v = split_heads(b, q, q_num_heads), split_heads(b, k, kv_num_heads), split_heads(b, v, kv_num_heads)
     if valid_keys is not None:
@@ -211,7 +214,7 @@ def attention(
         starts = b.Sub(valid_keys, q.shape[2])
     check_heads(q, k, v)
     bias = None if mask is None else _mask_as_bias(b, mask, k.shape[2], like(-np.inf, q))
-    operands = q, widen(b, k), cast(b, v, dtype_of(q)), starts, valid_keys, bias
+    operands = q, widen(k), b.cast(v, dtype_of(q)), starts, valid_keys, bias
     options: dict[str, Any] = dict(
         left=left_window_size, right=0 if is_causal else right_window_size, scale=scale, softcap=softcap
     )
@@ -223,7 +226,7 @@ def attention(
     else:
         result = attend_masked(b, *operands, **options, softmax_dtype=softmax_dtype)
         y, scores = result.output, (result.scaled, result.capped, result.biased, result.weights)[qk_matmul_output_mode]
-    return cast(b, merge_heads(b, y) if packed else y, dtype), k, v, cast(b, scores, dtype)
+    return b.cast(merge_heads(b, y) if packed else y, dtype), k, v, b.cast(scores, dtype)
 
 
 def angles_at(b: Builder, cos: Value, sin: Value, positions: Value) -> tuple[Value, Value]:
@@ -242,16 +245,16 @@ def rotate(b: Builder, x: Value, cos: Value, sin: Value, interleaved: int) -> Va
     check_shape("the sines", sin, cos.shape)
     # Each element's partner comes from reversing an axis of two, which copies nothing.
     axis, layout = (4, [pairs, 2]) if interleaved else (3, [2, pairs])
-    turning = b.Reshape(widen(b, b.Slice(x, [0], [2 * pairs], [3])), [*x.shape[:3], *layout], allowzero=1)
+    turning = b.Reshape(widen(b.Slice(x, [0], [2 * pairs], [3])), [*x.shape[:3], *layout], allowzero=1)
     partners = b.Slice(turning, [1], [-3], [axis], [-1])
-    cos, sin = (b.Unsqueeze(cast(b, table, dtype_of(turning)), [1, axis]) for table in (cos, sin))
+    cos, sin = (b.Unsqueeze(b.cast(table, dtype_of(turning)), [1, axis]) for table in (cos, sin))
     signs = like([-1, 1] if interleaved else [[-1], [1]], turning)
     turned = b.Add(b.Mul(turning, cos), b.Mul(b.Mul(partners, sin), signs))
-    turned = b.Reshape(cast(b, turned, dtype), [*x.shape[:3], 2 * pairs], allowzero=1)
+    turned = b.Reshape(b.cast(turned, dtype), [*x.shape[:3], 2 * pairs], allowzero=1)
     return turned if 2 * pairs == size else b.Concat(turned, b.Slice(x, [2 * pairs], [size], [3]), axis=3)
 
 
-@op("RotaryEmbedding", since=23)
+@op("RotaryEmbedding", since=23, shape=same_shape)
 def rotary_embedding(
     b: Builder,
     x: Value,

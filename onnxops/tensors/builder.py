@@ -5,7 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
+from ..parse.dtypes import code_of
 from ..parse.graph import NEWEST, Node, Value
+from .protocol import kind_of
 
 
 class Builder:
@@ -18,6 +22,10 @@ class Builder:
 
     def build(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
         raise NotImplementedError
+
+    def cast(self, value: Value, dtype: np.dtype) -> Value:
+        """Applies Cast if the type differs, so a constant is folded. An omitted input stays omitted."""
+        return value if value is None or kind_of(value).dtype(value) == dtype else self.Cast(value, to=code_of(dtype))
 
     def __getattr__(self, name: str) -> Callable[..., Value]:
         if not name[0].isupper():

@@ -9,10 +9,9 @@ import numpy as np
 
 from ...consts import Const
 from ...ops import attention, scatter
-from ...ops.lib.composite import widen
 from ...ops.math import tanh
 from ...ops.microsoft.grouped import cached_attention
-from ...parse.dtypes import FLOAT32, INT32, INT64
+from ...parse.dtypes import FLOAT32, HALVES, INT32, INT64
 from ...parse.graph import Value
 from ...runtime.units import Unit
 from ...shapes.symbols import Dim, largest, product, same
@@ -119,7 +118,7 @@ def grouped(
     softcap: float,
 ) -> Value:
     (batch, kv_heads, length, size), dtype = k.shape, k.dtype
-    q, k, v, bias, sink, cos, sin = (widen(t, x) for x in (q, k, v, bias, sink, cos, sin))
+    q, k, v, bias, sink, cos, sin = (_in_float32(t, x) for x in (q, k, v, bias, sink, cos, sin))
     if qk_output or query_lengths or slides and bias or lasts.dtype != INT32 or length != q.shape[2] or length > total:
         return NotImplemented
     if not _fits(q, v, k, bias, sink, cos, sin) or any(x and x.dtype != dtype for x in (past_key, past_value)):
@@ -215,3 +214,8 @@ def tensor_scatter(t: Tracer, cache: View, update: View, starts: View | None, *,
         faults={1: "write index {} is out of range: the update does not fit the cache from there", 2: _NO_MEMORY},
     )
     return result
+
+
+def _in_float32(t: Tracer, x: Value) -> Value:
+    """By a Cast, so that a constant table is converted once and not in each call."""
+    return t.cast(x, FLOAT32) if x and x.dtype in HALVES else x

@@ -313,7 +313,7 @@ class Tracer(Emitter, Builder):
         keys = [self.key(arg) or "" for arg in args]
         widened = [isinstance(arg, View) and arg.dtype != arg.buffer.dtype for arg in args]
         # Weights that are only rearranged stay in half precision, so that they can be packed so.
-        rearranges = any(widened[:1]) and (op.function in shape.VIEWS or packs(node))
+        rearranges = any(widened[:1]) and (op.view or packs(node))
         if any(widened) and not rearranges:
             cast = Node("Cast", ("input",), ("output",), {"to": dtypes.code_of(dtypes.FLOAT32)}, version=NEWEST)
             keys = [self.constants.define(cast, [key])[0] if wide else key for key, wide in zip(keys, widened)]

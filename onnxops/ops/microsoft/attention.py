@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from ...consts import Const
 from ...parse.graph import Value
-from ...registry import Context, lacks, op
+from ...registry import Context, op
+from ...shapes.rules import same_shape
 from ...tensors.builder import Builder
 from ..attention import (
     attend,
@@ -22,19 +23,15 @@ from ..attention import (
     rotate,
     split_heads,
 )
-from ..lib.composite import cast, check_shape, in_range, like, widen
+from ..attention_shapes import multi_head_attention_shape, projected_attention_shape
+from ..cast import widen
+from ..lib.common import check_shape, in_range, like
 from ..lib.primitives import dtype_of
-from .fused import DOMAIN, other_than
+from .fused import DOMAIN
 from .quantized import matmul_integer_to_float
 
-lacks("RotaryEmbedding", DOMAIN, **other_than(scale=[1], is_packed_batching=[0]))
-lacks("MRotaryEmbedding", DOMAIN, **other_than(mrope_layout=[0, 1]))
-lacks("Attention", DOMAIN, **other_than(do_rotary=[0]))
-lacks("QAttention", DOMAIN, **other_than(do_rotary=[0], past_present_share_buffer=[0]))
-lacks("MultiHeadAttention", DOMAIN, cache_indirection=lambda node: any(node.inputs[9:10]))
 
-
-@op("RotaryEmbedding", domain=DOMAIN)
+@op("RotaryEmbedding", domain=DOMAIN, shape=same_shape)
 def rotary(
     b: Builder,
     x: Value,
@@ -45,8 +42,8 @@ def rotary(
     interleaved: int = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
-    is_packed_batching: int = 0,
+    scale: Literal[1] = 1,
+    is_packed_batching: Literal[0] = 0,
 ) -> Value:
     check_shape("position_ids", positions, [x.shape[0], x.shape[-2]], [1], [])
     if positions.ndim < 2:  # the position of the first token
@@ -65,7 +62,7 @@ def rotary(
     )
 
 
-@op("MRotaryEmbedding", domain=DOMAIN)
+@op("MRotaryEmbedding", domain=DOMAIN, shape=same_shape)
 def multimodal_rotary(
     b: Builder,
     x: Value,
@@ -74,7 +71,7 @@ def multimodal_rotary(
     sin: Value,
     *,
     mrope_section: list[int],
-    mrope_layout: int = 0,
+    mrope_layout: Literal[0, 1] = 0,
     interleaved: int = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
@@ -95,7 +92,7 @@ def multimodal_rotary(
         axes = np.repeat(range(3), mrope_section).tolist()
     rows = b.Gather(b.Transpose(in_range(b, positions, cos.shape[0], "position"), perm=[1, 2, 0]), axes, axis=2)
     places = b.Add(b.Mul(rows, pairs), b.Range(0, pairs, 1))
-    cos, sin = (widen(b, b.Gather(b.Reshape(table, [-1]), places)) for table in (cos, sin))
+    cos, sin = (widen(b.Gather(b.Reshape(table, [-1]), places)) for table in (cos, sin))
     y = rotate(b, heads, b.Mul(cos, like(scale, cos)), b.Mul(sin, like(scale, sin)), interleaved)
     return y if x.ndim == 4 else merge_heads(b, y)
 
@@ -137,7 +134,7 @@ def _attend_masked(
     wants_scores: bool = False,
 ) -> tuple[Value, Value]:
     """The output and, if they are wanted, the scores."""
-    q, k, v = widen(b, q), widen(b, k), widen(b, v)
+    q, k, v = widen(q), widen(k), widen(v)
     (batch, _, length, _), dtype = q.shape, dtype_of(q)
     keys, bias = b.Range(0, k.shape[2], 1), None
     check_shape("attention_bias", extra_bias, [None, None, length, k.shape[2]])
@@ -150,7 +147,7 @@ def _attend_masked(
         earlier = band(b, query_positions(b, length, offset), keys, -1, 0)
         bias = restrict(b, bias, earlier, np.array(np.finfo(dtype).min))
     if extra_bias is not None:
-        bias = widen(b, extra_bias) if bias is None else b.Add(bias, widen(b, extra_bias))
+        bias = widen(extra_bias) if bias is None else b.Add(bias, widen(extra_bias))
     if skips:
         check_heads(q, k, v)
         return b.Attend(q, k, v, offset, None, bias, domain="onnxops", right=0, scale=scale or None), None
@@ -192,13 +189,13 @@ def _self_attention(
     pasts = [None if past is None else b.Squeeze(b.Slice(past, [i], [i + 1]), [0]) for i in range(2)]
     (k, present_key), (v, present_value) = _remember(b, pasts[0], k, used), _remember(b, pasts[1], v, used)
     y, _ = _attend_masked(b, q, k, v, k.shape[2] - q.shape[2], mask, extra_bias, **attrs)
-    y = merge_heads(b, cast(b, y, dtype_of(q)))
+    y = merge_heads(b, b.cast(y, dtype_of(q)))
     if k.shape[3] != v.shape[3]:
         return (y,)
     return y, b.Concat(b.Unsqueeze(present_key, [0]), b.Unsqueeze(present_value, [0]), axis=0)
 
 
-@op("Attention", domain=DOMAIN)
+@op("Attention", domain=DOMAIN, shape=projected_attention_shape)
 def projected_attention(
     b: Builder,
     x: Value,
@@ -215,7 +212,7 @@ def projected_attention(
     scale: float = 0.0,
     mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0,
-    do_rotary: int = 0,
+    do_rotary: Literal[0] = 0,
     rotary_embedding_dim: int = 0,
 ) -> tuple[Value, ...]:
     if past_present_share_buffer and past is not None and past_length is None:
@@ -238,7 +235,7 @@ def projected_attention(
     )
 
 
-@op("QAttention", domain=DOMAIN)
+@op("QAttention", domain=DOMAIN, shape=projected_attention_shape, typed_like=(3,))
 def quantized_attention(
     b: Builder,
     x: Value,
@@ -255,8 +252,8 @@ def quantized_attention(
     unidirectional: int = 0,
     scale: float = 0.0,
     mask_filter_value: float = -10000.0,
-    past_present_share_buffer: int = 0,
-    do_rotary: int = 0,
+    past_present_share_buffer: Literal[0] = 0,
+    do_rotary: Literal[0] = 0,
 ) -> tuple[Value, ...]:
     for name, single in ("input_scale", x_scale), ("input_zero_point", x_zero):
         check_shape(name, single, [], [1])
@@ -285,7 +282,12 @@ def _unpack(b: Builder, packed: Value) -> list[Value]:
     ]
 
 
-@op("MultiHeadAttention", domain=DOMAIN)
+@op(
+    "MultiHeadAttention",
+    domain=DOMAIN,
+    shape=multi_head_attention_shape,
+    lacks={"cache_indirection": lambda node: any(node.inputs[9:10])},
+)
 def multi_head_attention(
     b: Builder,
     q: Value,
@@ -333,5 +335,5 @@ def multi_head_attention(
         mask_filter_value=mask_filter_value,
         wants_scores=any(ctx.node.outputs[3:]),
     )
-    y, scores = (cast(b, x, dtype_of(q)) for x in results)
+    y, scores = (b.cast(x, dtype_of(q)) for x in results)
     return merge_heads(b, y), present_key, present_value, scores

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from ...consts import Const
 from ...parse.graph import Value
-from ...registry import lacks, op
+from ...registry import op
 from ...tensors.builder import Builder
 from ..attention import angles_at, attend_masked, merge_heads, per_batch, query_positions, rotate, split_heads
-from ..lib.composite import cast, check_shape, like, widen
+from ..attention_shapes import group_query_attention_shape
+from ..cast import widen
+from ..lib.common import check_shape, like
 from ..lib.primitives import check_range, dtype_of
-from .fused import DOMAIN, other_than
+from .fused import DOMAIN
 
-lacks(
-    "GroupQueryAttention",
-    DOMAIN,
-    local_window_size=lambda node: node.attrs.get("local_window_size") == 0,
-    qk_output=lambda node: node.attrs.get("qk_output") and node.attrs.get("sliding_window_cache"),
-    **other_than(k_quant_type=["NONE"], v_quant_type=["NONE"], sliding_window_cache=[0, 1]),
-)
+_GAPS = {
+    "local_window_size": lambda node: node.attrs.get("local_window_size") == 0,
+    "qk_output": lambda node: node.attrs.get("qk_output") and node.attrs.get("sliding_window_cache"),
+}
 
 
 def _write_cache(b: Builder, past: Value, new: Value, starts: Value, slots: Value) -> Value:
@@ -70,7 +69,7 @@ def _rms_norm(b: Builder, x: Value, weight: Value, epsilon: float) -> Value:
     return b.Mul(b.Normalize(x, domain="onnxops", axes=[-1], epsilon=epsilon, center=0), weight)
 
 
-@op("GroupQueryAttention", domain=DOMAIN)
+@op("GroupQueryAttention", domain=DOMAIN, shape=group_query_attention_shape, lacks=_GAPS)
 def group_query_attention(
     b: Builder,
     q: Value,
@@ -104,9 +103,9 @@ def group_query_attention(
     qk_norm_epsilon: float = 1e-6,
     q_norm_epsilon: float | None = None,
     k_norm_epsilon: float | None = None,
-    sliding_window_cache: int = 0,
-    k_quant_type: str = "NONE",
-    v_quant_type: str = "NONE",
+    sliding_window_cache: Literal[0, 1] = 0,
+    k_quant_type: Literal["NONE"] = "NONE",
+    v_quant_type: Literal["NONE"] = "NONE",
     kv_cache_bit_width: int = 0,
 ) -> tuple[Value, ...]:
     """Batch entries differ in length: `last_indices` tells each one's, so caches may have spare rows at the end."""
@@ -225,7 +224,7 @@ def cached_attention(
         slots = b.Range(0, total if past_key is None else max(total, past_key.shape[2]), 1)
         present = [_write_cache(b, past, new, start_of(new), slots) for past, new in ((past_key, k), (past_value, v))]
         seen = [b.Slice(cache, [0], [total], [2]) for cache in present]
-    q, k, v, bias = (widen(b, x) for x in (q, *seen, bias))
+    q, k, v, bias = (widen(x) for x in (q, *seen, bias))
     result = attend_masked(
         b,
         q,
@@ -234,14 +233,14 @@ def cached_attention(
         starts,
         None if causal else ends,
         bias,
-        cast(b, sink, dtype_of(q)),
+        b.cast(sink, dtype_of(q)),
         left=window - 1 if causal else -1,
         right=0 if causal else -1,
         scale=scale,
         softcap=softcap,
     )
-    y = cast(b, result.output, dtype)
+    y = b.cast(result.output, dtype)
     if not qk_output:
         return y, *present
     scores = b.Where(b.Equal(result.biased, like(-np.inf, q)), like(0, q), result.biased)
-    return y, *present, cast(b, b.Slice(scores if qk_output == 1 else result.weights, [0], [total], [3]), dtype)
+    return y, *present, b.cast(b.Slice(scores if qk_output == 1 else result.weights, [0], [total], [3]), dtype)

@@ -18,29 +18,6 @@ from . import gradients
 from .gradients import Gap
 from .patches import refuse_lost_gradients
 
-# Zero is the true gradient of these ops' inputs, from this position on.
-_FLAT = dict.fromkeys(
-    [
-        "ArgMax",
-        "ArgMin",
-        "Bernoulli",
-        "Binarizer",
-        "Ceil",
-        "EyeLike",
-        "Floor",
-        "Hardmax",
-        "NonZero",
-        "OneHotEncoder",
-        "RandomNormalLike",
-        "RandomUniformLike",
-        "Round",
-        "Shape",
-        "Sign",
-        "Size",
-    ],
-    0,
-) | {"CastLike": 1}
-
 
 class _Input(NamedTuple):
     position: int
@@ -66,7 +43,7 @@ class GradientGuard:
         """The results of `compute`, which runs `node`, with their marks."""
         op = self._operators[node]
         args = self._with_trainable_weights(node, args)
-        varying = args[: None if op.custom else _FLAT.get(node.op)]
+        varying = args[: op.flat_from]
         before = [_Input(at, x, x.uop) for at, arg in enumerate(varying) for x in _float_tensors([arg])]
         results = list(compute(args))
 

@@ -14,9 +14,9 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from ...arguments.inputs import check_inputs
+from ...arguments.samples import sample_inputs
 from ...errors import InputError, OnnxError, printable
 from ...parse.graph import Definition, Value, ValueInfo
-from ...shapes.samples import sample_inputs
 from ...system.source import Source
 
 

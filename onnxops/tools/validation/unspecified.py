@@ -6,9 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ...ops import equations_of
 from ...parse.graph import Definition, Value
-from ...shapes.equations import Equations
-from ...shapes.rules import RULES
 from ...shapes.sizes import Sizes
 
 
@@ -20,7 +19,7 @@ def mask_unspecified(
     results = dict(values)
     if not nodes:
         return results
-    sizes = Sizes(equations := Equations(definition, RULES))
+    sizes = Sizes(equations := equations_of(definition))
     sizes.assume_shapes(definition.graph.inputs, {name: getattr(value, "shape", ()) for name, value in inputs.items()})
     sizes.solve()
     for node in nodes:
