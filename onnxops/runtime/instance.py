@@ -106,10 +106,10 @@ class Instance:
     def equations(self) -> Equations:
         """What the graph demands of its inputs' sizes."""
         with importing():
+            from ..ops import equations_of
             from ..shapes.equations import Equations
-            from ..shapes.rules import RULES
         if Equations not in (derived := self.open().derived):
-            derived[Equations] = Equations(self.definition, RULES, self.shared.custom_ops or ())
+            derived[Equations] = equations_of(self.definition, self.shared.custom_ops or ())
         return derived[Equations]
 
     def goes_node_by_node(self, debug: int = 0) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from ..arguments.interface import Inputs
+from ..arguments.samples import Sampler, corners, has_open_dims
 from ..errors import InputError, NodeError
-from ..shapes.samples import Sampler, corners, has_open_dims
 from ..tensors.draws import Draws
 from .caches import Caches, Outgrown
 from .engine import Call

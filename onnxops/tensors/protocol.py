@@ -1,7 +1,8 @@
 """The protocol that the ops are written on, so that they know no tensor library.
 
-A tensor has `shape`, `ndim`, `reshape(tuple)`, numpy's basic indexing, and the operators `+ - * / // % << >>`,
-`< > <= >=` and `& | ^ ~`. Everything else goes through its `Kind`. To add a library, subclass `Kind` and `register` it.
+A tensor has `shape`, `ndim`, `reshape(tuple)`, numpy's basic indexing, negation, and the operators `+ - * / // %`,
+`<< >>`, `< > <= >=` and `& | ^ ~`. Everything else goes through its `Kind`. To add a library, subclass `Kind` and
+`register` it.
 """
 
 from __future__ import annotations

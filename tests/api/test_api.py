@@ -16,7 +16,7 @@ from support.serving import assert_answers, expected, layer, python, weights
 
 import onnxops
 from onnxops import InputError, OnnxError
-from onnxops.shapes.samples import sample_inputs
+from onnxops.arguments.samples import sample_inputs
 from onnxops.system import progress
 from onnxops.tensors import tiny
 

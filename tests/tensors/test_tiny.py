@@ -132,7 +132,7 @@ def test_a_fork_in_another_threads_session_shares_neither_lock_nor_memory():
         """
         import threading
         from tinygrad import helpers
-        from onnxops import tiny
+        from onnxops.tensors import tiny
         with tiny.session():
             total = tiny.to_tensor(np.ones(4, "f"), "CPU") + 1
             tiny.realize([total])
@@ -160,7 +160,7 @@ def test_the_compiler_is_lent_to_a_tinygrad_with_none(tmp_path):
     in_new_process(
         """
         from tinygrad import Device
-        from onnxops import tiny
+        from onnxops.tensors import tiny
         before = dict(os.environ)
         x = tiny.adopt(np.arange(16, dtype="f"), "CPU")
         assert x.numpy()[3] == 3 and "CPU" not in Device._opened_devices

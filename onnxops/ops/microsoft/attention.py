@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from ...consts import Const
 from ...parse.graph import Value
-from ...registry import Attributes, Context, lacks, op
+from ...registry import Attributes, Context, op
+from ...shapes.rules import same_shape
 from ...tensors.builder import Builder
 from ..attention import (
     attend,
@@ -22,28 +22,22 @@ from ..attention import (
     rotate,
     split_heads,
 )
-from ..lib.composite import cast, check_shape, in_range, like, widen
+from ..attention_shapes import multi_head_attention_shape, projected_attention_shape
+from ..cast import widen
+from ..lib.common import check_shape, in_range, like
 from ..lib.primitives import dtype_of
-from .fused import DOMAIN, other_than
+from .fused import DOMAIN
 from .quantized import matmul_integer_to_float
 
-lacks("RotaryEmbedding", DOMAIN, **other_than(scale=[1], is_packed_batching=[0]))
-lacks("MRotaryEmbedding", DOMAIN, **other_than(mrope_layout=[0, 1]))
-lacks("Attention", DOMAIN, **other_than(do_rotary=[0]))
-lacks("QAttention", DOMAIN, **other_than(do_rotary=[0], past_present_share_buffer=[0]))
-lacks("MultiHeadAttention", DOMAIN, cache_indirection=lambda node: any(node.inputs[9:10]))
 
-
-@dataclass(frozen=True)
 class RotaryAttributes(Attributes):
     interleaved: int = 0
     num_heads: int = 0
     rotary_embedding_dim: int = 0
-    scale: float = 1.0
-    is_packed_batching: int = 0
+    scale: Literal[1] = 1
+    is_packed_batching: Literal[0] = 0
 
 
-@dataclass(frozen=True)
 class HeadAttributes(Attributes):
     num_heads: int
     unidirectional: int = 0
@@ -51,7 +45,7 @@ class HeadAttributes(Attributes):
     mask_filter_value: float = -10000.0
 
 
-@op("RotaryEmbedding", domain=DOMAIN)
+@op("RotaryEmbedding", domain=DOMAIN, shape=same_shape)
 def rotary(b: Builder, x: Value, positions: Value, cos: Value, sin: Value, *, attrs: RotaryAttributes) -> Value:
     check_shape("position_ids", positions, [x.shape[0], x.shape[-2]], [1], [])
     if positions.ndim < 2:  # the position of the first token
@@ -63,7 +57,7 @@ def rotary(b: Builder, x: Value, positions: Value, cos: Value, sin: Value, *, at
     )
 
 
-@op("MRotaryEmbedding", domain=DOMAIN)
+@op("MRotaryEmbedding", domain=DOMAIN, shape=same_shape)
 def multimodal_rotary(
     b: Builder,
     x: Value,
@@ -72,7 +66,7 @@ def multimodal_rotary(
     sin: Value,
     *,
     mrope_section: list[int],
-    mrope_layout: int = 0,
+    mrope_layout: Literal[0, 1] = 0,
     attrs: RotaryAttributes,
 ) -> Value:
     """A token has a place in time, height and width. Each pair of elements is turned by one of the three."""
@@ -89,7 +83,7 @@ def multimodal_rotary(
         axes = np.repeat(range(3), mrope_section).tolist()
     rows = b.Gather(b.Transpose(in_range(b, positions, cos.shape[0], "position"), perm=[1, 2, 0]), axes, axis=2)
     places = b.Add(b.Mul(rows, pairs), b.Range(0, pairs, 1))
-    cos, sin = (widen(b, b.Gather(b.Reshape(table, [-1]), places)) for table in (cos, sin))
+    cos, sin = (widen(b.Gather(b.Reshape(table, [-1]), places)) for table in (cos, sin))
     y = rotate(b, heads, b.Mul(cos, like(attrs.scale, cos)), b.Mul(sin, like(attrs.scale, sin)), attrs.interleaved)
     return y if x.ndim == 4 else merge_heads(b, y)
 
@@ -128,7 +122,7 @@ def _attend_padded(
     wants_scores: bool = False,
 ) -> tuple[Value, Value]:
     """The output and, if they are wanted, the scores. Padding gets a finite penalty, as in onnxruntime."""
-    q, k, v = widen(b, q), widen(b, k), widen(b, v)
+    q, k, v = widen(q), widen(k), widen(v)
     (batch, _, length, _), dtype = q.shape, dtype_of(q)
     keys, bias, scale, penalty = b.Range(0, k.shape[2], 1), None, attrs.scale or None, attrs.mask_filter_value
     check_shape("attention_bias", extra_bias, [None, None, length, k.shape[2]])
@@ -140,7 +134,7 @@ def _attend_padded(
     if causal and not skips:
         bias = hide_outside_window(b, bias, q, keys, offset, -1, 0, np.array(np.finfo(dtype).min))
     if extra_bias is not None:
-        bias = widen(b, extra_bias) if bias is None else b.Add(bias, widen(b, extra_bias))
+        bias = widen(extra_bias) if bias is None else b.Add(bias, widen(extra_bias))
     if skips:
         check_heads(q, k, v)
         return b.Attend(q, k, v, offset, None, bias, domain="onnxops", right=0, scale=scale), None
@@ -184,13 +178,13 @@ def _self_attention(
         _append_to_cache(b, pasts[1], v, used),
     )
     y, _ = _attend_padded(b, q, k, v, k.shape[2] - q.shape[2], mask, extra_bias, attrs)
-    y = merge_heads(b, cast(b, y, dtype_of(q)))
+    y = merge_heads(b, b.cast(y, dtype_of(q)))
     if k.shape[3] != v.shape[3]:
         return (y,)
     return y, b.Concat(b.Unsqueeze(present_key, [0]), b.Unsqueeze(present_value, [0]), axis=0)
 
 
-@op("Attention", domain=DOMAIN)
+@op("Attention", domain=DOMAIN, shape=projected_attention_shape)
 def projected_attention(
     b: Builder,
     x: Value,
@@ -204,7 +198,7 @@ def projected_attention(
     attrs: HeadAttributes,
     qkv_hidden_sizes: list[int] | None = None,
     past_present_share_buffer: int = 0,
-    do_rotary: int = 0,
+    do_rotary: Literal[0] = 0,
     rotary_embedding_dim: int = 0,
 ) -> tuple[Value, ...]:
     if past_present_share_buffer and past is not None and past_length is None:
@@ -216,7 +210,7 @@ def projected_attention(
     return _self_attention(b, projected, mask, past, attrs, qkv_hidden_sizes, extra_bias, used)
 
 
-@op("QAttention", domain=DOMAIN)
+@op("QAttention", domain=DOMAIN, shape=projected_attention_shape, typed_like=(3,))
 def quantized_attention(
     b: Builder,
     x: Value,
@@ -230,8 +224,8 @@ def quantized_attention(
     past: Value = None,
     *,
     attrs: HeadAttributes,
-    past_present_share_buffer: int = 0,
-    do_rotary: int = 0,
+    past_present_share_buffer: Literal[0] = 0,
+    do_rotary: Literal[0] = 0,
 ) -> tuple[Value, ...]:
     for name, single in ("input_scale", x_scale), ("input_zero_point", x_zero):
         check_shape(name, single, [], [1])
@@ -248,7 +242,12 @@ def _unpack(b: Builder, packed: Value) -> list[Value]:
     ]
 
 
-@op("MultiHeadAttention", domain=DOMAIN)
+@op(
+    "MultiHeadAttention",
+    domain=DOMAIN,
+    shape=multi_head_attention_shape,
+    lacks={"cache_indirection": lambda node: any(node.inputs[9:10])},
+)
 def multi_head_attention(
     b: Builder,
     q: Value,
@@ -283,5 +282,5 @@ def multi_head_attention(
     values, present_value = _append_to_cache(b, past_value, v, past_length)
     offset, wants_scores = keys.shape[2] - k.shape[2], any(ctx.node.outputs[3:])
     results = _attend_padded(b, q, keys, values, offset, mask, extra_bias, attrs, wants_scores)
-    y, scores = (cast(b, x, dtype_of(q)) for x in results)
+    y, scores = (b.cast(x, dtype_of(q)) for x in results)
     return merge_heads(b, y), present_key, present_value, scores

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from ...consts import Const
 from ...parse.graph import Value
-from ...registry import Attributes, lacks, op
+from ...registry import Attributes, op
 from ...tensors.builder import Builder
 from ..attention import (
     AttendAttributes,
@@ -21,20 +20,18 @@ from ..attention import (
     rotate,
     split_heads,
 )
-from ..lib.composite import cast, check_shape, like, widen
+from ..attention_shapes import group_query_attention_shape
+from ..cast import widen
+from ..lib.common import check_shape, like
 from ..lib.primitives import check_range, dtype_of
-from .fused import DOMAIN, other_than
+from .fused import DOMAIN
 
-lacks(
-    "GroupQueryAttention",
-    DOMAIN,
-    local_window_size=lambda node: node.attrs.get("local_window_size") == 0,
-    qk_output=lambda node: node.attrs.get("qk_output") and node.attrs.get("sliding_window_cache"),
-    **other_than(k_quant_type=["NONE"], v_quant_type=["NONE"], sliding_window_cache=[0, 1]),
-)
+_GAPS = {
+    "local_window_size": lambda node: node.attrs.get("local_window_size") == 0,
+    "qk_output": lambda node: node.attrs.get("qk_output") and node.attrs.get("sliding_window_cache"),
+}
 
 
-@dataclass(frozen=True)
 class CachedAttributes(Attributes):
     causal: int
     window: int  # how many keys a causal query sees, with its own; negative for all
@@ -47,7 +44,7 @@ class CachedAttributes(Attributes):
     @property
     def attend(self) -> AttendAttributes:
         left, right = (self.window - 1, 0) if self.causal else (-1, -1)
-        return AttendAttributes(left, right, self.scale, self.softcap)
+        return AttendAttributes(left=left, right=right, scale=self.scale, softcap=self.softcap)
 
 
 def _write_cache(b: Builder, past: Value, new: Value, starts: Value, slots: Value) -> Value:
@@ -96,7 +93,7 @@ def _rms_norm(b: Builder, x: Value, weight: Value, epsilon: float) -> Value:
     return b.Mul(b.Normalize(x, domain="onnxops", axes=[-1], epsilon=epsilon, center=0), weight)
 
 
-@op("GroupQueryAttention", domain=DOMAIN)
+@op("GroupQueryAttention", domain=DOMAIN, shape=group_query_attention_shape, lacks=_GAPS)
 def group_query_attention(
     b: Builder,
     q: Value,
@@ -130,9 +127,9 @@ def group_query_attention(
     qk_norm_epsilon: float = 1e-6,
     q_norm_epsilon: float | None = None,
     k_norm_epsilon: float | None = None,
-    sliding_window_cache: int = 0,
-    k_quant_type: str = "NONE",
-    v_quant_type: str = "NONE",
+    sliding_window_cache: Literal[0, 1] = 0,
+    k_quant_type: Literal["NONE"] = "NONE",
+    v_quant_type: Literal["NONE"] = "NONE",
     kv_cache_bit_width: int = 0,
 ) -> tuple[Value, ...]:
     """Batch entries differ in length: `last_indices` tells each one's, so caches may have spare rows at the end."""
@@ -174,7 +171,7 @@ def group_query_attention(
     if head_sink is None and smooth_softmax == 1:
         head_sink = like([0], q)
     attrs = CachedAttributes(
-        causal, local_window_size, sliding_window_cache, rotary_interleaved, qk_output, scale or None, softcap
+        causal=causal, window=local_window_size, slides=sliding_window_cache, interleaved=rotary_interleaved, qk_output=qk_output, scale=scale or None, softcap=softcap
     )
     operands = q, k, v, past_key, past_value, last_indices, total, cos, sin, positions, extra_bias, head_sink
     y, *others = b.CachedAttention(
@@ -228,11 +225,11 @@ def cached_attention(
         slots = b.Range(0, total if past_key is None else max(total, past_key.shape[2]), 1)
         present = [_write_cache(b, past, new, start_of(new), slots) for past, new in ((past_key, k), (past_value, v))]
         seen = [b.Slice(cache, [0], [total], [2]) for cache in present]
-    q, k, v, bias = (widen(b, x) for x in (q, *seen, bias))
-    sink = cast(b, sink, dtype_of(q))
+    q, k, v, bias = (widen(x) for x in (q, *seen, bias))
+    sink = b.cast(sink, dtype_of(q))
     result = attend_masked(b, q, k, v, starts, None if attrs.causal else ends, bias, sink, attrs=attrs.attend)
-    y = cast(b, result.output, dtype)
+    y = b.cast(result.output, dtype)
     if not attrs.qk_output:
         return y, *present
     scores = b.Where(b.Equal(result.biased, like(-np.inf, q)), like(0, q), result.biased)
-    return y, *present, cast(b, b.Slice(scores if attrs.qk_output == 1 else result.weights, [0], [total], [3]), dtype)
+    return y, *present, b.cast(b.Slice(scores if attrs.qk_output == 1 else result.weights, [0], [total], [3]), dtype)

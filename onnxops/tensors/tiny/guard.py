@@ -19,29 +19,6 @@ from . import gradients
 from .gradients import Gap
 from .patches import refuse_lost_gradients
 
-# Zero is the true gradient of these ops' inputs, from this position on.
-_FLAT = dict.fromkeys(
-    [
-        "ArgMax",
-        "ArgMin",
-        "Bernoulli",
-        "Binarizer",
-        "Ceil",
-        "EyeLike",
-        "Floor",
-        "Hardmax",
-        "NonZero",
-        "OneHotEncoder",
-        "RandomNormalLike",
-        "RandomUniformLike",
-        "Round",
-        "Shape",
-        "Sign",
-        "Size",
-    ],
-    0,
-) | {"CastLike": 1}
-
 
 class _Input(NamedTuple):
     position: int
@@ -69,7 +46,7 @@ class GradientGuard(Observer):
         return args
 
     def _varying(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
-        return args[: None if self._operators[node].custom else _FLAT.get(node.op)]
+        return args[: self._operators[node].flat_from]
 
     def after(self, node: Node, args: Sequence[Value], results: Sequence[Value]) -> Sequence[Value]:
         """The results, with their marks."""
