@@ -15,7 +15,7 @@ from .ops.lib.primitives import to_host
 from .parse import dtypes
 from .parse.graph import Definition, Graph, Node, Value, ValueInfo, describe, detached, leaves
 from .precision.halves import is_added, own_name
-from .tensors.protocol import kind_of
+from .primitives.protocol import kind_of
 from .walk import Evaluator, Observer
 
 _ITEMS, _CHARACTERS = 8, 60  # how much of an attribute is shown

@@ -22,9 +22,9 @@ import numpy as np
 from .consts import Const, Converter, converter
 from .errors import ModelError, UnsupportedError, printable
 from .parse.graph import NEWEST, WIDENED, Graph, Node, Value
+from .primitives.builder import Builder
+from .primitives.conversions import widened
 from .shapes.equations import Rule
-from .tensors.builder import Builder
-from .tensors.conversions import widened
 
 OpFunction = Callable[..., Value]
 _F = TypeVar("_F", bound=OpFunction)

@@ -8,13 +8,13 @@ from .arguments.inputs import holds_tensor
 from .arguments.interface import Inputs, Interface
 from .arguments.options import Options, debug_level
 from .arguments.weights import Weights
+from .evaluators.draws import Draws
+from .evaluators.on_tinygrad import TensorWalk
 from .ops import Operators
 from .parse.graph import Definition, Value
 from .parse.model import parse
 from .system.source import cache_root, resolve
 from .tensors import tiny
-from .tensors.draws import Draws
-from .tensors.tiny.walk import TensorWalk
 
 
 def read(source: object, operators: Operators) -> Definition:

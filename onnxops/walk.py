@@ -16,9 +16,9 @@ import numpy as np
 
 from .errors import OnnxError
 from .parse.graph import Graph, Node, Value
+from .primitives.builder import Builder
+from .primitives.protocol import Declined
 from .registry import Context, Form, Operators
-from .tensors.builder import Builder
-from .tensors.protocol import Declined
 
 Values = dict[str, Value]
 RunBody = Callable[[Graph, Values], list[Value]]

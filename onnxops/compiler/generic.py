@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..arguments.weights import Weights
+from ..evaluators.on_tinygrad import NoDraws, TensorWalk
 from ..parse.graph import Node, Value
 from ..runtime.units import Unit
 from ..shapes.symbols import hint
 from ..tensors import tiny
 from ..tensors.tiny.rendering import Kernel, Output
-from ..tensors.tiny.walk import NoDraws, TensorWalk
 from .trace.tracer import LOG, Tracer
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import NodeError
+from ..evaluators.on_host import HostWalk
 from ..ops.shape import concat
 from ..parse.graph import Node, Value, describe
 from ..precision.halves import is_added
@@ -18,7 +19,6 @@ from ..runtime.engine import Call, Engine
 from ..runtime.host import laid_out
 from ..runtime.plan import Code, Program
 from ..runtime.shared import Shared
-from ..tensors.host import HostWalk
 from ..walk import RunBody, Values
 from .compile import program_for_node
 from .fold import fold

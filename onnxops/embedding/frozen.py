@@ -12,6 +12,7 @@ from tinygrad import Tensor
 
 from ..arguments.interface import Inputs
 from ..errors import OnnxError
+from ..evaluators.on_tinygrad import TensorWalk
 from ..parse.dtypes import NATIVE
 from ..parse.graph import Value, detached
 from ..runtime.instance import Instance, Results
@@ -20,7 +21,6 @@ from ..tensors import tiny
 from ..tensors.tiny import recording
 from ..tensors.tiny.native import PythonKernel, can_call_python
 from ..tensors.tiny.state import state
-from ..tensors.tiny.walk import TensorWalk
 from .paths import new_walk
 
 _KEPT = 8  # kernels that no graph holds any longer

@@ -8,12 +8,12 @@ from dataclasses import replace
 from ..arguments.inputs import holds_tensor
 from ..arguments.interface import Inputs
 from ..debug import Watch
+from ..evaluators.on_tinygrad import TensorWalk
 from ..runtime.engine import Call, Engine
 from ..runtime.instance import Instance, Results
 from ..system.imports import importing
 from ..tensors import tiny
 from ..tensors.resident import Resident
-from ..tensors.tiny.walk import TensorWalk
 
 _MAX_RECORDERS = 32
 

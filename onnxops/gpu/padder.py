@@ -13,13 +13,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from tinygrad import Tensor
 
 from ..compiler.trace.integers import Ints, integers
+from ..evaluators.on_tinygrad import TensorWalk
 from ..parse.dtypes import INT64
 from ..parse.graph import Node, Value
 from ..registry import SMALL, Form, Forms
 from ..shapes.symbols import Dim, Sym
 from ..tensors import tiny
 from ..tensors.tiny.primitives import TENSORS
-from ..tensors.tiny.walk import TensorWalk
 from ..walk import Evaluator, Move, RunBody
 from .lengths import CannotPad, Lengths
 from .padded import Padded, broadcast

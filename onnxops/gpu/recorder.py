@@ -15,6 +15,7 @@ import numpy as np
 from ..arguments.weights import Weights
 from ..consts import ConstCache
 from ..errors import NodeError
+from ..evaluators.on_tinygrad import TensorWalk
 from ..parse import dtypes
 from ..parse.graph import Graph, Value
 from ..registry import SMALL
@@ -25,7 +26,6 @@ from ..runtime.shared import Shared
 from ..runtime.units import Unit
 from ..tensors import tiny
 from ..tensors.resident import Resident, on_host
-from ..tensors.tiny.walk import TensorWalk
 from .lengths import CannotPad, Padding, Sizes, is_count
 from .prepare import Prepared, prepare
 from .walk import DeviceWalk, PaddedWalk

@@ -9,11 +9,11 @@ from tinygrad import Tensor
 
 from ..arguments.weights import Weights
 from ..consts import ConstCache
+from ..evaluators.on_tinygrad import NoDraws, TensorWalk
 from ..parse.graph import Graph, Node, Value
 from ..registry import Operators
 from ..shapes.symbols import Dim
 from ..tensors import tiny
-from ..tensors.tiny.walk import NoDraws, TensorWalk
 from ..walk import Observer, RunBody
 from . import rules as rules  # importing it registers them
 from .lengths import CannotPad, Lengths, Padding

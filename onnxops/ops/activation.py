@@ -6,9 +6,9 @@ import math
 
 from ..parse.dtypes import FLOAT64, is_float
 from ..parse.graph import Value
+from ..primitives.builder import Builder
 from ..registry import Context, op
 from ..shapes.rules import same_shape
-from ..tensors.builder import Builder
 from .cast import convert
 from .lib.common import axis_of, in_float32
 from .lib.elementwise import at_most, equal, multiply_add, primitive, where

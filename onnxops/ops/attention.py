@@ -10,10 +10,10 @@ import numpy as np
 
 from ..parse import dtypes
 from ..parse.graph import Value
+from ..primitives.builder import Builder
+from ..primitives.protocol import kind_of
 from ..registry import Attributes, Context, op
 from ..shapes.rules import same_shape
-from ..tensors.builder import Builder
-from ..tensors.protocol import kind_of
 from .attention_shapes import attention_shape
 from .cast import widen
 from .lib.common import check_shape, in_range, like
@@ -219,7 +219,9 @@ def attention(
     operands = q, widen(k), b.cast(v, dtype_of(q)), starts, valid_keys, bias
     may_be_blind = mask is not None or valid_keys is not None or left_window_size >= 0
     right = 0 if is_causal else right_window_size
-    attrs = AttendAttributes(left=left_window_size, right=right, scale=scale, softcap=softcap, blind_is_zero=may_be_blind)
+    attrs = AttendAttributes(
+        left=left_window_size, right=right, scale=scale, softcap=softcap, blind_is_zero=may_be_blind
+    )
     bounded = max(attrs.left, attrs.right) >= 0 or valid_keys is not None
     softmax_dtype = dtypes.from_code(softmax_precision) if softmax_precision else dtype_of(q)
     if (bounded or past_key is not None) and not any(ctx.node.outputs[3:]) and softmax_dtype == dtype_of(q):

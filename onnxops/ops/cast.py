@@ -8,10 +8,10 @@ import numpy as np
 
 from ..parse import dtypes
 from ..parse.graph import Value
+from ..primitives.conversions import element_type, narrowed, widened
+from ..primitives.protocol import kind_of
 from ..registry import Context, op
 from ..shapes.rules import unchanged
-from ..tensors.conversions import element_type, narrowed, widened
-from ..tensors.protocol import kind_of
 from .lib.primitives import cast, dtype_of, host_array, stored
 
 _E8M0 = "float8_e8m0fnu"

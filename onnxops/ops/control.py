@@ -14,10 +14,10 @@ import numpy as np
 from ..consts import Const
 from ..parse import dtypes
 from ..parse.graph import Graph, Node, Value, ValueInfo
+from ..primitives.protocol import kind_of
 from ..registry import Attributes, op
 from ..shapes.equations import Equations, Known, computed, is_just
 from ..system import limits
-from ..tensors.protocol import kind_of
 from .lib.common import axis_of
 from .lib.primitives import check_range, dtype_of, for_slicing
 from .pad import pad

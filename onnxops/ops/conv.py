@@ -8,9 +8,9 @@ import operator
 from ..consts import Const
 from ..parse.dtypes import INT32
 from ..parse.graph import Node, Value
+from ..primitives.builder import Builder
 from ..registry import op
 from ..shapes.equations import OMITTED, Equations, Known, Size, computed, size_product, size_sum
-from ..tensors.builder import Builder
 from .lib.common import check_choice, check_shape, in_float32
 from .lib.primitives import filled, stored
 from .lib.window import Convolution, Ints, Sliding, TransposedConvolution, overlap_add, patches

@@ -7,8 +7,8 @@ import re
 from collections import Counter
 
 from ..parse.graph import Value
+from ..primitives.builder import Builder
 from ..registry import op
-from ..tensors.builder import Builder
 from .lib.common import in_float32, like
 from .lib.primitives import positions
 from .shape import broadcast_shapes

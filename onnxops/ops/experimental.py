@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from ..consts import Const
 from ..parse.graph import Value
+from ..primitives.builder import Builder
 from ..registry import op
-from ..tensors.builder import Builder
 from .cast import widen
 from .lib.common import check_shape, like
 from .lib.primitives import dtype_of

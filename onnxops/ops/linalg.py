@@ -6,10 +6,10 @@ import numpy as np
 
 from ..parse.dtypes import FLOAT64
 from ..parse.graph import Node, Value
+from ..primitives.builder import Builder
 from ..registry import Attributes, op
 from ..shapes.equations import Equations, Known
 from ..shapes.rules import broadcast_known
-from ..tensors.builder import Builder
 from .cast import convert
 from .lib.common import check_shape, in_float32, in_range
 from .lib.elementwise import equal, where

@@ -8,9 +8,9 @@ import math
 import numpy as np
 
 from ..parse.graph import Node, Value
+from ..primitives.builder import Builder
 from ..registry import Attributes, Context, op
 from ..shapes.equations import OMITTED, Equations, Known, size_product
-from ..tensors.builder import Builder
 from .cast import widen
 from .lib.common import check_shape, like
 from .lib.primitives import dtype_of, product, reduce

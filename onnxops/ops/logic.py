@@ -8,9 +8,9 @@ import operator
 
 from ..parse.dtypes import BOOL
 from ..parse.graph import Value
+from ..primitives.protocol import Function
 from ..registry import op
 from ..shapes.rules import comparison, elementwise, same_shape
-from ..tensors.protocol import Function
 from .cast import convert, widen
 from .lib.elementwise import equal, is_nan, primitive, where
 from .lib.families import binary, check_operands, unary

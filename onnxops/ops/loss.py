@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ..parse import dtypes
 from ..parse.graph import Value
+from ..primitives.builder import Builder
 from ..registry import Attributes, op
-from ..tensors.builder import Builder
 from .cast import widen
 from .lib.common import check_choice, check_shape, in_range, like
 from .lib.primitives import dtype_of

@@ -7,10 +7,10 @@ import operator
 
 from ..parse.dtypes import FLOAT32, FLOAT64, INT32, is_float
 from ..parse.graph import Value
+from ..primitives.protocol import Function
 from ..registry import op
 from ..shapes.equations import exactly_divided
 from ..shapes.rules import arithmetic, elementwise, same_shape
-from ..tensors.protocol import Function
 from .cast import convert
 from .lib.common import in_float32
 from .lib.elementwise import at_least, at_most, equal, maximum, minimum, primitive, where

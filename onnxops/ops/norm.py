@@ -9,10 +9,10 @@ import numpy as np
 
 from ..parse.dtypes import FLOAT32, FLOAT64, from_code, is_float
 from ..parse.graph import Node, Value
+from ..primitives.builder import Builder
 from ..registry import Attributes, Context, op
 from ..shapes.equations import Equations, Known
 from ..shapes.rules import broadcast_known, same_shape
-from ..tensors.builder import Builder
 from .lib.common import axes_of, axis_of, in_float32, like
 from .lib.elementwise import equal, multiply_add, where
 from .lib.primitives import dtype_of

@@ -9,9 +9,9 @@ import numpy as np
 
 from ..consts import Const
 from ..parse.graph import Value
+from ..primitives.builder import Builder
+from ..primitives.protocol import kind_of
 from ..registry import op
-from ..tensors.builder import Builder
-from ..tensors.protocol import kind_of
 from .lib.common import axes_of, check_choice
 from .lib.primitives import beside, cast, check_allocation, dtype_of, filled, take
 

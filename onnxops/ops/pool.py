@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from ..consts import Const
 from ..parse.graph import Value
+from ..primitives.builder import Builder
 from ..registry import Context, op
-from ..tensors.builder import Builder
 from .lib.common import in_float32, in_range, like
 from .lib.elementwise import at_least, equal, is_nan, where
 from .lib.primitives import cast, dtype_of, filled, limits_of, positions, stored

@@ -10,9 +10,9 @@ import numpy as np
 from ..parse import dtypes
 from ..parse.dtypes import FLOAT32, FLOAT64, INT32
 from ..parse.graph import Value
+from ..primitives.builder import Builder
 from ..registry import op
 from ..shapes.rules import same_shape
-from ..tensors.builder import Builder
 from .cast import convert, widen
 from .lib.common import axis_of
 from .lib.elementwise import at_most, equal, primitive, where

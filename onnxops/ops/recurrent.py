@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ..parse.graph import Node, Value
+from ..primitives.protocol import kind_of
 from ..registry import Attributes, op
 from ..shapes.equations import Equations, Known
-from ..tensors.protocol import kind_of
 from . import activation
 from .lib.common import in_float32
 from .lib.elementwise import at_least, at_most, where

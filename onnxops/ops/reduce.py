@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from ..consts import Const
 from ..parse.dtypes import FLOAT64, INT32, INT64, is_float
 from ..parse.graph import Node, Value
+from ..primitives.builder import Builder
+from ..primitives.protocol import Accumulation, Reduction, kind_of
 from ..registry import Context, OpFunction, op
 from ..shapes.equations import OMITTED, Equations, Known
 from ..shapes.rules import ints_of, same_shape
-from ..tensors.builder import Builder
-from ..tensors.protocol import Accumulation, Reduction, kind_of
 from .cast import convert, widen
 from .lib.common import axis_of, in_float32
 from .lib.elementwise import equal, is_nan, where

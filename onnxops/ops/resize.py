@@ -9,8 +9,8 @@ import numpy as np
 from ..consts import Const
 from ..parse.dtypes import FLOAT32, FLOAT64
 from ..parse.graph import Value
+from ..primitives.builder import Builder
 from ..registry import op
-from ..tensors.builder import Builder
 from .interpolation import Resizing, Table, resize_tables
 from .lib.elementwise import at_least, at_most, where
 from .lib.primitives import beside, cast, dtype_of, reduce, take

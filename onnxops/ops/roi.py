@@ -9,8 +9,8 @@ import numpy as np
 
 from ..parse.dtypes import INT32
 from ..parse.graph import Value
+from ..primitives.builder import Builder
 from ..registry import Attributes, op
-from ..tensors.builder import Builder
 from .cast import widen
 from .lib.common import check_choice, in_float32
 from .lib.elementwise import at_least, at_most, is_nan, where

@@ -10,8 +10,8 @@ import operator
 from ..consts import Const
 from ..parse.dtypes import INT32, INT64
 from ..parse.graph import Value
+from ..primitives.builder import Builder
 from ..registry import op
-from ..tensors.builder import Builder
 from .interpolation import weights_around
 from .lib.common import check_shape, in_float32
 from .lib.elementwise import at_least, at_most, minimum, multiply_add, where

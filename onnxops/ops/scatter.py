@@ -8,11 +8,11 @@ import numpy as np
 
 from ..parse import dtypes
 from ..parse.graph import Node, Value
+from ..primitives.builder import Builder
+from ..primitives.protocol import kind_of
 from ..registry import op
 from ..shapes.equations import Equations, Known
 from ..shapes.rules import same_shape
-from ..tensors.builder import Builder
-from ..tensors.protocol import kind_of
 from .index import addressed_rows, elements_axis
 from .lib.common import axis_of, check_choice, check_shape
 from .lib.elementwise import equal, where

@@ -8,8 +8,8 @@ import numpy as np
 
 from ..consts import Const
 from ..parse.graph import Value
+from ..primitives.protocol import kind_of
 from ..registry import host_op, op
-from ..tensors.protocol import kind_of
 from .cast import widen
 from .lib.common import axis_of, check_choice
 from .lib.primitives import beside, read, swapped, take, take_along

@@ -17,6 +17,7 @@ import numpy as np
 
 from ..consts import Const
 from ..parse.graph import Node, Value
+from ..primitives.protocol import kind_of
 from ..registry import Attributes, Context, host_op, op
 from ..shapes.equations import (
     OMITTED,
@@ -34,7 +35,6 @@ from ..shapes.equations import (
 )
 from ..shapes.rules import broadcast_known, ints_of, unchanged
 from ..system import limits
-from ..tensors.protocol import kind_of
 from .lib.common import axes_of, axis_of
 from .lib.primitives import broadcast_to, dtype_of, permute, together
 

@@ -9,9 +9,9 @@ import numpy as np
 from ..consts import Const
 from ..parse.dtypes import from_code
 from ..parse.graph import Value
+from ..primitives.builder import Builder
 from ..registry import host_op, op
 from ..system import limits
-from ..tensors.builder import Builder
 from .lib.common import axis_of, check_shape, in_float32
 from .lib.primitives import dtype_of, stored
 from .lib.window import Sliding, patches

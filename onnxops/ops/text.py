@@ -11,10 +11,10 @@ import numpy as np
 
 from ..parse.dtypes import FLOAT32, INT64, STRING
 from ..parse.graph import Value
+from ..primitives import objects
+from ..primitives.builder import Builder
 from ..registry import Attributes, Context, host_op, op
 from ..system import limits
-from ..tensors import objects
-from ..tensors.builder import Builder
 from .lib import patterns
 from .lib.common import check_choice, once
 from .lib.elementwise import at_most, where

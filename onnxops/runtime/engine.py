@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import NodeError
+from ..evaluators.draws import Draws
 from ..parse.graph import Graph, Node, Value, detached
 from ..system import forking
-from ..tensors.draws import Draws
 from .caches import Caches
 from .constants import Constants
 from .host import HostFunction, appending_in_place, as_function, explain_fault, is_counted, laid_out

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..errors import NodeError, OnnxError
+from ..evaluators.draws import Draws
 from ..parse.graph import Graph, Node, Value
-from ..tensors import objects
-from ..tensors.draws import Draws
+from ..primitives import objects
 from .plan import Fault
 from .shared import Shared
 
 if TYPE_CHECKING:
-    from ..tensors.host import HostWalk
+    from ..evaluators.on_host import HostWalk
     from ..walk import RunBody
 
 Function = Callable[..., Sequence[Value]]

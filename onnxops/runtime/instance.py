@@ -14,10 +14,10 @@ from ..arguments.interface import Inputs, Interface
 from ..arguments.options import Options, check_watch, debug_level, may_debug
 from ..arguments.weights import Weights
 from ..errors import NodeError, OnnxError, WatcherRaised
+from ..evaluators.draws import Draws
 from ..parse.graph import Definition, Value
 from ..system import forking
 from ..system.imports import importing
-from ..tensors.draws import Draws
 from .caches import Caches
 from .destinations import check_destinations, fill, shared_buffers
 from .engine import Call, Engine

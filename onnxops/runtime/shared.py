@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 import numpy as np
 
 from ..arguments.options import Ops
+from ..evaluators.draws import Draws
 from ..parse.graph import Definition, Graph, Value
 from ..system import progress
 from ..system.allocation import uncollected
 from ..system.forking import Lock
 from ..system.imports import importing
-from ..tensors.draws import Draws
 from . import native, target
 from .plan import Code, Plan, Program
 from .units import RUNTIME, Unit
 
 if TYPE_CHECKING:
+    from ..evaluators.on_host import HostWalk
     from ..registry import Operators
-    from ..tensors.host import HostWalk
 
 
 class Compiler(Protocol):
@@ -81,5 +81,5 @@ class Shared:
 @functools.cache
 def _host_walk() -> type[HostWalk]:
     with importing():
-        from ..tensors.host import HostWalk
+        from ..evaluators.on_host import HostWalk
     return HostWalk

@@ -8,7 +8,7 @@ from contextlib import suppress
 from ..arguments.interface import Inputs
 from ..arguments.samples import Sampler, corners, has_open_dims
 from ..errors import InputError, NodeError
-from ..tensors.draws import Draws
+from ..evaluators.draws import Draws
 from .caches import Caches, Outgrown
 from .engine import Call
 from .instance import Instance, Results

@@ -1,1 +1,1 @@
-"""The kinds of tensor. `protocol.py` says what a kind must do, and importing a kind's module registers it."""
+"""The primitives on each kind of tensor. Importing a kind's module registers it."""

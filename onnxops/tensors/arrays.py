@@ -12,8 +12,8 @@ from ..ops.cast import convert, widen
 from ..ops.lib.elementwise import DERIVED
 from ..ops.lib.primitives import limits_of
 from ..parse.graph import Value
+from ..primitives.protocol import Accumulation, Function, Kind, Reduction, register
 from ..registry import Forms
-from .protocol import Accumulation, Function, Kind, Reduction, register
 
 
 def _in_python(function: Function) -> Function:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..parse.dtypes import NATIVE
 from ..parse.graph import Value
-from .protocol import Declined, Function, Kind, register
+from ..primitives.protocol import Declined, Function, Kind, register
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Traced, Value], Value]:

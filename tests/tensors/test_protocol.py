@@ -8,14 +8,14 @@ from support.older import needs_new_onnx
 
 from devtools import conformance
 from onnxops.arguments.interface import Interface
+from onnxops.evaluators.draws import Draws
+from onnxops.evaluators.on_arrays import ArrayWalk
 from onnxops.ops import Operators
 from onnxops.parse.dtypes import NATIVE
+from onnxops.primitives.protocol import Declined, Kind, register
 from onnxops.runner import read
 from onnxops.system.source import resolve
 from onnxops.tensors.arrays import ARRAYS
-from onnxops.tensors.draws import Draws
-from onnxops.tensors.eager import ArrayWalk
-from onnxops.tensors.protocol import Declined, Kind, register
 from onnxops.tensors.scalars import keeping_its_type
 
 

@@ -12,8 +12,8 @@ from support import by_onnxruntime, make_model, node, normal
 import onnxops
 from onnxops.compiler import lower as lower  # importing it fills LOWERINGS
 from onnxops.compiler.trace.tracer import LOWERINGS
+from onnxops.primitives.builder import Builder
 from onnxops.registry import OPS, Form
-from onnxops.tensors.builder import Builder
 from onnxops.tools.validation import peers
 from onnxops.tools.validation.comparison import Tolerance, compare
 

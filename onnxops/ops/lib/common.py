@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...parse.graph import Node, Value
-from ...tensors.builder import Builder
-from ...tensors.conversions import element_type, narrowed, widened
+from ...primitives.builder import Builder
+from ...primitives.conversions import element_type, narrowed, widened
 from .primitives import dtype_of
 
 _TABLES: weakref.WeakKeyDictionary[Node, Any] = weakref.WeakKeyDictionary()

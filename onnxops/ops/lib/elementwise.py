@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...parse.graph import Value
-from ...tensors.protocol import Function, kind_of
+from ...primitives.protocol import Function, kind_of
 
 NAMES: list[str] = []
 # The primitives that are defined by others. A kind needs its own version only if that is quicker.

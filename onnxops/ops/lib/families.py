@@ -6,10 +6,10 @@ from typing import Any
 
 from ...parse.dtypes import is_float
 from ...parse.graph import Value
+from ...primitives.protocol import Function
 from ...registry import op
 from ...shapes.equations import Rule
 from ...shapes.rules import elementwise, same_shape
-from ...tensors.protocol import Function
 from ..shape import broadcast_shapes
 from .common import axis_of, in_float32
 from .elementwise import primitive

@@ -8,9 +8,9 @@ import numpy as np
 
 from ...parse.dtypes import FLOAT64, INT64, is_float
 from ...parse.graph import Value
+from ...primitives.builder import Builder
+from ...primitives.objects import places_of
 from ...registry import host_op
-from ...tensors.builder import Builder
-from ...tensors.objects import places_of
 from .elementwise import is_nan
 from .primitives import cast, dtype_of
 

@@ -1,4 +1,4 @@
-"""The primitives of tensors/protocol.py as functions, with the checks and the empty cases that all kinds share."""
+"""The primitives of primitives/protocol.py as functions, with the checks and the empty cases that all kinds share."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ...parse.graph import Value
+from ...primitives.protocol import Declined, Reduction, kind_of
 from ...system import limits
-from ...tensors.protocol import Declined, Reduction, kind_of
 from .elementwise import where
 
 

@@ -10,9 +10,9 @@ from dataclasses import field, replace
 from typing import Any, NamedTuple
 
 from ...parse.graph import Value
+from ...primitives.builder import Builder
+from ...primitives.protocol import kind_of
 from ...registry import Attributes
-from ...tensors.builder import Builder
-from ...tensors.protocol import kind_of
 from .primitives import beside, dtype_of, filled, stored
 
 Ints = Sequence[int] | None

@@ -8,9 +8,9 @@ import numpy as np
 
 from ...consts import Const
 from ...parse.graph import Value
+from ...primitives.builder import Builder
 from ...registry import Attributes, Context, op
 from ...shapes.rules import same_shape
-from ...tensors.builder import Builder
 from ..attention import (
     attend,
     check_heads,

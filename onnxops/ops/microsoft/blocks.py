@@ -12,9 +12,9 @@ import numpy as np
 
 from ...parse import dtypes
 from ...parse.graph import Node, Value
+from ...primitives.builder import Builder
 from ...registry import Attributes, host_op, op
 from ...shapes.equations import UNKNOWN, Equations, Known
-from ...tensors.builder import Builder
 from ..cast import widen
 from ..lib.common import axis_of, check_shape, in_float32, like
 from ..lib.primitives import dtype_of

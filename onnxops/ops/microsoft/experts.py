@@ -10,9 +10,9 @@ import numpy as np
 
 from ...parse import dtypes
 from ...parse.graph import Value
+from ...primitives.builder import Builder
 from ...registry import Attributes, op
 from ...shapes.rules import same_shape
-from ...tensors.builder import Builder
 from ..lib.common import check_shape, in_float32, like
 from ..lib.primitives import dtype_of, read
 from .blocks import as_floats

@@ -9,10 +9,10 @@ import numpy as np
 
 from ...parse.dtypes import FLOAT32
 from ...parse.graph import Node, Value
+from ...primitives.builder import Builder
 from ...registry import Context, op
 from ...shapes.equations import UNKNOWN, Equations, Known
 from ...shapes.rules import broadcast_known, same_shape
-from ...tensors.builder import Builder
 from ..cast import widen
 from ..lib.common import check_shape, in_range, like
 from ..lib.primitives import dtype_of

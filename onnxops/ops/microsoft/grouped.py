@@ -8,8 +8,8 @@ import numpy as np
 
 from ...consts import Const
 from ...parse.graph import Value
+from ...primitives.builder import Builder
 from ...registry import Attributes, op
-from ...tensors.builder import Builder
 from ..attention import (
     AttendAttributes,
     angles_at,
@@ -171,7 +171,13 @@ def group_query_attention(
     if head_sink is None and smooth_softmax == 1:
         head_sink = like([0], q)
     attrs = CachedAttributes(
-        causal=causal, window=local_window_size, slides=sliding_window_cache, interleaved=rotary_interleaved, qk_output=qk_output, scale=scale or None, softcap=softcap
+        causal=causal,
+        window=local_window_size,
+        slides=sliding_window_cache,
+        interleaved=rotary_interleaved,
+        qk_output=qk_output,
+        scale=scale or None,
+        softcap=softcap,
     )
     operands = q, k, v, past_key, past_value, last_indices, total, cos, sin, positions, extra_bias, head_sink
     y, *others = b.CachedAttention(

@@ -6,9 +6,9 @@ import math
 from typing import Any, Literal
 
 from ...parse.graph import Value
+from ...primitives.builder import Builder
 from ...registry import op
 from ...shapes.rules import same_shape
-from ...tensors.builder import Builder
 from ..cast import widen
 from ..conv import causal_conv_shape
 from ..lib.common import check_shape, in_float32

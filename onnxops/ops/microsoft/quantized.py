@@ -8,9 +8,9 @@ from typing import Any
 
 from ...parse import dtypes
 from ...parse.graph import Value
+from ...primitives.builder import Builder
 from ...registry import op
 from ...shapes.rules import same_shape
-from ...tensors.builder import Builder
 from ..cast import widen
 from ..lib.common import axis_of, check_shape, like
 from ..lib.primitives import dtype_of

@@ -9,8 +9,8 @@ import numpy as np
 
 from ...consts import Const
 from ...parse.graph import Value
+from ...primitives.builder import Builder
 from ...registry import OPS, host_op, op
-from ...tensors.builder import Builder
 from .. import index, pad, sample  # noqa: F401
 from ..lib.common import check_shape
 from ..lib.primitives import dtype_of

@@ -10,8 +10,8 @@ import numpy as np
 
 from ...parse import dtypes
 from ...parse.graph import Value
+from ...primitives.builder import Builder
 from ...registry import Attributes, Context, op
-from ...tensors.builder import Builder
 from ..cast import convert
 from ..lib.common import once
 from ..lib.elementwise import equal

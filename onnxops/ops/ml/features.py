@@ -11,10 +11,10 @@ import numpy as np
 
 from ...parse import dtypes
 from ...parse.graph import Value
+from ...primitives.builder import Builder
+from ...primitives.objects import class_labels, zip_rows
 from ...registry import Context, host_op, op
 from ...system import limits
-from ...tensors.builder import Builder
-from ...tensors.objects import class_labels, zip_rows
 from ..lib.common import check_choice, once
 from ..lib.elementwise import equal, is_nan, where
 from ..lib.primitives import as_int64, beside, cast, check_range, dtype_of, take

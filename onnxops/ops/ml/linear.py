@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from ...parse.graph import Value
+from ...primitives.builder import Builder
+from ...primitives.objects import class_labels
 from ...registry import Context, op
-from ...tensors.builder import Builder
-from ...tensors.objects import class_labels
 from ..lib.common import once
 from ..lib.primitives import cast
 from .features import Floats

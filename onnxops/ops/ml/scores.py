@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...parse.graph import Value
-from ...tensors.builder import Builder
+from ...primitives.builder import Builder
 from ..activation import sigmoid
 from ..lib.common import check_choice
 from ..lib.elementwise import where

@@ -9,9 +9,9 @@ import numpy as np
 
 from ...parse.dtypes import FLOAT32, FLOAT64
 from ...parse.graph import Value
+from ...primitives.builder import Builder
+from ...primitives.objects import class_labels
 from ...registry import Attributes, Context, host_op, op
-from ...tensors.builder import Builder
-from ...tensors.objects import class_labels
 from ..activation import sigmoid
 from ..lib.elementwise import at_least, at_most
 from ..lib.primitives import beside, cast

@@ -10,9 +10,9 @@ import numpy as np
 
 from ...parse.dtypes import FLOAT32, FLOAT64
 from ...parse.graph import Value
+from ...primitives.builder import Builder
+from ...primitives.objects import class_labels
 from ...registry import Context, host_op, op
-from ...tensors.builder import Builder
-from ...tensors.objects import class_labels
 from ..lib.common import once
 from ..lib.primitives import beside, cast, dtype_of
 from .forest import Forest

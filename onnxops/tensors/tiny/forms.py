@@ -9,9 +9,9 @@ from ...ops import conv, linalg, roi, signal
 from ...ops.lib.common import in_float32
 from ...ops.lib.window import Convolution
 from ...parse.graph import Value
+from ...primitives.builder import Builder
+from ...primitives.protocol import Declined
 from ...registry import Forms
-from ..builder import Builder
-from ..protocol import Declined
 from . import fourier
 from .state import keeps_gradients, must_stay_lazy
 

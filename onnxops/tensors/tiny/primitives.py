@@ -15,8 +15,8 @@ from ...ops.lib.primitives import offsets_along, take
 from ...ops.reduce import NEUTRAL
 from ...parse import dtypes
 from ...parse.graph import Value
+from ...primitives.protocol import Accumulation, Declined, Function, Kind, Reduction, register
 from ..arrays import ARRAYS
-from ..protocol import Accumulation, Declined, Function, Kind, Reduction, register
 from . import reductions, special
 from .arithmetic import opaque
 from .rows import put_rows, take_rows

@@ -14,7 +14,7 @@ import numpy as np
 from tinygrad import Tensor, dtypes
 
 from ...ops.math import whole_power
-from ..protocol import Declined
+from ...primitives.protocol import Declined
 from .arithmetic import opaque
 from .tensors import numpy_dtype, to_tensor
 

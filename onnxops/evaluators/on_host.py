@@ -15,7 +15,7 @@ from ..registry import Operators
 from ..system import forking
 from ..walk import RunBody, run_graph
 from .draws import Draws
-from .eager import ArrayWalk
+from .on_arrays import ArrayWalk
 
 
 class HostWalk(ArrayWalk):
@@ -47,7 +47,7 @@ class HostWalk(ArrayWalk):
         if not ((op := self.operators[node]).custom or op.reruns):
             return super().compute(node, args, run_body)
         with forking.postponed():
-            from .tiny.walk import TensorWalk
+            from .on_tinygrad import TensorWalk
         walk = TensorWalk(self.model, self.operators, Weights(self.arrays, "CPU"), self.draws, "CPU", cache=self.cache)
         with walk.entering({}):
             return to_host(list(walk.compute(node, args, run_body)))

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from tinygrad import Tensor
 
-from ...arguments.weights import Weights
-from ...parse import dtypes
-from ...parse.graph import Graph, Node, Value, leaves
-from ...registry import Operators
-from ...walk import Observer
-from .. import tiny
-from . import gradients
-from .gradients import Gap
-from .patches import refuse_lost_gradients
+from ..arguments.weights import Weights
+from ..parse import dtypes
+from ..parse.graph import Graph, Node, Value, leaves
+from ..registry import Operators
+from ..tensors import tiny
+from ..tensors.tiny import gradients
+from ..tensors.tiny.gradients import Gap
+from ..tensors.tiny.patches import refuse_lost_gradients
+from ..walk import Observer
 
 
 class _Input(NamedTuple):

@@ -19,13 +19,13 @@ from ..ops.lib.primitives import read, to_host
 from ..parse import dtypes
 from ..parse.graph import Graph, Node, Value, detached, leaves
 from ..precision.halves import is_added, keep_float32
+from ..primitives.protocol import kind_of
 from ..registry import Operators
 from ..system import limits
+from ..tensors.arrays import ARRAYS, FORMS
+from ..tensors.scalars import keeping_its_type, plain
 from ..walk import Evaluator, RunBody, Values, run_graph
-from .arrays import ARRAYS, FORMS
 from .draws import Draws
-from .protocol import kind_of
-from .scalars import keeping_its_type, plain
 
 
 class ArrayWalk(Evaluator):

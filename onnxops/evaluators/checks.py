@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 from tinygrad import Tensor
 
-from ...parse.graph import Node, Value
-from ...walk import Observer
-from .. import tiny
-from .recording import after_checks, guard_running_jits
-from .state import changed_state, state
+from ..parse.graph import Node, Value
+from ..tensors import tiny
+from ..tensors.tiny.recording import after_checks, guard_running_jits
+from ..tensors.tiny.state import changed_state, state
+from ..walk import Observer
 
 
 class Checks(Observer):

@@ -10,24 +10,24 @@ from contextlib import contextmanager
 import numpy as np
 from tinygrad import Tensor
 
-from ...arguments.weights import Weights
-from ...parse import dtypes
-from ...parse.graph import Graph, Node, Value
-from ...registry import SMALL, Operators
-from ...system import limits
-from ...walk import RunBody, Values
-from ..draws import Draws
-from ..eager import ArrayWalk
-from . import primitives as primitives  # importing it registers the kind
-from .arithmetic import in_memory, isolated
+from ..arguments.weights import Weights
+from ..parse import dtypes
+from ..parse.graph import Graph, Node, Value
+from ..registry import SMALL, Operators
+from ..system import limits
+from ..tensors.tiny import primitives as primitives  # importing it registers the kind
+from ..tensors.tiny.arithmetic import in_memory, isolated
+from ..tensors.tiny.draws import replayable_draws
+from ..tensors.tiny.fallback import may_lack_float64, with_fallback
+from ..tensors.tiny.forms import FORMS
+from ..tensors.tiny.patches import session
+from ..tensors.tiny.state import Cache, Unreadable, can_read, capturing, keeps_gradients
+from ..tensors.tiny.tensors import hand_out, keeping_gradients, realize, to_numpy, to_tensor
+from ..walk import RunBody, Values
 from .checks import Checks
-from .draws import replayable_draws
-from .fallback import may_lack_float64, with_fallback
-from .forms import FORMS
-from .guard import GradientGuard
-from .patches import session
-from .state import Cache, Unreadable, can_read, capturing, keeps_gradients
-from .tensors import hand_out, keeping_gradients, realize, to_numpy, to_tensor
+from .draws import Draws
+from .gradient_guard import GradientGuard
+from .on_arrays import ArrayWalk
 
 
 class NoDraws(Draws):

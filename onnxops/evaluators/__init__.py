@@ -1,0 +1,1 @@
+"""The evaluators that compute real values: with numpy, and with tinygrad."""

@@ -1,0 +1,1 @@
+"""What the ops are written on: the protocol of a tensor, and the builder that applies other ops."""
