@@ -1,6 +1,6 @@
 """A Tensor that is larger than its true shape, which is symbolic. Its padding may hold anything, even NaN.
 
-It has what algebra and composites use of a view, so those ops work on it as they are written.
+It has what ops use of a view, so they work on it as they are written.
 """
 
 from __future__ import annotations

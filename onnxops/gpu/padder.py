@@ -1,4 +1,4 @@
-"""Applies one node to padded values: by a rule of rules.py, or by its own function if that is algebra or a composite.
+"""Applies one node to padded values: by a rule of rules.py, or by its own function if that takes symbolic sizes.
 
 It is to `Padded` what the tracer is to a view. Shapes are `Ints`, as there.
 """

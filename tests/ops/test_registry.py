@@ -7,7 +7,6 @@ import pytest
 from support import DEVICE, make_model, node, normal
 
 import onnxops
-from onnxops.model import inner_of
 from onnxops.ops import equations_of
 from onnxops.registry import OPS, Attributes, Form, Op
 
@@ -62,6 +61,6 @@ def test_a_form_takes_the_attributes_together_or_apart():
 
 @pytest.mark.parametrize(("custom", "shape"), [((), (1, 2, 5, 5)), (["Relu"], None), (["ai.onnx:Relu"], None)])
 def test_a_users_op_does_not_borrow_the_shape_rule_of_its_name(custom, shape):
-    definition = inner_of(onnxops.load(make_model([node("Relu", ["x"])], X), device=DEVICE)).definition
+    definition = onnxops.load(make_model([node("Relu", ["x"])], X), device=DEVICE)._instance.definition
     (known,) = equations_of(definition, custom).outputs.values()
     assert known.shape == shape
