@@ -34,8 +34,8 @@ class RotaryAttributes(Attributes):
     interleaved: int = 0
     num_heads: int = 0
     rotary_embedding_dim: int = 0
-    scale: Literal[1] = 1
-    is_packed_batching: Literal[0] = 0
+    scale: float = 1.0
+    is_packed_batching: int = 0
 
 
 class HeadAttributes(Attributes):
@@ -45,7 +45,13 @@ class HeadAttributes(Attributes):
     mask_filter_value: float = -10000.0
 
 
-@op("RotaryEmbedding", domain=DOMAIN, shape=same_shape)
+_ROTARY_GAPS = {  # MRotaryEmbedding has both
+    "scale": lambda node: node.attrs.get("scale", 1) != 1,
+    "is_packed_batching": lambda node: node.attrs.get("is_packed_batching"),
+}
+
+
+@op("RotaryEmbedding", domain=DOMAIN, shape=same_shape, lacks=_ROTARY_GAPS)
 def rotary(b: Builder, x: Value, positions: Value, cos: Value, sin: Value, *, attrs: RotaryAttributes) -> Value:
     check_shape("position_ids", positions, [x.shape[0], x.shape[-2]], [1], [])
     if positions.ndim < 2:  # the position of the first token
