@@ -11,6 +11,10 @@ class ModelError(OnnxError):
     """The file is not a valid model, or is past a stated limit."""
 
 
+class NotAModel(ModelError):
+    """The bytes are not an ONNX protobuf at all."""
+
+
 class UnsupportedError(OnnxError, NotImplementedError):
     """The model needs ops or attributes that onnxops lacks. The message lists them all."""
 
@@ -27,6 +31,11 @@ class NodeError(OnnxError):
 
 class MissingPackage(OnnxError, ImportError):
     """The work needs a package that is not installed, as in the small install. The message names it."""
+
+
+class BadIndex(str):
+    """The message of a check that an index is in range. If such a check fails, the NodeError's cause is an
+    IndexError, whether the check ran in Python or in a kernel."""
 
 
 class WatcherRaised(BaseException):

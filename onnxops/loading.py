@@ -20,13 +20,11 @@ from .store.entry import Entry
 from .system.allocation import uncollected
 from .system.imports import importing
 from .system.model_file import Changed
-from .system.source import Source, cache_root, resolve
+from .system.source import CacheChoice, Source, cache_root, resolve
 from .tensors.on_demand import tiny
 
 if TYPE_CHECKING:
     from .registry import Operators
-
-Folder = str | os.PathLike[str] | bool | None
 
 
 def load(
@@ -37,7 +35,7 @@ def load(
     jit: bool = True,
     precision: str | None = None,
     ops: Ops | None = None,
-    cache: Folder = None,
+    cache: CacheChoice = None,
     seed: int | None = None,
 ) -> Model:
     """Loads an ONNX model from a path, a folder, a URL, an hf:// address, bytes, a binary file or a ModelProto."""
@@ -102,7 +100,7 @@ def load_compiled(
     device: str | None = None,
     threads: int | None = None,
     ops: Ops | None = None,
-    cache: Folder = None,
+    cache: CacheChoice = None,
     seed: int | None = None,
 ) -> Model:
     """Loads what `Model.save` wrote. The file holds machine code: trust it as you would a program."""

@@ -23,7 +23,7 @@ _LOWEST = float(np.finfo(np.float32).min), float(np.finfo(np.float64).min)
 
 
 class _Mismatch(Exception):
-    """Says what came, for a message that begins with what was expected."""
+    """Describes the value that was given. `_check` puts the expected type before that."""
 
 
 def check_inputs(
@@ -221,13 +221,9 @@ def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if not array.size:
         return np.empty(array.shape, dtype)
     numeric = source.kind in "biuf" or source.name in dtypes.BY_NAME
-    if (
-        not numeric
-        or source.kind == "c"
-        and dtype.kind != "c"
-        or source.hasobject
-        and not all(isinstance(item, int | float | np.number) for item in array.flat)
-    ):
+    if source.hasobject:
+        numeric = numeric and all(isinstance(item, int | float | np.number) for item in array.flat)
+    if not numeric or source.kind == "c" and dtype.kind != "c":
         raise _Mismatch(f"{'string' if source.kind in 'SUT' else source.name}{list(array.shape)}")
     try:
         with np.errstate(all="ignore"):
@@ -304,7 +300,7 @@ def _cast_tensor(tensor: Tensor, dtype: np.dtype | None) -> Tensor:
 
 
 def _overflow_as_nan(tensor: Tensor, source: np.dtype, dtype: np.dtype) -> Tensor:
-    """A TinyJit's replay cannot raise, and an infinity could lead to a plausible result."""
+    """Turns values that overflow `dtype` into NaN. A TinyJit's replay cannot raise, and an inf could go unnoticed."""
     if (limit := _float_limit(dtype)) > float(dtypes.info(source).max):
         return tensor
     wide = tensor if source == dtypes.FLOAT64 else tensor.float()

@@ -34,29 +34,17 @@ class Options:
     in_memory: bool = False  # the model came as bytes, a file object, a ModelProto or a pickle
 
     def __post_init__(self) -> None:
-        _require(
-            self.threads is None or _is_whole(self.threads) and self.threads > 0,
-            "threads",
-            self.threads,
-            "a whole number from 1 up",
-        )
+        threads, precision, cache = self.threads, self.precision, self.cache
+        _require(threads is None or _is_whole(threads) and threads > 0, "threads", threads, "a whole number from 1 up")
         _require(isinstance(self.jit, int | np.bool_) and self.jit in (0, 1), "jit", self.jit, "True or False")
-        _require(
-            isinstance(self.precision, str | None) and self.precision in PRECISIONS,
-            "precision",
-            self.precision,
-            "None, 'float16', 'bfloat16' or 'float32'",
-        )
+        is_known = isinstance(precision, str | None) and precision in PRECISIONS
+        _require(is_known, "precision", precision, "None, 'float16', 'bfloat16' or 'float32'")
         _require(isinstance(self.ops, Mapping | None), "ops", self.ops, "a mapping of names to functions")
         for key, function in (self.ops or {}).items():
             if not isinstance(key, str) or not callable(function):
                 raise InputError(f"ops maps 'Name' or 'domain:Name' to a function, got {key!r}: {function!r}")
-        _require(
-            isinstance(self.cache, bool | str | os.PathLike | None) and "\0" not in str(self.cache),
-            "cache",
-            self.cache,
-            "a folder, True or False",
-        )
+        is_choice = isinstance(cache, bool | str | os.PathLike | None) and "\0" not in str(cache)
+        _require(is_choice, "cache", cache, "a folder, True or False")
         _require(self.seed is None or _is_whole(self.seed), "seed", self.seed, "a whole number")
 
     def choose_device(self) -> str:

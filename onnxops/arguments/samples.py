@@ -154,7 +154,7 @@ def _label(info: ValueInfo, axis: int) -> str:
 
 
 def _counts_past(info: ValueInfo, axis: int, grows: bool) -> bool:
-    """The graph tells that an axis grows, but any input of a last Concat does. Names tell what it does not."""
+    """Whether an axis counts past tokens. Any input of a final Concat `grows`, so names and ranks decide too."""
     rank, label = len(info.shape or ()), _label(info, axis)
     if "encoder" in info.name or "+" in label:
         return False

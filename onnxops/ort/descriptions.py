@@ -68,12 +68,7 @@ class ModelMetadata:
 
 
 def describe_model(metadata: Mapping[str, Any]) -> ModelMetadata:
-    return ModelMetadata(
-        metadata["producer_name"],
-        metadata["graph_name"],
-        metadata["domain"],
-        metadata["description"],
-        metadata["graph_description"],
-        metadata["model_version"],
-        dict(metadata["properties"]),
-    )
+    texts = {
+        key: metadata[key] for key in ("producer_name", "graph_name", "domain", "description", "graph_description")
+    }
+    return ModelMetadata(**texts, version=metadata["model_version"], custom_metadata_map=dict(metadata["properties"]))

@@ -91,7 +91,7 @@ def _replacing(path: Path) -> AbstractContextManager[BinaryIO]:
 
 
 def _move_data(tensor: onnx.TensorProto, file: BinaryIO, location: str, least: int) -> None:
-    """To the end of a file of external data, if it has at least so many bytes."""
+    """Moves the tensor's data to the end of `file`, if it has at least `least` bytes."""
     if tensor.data_type == tensor.STRING:
         return
     raw = tensor.raw_data or write_tensor(read_tensor(tensor, Files(Source())), tensor.name).raw_data
@@ -104,7 +104,7 @@ def _move_data(tensor: onnx.TensorProto, file: BinaryIO, location: str, least: i
 
 
 def _parts(message: Message, kind: type[_Part]) -> Iterator[_Part]:
-    """Wherever they are inside it: in subgraphs, functions and attributes too."""
+    """All the messages of this kind inside `message`: in subgraphs, functions and attributes too."""
     for field, value in message.ListFields():
         if field.message_type:
             for inner in [value] if isinstance(value, Message) else value:

@@ -24,8 +24,8 @@ def get_available_providers() -> list[str]:
 
 
 def choose_device(providers: Providers, options: Sequence[Mapping[str, object]] | None) -> str:
-    """That of the first provider that is available. onnxruntime falls back on the CPU for whatever it cannot make
-    sense of, so nothing here is an error."""
+    """The device of the first provider that is available. onnxruntime falls back on the CPU for whatever it cannot
+    make sense of, so nothing here is an error."""
     listed = list(providers) if isinstance(providers, Iterable) and not isinstance(providers, str) else [providers]
     apart = dict(enumerate(options)) if isinstance(options, Sequence) else {}
     devices = []

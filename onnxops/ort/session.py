@@ -15,6 +15,7 @@ from ..arguments.options import Options
 from ..errors import OnnxError
 from ..loading import load, with_any_rank
 from ..model import Model, restore
+from ..parse.dtypes import STRING
 from ..parse.graph import Value, ValueInfo
 from ..store.container import MAGIC
 from ..system import forking
@@ -61,7 +62,7 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, object]] | None = None,
         **kwargs: object,
     ) -> None:
-        """But for `device_id`, `provider_options` and the keywords only tune onnxruntime's internals."""
+        """The keywords, and all `provider_options` except `device_id`, only tune onnxruntime, and are ignored."""
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, got {type(path_or_bytes).__name__}")
         if sess_options and not isinstance(sess_options, SessionOptions):
@@ -88,11 +89,8 @@ class InferenceSession:
         self._overridable_initializers = [NodeArg(info) for info in definition.overridable]
         self._model_meta = describe_model(definition.metadata)
         self._feedable = {info.name: info for info in (*definition.graph.inputs, *definition.overridable)}
-        self._ready = {
-            name: info.dtype
-            for name, info in self._feedable.items()  # such an array goes in as it is
-            if info.dtype is not None and not info.dtype.hasobject
-        }
+        # An array of one of these dtypes needs no conversion.
+        self._ready = {name: x.dtype for name, x in self._feedable.items() if x.dtype is not None and x.dtype != STRING}
         self._scalars = [name for name, info in self._feedable.items() if info.shape == () and info.kind == "tensor"]
         self._any_rank: Model | None = None
         self._lock = forking.Lock()
@@ -105,7 +103,7 @@ class InferenceSession:
     def _run(
         self, output_names: Names, input_feed: Feed, run_options: RunOptions | None, out: Buffers | None = None
     ) -> list[Value]:
-        """Apart from `run`, which subclasses replace."""
+        """The work of `run`. The other ways to run call this, since a client's subclass may override `run`."""
         names, selected = self._output_names, None
         if output_names is not None and (names := self._check_outputs(output_names)) != self._output_names:
             selected = None if len(set(names)) == len(self._runner.outputs) else names
@@ -206,7 +204,7 @@ class InferenceSession:
         return self._feedable[name]
 
     def _listed(self, names: Names) -> list[str]:
-        """From any iterable, such as an array. No names stand for all."""
+        """The output names in any iterable, such as an array. None or an empty one means all the outputs."""
         if isinstance(names, str) and names:
             raise TypeError(f"output_names must be a list or None, got {names!r}")
         given = names if isinstance(names, Iterable) else names or ()

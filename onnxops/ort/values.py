@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..arguments.inputs import check_array, check_value
-from ..parse.dtypes import BY_CODE, BY_NAME, code_of, is_float, name_of, stored_bits
+from ..parse.dtypes import BY_CODE, BY_NAME, code_of, is_float, name_of, onnx_name, stored_bits
 from ..parse.graph import Value, ValueInfo, describe
 from . import errors
 from .allocators import OrtMemoryInfo, require_cpu
@@ -95,7 +95,7 @@ class OrtValue:
         return code_of(self.numpy().dtype)
 
     def data_type(self) -> str:
-        return tensor_type(self._value.dtype) if self.is_tensor() else self._notation
+        return f"tensor({onnx_name(self._value.dtype)})" if self.is_tensor() else self._notation
 
     def device_name(self) -> str:
         return "cpu"
@@ -130,7 +130,7 @@ def _from_capsule(capsule: object) -> np.ndarray:
 
 
 def placeholder(info: ValueInfo) -> Value:
-    """For an input that nothing reads."""
+    """An empty or zero value, in place of a None for an input that nothing reads."""
     if info.kind != "tensor":
         return [] if info.kind == "sequence" else {}
     shape = [size if isinstance(size, int) else 0 for size in info.shape or ()]
@@ -171,13 +171,8 @@ def _texts(value: Value) -> Value:
     return np.array(texts, object).reshape(array.shape)
 
 
-def tensor_type(dtype: np.dtype) -> str:
-    special = {"float32": "float", "float64": "double", "object": "string"}
-    return f"tensor({special.get(dtype.name, dtype.name.replace('_', ''))})"
-
-
 def element_dtype(element_type: ElementType) -> np.dtype:
-    """Only the numeric types have one."""
+    """The dtype of a numeric ONNX type. Any other type is refused."""
     dtype = BY_CODE.get(element_type) if isinstance(element_type, int) else np.dtype(element_type)
     if element_type is None or dtype is None or name_of(dtype) not in BY_NAME or dtype.hasobject:
         raise errors.InvalidArgument(f"{element_type!r} is not one of ONNX's numeric types")

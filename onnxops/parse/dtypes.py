@@ -82,6 +82,12 @@ def code_of(dtype: np.dtype) -> int:
     return _NAMES.index(name_of(dtype)) + 1
 
 
+def onnx_name(dtype: np.dtype) -> str:
+    """As ONNX writes it in `tensor(...)`. Only the oldest 8-bit floats keep their "fn" there."""
+    name = {"float32": "float", "float64": "double", "object": "string"}.get(dtype.name, dtype.name).replace("_", "")
+    return name if name.startswith(("float8e4", "float8e5")) else name.partition("fn")[0]
+
+
 def stored_bits(dtype: np.dtype) -> int:
     """Of one element in a file, where the smallest types are packed. In an array each takes a byte."""
     return _PACKED_BITS.get(name_of(dtype).partition("_")[0], 8 * dtype.itemsize)

@@ -14,7 +14,7 @@ from typing import BinaryIO
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from ..errors import ModelError, printable
+from ..errors import ModelError, NotAModel, printable
 from ..system import limits
 from ..system.allocation import aligned
 from ..system.model_file import Source
@@ -49,10 +49,10 @@ _OTHER_FORMATS = _PLACEHOLDERS | {
 
 
 class Files:
-    """The files of one load. Each is checked for changes after it is read, as half of two models is no model."""
+    """The files of one load. Each is checked for changes after it is read, so that two versions are never mixed."""
 
     def __init__(self, source: Source) -> None:
-        self._itself = os.urandom(16).hex()  # the location of data in the model's own file, which no model can name
+        self._itself = os.urandom(16).hex()  # stands for the model's own file; random, so no model can name it
         self._model = source
         self._sources = {self._itself: source}
         self._stamps: dict[Path, tuple[int, ...]] = {}
@@ -96,10 +96,12 @@ class Files:
                 problem = f"is cut short (truncated), or not an ONNX model: {error}"
             except (ValueError, DecodeError) as error:
                 problem = f"is damaged, or not an ONNX model: {error}"
-                if re.search("(?i)depth|nest|recursion", str(error)):
-                    problem = f"is nested deeper than the limit of {limits.MAX_DEPTH} subgraphs"
+                if re.search("(?i)depth|nest|recursion", str(error)):  # protobuf has only one error class
+                    raise ModelError(
+                        f"{title} is nested deeper than the limit of {limits.MAX_DEPTH} subgraphs"
+                    ) from None
         other = _recognise(head, _OTHER_FORMATS)
-        raise ModelError(f"{title} is not an ONNX model: it is {other}" if other else f"{title} {problem}")
+        raise NotAModel(f"{title} is not an ONNX model: it is {other}" if other else f"{title} {problem}")
 
     def _reference(self, offset: int, size: int) -> bytes:
         """A field that says where a tensor's raw data lies in the model's own file."""
@@ -107,7 +109,7 @@ class Files:
         return TensorProto(external_data=[entry]).SerializeToString()
 
     def holds(self, tensor: TensorProto) -> bool:
-        """Whether its data is still to be read. External data counts, even beside raw data."""
+        """Whether the tensor's data is in a file, and not in the message. External data wins over raw data."""
         return tensor.data_location == TensorProto.EXTERNAL or any(
             entry.key == self._itself for entry in tensor.external_data
         )
@@ -138,7 +140,7 @@ class Files:
             if ahead and source in self._open_files:
                 for start in range(0, nbytes, _PIECE):
                     self._reads.add(
-                        functools.partial(self._fill, file.fileno(), data[start : start + _PIECE], offset + start)
+                        functools.partial(self._read_piece, file.fileno(), data[start : start + _PIECE], offset + start)
                     )
             else:
                 file.seek(offset)
@@ -154,7 +156,7 @@ class Files:
             if source.path and not source.downloaded:
                 HERE.watch_mappings(file.fileno())  # so that an edit from here on is seen, by us and by the cache
 
-    def _fill(self, descriptor: int, data: np.ndarray, offset: int) -> None:
+    def _read_piece(self, descriptor: int, data: np.ndarray, offset: int) -> None:
         try:
             if os.preadv(descriptor, [data], offset) != len(data):  # type: ignore[list-item]
                 raise OSError(_CUT)

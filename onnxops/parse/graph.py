@@ -35,7 +35,7 @@ class ValueInfo:
 
     def __str__(self) -> str:
         dims = "..." if self.shape is None else ", ".join("?" if d is None else printable(d) for d in self.shape)
-        text = f"{'?' if self.dtype is None else 'string' if self.dtype.hasobject else self.dtype.name}[{dims}]"
+        text = f"{'?' if self.dtype is None else type_name(self.dtype)}[{dims}]"
         layers = re.findall(r"seq\(|map\((\w+),", self.notation)  # the key's type for a map, and "" for a sequence
         if layers and layers[-1] and not self.shape:  # a map holds single values
             text = text.partition("[")[0]
@@ -153,25 +153,13 @@ def describe(value: Value) -> str:
         return f"{'sequence' if isinstance(value, list) else 'map'} of {len(value)}"
     if value is None:
         return "none"
-    name = value.dtype.name
-    return f"{_SPELLINGS.get(name, name)}{list(value.shape)}"
+    return f"{type_name(value.dtype)}{list(value.shape)}"
 
 
-_SPELLINGS = {  # tinygrad names its types as C does
-    "float": "float32",
-    "half": "float16",
-    "double": "float64",
-    "__bf16": "bfloat16",
-    "signed char": "int8",
-    "short": "int16",
-    "int": "int32",
-    "long": "int64",
-    "unsigned char": "uint8",
-    "unsigned short": "uint16",
-    "unsigned int": "uint32",
-    "unsigned long": "uint64",
-    "object": "string",
-}
+def type_name(dtype: Any) -> str:
+    """Of a numpy or a tinygrad dtype. tinygrad names its types as C does, so its `struct` format is used."""
+    name = np.dtype(dtype.fmt).name if getattr(dtype, "fmt", None) else dtype.name
+    return {"__bf16": "bfloat16", "object": "string"}.get(name, name)
 
 
 def leaves(value: Value) -> list[Value]:

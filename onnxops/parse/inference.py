@@ -18,7 +18,7 @@ _SMALL = 64  # elements; a larger constant is no shape or list of axes
 
 class Types:
     def __init__(self, weights: Mapping[str, np.ndarray]) -> None:
-        self.known: dict[str, TypeProto] = {}  # declared at first; what is inferred goes over that
+        self.known: dict[str, TypeProto] = {}  # the declared types, refined by inference
         self._weights = weights
         self._literals: dict[str, object] = {}  # the values of Constant nodes
         self._attributes: dict[Node, Mapping[str, AttributeProto]] = {}
@@ -35,12 +35,9 @@ class Types:
         return node
 
     def of_inputs(self, node: Node) -> list[TypeProto]:
-        self._catch_up()
-        return [self.known.get(name, TypeProto()) for name in node.inputs]
-
-    def _catch_up(self) -> None:
         self._infer(self._pending)
         self._pending.clear()
+        return [self.known.get(name, TypeProto()) for name in node.inputs]
 
     def _infer(self, nodes: Iterable[Node]) -> None:
         from onnx import helper, numpy_helper, shape_inference
@@ -63,35 +60,24 @@ class Types:
                     },
                     opset_imports=[helper.make_opsetid(node.domain, version)],
                 )
-                self.known.update(
-                    {
-                        name: _filled(kind, self.known.get(name, TypeProto()))
-                        for name, kind in inferred.items()
-                        if name and kind.ByteSize()
-                    }
-                )
+                for name, kind in inferred.items():
+                    if name and kind.ByteSize():
+                        self.known[name] = _filled(kind, self.known.get(name, TypeProto()))
 
     def _with_scan_outputs(self, node: Node, body: Graph) -> Graph:
-        """After no trips, nothing but their types tells what the scan outputs would have held."""
+        """Infers the scan outputs' types. After zero iterations, nothing else gives them a dtype and a shape."""
         scanned = node.attrs.get("num_scan_inputs", 0)
         carried = max(len(body.inputs) - (scanned if node.op == "Scan" else 1), 0)
-        if all(map(_is_whole, body.outputs[carried:])):
+        if all(map(_is_static, body.outputs[carried:])):
             return body
         for info, passed in zip(body.inputs, _passed_to_body(node, self.of_inputs(node))):
             self.known[info.name] = _filled(self.known.get(info.name, TypeProto()), passed)
         self._infer(body.all_nodes())
-        return replace(
-            body,
-            outputs=(
-                *body.outputs[:carried],
-                *(
-                    info
-                    if _is_whole(info) or info.name not in self.known
-                    else read_type(info.name, self.known[info.name])
-                    for info in body.outputs[carried:]
-                ),
-            ),
-        )
+        outputs = list(body.outputs)
+        for at, info in enumerate(body.outputs[carried:], carried):
+            if not _is_static(info) and info.name in self.known:
+                outputs[at] = read_type(info.name, self.known[info.name])
+        return replace(body, outputs=tuple(outputs))
 
 
 def tensor_type(code: int, shape: Iterable[int] | None = None) -> TypeProto:
@@ -99,7 +85,7 @@ def tensor_type(code: int, shape: Iterable[int] | None = None) -> TypeProto:
     return TypeProto(tensor_type={"elem_type": code, "shape": dims})
 
 
-def _is_whole(info: ValueInfo) -> bool:
+def _is_static(info: ValueInfo) -> bool:
     return info.dtype is not None and info.shape is not None and all(isinstance(size, int) for size in info.shape)
 
 

@@ -10,8 +10,6 @@ from .graph import Definition
 from .graphs import GraphReader
 from .values import read_opsets, text
 
-__all__ = ["parse"]
-
 
 def parse(source: object, has_op: HasOp, read_weights: bool = True) -> Definition:
     """Reads a `Source`, or anything that `resolve` takes.

@@ -38,12 +38,8 @@ def running_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
         sorter.prepare()
     except CycleError as error:
         node = nodes[min(error.args[1])]
-        raise ModelError(
-            printable(
-                f"the graph has a cycle through '{text(next(filter(None, node.output)))}', "
-                f"the output of a {text(node.op_type)}"
-            )
-        ) from None
+        name, op = text(next(filter(None, node.output))), text(node.op_type)
+        raise ModelError(printable(f"the graph has a cycle through '{name}', the output of a {op}")) from None
     ready: list[int] = []
     ordered = []
     while sorter.is_active():

@@ -1,7 +1,7 @@
 """What the standard says of a node: its signature.
 
-signatures.json has those of the opsets that we know, since asking onnx means importing it: see protos.py. To bring it
-up to date, run `python -m devtools.signatures > onnxops/parse/signatures.json`.
+signatures.json holds the signatures of the opsets that we know, since importing onnx is slow: see protos.py. To bring
+it up to date, run `python -m devtools.signatures > onnxops/parse/signatures.json`.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class Signature(NamedTuple):
 
 
 def refusals() -> tuple[type[Exception], ...]:
-    """The errors of onnx's native code."""
+    """The exceptions that onnx's C++ code raises for a node that it rejects."""
     from onnx import checker, defs, shape_inference
 
     native = defs.SchemaError, checker.ValidationError, shape_inference.InferenceError

@@ -8,7 +8,7 @@ from ..errors import ModelError, printable
 from ..system import limits
 from . import dtypes
 from .graph import ValueInfo
-from .protos import FunctionProto, ModelProto, TensorProto, TensorShapeProto, TypeProto
+from .protos import FunctionProto, ModelProto, TensorShapeProto, TypeProto
 
 
 def text(value: str | bytes) -> str:
@@ -50,9 +50,7 @@ def read_type(name: str, proto: TypeProto) -> ValueInfo:
 def _element_name(name: str, code: int) -> str:
     if code and code not in dtypes.BY_CODE:
         raise ModelError(f"'{printable(name)}' is declared with {code}, which is not an ONNX element type")
-    if code > TensorProto.INT4:  # the installed onnx may be older than the type
-        return dtypes.BY_CODE[code].name.replace("_", "").partition("fn")[0]
-    return TensorProto.DataType.Name(code).lower()
+    return dtypes.onnx_name(dtypes.BY_CODE[code]) if code else "undefined"
 
 
 def _read_shape(name: str, shape: TensorShapeProto) -> tuple[int | str | None, ...]:

@@ -61,7 +61,7 @@ class Equations:
         self._symbols, self._weights, self._rule_of = Symbols(), definition.weights, rule_of
         self.inputs = definition.graph.inputs
         self.axes: dict[tuple[str, int], Sym] = {}  # the variable for each open dim of an input
-        self.named: dict[str, list[Sym]] = {}  # those with each name, after one for the name itself
+        self.named: dict[str, list[Sym]] = {}  # by dim name: the name's own variable, then those of its axes
         self.history = self.variable(None)  # how many tokens a language model has seen before this call
         self.zeros: dict[Sym, None] = {}  # each of these equals 0
         self.elements: dict[str, Size] = {}  # the inputs that count tokens, and what they hold
@@ -85,15 +85,12 @@ class Equations:
     def _input(self, info: ValueInfo) -> Known:
         shape: list[Size] = []
         for axis, dim in enumerate(info.shape or ()):
-            shape.append(
-                dim
-                if isinstance(dim, int)
-                else self.axes.setdefault((info.name, axis), self.variable((info.name, axis)))
-            )
+            place = info.name, axis
+            shape.append(dim if isinstance(dim, int) else self.axes.setdefault(place, self.variable(place)))
             if isinstance(dim, str):
                 for name in dim, *terms_of(dim):
                     self.named.setdefault(name, [self.variable(name)])
-                self.named[dim].append(self.axes[info.name, axis])
+                self.named[dim].append(self.axes[place])
         return Known(tuple(shape)) if info.shape is not None and info.kind == "tensor" else UNKNOWN
 
     @functools.cached_property
@@ -133,7 +130,7 @@ class Equations:
             self.equate(*pair)
 
     def quotient(self, a: Size, b: Size) -> Size:
-        """Of a division that the node needs to be exact."""
+        """`a / b`, where the node requires that `b` divides `a`."""
         if (whole := computed(exactly_divided, a, b)) is not None or a is None or b is None:
             return whole
         unknown = self.variable(("quotient", a, b))
@@ -157,7 +154,7 @@ def terms_of(label: str) -> list[str]:
 
 
 def computed(function: Callable[..., Size], *sizes: Size) -> Size:
-    """Folds `sizes`. What grows too long to be of use is unknown."""
+    """Reduces `sizes` with `function`. The result is None if any is unknown, or if the polynomial grows too large."""
     if any(size is None for size in sizes):
         return None
     result = functools.reduce(function, sizes)
@@ -175,13 +172,13 @@ def exactly_divided(a: Dim, b: Dim) -> Size:
 
 
 def is_just(size: Size, number: int) -> bool:
-    """`==` would ask a variable for its value."""
+    """Whether `size` is this constant. On a variable, `==` would compare its hint and record a guard."""
     return isinstance(size, int) and size == number
 
 
 def of_array(array: np.ndarray) -> Known:
     few = array.dtype.kind in "iu" and array.ndim < 2 and array.size <= _MOST_ITEMS
-    few = few and (array.size < 2 or array.strides != (0,))  # such is a placeholder for a weight that was not read
+    few = few and (array.size < 2 or array.strides != (0,))  # a stride of 0 marks a weight that was not read
     return Known(array.shape, tuple(array.ravel().tolist()) if few else None)
 
 
@@ -191,7 +188,7 @@ def vector(items: Iterable[Size]) -> Known:
 
 
 def listed(x: Known) -> Sequence[Size]:
-    """A shape that is an input. At least its length may be known."""
+    """The elements of an input that holds a shape. They are all None if only its length is known."""
     count = x[0]
     if x.items is None and not (isinstance(count, int) and count <= _MOST_ITEMS):
         raise ValueError("its length is unknown")

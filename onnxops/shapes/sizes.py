@@ -52,7 +52,7 @@ def input_sizes(
 
 
 class Sizes:
-    """Solves a graph's equations, one unknown at a time. A size that is settled stays, even if an equation objects."""
+    """Solves a graph's equations, one unknown at a time. A settled size stays, even if an equation disagrees."""
 
     def __init__(self, equations: Equations) -> None:
         self._equations, self._settled = equations, dict[int, int]()
@@ -66,7 +66,7 @@ class Sizes:
         return None if any(terms) else terms.get((), 0)
 
     def first(self, sizes: Iterable[Size], default: int) -> int:
-        """The first that is settled."""
+        """The value of the first of `sizes` that is settled."""
         return next((settled for size in sizes if (settled := self[size]) is not None), default)
 
     def shape(self, info: ValueInfo) -> Shape | None:
@@ -103,7 +103,7 @@ class Sizes:
             pass
 
     def _apply(self, zeros: list[Size]) -> bool:
-        """Settles what these equations can, and drops those that are used up. It tells whether any was of use."""
+        """Settles what these equations can, and drops those that are used up. Returns whether it settled any."""
         count, pending = len(self._settled), list[Size]()
         for zero in zeros:
             terms = self._substituted(zero) if isinstance(zero, Sym) else {}

@@ -40,7 +40,7 @@ _TESTS = {
 
 
 class Symbols:
-    """The atoms and guards of one trace. An atom is a variable of the call, or what no polynomial can say."""
+    """The atoms and guards of one trace. An atom is a variable, or a result such as a quotient or a maximum."""
 
     def __init__(self) -> None:
         self._hints: list[int] = []
@@ -48,7 +48,7 @@ class Symbols:
         self._atoms: dict[tuple[Code, Hashable, Dim], Dim] = {}
         self._guards: dict[tuple[Code, Dim], None] = {}
         self._interned: dict[frozenset[Any], Sym] = {}
-        self.products: dict[tuple[int | None, ...], Dim] = {}  # every layer asks for the same ones
+        self.products: dict[tuple[int | None, ...], Dim] = {}  # a memo: layers repeat the same products
         self.pinned: list[int | bytes] = []  # the values that the plan is valid for alone
         self.equal: dict[Sym, tuple[Sym, Dim]] = {}  # the pairs that a guard holds equal, by their difference
 
@@ -240,12 +240,12 @@ def _signed(value: Dim) -> bool:
 
 
 def hint(value: Dim) -> int:
-    """Its value in the call being traced. This records no guard, so use it only to choose among right ways."""
+    """Its value in the call being traced. This records no guard, so use it only to choose among correct options."""
     return value.hint if isinstance(value, Sym) else int(value)
 
 
 def fits(value: Dim, low: int, high: int) -> bool:
-    """Whether low <= value <= high. Only a yes is guarded, so it must be right to act on a no in every call."""
+    """Whether low <= value <= high. Only True is guarded, so the code for False must be right for any value."""
     simple = not isinstance(value, Sym) or all(abs(factor) < 2**63 for factor in value.terms.values())
     return simple and low <= hint(value) <= high and low <= value <= high
 

@@ -26,7 +26,7 @@ class Parsed:
     """A parsed model on its way into the cache. It has no `key` if we cannot be sure which bytes it came from."""
 
     def __init__(self, root: Path, definition: Definition, key: str | None, stored: bool) -> None:
-        self.root, self.key, self.naming = root, key, Backlog()  # until that is finished, the key may be missing
+        self.root, self.key, self.naming = root, key, Backlog()  # `naming` may set the key in the background
         self._unstored = None if stored else definition
 
     @property
@@ -35,7 +35,7 @@ class Parsed:
         return sum(array.nbytes for array in definition.weights.values()) if definition else 0
 
     def store(self) -> bool:
-        """Returns whether it swapped the weights for their copies in the file, which take no memory until read."""
+        """Writes the model. Returns whether its weights are now mapped from that file, which frees their memory."""
         self.naming.finish()
         definition, self._unstored, name = self._unstored, None, f"{self.key}.model"
         mapped = definition and self.key and folder.write(self.root, name, definition) >= MAPPED
@@ -57,15 +57,15 @@ def read_definition(root: Path, source: Source, parse: Callable[[Source], Defini
         external = [path for path in before if path not in manifest.model_paths]  # it may be cached from a copy
         definition = replace(definition, metadata={**definition.metadata, "external_files": external})
         return definition, Parsed(root, definition, key, stored=True)
-    # The key must name the bytes that the parser read. For an external file that was written a moment ago, and that
-    # only parsing told us of, that takes a second attempt.
+    # The key must be the hash of the bytes that the parser read. Only parsing reveals the external files, and the times
+    # of one that was written a moment ago do not prove it unchanged. It is then hashed, and the model parsed again.
     for _ in range(2):
         stamps = {path: stamp and watched_stamp(path, time.time_ns()) for path, stamp in stamps.items()}
         started, fetched = time.time_ns(), list[Source]()
         definition = parse(_recording_fetches(source, fetched))
         parsed = Parsed(root, definition, None, stored=False)
         if not all(data.path for data in fetched):
-            break  # a download was kept in no file
+            break  # some downloaded data is only in memory
         stamps = {**{path: watched_stamp(path, started) for path in definition.metadata["external_files"]}, **stamps}
         stamps = {path: stamps[path] for path in (*manifest.model_paths, *stamps)}
         naming = functools.partial(manifest.name, parsed, before, stamps)
@@ -119,7 +119,7 @@ class _Manifest:
         return any(folder.read(self._root, name) is None for name in _size_marks(stamps.values()))
 
     def save(self, files: Fingerprints) -> None:
-        """With no warning if it fails: a read-only cache that has the model serves well enough without this."""
+        """Records the files. A failure gives no warning, as a read-only cache that has the model still works."""
         if files != self.files:
             folder.write(self._root, self._name, [(path, *parts) for path, parts in files.items()], quiet=True)
             for name in _size_marks(settled_stamp(path) for path in files):
@@ -127,6 +127,7 @@ class _Manifest:
 
 
 def _size_marks(stamps: Iterable[Stamp | None]) -> list[str]:
+    """The names of empty entries, each of which says that the cache has seen a large file of one size."""
     return [name_of("size", stamp.size) + ".files" for stamp in stamps if stamp and stamp.size >= MAPPED]
 
 

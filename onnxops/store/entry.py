@@ -38,7 +38,7 @@ class Entry:
         return f"{name_of(self.parsed.key, self._options, parts)}.{kind}"
 
     def store(self, engine: Engine) -> None:
-        """Called after each compile under the original weights. Much is written in the background."""
+        """Called after each compile under the original weights. Large files are written in the background."""
         with engine.shared.lock:
             bulk = _size(self._unstored(engine).values()) + self.parsed.unstored_bytes
         if bulk >= MAPPED or folder.writes.busy:
@@ -69,11 +69,13 @@ class Entry:
         drop_pages(weights)  # packing has read them, and most will not be read again
         if swapped or mapped:
             return_free_memory()
-        if (size := _size([*weights.values(), *self.constants.values()])) > caching.limit():  # a file evicts another
+        if (
+            size := _size([*weights.values(), *self.constants.values()])
+        ) > caching.limit():  # its own files evict each other
             caching.warn(self._root, f"this model takes {size:,} bytes, which is over ONNXOPS_CACHE_MB")
 
     def _store_pack(self, pack: dict[str, Value]) -> dict[str, Value] | None:
-        """Returns the same constants in the file, if they are many; None if it could not be written."""
+        """Writes the constants. Returns their mapped copies if they are large, else {}; or None if the write failed."""
         if not pack:
             return {}
         if not (size := folder.write(self._root, name := self._name("pack", *pack), pack)):

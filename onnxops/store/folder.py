@@ -18,9 +18,9 @@ from ..system.source import CacheChoice, cache_root
 from . import codec
 from .container import Reader, Writer
 
-_SWEEP_EVERY = 600  # seconds between looks at the whole cache
-_SWEEP_SHARE = 64  # it looks sooner once this process has written 1/64 of the limit
-_SMALL_LIMIT = 10**9  # bytes; and at every write, under a limit below this
+_SWEEP_EVERY = 600  # seconds between scans of the whole cache
+_SWEEP_SHARE = 64  # it is scanned sooner once this process has written 1/64 of the limit
+_SMALL_LIMIT = 10**9  # bytes; a cache with a lower limit is scanned at every write
 _ABANDONED = 3600  # seconds after which a partial file's writer is taken to be dead
 # The user may name a folder that holds other things, so only files with these names are ever counted or removed.
 _OURS = {
@@ -96,11 +96,11 @@ def write(root: Path, name: str, value: object, quiet: bool = False) -> int:
 
 
 def tidy(root: Path) -> None:
-    """Removes what was used longest ago, until the cache fits its limit. Looking takes time, so it is not often."""
-    marker, room, now = root / "compiled" / "swept", caching.limit(), time.time()
+    """Removes what was used longest ago, until the cache fits its limit. Scanning is slow, so most calls skip it."""
+    marker, budget, now = root / "compiled" / "swept", caching.limit(), time.time()
     with suppress(OSError):
         swept_lately = abs(now - marker.stat().st_mtime) < _SWEEP_EVERY
-        if swept_lately and _unswept[root] < room // _SWEEP_SHARE and room >= _SMALL_LIMIT:
+        if swept_lately and _unswept[root] < budget // _SWEEP_SHARE and budget >= _SMALL_LIMIT:
             return
     del _unswept[root]
     try:
@@ -110,6 +110,6 @@ def tidy(root: Path) -> None:
     with suppress(OSError):
         (caching.make_folder(root, marker.parent) / marker.name).touch(0o600)
     for path, status in sorted(_files(root), key=lambda file: -max(file[1].st_mtime, file[1].st_atime)):
-        if status.st_size > room or path.endswith(".part") and now - status.st_mtime > _ABANDONED:
+        if status.st_size > budget or path.endswith(".part") and now - status.st_mtime > _ABANDONED:
             _remove(path)
-        room -= status.st_size
+        budget -= status.st_size

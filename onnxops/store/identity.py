@@ -1,4 +1,4 @@
-"""What names things in the cache: the content of a model's files, and this release."""
+"""The parts of the cache's keys: digests of a model's files and of this release."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def fingerprint(path: str, known: Mapping[str, Fingerprint]) -> Fingerprint:
 
 
 def watched_stamp(path: str, moment: float) -> Stamp | None:
-    """As `settled_stamp`, for a file that is read before it is hashed: a write through a mapping changes it too."""
+    """As `settled_stamp`, and it makes sure that a later write through mmap changes the stamp too."""
     with suppress(ModelError), Source(Path(path)).open() as file:
         if (stamp := settled_stamp(file.fileno(), moment)) and HERE.watch_mappings(file.fileno()):
             return stamp

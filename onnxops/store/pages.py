@@ -26,7 +26,7 @@ def put_away(values: Mapping[str, Value], folder: Path | None, in_memory: bool =
     if in_memory and not folder:
         return dict(values)
     result, mapped = dict(values), _mappings(values)
-    with suppress(OSError, ValueError):  # with no room on disk, they stay in memory
+    with suppress(OSError, ValueError):  # if the disk is full, they stay in memory
         writer = Writer()
         codec.encode(writer, "arrays", {name: value for name, value in values.items() if name not in mapped})
         if writer.size >= MAPPED:
@@ -56,6 +56,6 @@ def drop_pages(values: Mapping[str, Value]) -> None:
 
 
 def return_free_memory() -> None:
-    """glibc keeps freed blocks of up to 32 MB for itself."""
+    """Has glibc release freed blocks. It would keep those of up to 32 MB for reuse."""
     with suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -7,6 +7,7 @@ read it. Its `code` section is used only by the release that wrote it, on the sa
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, BinaryIO
 
 from ..errors import ModelError, printable
@@ -17,22 +18,22 @@ from . import codec
 from .container import Damaged, Reader, Writer
 from .identity import release
 
+# The fields that format version 1 stores, in its order. A node's attributes follow its fields.
+_INFO_FIELDS = "name", "dtype", "shape", "kind", "optional", "notation"
+_NODE_FIELDS = "op", "domain", "version", "name", "place", "inputs", "outputs"
+
 
 def pack(engine: Engine, with_constants: bool) -> Writer:
     shared, definition = engine.shared, engine.shared.definition
-    writer = Writer()
-    codec.encode(
-        writer,
-        "model",
-        {
-            "graph": _from_graph(definition.graph),
-            "weights": engine.weights,
-            "opsets": definition.opsets,
-            "overridable": [*map(_from_info, definition.overridable)],
-            "precision": shared.precision,
-            "metadata": {**definition.metadata, "external_files": []},
-        },
-    )
+    model = {
+        "graph": _from_graph(definition.graph),
+        "weights": engine.weights,
+        "opsets": definition.opsets,
+        "overridable": [*map(_from_info, definition.overridable)],
+        "precision": shared.precision,
+        "metadata": {**definition.metadata, "external_files": []},
+    }
+    codec.encode(writer := Writer(), "model", model)
     if _uses_custom_ops(shared):
         writer.section("build", None)
         return writer
@@ -48,13 +49,8 @@ def unpack(file: BinaryIO, title: str, share: Callable[[Definition, str | None],
     try:
         reader = Reader(file)
         model = codec.decode(reader, "model")
-        definition = Definition(
-            _to_graph(model["graph"]),
-            model["weights"],
-            tuple(map(_to_info, model["overridable"])),
-            model["opsets"],
-            model["metadata"],
-        )
+        graph, overridable = _to_graph(model["graph"]), tuple(map(_to_info, model["overridable"]))
+        definition = Definition(graph, model["weights"], overridable, model["opsets"], model["metadata"])
         shared = share(definition, model["precision"])
         fits = reader.section("build") == _build(shared) and not _uses_custom_ops(shared)
         shared.code, binaries, constants = codec.decode(reader, "code") if fits else (shared.code, {}, {})
@@ -75,52 +71,31 @@ def _build(shared: Shared) -> list[str]:
 
 
 def _uses_custom_ops(shared: Shared) -> bool:
-    """A plan holds what such a function did when it was traced, and nothing tells whether it is still the same."""
+    """Plans that traced a user's op are not saved or loaded, since the function may have changed meanwhile."""
     names = {key.rpartition(":")[2] for key in shared.custom_ops or ()}
     return bool(names) and any(node.op in names for node in shared.definition.graph.all_nodes())
 
 
 def _from_info(info: ValueInfo) -> tuple[object, ...]:
-    return info.name, info.dtype, info.shape, info.kind, info.optional, info.notation
+    return attrgetter(*_INFO_FIELDS)(info)
 
 
 def _to_info(stored: tuple[Any, ...]) -> ValueInfo:
-    name, dtype, shape, kind, optional, notation = stored
-    return ValueInfo(name=name, dtype=dtype, shape=shape, kind=kind, optional=optional, notation=notation)
+    return ValueInfo(**dict(zip(_INFO_FIELDS, stored, strict=True)))
 
 
 def _from_graph(graph: Graph) -> dict[str, object]:
-    nodes = [
-        (
-            node.op,
-            node.domain,
-            node.version,
-            node.name,
-            node.place,
-            node.inputs,
-            node.outputs,
-            {key: _from_attribute(value) for key, value in node.attrs.items()},
-        )
-        for node in graph.nodes
-    ]
+    fields = attrgetter(*_NODE_FIELDS)
+    nodes = [(*fields(node), {key: _from_attribute(x) for key, x in node.attrs.items()}) for node in graph.nodes]
     return {"nodes": nodes, "inputs": [*map(_from_info, graph.inputs)], "outputs": [*map(_from_info, graph.outputs)]}
 
 
 def _to_graph(stored: dict[str, Any]) -> Graph:
-    nodes = [
-        Node(
-            op=op,
-            domain=domain,
-            version=version,
-            name=name,
-            place=place,
-            inputs=inputs,
-            outputs=outputs,
-            attrs={key: _to_attribute(value) for key, value in attrs.items()},
-        )
-        for op, domain, version, name, place, inputs, outputs, attrs in stored["nodes"]
-    ]
-    return Graph(tuple(nodes), tuple(map(_to_info, stored["inputs"])), tuple(map(_to_info, stored["outputs"])))
+    nodes = tuple(
+        Node(**dict(zip(_NODE_FIELDS, fields, strict=True)), attrs={key: _to_attribute(x) for key, x in attrs.items()})
+        for *fields, attrs in stored["nodes"]
+    )
+    return Graph(nodes, tuple(map(_to_info, stored["inputs"])), tuple(map(_to_info, stored["outputs"])))
 
 
 def _from_attribute(value: object) -> object:

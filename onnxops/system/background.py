@@ -22,7 +22,7 @@ def _thread_count() -> int:
 
 @functools.cache
 def _pool() -> Executor:
-    from concurrent.futures import ThreadPoolExecutor  # even this is refused once the main thread has ended
+    from concurrent.futures import ThreadPoolExecutor  # this import fails once the main thread has ended
 
     return ThreadPoolExecutor(_thread_count(), "onnxops")
 
@@ -63,7 +63,7 @@ def submit(owner: object, prepare: Callable[[], Callable[[], _T]], in_order: boo
 
 
 def _failed(error: Exception) -> Future[Any]:
-    """Made apart from `submit`, whose frame the error holds: a cycle would keep the call's arrays."""
+    """The error holds `submit`'s frame. A future in that frame would make a cycle, and keep the call's arrays alive."""
     future: Future[Any] = Future()
     future.set_exception(error)
     return future

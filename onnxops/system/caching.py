@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..errors import printable
+from . import forking
 from .files import replacing
 from .limits import setting
-from .log import logger
 from .platforms import HERE
 
 DEFAULT_MEGABYTES = 10_000
@@ -70,10 +70,12 @@ def writing(root: Path) -> Iterator[None]:
 
 
 def warn(root: Path, reason: object) -> None:
-    """Once in a process for each folder."""
+    """Warns that the cache cannot be written, once in a process for each folder."""
     first = object()
-    if _warned.setdefault(root, first) is first:  # one step, as threads may race
-        logger().warning(
+    if _warned.setdefault(root, first) is first:  # atomic, as threads may race
+        with forking.postponed():
+            import logging  # not at the top, as it would slow a warm start
+        logging.getLogger("onnxops").warning(
             "onnxops cannot write to its cache in %s (%s), so later starts will repeat this one's work. "
             "Set ONNXOPS_CACHE to another folder, or to 0 for no cache.",
             printable(root),

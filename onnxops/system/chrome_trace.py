@@ -8,13 +8,5 @@ import threading
 
 def trace_event(category: str, name: str, start_ns: int, duration_ns: int, **args: object) -> dict[str, object]:
     """A span of time on the calling thread. The format counts in microseconds."""
-    place = {"pid": os.getpid(), "tid": threading.get_native_id()}
-    return {
-        "cat": category,
-        "name": name,
-        "ph": "X",
-        **place,
-        "ts": start_ns / 1e3,
-        "dur": duration_ns / 1e3,
-        "args": args,
-    }
+    span = {"ph": "X", "ts": start_ns / 1e3, "dur": duration_ns / 1e3}
+    return {"cat": category, "name": name, **span, "pid": os.getpid(), "tid": threading.get_native_id(), "args": args}

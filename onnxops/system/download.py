@@ -102,7 +102,7 @@ class Client:
         return list(dict.fromkeys(addresses))
 
     def _download(self, url: str, location: str) -> tuple[bytes | None, Version | None]:
-        """urllib3 does not repeat a request whose body is streamed, so a cut is counted here."""
+        """urllib3 does not retry a streamed body, so a dropped connection is retried here."""
         cuts = RETRY.new(read=RETRY.status)
         while True:
             try:
@@ -134,7 +134,7 @@ class Client:
             return send("GET", address.url, **options)
 
     def _known_tag(self) -> str:
-        """A tag means nothing at another address."""
+        """The stored ETag, if it came from the address that is being requested."""
         return self._known.tag if self._known and self._known.place == _place(self._address) else ""
 
     def _read(self, response: BaseHTTPResponse, is_data: bool) -> tuple[bytes | None, Version | None]:
@@ -155,10 +155,10 @@ class Client:
 
 
 def _is_silence(error: object) -> bool:
-    """A certificate that fails, or a proxy that refuses, is an answer."""
+    """Whether the server was unreachable. A bad certificate, or a proxy's refusal, counts as an answer."""
     if isinstance(error, exceptions.ProxyError):
         return _is_silence(error.original_error)
-    return isinstance(error, exceptions.TimeoutError | exceptions.ProtocolError)  # a failure to connect is the first
+    return isinstance(error, exceptions.TimeoutError | exceptions.ProtocolError)  # failing to connect is a timeout
 
 
 def _is_page(response: BaseHTTPResponse, body: bytes) -> bool:

@@ -48,7 +48,7 @@ class _Loader(SourceFileLoader):
 
 
 class _Finder:
-    """Any of many modules may be the first to import tinygrad, and a warm start must not import it ahead."""
+    """Hooks the first import of tinygrad, wherever that happens. Importing it here would slow a warm start."""
 
     _searching = False  # Python holds its import lock while it asks a finder
 
@@ -66,6 +66,6 @@ class _Finder:
 
 
 def guard_tinygrad() -> None:
-    """A program that has imported tinygrad itself means its variables for it."""
+    """Does nothing if the program has imported tinygrad already: its variables are then meant for tinygrad."""
     if "tinygrad" not in sys.modules:
         sys.meta_path.insert(0, _Finder())

@@ -45,9 +45,8 @@ def cpu_count() -> int:
     """The cores that this process may use, by its affinity and its container's quota."""
     counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     for folder in _cgroups("cpu"):
-        match _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us") + _numbers(
-            folder / "cpu.cfs_period_us"
-        ):
+        version_1 = _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+        match _numbers(folder / "cpu.max") or version_1:
             case [quota, period] if quota > 0 and period > 0:
                 counts.append(math.ceil(quota / period))
     return min(counts)

@@ -73,7 +73,7 @@ class Backlog:
             progress.show(total - len(self._jobs), total)
 
     def _next_job(self) -> Callable[[], object] | None:
-        """A worker that finds none is struck off under the lock, so that `add` never counts on one that is ending."""
+        """A worker that finds no job is removed under the lock, so that `add` never relies on one that is exiting."""
         with self._lock:
             if self._jobs:
                 return self._jobs.popleft()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import json
+import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,6 @@ from typing import BinaryIO
 from ..errors import ModelError, printable, without_secrets
 from . import caching
 from .download import Client, Unreachable, Version
-from .log import logger
 from .model_file import Changed, Source
 
 _MODEL = ""  # the location of the model's own file, among those of its external data
@@ -34,7 +34,7 @@ class Remote:
         self._folder = Path(root or "", "downloads", _digest(io.BytesIO(url.encode(errors="replace"))))
         self._stored = self._read_record()
         self._files: dict[str, _File] = {}  # by location, in the order of the requests
-        self._unconfirmed = False  # whether a file has come that was not stored with the others
+        self._unconfirmed = False  # whether a downloaded file differs from the stored version
         self._offline = False
 
     def source(self) -> Source:
@@ -47,7 +47,9 @@ class Remote:
         except Unreachable as error:
             if not self._stored or not all(map(self._is_as_stored, self._files)):
                 raise
-            logger().warning("onnxops %s. It uses its stored copy, which may be out of date.", error)
+            logging.getLogger("onnxops").warning(
+                "onnxops %s. It uses its stored copy, which may be out of date.", error
+            )
             self._files, self._offline = dict(self._stored), True
         data = tuple(file.source.path for location, file in self._files.items() if location and file.source.path)
         return replace(self._files[_MODEL].source, fetch=self._fetch, fetched=data, confirm=self._confirm)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+# The imports are absolute, as this module is also imported under onnxruntime's name.
 from onnxops.ort.errors import InvalidArgument
-from onnxops.ort.values import tensor_type
-from onnxops.parse.dtypes import BY_NAME  # absolute, as this module is also imported under onnxruntime's name
+from onnxops.parse.dtypes import BY_NAME, onnx_name
 
-_DTYPES = {tensor_type(dtype): dtype for dtype in BY_NAME.values()}
+_DTYPES = {f"tensor({onnx_name(dtype)})": dtype for dtype in BY_NAME.values()}
 
 
 class TypeHelper:

@@ -17,7 +17,7 @@ from ..validation import datasets
 
 
 def whole(least: int) -> Callable[[str], int]:
-    """An option's type."""
+    """An argparse type for whole numbers from `least` up."""
 
     def convert(text: str) -> int:
         if not text.isdecimal() or not least <= int(text) < 2**63:
@@ -28,7 +28,7 @@ def whole(least: int) -> Callable[[str], int]:
 
 
 def destination(text: str) -> str:
-    """An option's type. It refuses at once a path that would fail after the work is done."""
+    """An argparse type for a file to write. A bad path is refused now, and not after the work is done."""
     if os.path.isdir(text) or not text:
         raise argparse.ArgumentTypeError(f"expected a file's path, and {text!r} is a folder")
     if not os.path.isdir(os.path.dirname(text) or "."):
@@ -37,6 +37,7 @@ def destination(text: str) -> str:
 
 
 def check_distinct(source: str, *files: str | None) -> None:
+    """Refuses to write over the model."""
     model = model_in(source)
     for file in files:
         if file and os.path.exists(file) and os.path.exists(model) and os.path.samefile(file, model):
@@ -48,6 +49,11 @@ def _dim(text: str) -> tuple[str, int]:
     if not name:
         raise argparse.ArgumentTypeError(f"expected NAME=SIZE, got {text!r}")
     return name, whole(0)(size)
+
+
+def add_repeated(parser: argparse.ArgumentParser, *flags: str, help: str, **options: Any) -> None:
+    """An option that collects its values in a list."""
+    parser.add_argument(*flags, action="append", default=[], help=f"{help}; may be repeated", **options)
 
 
 def add_source(parser: argparse.ArgumentParser, compiled: bool = False) -> None:
@@ -65,23 +71,15 @@ def add_running(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="a tinygrad device (default: DEV, else the CPU)")
     parser.add_argument("--threads", type=whole(1), metavar="N", help="CPU threads (default: the fast physical cores)")
     parser.add_argument("--precision", choices=["float16", "bfloat16", "float32"], help="(default: as the model says)")
-    parser.add_argument(
-        "-i",
-        "--input",
-        action="append",
-        default=[],
-        dest="inputs",
-        metavar="[NAME=]PATH",
-        help="NAME=FILE (.npy, .pb or .json), an .npz or a test_data_set_N folder; may be repeated",
-    )
-    parser.add_argument(
+    files = "NAME=FILE (.npy, .pb or .json), an .npz or a test_data_set_N folder"
+    add_repeated(parser, "-i", "--input", dest="inputs", metavar="[NAME=]PATH", help=files)
+    add_repeated(
+        parser,
         "--dim",
-        action="append",
-        default=[],
         dest="dims",
         type=_dim,
         metavar="NAME=SIZE",
-        help="the size of a named dim, in inputs that are made up; may be repeated",
+        help="the size of a named dim, in inputs that are made up",
     )
     parser.add_argument("--seed", type=whole(0), default=0, metavar="N", help="for made-up inputs and random ops")
 
@@ -97,12 +95,8 @@ def add_tolerance(parser: argparse.ArgumentParser) -> None:
 
 
 def check_computes(model: Model) -> None:
-    if is_null(model):
+    if model._instance.device.startswith("NULL"):
         raise InputError("the NULL device computes nothing: it serves only to count kernels, with `onnxops compile`")
-
-
-def is_null(model: Model) -> bool:
-    return model._instance.device.startswith("NULL")
 
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -118,7 +112,7 @@ def load_model(args: argparse.Namespace, **options: Any) -> Model:
 
 
 def given_inputs(args: argparse.Namespace, definition: Definition) -> datasets.DataSet:
-    """What `-i` names. Stored outputs come along only with a data set's folder that is given alone."""
+    """What `-i` names. It has expected outputs only if that is one data set's folder and nothing else."""
     inputs: dict[str, Value] = {}
     names = [info.name for info in (*definition.graph.inputs, *definition.overridable)]
     for text in args.inputs:

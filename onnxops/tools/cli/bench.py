@@ -18,21 +18,14 @@ from ...parse.model import parse
 from ...system.progress import working
 from ...system.source import cache_root, model_in, resolve
 from ..validation import datasets, peers
-from ..validation.comparison import tolerance_for
-from ..validation.unspecified import mask_unspecified
+from ..validation.comparison import mask_unspecified, tolerance_for
 from . import FAILED, OK, explain
-from .arguments import add_running, add_source, add_tolerance, load_data, load_model, whole
+from .arguments import add_repeated, add_running, add_source, add_tolerance, load_data, load_model, whole
 from .bench_rounds import Contestant, Job, turns
-from .output import Styled, duration, print_json, say, size, table
+from .output import STATUSES, Styled, duration, print_json, say, size, table
 
 ROUNDS = 10
 _REFUSALS = ("ModelError", "UnsupportedError", "InputError")
-_STATUSES = {
-    "ok": Styled("ok", "green"),
-    "wrong": Styled("WRONG", "bold red"),
-    "failed": Styled("FAILED", "bold red"),
-    "unchecked": Styled("unchecked", "yellow"),
-}
 
 
 @dataclass
@@ -54,12 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAMES",
         help=f"other runtimes to time, between commas: {','.join(peers.PACKAGES)}",
     )
-    parser.add_argument(
+    add_repeated(
+        parser,
         "--variant",
-        action="append",
-        default=[],
         metavar="NAME",
-        help="where MODEL is a folder of variants (MODEL/NAME/*.onnx), only this one; may be repeated",
+        help="where MODEL is a folder of variants (MODEL/NAME/*.onnx), only this one",
     )
     add_tolerance(parser)
     parser.add_argument("--logs", type=Path, metavar="FOLDER", help="for each process's log (default: a temporary one)")
@@ -70,15 +62,8 @@ def run(args: argparse.Namespace) -> int:
     found = _find_variants(args)
     variants = found or [_Variant(Path(without_secrets(args.source)).name, args.source)]
     options = Options(args.device, args.threads)
-    job = Job(
-        "onnxops",
-        "",
-        options.choose_threads(),
-        device=options.choose_device(),
-        precision=args.precision,
-        seed=args.seed,
-        compiled=args.compiled,
-    )
+    threads, device = options.choose_threads(), options.choose_device()
+    job = Job("onnxops", "", threads, device=device, precision=args.precision, seed=args.seed, compiled=args.compiled)
     logs = args.logs or Path(tempfile.mkdtemp(prefix="onnxops-bench-"))
     logs.mkdir(parents=True, exist_ok=True)
     keep = bool(args.logs)
@@ -88,12 +73,8 @@ def run(args: argparse.Namespace) -> int:
     finally:
         if not keep:
             shutil.rmtree(logs)
-    report = {
-        "device": job.device,
-        "threads": job.threads,
-        "logs": logs if keep else None,
-        "results": rows if keep else [row | {"log": None} for row in rows],
-    }
+    results = rows if keep else [row | {"log": None} for row in rows]
+    report = {"device": device, "threads": threads, "logs": logs if keep else None, "results": results}
     (print_json if args.json else _show)(report)
     return FAILED if any(row["engine"] == "onnxops" and row["problem"] for row in rows) else OK
 
@@ -107,7 +88,7 @@ def _check_usage(args: argparse.Namespace) -> None:
 
 
 def _find_variants(args: argparse.Namespace) -> list[_Variant]:
-    """Those that were asked for; none if the source is a single model."""
+    """The variants that `--variant` names, or else all. A single model has none."""
     root, folders = Path(args.source), {}
     if datasets.is_folder(args.source) and not any(root.glob("*.onnx")) and not args.compiled:
         folders = {path.parent.name: path.parent for path in sorted(root.glob("[!.]*/*.onnx"))}
@@ -123,12 +104,9 @@ def _measure(
     engines, rounds = ["onnxops", *args.against], min(ROUNDS, args.iterations or ROUNDS)
     with ExitStack() as stack, working("measuring", len(variants) * len(engines) * (1 + rounds)) as bar:
         for variant in variants:
-            variant.contestants = [
-                stack.enter_context(
-                    Contestant(replace(job, engine=engine), logs / f"{variant.name[:100]}.{engine}.log")
-                )
-                for engine in engines
-            ]
+            for engine in engines:
+                log = logs / f"{variant.name[:100]}.{engine}.log"
+                variant.contestants.append(stack.enter_context(Contestant(replace(job, engine=engine), log)))
             try:
                 _start(variant, args, stack, bar.advance, alone)
             except (OnnxError, OSError, MemoryError) as error:
@@ -165,7 +143,7 @@ def _start(
     else:
         local = resolve(source, cache_root())
         definition, file = parse(local, lambda *key: key[2] > 0, read_weights=False), local.path
-        if not file:  # a download that no cache keeps
+        if not file:  # it was downloaded, and there is no cache to hold it
             file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.onnx")
             file.write_bytes(local.content)
     data = load_data(own, definition)
@@ -205,7 +183,7 @@ def _show(report: dict[str, Any]) -> None:
             [
                 row["variant"],
                 row["engine"],
-                _STATUSES[row["status"]],
+                STATUSES[row["status"]],
                 *(duration(row[key]) if key in row else None for key in times.values()),
                 row.get("calls") and f"{(row['p90_seconds'] - row['p10_seconds']) / row['median_seconds']:.0%}",
                 row["relative"] and f"{row['relative']:.2f}",

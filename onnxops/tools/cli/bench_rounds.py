@@ -31,7 +31,7 @@ class Job:
     threads: int
     as_written: bool = False  # keeps onnxruntime from rewriting the graph
     opener: tuple[str, str] | None = None  # a file, and its function that opens the model and returns the call
-    device: str = "CPU"  # this and the rest are for onnxops alone
+    device: str = "CPU"  # only onnxops reads the fields from here on
     precision: str | None = None
     seed: int | None = None
     compiled: bool = False
@@ -59,7 +59,7 @@ class Contestant:
     def start(self, feeds: Mapping[str, Value]) -> None:
         """Takes a new process to its first result."""
         began = time.perf_counter()
-        with open(self.log, "ab") as log:  # -P: the worker's neighbours must not shadow other modules
+        with open(self.log, "ab") as log:  # -P keeps the files beside the worker from shadowing other modules
             self._process = subprocess.Popen(
                 [sys.executable, "-P", WORKER],
                 stdin=subprocess.PIPE,
@@ -143,7 +143,7 @@ class Contestant:
     def close(self, kill: bool = False) -> None:
         process, self._process = self._process, None
         if process:
-            with suppress(OSError), process:  # the end of its input ends the worker
+            with suppress(OSError), process:  # the worker exits when its standard input is closed
                 if kill:
                     process.kill()
 

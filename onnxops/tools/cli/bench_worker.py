@@ -64,7 +64,7 @@ class Bench:
         """The time of each call and, off the CPU, of enqueueing it."""
         resident, feeds, clock = self.resident, self.feeds, time.perf_counter
         call = resident.call if resident else self.call
-        if resident or not self.is_slow:  # wakes the threads, and fills the caches that the last engine took
+        if resident or not self.is_slow:  # wakes the threads, and refills the CPU's caches after the last engine
             call(feeds)
         times: list[float] = []
         end = clock() + seconds
@@ -75,7 +75,7 @@ class Bench:
         return times, resident.enqueues[-len(times) :] if resident else []
 
     def apply(self, path: str, function: str, *args: object) -> object:
-        """Calls a function from another file on this object."""
+        """Calls `function(self, *args)`, which the file at `path` defines. benchmarks/ adds its workloads so."""
         return getattr(_module_at(path), function)(self, *args)
 
 
@@ -93,7 +93,7 @@ class OnDevice:
         self._step = TinyJit(lambda **tensors: model(feeds | tensors))
         self._synchronize = Device[device].synchronize
         self.enqueues: list[float] = []
-        for _ in range(2):  # it records the second call
+        for _ in range(2):  # TinyJit records the second call
             self.call(feeds)
 
     def call(self, _: Values) -> Values:

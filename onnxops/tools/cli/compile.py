@@ -28,14 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_running(parser)
     arguments.add_tolerance(parser)
     parser.add_argument("-o", dest="file", required=True, type=arguments.destination, metavar="FILE")
-    parser.add_argument(
+    arguments.add_repeated(
+        parser,
         "--range",
-        action="append",
-        default=[],
         dest="ranges",
         type=_range,
         metavar="NAME=LEAST:MOST",
-        help="the sizes to expect of a named dim; may be repeated",
+        help="the sizes to expect of a named dim",
     )
     for key, title in _LIMITS.items():
         parser.add_argument(
@@ -58,12 +57,12 @@ def run(args: argparse.Namespace) -> int:
     # A build that fails leaves no file, and leaves an earlier one as it was.
     file = Path(os.path.realpath(args.file))
     with draft_beside(file) as empty:
-        empty.close()  # `save` replaces it, and keeps its access
+        empty.close()  # `save` replaces this file, and keeps its permissions
         draft = Path(empty.name)
         if not problems:
             model.save(draft)
             facts["file_bytes"] = draft.stat().st_size
-            if not arguments.is_null(model):
+            if not facts["device"].startswith("NULL"):
                 facts["max_error"], problems = _check(args, draft, data)
         if not problems:
             draft.replace(file)

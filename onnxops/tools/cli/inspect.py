@@ -8,7 +8,7 @@ import numpy as np
 
 from ...ops import Operators
 from ...parse.dtypes import stored_bits
-from ...parse.graph import Definition, ValueInfo
+from ...parse.graph import Definition, ValueInfo, type_name
 from ...parse.model import parse
 from ...system.source import cache_root, resolve
 from . import OK, arguments, output
@@ -35,20 +35,12 @@ def _facts(definition: Definition, operators: Operators) -> dict[str, Any]:
     graph, metadata = definition.graph, definition.metadata
     counts = Counter(f"{node.domain}:{node.op}" if node.domain else node.op for node in graph.all_nodes())
     # Some exporters keep weights in Constant nodes.
-    weights = [
-        *definition.weights.values(),
-        *(
-            value
-            for node in graph.all_nodes()
-            for value in node.attrs.values()
-            if isinstance(value, np.ndarray) and value.size > 64
-        ),
-    ]
+    attributes = [value for node in graph.all_nodes() for value in node.attrs.values()]
+    weights = [*definition.weights.values(), *(x for x in attributes if isinstance(x, np.ndarray) and x.size > 64)]
     types: dict[str, Counter[str]] = {}
     for array in weights:
-        name = "string" if array.dtype.hasobject else array.dtype.name
         nbytes = -(-array.size * stored_bits(array.dtype) // 8)
-        types.setdefault(name, Counter()).update(parameters=array.size, bytes=nbytes)
+        types.setdefault(type_name(array.dtype), Counter()).update(parameters=array.size, bytes=nbytes)
     total = sum(types.values(), Counter[str]())
     return {
         "producer": f"{metadata['producer_name']} {metadata['producer_version']}".strip(),
@@ -67,7 +59,7 @@ def _facts(definition: Definition, operators: Operators) -> dict[str, Any]:
 
 
 def _declared(info: ValueInfo) -> dict[str, object]:
-    dtype = None if info.dtype is None else "string" if info.dtype.hasobject else info.dtype.name
+    dtype = None if info.dtype is None else type_name(info.dtype)
     return {"name": info.name, "type": str(info), "dtype": dtype, "shape": info.shape}
 
 

@@ -29,12 +29,16 @@ class Styled:
         return str(self.text)
 
 
-def verdict(ok: bool) -> Styled:
-    return Styled("ok", "green") if ok else Styled("WRONG", "bold red")
+STATUSES = {
+    "ok": Styled("ok", "green"),
+    "wrong": Styled("WRONG", "bold red"),
+    "failed": Styled("FAILED", "bold red"),
+    "unchecked": Styled("unchecked", "yellow"),
+}
 
 
 def say(*parts: object) -> None:
-    """One line."""
+    """Prints one line."""
     if sys.stdout.isatty():
         from rich.console import Console
 
@@ -69,12 +73,10 @@ def _align(titles: list[str], right: list[bool], rows: list[list[object]]) -> No
     lines = [[*map(printable, titles)]] * any(titles) + [[*map(printable, row)] for row in rows]
     widths = [max(len(line[column]) for line in lines if column < len(line)) for column in range(len(titles))]
     for line in lines:
-        print(
-            "  ".join(
-                text.rjust(width) if to_right else text.ljust(width)
-                for text, width, to_right in zip(line, widths, right)
-            ).rstrip()
+        cells = (
+            text.rjust(width) if to_right else text.ljust(width) for text, width, to_right in zip(line, widths, right)
         )
+        print("  ".join(cells).rstrip())
 
 
 def _rich_text(cell: object) -> Text:

@@ -29,7 +29,7 @@ class Event:
 
     @property
     def op(self) -> str:
-        """The op that its time counts for: a kernel's later ones are mostly its epilogue."""
+        """The op that is charged with the time. A kernel's ops after the first are mostly its epilogue."""
         if self.kernel.startswith("attention"):
             return "Attention"
         return "element-wise" if self.kernel.startswith("map_") and len(self.ops) > 1 else self.ops[0]
@@ -78,7 +78,7 @@ def _walked(model: Model, inputs: Mapping[str, Value]) -> Run:
     from ...walk import Observer
 
     class Stopwatch(Observer):
-        """It leaves the values on the device."""
+        """Times each node, and leaves its results on the device."""
 
         def before(self, index: int, node: Node, args: Sequence[Value]) -> Sequence[Value]:
             self._started = time.perf_counter()
@@ -111,19 +111,10 @@ def summarise(runs: Sequence[Run]) -> dict[str, Any]:
     nodes = []
     for labels, events in grouped.items():
         main = max(events, key=lambda event: (event.flops, event.seconds))
+        seconds = median(totals[labels] for totals in spent)
+        cost = _cost(sum(event.launches for event in events), seconds, sum(event.flops for event in events))
         nodes.append(
-            {
-                "name": labels[0],
-                "op": main.op,
-                "nodes": labels,
-                "ops": main.ops,
-                "kernel": main.kernel,
-                **_cost(
-                    sum(e.launches for e in events),
-                    median(totals[labels] for totals in spent),
-                    sum(e.flops for e in events),
-                ),
-            }
+            {"name": labels[0], "op": main.op, "nodes": labels, "ops": main.ops, "kernel": main.kernel, **cost}
         )
     by_op = defaultdict(list)
     for row in nodes:
@@ -142,7 +133,7 @@ def summarise(runs: Sequence[Run]) -> dict[str, Any]:
 
 
 def _rows(runs: Sequence[Run]) -> dict[tuple[str, ...], tuple[str, ...]]:
-    """The nodes of the row that each event counts for. A node with several kernels is listed with the first."""
+    """Maps each event's nodes to those of its row in the table. A node with several kernels is in the first's row."""
     rows, listed = dict[tuple[str, ...], tuple[str, ...]](), dict[str, tuple[str, ...]]()
     for labels in dict.fromkeys(event.nodes for run in reversed(runs) for event in run.events):
         fresh = tuple(label for label in labels if label not in listed)

@@ -15,20 +15,16 @@ from ...parse.graph import Value, describe
 from . import OK, arguments, output
 from .saving import dumping, portable, save
 
-_SHOWN = 4  # elements in a table
-_LISTED = 64  # and in JSON
+_SHOWN = 4  # how many of an output's elements the table shows
+_LISTED = 64  # the JSON holds the elements of outputs up to this size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_source(parser, compiled=True)
     arguments.add_running(parser)
     parser.add_argument("-o", dest="file", type=arguments.destination, metavar="FILE.npz", help="save the outputs")
-    parser.add_argument(
-        "--output",
-        action="append",
-        dest="outputs",
-        metavar="NAME",
-        help="compute this value, which may be an inner one; may be repeated",
+    arguments.add_repeated(
+        parser, "--output", dest="outputs", metavar="NAME", help="compute this value, which may be an inner one"
     )
     parser.add_argument(
         "--debug",
@@ -40,12 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--limit", metavar="NODE", help="stop after the node with this name, or this index from 0")
     parser.add_argument("--dump", type=Path, metavar="FOLDER", help="save every value there, with an index")
-    parser.add_argument(
-        "--only",
-        action="append",
-        default=[],
-        metavar="PATTERN",
-        help="dump just the values of this op, node or name, where * is any text; may be repeated",
+    arguments.add_repeated(
+        parser, "--only", metavar="PATTERN", help="dump just the values of this op, node or name, where * is any text"
     )
 
 
@@ -60,21 +52,15 @@ def run(args: argparse.Namespace) -> int:
     data = arguments.load_data(args, model._instance.definition)
     dump = dumping(args.dump, data.inputs, args.only) if args.dump else nullcontext()
     with _limited(args.limit), redirect_stdout(sys.stderr if args.json else sys.stdout), dump as watch:
-        results = model.arrays(data.inputs, outputs=args.outputs, debug=args.debug, watch=watch)
+        results = model.arrays(data.inputs, outputs=args.outputs or None, debug=args.debug, watch=watch)
     if args.file:
         save(args.file, results)
     summaries = {name: _summary(value) for name, value in results.items()}
+    inputs = {name: describe(value) for name, value in data.inputs.items()}
     if args.json:
-        output.print_json(
-            {
-                "data": data.name,
-                "inputs": {name: describe(value) for name, value in data.inputs.items()},
-                "outputs": summaries,
-                "saved": args.file,
-            }
-        )
+        output.print_json({"data": data.name, "inputs": inputs, "outputs": summaries, "saved": args.file})
         return OK
-    output.table([f"input ({data.name})", "type"], [(name, describe(value)) for name, value in data.inputs.items()])
+    output.table([f"input ({data.name})", "type"], inputs.items())
     output.table(
         ["output", "type", ">min", ">max", ">mean", ">NaN", ">Inf", "values"],
         [
@@ -131,6 +117,5 @@ def _preview(value: Value) -> str:
     if not isinstance(value, np.ndarray):
         return ""
     first = portable(value.ravel()[:_SHOWN]).tolist()
-    return " ".join(repr(item)[:40] if isinstance(item, str) else _short(item) for item in first) + " ..." * (
-        value.size > _SHOWN
-    )
+    shown = " ".join(repr(item)[:40] if isinstance(item, str) else _short(item) for item in first)
+    return f"{shown} ..." if value.size > _SHOWN else shown

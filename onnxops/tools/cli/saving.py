@@ -15,13 +15,14 @@ import numpy as np
 from ...errors import InputError
 from ...parse import dtypes
 from ...parse.graph import Value, describe
+from ..validation.datasets import check_empty
 
 if TYPE_CHECKING:  # running a saved file needs no debugger
     from ...debug import Step, Watch
 
 
 def portable(array: np.ndarray) -> np.ndarray:
-    """In a type that numpy reads back by itself, and without pickle."""
+    """The array in a dtype that numpy reads back by itself, and without pickle."""
     if array.dtype.hasobject:
         return array.astype(str)
     if array.dtype.type.__module__ == "numpy":
@@ -50,10 +51,9 @@ def save(path: str, results: Mapping[str, Value]) -> None:
 
 @contextmanager
 def dumping(folder: Path, inputs: Mapping[str, Value], patterns: Sequence[str]) -> Iterator[Watch]:
-    """A watcher that saves values in numbered files, since names may be anything. The index is written whatever
-    happens, as the values before a failure are the ones that matter."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"--dump needs a new or empty folder, and {folder} is neither")
+    """A watcher that saves values in numbered files, since names may be anything. The index is written even if a
+    node fails, as the values before it are the ones that matter."""
+    check_empty(folder)
     folder.mkdir(parents=True, exist_ok=True)
     index: list[dict[str, object]] = []
 

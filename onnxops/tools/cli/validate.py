@@ -3,7 +3,7 @@ from __future__ import annotations
 import argparse
 
 from ...system.progress import working
-from ..validation.protos import check_destination
+from ..validation.datasets import check_empty
 from ..validation.verdict import ORACLES, Validation, Validator
 from . import FAILED, OK, arguments, output
 
@@ -18,12 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.save:
-        check_destination(args.save)
+        check_empty(args.save)
     validator = Validator(args.source, args.rtol, args.atol, args.against, arguments.load_options(args))
     arguments.check_computes(validator.model)
     given = arguments.given_inputs(args, validator.definition) if args.inputs else None
     with working("Validating", len(validator.definition.graph.nodes)) as bar:
-        validator.step = bar.advance
+        validator.on_node = bar.advance
         result = validator.check(given, dict(args.dims))
     saved = args.save if args.save and result.can_save else None
     if saved:
@@ -31,26 +31,16 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         checks = [
             {
-                "data": check.data,
-                "output": check.output,
-                "oracle": check.oracle,
-                "ok": check.difference.ok,
-                **vars(check.difference),
+                "data": one.data,
+                "output": one.output,
+                "oracle": one.oracle,
+                "ok": one.difference.ok,
+                **vars(one.difference),
             }
-            for check in result.checks
+            for one in result.checks
         ]
-        output.print_json(
-            {
-                "ok": result.ok,
-                "node": result.node,
-                "nodes": result.nodes,
-                "kind": result.kind,
-                "reason": result.reason,
-                "checks": checks,
-                "notes": result.notes,
-                "saved": saved,
-            }
-        )
+        finding = {name: getattr(result, name) for name in ("ok", "node", "nodes", "kind", "reason")}
+        output.print_json({**finding, "checks": checks, "notes": result.notes, "saved": saved})
     else:
         _show(result)
         if saved:
@@ -68,7 +58,7 @@ def _show(result: Validation) -> None:
                 check.oracle,
                 f"{check.difference.error:.2g}",
                 f"{check.difference.l2:.2g}",
-                output.verdict(check.difference.ok),
+                output.STATUSES["ok" if check.difference.ok else "wrong"],
             )
             for check in result.checks
         ],

@@ -45,9 +45,10 @@ class Search:
     """`values` are the oracle's: the inputs, and all the inner values that it has."""
 
     def __init__(
-        self, cutter: Cutter, values: Values, oracle: str, tolerance: Tolerance, step: Callable[[], None]
+        self, cutter: Cutter, values: Values, oracle: str, tolerance: Tolerance, on_node: Callable[[], None]
     ) -> None:
-        self._cutter, self._values, self._oracle, self._tolerance, self._step = cutter, values, oracle, tolerance, step
+        self._cutter, self._values, self._oracle, self._tolerance = cutter, values, oracle, tolerance
+        self._on_node = on_node
 
     def faulty_node(self) -> Finding | None:
         cutter = self._cutter
@@ -56,29 +57,21 @@ class Search:
             piece = cutter.cut([name for name in cutter.results(node) if name in self._values], self._values)
             if problem := self._problem(piece, self._values, compiled=False):
                 labels = tuple(dict.fromkeys(one.label for one in (node, *piece.graph.nodes)))
-                return Finding(
-                    "node",
-                    f"{node} is wrong on the inputs that {self._oracle} gave it: {problem}",
-                    labels,
-                    self._case(piece),
-                )
-            self._step()
+                reason = f"{node} is wrong on the inputs that {self._oracle} gave it: {problem}"
+                return Finding("node", reason, labels, self._case(piece))
+            self._on_node()
         return None
 
     def faulty_kernel(self, groups: Iterable[Labels]) -> Finding | None:
         for labels in groups:
             piece = self._cutter.cut_group(labels, self._values)
             if problem := self._problem(piece, self._values, compiled=True):
-                return Finding(
-                    "kernel",
-                    f"only the compiled path is wrong, in {_group(labels)}: {problem}",
-                    labels,
-                    self._case(piece),
-                )
+                reason = f"only the compiled path is wrong, in {_group(labels)}: {problem}"
+                return Finding("kernel", reason, labels, self._case(piece))
         return None
 
     def divergence(self, groups: Iterable[Labels], inputs: Values, tolerance: Tolerance) -> Finding:
-        """With every piece right alone, either one is wrong in its place, or small errors have added up."""
+        """Every piece is right by itself. So one is wrong only within the whole model, or small errors add up."""
         cutter, reason = self._cutter, "no node is wrong by itself, so small errors add up (drift)"
         pieces = {labels: cutter.cut_group(labels, self._values).outputs for labels in groups}
         names = [name for outputs in pieces.values() for name in outputs]
@@ -135,7 +128,7 @@ class Search:
         return moved if np.isfinite(moved) else 0
 
     def _own_tolerance(self, expected: Value, piece: Piece) -> Tolerance:
-        """The user's, scaled down for small values, but never tighter than rounding."""
+        """The user's tolerance, scaled down for small values, but never tighter than rounding."""
         floats = [value for value in (expected, *piece.feeds.values()) if _is_float(value)]
         if not _is_float(expected):
             return self._tolerance
@@ -151,7 +144,7 @@ def _is_float(value: Value) -> bool:
 
 
 def _nudge(value: Value, rng: np.random.Generator) -> Value:
-    """Whole numbers stay, since they are masks, counts and scales that are meant exactly."""
+    """Moves each float by one ulp at random. Whole numbers stay: they are exact masks, counts and scales."""
     if not _is_float(value) or not (value.dtype == np.float32 or value.dtype in dtypes.HALVES):
         return value
     towards = rng.choice(np.array([-np.inf, np.inf], value.dtype), value.shape)

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError, printable
+from ...ops import equations_of
 from ...parse import dtypes
 from ...parse.graph import Definition, Value, describe
+from ...shapes.sizes import Sizes
 from . import datasets
 
 _USUAL = {"float32": (1e-3, 1e-4), "float16": (1e-2, 1e-2), "bfloat16": (5e-2, 5e-2)}
@@ -47,11 +49,11 @@ def tolerance_for(
     precision: str | None = None,
     definition: Definition | None = None,
 ) -> Tolerance:
-    """The bounds that are given, over those in the tolerance.json of a test folder, or beside its model.onnx."""
+    """The bounds in the tolerance.json of a test folder, or beside its model.onnx. The arguments override them."""
     stored: Any = {}
     if isinstance(source, str | os.PathLike) and os.path.basename(source) == "model.onnx":
         source = Path(source).parent
-    if definition and precision not in ("float16", "bfloat16"):  # it may compute in halves, and hand out float32
+    if definition and precision not in ("float16", "bfloat16"):  # its weights may be float16, and its outputs not
         types = {array.dtype for array in definition.weights.values()}
         precision = min((dtype.name for dtype in types if dtype in dtypes.HALVES), default=None)
     if datasets.is_folder(source) and (path := Path(source, "tolerance.json")).exists():
@@ -108,6 +110,32 @@ def compare(got: Value, expected: Value, tolerance: Tolerance) -> Difference:
         if not problem and bound is not None and not value <= bound:
             problem = f"its {name} is {value:.3g}, over {bound:g}"
     return Difference(float(gap.max(initial=0)), l2, problem)
+
+
+def mask_unspecified(
+    definition: Definition, inputs: Mapping[str, Value], values: Mapping[str, Value]
+) -> dict[str, Value]:
+    """`values`, with the rows of windowed caches that hold no token masked. The schema leaves those unspecified, so
+    two right answers may differ there, and `compare` skips them."""
+    nodes = [node for node in definition.graph.nodes if node.attrs.get("sliding_window_cache")]
+    results = dict(values)
+    if not nodes:
+        return results
+    sizes = Sizes(equations := equations_of(definition))
+    sizes.assume_shapes(definition.graph.inputs, {name: getattr(value, "shape", ()) for name, value in inputs.items()})
+    sizes.solve()
+    for node in nodes:
+        name = node.inputs[5]  # each batch entry's last index. If it is unknown, we assume no padding.
+        last = {**inputs, **values}.get(name, sizes[equations.elements.get(name)])
+        for output in filter(values.__contains__, node.outputs[1:3] if last is not None else ()):
+            cache, count = values[output], np.asarray(last).reshape(-1, 1, 1, 1) + 1
+            capacity = cache.shape[2]
+            group = max(capacity - node.attrs["local_window_size"] + 1, 1)  # so many rows are evicted at once
+            held = count + np.minimum(capacity - count, 0) // group * group
+            results[output] = np.ma.array(
+                cache, mask=np.broadcast_to(np.arange(capacity)[:, None] >= held, cache.shape)
+            )
+    return results
 
 
 def _compare_containers(got: Value, expected: Value, tolerance: Tolerance) -> Difference:

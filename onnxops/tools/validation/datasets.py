@@ -43,6 +43,12 @@ def is_folder(source: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(source, str | os.PathLike) and os.path.isdir(source)
 
 
+def check_empty(folder: str | os.PathLike[str]) -> None:
+    """Refuses a folder to write to, unless it is new or empty."""
+    if os.path.lexists(folder) and (not os.path.isdir(folder) or os.listdir(folder)):
+        raise InputError(printable(f"{folder} exists already: name a new or empty folder"))
+
+
 def data_sets_in(source: object) -> list[Path]:
     return list(_numbered(Path(source), "test_data_set_", "").values()) if is_folder(source) else []
 
@@ -53,7 +59,7 @@ def _numbered(folder: Path, prefix: str, suffix: str) -> dict[int, Path]:
 
 
 def read_data_set(folder: Path, definition: Definition) -> DataSet:
-    """A file's value goes by the name inside it, or else by its number."""
+    """Each file is matched to an input or output by the name inside it, or else by its number."""
 
     def read(role: str, infos: Sequence[ValueInfo]) -> dict[str, Value]:
         values, names = {}, {info.name for info in infos}
@@ -158,7 +164,7 @@ def _read_proto(path: Path, likely: ValueInfo | None) -> tuple[str, Value]:
     for kind in kinds:
         with suppress(DecodeError):
             proto = getattr(onnx, f"{kind.capitalize()}Proto").FromString(source.read())
-            if kind == "tensor" or not len(UnknownFieldSet(proto)):  # else a tensor would pass for an empty one
+            if kind == "tensor" or not len(UnknownFieldSet(proto)):  # any message parses as an empty container
                 with Files(source) as files:
                     return proto.name, convert(proto)
     raise ValueError(f"it is not an ONNX {kinds[-1]}")

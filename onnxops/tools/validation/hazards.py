@@ -17,14 +17,16 @@ _FLOAT16_MAX = 65504
 _HAZARDS = {"nan": "make a NaN", "inf": "make an Inf", "range": f"leave float16's range of {_FLOAT16_MAX:,}"}
 
 
-def walk_through(cutter: Cutter, inputs: Values, step: Callable[[], None]) -> tuple[dict[str, Value], Finding | None]:
+def walk_through(
+    cutter: Cutter, inputs: Values, on_node: Callable[[], None]
+) -> tuple[dict[str, Value], Finding | None]:
     """Every value in its declared type, and the first hazard. After an error there are only the inputs."""
     computed: dict[str, set[str]] = {}  # by name, the hazards in each value as it was computed
 
     def watch(done: Step) -> None:
         if not done.path:
             computed.update((name, _hazards([value])) for name, value in done.outputs.items())
-            step()
+            on_node()
 
     piece = cutter.cut([name for node in cutter.nodes for name in cutter.results(node)], inputs)
     try:
@@ -36,7 +38,7 @@ def walk_through(cutter: Cutter, inputs: Values, step: Callable[[], None]) -> tu
 
 
 def _first_hazard(cutter: Cutter, values: Values, computed: dict[str, set[str]]) -> Finding | None:
-    """A node that hands on what it was given, such as a mask's -inf, makes none."""
+    """A node is not blamed for a hazard that its inputs or attributes already hold, such as a mask's -inf."""
     outputs, first = {info.name for info in cutter.graph.outputs}, None
 
     def held(name: str) -> set[str]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
 from ...errors import InputError, OnnxError, printable
-from ...parse.graph import Value
 from ...system import processor
 from ...system.source import resolve
 from .runtimes import Peer, open_runtime
@@ -33,19 +33,15 @@ def open_peer(name: str, source: object, threads: int | None = None, as_written:
     if spec and spec.origin and Path(spec.origin).resolve().is_relative_to(Path(__file__).resolve().parents[2]):
         raise PeerError(f"onnxops stands in for {name} in this process, and cannot be its own oracle")
     local, threads = resolve(source), threads or processor.default_threads()
-    try:
+    with _reporting(name, "load"):
         call = open_runtime(name, local.path or local.content, local.folder, threads, as_written)
+    return _reporting(name, "run")(call)
+
+
+@contextmanager
+def _reporting(name: str, action: str) -> Iterator[None]:
+    """Turns any of the runtime's own errors into a PeerError."""
+    try:
+        yield
     except Exception as error:
-        raise _failure(name, "load", error) from error
-
-    def run(feeds: Mapping[str, Value]) -> dict[str, Value]:
-        try:
-            return call(feeds)
-        except Exception as error:
-            raise _failure(name, "run", error) from error
-
-    return run
-
-
-def _failure(name: str, action: str, error: Exception) -> PeerError:
-    return PeerError(printable(f"{name} cannot {action} the model: {' '.join(str(error).split())[:500]}"))
+        raise PeerError(printable(f"{name} cannot {action} the model: {' '.join(str(error).split())[:500]}")) from error

@@ -39,11 +39,11 @@ class Cutter:
         self._makers = {name: index for index, node in enumerate(self.nodes) for name in node.outputs if name}
 
     def results(self, node: Node) -> list[str]:
-        """Those of its outputs that are used."""
+        """The node's outputs that something reads."""
         return [name for name in node.outputs if name in self.graph.last_use]
 
     def rounded_feeds(self, piece: Piece) -> list[np.ndarray]:
-        """Those in half precision that nodes computed. Within the model, their readers may see them unrounded."""
+        """The half-precision feeds that nodes computed. In the whole model, their readers may get them unrounded."""
         computed = [value for name, value in piece.feeds.items() if name in self._makers]
         return [x for value in computed for x in leaves(value) if isinstance(x, np.ndarray) and x.dtype in HALVES]
 
@@ -56,7 +56,7 @@ class Cutter:
         return any(dropout.inputs[2:]) and bool(np.any(self.definition.weights.get(dropout.inputs[2], True)))
 
     def cut(self, outputs: Iterable[str], values: Values, inside: Collection[str] = ()) -> Piece:
-        """What computes `outputs` from the nearest of `values`. Those `inside` are computed, even if known."""
+        """The fewest nodes that compute `outputs` from `values`. The names `inside` are computed, even if known."""
         names = list(dict.fromkeys(outputs))
         pending, kept, feeds = list(names), set[int](), {}
         while pending:
@@ -69,14 +69,9 @@ class Cutter:
         nodes = tuple(self.nodes[index] for index in sorted(kept))
         made = {name for node in nodes for name in node.outputs}
         feeds = {name: value for name, value in feeds.items() if name not in made}
-        return Piece(
-            Graph(
-                nodes,
-                tuple(_declare(*item) for item in feeds.items()),
-                tuple(_declare(name, values[name]) if name in values else ValueInfo(name) for name in names),
-            ),
-            feeds,
-        )
+        inputs = tuple(_declare(*item) for item in feeds.items())
+        results = tuple(_declare(name, values[name]) if name in values else ValueInfo(name) for name in names)
+        return Piece(Graph(nodes, inputs, results), feeds)
 
     def cut_group(self, labels: Iterable[str], values: Values) -> Piece:
         """The nodes of one kernel, with the views between them and the constants that they fold."""
@@ -103,7 +98,7 @@ class Cutter:
 
     @cached_property
     def _labelled(self) -> dict[str, list[int]]:
-        """A node of a subgraph stands for the node that holds it."""
+        """The indices of the nodes with each label. A label inside a subgraph leads to the node that holds it."""
         found: dict[str, list[int]] = {}
         for index, node in enumerate(self.nodes):
             for inner in Graph((node,), (), ()).all_nodes():

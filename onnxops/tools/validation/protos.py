@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -13,17 +12,17 @@ import onnx
 from google.protobuf.message import Message
 from onnx import helper, numpy_helper
 
-from ...errors import InputError, printable
 from ...parse.graph import Value
 from ...parse.order import defined_names
 from ...parse.tensors import element_type, write_tensor
 from ...system.source import Source
 from .blame import Case
+from .datasets import check_empty
 from .pieces import Values
 
 
 def with_outputs(source: Source, names: Collection[str]) -> Source:
-    """The model with those of `names` that its main graph makes as further outputs."""
+    """The model, with an extra output for each of `names` that a node of its main graph computes."""
     proto = onnx.load_from_string(source.read())
     declared = {info.name for info in proto.graph.output}
     proto.graph.output.extend(
@@ -35,14 +34,9 @@ def with_outputs(source: Source, names: Collection[str]) -> Source:
     return replace(source, path=None, content=proto.SerializeToString())
 
 
-def check_destination(folder: str | os.PathLike[str]) -> None:
-    if os.path.lexists(folder) and (not os.path.isdir(folder) or os.listdir(folder)):
-        raise InputError(printable(f"{folder} exists already: name a new or an empty folder"))
-
-
 def save_test(source: Source, weights: Values, case: Case, folder: Path) -> None:
     """Writes model.onnx with the piece's nodes as the file has them, test_data_set_0 and tolerance.json."""
-    check_destination(folder)
+    check_empty(folder)
     piece, outputs, whole = case.piece, case.expected, onnx.load_from_string(source.read())
     made = {name for node in piece.graph.nodes for name in node.outputs if name}
     outer = set(defined_names(whole.graph))  # a subgraph or a function brings its own initializers

@@ -1,4 +1,4 @@
-"""`validate`: compares a model's results with an oracle's, and on a mismatch finds out where they part."""
+"""`validate`: compares a model's results with an oracle's, and on a mismatch finds the first node that differs."""
 
 from __future__ import annotations
 
@@ -15,12 +15,11 @@ from ...parse.graph import Definition, Value
 from ...system.source import Source, cache_root, resolve
 from . import datasets, peers, protos
 from .blame import Finding, Labels, Search
-from .comparison import Tolerance, compare_outputs, tolerance_for
+from .comparison import Tolerance, compare_outputs, mask_unspecified, tolerance_for
 from .datasets import DataSet
 from .hazards import walk_through
 from .pieces import Cutter, Values
 from .result import Check, Validation
-from .unspecified import mask_unspecified
 
 ORACLES = ("onnxruntime", "torch", "none")
 _WALK = "the walk"
@@ -61,7 +60,7 @@ class Validator:
         self._peer: peers.Peer | None = None
         self._checks: list[Check] = []
         self._notes: list[str] = []
-        self.step: Callable[[], None] = lambda: None  # called after each node that a search has checked
+        self.on_node: Callable[[], None] = lambda: None  # called after each node that a search has checked
 
     def _load(self, **changes: object) -> Model:
         options: dict[str, Any] = {**self._options, "jit": False, **changes}
@@ -107,13 +106,13 @@ class Validator:
             return self._blame(data, values, self._peer_name, got, groups)
         if values := self._ask_walk(data.inputs, expected):
             return self._blame(data, values, _WALK, got, groups)
-        hazard = walk_through(self._cutter, data.inputs, self.step)[1]
+        hazard = walk_through(self._cutter, data.inputs, self.on_node)[1]
         unexplained = Finding("mismatch", "the results differ, and naming the node takes an oracle for inner values")
         return hazard if hazard and hazard.kind != "range" else unexplained
 
     def _without_oracle(self, data: DataSet, got: Values | NodeError, groups: list[Labels]) -> Finding | None:
         self._notes.append("With no oracle, it looked for NaN, Inf and float16's range, and compared the two paths.")
-        values, hazard = walk_through(self._cutter, data.inputs, self.step)
+        values, hazard = walk_through(self._cutter, data.inputs, self.on_node)
         if hazard or self._draws() and not isinstance(got, NodeError):
             return hazard
         expected = {info.name: values[info.name] for info in self.definition.graph.outputs if info.name in values}
@@ -124,16 +123,12 @@ class Validator:
     def _blame(
         self, data: DataSet, values: Values, oracle: str, got: Values | NodeError, groups: list[Labels]
     ) -> Finding:
-        search = Search(self._cutter, values, oracle, self._own_tolerance, self.step)
-        return (
-            search.faulty_node()
-            or search.faulty_kernel(groups)
-            or (
-                Finding("error", str(got))
-                if isinstance(got, NodeError)
-                else search.divergence(groups, data.inputs, self._tolerance)
-            )
-        )
+        search = Search(self._cutter, values, oracle, self._own_tolerance, self.on_node)
+        if finding := search.faulty_node() or search.faulty_kernel(groups):
+            return finding
+        if isinstance(got, NodeError):
+            return Finding("error", str(got))
+        return search.divergence(groups, data.inputs, self._tolerance)
 
     def _groups(self) -> list[Labels]:
         """The nodes of each kernel and each host step, in the order in which they run."""
@@ -195,5 +190,5 @@ class Validator:
             plain = self._load(ops=None, precision=None, device="CPU")
         except UnsupportedError:
             plain = self._load(precision=None, device="CPU")
-        values = walk_through(Cutter(plain, plain._instance.definition), inputs, self.step)[0]
+        values = walk_through(Cutter(plain, plain._instance.definition), inputs, self.on_node)[0]
         return values if self._matches(values, expected) else None
