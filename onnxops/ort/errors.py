@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
-
-from ..errors import InputError, ModelError, NodeError, OnnxError, UnsupportedError
+from ..errors import InputError, ModelError, NodeError, NotAModel, OnnxError, UnsupportedError
 
 __all__ = [
     "DeviceReset",
@@ -88,10 +86,9 @@ def translated(error: OnnxError) -> OnnxError:
     elif isinstance(error, InputError):
         kind = InvalidArgument
     elif isinstance(error, NodeError):
-        bad_index = isinstance(error.__cause__, IndexError) or re.search("index .*out of range", str(error))
-        kind = _IndexOutOfRange if bad_index else _NodeFailed
+        kind = _IndexOutOfRange if isinstance(error.__cause__, IndexError) else _NodeFailed
     elif isinstance(error.__cause__, FileNotFoundError):
         kind = NoSuchFile
     elif isinstance(error, ModelError):
-        kind = InvalidProtobuf if "not an ONNX model" in str(error) else InvalidGraph
+        kind = InvalidProtobuf if isinstance(error, NotAModel) else InvalidGraph
     return kind(*error.args).with_traceback(error.__traceback__)
