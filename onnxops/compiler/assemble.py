@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..errors import BadIndex
 from ..runtime.plan import Fault, Function, Kernel, Source, Table
 from ..runtime.units import RUNTIME, Unit
 from ..shapes.symbols import Dim, Sym, ceil_div, hint, largest, same
@@ -129,7 +130,7 @@ class Assembler:
                 )
             )
             faults = {
-                code: Fault(f"{check.node}", check.message, tuple(map(self.size, check.sizes)))
+                code: _fault(check.node, check.message, tuple(map(self.size, check.sizes)))
                 for code, check in enumerate(function.checks, 1)
             }
         elif isinstance(step, Block):
@@ -137,7 +138,7 @@ class Assembler:
             entry = name
         else:
             unit, name, flops = replace(step.unit, layout=tuple(self._fields(step.args))), step.unit.kernel, step.flops
-            faults = {code: Fault(f"{step.nodes[0]}", message) for code, message in step.faults.items()}
+            faults = {code: _fault(step.nodes[0], message) for code, message in step.faults.items()}
         self._patch(
             Source.ADDRESS, self._address(Function(unit, entry or ("entry" if unit.file else unit.kernel))), start + 1
         )
@@ -231,3 +232,7 @@ def _output_struct(out: Output) -> dict[str, object]:
         args=function and _ArgumentsOf(function),
         batch=batch,
     )
+
+
+def _fault(node: object, message: str, sizes: tuple[int, ...] = ()) -> Fault:
+    return Fault(str(node), str(message), isinstance(message, BadIndex), sizes)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..arguments.weights import Weights
+from ..errors import BadIndex
 from ..evaluators.on_tinygrad import NoDraws, TensorWalk
 from ..parse.graph import Node, Value
 from ..runtime.units import Unit
@@ -56,7 +57,7 @@ def generate(t: Tracer, node: Node, args: Sequence[Value]) -> Value:
             Unit(kernel=name, code=source),
             {"buffers": views},
             own,
-            faults={1: "an index is out of range, or an integer is divided by zero"},
+            faults={1: BadIndex("an index is out of range, or an integer is divided by zero")},
         )
     return [
         outputs[output.buffer] if isinstance(output, Output) else output if output is None else t.literal(output)

@@ -13,6 +13,7 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
+from ..errors import BadIndex
 from ..parse.graph import Value
 
 Function = Callable[..., Value]
@@ -56,7 +57,8 @@ class Kind:
         values = self.read(x)
         wrong = is_wrong(values)
         if (wrong := kind_of(wrong).read(wrong)).any():
-            raise ValueError(message.format(values[wrong][:1].tolist()[0], *sizes))
+            error = IndexError if isinstance(message, BadIndex) else ValueError
+            raise error(message.format(values[wrong][:1].tolist()[0], *sizes))
         return x
 
     # Element by element

@@ -87,6 +87,7 @@ class Fault:
 
     node: str
     message: str
+    bad_index: bool  # whether the value is an index that is out of range
     sizes: tuple[int, ...] = ()
 
 

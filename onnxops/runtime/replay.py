@@ -242,7 +242,7 @@ class Bound:
         fault = self.plan.kernels[(failure >> 32) - 1].faults[failure & 0xFFFFFFFF]
         reason = fault.message.format(value, *(self.sizes[at] for at in fault.sizes))
         error = NodeError(f"{fault.node} failed: {reason}")
-        error.fault = fault
+        error.fault, error.__cause__ = fault, IndexError(reason) if fault.bad_index else None
         return error
 
     def _worth_keeping(self, workspace: Workspace) -> bool:

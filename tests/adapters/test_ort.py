@@ -253,6 +253,8 @@ def run_on(model, names, **feeds):
 
 
 INDEXED = "g (float[n] x, int64[1] i) => (float[k] y) { y = %s(x, i) }"
+REVERSED = "g (float[n, 1] x, int64[1] i) => (float[n, 1] y) { y = ReverseSequence(x, i) }"
+PICKED = "g (float[n] x, int64 i) => (float[k] y) { s = SequenceConstruct(x, x) y = SequenceAt(s, i) }"
 FAULTS = {
     "no file": (lambda ort: ort.InferenceSession("no such.onnx"), "NoSuchFile", onnxops.ModelError),
     "not a model": (lambda ort: ort.InferenceSession(b"abcdefgh"), "InvalidProtobuf", onnxops.ModelError),
@@ -265,6 +267,8 @@ FAULTS = {
     "dtype": (run_on(MODEL, None, x=X.astype(np.float64)), "InvalidArgument", onnxops.InputError),
     "rank": (run_on(MODEL, None, x=W), "InvalidArgument", onnxops.InputError),
     "index": (run_on(content(INDEXED % "Gather"), None, x=W, i=[7]), "InvalidArgument", onnxops.NodeError),
+    "length": (run_on(content(REVERSED), None, x=W[:, None], i=[7]), "Fail", onnxops.NodeError),
+    "position": (run_on(content(PICKED), None, x=W, i=np.array(7)), "InvalidArgument", onnxops.NodeError),
     "reshape": (run_on(content(INDEXED % "Reshape"), None, x=W, i=[7]), "Fail", onnxops.NodeError),
     "entry": (lambda ort: ort.SessionOptions().get_session_config_entry("a"), RuntimeError, onnxops.InputError),
     "misspelt option": (lambda ort: setattr(ort.SessionOptions(), "threads", 1), AttributeError, AttributeError),

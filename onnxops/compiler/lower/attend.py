@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...consts import Const
+from ...errors import BadIndex
 from ...ops import scatter
 from ...ops.attention import AttendAttributes, attend_within
 from ...ops.math import tanh
@@ -23,10 +24,11 @@ from ..trace.tracer import Tracer, lowers
 from ..trace.views import View
 
 _NO_MEMORY = "there is no memory to keep the rows that it replaces"
+_BAD_WRITE = BadIndex("write index {} is out of range: the update does not fit the cache from there")
 _GROUPED_FAULTS = {
     1: "sequence length {} is out of range: it is over total_sequence_length, or too short for the new tokens",
     2: "position {} is out of range for cos_cache",
-    3: "index {} is out of range: the past has fewer rows",
+    3: BadIndex("index {} is out of range: the past has fewer rows"),
     4: _NO_MEMORY,
 }
 
@@ -205,7 +207,7 @@ def tensor_scatter(t: Tracer, cache: View, update: View, starts: View | None, *,
             journaled=result.buffer.lies_in is cache.buffer,
         ),
         [result],
-        faults={1: "write index {} is out of range: the update does not fit the cache from there", 2: _NO_MEMORY},
+        faults={1: _BAD_WRITE, 2: _NO_MEMORY},
     )
     return result
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ...errors import BadIndex
 from ...ops import index as ops
 from ...ops.index import elements_axis
 from ...ops.lib.common import axis_of
@@ -36,7 +37,7 @@ def offset_along(t: Tracer, x: View, axis: int, indices: View, message: str = _O
         raise IndexError("an index into an empty axis is out of range")
     place = where(index < 0, index + size(count), index)
     outside = place.cast(UINT64) >= size(count).cast(UINT64)
-    check = Check(t.node, message, (-count, count - 1, count))
+    check = Check(t.node, BadIndex(message), (-count, count - 1, count))
     return where(outside, 0, place * size(x.strides[axis])).checked_for(index, outside, check)
 
 

@@ -7,6 +7,7 @@ import operator
 
 import numpy as np
 
+from ...errors import BadIndex
 from ...ops import pool as ops
 from ...ops import roi
 from ...ops.lib.common import in_float32
@@ -81,6 +82,6 @@ def roi_align(
             y=out,
         ),
         [out],
-        faults={1: "a batch index is out of range", 2: "a region is too large or not finite"},
+        faults={1: BadIndex("a batch index is out of range"), 2: "a region is too large or not finite"},
     )
     return out.move(-1, 1)

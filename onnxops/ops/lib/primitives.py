@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from ...errors import BadIndex
 from ...parse.graph import Value
 from ...primitives.protocol import Declined, Reduction, kind_of
 from ...system import limits
@@ -131,7 +132,8 @@ def as_int64(indices: Value) -> Value:
 
 
 def _within(indices: Value, low: int, high: int, what: str) -> Value:
-    message = what.replace("{", "{{").replace("}", "}}") + " {} is out of range [{}, {}]"
+    kind = BadIndex if what.endswith("index") else str  # a bad length is a plain failure, as in onnxruntime
+    message = kind(what.replace("{", "{{").replace("}", "}}") + " {} is out of range [{}, {}]")
     return checked(indices, lambda x: ((wide := as_int64(x)) < low) | (wide > high), message, low, high)
 
 
