@@ -1,15 +1,19 @@
-"""Traces a stage: all of its nodes that wait for no result of the host's, and for no kernel's result in Python."""
+"""Traces a stage's nodes, except those that must wait for the host, or that need a kernel's result in Python."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
 
+import numpy as np
+
 from ...parse.graph import NEWEST, Graph, Node, Value
+from ...runtime.constants import digest
 from ...walk import RunBody, run_graph
 from .sequences import Later
 from .tracer import NeedsHost, NeedsValue, Tracer
 
+MOST_SPECIALISED = 3  # plans for one node's exact sizes or values; after that it runs on the host
 _IDLE_STAGES = 3
 
 
@@ -21,6 +25,8 @@ class StageTracer(Tracer):
         self.later: list[Node] = []  # those that wait for the next stage
         self._waiting: set[str] = set()  # the results of both
         self._from_later: set[str] = set()
+        self.why_on_host: dict[Node, str] = {}
+        self.specialised: dict[tuple[str, ...], str] = {}  # as in `Program`, for this trace
         if count := self.stage.first_on_host:
             self.on_host, self.later = list(self.stage.nodes[:count]), list(self.stage.nodes[count:])
         else:
@@ -44,18 +50,32 @@ class StageTracer(Tracer):
         self._from_later.update(() if on_host else node.outputs)
 
     def compute(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
+        self.node, pinned = node, self.symbols.pinned
+        pinned.clear()
+        steps, required, written = len(self.steps), len(self.required), len(self.caches.written)
         try:
-            return super().compute(node, args, run_body)
+            if len(self.program.specialised.get(node.outputs, ())) >= MOST_SPECIALISED:
+                raise NeedsHost("it would need a plan for each size or value")
+            results = self.trace_node(node, args)
         except (NeedsHost, NeedsValue) as obstacle:
+            if on_host := isinstance(obstacle, NeedsHost):
+                self.why_on_host[node] = str(obstacle)
+            del self.steps[steps:], self.required[required:]  # the node will run later, from its start
+            self.caches.written = dict(list(self.caches.written.items())[:written])
             if self.depth:
                 raise
-            self._set_aside(node, on_host=isinstance(obstacle, NeedsHost))
+            self._set_aside(node, on_host)
             return [None] * len(node.outputs)
+        self.count += len(node.fused) or node.domain != "onnxops"
+        if pinned:
+            self.specialised[node.outputs] = digest(np.array(pinned, object))
+        return self._take_branch(node, results[0]) if results and isinstance(results[0], Graph) else results
 
-    def take_branch(self, node: Node, branch: Graph) -> Sequence[Value]:
-        """Some of its nodes may be set aside, so each output gets a node that gives it the name that others read."""
+    def _take_branch(self, node: Node, branch: Graph) -> Sequence[Value]:
+        """The results of an If whose branch is known."""
         if self.depth:
-            return super().take_branch(node, branch)
+            return self.inline(branch, [])
+        # Some of its nodes may be set aside, so each output gets a node that gives it the name that others read.
         links = [
             Node("Identity", (info.name,), (name,), version=NEWEST, name=node.label, place=node.place)
             for info, name in zip(branch.outputs, node.outputs)

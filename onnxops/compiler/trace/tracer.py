@@ -20,11 +20,11 @@ from ...ops import shape
 from ...parse import dtypes
 from ...parse.graph import NEWEST, Graph, Node, Value
 from ...registry import SMALL, Form, Forms, Op, OpFunction
-from ...runtime.constants import Constants, digest, packs
+from ...runtime.constants import Constants, packs
 from ...runtime.plan import FIXED_POINT, Input, Program, Stage
 from ...runtime.shared import Shared
 from ...shapes.symbols import Dim, Sym, hint
-from ...walk import Evaluator, Move, RunBody, run_graph
+from ...walk import Evaluator, Move, run_graph
 from ..fold import fold
 from .caches import TracedCaches
 from .emitter import Emitter, Opaque
@@ -37,7 +37,6 @@ _F = TypeVar("_F", bound=OpFunction)
 LOG = logging.getLogger("onnxops")
 LOWERINGS = Forms()
 _ON_SEQUENCES: set[OpFunction] = set()
-MOST_SPECIALISED = 3  # plans for one node's exact sizes or values; after that it runs on the host
 _MEASURES = (shape.shape_of, shape.size_of)  # not folded, or they would seem to depend on a weight's values
 _LEAST = 2.0**-16  # from here on, fixed point holds a float32 exactly
 Label = tuple[str, int]  # a dim's name, and its size in this call
@@ -83,10 +82,8 @@ class Tracer(Emitter, Evaluator):
         self.piles: list[TracedPiles] = []
         self.count = 0  # of the model's nodes that were traced
         self.depth = 0  # of the blocks around the node
-        self.trips: tuple[View, Value] | None = None  # in a loop's body: the trip's number, and their limit
+        self.trips: tuple[View, Value] | None = None  # in a loop's body: the iteration's number, and its limit
         self.caches = TracedCaches(program, stage.writable - read_only)
-        self.specialised: dict[tuple[str, ...], str] = {}  # as in `Program`, for this trace
-        self.why_on_host: dict[Node, str] = {}
         self._labelled: dict[Label, Dim] = {}
         self._merged: dict[Label, Label | None] = {}  # None: the dim stays as it is in this call
 
@@ -135,10 +132,6 @@ class Tracer(Emitter, Evaluator):
             self.node = owner
             self.symbols.pinned.clear()
 
-    def take_branch(self, node: Node, branch: Graph) -> Sequence[Value]:
-        """The results of an If whose branch is known."""
-        return self.inline(branch, [])
-
     def input(self, name: str) -> View | Opaque:
         value = self.given[name]
         if not isinstance(value, np.ndarray) or value.dtype not in dtypes.NATIVE:
@@ -150,7 +143,7 @@ class Tracer(Emitter, Evaluator):
         cache = self.caches.by_name.get(name)
         if not cache or cache.axis is None:
             view = self.outside(dims, value.dtype, input=name)
-        else:  # its strides leave room, so it is never taken for a plain array
+        else:  # it is the start of a longer buffer, so one of its strides is a run-time size
             strides = list(row_major(dims))
             if axis := cache.axis:
                 self.inputs[name] = replace(self.inputs[name], spaced=axis - 1)
@@ -242,32 +235,13 @@ class Tracer(Emitter, Evaluator):
     def described(self, value: Value) -> Value:
         return self.given.get(value.input or "") if isinstance(value, Opaque) else value
 
-    def compute(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
-        self.node, pinned = node, self.symbols.pinned
-        pinned.clear()
-        before = len(self.steps), len(self.required), len(self.caches.written)
-        try:
-            if len(self.program.specialised.get(node.outputs, ())) >= MOST_SPECIALISED:
-                raise NeedsHost("it would need a plan for each size or value")
-            results = self._trace(node, args)
-        except (NeedsHost, NeedsValue) as obstacle:
-            if isinstance(obstacle, NeedsHost):
-                self.why_on_host[node] = str(obstacle)
-            del self.steps[before[0] :], self.required[before[1] :]  # the node will run later, from its start
-            self.caches.written = dict(list(self.caches.written.items())[: before[2]])
-            raise
-        self.count += len(node.fused) or node.domain != "onnxops"
-        if pinned:
-            self.specialised[node.outputs] = digest(np.array(pinned, object))
-        return self.take_branch(node, results[0]) if results and isinstance(results[0], Graph) else results
-
     def build(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
         given = [
             self.literal(arg) if isinstance(arg, int | Sym | list | np.ndarray | np.generic) else arg for arg in args
         ]
-        return self._trace(replace(node, name=self.node.label, place=self.node.place), given)
+        return self.trace_node(replace(node, name=self.node.label, place=self.node.place), given)
 
-    def _trace(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
+    def trace_node(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
         op, given = self.operators[node], [arg for arg in args if arg is not None]
         measures = op.function in _MEASURES and isinstance(args[0], View)
         if not measures and all(map(self.key, given)) and (folded := self._fold(node, op, args)) is not None:
