@@ -56,7 +56,7 @@ class ConstCache:
         return self._arrays[id(value)][1]()
 
     def peek(self, value: Value) -> np.ndarray:
-        """As `array`, but it keeps nothing new, as a loop reads another value at each trip."""
+        """As `array`, but it keeps nothing new, since a loop reads a new value in each iteration."""
         return self.array(value) if id(value) in self._arrays else self._read(value)
 
     def remember(self, value: Value, source: Callable[[], np.ndarray]) -> None:

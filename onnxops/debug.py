@@ -16,7 +16,8 @@ from .parse import dtypes
 from .parse.graph import Definition, Graph, Node, Value, ValueInfo, describe, detached, leaves
 from .precision.halves import is_added, own_name
 from .primitives.protocol import kind_of
-from .walk import Evaluator, Observer
+from .registry import Operators
+from .walk import Observer
 
 _ITEMS, _CHARACTERS = 8, 60  # how much of an attribute is shown
 
@@ -55,20 +56,21 @@ class Watcher(Observer):
         definition: Definition,
         graph: Graph,
         feeds: Mapping[str, Value],
-        evaluator: Evaluator,
+        operators: Operators,
         consts: ConstCache,
+        readable: bool,
     ) -> None:
-        self._readable = evaluator.can_read()
-        if watch and not self._readable:
+        if watch and not readable:
             raise InputError("watch needs the values, and there are none while a TinyJit records")
-        self._level, self._watch, self._operators, self._consts = level, watch, evaluator.operators, consts
+        self._level, self._watch, self._readable = level, watch, readable
+        self._operators, self._consts = operators, consts
         graphs = [graph, *(body for node in graph.all_nodes() for body in node.graphs.values())]
         # The walk may run a rewrite of `graph`. The user is shown the model's own nodes, which have the same outputs.
         self._nodes = {
             node.outputs: (at, node) for one in graphs for at, node in enumerate(one.nodes) if any(node.outputs)
         }
         self._running: list[_Running] = []  # more than one inside a subgraph
-        self._overhead = 0.0  # the seconds spent here, which are no node's
+        self._overhead = 0.0  # the seconds spent in this class, which are left out of each node's time
         self._misses = 0
         self._print_inputs(definition, feeds)
 

@@ -142,12 +142,8 @@ class Evaluator(Builder):
         raise NotImplementedError
 
     def read_once(self, value: Value) -> np.ndarray:
-        """As `read`, where keeping the elements would be of no use."""
+        """As `read`, without caching: for a value such as a loop's condition, which is new in each iteration."""
         return self.read(value)
-
-    def can_read(self) -> bool:
-        """Whether values exist now, and are not only being recorded."""
-        return True
 
     def draw(self, node: Node, shape: Sequence[int], normal: bool) -> Value:
         """See `Context`."""

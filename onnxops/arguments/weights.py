@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,37 +13,22 @@ from ..tensors.on_demand import tiny
 from .inputs import check_array
 
 
-class Weights(Mapping[str, Value]):
-    """Name -> Tensor, made on demand. Neither ever changes: an update makes a new `Weights`."""
+class Weights:
+    """Arrays by name, and their Tensors, made on demand. Neither ever changes: an update makes a new `Weights`."""
 
     def __init__(self, arrays: Mapping[str, np.ndarray], device: str, tensors: Mapping[str, Value] | None = None):
         self.arrays, self.device = arrays, device
         self.tensors = dict(tensors or {})
 
-    def __getitem__(self, name: str) -> Value:
+    def tensor(self, name: str) -> Value:
+        """For a walk to compute with."""
         if name not in self.tensors:
             self.tensors.setdefault(name, tiny().to_tensor(self.arrays[name], self.device))
         return self.tensors[name]
 
-    def tensor(self, name: str) -> Value:
-        """For a walk to compute with."""
-        return self[name]
-
     def array(self, name: str) -> np.ndarray:
         """For a walk to read in Python."""
         return self.arrays[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.arrays
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.arrays)
-
-    def __len__(self) -> int:
-        return len(self.arrays)
-
-    def __repr__(self) -> str:
-        return f"<{len(self)} weights on {self.device}>"
 
     def changes(self, mapping: Any) -> dict[str, np.ndarray]:
         """Checked, private copies of the values in `mapping` that differ from the arrays."""
@@ -51,8 +36,10 @@ class Weights(Mapping[str, Value]):
             raise InputError(f"weights must be a mapping by name, got {type(mapping).__name__}")
         if unknown := [name for name in mapping if name not in self.arrays]:
             raise InputError(f"the model has no initializer {', '.join(map(repr, unknown))}")
+        # Reading `run.weights` as a mapping would make all its Tensors, and one that was never made was never edited.
+        given = {**mapping.arrays, **mapping.tensors} if isinstance(mapping, Weights) else mapping
         changed = {}
-        for name, value in _given(mapping).items():
+        for name, value in given.items():
             old = self.arrays[name]
             if value is not old and not same_bits(old, new := check_array(name, value, old.dtype, old.shape)):
                 changed[name] = new.copy()
@@ -67,14 +54,11 @@ class Weights(Mapping[str, Value]):
         return Weights(arrays, self.device, kept)
 
 
-def _given(mapping: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A Tensor that was never made cannot have been edited."""
-    return {**mapping.arrays, **mapping.tensors} if isinstance(mapping, Weights) else mapping
-
-
 def same_bits(old: np.ndarray, new: np.ndarray) -> bool:
-    """Bit for bit, and quick to say no."""
+    """Whether they are equal bit for bit. The first elements are compared first, as a change mostly shows there."""
+    if old is new:
+        return True
     if old.dtype.hasobject:
         return np.array_equal(old, new)
-    a, b = (array.reshape(-1).view(f"u{min(array.itemsize, 8)}") for array in (old, new))
+    a, b = (array.ravel().view(f"u{min(array.itemsize, 8)}") for array in (old, new))
     return np.array_equal(a[:256], b[:256]) and np.array_equal(a, b)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import weakref
 from collections.abc import Collection, Mapping, Sequence
@@ -18,7 +17,7 @@ from ..parse.graph import Value, detached
 from ..runtime.instance import Instance, Results
 from ..runtime.replay import Bound
 from ..tensors import tiny
-from ..tensors.tiny import recording
+from ..tensors.tiny import gradients, recording
 from ..tensors.tiny.native import PythonKernel, can_call_python
 from ..tensors.tiny.state import state
 from .paths import new_walk
@@ -44,7 +43,7 @@ class _PlanKernel(recording.Assumptions):
         specs: list[tuple[int, np.dtype]] = []
         for _, shape, dtype in bound.outputs:
             if size := math.prod(shape):
-                while (size, dtype) in specs:
+                while (size, dtype) in specs:  # `PythonKernel` tells outputs apart by size and type
                     size += 1
                 specs.append((size, dtype))
         this = weakref.proxy(self)  # tinygrad's caches keep the function for ever
@@ -71,9 +70,8 @@ class _PlanKernel(recording.Assumptions):
         return self._current() is not None
 
     def _current(self) -> Bound | None:
-        if (
-            (instance := self._instance()) and instance.engine and not state.in_session
-        ):  # no model is locked in a session
+        instance = self._instance()
+        if instance and instance.engine and not state.in_session:  # a model's lock is never taken inside a session
             instance.open()
         return self._bound
 
@@ -97,25 +95,21 @@ class _PlanKernel(recording.Assumptions):
         }
         variables = [buffer.clone() for buffer in buffers]  # apart, even where one was computed from another
         given = {name: x.reshape(self.feeds[name].shape) for name, x in zip(self._inputs, variables)}
-        with tiny.session(self._walk.cache), tiny.keeping_gradients():
+        with tiny.keeping_gradients(self._walk.cache):
             results = self._walk.fresh().run(self._walk.model.select(list(outputs)), self.feeds | given)
             terms = [
                 (result * seed).sum()
                 for result, seed in zip(results, outputs.values())
                 if isinstance(result, Tensor) and result.is_floating_point()
             ]
-            wanted = [x for x in variables if x.is_floating_point() and terms]
-            found = dict(zip(map(id, wanted), functools.reduce(Tensor.add, terms).gradient(*wanted))) if wanted else {}
-        return [found.get(id(x)) for x in variables]
+            return gradients.of_sum(terms, variables)
 
 
 class Frozen:
     """A model's kernels. Its caller holds the model's lock."""
 
     def __init__(self) -> None:
-        self._kernels: weakref.WeakKeyDictionary[_PlanKernel, tuple[str, ...]] = (
-            weakref.WeakKeyDictionary()
-        )  # their outputs
+        self._kernels = weakref.WeakKeyDictionary[_PlanKernel, tuple[str, ...]]()  # with the names of their outputs
         self._recent: dict[object, _PlanKernel] = {}
 
     def call(self, instance: Instance, inputs: Inputs, names: tuple[str, ...]) -> Results | None:

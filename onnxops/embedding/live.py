@@ -22,7 +22,7 @@ from ..tensors.tiny.tensors import storage_of
 
 
 class LiveWeights(Weights):
-    """A name keeps its Tensor for good. `arrays` has the values as they were last read, and `refresh` reads them again.
+    """Each name always gives the same Tensor. `arrays` has the values as last read, and `refresh` reads them again.
 
     A session of tinygrad guards its state. `lock` is the model's, and is never taken inside a session.
     """
@@ -30,12 +30,13 @@ class LiveWeights(Weights):
     def __init__(self, arrays: Mapping[str, np.ndarray], device: str, lock: forking.Lock) -> None:
         super().__init__(arrays, device)
         self.lock = lock
-        self.lent = Changes()  # in the Tensors that a caller has taken
+        self.lent = Changes()  # tracks the Tensors that a caller has taken
         this = weakref.ref(self)  # a result must not keep the weights alive
         self.precomputed = Precomputed(lambda: getattr(this(), "tensors", {}).values())
         self._own: dict[str, object] = {}  # the storage that we made for each Tensor
 
     def __getitem__(self, name: str) -> Value:
+        """For a caller, who may then change it."""
         if self.arrays[name].dtype not in dtypes.NATIVE:
             return self.arrays[name]
         if name not in self.lent:
@@ -46,7 +47,7 @@ class LiveWeights(Weights):
 
     def _made(self, name: str) -> Tensor:
         if name not in self.tensors:
-            self._own[name] = storage_of(super().__getitem__(name).is_param_(False))  # until a caller takes it
+            self._own[name] = storage_of(super().tensor(name).is_param_(False))  # until a caller takes it
         return self.tensors[name]
 
     def tensor(self, name: str) -> Value:
@@ -116,4 +117,4 @@ class _Recorded(recording.Assumptions):
         if any(storage_of(tensor) is not storage for tensor, storage in self.storages.values()):
             return False
         now = self._weights.refresh(self.arrays) if self.arrays else {}
-        return all(now[name] is array or same_bits(now[name], array) for name, array in self.arrays.items())
+        return all(same_bits(now[name], array) for name, array in self.arrays.items())

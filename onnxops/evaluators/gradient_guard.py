@@ -10,13 +10,15 @@ import numpy as np
 from tinygrad import Tensor
 
 from ..arguments.weights import Weights
+from ..ops.lib.primitives import dtype_of
 from ..parse import dtypes
-from ..parse.graph import Graph, Node, Value, leaves
+from ..parse.graph import Graph, Node, Value
 from ..registry import Operators
 from ..tensors import tiny
 from ..tensors.tiny import gradients
 from ..tensors.tiny.gradients import Gap
 from ..tensors.tiny.patches import refuse_lost_gradients
+from ..tensors.tiny.tensors import tensors_in
 from ..walk import Observer
 
 
@@ -64,7 +66,7 @@ class GradientGuard(Observer):
         for at, (name, result) in enumerate(zip(node.outputs, results)):
             if varying and not _is_whole(result) or node.graphs or _quantises(node):
                 results[at] = result = self._marked(name, result, from_floats | from_integers)
-            elif from_integers and _dtype_of(result) != dtypes.BOOL:
+            elif from_integers and dtype_of(result) != dtypes.BOOL:
                 self._carried[name] |= from_integers
             flat = not varying or _is_whole(result)
             if flat and isinstance(result, Tensor) and not any(result is arg for arg in args):
@@ -72,7 +74,7 @@ class GradientGuard(Observer):
         return results
 
     def _with_trainable_weights(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
-        """A weight that is an array for the sake of one reader is its Tensor where a node computes on Tensors."""
+        """A weight stays an array if some node needs it in Python. A node that computes on Tensors gets its Tensor."""
         form = self._operators[node]
         data = [at for at in range(len(args)) if not form.const(at) and not (at and form.passes_consts)]
         if form.structural or not any(isinstance(args[at], Tensor) for at in data):
@@ -87,7 +89,7 @@ class GradientGuard(Observer):
         elif _quantises(node) or not before:
             kept = set()
         else:  # what one of our own ops detaches or compares has a true gradient of zero
-            graphs = {x.uop for x in leaves(list(args)) if isinstance(x, Tensor)}
+            graphs = {x.uop for x in tensors_in(args)}
             kept = gradients.reached(_float_tensors(results), graphs, by_gradient=op.custom)
         return {
             Gap(str(node), graph, constant=bool(op.const(at)) and self._is_weight(node.inputs[at]))
@@ -110,7 +112,7 @@ class GradientGuard(Observer):
         return self._marked(name, tiny.to_tensor(np.float32(0), self._device), self._carried[name])
 
     def _is_weight(self, name: str) -> bool:
-        return name in self._weights and name not in self._fed
+        return name in self._weights.arrays and name not in self._fed
 
     def _is_host_weight(self, name: str, value: Value) -> bool:
         """A small float weight stays an array if a shape or a condition is computed from it."""
@@ -134,7 +136,7 @@ class GradientGuard(Observer):
             self._carried[name] |= gaps
             return value
         refuse_lost_gradients()
-        one = tiny.to_tensor(np.ones((), tiny.numpy_dtype(value.dtype)), value.device or self._device)
+        one = tiny.to_tensor(np.ones((), dtype_of(value)), value.device or self._device)
         gradients.mark(one, gaps)
         return value * one
 
@@ -145,15 +147,10 @@ def _quantises(node: Node) -> bool:
 
 
 def _float_tensors(values: Iterable[Value]) -> list[Tensor]:
-    return [x for x in leaves(list(values)) if isinstance(x, Tensor) and x.is_floating_point()]
-
-
-def _dtype_of(value: Value) -> np.dtype:
-    return tiny.numpy_dtype(value.dtype) if isinstance(value, Tensor) else value.dtype
+    return [x for x in tensors_in(values) if x.is_floating_point()]
 
 
 def _is_whole(value: Value) -> bool:
-    if not isinstance(value, Tensor | np.ndarray):
-        return False
-    dtype = _dtype_of(value)
-    return dtype == dtypes.BOOL or "int" in dtype.name
+    """Whether it is a tensor of integers or bools."""
+    name = dtype_of(value).name if isinstance(value, Tensor | np.ndarray) else ""
+    return name == "bool" or "int" in name

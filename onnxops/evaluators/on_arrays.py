@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -33,10 +34,14 @@ class ArrayWalk(Evaluator):
 
     device = "CPU"
     lazy = False  # whether it takes and gives tensors that may not be computed yet
+    can_read = True  # whether values exist now, and are not only being recorded
 
-    def __init__(self, model: Graph, operators: Operators, arrays: Mapping[str, np.ndarray], draws: Draws) -> None:
+    def __init__(
+        self, model: Graph, operators: Operators, arrays: Mapping[str, np.ndarray], draws: Draws, cache: Any = None
+    ) -> None:
+        """`cache` is the folder for any kernels that a tensor library compiles."""
         super().__init__(operators)
-        self.model, self.arrays, self.draws = model, arrays, draws
+        self.model, self.arrays, self.draws, self.cache = model, arrays, draws, cache
         self.consts = ConstCache(read)
         self.placement = Counter[str]()
 
@@ -50,7 +55,8 @@ class ArrayWalk(Evaluator):
             graph, feeds = part, check_inputs(interface.definition, feeds, part.last_use, self.lazy)
         if level or watch:
             definition = replace(interface.definition, weights=self.arrays)
-            self.observers.append(Watcher(level, watch, definition, graph, feeds, self, self.consts))
+            watcher = Watcher(level, watch, definition, graph, feeds, self.operators, self.consts, self.can_read)
+            self.observers.append(watcher)
         with self._running(graph, feeds) as (rewritten, values):
             results = self.for_caller(self.leave(rewritten, run_graph(rewritten, values, self)))
         return {info.name: value for info, value in zip(graph.outputs, detached(results))}
@@ -71,6 +77,7 @@ class ArrayWalk(Evaluator):
         return nullcontext(dict(feeds))
 
     def leave(self, graph: Graph, results: list[Value]) -> list[Value]:
+        """The outputs of a run, while the context of `entering` still holds."""
         return results
 
     def for_caller(self, results: list[Value]) -> list[Value]:

@@ -2,37 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Literal
-
-import numpy as np
+from collections.abc import Sequence
 
 from ..arguments.weights import Weights
 from ..ops.lib.primitives import to_host
 from ..parse.graph import Graph, Node, Value
-from ..registry import Operators
 from ..system import forking
 from ..walk import RunBody, run_graph
-from .draws import Draws
 from .on_arrays import ArrayWalk
 
 
 class HostWalk(ArrayWalk):
-    """It takes and gives arrays. tinygrad's kernels are kept in `cache`."""
-
-    def __init__(
-        self,
-        model: Graph,
-        operators: Operators,
-        arrays: Mapping[str, np.ndarray],
-        draws: Draws,
-        cache: Path | Literal[False],
-    ) -> None:
-        super().__init__(model, operators, arrays, draws)
-        self.cache = cache
+    """It takes and gives arrays."""
 
     def run_as_it_is(self, graph: Graph, feeds: dict[str, Value]) -> list[Value]:
+        """As `run`, without the rewrite of half precision."""
         return run_graph(graph, feeds, self)
 
     def run_node(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:

@@ -15,16 +15,16 @@ from ..parse import dtypes
 from ..parse.graph import Graph, Node, Value
 from ..registry import SMALL, Operators
 from ..system import limits
+from ..tensors.tiny import gradients
 from ..tensors.tiny import primitives as primitives  # importing it registers the kind
 from ..tensors.tiny.arithmetic import in_memory, isolated
-from ..tensors.tiny.draws import replayable_draws
 from ..tensors.tiny.fallback import may_lack_float64, with_fallback
 from ..tensors.tiny.forms import FORMS
-from ..tensors.tiny.patches import session
+from ..tensors.tiny.patches import realize_in_session, session
+from ..tensors.tiny.recording import Checks
 from ..tensors.tiny.state import Cache, Unreadable, can_read, capturing, keeps_gradients
-from ..tensors.tiny.tensors import hand_out, keeping_gradients, realize, to_numpy, to_tensor
+from ..tensors.tiny.tensors import keeping_gradients, realize, tensors_in, to_numpy, to_tensor
 from ..walk import RunBody, Values
-from .checks import Checks
 from .draws import Draws
 from .gradient_guard import GradientGuard
 from .on_arrays import ArrayWalk
@@ -38,8 +38,7 @@ class NoDraws(Draws):
 
 
 class TensorWalk(ArrayWalk):
-    """A `lazy` one realises nothing unasked, so that gradients and TinyJit see the whole model. tinygrad's kernels are
-    kept in `cache`."""
+    """A `lazy` one realises no Tensor unless it must, so that gradients and TinyJit see the whole model."""
 
     realize_every = 32  # nodes; tinygrad's time to schedule grows faster than the length of a lazy chain
 
@@ -53,8 +52,8 @@ class TensorWalk(ArrayWalk):
         lazy: bool = False,
         cache: Cache = None,
     ) -> None:
-        super().__init__(model, operators, weights.arrays, draws)
-        self.weights, self.device, self.lazy, self.cache = weights, device, lazy, cache
+        super().__init__(model, operators, weights.arrays, draws, cache)
+        self.weights, self.device, self.lazy, self.can_read = weights, device, lazy, can_read()
         self._realized_at = 0
 
     def fresh(self) -> TensorWalk:
@@ -77,7 +76,7 @@ class TensorWalk(ArrayWalk):
     def leave(self, graph: Graph, results: list[Value]) -> list[Value]:
         if self.lazy:
             results = self._checks.applied(self.guard.outputs(graph, results), self.device)
-            hand_out(results)
+            realize_in_session(tensors_in(results))
         return results
 
     def for_caller(self, results: list[Value]) -> list[Value]:
@@ -134,21 +133,27 @@ class TensorWalk(ArrayWalk):
     def live_tensors(self) -> Iterable[Value]:
         return self.values.values()
 
-    def can_read(self) -> bool:
-        return can_read()
-
     def draw(self, node: Node, shape: Sequence[int], normal: bool) -> Value:
         if not capturing() or 0 in shape:
             return super().draw(node, shape, normal)
         limits.check_allocation(8 * math.prod(shape))
-        return replayable_draws(self.draws.generator(node), shape, normal, self.device)
+        uniform = functools.partial(self._replayable_uniform, self.draws.generator(node), tuple(shape))
+        if not normal:
+            return uniform()
+        return (-2 * (1 - uniform()).log()).sqrt() * (2 * math.pi * uniform()).sin()  # Box and Muller's transform
+
+    def _replayable_uniform(self, generator: np.random.Generator, shape: tuple[int, ...]) -> Tensor:
+        """Draws that differ in each replay of a TinyJit. A `Tensor.rand` first met in a capture repeats itself."""
+        key = to_tensor(generator.integers(2**63, size=1, dtype=np.uint64), self.device)
+        key.assign(key + 1).realize()
+        counts = Tensor.arange(math.prod(shape), dtype="uint64")
+        return ((counts.threefry(key.expand(counts.shape)) >> 40).float() * 2.0**-24).reshape(shape)
 
     def differentiate(self, variables: Values, others: Values, name: str) -> Sequence[Value]:
         # Copies keep the variables apart, even where one was computed from another.
         variables = {key: self._as_tensor(value).clone() for key, value in variables.items()}
         feeds = variables | {key: self._as_tensor(value) for key, value in others.items()}
         (result,) = self.fresh().run(self.model.select([name], feeds), feeds)
-        wanted = [x for x in variables.values() if x.is_floating_point()]
-        reached = isinstance(result, Tensor) and result.is_floating_point()
-        found = dict(zip(map(id, wanted), result.sum().gradient(*wanted))) if reached else {}
-        return [found.get(id(x), x.const_like(0)) for x in variables.values()]
+        terms = [result.sum()] if isinstance(result, Tensor) and result.is_floating_point() else []
+        found = gradients.of_sum(terms, list(variables.values()))
+        return [x.const_like(0) if one is None else one for x, one in zip(variables.values(), found)]

@@ -29,10 +29,10 @@ class Padded(Sliceable):
     def __init__(self, stored: Value, shape: Sequence[Dim], emitter: Any) -> None:
         """`stored` has no padding on a fixed axis; if all are fixed, it may be an array. `emitter` is a `Padder`."""
         self.stored, self.shape, self.emitter, self.dtype = stored, tuple(shape), emitter, dtype_of(stored)
-        self.rooms: tuple[int, ...] = tuple(map(int, stored.shape))
+        self.buckets: tuple[int, ...] = tuple(map(int, stored.shape))
         self.open_axes = [axis for axis, size in enumerate(shape) if isinstance(size, Sym)]
-        for size, room in zip(self.shape, self.rooms, strict=True):
-            if not (0 <= size <= room if isinstance(size, Sym) else size == room):
+        for size, bucket in zip(self.shape, self.buckets, strict=True):
+            if not (0 <= size <= bucket if isinstance(size, Sym) else size == bucket):
                 raise CannotPad
 
     @cached_property
@@ -64,43 +64,43 @@ class Padded(Sliceable):
         """With `filler` in the padding of `axes`."""
         tensor = self.tensor
         for axis in (axis for axis in axes if axis in self.open_axes):
-            inside = self.emitter.counting(self.rooms[axis]) < self.emitter.number(self.shape[axis])
+            inside = self.emitter.counting(self.buckets[axis]) < self.emitter.number(self.shape[axis])
             inside = inside.reshape(-1, *[1] * (self.ndim - axis - 1))
             tensor = inside.where(tensor, filler if isinstance(filler, Tensor) else tensor.const_like(filler))
         return self.holding(tensor)
 
     def like(self, axis: int, other: Padded, other_axis: int) -> Padded:
-        """With the size and the room that `other` has on its axis. The sizes must be equal."""
+        """With the size and the bucket that `other` has on its axis. The sizes must be equal."""
         if self.shape[axis] != other.shape[other_axis]:
             raise ValueError("the shapes do not fit")
-        room, size = other.rooms[other_axis], other.shape[other_axis]
-        return self.holding(fitted(self.tensor, changed(self.rooms, axis, room)), changed(self.shape, axis, size))
+        bucket, size = other.buckets[other_axis], other.shape[other_axis]
+        return self.holding(fitted(self.tensor, changed(self.buckets, axis, bucket)), changed(self.shape, axis, size))
 
     def permute(self, order: Sequence[int]) -> Padded:
         return self.holding(self.tensor.permute(tuple(order)), [self.shape[axis] for axis in order])
 
     def expand(self, shape: Sequence[Dim]) -> Padded:
         """Broadcasts to `shape`, which the caller has checked."""
-        tensor = self._towards(shape, [self.emitter.lengths.room(size) for size in shape])
-        return self.holding(tensor.expand(tuple(map(self.emitter.lengths.room, shape))), shape)
+        tensor = self._towards(shape, [self.emitter.lengths.bucket(size) for size in shape])
+        return self.holding(tensor.expand(tuple(map(self.emitter.lengths.bucket, shape))), shape)
 
-    def _towards(self, shape: Sequence[Dim], rooms: Sequence[int]) -> Tensor:
-        """Ready to broadcast to `rooms`, of which it may lack the first. Any axes after `shape` stay as they are."""
-        pairs = zip(self.shape[::-1], shape[::-1], rooms[::-1])
-        return fitted(self.tensor, [1 if same(old, 1) or old != new else room for old, new, room in pairs][::-1])
+    def _towards(self, shape: Sequence[Dim], buckets: Sequence[int]) -> Tensor:
+        """Ready to broadcast to `buckets`, of which it may lack the first. Any axes after `shape` stay as they are."""
+        pairs = zip(self.shape[::-1], shape[::-1], buckets[::-1])
+        return fitted(self.tensor, [1 if same(old, 1) or old != new else bucket for old, new, bucket in pairs][::-1])
 
     def narrow(self, axis: int, start: Dim, size: Dim, step: Dim = 1) -> Padded:
         """An element from outside the axis may be anything."""
-        room = self.emitter.lengths.room(size)
+        bucket = self.emitter.lengths.bucket(size)
         if isinstance(start, Sym) or isinstance(step, Sym) or step < 0:
             number = self.emitter.number
-            tensor = take(self.tensor, self.emitter.counting(room) * number(step) + number(start), axis)
-        elif start >= self.rooms[axis] or not self.rooms[axis]:
-            tensor = filled(self.tensor, changed(self.rooms, axis, room))
+            tensor = take(self.tensor, self.emitter.counting(bucket) * number(step) + number(start), axis)
+        elif start >= self.buckets[axis] or not self.buckets[axis]:
+            tensor = filled(self.tensor, changed(self.buckets, axis, bucket))
         else:
             tensor = self.tensor.pad(changed([(0, 0)] * self.ndim, axis, (max(-start, 0), 0)))
             tensor = tensor[changed([slice(None)] * self.ndim, axis, slice(max(start, 0), None, step))]
-        return self.holding(fitted(tensor, changed(self.rooms, axis, room)), changed(self.shape, axis, size))
+        return self.holding(fitted(tensor, changed(self.buckets, axis, bucket)), changed(self.shape, axis, size))
 
     def unfold(self, axis: int, size: Dim, step: Dim) -> Padded:
         shape = *changed(self.shape, axis, (self.shape[axis] - size) // step + 1), int(size)
@@ -111,39 +111,39 @@ class Padded(Sliceable):
             shape = [product(self.shape) // -product(shape) if same(size, -1) else size for size in shape]
         if not self.open_axes and not any(isinstance(size, Sym) for size in shape):
             return self.holding(self.tensor.reshape(tuple(shape)), shape)
-        rooms = list(map(self.emitter.lengths.room, shape))
+        buckets = list(map(self.emitter.lengths.bucket, shape))
         if product(shape) == 0:
-            return self.holding(filled(self.tensor, rooms), shape)
-        old, new = _runs(self.shape, self.rooms), _runs(shape, rooms)
-        tensor = self.tensor.reshape(tuple(room for _, room in old))
+            return self.holding(filled(self.tensor, buckets), shape)
+        old, new = _runs(self.shape, self.buckets), _runs(shape, buckets)
+        tensor = self.tensor.reshape(tuple(bucket for _, bucket in old))
         if len(old) == len(new) and all(hint(a) == hint(b) and a == b for (a, _), (b, _) in zip(old, new)):
-            tensor = fitted(tensor, [room for _, room in new])
+            tensor = fitted(tensor, [bucket for _, bucket in new])
         else:
             tensor = self._regrouped(tensor, old, new, math.gcd(_last_fixed(self.shape), _last_fixed(shape)))
-        return self.holding(tensor.reshape(tuple(rooms)), shape)
+        return self.holding(tensor.reshape(tuple(buckets)), shape)
 
     def _regrouped(self, tensor: Tensor, old: list[Run], new: list[Run], width: int) -> Tensor:
         """A reshape that moves the padding, as where a batch is merged with a length. It moves rows of `width`."""
         old, new = ([*runs[:-1], (runs[-1][0] // width, runs[-1][1] // width)] for runs in (old, new))
         number, true_row = self.emitter.number, self.emitter.counting(1)
-        for size, room in new:
-            true_row = true_row[..., None] * number(size) + self.emitter.counting(room)
+        for size, bucket in new:
+            true_row = true_row[..., None] * number(size) + self.emitter.counting(bucket)
         source, stride = true_row.const_like(0), 1
-        for size, room in reversed(old):
+        for size, bucket in reversed(old):
             source = source + true_row % number(size) * stride
-            true_row, stride = true_row // number(size), stride * room
+            true_row, stride = true_row // number(size), stride * bucket
         return take(tensor.reshape(-1, width), source)
 
 
-Run = tuple[Dim, int]  # a size and its room
+Run = tuple[Dim, int]  # a size and its bucket
 
 
-def _runs(shape: Sequence[Dim], rooms: Sequence[int]) -> list[Run]:
+def _runs(shape: Sequence[Dim], buckets: Sequence[int]) -> list[Run]:
     """With each fixed axis merged into the one before it, which leaves the padding at the end of each."""
     runs: list[Run] = [(1, 1)]
-    for size, room in zip(shape, rooms):
-        outer_size, outer_room = (1, 1) if isinstance(size, Sym) else runs.pop()
-        runs.append((outer_size * size, outer_room * room))
+    for size, bucket in zip(shape, buckets):
+        outer_size, outer_bucket = (1, 1) if isinstance(size, Sym) else runs.pop()
+        runs.append((outer_size * size, outer_bucket * bucket))
     return runs
 
 
@@ -158,22 +158,22 @@ def changed(items: Sequence[Value], at: int, item: Value) -> tuple[Value, ...]:
     return tuple(result)
 
 
-def fitted(tensor: Tensor, rooms: Sequence[int]) -> Tensor:
+def fitted(tensor: Tensor, buckets: Sequence[int]) -> Tensor:
     """Cut or padded at the end of each axis."""
-    if tensor.shape == tuple(rooms):
+    if tensor.shape == tuple(buckets):
         return tensor
-    tensor = tensor.shrink(tuple((0, min(int(size), room)) for size, room in zip(tensor.shape, rooms)))
-    return tensor.pad(tuple((0, room - size) for size, room in zip(tensor.shape, rooms)))
+    tensor = tensor.shrink(tuple((0, min(int(size), bucket)) for size, bucket in zip(tensor.shape, buckets)))
+    return tensor.pad(tuple((0, bucket - size) for size, bucket in zip(tensor.shape, buckets)))
 
 
 def broadcast(values: Sequence[Padded], kept: int = 0) -> tuple[tuple[Dim, ...], list[Tensor]]:
     """Their common shape, and Tensors that broadcast alike. The last `kept` axes of each stay out of it."""
     shape = broadcast_shapes(*(x.shape[: x.ndim - kept] for x in values))
-    rooms = [math.inf if isinstance(size, Sym) else size for size in shape]
+    buckets = [math.inf if isinstance(size, Sym) else size for size in shape]
     for x in values:
-        for axis, (size, room) in enumerate(zip(x.shape[: x.ndim - kept], x.rooms), len(shape) + kept - x.ndim):
+        for axis, (size, bucket) in enumerate(zip(x.shape[: x.ndim - kept], x.buckets), len(shape) + kept - x.ndim):
             if isinstance(size, Sym) and size == shape[axis]:
-                rooms[axis] = min(rooms[axis], room)
-    return shape, [
-        x._towards([*shape, *x.shape[x.ndim - kept :]], [*map(int, rooms), *x.rooms[x.ndim - kept :]]) for x in values
-    ]
+                buckets[axis] = min(buckets[axis], bucket)
+    common = list(map(int, buckets))
+    tensors = [x._towards([*shape, *x.shape[x.ndim - kept :]], [*common, *x.buckets[x.ndim - kept :]]) for x in values]
+    return shape, tensors

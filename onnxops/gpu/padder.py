@@ -29,6 +29,7 @@ pads = _RULES.of  # a rule gets a `Padder` and Padded values; with `ints`, it ge
 
 
 def is_open(value: Value) -> bool:
+    """Whether its shape or its elements depend on a length that is padded."""
     return isinstance(value, Padded | Ints)
 
 
@@ -109,8 +110,8 @@ class Padder(Evaluator):
 
     def positions(self, shape: Sequence[Dim], axis: int) -> Padded:
         """Counts along `axis`. The other sizes are 1."""
-        rooms = tuple(map(self.lengths.room, shape))
-        return Padded(self.counting(rooms[axis]).reshape(rooms), shape, self).cast(INT64)
+        buckets = tuple(map(self.lengths.bucket, shape))
+        return Padded(self.counting(buckets[axis]).reshape(buckets), shape, self).cast(INT64)
 
     def elementwise(self, op: str, *operands: Value) -> Padded:
         """A Python number or a Sym takes the type of the other operands."""

@@ -20,7 +20,6 @@ from ..runtime.constants import Constants, weight_key
 from . import products as products  # importing it registers its ops
 
 _GROWS = ("ConstantOfShape", "Expand", "Tile")  # folded, these would only cost memory
-_GEOMETRY = dict(group=1, kernel_shape=None, strides=None, dilations=None, pads=None, auto_pad="NOTSET")
 
 
 @dataclass(frozen=True)
@@ -100,9 +99,6 @@ class _Folder:
         self.keys[packed := f"{name}\0{key}"] = key
         own: dict[str, object] = {"dtype": w.dtype.name}
         if is_conv:
-            own |= {
-                "shape": list(w.shape),
-                "geometry": {key: attrs.get(key, value) for key, value in _GEOMETRY.items()},
-            }
+            own |= {"shape": list(w.shape), **self.facts.operators[node].attributes(node)}
         op = "HalfConv" if is_conv else "HalfMatMul"
         return replace(node, op=op, domain="onnxops", version=NEWEST, inputs=(x, packed, bias), attrs=own)

@@ -40,10 +40,10 @@ def half_matmul(x: Tensor, w: Tensor, bias: Tensor | None = None, *, dtype: str)
 
 @op("HalfConv", domain="onnxops", symbolic=False, on_arrays=False)
 def half_conv(
-    x: Tensor, w: Tensor, bias: Tensor | None = None, *, dtype: str, shape: list[int], geometry: dict[str, object]
+    x: Tensor, w: Tensor, bias: Tensor | None = None, *, dtype: str, shape: list[int], attrs: Convolution
 ) -> Tensor:
-    """`shape` is the weights' own, and `geometry` the attributes of the Conv."""
-    window = Convolution(**geometry).window(x.shape, shape)  # type: ignore[arg-type]
+    """`shape` is that of the weights before they were packed."""
+    window = attrs.window(x.shape, shape)
     if dtype_of(x).name != dtype or not x.numel() or not all(axis.output for axis in window):
         raise ValueError("the input does not fit the weights, or is empty")
     rank = len(window)

@@ -11,9 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
+from tinygrad import Tensor
 
-from ..arguments.weights import Weights
-from ..consts import ConstCache
+from ..arguments.weights import Weights, same_bits
 from ..errors import NodeError
 from ..evaluators.on_tinygrad import TensorWalk
 from ..parse import dtypes
@@ -47,16 +47,6 @@ class _Plan:
 _EXACT = Padding({}, {})
 
 
-class _WatchedConsts(ConstCache):
-    def __init__(self) -> None:
-        super().__init__(tiny.to_numpy)
-        self.asked: set[int] = set()
-
-    def array(self, value: Value) -> np.ndarray:
-        self.asked.add(id(value))
-        return super().array(value)
-
-
 class Recorder:
     """Runs `graph`, whose inputs include any initializers that are fed. The caller holds tinygrad's lock."""
 
@@ -72,8 +62,7 @@ class Recorder:
         self._refused: set[tuple[tuple[str, int], ...]] = set()  # choices of those, which some node cannot pad
 
     def run(self, feeds: Mapping[str, Value], weights: Weights, call: Call, kept: Collection[str] = ()) -> list[Value]:
-        """The graph's outputs, which nothing else holds: arrays, but those `kept` may stay on the device. A feed may be
-        one that did."""
+        """The graph's outputs, as arrays that nothing else holds. Those in `kept` may be `Resident`s, as may a feed."""
         if weights.arrays is not self._constants.weights:
             self._swap(weights.arrays)
         results, call.fusions = None, self._prepared.fusions
@@ -96,12 +85,12 @@ class Recorder:
         tensors, old.tensors, plans, self._plans = old.tensors, {}, self._plans, []  # an interrupt leaves none stale
         kept = {name: tensor for name, tensor in tensors.items() if _alike(new.get(name), old.arrays[name])}
         for name, tensor in kept.items():
-            if new[name] is not old.arrays[name] and tiny.is_tensor(tensor):
+            if new[name] is not old.arrays[name] and isinstance(tensor, Tensor):
                 tiny.overwrite(tensor, new[name])
         self._prepared, self._constants, self._weights = prepared, constants, Weights(new, self._device, kept)
         self._shape_like = self._shared.operators.shape_like(self._model(prepared.graph))
         if len(kept) == len(tensors):
-            self._plans = [plan for plan in plans if all(_same(x, new[name]) for name, x in plan.assumed.items())]
+            self._plans = [plan for plan in plans if all(same_bits(x, new[name]) for name, x in plan.assumed.items())]
 
     def _swap(self, arrays: Mapping[str, np.ndarray]) -> None:
         old = self._constants.weights
@@ -124,7 +113,7 @@ class Recorder:
         return copy.deepcopy(results)  # what the host computed may be a weight or an input
 
     def _replay(self, feeds: Mapping[str, Value], call: Call, kept: Collection[str]) -> list[Value] | None:
-        # What is part of a plan must be read, and the rest are its arguments.
+        # A value that is part of a plan's key is needed on the host. The others are the plan's arguments.
         feeds = {name: x if self._on_device(name, x) else on_host(x) for name, x in feeds.items()}
         shapes, refused = {name: x.shape for name, x in feeds.items() if x is not None}, []
         shapes |= {name: (1, x.item()) for name, x in feeds.items() if self._is_count(name, x)}
@@ -144,7 +133,7 @@ class Recorder:
         return [self._result(value, shape, info.name in kept) for info, value, shape in outputs]
 
     def _result(self, value: Value, true_shape: tuple[int, ...] | None, kept: bool) -> Value:
-        if not tiny.is_tensor(value):  # a padded one is an array only if it is empty
+        if not isinstance(value, Tensor):  # a padded one is an array only if it is empty
             return tiny.to_numpy(value) if value is None or true_shape is None else np.empty(true_shape, value.dtype)
         result = Resident(value, true_shape or tuple(map(int, value.shape)), tiny.numpy_dtype(value.dtype))
         return result if kept and value.device == self._device else np.asarray(result)
@@ -174,7 +163,7 @@ class Recorder:
     def _key(self, feeds: Mapping[str, Value], padding: Padding) -> object:
         def describe(name: str, value: Value) -> object:
             if name in padding.axes and self._is_count(name, value):
-                return name, value.dtype, value.shape, padding.rooms[value.item()], padding.axes[name]
+                return name, value.dtype, value.shape, padding.buckets[value.item()], padding.axes[name]
             content = None if self._on_device(name, value) else value.tobytes()
             return name, value.dtype, padding.shape(name, value.shape), padding.axes.get(name), content
 
@@ -184,50 +173,44 @@ class Recorder:
         self, feeds: Mapping[str, Value], padding: Padding, call: Call
     ) -> tuple[_Plan, Sequence[tuple[int, ...] | None]]:
         """Also gives the true shapes of the outputs that are padded."""
-        key, lengths = self._key(feeds, padding), list(padding.rooms)
+        key, lengths = self._key(feeds, padding), list(padding.buckets)
         for at, plan in reversed(list(enumerate(self._plans))):
-            if plan.key == key and (shapes := plan.sizes.set(lengths) if plan.sizes else []) is not None:
+            if plan.key == key and (shapes := plan.sizes(lengths) if plan.sizes else []) is not None:
                 self._plans.append(self._plans.pop(at))
                 if plan.replay:
                     plan.replay.run(list(self._arguments(feeds, padding).values()))
                 return plan, shapes
         call.compiled, plan = True, self._record(_Plan(key), feeds, padding)
         self._plans = [*self._plans, plan][-MAX_PLANS:]
-        return plan, plan.sizes and plan.sizes.set(lengths) or []
+        return plan, plan.sizes and plan.sizes(lengths) or []
 
     def _arguments(self, feeds: Mapping[str, Value], padding: Padding) -> dict[str, Value]:
         return {
-            name: _in_room(value, padding.shape(name, value.shape), self._device)
+            name: _padded_to(value, padding.shape(name, value.shape), self._device)
             for name, value in feeds.items()
             if self._on_device(name, value)
         }
 
     def _record(self, plan: _Plan, feeds: Mapping[str, Value], padding: Padding) -> _Plan:
-        graph, consts, tensors = self._prepared.graph, _WatchedConsts(), self._arguments(feeds, padding)
-        weights = {name: self._weights[name] for name, x in self._weights.arrays.items() if self._on_device(name, x)}
+        graph, tensors = self._prepared.graph, self._arguments(feeds, padding)
+        arrays = self._weights.arrays
+        weights = {name: self._weights.tensor(name) for name, x in arrays.items() if self._on_device(name, x)}
         given = {name: tensors[name] if name in tensors else copy.copy(value) for name, value in feeds.items()}
-        model = self._model(graph), self._shared.operators, self._weights, consts
-        walk = PaddedWalk(*model, padding) if padding.rooms else DeviceWalk(*model)
-
-        def run() -> list[Value]:
-            if not isinstance(walk, PaddedWalk):
-                return walk.run(graph, given)
-            results, shapes = walk.run_padded(graph, given, padding)
-            plan.sizes = walk.lengths.sizes(shapes)
-            return results
-
+        model = self._model(graph), self._shared.operators, self._weights
+        walk = PaddedWalk(*model, padding) if padding.buckets else DeviceWalk(*model)
         try:
-            plan.replay = tiny.Replay(run, list(tensors.values()), self._device)
+            plan.replay = tiny.Replay(lambda: walk.run(graph, given), list(tensors.values()), self._device)
         except (NodeError, MemoryError) as error:
-            if padding.rooms:  # the exact shapes tell whether anything is wrong
+            if padding.buckets:  # the exact shapes tell whether anything is wrong
                 raise CannotPad from error
             if isinstance(error.__cause__, tiny.Unreadable):
                 return plan
             raise
+        plan.sizes = walk.sizes
         plan.assumed = {
             name: array
-            for name, array in self._weights.arrays.items()
-            if name not in weights or id(weights[name]) in consts.asked
+            for name, array in arrays.items()
+            if name not in weights or id(weights[name]) in walk.consts.asked
         }
         plan.kernels = tuple(Kernel(name, (), (), (Unit(code=code),), 0, {}) for name, code in plan.replay.kernels())
         # A node that was folded or rewritten away counts as compiled.
@@ -248,7 +231,7 @@ def _is_plain(value: Value) -> bool:
     return value is None or isinstance(value, np.ndarray | Resident) and value.dtype in dtypes.NATIVE
 
 
-def _in_room(value: np.ndarray | Resident, shape: tuple[int, ...], device: str) -> Value:
+def _padded_to(value: np.ndarray | Resident, shape: tuple[int, ...], device: str) -> Value:
     if isinstance(value, Resident) and value.tensor.shape == shape:
         return value.tensor
     array = np.empty(shape, value.dtype) if value.shape == shape else np.zeros(shape, value.dtype)
@@ -257,13 +240,6 @@ def _in_room(value: np.ndarray | Resident, shape: tuple[int, ...], device: str) 
 
 
 def _alike(new: Value, old: Value) -> bool:
-    return (
-        new is old
-        or isinstance(new, np.ndarray)
-        and (new.shape, new.dtype) == (old.shape, old.dtype)
-        and old.dtype in dtypes.NATIVE
-    )
-
-
-def _same(old: np.ndarray, new: np.ndarray) -> bool:
-    return old is new or (np.array_equal(old, new) if old.dtype.hasobject else old.tobytes() == new.tobytes())
+    """Whether the Tensor that holds `old` can hold `new`."""
+    fits = isinstance(new, np.ndarray) and (new.shape, new.dtype) == (old.shape, old.dtype)
+    return new is old or fits and old.dtype in dtypes.NATIVE

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from tinygrad import Tensor
 
 from ..compiler.trace.integers import Ints
 from ..consts import Const
@@ -28,10 +26,7 @@ from .lengths import CannotPad
 from .padded import Padded, broadcast, changed
 from .padder import Padder, pads
 
-
-@pads(shape.identity, ints=True)
-def identity(p: Padder, x: Value) -> Value:
-    return x
+pads(shape.identity, ints=True)(shape.identity)
 
 
 @pads(shape.shape_of)
@@ -169,7 +164,7 @@ def running(p: Padder, x: Padded, axis: Const[int], *, ctx: Context, **attrs: ob
 def matmul(p: Padder, a: Padded, b: Padded) -> Padded:
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
     a, b = a if rows else a.reshape((1, *a.shape)), b if columns else b.reshape((*b.shape, 1))
-    a, b = (a.like(-1, b, -2), b) if a.rooms[-1] > b.rooms[-2] else (a, b.like(-2, a, -1))
+    a, b = (a.like(-1, b, -2), b) if a.buckets[-1] > b.buckets[-2] else (a, b.like(-2, a, -1))
     batch, factors = broadcast([a.masked([a.ndim - 1], 0), b.masked([b.ndim - 2], 0)], kept=2)
     return a.holding(p.plain.MatMul(*factors), (*batch, a.shape[-2], b.shape[-1])).reshape((*batch, *rows, *columns))
 
@@ -187,27 +182,19 @@ def half_matmul(p: Padder, x: Padded, w: Padded, bias: Padded | None, *, dtype: 
     return x.holding(y, changed(x.shape, -1, y.shape[-1]))
 
 
-def _convolve(p: Padder, x: Padded, filters: Value, geometry: Value, run: Callable[..., Tensor]) -> Padded:
-    window, spatial = Convolution(**geometry).window(x.shape, filters), list(range(2, x.ndim))
+@pads(conv.conv, products.half_conv)
+def convolve(
+    p: Padder, x: Padded, w: Padded, bias: Padded | None, *, attrs: Convolution, ctx: Context, **packing: Value
+) -> Padded:
+    filters, spatial = packing.get("shape", w.shape), list(range(2, x.ndim))
+    window = attrs.window(x.shape, filters)
     borders = [*(axis.before for axis in window), *(axis.after for axis in window)]
     if any(isinstance(size, Sym) for size in borders):
         x, borders = p.Pad(x, borders, None, spatial), [0] * len(borders)
     x = x.masked([axis for axis, after in zip(spatial, borders[len(window) :]) if after], 0)
-    y = run(x.tensor, geometry | {"pads": borders, "auto_pad": "NOTSET"})
+    explicit = vars(attrs) | {"pads": borders, "auto_pad": "NOTSET"}
+    y = getattr(p.plain, ctx.node.op)(x.tensor, *_tensors(w, bias), domain=ctx.node.domain, **explicit, **packing)
     return x.holding(y, (x.shape[0], filters[0], *(axis.output for axis in window)))
-
-
-@pads(conv.conv)
-def conv_(p: Padder, x: Padded, w: Padded, bias: Padded | None, **geometry: object) -> Padded:
-    return _convolve(p, x, w.shape, geometry, lambda x, geometry: p.plain.Conv(x, *_tensors(w, bias), **geometry))
-
-
-@pads(products.half_conv)
-def half_conv(
-    p: Padder, x: Padded, w: Padded, bias: Padded | None, *, dtype: str, shape: list[int], geometry: object
-) -> Padded:
-    run = functools.partial(products.half_conv, dtype=dtype, shape=shape)
-    return _convolve(p, x, shape, geometry, lambda x, geometry: run(x, *_tensors(w, bias), geometry=geometry))
 
 
 @pads(resize.resize)
@@ -220,20 +207,20 @@ def resize_(
     for at, axis in enumerate(axes):
         if axis in x.open_axes and (shifts or (sizes[at] != x.shape[axis] if sizes else p.read(scales)[at] != 1)):
             return NotImplemented
-    rooms = sizes and [
-        x.rooms[axis] if axis in x.open_axes else int(size) for axis, size in zip(axes, sizes, strict=True)
+    buckets = sizes and [
+        x.buckets[axis] if axis in x.open_axes else int(size) for axis, size in zip(axes, sizes, strict=True)
     ]
-    y = p.plain.Resize(x.tensor, *(value and p.read(value) for value in (roi, scales)), rooms, **vars(attrs))
+    y = p.plain.Resize(x.tensor, *(value and p.read(value) for value in (roi, scales)), buckets, **vars(attrs))
     return x.holding(y, [x.shape[axis] if axis in x.open_axes else size for axis, size in enumerate(y.shape)])
 
 
 @pads(recurrent.rnn, recurrent.gru, recurrent.lstm)
 def recur(p: Padder, x: Padded, *others: Value, ctx: Context, **attrs: Value) -> tuple[Padded, ...]:
-    """The steps in the padding are those past each sequence's length."""
+    """The true length is passed as each sequence's length, so the op skips the time steps in the padding."""
     w, r, bias, lengths, *states = others
     peepholes, states, (time, batch) = states[2:], states[:2], (1, 0) if attrs["layout"] else (0, 1)
     if 2 in x.open_axes or any(set(state.open_axes) - {batch} for state in states if state):
-        raise CannotPad  # the op would check their rooms against the weights
+        raise CannotPad  # the op would check their buckets against the weights
     if lengths is None and time in x.open_axes:
         lengths = p.view(p.literal(x.shape[time], INT32)).expand([x.shape[batch]])
     if lengths is not None:

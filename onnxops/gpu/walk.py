@@ -12,11 +12,10 @@ from ..consts import ConstCache
 from ..evaluators.on_tinygrad import NoDraws, TensorWalk
 from ..parse.graph import Graph, Node, Value
 from ..registry import Operators
-from ..shapes.symbols import Dim
 from ..tensors import tiny
 from ..walk import Observer, RunBody
 from . import rules as rules  # importing it registers them
-from .lengths import CannotPad, Lengths, Padding
+from .lengths import CannotPad, Lengths, Padding, Sizes
 from .padded import Padded, fitted
 from .padder import Padder, is_open
 
@@ -32,51 +31,56 @@ class _StoredFactors(Observer):
         return args
 
 
+class _WatchedConsts(ConstCache):
+    def __init__(self) -> None:
+        super().__init__(tiny.to_numpy)
+        self.asked: set[int] = set()  # the ids of the values that ops have read in Python
+
+    def array(self, value: Value) -> np.ndarray:
+        self.asked.add(id(value))
+        return super().array(value)
+
+
 class DeviceWalk(TensorWalk):
     realize_every = 128  # no kernel spans such a cut
+    sizes: Sizes | None = None  # set by a run on padded values
 
-    def __init__(self, model: Graph, operators: Operators, weights: Weights, consts: ConstCache) -> None:
+    def __init__(self, model: Graph, operators: Operators, weights: Weights) -> None:
         super().__init__(model, operators, weights, NoDraws(None), weights.device)
-        self.consts = consts
+        self.consts: _WatchedConsts = _WatchedConsts()
         self.observers.append(_StoredFactors())
 
 
 class PaddedWalk(DeviceWalk):
-    def __init__(
-        self, model: Graph, operators: Operators, weights: Weights, consts: ConstCache, padding: Padding
-    ) -> None:
-        super().__init__(model, operators, weights, consts)
-        self.lengths = Lengths(padding, self.device)
+    def __init__(self, model: Graph, operators: Operators, weights: Weights, padding: Padding) -> None:
+        super().__init__(model, operators, weights)
+        self._padded_axes, self.lengths = padding.axes, Lengths(padding, self.device)
         self._padder = Padder(self, self.lengths)
 
-    def run_padded(
-        self, graph: Graph, feeds: Mapping[str, Value], padding: Padding
-    ) -> tuple[list[Value], list[tuple[Dim, ...] | None]]:
-        """The outputs, and the true shapes of those that are padded."""
+    def run(self, graph: Graph, feeds: Mapping[str, Value]) -> list[Value]:
+        results = super().run(graph, {name: self._opened(name, x) for name, x in feeds.items()})
+        padded = [self._as_output(x) if is_open(x) else None for x in results]
+        self.sizes = self.lengths.sizes([x.shape if x else None for x in padded])
+        return [x.tensor if x else result for x, result in zip(padded, results)]
 
-        def entering(name: str, value: Value) -> Value:
-            if name not in padding.axes:
-                return value
-            if isinstance(value, np.ndarray):  # a count
-                length = self.lengths.given[padding.axes[name][1] or 0]
-                return self._padder.literal(np.full(value.shape, length, object), value.dtype)
-            sizes = zip(value.shape, padding.axes[name])
-            return Padded(value, [size if at is None else self.lengths.given[at] for size, at in sizes], self._padder)
+    def _opened(self, name: str, value: Value) -> Value:
+        """An input, with symbols for the lengths that are padded."""
+        if not (axes := self._padded_axes.get(name)):
+            return value
+        if isinstance(value, np.ndarray):  # a count
+            return self._padder.literal(np.full(value.shape, self.lengths.given[axes[1] or 0], object), value.dtype)
+        shape = [size if at is None else self.lengths.given[at] for size, at in zip(value.shape, axes)]
+        return Padded(value, shape, self._padder)
 
-        def leaving(value: Value) -> tuple[Value, tuple[Dim, ...] | None]:
-            if not is_open(value):
-                return value, None
-            x = self._padder.view(value)
-            rooms = [self.lengths.output_room(size, axis, x.rooms[axis]) for axis, size in enumerate(x.shape)]
-            return x.holding(fitted(x.tensor, rooms)).tensor, x.shape
-
-        results = list(map(leaving, self.run(graph, {name: entering(name, x) for name, x in feeds.items()})))
-        return [value for value, _ in results], [shape for _, shape in results]
+    def _as_output(self, value: Value) -> Padded:
+        x = self._padder.view(value)
+        buckets = [self.lengths.output_bucket(size, axis, x.buckets[axis]) for axis, size in enumerate(x.shape)]
+        return x.holding(fitted(x.tensor, buckets))
 
     def compute(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
         def run_closed(body: Graph, feeds: dict[str, Value]) -> list[Value]:
             assert run_body
-            if any(map(is_open, results := run_body(body, feeds))):  # a loop piles them up as they are
+            if any(map(is_open, results := run_body(body, feeds))):  # a loop would stack them with their padding
                 raise CannotPad
             return results
 

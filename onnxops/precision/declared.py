@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from ..parse.dtypes import BY_CODE, FLOAT16, HALVES
-from ..parse.graph import Graph, Node
+from ..parse.dtypes import BY_CODE, FLOAT16, FLOAT32, HALVES
+from ..parse.graph import Graph, Node, ValueInfo
 from ..registry import Op, Operators
 
 # A half-precision dtype; or the name of a user's op's result, whose type is known only once that op has run.
 Declared = np.dtype | str
 
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+
+
+def as_float32(info: ValueInfo, name: str) -> ValueInfo:
+    """`info` under another name, with float32 in place of a half-precision type."""
+    return replace(info, name=name, dtype=FLOAT32 if info.dtype in HALVES else info.dtype)
 
 
 def typed_like(node: Node, op: Op, output: int) -> int | None:
     """The position of the input whose type this output has; None if the op or an attribute decides that."""
-    if any(node.attrs.get(key) for key in _TYPE_ATTRIBUTES):
+    if any(node.attrs.get(key) for key in TYPE_ATTRIBUTES):
         return None
     if node.op == "Dropout" and node.version < 10:  # its mask was a float then
         return 0
@@ -75,7 +81,7 @@ def declared_halves(graph: Graph, weights: Mapping[str, np.ndarray], operators: 
 
 def _named_by_attribute(node: Node) -> np.dtype | None:
     for key, value in node.attrs.items():
-        if key in _TYPE_ATTRIBUTES:
+        if key in TYPE_ATTRIBUTES:
             return FLOAT16 if value == "FLOAT16" else BY_CODE.get(value)  # before opset 6, a type has a name
         if node.op in ("Constant", "ConstantOfShape") and isinstance(value, np.ndarray):
             return value.dtype

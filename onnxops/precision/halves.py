@@ -15,10 +15,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..parse.dtypes import FLOAT32, HALVES, code_of
-from ..parse.graph import NEWEST, WIDENED, Graph, Node, ValueInfo
+from ..parse.dtypes import code_of
+from ..parse.graph import NEWEST, WIDENED, Graph, Node
 from ..registry import Operators
-from .declared import Declared, declared_halves, handed_out, typed_like
+from .declared import Declared, as_float32, declared_halves, handed_out, typed_like
 
 _RENAMED = "\0half"  # follows the model's name for a value, in each name that this module makes
 # The ops that add rows to a cache: the positions of the past and of the present, and of the inputs that it never holds.
@@ -92,7 +92,7 @@ class _Rewriter:
         return replace(graph, nodes=tuple(nodes))
 
     def _held(self, name: str) -> str:
-        """An output leaves its name to its rounded copy. Other nodes read it unrounded."""
+        """The name under which nodes read a value. A float32 output is renamed, as its rounded copy takes its name."""
         return name + _RENAMED if name in self._results and name in self._wide else name
 
     def _fresh(self, name: str) -> str:
@@ -179,7 +179,7 @@ class _Rewriter:
             outputs = [
                 replace(info, name=self._as_declared(info.name, nodes[key]))
                 if custom or at in exact
-                else _in_float32(info, self._as_float32(info.name, nodes[key]))
+                else as_float32(info, self._as_float32(info.name, nodes[key]))
                 for at, info in enumerate(body.outputs)
             ]
             bodies[key] = replace(body, nodes=tuple(nodes[key]), outputs=tuple(outputs))
@@ -201,7 +201,3 @@ def _narrowing(source: str, result: str, declared: Declared) -> Node:
     if isinstance(declared, str):
         return Node("Narrow", (source, declared), (result,), {}, "onnxops", NEWEST, own_name(source))
     return Node("Narrow", (source,), (result,), {"to": code_of(declared)}, "onnxops", NEWEST, own_name(source))
-
-
-def _in_float32(info: ValueInfo, name: str) -> ValueInfo:
-    return replace(info, name=name, dtype=FLOAT32 if info.dtype in HALVES else info.dtype)

@@ -1,4 +1,7 @@
-"""`precision="float32"`: rewrites a half-precision model to compute in float32."""
+"""`precision="float32"`: rewrites a half-precision model to compute in float32.
+
+Unlike halves.py, it applies on every device, and also removes the model's own casts to half precision.
+"""
 
 from __future__ import annotations
 
@@ -9,19 +12,20 @@ import numpy as np
 
 from ..errors import UnsupportedError
 from ..parse.dtypes import BY_CODE, FLOAT32, HALVES, code_of
-from ..parse.graph import NEWEST, Definition, Graph, Node, ValueInfo
+from ..parse.graph import NEWEST, Definition, Graph, Node
+from .declared import TYPE_ATTRIBUTES, as_float32
 
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")
+_TYPE_ATTRIBUTES = (*TYPE_ATTRIBUTES, "precision", "softmax_precision", "stash_type")
 
 
 def widen(definition: Definition) -> Definition:
     """Inputs, initializers and outputs keep their names and types: casts stand between them and the nodes."""
     graph = definition.graph
-    ends = [info for info in (*graph.inputs, *graph.outputs) if _is_half(info.dtype)]
+    ends = [info for info in (*graph.inputs, *graph.outputs) if info.dtype in HALVES]
     if odd := [info.name for info in ends if info.kind != "tensor" or info.optional]:
         raise UnsupportedError(f"precision='float32' cannot widen {odd[0]!r}, which is not a plain tensor")
-    sources = [info.name for info in graph.inputs if _is_half(info.dtype)]
-    sources += [name for name, array in definition.weights.items() if _is_half(array.dtype)]
+    sources = [info.name for info in graph.inputs if info.dtype in HALVES]
+    sources += [name for name, array in definition.weights.items() if array.dtype in HALVES]
     makes_halves = (
         _attribute(key, value, {}) is not value
         for node in graph.all_nodes()
@@ -32,7 +36,7 @@ def widen(definition: Definition) -> Definition:
         return definition
     if any(node.op == "BitCast" for node in graph.all_nodes()):
         raise UnsupportedError("precision='float32' would change the bits that BitCast reads")
-    results = {info.name: info.dtype for info in graph.outputs if _is_half(info.dtype) and info.name not in sources}
+    results = {info.name: info.dtype for info in graph.outputs if info.dtype in HALVES and info.name not in sources}
     taken = {*definition.weights, *(name for node in graph.all_nodes() for name in (*node.inputs, *node.outputs))}
     suffix = ".float32"
     while any(name + suffix in taken for name in (*sources, *results)):
@@ -50,10 +54,6 @@ def widen(definition: Definition) -> Definition:
     return replace(definition, graph=replace(graph, nodes=nodes))
 
 
-def _is_half(dtype: np.dtype | None) -> bool:
-    return dtype is not None and dtype in HALVES
-
-
 def _node(node: Node, wide: dict[str, str]) -> Node:
     return replace(
         node,
@@ -64,17 +64,14 @@ def _node(node: Node, wide: dict[str, str]) -> Node:
 
 
 def _attribute(key: str, value: Any, wide: dict[str, str]) -> Any:
-    def info(old: ValueInfo) -> ValueInfo:
-        return replace(old, name=wide.get(old.name, old.name), dtype=FLOAT32 if _is_half(old.dtype) else old.dtype)
-
     if isinstance(value, Graph):
-        return Graph(
-            tuple(_node(node, wide) for node in value.nodes),
-            tuple(map(info, value.inputs)),
-            tuple(map(info, value.outputs)),
+        inputs, outputs = (
+            tuple(as_float32(info, wide.get(info.name, info.name)) for info in infos)
+            for infos in (value.inputs, value.outputs)
         )
-    if isinstance(value, np.ndarray) and _is_half(value.dtype):
+        return Graph(tuple(_node(node, wide) for node in value.nodes), inputs, outputs)
+    if isinstance(value, np.ndarray) and value.dtype in HALVES:
         return value.astype(FLOAT32)
-    if key in _TYPE_ATTRIBUTES and isinstance(value, int) and _is_half(BY_CODE.get(value)):
+    if key in _TYPE_ATTRIBUTES and isinstance(value, int) and BY_CODE.get(value) in HALVES:
         return code_of(FLOAT32)
     return "FLOAT" if key == "to" and value == "FLOAT16" else value  # before opset 6, a type has a name

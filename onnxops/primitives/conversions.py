@@ -23,8 +23,7 @@ def widened(value: Value) -> Value:
 
 def narrowed(value: Value, dtype: np.dtype | None) -> Value:
     """`value` rounded to `dtype`, if it holds float32 and that is a half-precision type."""
-    source = element_type(value)
-    rounds = dtype is not None and dtype in dtypes.HALVES and source is not None and source == dtypes.FLOAT32
+    rounds = dtype in dtypes.HALVES and element_type(value) == dtypes.FLOAT32
     return _converted(value, dtype) if rounds else value  # type: ignore[arg-type]
 
 

@@ -28,7 +28,7 @@ class Declined(Exception):
 class Kind:
     """The primitives on one kind of tensor. Ops check their arguments first, and axes count from the front.
 
-    A primitive that a kind leaves out raises `Declined`.
+    A kind must write the primitives that raise NotImplementedError, and may leave those that raise `Declined`.
     """
 
     types: tuple[type, ...]
@@ -75,11 +75,11 @@ class Kind:
     # Moving elements
 
     def permute(self, x: Value, order: tuple[int, ...]) -> Value:
-        raise NotImplementedError
+        return x.permute(order)
 
     def expand(self, x: Value, shape: tuple[int, ...]) -> Value:
         """Broadcasts to a shape of the same rank."""
-        raise NotImplementedError
+        return x.expand(shape)
 
     def unfold(self, x: Value, axis: int, size: int, step: int) -> Value:
         """Windows of `size` that start `step` apart along `axis`. A new last axis holds each window."""

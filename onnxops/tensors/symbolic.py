@@ -74,12 +74,6 @@ class Symbolic(Kind):
             raise Declined
         return x.cast(dtype)
 
-    def permute(self, x: Traced, order: tuple[int, ...]) -> Value:
-        return x.permute(order)
-
-    def expand(self, x: Traced, shape: tuple[int, ...]) -> Value:
-        return x.expand(shape)
-
     def unfold(self, x: Traced, axis: int, size: int, step: int) -> Value:
         return x.unfold(axis, size, step)
 

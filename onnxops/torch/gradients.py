@@ -13,7 +13,7 @@ from ..model import Model
 from ..parse.graph import Value, detached, leaves
 from ..runtime.engine import Call
 from ..tensors import tiny
-from ..tensors.tiny.gradients import LostGradient
+from ..tensors.tiny.gradients import LostGradient, of_sum
 
 
 class Tape:
@@ -35,7 +35,7 @@ class Tape:
         return self._instance.record(call, self._walked)
 
     def _walked(self, call: Call) -> dict[str, Value]:
-        with tiny.session(self._walk.cache), tiny.keeping_gradients():
+        with tiny.keeping_gradients(self._walk.cache):
             before, outputs = tiny.kernels_compiled(), self._lazy_outputs()
             results = detached(tiny.to_numpy(list(outputs.values())))
             call.compiled, call.placement = tiny.kernels_compiled() > before, self._walk.placement
@@ -50,24 +50,21 @@ class Tape:
 
     def backward(self, seeds: Mapping[str, Sequence[np.ndarray | None]]) -> dict[str, list[np.ndarray | None]]:
         """From the gradients of some outputs to those of the wanted inputs. Each has one for each of its `leaves`."""
-        with tiny.session(self._walk.cache), tiny.keeping_gradients():
-            outputs, guard = self._lazy_outputs(), self._walk.guard
-            assert guard
+        with tiny.keeping_gradients(self._walk.cache):
+            outputs = self._lazy_outputs()
             if name := next((name for name in self._wanted if _is_on_host(self._feeds[name])), None):
                 raise _lost(name, "of its type")
             terms = [
                 (output * tiny.to_tensor(seed, output.device)).sum()
                 if isinstance(output, Tensor)
-                else guard.mark_of(name)
+                else self._walk.guard.mark_of(name)
                 for name, given in seeds.items()
                 for output, seed in zip(leaves(outputs[name]), given)
                 if seed is not None
             ]
             inputs = {name: leaves(self._feeds[name]) for name in self._wanted}
-            targets = [x for xs in inputs.values() for x in xs if x.is_floating_point()]
             try:
-                found = sum(terms[1:], terms[0]).gradient(*targets) if terms and targets else []
-                arrays = {id(x): tiny.to_numpy(gradient) for x, gradient in zip(targets, found)}
+                arrays = iter(tiny.to_numpy(of_sum(terms, leaves(list(inputs.values())))))
             except LostGradient as lost:
                 name = next(name for name, xs in inputs.items() if any(x is lost.target for x in xs))
                 raise _lost(name, f"through {lost.place}") from None
@@ -76,7 +73,7 @@ class Tape:
             except Exception as error:
                 reason = printable(str(error).partition("\n")[0])
                 raise UnsupportedError(f"tinygrad cannot compute this model's gradient: {reason}") from error
-        return {name: [arrays.get(id(x)) for x in xs] for name, xs in inputs.items()}
+        return {name: [next(arrays) for _ in xs] for name, xs in inputs.items()}
 
 
 def _lost(name: str, place: str) -> UnsupportedError:

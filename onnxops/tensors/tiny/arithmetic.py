@@ -1,7 +1,7 @@
 """Arithmetic as the hardware does it: each float operation rounds, and each integer one wraps around.
 
-tinygrad and C take both for exact numbers. `isolated` keeps them from merging two nodes, whoever compiles the graph
-and for any device. The rest, which patches.py puts to use, keeps such algebra out of a node too.
+tinygrad and C simplify both as if they were exact numbers. `isolated` stops that between two nodes, whoever compiles
+the graph and for any device. patches.py uses the rest of this file to stop it inside a node too.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ from .state import changed_state, state
 
 
 class _Follower(Tensor):
-    """Ours, and so no target of `backward`. tinygrad keeps its graph up to date as parts of it are realised."""
+    """A Tensor that `backward` skips. It is held so that tinygrad updates its graph as parts of that are realised."""
 
     __slots__ = ()
 
@@ -35,8 +35,8 @@ class Gap:
 
 
 class Precomputed:
-    """Marks results that were computed at once, with no graph. They are constants beside other uses of the `weights`,
-    as a teacher's are. But a gradient that would be all zeros for that reason is a mistake."""
+    """Marks results that were computed at once, with no graph. A loss may use them as constants, as distillation uses
+    a teacher's outputs. But a weight that the loss reaches only through them would get a false gradient of zero."""
 
     def __init__(self, weights: Callable[[], Iterable[Tensor]]) -> None:
         self.weights = weights
@@ -69,7 +69,7 @@ def gradient(original: Callable[..., list[Tensor]], root: Tensor, *targets: Tens
 
 
 def backward(original: Callable[..., Tensor], root: Tensor, *args: Any, **options: Any) -> Tensor:
-    """It differentiates every Tensor that is alive. One that is plainly not being trained gets None, and no error."""
+    """`Tensor.backward` targets every live Tensor, so a lost gradient is an error only for one that is trained."""
     alive = (reference() for reference in list(tensor_module.all_tensors))
     lost = list(_lost(root, [x for x in alive if type(x) is Tensor and x.device]))
     for gap, target in lost:
@@ -104,6 +104,13 @@ def _lost(root: Tensor, targets: Sequence[Tensor]) -> Iterator[tuple[Gap, Tensor
             gaps += vars(uop).get("gaps", ())
 
 
+def of_sum(terms: Sequence[Tensor], variables: Sequence[Tensor]) -> list[Tensor | None]:
+    """The gradient of the sum of the scalar `terms` for each variable. None if it is no float, or there is no term."""
+    wanted = [x for x in variables if terms and x.is_floating_point()]
+    found = dict(zip(map(id, wanted), sum(terms[1:], terms[0]).gradient(*wanted))) if wanted else {}
+    return [found.get(id(x)) for x in variables]
+
+
 def reached(results: Iterable[Tensor], args: set[UOp], by_gradient: bool) -> set[UOp]:
     """The `args` that `results` are computed from, other than by their bits; or only those that a gradient flows to."""
     passes = _passes_gradient if by_gradient else lambda uop: uop.op is not Ops.BITCAST
@@ -111,7 +118,7 @@ def reached(results: Iterable[Tensor], args: set[UOp], by_gradient: bool) -> set
 
 
 def _reachable(roots: Iterable[UOp], passes: Callable[[UOp], bool], seen: set[UOp] | None = None) -> list[UOp]:
-    """It leaves out those in `seen`, and adds to that."""
+    """The UOps under `roots`, going only through those that `passes` accepts. It skips `seen`, and adds to it."""
     pending, found, seen = list(roots), [], set() if seen is None else seen
     while pending:
         if (uop := pending.pop()) not in seen:

@@ -31,7 +31,7 @@ from .state import changed_state, state
 
 _FLAGS = ("-x", "c", "-O2", "-fPIC", "-ffreestanding", "-fno-math-errno", "-nostdlib", "-fno-ident", "-fwrapv")
 _SLOT_DIGITS = 4  # a kernel's file is named by this much of its key, which bounds the folder with no need to sweep it
-_WAYS = 4  # names that it may take, or some two of a model's kernels would push each other out at every start
+_WAYS = 4  # possible files for each kernel; with one, two kernels of a model could evict each other at every start
 _NOT_KEPT = ("CPU", "NULL", "PYTHON")  # with tinygrad's own renderers, these only stand in for other devices
 _MAX_SCHEDULES, _MAX_KERNELS, _MAX_MEMOS = 256, 1024, 4096
 _MEMOISED = (to_function_name, fold_divmod_general, indexing._apply_reshape, indexing.apply_movement_op)

@@ -50,11 +50,10 @@ def _call(owner: object, name: str, ours: Callable[..., object]) -> Patch:
 
 
 def _property(owner: type, name: str, ours: Callable[[Any], object]) -> Patch:
-    return Patch(
-        owner,
-        name,
-        lambda original: property(lambda instance: ours(instance) if state.in_session else original.__get__(instance)),
-    )
+    def replacement(original: Any) -> property:
+        return property(lambda instance: ours(instance) if state.in_session else original.__get__(instance))
+
+    return Patch(owner, name, replacement)
 
 
 def _container(owner: object, name: str, kind: type, ours: Callable[[], object]) -> Patch:
@@ -267,7 +266,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-# The rest last, because Tensors outlive a call. Each is made when it is first needed.
+# The patches below are permanent, because Tensors outlive a call. Each is applied when it is first needed.
 
 
 @functools.cache
@@ -301,7 +300,7 @@ def _needs_repair(call: UOp) -> bool:
 
 
 def repair_when_needed(buffer: UOp) -> None:
-    """For a result that is not lazy. tinygrad tags a buffer as it makes a view of it, and until then stays as it is."""
+    """Puts off `repair_kernels` until the caller makes a view of this result, which tinygrad does by tagging it."""
 
     def rtag(tag: object = True) -> UOp:
         if not state.in_session:
@@ -316,7 +315,7 @@ def repair_when_needed(buffer: UOp) -> None:
 
 @functools.cache
 def observe_launches() -> None:
-    """Nothing tells that a kernel has written to a buffer, and a kernel can neither raise nor be interrupted."""
+    """tinygrad reports no writes to a buffer, and its kernels can neither raise nor be interrupted."""
     realize.pm_exec = types.SimpleNamespace(rewrite=functools.partial(observers.launch, realize.pm_exec))  # type: ignore[assignment]
 
 

@@ -19,8 +19,7 @@ from ...primitives.protocol import Accumulation, Declined, Function, Kind, Reduc
 from ..arrays import ARRAYS
 from . import reductions, special
 from .arithmetic import opaque
-from .rows import put_rows, take_rows
-from .sorting import argsort_rows
+from .rows import argsort_rows, put_rows, take_rows
 from .state import can_read, defer_check, must_stay_lazy
 from .tensors import numpy_dtype, realize, tiny_dtype, to_numpy, to_tensor
 
@@ -112,12 +111,6 @@ class Tensors(Kind):
         if dtypes.BOOL in (self.dtype(x), dtype):
             return self.cast(x, dtype).contiguous()
         return x.bitcast(tiny_dtype(dtype))
-
-    def permute(self, x: Tensor, order: tuple[int, ...]) -> Tensor:
-        return x.permute(order)
-
-    def expand(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return x.expand(shape)
 
     def unfold(self, x: Tensor, axis: int, size: int, step: int) -> Tensor:
         return x.unfold(axis, size, step)

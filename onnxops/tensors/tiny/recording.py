@@ -18,10 +18,12 @@ from tinygrad.engine import jit, realize
 from tinygrad.uop.ops import Ops
 
 from ...errors import NodeError, OnnxError
+from ...parse.graph import Node, Value
+from ...walk import Observer
 from . import observers, patches
 from .hardware import is_null
-from .state import capturing, changed_state, running_jits
-from .tensors import Value, adopt, storage_of, tensors_in
+from .state import capturing, changed_state, running_jits, state
+from .tensors import adopt, storage_of, tensors_in, to_tensor
 
 
 class Assumptions:
@@ -111,29 +113,51 @@ def is_assigned_in_recording(tensor: Tensor) -> bool:
     return False
 
 
-def after_checks(results: list[Value], failed: Sequence[Tensor], messages: Sequence[str], device: str) -> list[Value]:
-    """The same results, but computing one first computes `failed`, and raises the message of the first that is True.
+class Checks(Observer):
+    """Collects the checks of indices, lengths and divisors in a lazy walk, for when no value can be read."""
 
-    Float results are NaN in that case, which is all that a pickled TinyJit needs. With other types, its pickle
-    brings the check along.
-    """
+    def __init__(self) -> None:
+        self._failed: list[Tensor] = []
+        self._messages: list[str] = []
 
-    def checked(value: Value) -> Value:
-        if isinstance(value, list):
-            return list(map(checked, value))
-        if not isinstance(value, Tensor):
-            return value
-        return wrong.to(value.device).where(value.const_like(math.nan if value.is_floating_point() else 0), value)
+    def collecting(self) -> AbstractContextManager[None]:
+        if state.checks is not None:  # one of our own recordings, which collects them itself
+            return contextlib.nullcontext()
+        guard_running_jits()
+        return changed_state(checks=self._failed)
 
-    flags = adopt(np.zeros(len(failed), np.bool_), device)
-    buffer = _raising(flags.uop.buffer, messages)
-    if not all(tensor.is_floating_point() for tensor in tensors_in(results)):
-        vars(buffer)["__reduce_ex__"] = functools.partial(_reduce, weakref.ref(buffer), messages)
-    wrong = flags.assign(Tensor.stack(*(check.to(device) for check in failed))).any()
-    return list(map(checked, results))
+    def after(self, node: Node, args: Sequence[Value], results: Sequence[Value]) -> Sequence[Value]:
+        """The checks that are new are this node's."""
+        for _ in self._failed[len(self._messages) :]:
+            self._messages.append(f"{node} failed: an index or a length is out of range, or an integer divisor is 0")
+        return results
+
+    def applied(self, results: list[Value], device: str) -> list[Value]:
+        """The same results, but computing one first computes the checks, and raises for the first that fails.
+
+        Float results are NaN in that case, which is all that a pickled TinyJit needs. With other types, its pickle
+        brings the check along.
+        """
+
+        def checked(value: Value) -> Value:
+            if isinstance(value, list):
+                return list(map(checked, value))
+            if not isinstance(value, Tensor):
+                return value
+            return wrong.to(value.device).where(value.const_like(math.nan if value.is_floating_point() else 0), value)
+
+        if not self._failed:
+            return results
+        results, flags = to_tensor(results, device), adopt(np.zeros(len(self._failed), np.bool_), device)
+        pickled = not all(tensor.is_floating_point() for tensor in tensors_in(results))
+        _raise_when_set(flags.uop.buffer, self._messages, pickled)
+        wrong = flags.assign(Tensor.stack(*(check.to(device) for check in self._failed))).any()
+        return list(map(checked, results))
 
 
-def _raising(flags: Buffer, messages: Sequence[str]) -> Buffer:
+def _raise_when_set(flags: Buffer, messages: Sequence[str], pickled: bool) -> Buffer:
+    """A kernel that sets one of `flags` then raises its message. If `pickled`, so does one in an unpickled copy."""
+
     def check(flags: Buffer) -> None:
         flags.allocator._copyout(memoryview(failed := bytearray(flags.nbytes)), flags._buf)
         for message, wrong in zip(messages, failed):
@@ -143,6 +167,8 @@ def _raising(flags: Buffer, messages: Sequence[str]) -> Buffer:
     if not is_null(flags.device):
         patches.observe_launches()
         observers.on_write([flags], None, check)
+    if pickled:
+        vars(flags)["__reduce_ex__"] = functools.partial(_reduce, weakref.ref(flags), messages)
     return flags
 
 
@@ -151,6 +177,5 @@ def _reduce(flags: Callable[[], Any], messages: Sequence[str], protocol: int) ->
 
 
 def _unpickle(arguments: tuple[Any, ...], messages: Sequence[str]) -> Buffer:
-    flags = _raising(Buffer(*arguments), messages)
-    vars(flags)["__reduce_ex__"] = functools.partial(_reduce, weakref.ref(flags), messages)
-    return flags
+    """Pickles name this function, so it cannot move."""
+    return _raise_when_set(Buffer(*arguments), messages, pickled=True)

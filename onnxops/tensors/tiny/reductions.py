@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -35,22 +36,10 @@ def total(x: Tensor, axes: Axes, longest: int = 4096) -> Tensor:
     return sums.reshape(tuple(size if axis in kept else 1 for axis, size in enumerate(x.shape)))
 
 
-def _with_nan(x: Tensor, axes: Axes, result: Tensor) -> Tensor:
-    if not x.is_floating_point():
-        return result
-    return x.isnan().any(axes, keepdim=True).where(nan_for(result), result)
-
-
-def largest(x: Tensor, axes: Axes) -> Tensor:
-    return _with_nan(x, axes, x.max(axes, keepdim=True))
-
-
-def smallest(x: Tensor, axes: Axes) -> Tensor:
-    return _with_nan(x, axes, x.min(axes, keepdim=True))
-
-
-def _product(x: Tensor, axes: Axes) -> Tensor:
-    return x.prod(axes, keepdim=True)
+def _extreme(function: Callable[..., Tensor], x: Tensor, axes: Axes) -> Tensor:
+    """A maximum or a minimum, which is NaN if any element is."""
+    result = function(x, axes, keepdim=True)
+    return x.isnan().any(axes, keepdim=True).where(nan_for(result), result) if x.is_floating_point() else result
 
 
 def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
@@ -61,15 +50,11 @@ def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
 
 BY_NAME: dict[str, Reducer] = {
     "sum": total,
-    "product": _product,
-    "max": largest,
-    "min": smallest,
+    "product": functools.partial(Tensor.prod, keepdim=True),
+    "max": functools.partial(_extreme, Tensor.max),
+    "min": functools.partial(_extreme, Tensor.min),
     "log_sum_exp": _log_sum_exp,
 }
-
-
-def _shifted(x: Tensor, neutral: float) -> Tensor:
-    return x.pad((1, 0), value=neutral)[..., :-1]
 
 
 def scan(x: Tensor, reducer: Reducer, neutral: float) -> Tensor:
@@ -79,7 +64,8 @@ def scan(x: Tensor, reducer: Reducer, neutral: float) -> Tensor:
         earlier = to_tensor(np.tri(size, dtype=bool), x.device)
         return reducer(earlier.where(x.unsqueeze(-2), neutral), (x.ndim,)).squeeze(-1).contiguous()
     within = scan(_in_blocks(x, _SCAN_BLOCK, neutral), reducer, neutral)
-    before = _shifted(scan(within[..., -1], reducer, neutral), neutral).unsqueeze(-1).expand(within.shape)
+    totals = scan(within[..., -1], reducer, neutral)
+    before = totals.pad((1, 0), value=neutral)[..., :-1].unsqueeze(-1).expand(within.shape)
     return reducer(Tensor.stack(before, within), (0,))[0].flatten(-2)[..., :size]
 
 

@@ -13,10 +13,11 @@ from tinygrad.schedule import create_linear_with_vars
 from tinygrad.tensor import transform_to_call
 from tinygrad.uop.ops import Ops
 
+from ...parse.graph import Value
 from .kernels import CpuRenderer, program_for, trim_caches
 from .patches import session
 from .state import Cache, Unreadable, changed_state
-from .tensors import Value, numpy_dtype, tiny_dtype
+from .tensors import numpy_dtype, tiny_dtype
 
 Spec = tuple[Sequence[int], np.dtype]
 

@@ -11,10 +11,11 @@ from tinygrad import Context, Device, Tensor, TinyJit, helpers
 from tinygrad.device import Buffer
 from tinygrad.uop.ops import Ops, UOp
 
+from ...parse.graph import Value
 from .hardware import is_null
 from .patches import session
 from .state import changed_state
-from .tensors import Value, over, to_numpy
+from .tensors import over, to_numpy
 
 
 class Replay:

@@ -31,7 +31,7 @@ class _State(threading.local):
     viewless = False  # a slice of a buffer is indexed or copied, and is never a kernel's argument
     outputs: list[UOp] | None = None  # buffers that a recording takes as arguments, after its inputs
     attempt: tuple[str, frozenset[UOp]] | None = None  # a device with no float64, and the inputs of a node tried on it
-    checks: list[Tensor] | None = None
+    checks: list[Tensor] | None = None  # where `defer_check` collects its conditions
     backward_from: Tensor | None = None  # while its `backward`, which has been checked, runs
     copies: MutableMapping[UOp, UOp] | None = None  # while gradients are kept: each lazy value read so far, computed
 

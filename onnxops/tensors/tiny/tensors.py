@@ -6,7 +6,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeGuard, cast
+from typing import cast
 
 import numpy as np
 from tinygrad import Tensor, UOp
@@ -17,12 +17,12 @@ from tinygrad.uop.ops import Ops, shape_to_shape_arg
 
 from ...errors import InputError
 from ...parse import dtypes
+from ...parse.graph import Value, leaves
 from . import cpu_buffers, patches
 from .hardware import Place, is_null
 from .patches import session
-from .state import changed_state, state
+from .state import Cache, changed_state, state
 
-Value = Any  # a Tensor, an array, a list of them, a map or None, as in a graph
 _NAMES = {  # of the types that a caller's Tensor may have
     getattr(tiny_dtypes, name.replace("float8_", "fp8").removesuffix("fn"), None): name for name in dtypes.BY_NAME
 }
@@ -37,10 +37,6 @@ def tiny_dtype(dtype: np.dtype) -> DType:
 
 def numpy_dtype(dtype: DType) -> np.dtype:
     return dtypes.BY_NAME[_NAMES[strong_dtype(dtype)]]
-
-
-def is_tensor(value: object) -> TypeGuard[Tensor]:
-    return isinstance(value, Tensor)
 
 
 def to_tensor(value: Value, device: Place) -> Value:
@@ -127,20 +123,11 @@ def realize(values: Iterable[object]) -> None:
 
 
 @contextlib.contextmanager
-def keeping_gradients() -> Iterator[None]:
+def keeping_gradients(cache: Cache = None) -> Iterator[None]:
     """A session in which reading a Tensor leaves it, and all that it is computed from, lazy."""
-    with session(), changed_state(copies=weakref.WeakKeyDictionary()):
+    with session(cache), changed_state(copies=weakref.WeakKeyDictionary()):
         yield
 
 
-def hand_out(values: Iterable[object]) -> None:
-    """Prepares lazy results for the caller, who computes them after the session has ended."""
-    patches.realize_in_session(tensors_in(values))
-
-
-def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, list):
-            yield from tensors_in(value)
-        elif isinstance(value, Tensor):
-            yield value
+def tensors_in(values: Iterable[Value]) -> list[Tensor]:
+    return [leaf for leaf in leaves(list(values)) if isinstance(leaf, Tensor)]
