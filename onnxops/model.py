@@ -60,7 +60,7 @@ class Model:
             tiny().lend_compiler()
 
     @property
-    def weights(self) -> Weights:
+    def weights(self) -> _ModelWeights:
         self._instance.check_open()
         return _ModelWeights(self._instance)
 
@@ -242,7 +242,7 @@ class Model:
         return f"onnxops.Model on {self._instance.device}" + ", closed" * (not self._instance.engine)
 
 
-class _ModelWeights(Weights):
+class _ModelWeights(Weights, Mapping[str, Value]):
     """`run.weights`. Only taking a Tensor imports tinygrad, and has later calls look for changes."""
 
     def __init__(self, instance: Instance) -> None:
@@ -269,6 +269,9 @@ class _ModelWeights(Weights):
 
     def __len__(self) -> int:
         return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} weights on {self.device}>"
 
 
 @functools.cache

@@ -28,14 +28,14 @@ SAMPLED_CASES = 30  # of ONNX's node cases, unless FULL
 def poisoned(monkeypatch):
     """Zeros in the padding would hide most faults."""
 
-    def in_room(value, shape, device, original=recorder._in_room):
+    def in_room(value, shape, device, original=recorder._padded_to):
         if not isinstance(value, np.ndarray):
             return original(value, shape, device)
         array = np.full(shape, {"b": True, "i": 99, "u": 99}.get(value.dtype.kind, np.nan), value.dtype)
         array[tuple(map(slice, value.shape))] = value
         return tiny.to_tensor(array, device)
 
-    monkeypatch.setattr(recorder, "_in_room", in_room)
+    monkeypatch.setattr(recorder, "_padded_to", in_room)
 
 
 def padded_from_the_start(monkeypatch, axes):
@@ -269,7 +269,7 @@ def node_cases():
 
 @pytest.mark.parametrize("part", range(PARTS := 40 if FULL else 1))
 def test_onnx_node_cases_with_every_axis_padded(part, monkeypatch):
-    monkeypatch.setattr(lengths, "room_for", lambda size, axis=0: size + 2)
+    monkeypatch.setattr(lengths, "bucket_for", lambda size, axis=0: size + 2)
     monkeypatch.setattr(conformance, "DEVICE", ANY_DEVICE)
     padded_from_the_start(monkeypatch, lambda name, shape: range(len(shape)))
     cases = conformance.load_suite("node")
