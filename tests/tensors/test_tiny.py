@@ -189,7 +189,7 @@ def test_kernels_are_kept_on_disk_and_damage_costs_only_time(tmp_path):
 
 def test_a_failing_compiler_says_what_to_do(monkeypatch):
     monkeypatch.setenv("ONNXOPS_CC", "false")
-    with pytest.raises(OnnxError, match="failed: install the `ziglang` package"):
+    with pytest.raises(OnnxError, match="failed; install the `ziglang` package"):
         computed(lambda x: x * 12345, ints(1, 2))
 
 
