@@ -2,7 +2,6 @@
 
 import _thread
 import ctypes
-import gc
 import importlib
 import multiprocessing
 import platform
@@ -14,13 +13,14 @@ import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from onnx import helper
 from support import assert_same, make_model, node, normal
-from support.serving import assert_answers, expected, layer, python, resident, weights
+from support.serving import assert_answers, expected, layer, python, weights
 
 import onnxops
 from onnxops.parse.graph import Node
@@ -318,18 +318,27 @@ def test_ctrl_c_stops_a_loop():
 @linux_only
 @pytest.mark.parametrize("what, count", [("calls", 100_000), ("shapes", 1000), ("loads", 200)])
 def test_memory_stays_flat(what, count):
-    content, x = layer(WIDE if what == "loads" else None).SerializeToString(), normal(2000, 8)
-    run = onnxops.load(content)
+    """In a process of its own, as the holes that other tests leave in the heap move the figure by megabytes."""
+    code = """if True:
+        import gc, sys
+        sys.path.insert(0, sys.argv[1])
+        import onnxops
+        from support import normal
+        from support.serving import assert_answers, layer, resident, weights
 
-    def load(_):
-        with onnxops.load(content) as other:
-            assert_answers(other, WIDE)
+        what, count, wide = sys.argv[2], int(sys.argv[3]), weights(256)
+        content, x = layer(wide if what == "loads" else None).SerializeToString(), normal(2000, 8)
+        run = onnxops.load(content)
 
-    step = {"calls": lambda i: run.arrays({"x": x[:2]}), "shapes": lambda i: run.arrays({"x": x[:i]}), "loads": load}
-    sizes = []
-    for indices in (range(count // 3), range(count // 3, count // 3 + count)):
-        for index in indices:
-            step[what](index)
-        gc.collect()
-        sizes.append(resident()[0])
+        def load(_):
+            with onnxops.load(content) as other:
+                assert_answers(other, wide)
+
+        calls = {"calls": lambda i: run.arrays({"x": x[:2]}), "shapes": lambda i: run.arrays({"x": x[:i]})}
+        for indices in (range(count // 3), range(count // 3, count // 3 + count)):
+            for index in indices:
+                calls.get(what, load)(index)
+            gc.collect()
+            print(resident()[0])"""
+    sizes = list(map(int, python(code, Path(__file__).parents[1], what, count).split()))
     assert sizes[1] - sizes[0] < 4 << 20
