@@ -341,7 +341,7 @@ def _given_shape(e: Equations, node: Node, shape: Known) -> Known:
     return Known(tuple(listed(shape)))
 
 
-@host_op("ConstantOfShape", since=9, shape=_given_shape)
+@host_op("ConstantOfShape", since=9, shape=_given_shape, typed_like=(None,))
 def constant_of_shape(shape: Const[list[int]], *, value: np.ndarray | None = None) -> np.ndarray:
     return expand(np.zeros((), np.float32) if value is None else value.reshape(()), shape)
 

@@ -19,7 +19,10 @@ def dtype_of(x: Value) -> np.dtype:
 
 
 def cast(x: Value, dtype: DTypeLike) -> Value:
-    return kind_of(x).cast(x, np.dtype(dtype))
+    kind = kind_of(x)
+    if kind.differentiable and kind.dtype(x) == np.bool_:
+        x = kind.detached(x)  # tinygrad would try to differentiate the logic that made a mask, and fail
+    return kind.cast(x, np.dtype(dtype))
 
 
 def read(x: Value) -> np.ndarray:
