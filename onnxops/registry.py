@@ -175,6 +175,7 @@ class Op(Form):
     on_arrays: bool = True  # it computes its results' elements, and can do so in numpy
     random: bool = False
     reruns: bool = False  # it computes other nodes of the model again
+    repeats: bool = False  # it runs its body again for as long as the body's first output is true
     rereads: bool = False  # it reads each element of its inputs many times
     custom: bool = False  # it is from `load(ops=...)`
     view: bool = False  # it only changes strides, so compiled it launches no kernel
@@ -317,8 +318,28 @@ class Operators:
         """The names whose elements reach a `Const` input, directly or through ops that can run on the host."""
         if graph in self._shape_like:
             return self._shape_like[graph]
-        names: set[str] = set()
-        for node in reversed(list(graph.all_nodes())):
+        nodes = list(graph.all_nodes())
+        names = self._reaching(nodes, set())
+        for loop in (node for node in nodes if self[node].repeats and node.graphs):
+            more = self._deciding(nodes, loop, names)
+            # A condition that reads no input only counts. It stays on the host, so TinyJit can record the loop.
+            if (more - names).isdisjoint(info.name for info in graph.inputs):
+                names = more
+        return self._shape_like.setdefault(graph, frozenset(names))
+
+    def _deciding(self, nodes: Sequence[Node], loop: Node, names: set[str]) -> set[str]:
+        """`names`, and those whose elements reach a Loop's condition, in the same iteration or in a later one."""
+        body = next(iter(loop.graphs.values()))
+        variables = list(zip(body.inputs[2:], loop.inputs[2:], body.outputs[1:]))
+        wanted = {info.name for info in body.outputs[:1]}
+        while not wanted <= names:
+            names = self._reaching(nodes, names | wanted)
+            wanted = {name for old, first, new in variables if old.name in names for name in (first, new.name) if name}
+        return names
+
+    def _reaching(self, nodes: Sequence[Node], names: set[str]) -> set[str]:
+        """Adds to `names` those whose elements reach one of them, or a `Const` input."""
+        for node in reversed(nodes):
             found = self[node]
             names.update(name for position, name in enumerate(node.inputs) if found.const(position))
             names.update(node.inputs[1:] if found.passes_consts else ())
@@ -327,4 +348,4 @@ class Operators:
             for body in node.graphs.values():  # both lists end with the values that the body hands out
                 names.update(b.name for a, b in zip(node.outputs[::-1], body.outputs[::-1]) if a in names)
             names.discard("")
-        return self._shape_like.setdefault(graph, frozenset(names))
+        return names

@@ -82,7 +82,7 @@ def if_(condition: Const[bool], *, then_branch: Body, else_branch: Body) -> tupl
     return tuple((then_branch if condition else else_branch)())
 
 
-@op("Loop", structural=True)
+@op("Loop", structural=True, repeats=True)
 def loop(
     trips: Const[int | None] = None, condition: Const[bool | None] = None, *state: Value, body: Body
 ) -> tuple[Value, ...]:
