@@ -113,3 +113,11 @@ def test_eye_like():
 def test_reverse_sequence(batch_axis, dtype):
     x = drawn(np.random.default_rng(0), (3, 3, 2), dtype)
     check_op("ReverseSequence", x, ints(3, 1, 2), batch_axis=batch_axis, time_axis=1 - batch_axis)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_no_index_fits_an_empty_table(jit):
+    feeds = {"x": np.zeros((0, 2), np.float32), "at": np.zeros((3, 1), np.int64)}
+    run = onnxops.load(make_model([node("GatherND", "x at")], feeds), jit=jit)
+    with pytest.raises(onnxops.NodeError, match="out of range"):
+        run.arrays(feeds)

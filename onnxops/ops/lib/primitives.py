@@ -157,6 +157,7 @@ def take(x: Value, indices: Value, axis: int = 0) -> Value:
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     check_allocation(x, math.prod(shape))
     if any(isinstance(size, int) and size == 0 for size in (*shape, x.shape[axis])):
+        kind_of(indices).keep(indices)  # no index fits an empty axis, and their check must say so
         return filled(x, shape)
     return kind_of(x).take(x, indices, axis)
 
