@@ -89,8 +89,7 @@ class Evaluator(Builder):
         run_body: RunBody | None = None,
     ) -> Sequence[Value] | None:
         """The results of the first of `forms` that takes the node. None if none does, or if a primitive declines."""
-        op = self.operators[node]
-        context = Context(node, functools.partial(self.draw, node), self.differentiate)
+        op, context = self.operators[node], self.context(node)
         bodies = {key: Subgraph(body, run_body, self.read_once) for key, body in node.graphs.items() if run_body}
         with suppress(Declined):
             for form in forms:
@@ -136,6 +135,9 @@ class Evaluator(Builder):
         """No later node reads these."""
 
     # What an op may ask for
+
+    def context(self, node: Node) -> Context:
+        return Context(node, functools.partial(self.draw, node), self.differentiate)
 
     def read(self, value: Value) -> np.ndarray:
         """The elements of a `Const` input."""

@@ -51,8 +51,9 @@ def _samples() -> Iterator[Sample]:
     yield [_node("Normalize", "x", domain="onnxops", axes=[1], epsilon=1e-5, center=1)], rows, {}
     yield [_node("MaxPool", "x", kernel_shape=[3, 3])], image, {}
     yield [_node("Conv", "x w", strides=[2, 2])], image, {"w": _ones(64, 64, 3, 3)}
-    for size in 56, 8:  # Winograd's large tiles and its small ones
-        yield [_node("Conv", "x w")], {"x": _ones(1, 256, size, size)}, {"w": _ones(256, 256, 3, 3)}
+    filters = np.random.default_rng(0).standard_normal((256, 256, 3, 3), np.float32)  # Winograd leaves out plain ones
+    for size in 56, 8:  # its large tiles and its small ones
+        yield [_node("Conv", "x w")], {"x": _ones(1, 256, size, size)}, {"w": filters}
     for kernel, stride, size in (3, 1, 56), (3, 2, 56), (3, 1, 64), (3, 2, 64), (5, 1, 56), (5, 2, 56), (3, 1, 4):
         node = _node("Conv", "x w", group=64, strides=[stride] * 2, auto_pad="SAME_UPPER")
         yield [node], {"x": _ones(1, 64, size, size)}, {"w": _ones(64, 1, kernel, kernel)}

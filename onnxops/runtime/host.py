@@ -16,7 +16,6 @@ from .plan import Fault
 from .shared import Shared
 
 if TYPE_CHECKING:
-    from ..evaluators.on_host import HostWalk
     from ..walk import RunBody
 
 Function = Callable[..., Sequence[Value]]
@@ -65,7 +64,7 @@ def as_function(node: Node, shared: Shared) -> HostFunction | None:
     elif node.graphs or "" in node.outputs or not shared.operators[node].foldable:
         return None
     else:
-        function = functools.partial(_by_its_op, shared.host_walk({}, Draws(None)), node)
+        function = functools.partial(_by_its_op, shared.host_walk({}, Draws(None)).bound(node), node)
     inputs, outputs = node.inputs, node.outputs
 
     def run(values: dict[str, Value]) -> None:
@@ -79,8 +78,8 @@ def as_function(node: Node, shared: Shared) -> HostFunction | None:
     return run
 
 
-def _by_its_op(walk: HostWalk, node: Node, *args: Value) -> Sequence[Value]:
-    node.check_results(results := walk.compute(node, args))
+def _by_its_op(compute: Callable[[Sequence[Value]], Sequence[Value]], node: Node, *args: Value) -> Sequence[Value]:
+    node.check_results(results := compute(args))
     return list(map(laid_out, results))
 
 

@@ -371,6 +371,15 @@ def test_a_large_file_that_is_replaced_while_it_loads_is_not_cached_as_the_other
     assert_same(onnxops.load(link, cache=root).arrays([x])["y"], x @ values[1]["w"], atol=1e-3)
 
 
+@pytest.mark.parametrize("size", [56, 7])
+def test_the_kernels_of_a_usual_convolution_are_built_ahead(size):
+    chosen = target.best()
+    conv = prebuild._node("Conv", "x w", pads=[1] * 4)
+    wanted = prebuild._units(([conv], {"x": normal(1, 256, size, size)}, {"w": normal(256, 256, 3, 3)}), chosen)
+    samples = [sample for sample in SAMPLES() if sample[0][0].op == "Conv"]
+    assert wanted and wanted <= set().union(*(prebuild._units(sample, chosen) for sample in samples))
+
+
 def test_kernels_that_were_built_ahead_are_used_until_their_source_changes(tmp_path, monkeypatch):
     chosen, unit = target.best(), units.Unit.of("quantize", "choose_scale")
     monkeypatch.setattr(native, "PREBUILT", tmp_path)
