@@ -10,7 +10,7 @@ import numpy as np
 
 from ..compiler.trace.integers import Ints
 from ..consts import Const
-from ..ops import conv, index, linalg, pad, recurrent, reduce, resize, scatter, select, shape
+from ..ops import conv, generate, index, linalg, pad, recurrent, reduce, resize, scatter, select, shape
 from ..ops.interpolation import Resizing
 from ..ops.lib.common import axes_of, axis_of
 from ..ops.lib.elementwise import at_least, at_most, where
@@ -39,17 +39,17 @@ def size_of(p: Padder, x: Padded) -> Value:
     return p.literal(product(x.shape))
 
 
-@pads(shape.constant_of_shape)
+@pads(generate.constant_of_shape)
 def constant_of_shape(p: Padder, sizes: Const[list[int]], *, value: np.ndarray | None) -> Padded:
     return shape.expand(p.view(np.zeros((), np.float32) if value is None else value.reshape(())), sizes)
 
 
-@pads(shape.range_, ints=True)
+@pads(generate.range_, ints=True)
 def range_(p: Padder, start: Value, limit: Value, delta: Value, *, stash_type: int) -> Value:
     if not isinstance(start, Ints):
         return NotImplemented
     first, last, step = (value.array.item() for value in (start, limit, delta))
-    return (p.positions([shape.range_count(first, last, step)], 0) * step + first).cast(start.dtype)
+    return (p.positions([generate.range_count(first, last, step)], 0) * step + first).cast(start.dtype)
 
 
 def _alike(x: Padded, other: Padded, but: int) -> Padded:

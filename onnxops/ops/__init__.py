@@ -14,6 +14,7 @@ from . import (  # noqa: F401
     einsum,
     experimental,
     filters,
+    generate,
     gguf,
     image,
     index,

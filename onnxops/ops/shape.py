@@ -1,4 +1,4 @@
-"""Ops that rearrange elements, or make tensors from shapes.
+"""Ops that read a tensor's shape, or rearrange its elements.
 
 They compare dims as little as they can, since each comparison of a symbolic one adds a guard to a compiled plan.
 """
@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,7 +17,7 @@ import numpy as np
 from ..consts import Const
 from ..parse.graph import Node, Value
 from ..primitives.protocol import kind_of
-from ..registry import Attributes, Context, host_op, op
+from ..registry import Context, op
 from ..shapes.equations import (
     OMITTED,
     Equations,
@@ -28,13 +27,11 @@ from ..shapes.equations import (
     exactly_divided,
     is_just,
     listed,
-    of_array,
     size_product,
     size_sum,
     vector,
 )
 from ..shapes.rules import broadcast_known, ints_of, unchanged
-from ..system import limits
 from .lib.common import axes_of, axis_of
 from .lib.primitives import broadcast_to, dtype_of, permute, together
 
@@ -311,57 +308,3 @@ def _concat_shape(e: Equations, node: Node, *xs: Known) -> Known:
 @op("Concat", symbolic=False, shape=_concat_shape, halves="moved")
 def concat(*xs: Value, axis: int = 1) -> Value:
     return kind_of(*xs).concat(together(*xs), concat_axis(xs, axis))
-
-
-def _constant_shape(e: Equations, node: Node) -> Known:
-    return of_array(np.asarray(*node.attrs.values()))
-
-
-class _Value(Attributes):
-    value: Any = None
-    sparse_value: Any = None
-    value_float: Any = None
-    value_floats: Any = None
-    value_int: Any = None
-    value_ints: Any = None
-    value_string: Any = None
-    value_strings: Any = None
-
-
-@host_op("Constant", shape=_constant_shape)
-def constant(*, attrs: _Value) -> np.ndarray:
-    types = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
-    given = [np.asarray(x, types.get(name.removesuffix("s"))) for name, x in vars(attrs).items() if x is not None]
-    if len(given) != 1:
-        raise ValueError(f"it needs one value, and has {len(given)}")
-    return given[0]
-
-
-def _given_shape(e: Equations, node: Node, shape: Known) -> Known:
-    return Known(tuple(listed(shape)))
-
-
-@host_op("ConstantOfShape", since=9, shape=_given_shape, typed_like=(None,))
-def constant_of_shape(shape: Const[list[int]], *, value: np.ndarray | None = None) -> np.ndarray:
-    return expand(np.zeros((), np.float32) if value is None else value.reshape(()), shape)
-
-
-def range_shape(e: Equations, node: Node, *bounds: Known) -> Known:
-    start, limit, step = (x.items[0] if x.items else None for x in bounds)
-    return Known((computed(operator.sub, limit, start) if is_just(step, 1) else None,))
-
-
-@host_op("Range", since=11, shape=range_shape)
-def range_(
-    start: Const[np.ndarray], limit: Const[np.ndarray], delta: Const[np.ndarray], *, stash_type: int = 1
-) -> np.ndarray:
-    count = range_count(start.item(), limit.item(), delta.item())
-    limits.check_allocation(count * 8)
-    wide = np.int64 if start.dtype.kind == "i" else np.float64
-    return (start.astype(wide).item() + np.arange(count, dtype=wide) * delta.astype(wide).item()).astype(start.dtype)
-
-
-def range_count(start: Any, limit: Any, delta: Any) -> Any:
-    if delta == 0:
-        raise ValueError("delta is 0")
-    return max(math.ceil((limit - start) / delta) if isinstance(delta, float) else -((start - limit) // delta), 0)

@@ -8,8 +8,9 @@ from itertools import accumulate
 import numpy as np
 
 from ...consts import Const
+from ...ops import generate
 from ...ops import shape as ops
-from ...ops.shape import concat_axis, expand, range_count
+from ...ops.shape import concat_axis, expand
 from ...parse.graph import Value
 from ...shapes.symbols import product, same, shortened
 from ..trace.expr import load
@@ -33,17 +34,17 @@ def size_of(t: Tracer, x: Value) -> Value:
     return t.literal(product(x.shape))
 
 
-@lowers(ops.constant_of_shape)
+@lowers(generate.constant_of_shape)
 def constant_of_shape(t: Tracer, shape: Const[list[int]], *, value: np.ndarray | None) -> View:
     return expand(t.literal(np.zeros((), np.float32) if value is None else value.reshape(())), shape)
 
 
-@lowers(ops.range_, raw=True)
+@lowers(generate.range_, raw=True)
 def range_(t: Tracer, start: Value, limit: Value, delta: Value, *, stash_type: int) -> Value:
     if start.dtype.kind != "i":
         return NotImplemented
     first, last, step = (t.read(value).item() for value in (start, limit, delta))
-    counted = t.positions((range_count(first, last, step),), 0, first, step)
+    counted = t.positions((generate.range_count(first, last, step),), 0, first, step)
     return counted.cast(start.dtype)
 
 

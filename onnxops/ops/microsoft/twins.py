@@ -12,11 +12,11 @@ from ...parse.graph import Value
 from ...primitives.builder import Builder
 from ...registry import OPS, host_op, op
 from .. import index, pad, sample  # noqa: F401
+from ..generate import range_, range_shape
 from ..lib.common import check_shape
 from ..lib.primitives import dtype_of
 from ..lib.window import Convolution, Pooling, TransposedConvolution
 from ..select import unique
-from ..shape import range_, range_shape
 from .fused import DOMAIN, channels_first
 
 for _name in ("GridSample", "Trilu", "GatherND", "Pad"):  # each is the newest version of the standard op
