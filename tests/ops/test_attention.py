@@ -198,20 +198,21 @@ def test_group_query_attention_step():
     check_gqa(*step, int32([3, 1]), int32(4), *ANGLES, do_rotary=1, local_window_size=2)  # a buffer with spare rows
 
 
+def step_feeds(past, length):
+    return {
+        "q": Q[:1, :length],
+        "k": K[:1, :length],
+        "v": V[:1, :length],
+        "pk": PAST[0][:1, :, :past].copy(),
+        "pv": PAST[1][:1, :, :past].copy(),
+        "last": int32([past + length - 1]),
+        "total": int32(past + length),
+    }
+
+
 def test_only_a_first_prompt_counts_up_from_its_first_position():
     def feeds(past, length):
-        return {
-            "q": Q[:1, :length],
-            "k": K[:1, :length],
-            "v": V[:1, :length],
-            "pk": PAST[0][:1, :, :past].copy(),
-            "pv": PAST[1][:1, :, :past].copy(),
-            "last": int32([past + length - 1]),
-            "total": int32(past + length),
-            "cos": ANGLES[0],
-            "sin": ANGLES[1],
-            "places": ints(4, 9, 2)[None, :length],
-        }
+        return step_feeds(past, length) | {"cos": ANGLES[0], "sin": ANGLES[1], "places": ints(4, 9, 2)[None, :length]}
 
     attention = node(
         "GroupQueryAttention",
@@ -249,21 +250,10 @@ def test_group_query_attention_scores(qk_output):
 
 
 def test_group_query_attention_decodes_from_an_empty_cache():
-    def feeds(past, length):
-        return {
-            "q": Q[:1, :length],
-            "k": K[:1, :length],
-            "v": V[:1, :length],
-            "pk": PAST[0][:1, :, :past].copy(),
-            "pv": PAST[1][:1, :, :past].copy(),
-            "last": int32([past + length - 1]),
-            "total": int32(past + length),
-        }
-
     attention = node(
-        "GroupQueryAttention", list(feeds(0, 1)), "y a b", domain="com.microsoft", num_heads=4, kv_num_heads=2
+        "GroupQueryAttention", list(step_feeds(0, 1)), "y a b", domain="com.microsoft", num_heads=4, kv_num_heads=2
     )
-    check(make_model([attention], feeds(0, 1), "yab", dynamic=True), feeds(0, 3), feeds(3, 1))
+    check(make_model([attention], step_feeds(0, 1), "yab", dynamic=True), step_feeds(0, 3), step_feeds(3, 1))
 
 
 @needs_new_onnx
