@@ -42,7 +42,26 @@ SMALL = {
     "mlp_float64:1": "float64 net, one row",
 }
 STRINGS = {"columns_row": "pipeline with strings, one row", "words": "word counts, 32 texts"}
-KINDS = FLOAT | OTHERS | TINY | SMALL | STRINGS
+TAIL = {
+    "dlrm": "recommender",
+    "sam_decoder": "mask decoder",
+    "pointnet": "point clouds",
+    "yolo11": "detector",
+    "yolo11_qdq": "detector, 8-bit",
+    "tasnet": "voice separation",
+    "encodec": "audio codec",
+    "hifigan": "vocoder",
+    "lama": "inpainting, with DFT",
+    "gcn": "graph net",
+    "mobilevit": "mobile transformer",
+    "convnextv2": "convolutional net",
+    "deberta": "text encoder",
+    "retinanet": "detector, with NMS",
+    "mamba2": "state-space model",
+    "unet_block": "diffusion",
+}
+BY_CHANNEL = {"mobilenetv1_qdq": "mobile net, 8-bit by channel"}
+KINDS = FLOAT | OTHERS | TINY | SMALL | STRINGS | TAIL | BY_CHANNEL
 
 EMBEDDED = ["minilm", "resnet50"]
 CONTEXTS = [f"chat_int4:{tokens}" for tokens in (64, 1500, 4000)]
@@ -59,4 +78,6 @@ def number_of(case: str) -> int:
 
 def builder_of(model: str) -> str:
     """The script that builds it."""
+    if model in TAIL | BY_CHANNEL:
+        return "zoo_tail.py"
     return "zoo_small.py" if model in SMALL | STRINGS else "zoo_decoders.py" if model == "chat_int4" else "zoo.py"

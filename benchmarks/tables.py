@@ -6,7 +6,21 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from statistics import geometric_mean
 from typing import Any
 
-from catalog import BASELINE, CONTEXTS, ENGINES, FLOAT, KINDS, LLAMA, OPENVINO, ORT, OTHERS, OURS, SMALL, number_of
+from catalog import (
+    BASELINE,
+    CONTEXTS,
+    ENGINES,
+    FLOAT,
+    KINDS,
+    LLAMA,
+    OPENVINO,
+    ORT,
+    OTHERS,
+    OURS,
+    SMALL,
+    TAIL,
+    number_of,
+)
 from sections import SECTIONS
 from sections.calls import TRIPS
 from sections.chat import STREAM
@@ -95,13 +109,19 @@ def device(results: Results) -> str:
 
 
 def small(results: Results) -> str:
+    return _calls(results, "small", {"all but the last two": SMALL})
+
+
+def tail(results: Results) -> str:
+    return _calls(results, "tail", {"all but the last": TAIL})
+
+
+def _calls(results: Results, section: str, groups: dict[str, Collection[str]]) -> str:
     lines = (
         [f"`{case.partition(':')[0]}`", KINDS[case], *_pair(row), _spread(row[OURS])]
-        for case, row in _rows(results, "small")
+        for case, row in _rows(results, section)
     )
-    return paragraphs(
-        table(["model", "kind", *PAIR, "spread"], lines), _means(results, "small", {"all but the last two": SMALL})
-    )
+    return paragraphs(table(["model", "kind", *PAIR, "spread"], lines), _means(results, section, groups))
 
 
 def loop(results: Results) -> str:
@@ -149,11 +169,19 @@ def lengths(results: Results) -> str:
 
 
 def cold(results: Results) -> str:
+    return _cold(results, "cold", {"the five": FLOAT}, "process_seconds", "ratio")
+
+
+def tail_cold(results: Results) -> str:
+    return _cold(results, "tail_cold", {"the 16": TAIL}, "result_seconds", "result_ratio")
+
+
+def _cold(results: Results, section: str, groups: dict[str, Collection[str]], key: str, ratio: str) -> str:
     lines = (
-        [f"`{case}`", *_pair(row, "process_seconds"), _cell(row[OURS], "more_process_seconds", "{:.2f}".format)]
-        for case, row in _rows(results, "cold")
+        [f"`{case}`", *_pair(row, key, ratio), _cell(row[OURS], f"more_{key}", "{:.2f}".format)]
+        for case, row in _rows(results, section)
     )
-    return paragraphs(table(["model", *PAIR, "seconds behind"], lines), _means(results, "cold", {"the five": FLOAT}))
+    return paragraphs(table(["model", *PAIR, "seconds behind"], lines), _means(results, section, groups, ratio))
 
 
 def warm(results: Results) -> str:
@@ -321,8 +349,8 @@ def _means(
     return f"The mean ratio to onnxruntime is {' and '.join(means)}." if means else ""
 
 
-def _pair(row: Results, key: str = "median_seconds") -> list[str]:
-    return [_time(row[OURS], key), _time(row[ORT], key), _cell(row[OURS], "ratio")]
+def _pair(row: Results, key: str = "median_seconds", ratio: str = "ratio") -> list[str]:
+    return [_time(row[OURS], key), _time(row[ORT], key), _cell(row[OURS], ratio)]
 
 
 def _trio(row: Results, key: str, form: Form = duration, ratio: str = "ratio") -> list[str]:

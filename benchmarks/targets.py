@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Any
 
-from catalog import BATCHES, CONTEXTS, EMBEDDED, FLOAT, OTHERS, OURS, SMALL, TINY, number_of
+from catalog import BATCHES, BY_CHANNEL, CONTEXTS, EMBEDDED, FLOAT, OTHERS, OURS, SMALL, TAIL, TINY, number_of
 from sections.calls import TRIPS
 from sections.chat import FED_BACK, ONE_BUFFER, STAND_IN, STREAM
 from sections.devices import AGAIN
@@ -82,6 +82,8 @@ def _calls(kernels: str) -> Iterator[Target]:
     yield Target("a call: the small models but `columns_row` and `words`", "small", SMALL, 1, mean=0.7)
     for model, worst in ("columns_row", 1.5), ("words", 4), ("mobilenet_same", 0.85):
         yield Target(f"a call: `{model}`", "small", [model], worst)
+    yield Target("a call: the 16 less usual architectures", "tail", TAIL, 0.95, mean=0.62)
+    yield Target("a call: `mobilenetv1_qdq`", "tail", BY_CHANNEL, 1)
     few, many = TRIPS
     yield Target(f"a Loop that appends: {many:,} trips over {few}", "loop", ["script_loop"], 12, label=f"{OURS} {many}")
     for section, model in ("sentences", "minilm"), ("decode", "smollm2"):
@@ -92,7 +94,10 @@ def _calls(kernels: str) -> Iterator[Target]:
 def _starts() -> Iterator[Target]:
     yield Target("a new process to its first result, empty caches", "cold", FLOAT, mean=2)
     yield Target("seconds behind, for the same", "cold", FLOAT, 1.5, key="more_process_seconds", form="{:.2f} s")
-    yield Target("the same with a warm cache", "warm", FLOAT, 3, mean=1)
+    what = "the 16 less usual architectures, from the import to the first result, empty caches"
+    yield Target(what, "tail_cold", TAIL, mean=4, key="result_ratio")
+    yield Target("seconds behind, for those", "tail_cold", TAIL, 1.2, key="more_result_seconds", form="{:.2f} s")
+    yield Target("a new process to its first result, warm cache", "warm", FLOAT, 3, mean=1)
     yield Target("peak memory in that warm process", "warm", FLOAT, 1.25, mean=1, key="memory_ratio")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from catalog import BATCHES, CONTEXTS, EMBEDDED, FLOAT, OTHERS, SMALL, STRINGS, TINY
+from catalog import BATCHES, BY_CHANNEL, CONTEXTS, EMBEDDED, FLOAT, OTHERS, SMALL, STRINGS, TAIL, TINY
 from suite import Result, Suite
 
 from . import calls, chat, devices, embedded, lengths, options, starts
@@ -20,9 +20,11 @@ class Section(NamedTuple):
 # In the order in which they run: an earlier one fills the caches that later ones want warm.
 SECTIONS = {
     "cold": Section(starts.cold, [*FLOAT], starts_cold=True),
+    "tail_cold": Section(starts.cold, [*TAIL], starts_cold=True),
     "warm": Section(starts.warm, [*FLOAT]),
     "steady": Section(calls.steady, [*FLOAT, *OTHERS, *TINY]),
     "small": Section(calls.small, [*SMALL, *STRINGS]),
+    "tail": Section(calls.small, [*TAIL, *BY_CHANNEL]),
     "loop": Section(calls.loop, ["script_loop"]),
     "chat": Section(chat.chat, CONTEXTS, cpu_only=True),
     "batch": Section(calls.batch, BATCHES),

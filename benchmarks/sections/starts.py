@@ -16,7 +16,12 @@ from onnxops.tools.cli.bench_rounds import Contestant
 STARTS = 3
 TENSORS = "run(...)"
 WARM_UP = "mlp"
-RATIOS = {"process_seconds": "ratio", "first_call_seconds": "first_call_ratio", "peak_bytes": "memory_ratio"}
+RATIOS = {
+    "process_seconds": "ratio",
+    "first_call_seconds": "first_call_ratio",
+    "result_seconds": "result_ratio",
+    "peak_bytes": "memory_ratio",
+}
 
 Makers = dict[str, Callable[[], Contestant]]
 
@@ -61,7 +66,10 @@ def start(suite: Suite, model: str, contestant: Contestant) -> Result:
     """Returns once the process has ended: a cold one writes its cache after its first result."""
     with suite.ready(model, [contestant]):
         pass
-    return contestant.summary()
+    result = contestant.summary()
+    if "load_seconds" in result:  # from the engine's import to its first result
+        result["result_seconds"] = result["load_seconds"] + result["first_call_seconds"]
+    return result
 
 
 def take_starts(suite: Suite, model: str, makers: Makers) -> dict[str, list[Result]]:
