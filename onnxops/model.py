@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from .debug import Watch
+    from .parse.protos import ModelProto
     from .runtime.stream import Stream
 
 
@@ -214,6 +215,7 @@ class Model:
         """Writes one file, with the current weights, from which `load_compiled` starts without compiling."""
         if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
             raise InputError(f"save takes a path, got {path!r}")
+        saved.check_name(os.fsdecode(path))
         engine, file = self._instance.open(), Path(os.path.realpath(os.fsdecode(path)))
         if self._instance.has_plans and not engine.plans():
             with suppress(OnnxError):  # the file works all the same, and compiles where it is run
@@ -226,6 +228,13 @@ class Model:
                 writer.write(draft)
         except OSError as error:
             raise OnnxError(printable(f"cannot save {file}: {error.strerror or error}")) from error
+
+    def to_onnx(self) -> ModelProto:
+        """The model as ONNX, with the current weights."""
+        with importing():
+            from .parse.writer import write_model
+
+            return write_model(self._instance.definition)
 
     def __reduce__(self) -> tuple[Any, ...]:
         content = io.BytesIO()

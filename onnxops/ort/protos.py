@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 import onnx
-from google.protobuf.message import DecodeError, EncodeError, Message
+from google.protobuf.message import DecodeError, EncodeError
 from onnx import external_data_helper
 
-from ..parse.files import Files
+from ..model import Model
 from ..parse.graph import ValueInfo, describe
-from ..parse.tensors import read_tensor, write_tensor
+from ..parse.tensors import write_tensor
 from ..parse.values import read_type
 from ..parse.wire import without_large_data
 from ..system.files import replacing
@@ -25,7 +24,6 @@ from . import errors
 from .options import SessionOptions
 
 _EXTERNAL = "session.optimized_model_external_initializers"
-_Part = TypeVar("_Part", bound=Message)
 
 
 def edited(source: Source, options: SessionOptions) -> Source:
@@ -56,9 +54,9 @@ def edited(source: Source, options: SessionOptions) -> Source:
     return replace(source, path=None, content=model.SerializeToString(), in_memory=in_memory)
 
 
-def save(source: Source, options: SessionOptions) -> None:
+def save(runner: Model, source: Source, options: SessionOptions) -> None:
     """Writes `optimized_model_filepath`, as a client that asks for an optimised model loads it later."""
-    model, path = _read(source), Path(os.fsdecode(options.optimized_model_filepath))
+    model, path = runner.to_onnx(), Path(os.fsdecode(options.optimized_model_filepath))
     location = options._entries.get(f"{_EXTERNAL}_file_name")
     try:
         least = int(options._entries.get(f"{_EXTERNAL}_min_size_in_bytes", 1024))
@@ -67,18 +65,12 @@ def save(source: Source, options: SessionOptions) -> None:
         with ExitStack() as stack:
             file = stack.enter_context(_replacing(path))
             data = stack.enter_context(_replacing(path.parent / location)) if location else None
-            with Files(source) as files:  # ONNX's own reader refuses links, of which a Hugging Face cache is made
-                for tensor in _parts(model, onnx.TensorProto):
-                    if tensor.data_location == tensor.EXTERNAL:
-                        array = read_tensor(tensor, files)
-                        files.wait()
-                        tensor.CopyFrom(write_tensor(array, tensor.name))
             if data and location:
                 is_other = os.path.realpath(path) != os.path.realpath(source.path or "")
-                if is_other and os.path.realpath(path.parent / location) in map(os.path.realpath, files.external_paths):
+                loaded = map(os.path.realpath, runner._instance.definition.metadata["external_files"])
+                if is_other and os.path.realpath(path.parent / location) in loaded:
                     raise ValueError(f"{location!r} holds the data of the model that is being loaded")
-                graphs = [model.graph, *_parts(model.graph, onnx.GraphProto)]
-                for tensor in (tensor for graph in graphs for tensor in graph.initializer):
+                for tensor in model.graph.initializer:
                     _move_data(tensor, data, location, least)
             file.write(model.SerializeToString())
     except (OSError, ValueError, EncodeError) as error:
@@ -92,26 +84,9 @@ def _replacing(path: Path) -> AbstractContextManager[BinaryIO]:
 
 def _move_data(tensor: onnx.TensorProto, file: BinaryIO, location: str, least: int) -> None:
     """Moves the tensor's data to the end of `file`, if it has at least `least` bytes."""
-    if tensor.data_type == tensor.STRING:
-        return
-    raw = tensor.raw_data or write_tensor(read_tensor(tensor, Files(Source())), tensor.name).raw_data
-    if len(raw) >= max(least, 1):
-        place = {"location": location, "offset": file.tell(), "length": file.write(raw)}
-        moved = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
-        moved.data_location = moved.EXTERNAL
-        moved.external_data.extend(onnx.StringStringEntryProto(key=key, value=str(x)) for key, x in place.items())
-        tensor.CopyFrom(moved)
-
-
-def _parts(message: Message, kind: type[_Part]) -> Iterator[_Part]:
-    """All the messages of this kind inside `message`: in subgraphs, functions and attributes too."""
-    for field, value in message.ListFields():
-        if field.message_type:
-            for inner in [value] if isinstance(value, Message) else value:
-                if isinstance(inner, kind):
-                    yield inner
-                if not isinstance(inner, onnx.TensorProto):
-                    yield from _parts(inner, kind)
+    if len(raw := tensor.raw_data) >= max(least, 1):
+        external_data_helper.set_external_data(tensor, location, file.tell(), file.write(raw))
+        tensor.ClearField("raw_data")
 
 
 def inferred_outputs(source: Source) -> dict[str, ValueInfo]:

@@ -80,7 +80,7 @@ class InferenceSession:
             if self._shared:
                 runner.update_weights(self._shared)
             if options.optimized_model_filepath:
-                with_onnx().save(source, options)
+                with_onnx().save(runner, source, options)
         except OnnxError as error:
             raise errors.translated(error) from None
         definition = runner._instance.definition
@@ -312,10 +312,8 @@ def _prepared(source: Source, options: SessionOptions, device: str) -> Source:
     if options.optimized_model_filepath and entries.get("session.save_model_format") == "ORT":
         raise errors.NotImplemented("session.save_model_format is ORT, and only ONNX can be written")
     edits = options._dims or options._external or options._files
-    if (edits or options.optimized_model_filepath) and _is_saved(source, options):
-        raise errors.NotImplemented(
-            "a saved file takes no dimension overrides, external initializers or optimized_model_filepath"
-        )
+    if edits and _is_saved(source, options):
+        raise errors.NotImplemented("a saved file takes no dimension overrides or external initializers")
     if folder := entries.get("session.model_external_initializers_file_folder_path"):
         source = replace(source, folder=Path(folder).absolute())
     if edits:

@@ -27,6 +27,7 @@ class OwnFunctions:
     def __init__(self, protos: Iterable[FunctionProto], has_op: HasOp) -> None:
         keyed = {(read_domain(proto.domain), text(proto.name), text(proto.overload)): proto for proto in protos}
         self._protos = {key: proto for key, proto in keyed.items() if not has_op(key[0], key[1], 0)}
+        self.replaced = keyed.keys() - self._protos.keys()
         self._sizes: dict[Key, int] = {}
 
     def get(self, key: Key) -> FunctionProto | None:

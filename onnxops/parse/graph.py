@@ -131,8 +131,10 @@ class Definition:
     overridable: tuple[ValueInfo, ...] = ()  # initializers that are also inputs
     opsets: Mapping[str, int] = field(default_factory=dict)
     # ir_version, producer_name, producer_version, domain, model_version, description, graph_name,
-    # graph_description, and the model's own key-value pairs under "properties"
+    # graph_description, the model's own key-value pairs under "properties", and its serialised "functions" if the
+    # user's ops kept any from being inlined
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    original: Graph | None = None  # the file's graph, if an option of `load` has rewritten `graph`
 
 
 def has_odd_bools(array: np.ndarray) -> bool:

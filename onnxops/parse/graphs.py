@@ -70,6 +70,7 @@ class GraphReader:
         self.weights: dict[str, np.ndarray] = {}
         self._model, self._has_op, self._files, self._read_weights = model, has_op, files, read_weights
         self._functions = OwnFunctions(model.functions, has_op)
+        self.replaced_functions = self._functions.replaced
         self._types = Types(self.weights)
         self._taken = Counter(map(text, defined_names(model.graph)))
         self._node_count = 0

@@ -40,4 +40,6 @@ def parse(source: object, has_op: HasOp, read_weights: bool = True) -> Definitio
         "properties": {text(entry.key): text(entry.value) for entry in model.metadata_props},
         "external_files": files.external_paths,
     }
+    if reader.replaced_functions:
+        metadata["functions"] = [function.SerializeToString() for function in model.functions]
     return Definition(graph, reader.weights, overridable, read_opsets(model), metadata)

@@ -39,21 +39,28 @@ def read_tensor(proto: TensorProto | SparseTensorProto, files: Files, placeholde
     return array.reshape(shape)
 
 
-def write_tensor(array: np.ndarray, name: str) -> TensorProto:
-    """As onnx's `from_array`, which in older releases refuses the types of ml_dtypes."""
-    from onnx import numpy_helper
-
-    if array.dtype.type.__module__ != "ml_dtypes":
-        return numpy_helper.from_array(array, name)
-    data, bits = np.frombuffer(array.tobytes(), np.uint8), dtypes.stored_bits(array.dtype)
+def write_tensor(array: np.ndarray, name: str, into: TensorProto | None = None) -> TensorProto:
+    """Fills `into`, or a new message. Older releases of onnx's `from_array` refuse the types of ml_dtypes."""
+    proto = TensorProto() if into is None else into
+    proto.name, proto.data_type = name, element_type(array.dtype)
+    proto.dims.extend(array.shape)
+    if proto.data_type == TensorProto.STRING:
+        proto.string_data.extend(item if isinstance(item, bytes) else item.encode() for item in array.flat)
+        return proto
+    dtype = dtypes.from_code(proto.data_type)
+    data, bits = np.asarray(array, dtype).tobytes(), dtypes.stored_bits(dtype)
     if bits < 8:
-        data = np.packbits(np.unpackbits(data[:, None], axis=1, count=bits, bitorder="little"), bitorder="little")
-    return TensorProto(name=name, data_type=dtypes.code_of(array.dtype), dims=array.shape, raw_data=data.tobytes())
+        stream = np.unpackbits(np.frombuffer(data, np.uint8)[:, None], axis=1, count=bits, bitorder="little")
+        data = np.packbits(stream, bitorder="little").tobytes()
+    proto.raw_data = data
+    return proto
 
 
 def element_type(dtype: np.dtype) -> int:
     """Its number in `TensorProto.DataType`."""
-    return TensorProto.STRING if dtype.kind in "OUS" else dtypes.code_of(dtype.newbyteorder("="))
+    return (
+        TensorProto.STRING if dtype.kind in "OUS" else dtypes.code_of(dtype if dtype.isnative else dtype.newbyteorder())
+    )
 
 
 def stored_part(proto: TensorProto | SparseTensorProto) -> TensorProto:

@@ -51,7 +51,7 @@ def widen(definition: Definition) -> Definition:
         *(_node(node, wide) for node in graph.nodes),
         *(cast(wide[name], name, dtype) for name, dtype in results.items()),
     )
-    return replace(definition, graph=replace(graph, nodes=nodes))
+    return replace(definition, graph=replace(graph, nodes=nodes), original=definition.original or graph)
 
 
 def _node(node: Node, wide: dict[str, str]) -> Node:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, BinaryIO
 
-from ..errors import ModelError, printable
+from ..errors import InputError, ModelError, printable
 from ..parse.graph import Definition, Graph, Node, ValueInfo
 from ..runtime.engine import Engine
 from ..runtime.shared import Shared
@@ -23,10 +23,19 @@ _INFO_FIELDS = "name", "dtype", "shape", "kind", "optional", "notation"
 _NODE_FIELDS = "op", "domain", "version", "name", "place", "inputs", "outputs"
 
 
+def check_name(path: str) -> None:
+    if path.lower().endswith(".onnx"):
+        raise InputError(
+            f"a compiled model is not an ONNX file, so it cannot be saved as {printable(path)}: name it *.onnxops, "
+            "or write ONNX with onnx.save(run.to_onnx(), path)"
+        )
+
+
 def pack(engine: Engine, with_constants: bool) -> Writer:
     shared, definition = engine.shared, engine.shared.definition
     model = {
         "graph": _from_graph(definition.graph),
+        "original": definition.original and _from_graph(definition.original),
         "weights": engine.weights,
         "opsets": definition.opsets,
         "overridable": [*map(_from_info, definition.overridable)],
@@ -50,7 +59,8 @@ def unpack(file: BinaryIO, title: str, share: Callable[[Definition, str | None],
         reader = Reader(file)
         model = codec.decode(reader, "model")
         graph, overridable = _to_graph(model["graph"]), tuple(map(_to_info, model["overridable"]))
-        definition = Definition(graph, model["weights"], overridable, model["opsets"], model["metadata"])
+        original = _to_graph(model["original"]) if model.get("original") else None  # older files lack it
+        definition = Definition(graph, model["weights"], overridable, model["opsets"], model["metadata"], original)
         shared = share(definition, model["precision"])
         fits = reader.section("build") == _build(shared) and not _uses_custom_ops(shared)
         shared.code, binaries, constants = codec.decode(reader, "code") if fits else (shared.code, {}, {})

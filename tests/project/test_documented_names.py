@@ -30,6 +30,7 @@ SIGNATURES = {
     "Model.compile": "self, inputs=None, *, dims=None",
     "Model.update_weights": "self, mapping",
     "Model.save": "self, path",
+    "Model.to_onnx": "self",
     "Model.report": "self",
     "Model.clone": "self",
     "Model.close": "self",

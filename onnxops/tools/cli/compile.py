@@ -8,6 +8,7 @@ from typing import Any
 
 from ...loading import load_compiled
 from ...model import Model
+from ...store.saved import check_name
 from ...system.files import draft_beside
 from ...system.progress import working
 from ..validation import datasets
@@ -47,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     arguments.check_distinct(args.source, args.file)
+    check_name(os.fspath(args.file))
     model = arguments.load_model(args)
     data = arguments.load_data(args, model._instance.definition)
     if args.ranges:

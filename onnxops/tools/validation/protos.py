@@ -1,4 +1,4 @@
-"""Edits of the model's own file: one that shows an oracle's inner values, and one cut down to a test folder."""
+"""Models for other runtimes: one that shows its inner values, and one cut down to a test folder."""
 
 from __future__ import annotations
 
@@ -10,19 +10,22 @@ from pathlib import Path
 import numpy as np
 import onnx
 from google.protobuf.message import Message
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
-from ...parse.graph import Value
-from ...parse.order import defined_names
-from ...parse.tensors import element_type, write_tensor
+from ...parse.dtypes import FLOAT32
+from ...parse.graph import Definition, Graph, Value, ValueInfo
+from ...parse.tensors import write_tensor
+from ...parse.writer import write_model
 from ...system.source import Source
 from .blame import Case
 from .datasets import check_empty
-from .pieces import Values
 
 
 def with_outputs(source: Source, names: Collection[str]) -> Source:
-    """The model, with an extra output for each of `names` that a node of its main graph computes."""
+    """The model, with an extra output for each of `names` that a node of its main graph computes.
+
+    It edits the file and does not use our writer, so that the oracle does not depend on our parser.
+    """
     proto = onnx.load_from_string(source.read())
     declared = {info.name for info in proto.graph.output}
     proto.graph.output.extend(
@@ -34,26 +37,14 @@ def with_outputs(source: Source, names: Collection[str]) -> Source:
     return replace(source, path=None, content=proto.SerializeToString())
 
 
-def save_test(source: Source, weights: Values, case: Case, folder: Path) -> None:
-    """Writes model.onnx with the piece's nodes as the file has them, test_data_set_0 and tolerance.json."""
+def save_test(definition: Definition, case: Case, folder: Path) -> None:
+    """Writes model.onnx with the piece's nodes, test_data_set_0 and tolerance.json."""
     check_empty(folder)
-    piece, outputs, whole = case.piece, case.expected, onnx.load_from_string(source.read())
-    made = {name for node in piece.graph.nodes for name in node.outputs if name}
-    outer = set(defined_names(whole.graph))  # a subgraph or a function brings its own initializers
-    graph = helper.make_graph(
-        [node for node in whole.graph.node if not made.isdisjoint(node.output)],
-        "piece",
-        [_declare(*item) for item in piece.feeds.items()],
-        [_declare(*item) for item in outputs.items()],
-        [write_tensor(weights[name], name) for name in piece.graph.captured if name in outer],
-    )
-    model = helper.make_model(
-        graph,
-        ir_version=max(whole.ir_version, 4),
-        opset_imports=whole.opset_import,
-        functions=whole.functions,
-        producer_name="onnxops validate",
-    )
+    piece, outputs = case.piece, case.expected
+    inputs, results = (tuple(_declare(*item) for item in given.items()) for given in (piece.feeds, outputs))
+    weights = {name: definition.weights[name] for name in piece.graph.captured if name in definition.weights}
+    metadata = {**definition.metadata, "graph_name": "piece", "producer_name": "onnxops validate"}
+    model = write_model(Definition(Graph(piece.graph.nodes, inputs, results), weights, (), definition.opsets, metadata))
     (data := folder / "test_data_set_0").mkdir(parents=True)
     (folder / "model.onnx").write_bytes(model.SerializeToString())
     for role, given in ("input", piece.feeds), ("output", outputs):
@@ -72,20 +63,14 @@ def _serialise(name: str, value: Value) -> Message:
     return numpy_helper.from_optional(None, name) if value is None else write_tensor(value, name)
 
 
-def _declare(name: str, value: Value) -> onnx.ValueInfoProto:
-    return helper.make_value_info(name, _type(value, with_shape=True))
-
-
-def _type(value: Value, with_shape: bool = False) -> onnx.TypeProto:
+def _declare(name: str, value: Value) -> ValueInfo:
     if value is None:
-        return helper.make_optional_type_proto(_type(np.float32(0)))
+        return ValueInfo(name, FLOAT32, notation="optional()")
     if isinstance(value, list):
-        return helper.make_sequence_type_proto(_type(value[0] if value else np.float32(0)))
+        inner = _declare(name, value[0] if value else np.float32(0))
+        return ValueInfo(name, inner.dtype, notation=f"seq({inner.notation})")
     if isinstance(value, dict):
         key, item = next(iter(value.items()), (0, 0.0))
-        return helper.make_map_type_proto(
-            onnx.TensorProto.STRING if isinstance(key, str) else onnx.TensorProto.INT64,
-            _type(np.float32(item) if type(item) is float else item),
-        )
-    array = np.asarray(value)
-    return helper.make_tensor_type_proto(element_type(array.dtype), array.shape if with_shape else None)
+        dtype = FLOAT32 if type(item) is float else np.asarray(item).dtype
+        return ValueInfo(name, dtype, notation=f"map({'string' if isinstance(key, str) else 'int64'},)")
+    return ValueInfo(name, np.asarray(value).dtype, np.shape(value))

@@ -76,7 +76,7 @@ class Validator:
         checks, notes = tuple(self._checks), tuple(dict.fromkeys(self._notes))
         if not finding:
             return Validation(True, checks=checks, notes=notes)
-        save = finding.case and partial(protos.save_test, self._source, self.definition.weights, finding.case)
+        save = finding.case and partial(protos.save_test, self.definition, finding.case)
         return Validation(False, finding.kind, finding.reason, finding.nodes, checks, notes, save or None)
 
     def _check(self, data: DataSet) -> Finding | None:
