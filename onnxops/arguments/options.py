@@ -17,7 +17,7 @@ from ..system.source import cache_root
 from ..tensors.on_demand import tiny
 
 Ops = Mapping[str, Callable[..., Any]]
-PRECISIONS = (None, "float16", "bfloat16", "float32")
+PRECISIONS = (None, "float16", "bfloat16", "float32", "int8")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Options:
         _require(threads is None or _is_whole(threads) and threads > 0, "threads", threads, "a whole number from 1 up")
         _require(isinstance(self.jit, int | np.bool_) and self.jit in (0, 1), "jit", self.jit, "True or False")
         is_known = isinstance(precision, str | None) and precision in PRECISIONS
-        _require(is_known, "precision", precision, "None, 'float16', 'bfloat16' or 'float32'")
+        _require(is_known, "precision", precision, "None, 'float16', 'bfloat16', 'float32' or 'int8'")
         _require(isinstance(self.ops, Mapping | None), "ops", self.ops, "a mapping of names to functions")
         for key, function in (self.ops or {}).items():
             if not isinstance(key, str) or not callable(function):

@@ -34,7 +34,7 @@ def test_importing_imports_nothing_heavy():
         ("threads", 0),
         ("threads", 1.5),
         ("threads", True),
-        ("precision", "int8"),
+        ("precision", "int4"),
         ("precision", np.float16),
         ("seed", "1"),
         ("cache", 3),

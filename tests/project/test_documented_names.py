@@ -64,7 +64,7 @@ STAND_IN = {
     ".capi.onnxruntime_inference_collection": "InferenceSession",
     ".transformers.io_binding_helper": "TypeHelper.ort_type_to_numpy_type TypeHelper.ort_type_to_torch_type",
 }
-ENTRIES = {"onnxops.precision": "float16 bfloat16 float32", "onnxops.cache": "0 1", "onnxops.compiled": "1"}
+ENTRIES = {"onnxops.precision": "float16 bfloat16 float32 int8", "onnxops.cache": "0 1", "onnxops.compiled": "1"}
 RUNNING = "--json --device --threads --precision -i --dim --seed"
 COMMANDS = {
     "inspect": "--json",

@@ -31,7 +31,7 @@ def expert_matmul(
     if not constant or x.dtype != FLOAT32 or weights.dtype != (UINT8 if scales else FLOAT32):
         raise NeedsHost("the kernel takes float32 and constant weights")
     (count, n, width), (m, k), panel = map(int, weights.shape), x.shape, t.target.panel
-    out, x, workspace = t.new((m, n)), as_rows(t, x), list[View]()
+    out, x = t.new((m, n)), as_rows(t, x)
     if scales:
         if width * 8 // bits * panel * 4 > PANEL_BYTES:
             raise NeedsHost("the rows of its weights are too long for the kernel")
@@ -44,7 +44,7 @@ def expert_matmul(
         attrs = Blocks(K=int(k), N=columns, block_size=size, bits=bits, accuracy_level=level)
         unit, product, workspace = blocked_product(t, x, padded(weights), padded(scales), padded(zeros), out, attrs)
     else:
-        unit, product = Unit.of("matmul"), packed_product(t, x, t.Transpose(weights, perm=[0, 2, 1]), Output(out))
+        unit, product, workspace = packed_product(t, x, t.Transpose(weights, perm=[0, 2, 1]), Output(out))
     t.call(
         Unit("experts", "expert_matmul", f"{unit.code}#define WITH_{unit.file.upper()}\n"),
         dict(product=product, experts=t.dense(experts), bias=bias and t.dense(bias)),

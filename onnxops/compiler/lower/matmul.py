@@ -17,6 +17,7 @@ from ..assemble import BATCH_RANK
 from ..trace.steps import Field, Map, Output
 from ..trace.tracer import Tracer, lowers
 from ..trace.views import View, translate
+from .rounded import rounded_product, rounds
 from .weights import pack_with_format, panel_for
 
 
@@ -47,16 +48,21 @@ def matmul(t: Tracer, a: View, b: View) -> Value:
     return _batched(t, a, b, batch)
 
 
-def packed_product(t: Tracer, a: View, w: View, out: Output) -> dict[str, Field]:
-    """matmul.c's arguments."""
+def packed_product(t: Tracer, a: View, w: View, out: Output) -> tuple[Unit, dict[str, Field], list[View]]:
+    """The kernel for constant weights, its arguments, and the buffers that it works in."""
+    if rounds(t, w):
+        return rounded_product(t, a, w, out)
     (k, n), (b, stored) = w.shape[-2:], pack_with_format(t, w)
-    return dict(m=product(a.shape[:-1]), n=n, k=k, a=a, a_stride=a.row_stride, b=b, format=stored, out=out)
+    args: dict[str, Field] = dict(
+        m=product(a.shape[:-1]), n=n, k=k, a=a, a_stride=a.row_stride, b=b, format=stored, out=out
+    )
+    return _unit("matmul", "matmul", a.dtype), args, []
 
 
 def _by_weights(t: Tracer, a: View, w: View) -> View:
     (k, n), a = w.shape[-2:], as_rows(t, a)
     out = t.new((*a.shape[:-1], n), a.dtype)
-    t.call(_unit("matmul", "matmul", a.dtype), packed_product(t, a, w, Output(out, fused=True)), flops=2 * out.size * k)
+    t.call(*packed_product(t, a, w, Output(out, fused=True)), flops=2 * out.size * k)
     return out
 
 

@@ -66,7 +66,8 @@ def panel_for(t: Tracer, dtype: np.dtype) -> int:
 
 
 def _stored(t: Tracer, w: View) -> np.dtype:
-    return BY_NAME[t.shared.precision] if t.shared.precision and w.dtype != FLOAT64 else w.buffer.dtype
+    precision = t.shared.precision
+    return BY_NAME[precision] if precision and precision != "int8" and w.dtype != FLOAT64 else w.buffer.dtype
 
 
 def pack(t: Tracer, w: View, file: str) -> tuple[View, Unit]:

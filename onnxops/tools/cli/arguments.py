@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ...arguments.options import PRECISIONS
 from ...errors import InputError
 from ...loading import load, load_compiled
 from ...model import Model
@@ -70,7 +71,7 @@ def add_source(parser: argparse.ArgumentParser, compiled: bool = False) -> None:
 def add_running(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="a tinygrad device (default: DEV, else the CPU)")
     parser.add_argument("--threads", type=whole(1), metavar="N", help="CPU threads (default: the fast physical cores)")
-    parser.add_argument("--precision", choices=["float16", "bfloat16", "float32"], help="(default: as the model says)")
+    parser.add_argument("--precision", choices=PRECISIONS[1:], help="(default: as the model says)")
     files = "NAME=FILE (.npy, .pb or .json), an .npz or a test_data_set_N folder"
     add_repeated(parser, "-i", "--input", dest="inputs", metavar="[NAME=]PATH", help=files)
     add_repeated(

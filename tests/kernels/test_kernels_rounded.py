@@ -1,0 +1,91 @@
+"""The kernel of precision="int8", against products in float64."""
+
+import numpy as np
+import pytest
+from support import make_model, node, normal
+
+import onnxops
+
+ROWS = (1, 2, 3, 4, 7, 12, 13, 14, 15, 16, 17, 18, 250)  # every height of a tile, with few rows and with many
+
+
+def product(w, *after, threads=None, **weights):
+    nodes = [node("MatMul", "x w", "p" if after else "y"), *after]
+    model = make_model(nodes, {"x": normal(2, len(w))}, weights={"w": w, **weights}, dynamic=True)
+    run = onnxops.load(model, precision="int8", threads=threads, cache=True)
+
+    def multiply(x):
+        y = run.arrays([x])["y"]
+        assert [kernel.name for kernel in run.report().kernels] == ["rounded_matmul"]
+        return y
+
+    return multiply
+
+
+def errors(got, want):
+    """Of each row, in relative L2."""
+    return np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)
+
+
+@pytest.mark.parametrize("k, n", [(64, 64), (96, 80), (128, 67), (131, 129), (576, 200), (1000, 1100)])
+def test_every_shape_is_close_and_no_row_depends_on_its_batch(k, n):
+    x, w = normal(max(ROWS), k), normal(k, n)
+    multiply = product(w)
+    whole = multiply(x)
+    assert errors(whole, x.astype(np.float64) @ w).max() < 0.02
+    for rows in 0, *ROWS:
+        np.testing.assert_array_equal(multiply(x[len(x) - rows :]), whole[len(x) - rows :])
+    np.testing.assert_array_equal(product(w, threads=1)(x), product(w, threads=3)(x))
+
+
+@pytest.mark.parametrize("rows", [3, 20])
+def test_the_work_after_the_product_is_fused(rows):
+    x, w, bias = normal(rows, 70), normal(70, 70), normal(70)
+    after = node("Add", "p bias", "q"), node("Add", "q x", "r"), node("Relu", "r", "s"), node("Neg", "s")
+    np.testing.assert_array_equal(product(w, *after, bias=bias)(x), -np.maximum(product(w)(x) + bias + x, 0))
+
+
+def test_the_largest_bytes_do_not_saturate_a_sum():
+    rng = np.random.default_rng(0)
+    w = rng.uniform(0.97, 1, (256, 128)).astype(np.float32)
+    w[:, 32:64] *= -1
+    w[:, 64:] *= rng.choice(np.float32([-1, 1]), (256, 64))
+    x = np.float32([[1], [-1]] * 8) * np.ones(256, np.float32)
+    for part in x, x[:2]:
+        np.testing.assert_allclose(product(w)(part), part @ w, atol=0.02 * 256)
+
+
+def test_an_outlier_spoils_only_its_own_block():
+    x, w = normal(20, 1024), normal(1024, 64)
+    x[:, 5], w[:128] = 1e6, 0
+    x[:, 896:], w[900] = 0, 1e6
+    assert errors(product(w)(x), x.astype(np.float64) @ w).max() < 0.02
+
+
+def test_rows_and_columns_of_any_size_are_as_accurate():
+    rows, columns = np.logspace(-20, 20, 20, dtype=np.float32)[:, None], np.logspace(-10, 10, 64, dtype=np.float32)
+    x, w = normal(20, 200), normal(200, 64)
+    assert errors(product(w * columns)(x * rows) / rows / columns, x @ w).max() < 0.02
+    x[:, :2] = 3e38, -3e38  # their difference is not finite
+    assert errors(product(w / 1e30)(x), x.astype(np.float64) @ w / 1e30).max() < 0.1
+
+
+def test_zeros_are_exact():
+    x, w = normal(20, 200), normal(200, 64)
+    x[3], w[:, 5] = 0, 0
+    x[4, :150], w[150:, 6] = 0, 0
+    y = product(w)(x)
+    assert not y[3].any() and not y[:, 5].any() and y[4, 6] == 0
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf])
+def test_what_is_not_finite_gives_nan_in_its_row_or_column(bad):
+    x, w = normal(20, 200), normal(200, 70)
+    multiply = product(w, node("Relu", "p"))
+    want = multiply(x)
+    x[0, 0] = x[2, 199] = bad
+    want[[0, 2]] = np.nan
+    for rows in 4, 20:
+        np.testing.assert_array_equal(multiply(x[:rows]), want[:rows])
+    w[130, 69], want[:, 69] = bad, np.nan
+    np.testing.assert_array_equal(product(w, node("Relu", "p"))(x), want)
