@@ -37,9 +37,10 @@ def load(
     ops: Ops | None = None,
     cache: CacheChoice = None,
     seed: int | None = None,
+    unpad: str | None = None,
 ) -> Model:
     """Loads an ONNX model from a path, a folder, a URL, an hf:// address, bytes, a binary file or a ModelProto."""
-    options = Options(device, threads, jit, precision, ops, cache, seed)
+    options = Options(device, threads, jit, precision, ops, cache, seed, unpad=unpad)
     with suppress(Changed):  # a second attempt finds the server's new version whole
         return _load(resolve(source, cache_root(cache)), options)
     return _load(resolve(source, cache_root(cache)), options)

@@ -72,7 +72,7 @@ class Model:
         instance, embedding, live = self._instance, _embedding(), self._instance.live_weights()
         if holds_tensor(inputs) or tiny().capturing():
             return embedding.lazily(instance, inputs, outputs, debug, watch)
-        if instance.device == "CPU" or instance.goes_node_by_node(debug) or watch is not None:
+        if instance.device == "CPU" or instance.goes_node_by_node(debug) or watch is not None or instance.unpadder:
             results = self.arrays(inputs, outputs=outputs, debug=debug, watch=watch)
         else:
             results = embedding.on_device(instance, inputs, outputs)
@@ -115,6 +115,7 @@ class Model:
         with importing():
             from .runtime.stream import Stream
         self._instance.check_open()
+        self._instance.refuse_unpad("a stream")
         return Stream(self._instance, state, initial)
 
     def submit(
@@ -223,7 +224,7 @@ class Model:
         try:
             if file.exists() and not file.is_file():
                 raise OSError("it is not a regular file")
-            writer = saved.pack(self._instance.open(), with_constants=True)
+            writer = saved.pack(self._instance.open(), self._instance.options.unpad, with_constants=True)
             with replacing(file, durable=True) as draft:
                 writer.write(draft)
         except OSError as error:
@@ -238,7 +239,8 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         content = io.BytesIO()
-        saved.pack(self._instance.open(), with_constants=False).write(content)  # packing again is quicker than sending
+        # Packing the weights again is quicker than sending them.
+        saved.pack(self._instance.open(), self._instance.options.unpad, with_constants=False).write(content)
         return _unpickle, (content.getvalue(), vars(self._instance.options))
 
     def __repr__(self) -> str:
@@ -309,8 +311,10 @@ def restore(file: BinaryIO, title: str, options: Options) -> Model:
     """The model in a saved file."""
     with importing():
         device = options.choose_device()
-        engine = saved.unpack(file, title, lambda model, precision: share(model, replace(options, precision=precision)))
-        return Model(engine, replace(options, precision=engine.shared.precision), device)
+        engine, unpad = saved.unpack(
+            file, title, lambda model, precision: share(model, replace(options, precision=precision))
+        )
+        return Model(engine, replace(options, precision=engine.shared.precision, unpad=unpad), device)
 
 
 def _unpickle(content: bytes, options: dict[str, Any]) -> Model:

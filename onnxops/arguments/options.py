@@ -32,6 +32,7 @@ class Options:
     cache: Any = None
     seed: int | None = None
     in_memory: bool = False  # the model came as bytes, a file object, a ModelProto or a pickle
+    unpad: str | None = None
 
     def __post_init__(self) -> None:
         threads, precision, cache = self.threads, self.precision, self.cache
@@ -46,6 +47,7 @@ class Options:
         is_choice = isinstance(cache, bool | str | os.PathLike | None) and "\0" not in str(cache)
         _require(is_choice, "cache", cache, "a folder, True or False")
         _require(self.seed is None or _is_whole(self.seed), "seed", self.seed, "a whole number")
+        _require(isinstance(self.unpad, str | None), "unpad", self.unpad, "the name of an input")
 
     def choose_device(self) -> str:
         """tinygrad is not imported just to learn that it is the CPU."""

@@ -22,6 +22,7 @@ def lazily(
     instance: Instance, inputs: Inputs, outputs: Sequence[str] | None, debug: int, watch: Watch | None
 ) -> Results:
     """Tensors that are not computed yet, so that gradients and a TinyJit see the whole model."""
+    instance.refuse_unpad("a call on Tensors, or under TinyJit,")
     names, call = instance.interface.names(outputs), instance.new_call(debug, watch)
     return instance.record(call, walk, instance, instance.check_open(), inputs, names, True)
 

@@ -13,11 +13,12 @@ from . import errors
 from .values import OrtValue
 
 _SWITCH = {"0": False, "1": True}
-# Our own configuration entries, and what each one's texts stand for. Any other text for `cache` is a folder.
+# Our own configuration entries, and what each one's texts stand for. `cache` also takes a folder, and `unpad` a name.
 _OWN_ENTRIES: dict[str, Mapping[str, object]] = {
     "onnxops.cache": _SWITCH | {"false": False, "true": True},
     "onnxops.compiled": _SWITCH,
     "onnxops.precision": {name or "": name for name in PRECISIONS},
+    "onnxops.unpad": {},
 }
 
 
@@ -79,7 +80,7 @@ class SessionOptions:
     def add_session_config_entry(self, key: str, value: str) -> None:
         if key.startswith("onnxops.") and key not in _OWN_ENTRIES:
             raise errors.InvalidArgument(f"there is no entry {key!r}: onnxops has {', '.join(_OWN_ENTRIES)}")
-        if key in _OWN_ENTRIES and key != "onnxops.cache" and value not in _OWN_ENTRIES[key]:
+        if key in _OWN_ENTRIES and key not in ("onnxops.cache", "onnxops.unpad") and value not in _OWN_ENTRIES[key]:
             raise errors.InvalidArgument(f"{key} must be one of {list(_OWN_ENTRIES[key])}, got {value!r}")
         self._entries[key] = value
 

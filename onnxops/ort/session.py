@@ -283,14 +283,16 @@ def _source(path_or_bytes: str | bytes | os.PathLike[str]) -> Source:
 
 
 def _load(source: Source, options: SessionOptions, device: str, threads: int | None) -> Model:
-    precision, cache, seed = options._own("precision"), options._own("cache"), _defaults.seed
+    cache, seed = options._own("cache"), _defaults.seed
+    built_in = {name: options._own(name) for name in ("precision", "unpad")}  # a saved file has its own
     if not _is_saved(source, options):
-        return load(source, device=device, threads=threads, precision=precision, cache=cache, seed=seed)
+        return load(source, device=device, threads=threads, cache=cache, seed=seed, **built_in)
     with source.open() as file:
         chosen = Options(device, threads, cache=cache, seed=seed, in_memory=source.in_memory)
         model = restore(file, str(source.path or "the source"), chosen)
-    if precision not in (None, saved := model._instance.options.precision):
-        raise errors.InvalidArgument(f"onnxops.precision is {precision!r}, and the file was saved with {saved!r}")
+    for name, value in built_in.items():
+        if value not in (None, saved := getattr(model._instance.options, name)):
+            raise errors.InvalidArgument(f"onnxops.{name} is {value!r}, and the file was saved with {saved!r}")
     return model
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from ..arguments.interface import Inputs, Interface
 from ..arguments.options import Options, check_watch, debug_level, may_debug
 from ..arguments.weights import Weights
-from ..errors import NodeError, OnnxError, WatcherRaised
+from ..errors import InputError, NodeError, OnnxError, WatcherRaised
 from ..evaluators.draws import Draws
 from ..parse.graph import Definition, Value
 from ..system import forking
@@ -26,6 +26,7 @@ from .replay import Bound
 
 if TYPE_CHECKING:
     from ..shapes.equations import Equations
+    from .unpad import Group, Unpadder
 
 _T = TypeVar("_T")
 Results = dict[str, Value]
@@ -41,6 +42,11 @@ class Instance:
         self.has_plans = options.jit and device == "CPU"  # the other paths compile for each shape
         names_only = dict.fromkeys(engine.weights, np.empty(0))  # so that `close` can free the weights
         self.interface = Interface(replace(self.shared.definition, weights=names_only))
+        self.unpadder: Unpadder | None = None
+        if options.unpad is not None:
+            with importing():
+                from . import unpad
+            self.unpadder = unpad.Unpadder(self.shared.definition.graph, options.unpad, options.ops or ())
         self.engine: Engine | None = engine  # None while the model is closed
         self.lock = forking.Lock()  # for replacing the engine; calls only read it
         self.last: Call | None = None
@@ -57,6 +63,10 @@ class Instance:
         if not (engine := self.engine):
             raise OnnxError("the model is closed: call reload() to use it again")
         return engine
+
+    def refuse_unpad(self, what: str) -> None:
+        if self.unpadder:
+            raise InputError(f"{what} cannot drop padding: pass numpy arrays to the model, or load it without unpad")
 
     def open(self) -> Engine:
         """The engine for the weights as they are now."""
@@ -159,17 +169,43 @@ class Instance:
     def _run(
         self, call: Call, engine: Engine, inputs: Inputs, names: tuple[str, ...], out: Mapping[str, np.ndarray]
     ) -> Results:
-        if call.node_by_node:  # the walk checks the inputs, and looks at where Tensors among them lie
+        unpadder = self.unpadder
+        if call.node_by_node and not unpadder:  # the walk checks the inputs, and looks at where Tensors among them lie
             return fill(out, self.compute(call, engine, inputs, names))
         feeds = self.interface.check(inputs, names)
-        if out and self.device == "CPU" and (caches := shared_buffers(out, feeds)):
+        if unpadder and (groups := unpadder.groups(feeds)):
+            return fill(out, self._run_groups(call, engine, unpadder, feeds, groups, names))
+        if out and self.device == "CPU" and not call.node_by_node and (caches := shared_buffers(out, feeds)):
             with caches:
                 return fill(out, self.compute(call, engine, feeds, names, caches), caches)
         results = self.compute(call, engine, feeds, names)
         if type(inputs) is dict and not call.compiled:
             outputs = None if names is self.interface.outputs else names
-            prepare(engine, call, inputs, outputs, feeds, partial(self.interface.check, names=names))
+            check = partial(self.interface.check, names=names)
+            prepare(engine, call, inputs, outputs, feeds, check, unpadder and unpadder.is_full)
         return fill(out, results) if out else results
+
+    def _run_groups(
+        self,
+        call: Call,
+        engine: Engine,
+        unpadder: Unpadder,
+        feeds: Results,
+        groups: list[Group],
+        names: tuple[str, ...],
+    ) -> Results:
+        def compute(part: Results) -> Results:
+            call.plans, call.placement = {}, None  # the report describes one group
+            return self.compute(call, engine, part, names)
+
+        def trial(part: Results) -> Results:
+            quiet = Call(self.threads, Draws(0))
+            quiet.node_by_node, quiet.stop = call.node_by_node, call.stop
+            results = self.compute(quiet, engine, part, names)
+            call.compiled |= quiet.compiled
+            return results
+
+        return unpadder.run(replace(self.shared.definition, weights=engine.weights), feeds, groups, compute, trial)
 
     def compute(
         self,
@@ -192,7 +228,7 @@ class Instance:
 
     def one_plan(self, call: Call, feeds: Results, unknown: Collection[str], names: tuple[str, ...]) -> Bound | None:
         """The plan that alone computes `names`, whatever elements the `unknown` inputs have; None if there is none."""
-        if self.device != "CPU":
+        if self.device != "CPU" or self.unpadder:
             return None
         try:
             bound = self.check_open().first_plan(call, feeds, names)

@@ -37,9 +37,18 @@ def layout(inputs: Mapping[str, np.ndarray], outputs: Sequence[str] | None) -> t
 
 
 def prepare(
-    engine: Engine, call: Call, inputs: Values, outputs: Sequence[str] | None, feeds: Values, check: Check
+    engine: Engine,
+    call: Call,
+    inputs: Values,
+    outputs: Sequence[str] | None,
+    feeds: Values,
+    check: Check,
+    only_if: Callable[[Values], bool] | None,
 ) -> None:
-    """Prepares later calls like `call`, if it can. `check` turned the caller's `inputs` into `feeds`."""
+    """Prepares later calls like `call`, if it can. `check` turned the caller's `inputs` into `feeds`.
+
+    Inputs that fail `only_if` are left to the full path.
+    """
     if not call.program or not _is_one_plan(plans := list(call.plans)):
         return
     if (known := engine.prepared.get(key := layout(inputs, outputs))) and known[1].plans == call.plans:
@@ -55,7 +64,11 @@ def prepare(
     if len(engine.prepared) >= _MAX_PREPARED:
         engine.prepared.clear()
     run = bound.run if bound and alone else _WithHostNodes(engine, stage, plans, feeds, check, as_given).run
-    engine.prepared[key] = run, call
+
+    def run_if(values: Values, threads: int) -> Values | None:
+        return run(values, threads) if only_if and only_if(values) else None
+
+    engine.prepared[key] = run_if if only_if else run, call
 
 
 def _is_one_plan(plans: Sequence[Plan]) -> bool:

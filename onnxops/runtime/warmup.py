@@ -34,7 +34,13 @@ def warm_up(instance: Instance, inputs: Inputs | None, dims: Mapping[str, int | 
 
     def run(feeds: Inputs) -> None:
         instance.run(feeds, None, new_call(), engine=engine)
-        for turn in sampler.conversation(instance.interface.check(feeds, names)) if instance.has_plans else ():
+        if not instance.has_plans:
+            return
+        checked = instance.interface.check(feeds, names)
+        for part in instance.unpadder.samples(definition, checked) if instance.unpadder else ():
+            with suppress(NodeError):  # the model may need longer rows
+                compile_only(part)
+        for turn in sampler.conversation(checked):
             with suppress(NodeError, Outgrown):  # many decoders take only some kinds of call
                 compile_only(turn)
                 if state := default_state(instance, turn):

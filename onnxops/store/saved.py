@@ -31,7 +31,7 @@ def check_name(path: str) -> None:
         )
 
 
-def pack(engine: Engine, with_constants: bool) -> Writer:
+def pack(engine: Engine, unpad: str | None, with_constants: bool) -> Writer:
     shared, definition = engine.shared, engine.shared.definition
     model = {
         "graph": _from_graph(definition.graph),
@@ -40,6 +40,7 @@ def pack(engine: Engine, with_constants: bool) -> Writer:
         "opsets": definition.opsets,
         "overridable": [*map(_from_info, definition.overridable)],
         "precision": shared.precision,
+        "unpad": unpad,
         "metadata": {**definition.metadata, "external_files": []},
     }
     codec.encode(writer := Writer(), "model", model)
@@ -53,8 +54,9 @@ def pack(engine: Engine, with_constants: bool) -> Writer:
     return writer
 
 
-def unpack(file: BinaryIO, title: str, share: Callable[[Definition, str | None], Shared]) -> Engine:
-    """An engine for the model, with its code if that runs here. `share` takes the model and its precision."""
+def unpack(file: BinaryIO, title: str, share: Callable[[Definition, str | None], Shared]) -> tuple[Engine, str | None]:
+    """An engine for the model, with its code if that runs here; and its `unpad`. `share` takes the model and its
+    precision."""
     try:
         reader = Reader(file)
         model = codec.decode(reader, "model")
@@ -73,7 +75,7 @@ def unpack(file: BinaryIO, title: str, share: Callable[[Definition, str | None],
     dict.update(shared.binaries, binaries)  # without writing them to the cache
     engine = Engine(shared, definition.weights)
     engine.constants.values.update(constants)
-    return engine
+    return engine, model.get("unpad")
 
 
 def _build(shared: Shared) -> list[str]:

@@ -16,7 +16,8 @@ import onnxops.ort
 from onnxops.tools.cli import main
 
 SIGNATURES = {
-    "load": "source, *, device=None, threads=None, jit=True, precision=None, ops=None, cache=None, seed=None",
+    "load": "source, *, device=None, threads=None, jit=True, precision=None, ops=None, cache=None, seed=None, "
+    "unpad=None",
     "load_compiled": "path, *, device=None, threads=None, ops=None, cache=None, seed=None",
     "run_onnx": "source, inputs, *, outputs=None, debug=0",
     "devices": "",
@@ -68,11 +69,11 @@ ENTRIES = {"onnxops.precision": "float16 bfloat16 float32 int8", "onnxops.cache"
 RUNNING = "--json --device --threads --precision -i --dim --seed"
 COMMANDS = {
     "inspect": "--json",
-    "run": f"{RUNNING} -o --output --debug --limit --dump --only --compiled",
+    "run": f"{RUNNING} -o --output --debug --limit --dump --only --compiled --unpad",
     "validate": f"{RUNNING} --against --rtol --atol --save",
     "bench": f"{RUNNING} --iterations --against --variant --rtol --atol --logs --compiled",
-    "profile": f"{RUNNING} --iterations --top --trace --html --compiled",
-    "compile": f"{RUNNING} -o --range --max-kernels --max-image-reads --max-gated-image-reads",
+    "profile": f"{RUNNING} --iterations --top --trace --html --compiled --unpad",
+    "compile": f"{RUNNING} -o --unpad --range --max-kernels --max-image-reads --max-gated-image-reads",
     "cache": "--json --clear",
 }
 X = normal(2, 3)

@@ -59,7 +59,7 @@ def add_repeated(parser: argparse.ArgumentParser, *flags: str, help: str, **opti
 
 def add_source(parser: argparse.ArgumentParser, compiled: bool = False) -> None:
     parser.add_argument("source", metavar="MODEL", help="a file, a folder that holds one, a URL or hf://org/repo/file")
-    parser.set_defaults(compiled=False)
+    parser.set_defaults(compiled=False, unpad=None)
     if compiled:
         parser.add_argument(
             "--compiled",
@@ -85,6 +85,10 @@ def add_running(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=whole(0), default=0, metavar="N", help="for made-up inputs and random ops")
 
 
+def add_unpad(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--unpad", metavar="MASK", help="run each row without the padding that this input marks")
+
+
 def add_tolerance(parser: argparse.ArgumentParser) -> None:
     for name, kind in ("rtol", "relative"), ("atol", "absolute"):
         parser.add_argument(
@@ -106,9 +110,10 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def load_model(args: argparse.Namespace, **options: Any) -> Model:
     if not args.compiled:
-        return load(args.source, **load_options(args) | options)
-    if args.precision:
-        raise InputError("a compiled file has its precision built in: pass --precision to `onnxops compile`")
+        return load(args.source, unpad=args.unpad, **load_options(args) | options)
+    for name in "precision", "unpad":
+        if getattr(args, name):
+            raise InputError(f"a compiled file has its {name} built in: pass --{name} to `onnxops compile`")
     return load_compiled(args.source, device=args.device, threads=args.threads, seed=args.seed)
 
 

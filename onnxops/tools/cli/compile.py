@@ -27,6 +27,7 @@ def _range(text: str) -> tuple[str, tuple[int, int]]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_source(parser)
     arguments.add_running(parser)
+    arguments.add_unpad(parser)
     arguments.add_tolerance(parser)
     parser.add_argument("-o", dest="file", required=True, type=arguments.destination, metavar="FILE")
     arguments.add_repeated(

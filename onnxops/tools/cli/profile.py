@@ -16,6 +16,7 @@ from .profile_timing import Run, measure, summarise
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_source(parser, compiled=True)
     arguments.add_running(parser)
+    arguments.add_unpad(parser)
     parser.add_argument("--iterations", type=arguments.whole(1), metavar="N", help="(default: up to 50, in about 2 s)")
     parser.add_argument(
         "--top",

@@ -22,6 +22,7 @@ _LISTED = 64  # the JSON holds the elements of outputs up to this size
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_source(parser, compiled=True)
     arguments.add_running(parser)
+    arguments.add_unpad(parser)
     parser.add_argument("-o", dest="file", type=arguments.destination, metavar="FILE.npz", help="save the outputs")
     arguments.add_repeated(
         parser, "--output", dest="outputs", metavar="NAME", help="compute this value, which may be an inner one"

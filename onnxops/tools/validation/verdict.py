@@ -51,6 +51,8 @@ class Validator:
         self._folder, self._against, self._options = source, against, options
         self._source = resolve(source, cache_root(options.get("cache")))
         self.model = load(self._source, **options)
+        if self.model._instance.unpadder:
+            raise InputError("validate takes no unpad: the reference would differ at every padded position")
         written = self._load(precision=None) if options.get("precision") == "float32" else self.model
         self._cutter = Cutter(self.model, written._instance.definition)
         self.definition: Definition = self._cutter.definition
