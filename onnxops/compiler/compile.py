@@ -15,7 +15,6 @@ from ..runtime.shared import Shared
 from ..shapes.symbols import Dim, Sym
 from . import lower as lower  # importing them registers them
 from .assemble import Assembler
-from .generic import generate
 from .rewrite import Fused, fuse
 from .schedule import schedule
 from .trace.emitter import Opaque
@@ -106,7 +105,7 @@ def make_plan(
 ) -> Plan:
     inputs = ", ".join(f"{printable(name)}: {describe(given[name])}" for name in stage.needs if name in given)
     LOG.info("compiling, as none of the %d plans so far covers these weights and (%s)", len(stage.plans), inputs)
-    t = StageTracer(shared, constants, program, stage, given, generate, read_only)
+    t = StageTracer(shared, constants, program, stage, given, _generate, read_only)
     t.trace()
     if merged := t.with_equal_variables_merged():
         t = merged
@@ -179,6 +178,12 @@ def make_plan(
         nodes=t.count,
         fusions=dict(t.fusions),
     )
+
+
+def _generate(t: Tracer, node: Node, args: Sequence[Value]) -> Value:
+    from .generic import generate  # it imports tinygrad, which most models never need
+
+    return generate(t, node, args)
 
 
 def _hand_over_sequences(t: StageTracer) -> None:

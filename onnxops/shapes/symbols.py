@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 import operator
+import struct
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from enum import IntEnum
@@ -26,6 +27,8 @@ class Code(IntEnum):
     """What a row (code, a, b) of a size program does. `a` and `b` are earlier rows. runtime.c has the same list."""
 
     VARIABLE, CONSTANT, ADD, MULTIPLY, DIVIDE, MAXIMUM, HALF_ULP, ZERO, NOT_ZERO, NOT_NEGATIVE, RESULT = range(11)
+    # These work on float64s, which rows hold as their bits. A result that is no number fails as a guard does.
+    TO_FLOAT, TO_INTEGER, TO_FLOAT32, FLOAT_FLOOR, FLOAT_ROOT, FLOAT_SUM, FLOAT_PRODUCT, FLOAT_QUOTIENT = range(11, 19)
 
 
 # A guard relates a difference, its gap, to 0. It is kept as (test, sign, shift): that test of gap * sign + shift.
@@ -303,6 +306,31 @@ def half_ulp(value: Dim) -> Dim:
     return value.symbols.atom(Code.HALF_ULP, value, 0, result, signed=False) if isinstance(value, Sym) else result
 
 
+def bits_of(number: float) -> int:
+    return int.from_bytes(struct.pack("<d", number), "little", signed=True)
+
+
+_ON_FLOATS: dict[Code, Callable[..., float]] = {
+    Code.TO_FLOAT32: lambda a, _: np.float32(a),  # type: ignore[dict-item, return-value]
+    Code.FLOAT_FLOOR: lambda a, _: np.floor(a),
+    Code.FLOAT_ROOT: lambda a, _: np.sqrt(a),
+    Code.FLOAT_SUM: operator.add,
+    Code.FLOAT_PRODUCT: operator.mul,
+    Code.FLOAT_QUOTIENT: operator.truediv,
+}
+
+
+def on_floats(code: Code, a: Dim, b: Dim = 0) -> Dim:
+    """The result of one of the codes for floats. It raises an ArithmeticError where a size program would fail."""
+    x, y = np.array([hint(a), hint(b)], np.int64).view(np.float64)
+    with np.errstate(all="ignore"):
+        number = float(hint(a)) if code == Code.TO_FLOAT else x if code == Code.TO_INTEGER else _ON_FLOATS[code](x, y)
+    if math.isnan(number) or code == Code.TO_INTEGER and abs(number) >= 2.0**63:
+        raise ArithmeticError("a size is no number")
+    result, sym = int(number) if code == Code.TO_INTEGER else bits_of(number), a if isinstance(a, Sym) else b
+    return sym.symbols.atom(code, a, b, result, _signed(a) or _signed(b)) if isinstance(sym, Sym) else result
+
+
 def evaluate(
     program: np.ndarray, variables: Sequence[Any], wanted: Collection[int], larger: Callable[..., Any]
 ) -> dict[int, Any]:
@@ -319,7 +347,7 @@ def evaluate(
     needed = {at for at, (code, _, b) in enumerate(rows) if code in tests or code == Code.RESULT and b in wanted}
     for at, (code, a, b) in reversed(list(enumerate(rows))):
         if at in needed and code > Code.CONSTANT:
-            needed.update([a, b] if code in operations else [a])
+            needed.update([a, b] if code in operations or code > Code.RESULT else [a])
     for at in sorted(needed):
         code, a, b = rows[at]
         if code <= Code.CONSTANT:
@@ -328,6 +356,8 @@ def evaluate(
             values[at] = operations[code](values[a], values[b])
         elif code == Code.HALF_ULP:
             values[at] = half_ulp(int(values[a]))
+        elif code > Code.RESULT:
+            values[at] = on_floats(Code(code), int(values[a]), int(values[b]))
         elif code == Code.RESULT:
             results[b] = values[a]
         elif not tests[code](values[a], 0):

@@ -10,7 +10,9 @@ import numpy as np
 from ...consts import Const
 from ...ops import generate
 from ...ops import shape as ops
+from ...ops.math import ceil
 from ...ops.shape import concat_axis, expand
+from ...parse.dtypes import FLOAT32, FLOAT64, INT64
 from ...parse.graph import Value
 from ...shapes.symbols import product, same, shortened
 from ..trace.expr import load
@@ -41,11 +43,24 @@ def constant_of_shape(t: Tracer, shape: Const[list[int]], *, value: np.ndarray |
 
 @lowers(generate.range_, raw=True)
 def range_(t: Tracer, start: Value, limit: Value, delta: Value, *, stash_type: int) -> Value:
+    if start.dtype in (FLOAT32, FLOAT64):
+        return _float_range(t, start, limit, delta)
     if start.dtype.kind != "i":
         return NotImplemented
     first, last, step = (t.read(value).item() for value in (start, limit, delta))
     counted = t.positions((generate.range_count(first, last, step),), 0, first, step)
     return counted.cast(start.dtype)
+
+
+def _float_range(t: Tracer, *bounds: View) -> Value:
+    """Only if its length follows from sizes. It rounds as the op's own function does."""
+    if not all(same(bound.size, 1) and bound.dtype == bounds[0].dtype for bound in bounds):
+        return NotImplemented
+    first, last, step = (bound.reshape(()).cast(FLOAT64) for bound in bounds)
+    if not (count := t.as_ints(ceil((last - first) / step).cast(INT64))):
+        return NotImplemented
+    counted = t.positions((max(count.array.item(), 0),), 0).cast(FLOAT64)
+    return (first + counted * step).cast(bounds[0].dtype)
 
 
 @lowers(ops.concat, ints=True)

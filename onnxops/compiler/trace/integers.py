@@ -29,20 +29,20 @@ def _quotient(a: Dim, b: Dim) -> Dim:
     return a // b if (a < 0) == (b < 0) else -(-a // b)
 
 
-_PREDICATES: dict[str, Callable[..., Dim]] = {
+PREDICATES: dict[str, Callable[..., Dim]] = {
     "Equal": operator.eq,
     "Less": operator.lt,
     "Greater": operator.gt,
     "LessOrEqual": operator.le,
     "GreaterOrEqual": operator.ge,
 }
-_ON_BOOLS: dict[str, Callable[..., Dim]] = {
+ON_BOOLS: dict[str, Callable[..., Dim]] = {
     "And": operator.and_,
     "Or": operator.or_,
     "Xor": operator.xor,
     "Not": operator.not_,
 }
-_PRIMITIVES: dict[str, Callable[..., Dim]] = {
+PRIMITIVES: dict[str, Callable[..., Dim]] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
@@ -55,7 +55,7 @@ _PRIMITIVES: dict[str, Callable[..., Dim]] = {
     "AtLeast": largest,
     "AtMost": smallest,
     "Where": lambda test, a, b: a if test else b,
-    **_PREDICATES,
+    **PREDICATES,
 }
 
 
@@ -97,12 +97,12 @@ class Ints(Traced):
 
     def apply(self, op: str, *operands: Value) -> Value:
         dtype = next((x.dtype for x in operands[op == "Where" :] if isinstance(x, Traced)), self.dtype)
-        function = _PRIMITIVES.get(op) or (_ON_BOOLS.get(op) if dtype == BOOL else None)
+        function = PRIMITIVES.get(op) or (ON_BOOLS.get(op) if dtype == BOOL else None)
         if function and all(isinstance(x, Ints | int | Sym) for x in operands):
             arrays = [x.array if isinstance(x, Ints) else np.array(x, object) for x in operands]
             if np.broadcast(*arrays).size <= SMALL:
                 items = np.frompyfunc(function, len(arrays), 1)(*arrays)
-                if result := self.holding(items, BOOL if op in _PREDICATES else dtype):
+                if result := self.holding(items, BOOL if op in PREDICATES else dtype):
                     return result
         return self.emitter.elementwise(op, *operands)
 
@@ -118,8 +118,12 @@ class Ints(Traced):
     def holding(self, items: Value, dtype: np.dtype) -> Ints | None:
         """`items` as Ints of `dtype`; or None if they would wrap around in it, as only a kernel does that."""
         array = np.array(np.frompyfunc(lambda item: item if isinstance(item, Sym) else int(item), 1, 1)(items), object)
-        low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1))
-        return Ints(array, dtype, self.emitter) if all(fits(item, low, high) for item in array.flat) else None
+        return Ints(array, dtype, self.emitter) if all(fits_in(item, dtype) for item in array.flat) else None
+
+
+def fits_in(item: Dim, dtype: np.dtype) -> bool:
+    low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1))
+    return fits(item, low, high)
 
 
 def integers(values: ArrayLike | Dim | Sequence[Dim], dtype: DTypeLike | None, emitter: IntsEmitter) -> Value:

@@ -23,11 +23,12 @@ from ...registry import SMALL, Form, Forms, Op, OpFunction
 from ...runtime.constants import Constants, packs
 from ...runtime.plan import FIXED_POINT, Input, Program, Stage
 from ...runtime.shared import Shared
-from ...shapes.symbols import Dim, Sym, hint
+from ...shapes.symbols import Dim, Sym, fits, hint
 from ...walk import Evaluator, Move, run_graph
 from ..fold import fold
 from .caches import TracedCaches
 from .emitter import Emitter, Opaque
+from .floats import from_sizes
 from .integers import Ints
 from .sequences import TracedPiles
 from .steps import Step
@@ -180,8 +181,10 @@ class Tracer(Emitter, Evaluator):
         """A small integer value, if its elements can be known without running a kernel."""
         if isinstance(value, Ints):
             return value
-        if not self.is_as_given(value) or value.dtype.kind not in "iub" or hint(value.size) > SMALL:
+        if not isinstance(value, View) or value.dtype.kind not in "iub" or hint(value.size) > SMALL:
             return None
+        if not self.is_as_given(value):
+            return None if (known := from_sizes(self, value)) is None else Ints(known, value.dtype, self)
         name = value.buffer.input
         numbers = [int(number) for number in (self.given[name] if name else self.read(value)).flat]
         if max(numbers, default=0) >= 2**63:
@@ -205,16 +208,20 @@ class Tracer(Emitter, Evaluator):
         return known if len(known) == len(values) else None
 
     def as_fixed_point(self, value: View) -> list[Dim] | None:
-        """A few positive floats that this stage was given, as variables that count in steps of 1 / FIXED_POINT."""
-        name = value.buffer.input
-        if name is None or not self.is_as_given(value) or value.dtype != dtypes.FLOAT32 or hint(value.size) > SMALL:
+        """A few positive floats that this stage was given, or that follow from sizes, in steps of 1 / FIXED_POINT."""
+        if self.key(value) or value.dtype != dtypes.FLOAT32 or hint(value.size) > SMALL:
             return None
+        name, least = value.buffer.input, int(_LEAST * FIXED_POINT)
+        if name is None or not self.is_as_given(value):
+            known = from_sizes(self, (value * FIXED_POINT).cast(dtypes.INT64))
+            usable = known is not None and all(fits(item, least, int(FIXED_POINT / _LEAST) - 1) for item in known.flat)
+            return known.ravel().tolist() if usable else None  # type: ignore[union-attr]
         numbers = self.given[name].ravel().tolist()
         if not all(_LEAST <= number < 1 / _LEAST for number in numbers):
             return None
         variables = self._elements(name, value, [int(number * FIXED_POINT) for number in numbers]).ravel().tolist()
         for variable in variables:
-            self.symbols.guard(variable - int(_LEAST * FIXED_POINT), ">=")
+            self.symbols.guard(variable - least, ">=")
         return variables
 
     def read(self, value: Value, symbolic: bool = True) -> np.ndarray:

@@ -191,6 +191,31 @@ typedef struct {
   i64 addresses[];
 } Plan;
 enum { VARIABLE, CONSTANT, ADD, MULTIPLY, DIVIDE, MAXIMUM, HALF_ULP, ZERO, NOT_ZERO, NOT_NEGATIVE, RESULT };
+enum {
+  TO_FLOAT = RESULT + 1,
+  TO_INTEGER,
+  TO_FLOAT32,
+  FLOAT_FLOOR,
+  FLOAT_ROOT,
+  FLOAT_SUM,
+  FLOAT_PRODUCT,
+  FLOAT_QUOTIENT
+};
+
+/* Rows hold doubles as their bits. */
+static double on_floats(i64 code, i64 a, i64 b) {
+  double x = __builtin_bit_cast(double, a), y = __builtin_bit_cast(double, b);
+  switch (code) {
+    case TO_FLOAT: return a;
+    case TO_FLOAT32: return (float)x;
+    case FLOAT_FLOOR: return __builtin_floor(x);
+    case FLOAT_ROOT: return __builtin_sqrt(x);
+    case FLOAT_SUM: return x + y;
+    case FLOAT_PRODUCT: return x * y;
+    case FLOAT_QUOTIENT: return x / y;
+    default: return __builtin_fabs(x) < 0x1p63 ? x : __builtin_nan(""); /* TO_INTEGER */
+  }
+}
 
 /* Returns 0 if a guard fails or a size overflows. `sizes` holds `count` words, and then two for each row. */
 EXPORT int compute_sizes(const Plan *plan, const i64 *variables, i64 *sizes, int count) {
@@ -201,7 +226,7 @@ EXPORT int compute_sizes(const Plan *plan, const i64 *variables, i64 *sizes, int
       *value = row->code == VARIABLE ? variables[row->a] : (wide)row->a + row->b;
       continue;
     }
-    wide a = values[row->a], b = row->code < HALF_ULP ? values[row->b] : 0;
+    wide a = values[row->a], b = row->code < HALF_ULP || row->code > RESULT ? values[row->b] : 0;
     i64 x = a, y = b;
     int narrow = x == a && y == b;
     switch (row->code) {
@@ -232,6 +257,11 @@ EXPORT int compute_sizes(const Plan *plan, const i64 *variables, i64 *sizes, int
         if (!narrow) return 0;
         sizes[row->b] = x;
         break;
+      default: {
+        double number = on_floats(row->code, x, y);
+        if (!narrow || number != number) return 0;
+        *value = row->code == TO_INTEGER ? (i64)number : __builtin_bit_cast(i64, number);
+      }
     }
   }
   return 1;
