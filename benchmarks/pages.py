@@ -36,6 +36,7 @@ BLOCKS = {
         Block("A conversation with `chat_int4`", tables.chat, ["chat"]),
         Block("A step of `smollm2` for several sequences", tables.batch, ["batch"]),
         Block("Changing lengths", tables.lengths, ["sentences", "decode"]),
+        Block("Padded batches through `minilm`", tables.padded, ["padding"]),
         Block("A new process to its first result, with empty caches", tables.cold, ["cold"]),
         Block("From the import to the first result, with empty caches", tables.tail_cold, ["tail_cold"]),
         Block("A new process to its first result, with a warm cache", tables.warm, ["warm"]),

@@ -21,7 +21,7 @@ from catalog import (
     TAIL,
     number_of,
 )
-from sections import SECTIONS
+from sections import SECTIONS, padding
 from sections.calls import TRIPS
 from sections.chat import STREAM
 from sections.devices import AGAIN, RUNNER
@@ -232,6 +232,23 @@ def debug(results: Results) -> str:
         ]
     )
     return table(["model", "what", "`DEBUGONNX=4`", "without it", "ratio"], lines)
+
+
+def padded(results: Results) -> str:
+    others = padding.PADDED, padding.PEER
+    lines = (
+        [
+            padding.TITLES[case],
+            _cell(ours := row[f"{OURS} {name}"], "share", "{:.0%}".format),
+            name,
+            *(_time(row[key]) if (key := f"{label} {name}") in row else "" for label in (OURS, *others)),
+            *(_cell(ours, f"{label}_ratio") for label in others),
+        ]
+        for case, row in _rows(results, "padding")
+        for name in padding.PRECISIONS
+    )
+    times = ["`unpad=`", "padded", "CTranslate2"]
+    return table(["texts", "real tokens", "precision", *times, "over padded", "over CTranslate2"], lines)
 
 
 def threads(results: Results) -> str:

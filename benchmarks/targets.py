@@ -8,6 +8,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from catalog import BATCHES, BY_CHANNEL, CONTEXTS, EMBEDDED, FLOAT, OTHERS, OURS, SMALL, TAIL, TINY, number_of
+from sections import padding
 from sections.calls import TRIPS
 from sections.chat import FED_BACK, ONE_BUFFER, STAND_IN, STREAM
 from sections.devices import AGAIN
@@ -70,6 +71,7 @@ class Target:
 
 def verdicts(results: Results) -> list[Verdict]:
     targets = *_calls(results["about"]["kernels"]), *_starts(), *_language_models(), *_embedded(), *_options()
+    targets += tuple(_padding())
     targets += () if results["about"]["device"] == "CPU" else tuple(_devices())
     return [target.judge(results) for target in targets]
 
@@ -109,6 +111,20 @@ def _language_models() -> Iterator[Target]:
     for way in ONE_BUFFER, FED_BACK:
         yield Target(f"`{STAND_IN}`: a token, {way.replace('_', ' ')}", "chat", CONTEXTS, 1, label=f"{STAND_IN} {way}")
     yield Target("a step of `smollm2` for 2 to 6 sequences", "batch", BATCHES, 0.85)
+
+
+def _padding() -> Iterator[Target]:
+    def over_share(row: Results) -> float:
+        return row["padded_ratio"] and row["padded_ratio"] / row["share"]
+
+    for name in padding.PRECISIONS:
+        for what, case, worst, key in [
+            ("mixed lengths, over CTranslate2", padding.MIXED, 0.8, "ctranslate2_ratio"),
+            ("the same, over our padded call times the share of real tokens", padding.MIXED, 1.3, over_share),
+            ("no padding, over a call without it", padding.FULL, 1.05, "padded_ratio"),
+            ("many short texts, over our padded call", padding.SHORT, 1, "padded_ratio"),
+        ]:
+            yield Target(f"`unpad=` in {name}: {what}", "padding", [case], worst, key=key, label=f"{OURS} {name}")
 
 
 def _embedded() -> Iterator[Target]:

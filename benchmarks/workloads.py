@@ -86,6 +86,23 @@ def through_tensors(bench: Any, job: dict[str, Any]) -> Callable[[Values], Value
     return lambda feeds: {name: tensor.numpy() for name, tensor in bench.model(feeds).items()}
 
 
+def unpadded(bench: Any, job: dict[str, Any]) -> Callable[[Values], Values]:
+    """An opener: the model with `unpad=`."""
+    options = {name: job[name] for name in ("threads", "precision")}
+    bench.model = onnxops.load(job["source"], unpad="attention_mask", **options)
+    return bench.model.arrays
+
+
+def ctranslate2_encoder(bench: Any, job: dict[str, Any]) -> Callable[[Values], Values]:
+    """An opener: CTranslate2 on the worker's texts. It takes lists without padding, which are made before timing."""
+    import ctranslate2
+
+    folder = f"{os.path.dirname(job['source'])}_ctranslate2"
+    encoder = ctranslate2.Encoder(folder, compute_type=job["precision"], intra_threads=job["threads"])
+    texts = [ids[mask == 1].tolist() for ids, mask in zip(bench.feeds["input_ids"], bench.feeds["attention_mask"])]
+    return lambda _: {"last_hidden_state": np.asarray(encoder.forward_batch(texts).last_hidden_state)}
+
+
 def from_arrays(bench: Any, job: dict[str, Any]) -> Callable[[Values], Values]:
     """An opener: `run.arrays` is what is timed, even on a device where the worker would record a call on Tensors."""
     bench.device = "CPU"

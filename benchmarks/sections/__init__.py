@@ -6,7 +6,7 @@ from typing import NamedTuple
 from catalog import BATCHES, BY_CHANNEL, CONTEXTS, EMBEDDED, FLOAT, OTHERS, SMALL, STRINGS, TAIL, TINY
 from suite import Result, Suite
 
-from . import calls, chat, devices, embedded, lengths, options, starts
+from . import calls, chat, devices, embedded, lengths, options, padding, starts
 
 
 class Section(NamedTuple):
@@ -33,6 +33,7 @@ SECTIONS = {
     "torch": Section(embedded.torch, ["mlp"], cpu_only=True),
     "sentences": Section(lengths.sentences, ["minilm"]),
     "decode": Section(lengths.decode, ["smollm2"]),
+    "padding": Section(padding.padding, padding.CASES, cpu_only=True),
     "threads": Section(options.threads, ["resnet50"], cpu_only=True),
     "tensors": Section(options.tensors, [*FLOAT]),
     "update": Section(options.update, ["resnet50"]),
