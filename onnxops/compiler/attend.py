@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..parse.dtypes import FLOAT32, HALVES
+from ..runtime.plan import rows_name
 from ..runtime.units import Unit
-from ..shapes.symbols import ceil_div, largest, product, same, smallest
+from ..shapes.symbols import Dim, ceil_div, hint, largest, product, same, smallest
 from .codegen import half_name
-from .trace.emitter import Emitter
 from .trace.expr import RESULT, Expr
 from .trace.steps import Field, Output
+from .trace.tracer import Tracer
 from .trace.views import View
 
 CHUNK, FEW = 256, 16  # as in attention.h
@@ -47,16 +49,49 @@ class Attend:
         """For heads that share no keys: makes the last batch axis 1, if the first is free."""
         if not same(self.q.shape[0], 1):
             return False
-        order = [1, 2, 3, 0, 4, 5]
-
-        def moved(expr: Expr) -> Expr:
-            return expr.substitute(lambda part: replace(part, view=part.view.permute(order)) if part.view else None)
-
-        self.q, self.k, self.v, self.out.view = (x.permute(order) for x in (self.q, self.k, self.v, self.out.view))
-        self.scores, self.weights, self.out.epilogue = map(moved, (self.scores, self.weights, self.out.epilogue))
+        self._change_views(lambda view: view.permute([1, 2, 3, 0, 4, 5]))
         return True
 
-    def arguments(self, t: Emitter, panel: int) -> tuple[dict[str, Field], View]:
+    def share_rows(self, t: Tracer) -> None:
+        """Reads a stream's held keys and values from their distinct rows. The beams of one source then form a group,
+        like query heads, so that each key is read once for all of them."""
+        keys, values = (_distinct_rows(t, x) for x in (self.k, self.v))
+        if not (keys and values) or keys[1:] != values[1:]:
+            return
+        _, axis, sources, beams, inner = keys
+        # Each batch axis as its size, the old axis that it is part of, and its stride along that.
+        axes: list[tuple[Dim, int, Dim]] = [(size, at, 1) for at, size in enumerate(self.q.shape[:4])]
+        source, beam = (sources, axis, beams * inner), (beams, axis, inner)
+        axes[axis : axis + 1] = source, (inner, axis, 1)
+        bounds_differ = any(x and not same(x.steps[axis], 0) for x in (self.starts, self.ends))
+        if is_group := same(axes[-1][0], 1) and not bounds_differ:
+            axes.pop()
+        axes.insert(len(axes) if is_group else axis + 1, beam)
+        axes = [part for part in axes[:-1] if not same(part[0], 1)] + axes[-1:]
+        if len(axes) > 4:
+            return
+        axes = [(1, 0, 0)] * (4 - len(axes)) + axes
+
+        def split(view: View) -> View:
+            shape, strides = zip(*((size, view.steps[old] * step) for size, old, step in axes))
+            return replace(view, shape=shape + view.shape[4:], strides=strides + view.strides[4:])
+
+        def shared(view: View, rows: View) -> View:
+            strides = [rows.shape[1] if a is source else 0 if a is beam else x for a, x in zip(axes, view.strides)]
+            return replace(view, buffer=rows.buffer, strides=(*strides, *view.strides[4:]))
+
+        self._change_views(split)
+        self.k, self.v = shared(self.k, keys[0]), shared(self.v, values[0])
+
+    def _change_views(self, change: Callable[[View], View]) -> None:
+        def changed(expr: Expr) -> Expr:
+            return expr.substitute(lambda part: replace(part, view=change(part.view)) if part.view else None)
+
+        self.q, self.k, self.v, self.out.view = map(change, (self.q, self.k, self.v, self.out.view))
+        self.starts, self.ends, self.sinks = (x and change(x) for x in (self.starts, self.ends, self.sinks))
+        self.scores, self.weights, self.out.epilogue = map(changed, (self.scores, self.weights, self.out.epilogue))
+
+    def arguments(self, t: Tracer, panel: int) -> tuple[dict[str, Field], View]:
         """The struct, and the workspace that the kernel writes."""
         (*batch, queries, depth), (keys, width) = self.q.shape, self.v.shape[-2:]
         count = queries * batch[3]
@@ -83,6 +118,20 @@ class Attend:
             always_packs=always_packs,
             workspace=workspace,
         ), workspace
+
+
+def _distinct_rows(t: Tracer, x: View) -> tuple[View, int, Dim, Dim, Dim] | None:
+    """If `x` views a shared cache: its distinct rows, and the batch axis of `x` that runs over the cache. That axis is
+    as long as the product of the three sizes: the distinct rows, the repeats of each, and the matrices in a row."""
+    cache, whole = t.caches.given.get(x.buffer, (None, x))
+    if not (cache and cache.shared and rows_name(cache.input) in t.given and whole.size > 0):
+        return None
+    batch, rows = whole.shape[0], t.captured(rows_name(cache.input))
+    spans = [size * step for size, step in zip(x.shape[:4], x.steps)]
+    axis = next((axis for axis, span in enumerate(spans) if hint(span) == hint(whole.size)), None)
+    if axis is None or spans[axis] != whole.size or x.shape[axis] % batch != 0:
+        return None
+    return rows, axis, rows.shape[0], batch // rows.shape[0], x.shape[axis] // batch
 
 
 def rows(view: View | None) -> dict[str, Field]:

@@ -10,7 +10,7 @@ from ..parse.graph import Definition, Graph, Node, Value, ValueInfo, describe
 from ..precision.halves import keep_float32
 from ..registry import Operators
 from ..runtime.constants import Constants, weight_key
-from ..runtime.plan import Cache, Hints, HostStep, InPlace, Piles, Plan, Program, Result, Stage
+from ..runtime.plan import Cache, Hints, HostStep, InPlace, Piles, Plan, Program, Result, Stage, rows_name
 from ..runtime.shared import Shared
 from ..shapes.symbols import Dim, Sym
 from . import lower as lower  # importing them registers them
@@ -34,15 +34,19 @@ def make_program(
     constants: Constants,
 ) -> Program:
     inputs = (*definition.graph.inputs, *(info for info in definition.overridable if info.name in overridden))
-    fused = fuse(replace(definition.graph.select(outputs), inputs=inputs), constants, operators)
+    given = {cache.input: ValueInfo(cache.input, cache.dtype) for cache in caches}  # a stream may hold inner values
+    given |= {info.name: info for info in inputs}
+    fused = fuse(replace(definition.graph.select(outputs, given), inputs=tuple(given.values())), constants, operators)
     fused = replace(fused, graph=keep_float32(fused.graph, definition.graph, constants.weights, operators))
     weights = {name: weight_key(name) for name in fused.graph.captured}
+    root = replace(_root(fused, outputs, weights), writable=frozenset(cache.input for cache in caches))
+    root.dims |= {rows_name(cache.input): (rows_name(""), None) for cache in caches if cache.shared}
     return Program(
         tuple(overridden),
         constants.digests(fused.assumed),
         operators.shape_like(fused.graph),
         dict(fused.fusions),
-        replace(_root(fused, outputs, weights), writable=frozenset(cache.input for cache in caches)),
+        root,
         caches,
     )
 
@@ -177,6 +181,7 @@ def make_plan(
         rest=rest,
         nodes=t.count,
         fusions=dict(t.fusions),
+        unread=t.caches.unread(steps, {name: x for name, x in live.items() if host or rest or name not in kept}),
     )
 
 

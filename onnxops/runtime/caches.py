@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from .held import Held
 from .plan import Cache
 from .replay import Bound
 
@@ -24,11 +25,15 @@ class Caches:
     """For one call. As a context, it puts back all that was overwritten, unless the call was `committed`."""
 
     def __init__(
-        self, specs: tuple[Cache, ...], buffers: Mapping[str, np.ndarray], used: Mapping[str, int] = {}
+        self,
+        specs: tuple[Cache, ...],
+        buffers: Mapping[str, np.ndarray],
+        used: Mapping[str, int] = {},
+        shared: Mapping[str, Held] = {},
     ) -> None:
         """`buffers` are by input. One that grows is longer than the input, which is its start. `used` is the last
-        call's."""
-        self.specs, self._buffers, self._used_before = specs, buffers, used
+        call's. The `shared` inputs are filled only for a plan that needs more than their distinct rows."""
+        self.specs, self._buffers, self._used_before, self._shared = specs, buffers, used, shared
         self.changed: dict[str, np.ndarray] = {}  # the outputs that lie in the buffers
         self.used: dict[str, int] = {}  # for those of them that end in rows of zeros: where these start
         self.committed = False
@@ -43,6 +48,11 @@ class Caches:
     def __exit__(self, *_: object) -> None:
         self.close(undo=not self.committed)
 
+    @property
+    def overwrote(self) -> bool:
+        """Whether the call has changed any old rows."""
+        return bool(self._journal or self._cleared)
+
     def close(self, undo: bool) -> None:
         """If it is interrupted, it can be called again."""
         if self._runtime and self._journal:
@@ -53,6 +63,8 @@ class Caches:
     def claim(self, bound: Bound) -> dict[str, np.ndarray]:
         """The outputs that a plan is about to write in place."""
         self._runtime, claimed, lacking, sizes = bound.linked.runtime, {}, {}, bound.sizes
+        for name in self._shared.keys() - bound.plan.unread:
+            self._shared[name].whole()
         for result in bound.plan.in_place:
             buffer, axis = self._buffers[result.cache.input], result.cache.axis
             if axis is not None and (size := sizes[result.dims[axis]]) > buffer.shape[axis]:

@@ -37,6 +37,11 @@ class Cache:
     axis: int | None = None
     owned: bool = False  # by a stream, and not by the caller
     retained: bool = False  # its old value may be needed after the call, so it is never overwritten
+    shared: bool = False  # it repeats each row of the matrix `rows_name(input)` equally often, and is filled on demand
+
+
+def rows_name(name: str) -> str:
+    return f"{name}\0distinct"
 
 
 @dataclass(frozen=True)
@@ -159,6 +164,7 @@ class Plan:
     rest: Stage | None
     nodes: int  # how many of the model's nodes the table and its constants account for
     fusions: dict[str, int]
+    unread: frozenset[str] = frozenset()  # the shared caches of which it needs only the shape and the distinct rows
 
     @property
     def constants(self) -> set[str]:

@@ -1,31 +1,30 @@
-"""`run.stream`: a series of calls that keeps state between them, with caches that grow in place."""
+"""`run.stream`: a series of calls that keeps state between them."""
 
 from __future__ import annotations
 
-import math
+import reprlib
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from ..arguments.inputs import check_inputs, check_value, shape_mismatch
 from ..arguments.interface import Inputs
-from ..errors import InputError, NodeError
-from ..parse.dtypes import FLOAT16, FLOAT32, NATIVE
-from ..parse.graph import Value, ValueInfo, detached
-from ..shapes.sizes import InputSizes, Shape, input_sizes
-from ..system.platforms import HERE
-from ..tensors.resident import Resident, on_host
-from .caches import Caches, Outgrown, start_of
+from ..errors import InputError
+from ..parse.graph import Value, ValueInfo
+from ..shapes.batch import batch_axes
+from ..shapes.sizes import Shape, input_sizes
+from ..tensors.resident import Resident
+from .caches import Caches, Outgrown
 from .engine import Call
+from .held import Held
+from .hoisting import Holdings
 from .instance import Instance, Results
-from .plan import Cache
+from .state import State
 
-# Capacity that is not used takes no memory, and growing means a copy, so both are generous.
-_LEAST_BYTES = 1 << 18  # of each run of rows,
-_LEAST_IN_ALL = 1 << 24  # unless there are so many runs that a cache would start with more than this
-_GROWTH = 4
+_USE_CACHE = "use_cache_branch"  # the input that tells Optimum's merged decoder whether it has a past
 
 
 def default_pairs(instance: Instance) -> dict[str, str]:
@@ -44,68 +43,127 @@ class Stream:
     def __init__(
         self, instance: Instance, state: Mapping[str, str] | None, initial: Mapping[str, Value] | None
     ) -> None:
-        self._instance, graph = instance, instance.shared.definition.graph
+        self._instance, definition = instance, instance.interface.definition
         self._pairs = _checked_pairs(instance, state)
-        self._infos = {info.name: info for info in graph.inputs if info.name in self._pairs}
-        others = tuple(info for info in graph.inputs if info.name not in self._pairs)
-        self._others = replace(instance.interface.definition, graph=replace(graph, inputs=others))
-        self._outputs = tuple(name for name in instance.interface.outputs if name not in self._pairs.values())
         if not isinstance(initial, Mapping | None):
-            raise InputError(f"initial must map the names of state inputs to values, got {type(initial).__name__}")
-        if unknown := [name for name in initial or () if name not in self._pairs]:
-            raise InputError(f"initial names {unknown[0]!r}, and the state is {', '.join(map(repr, self._pairs))}")
-        self._initial = {name: detached(check_value(self._infos[name], x)) for name, x in (initial or {}).items()}
-        self._state: _State | None = None  # until the first call
+            raise InputError(f"initial must map the names of inputs to values, got {type(initial).__name__}")
+        initial, graph = initial or {}, definition.graph
+        infos = {info.name: info for info in (*graph.inputs, *definition.overridable)}
+        if unknown := [name for name in initial if name not in infos]:
+            raise InputError(f"initial names {unknown[0]!r}, and the model's inputs are {', '.join(map(repr, infos))}")
+        self._infos = {name: info for name, info in infos.items() if name in self._pairs or name in initial}
+        others = tuple(info for info in graph.inputs if info.name not in self._infos)
+        held = tuple(info for info in graph.inputs if info.name in initial and info.name not in self._pairs)
+        # A call may give a held input by name, as it may an initializer.
+        self._others = replace(
+            definition, graph=replace(graph, inputs=others), overridable=held + definition.overridable
+        )
+        self._needed = {info.name for info in others} - {_USE_CACHE}
+        self._use_cache = next((info for info in others if info.name == _USE_CACHE), None)
+        self._outputs = tuple(name for name in instance.interface.outputs if name not in self._pairs.values())
+        values = {name: Held.of(check_value(infos[name], value)) for name, value in initial.items()}
+        self._state = self._initial = State(held=values, started=False)
+        self._holdings: Holdings | None = None  # of the last call
+        self._batch_axes: dict[tuple[str, ...], dict[str, int]] = {}
 
     def reset(self) -> None:
         """Back to the start."""
-        self._state = None
+        self._state = self._initial
 
     @property
     def state(self) -> dict[str, Value]:
         """Copies, by input name. Before the first call there are only the initial values."""
-        return self._state.copies() if self._state else {name: detached(x) for name, x in self._initial.items()}
+        state = self._state
+        names = [name for name in self._infos if name in self._pairs and (state.started or name in state.held)]
+        return {name: state.copy_of(name) for name in names}
 
     def clone(self) -> Stream:
         """An independent stream from this point on."""
         other = object.__new__(Stream)
         vars(other).update(vars(self))
-        other._state = self._state and replace(self._state, values={}, buffers={}).holding(self._state.values)
+        other._state = replace(self._state, values={}, buffers={}).holding(self._state.values)
         return other
 
     __copy__ = clone  # two streams must never write to one buffer
+
+    def reorder(self, rows: Sequence[int] | np.ndarray) -> None:
+        """Row `i` of the batch continues from its old row `rows[i]`."""
+        order, state = _checked_rows(rows), self._state
+        values = {name: held.unfilled for name, held in state.held.items()} | state.values
+        axes = self._axes(tuple(name for name, value in values.items() if _may_have_rows(value)))
+        sizes = {name: values[name].shape[axis] for name, axis in axes.items()}
+        batch = max(sizes.values(), default=None)
+        if batch is None:
+            return
+        if odd := [name for name, size in sizes.items() if size not in (1, batch)]:
+            raise InputError(f"{odd[0]!r} has {sizes[odd[0]]} rows, and the rest of the batch has {batch}")
+        if order.size and order.max() >= batch:
+            raise InputError(f"rows names row {order.max()}, and the batch has {batch}")
+        # A single row beside a larger batch is broadcast, and serves any order.
+        following, move_rows = state.reordered({n: axes[n] for n in axes if sizes[n] == batch}, order, batch)
+
+        def commit() -> None:
+            move_rows()
+            self._state = following
+
+        try:
+            commit()
+        except BaseException:  # an interrupt: some of the old rows are gone, so the rest must be moved too
+            commit()
+            raise
+
+    def _axes(self, names: tuple[str, ...]) -> dict[str, int]:
+        if names not in self._batch_axes:
+            outputs = {info.name: info for info in self._instance.shared.definition.graph.outputs}
+            nexts = {name: outputs[output] for name, output in self._pairs.items()}
+            self._batch_axes[names] = batch_axes(self._instance.equations(), self._infos, names, nexts)
+        return self._batch_axes[names]
 
     def __call__(self, inputs: Inputs) -> Results:
         """As `arrays`, without the state among the inputs or the outputs."""
         if isinstance(inputs, Mapping) and (own := [name for name in inputs if name in self._pairs]):
             raise InputError(f"input {own[0]!r} is the stream's own state: give its first value as `initial`")
-        feeds = check_inputs(self._others, inputs)
+        feeds = check_inputs(self._others, inputs, self._needed)
+        if (flag := self._use_cache) and flag.name not in feeds:
+            has_past = self._state.started or not self._pairs.keys().isdisjoint(self._state.held)
+            feeds[flag.name] = np.full((1,) * len(flag.shape or ()), has_past, flag.dtype)
         return self._instance.record(self._instance.new_call(), self._step, feeds)
 
-    def _start(self, feeds: Mapping[str, Value]) -> _State:
-        equations = self._instance.equations()
-        sizes = known = input_sizes(equations, _shapes(feeds), self._pairs)
-        if self._initial:  # it may give the sizes of other state
-            known = input_sizes(equations, _shapes({**feeds, **self._initial}), self._pairs)
+    def _start(self, feeds: Mapping[str, Value]) -> State:
+        equations, given = self._instance.equations(), self._state.held
+        shapes = _shapes({name: held.unfilled for name, held in given.items()} | dict(feeds))
+        sizes = known = input_sizes(equations, {n: x for n, x in shapes.items() if n not in self._pairs}, self._pairs)
+        if not self._pairs.keys().isdisjoint(given):  # it may give the sizes of other state
+            known = input_sizes(equations, shapes, self._pairs)
         values = {
-            name: self._initial[name] if name in self._initial else _zeros(info, known[name].shape)
+            name: given[name].unfilled
+            if name in given
+            else _zeros(info, known[name].shape, equations.outputs[self._pairs[name]].placeholder)
             for name, info in self._infos.items()
+            if name in self._pairs
         }
-        return _State.empty(self._instance, self._pairs, values, sizes).holding(values)
+        state = State.empty(self._instance, self._pairs, values, sizes, given)
+        return state.holding(
+            {n: given[n].whole() if n in given else x for n, x in values.items() if n not in state.held}
+        )
 
     def _step(self, call: Call, feeds: dict[str, Value]) -> Results:
-        state = self._state or self._start(feeds)
+        before = self._state
+        state = before if before.started else self._start(feeds)
         instance, engine, names = self._instance, self._instance.open(), self._instance.interface.outputs
         if call.node_by_node or not instance.has_plans:
             kept = [name for name, readers in Counter(self._pairs.values()).items() if readers == 1]
-            return self._advance(state, instance.compute(call, engine, feeds | state.values, names, kept=kept))
-        before = self._state
+            feeds = {name: held.whole() for name, held in state.held.items()} | feeds | state.values
+            return self._advance(state, instance.compute(call, engine, feeds, names, kept=kept))
+        holdings = self._holdings
+        if not holdings or not holdings.serves(engine, state, feeds):
+            holdings = self._holdings = Holdings(instance, call, engine, state, self._pairs, feeds, holdings)
         while True:
-            caches = Caches(state.specs, state.buffers, state.used)
+            caches = holdings.caches(state)
             try:
                 try:
-                    results = instance.compute(call, engine, feeds | state.values, names, caches)
-                    return self._advance(state, results, caches.changed, caches.used)
+                    results = instance.compute(call, engine, feeds | state.values | holdings.feeds, names, caches)
+                    return self._advance(state, results, caches)
                 finally:  # replacing `_state` is what commits a step, so all of it is old or all of it is new
                     caches.close(undo=self._state is before)
             except Outgrown as outgrown:
@@ -114,18 +172,16 @@ class Stream:
                 caches.close(undo=self._state is before)
                 raise
 
-    def _advance(
-        self, state: _State, results: Results, in_place: Mapping[str, np.ndarray] = {}, used: Mapping[str, int] = {}
-    ) -> Results:
+    def _advance(self, state: State, results: Results, caches: Caches | None = None) -> Results:
         """Nothing changes until every next value is known to fit its input."""
-        kept, fresh = {}, {}
+        kept, fresh, in_place = {}, {}, caches.changed if caches else {}
         for name, output in self._pairs.items():
             if output in in_place:
                 kept[name] = in_place[output]
             elif output not in results:
                 raise InputError(f"ONNXLIMIT stopped the model before its state {output!r}")
             elif name in state.expected and _is_placeholder(results[output].shape, state.expected[name]):
-                kept[name] = state.values[name]
+                kept[name] = state.values.get(name)
             else:
                 try:
                     fresh[name] = _next_state(self._infos[name], results[output])
@@ -133,89 +189,40 @@ class Stream:
                     raise InputError(f"output {output!r} cannot be the next state: {error}") from None
         alone = len(set(self._pairs.values())) == len(self._pairs)  # so nothing else holds these results
         outputs = {name: results[name] for name in self._outputs}
-        following = _State(state.caches, state.specs, state.in_float16, state.expected, kept, state.buffers, used)
-        self._state = following.holding(fresh, copied=not alone)
+        self._state = state.after(kept, caches).holding(fresh, copied=not alone)
         return outputs
 
 
-@dataclass
-class _State:
-    """Never changed once a stream holds it, so a failed step leaves the old one whole."""
-
-    caches: dict[str, Cache]  # the values that kernels may change in place
-    specs: tuple[Cache, ...]
-    in_float16: bool  # whether a float32 cache that grows is stored in float16
-    expected: dict[str, Shape]  # for the values whose outputs may be placeholders: what the other inputs fix
-    values: dict[str, Value] = field(default_factory=dict)
-    buffers: dict[str, np.ndarray] = field(default_factory=dict)  # a growing cache is the start of its buffer
-    used: Mapping[str, int] = field(default_factory=dict)  # as in `Caches`
-
-    @staticmethod
-    def empty(
-        instance: Instance, pairs: Mapping[str, str], values: Mapping[str, Value], sizes: Mapping[str, InputSizes]
-    ) -> _State:
-        readers, outputs = Counter(pairs.values()), instance.equations().outputs
-        expected = {name: shape for name in pairs if outputs[pairs[name]].placeholder and (shape := sizes[name].shape)}
-        caches = {
-            name: Cache(name, pairs[name], value.dtype, sizes[name].grows, owned=True, retained=name in expected)
-            for name, value in values.items()
-            if instance.has_plans
-            and isinstance(value, np.ndarray)
-            and value.dtype in NATIVE
-            and readers[pairs[name]] == 1
-        }
-        return _State(caches, tuple(caches.values()), instance.shared.precision == "float16", expected)
-
-    def holding(self, values: Mapping[str, Value], needed: Mapping[str, int] = {}, copied: bool = True) -> _State:
-        """With these values too. `needed` has the sizes that some of them are known to grow to."""
-        if not values:
-            return self
-        state = replace(self, values=dict(self.values), buffers=dict(self.buffers))
-        for name, value in values.items():
-            if (cache := self.caches.get(name)) and cache.axis is not None:
-                rows = state.reserve(name, value.shape, needed.get(name, 0))  # perhaps of float16, which may overflow
-                rows[...] = value if value.dtype == rows.dtype else check_value(ValueInfo(name, rows.dtype), value)
-            else:
-                state.values[name] = value = detached(value) if copied else value
-                state.buffers.update({name: value} if cache else {})
-        return state
-
-    def reserve(self, name: str, shape: tuple[int, ...], needed: int) -> np.ndarray:
-        """Gives a growing cache a new buffer, and returns its start: zeros of this shape."""
-        axis, dtype = self.caches[name].axis, self.caches[name].dtype
-        assert axis is not None
-        row_bytes = max(math.prod(shape[axis + 1 :]) * dtype.itemsize, 1)
-        least = min(_LEAST_BYTES, _LEAST_IN_ALL // max(math.prod(shape[:axis]), 1))
-        capacity = max(_GROWTH * shape[axis], _GROWTH * needed, least // row_bytes)
-        whole = (*shape[:axis], capacity | 1, *shape[axis + 1 :])  # odd, so that heads do not share CPU cache sets
-        self.buffers[name] = _reserved(whole, FLOAT16 if self.in_float16 and dtype == FLOAT32 else dtype)
-        self.values[name] = start_of(self.buffers[name], axis, shape[axis])
-        return self.values[name]
-
-    def copies(self) -> dict[str, Value]:
-        return {
-            name: np.array(value, self.caches[name].dtype, order="C")
-            if name in self.caches
-            else detached(on_host(value))
-            for name, value in self.values.items()
-        }
-
-
-def default_state(instance: Instance, feeds: dict[str, Value]) -> _State | None:
-    """A state of the default stream that is shaped like the one among `feeds`. None if there is no such stream."""
+def default_calls(instance: Instance, call: Call, feeds: dict[str, Value]) -> Iterator[tuple[Results, Caches]]:
+    """What the default stream gives the engine in a call like `feeds`; and again, with an encoder's results held."""
     if not (pairs := default_pairs(instance)):
-        return None
-    sizes = input_sizes(
-        instance.equations(), _shapes({name: x for name, x in feeds.items() if name not in pairs}), pairs
-    )
-    state = _State.empty(instance, pairs, {name: feeds[name] for name in pairs}, sizes)
+        return
+    others = {name: value for name, value in feeds.items() if name not in pairs}
+    sizes = input_sizes(instance.equations(), _shapes(others), pairs)
     longest = max(size for shape in _shapes(feeds).values() for size in (0, *shape))
-    for name, cache in state.caches.items():
-        if cache.axis is None:
-            state.buffers[name] = feeds[name]
-        else:
-            state.reserve(name, feeds[name].shape, longest)
-    return state
+    encoded = {name: Held(value) for name, value in others.items() if "encoder" in name}
+    for held in ({}, encoded)[: 1 + bool(encoded)]:
+        state = State.empty(instance, pairs, {name: feeds[name] for name in pairs}, sizes, held)
+        for name, cache in state.caches.items():
+            if cache.axis is None:
+                state.buffers[name] = feeds[name]
+            else:
+                state.reserve(name, feeds[name].shape, longest)
+        given = {name: value for name, value in feeds.items() if name not in state.held}
+        holdings = Holdings(instance, call, instance.open(), state, pairs, given, None)
+        yield given | state.values | holdings.feeds, holdings.caches(state)
+
+
+def _checked_rows(rows: object) -> np.ndarray:
+    with suppress(TypeError, ValueError):
+        order = np.asarray(rows)
+        if order.ndim == 1 and (not order.size or order.dtype.kind in "iu" and 0 <= order.min() <= order.max() < 2**62):
+            return order.astype(np.int64)
+    raise InputError(f"rows must be a list of row numbers, from 0 up, got {reprlib.repr(rows)}")
+
+
+def _may_have_rows(value: Value) -> bool:
+    return bool(value.shape) if isinstance(value, np.ndarray | Resident) else bool(value)
 
 
 def _is_placeholder(shape: tuple[int, ...], expected: Shape) -> bool:
@@ -254,7 +261,10 @@ def _checked_pairs(instance: Instance, state: object) -> dict[str, str]:
     return dict(pairs)
 
 
-def _zeros(info: ValueInfo, shape: Shape | None) -> Value:
+def _zeros(info: ValueInfo, shape: Shape | None, is_computed: bool) -> Value:
+    """What a merged decoder's first call `is_computed`, that call does not read, so it may be empty."""
+    if shape and is_computed:
+        shape = tuple(size or 0 for size in shape)
     if info.kind == "sequence":
         return []
     if info.kind != "tensor" or info.dtype is None or shape is None or None in shape:
@@ -264,12 +274,3 @@ def _zeros(info: ValueInfo, shape: Shape | None) -> Value:
             f"nothing tells the size of the state {info.name!r}, {info}: give its first value as `initial`"
         )
     return np.full(shape, "", object) if info.dtype.hasobject else np.zeros(shape, info.dtype)  # type: ignore[arg-type]
-
-
-def _reserved(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Zeros that take memory only where they are written, and give it back when they are freed."""
-    try:
-        memory = HERE.private_memory(max(math.prod(shape) * dtype.itemsize, 1))
-    except (OSError, OverflowError) as error:
-        raise NodeError(f"the stream ran out of memory: {error}") from None
-    return np.ndarray(shape, dtype, memory)

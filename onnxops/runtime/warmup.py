@@ -12,7 +12,7 @@ from ..evaluators.draws import Draws
 from .caches import Caches, Outgrown
 from .engine import Call
 from .instance import Instance, Results
-from .stream import default_state
+from .stream import default_calls
 
 _SAMPLE_SIZES = (None, 64, 512, 1)  # for open dims: a model may need a least size, or fit only one
 
@@ -43,9 +43,9 @@ def warm_up(instance: Instance, inputs: Inputs | None, dims: Mapping[str, int | 
         for turn in sampler.conversation(checked):
             with suppress(NodeError, Outgrown):  # many decoders take only some kinds of call
                 compile_only(turn)
-                if state := default_state(instance, turn):
-                    with Caches(state.specs, state.buffers) as caches:
-                        compile_only(turn | state.values, caches)
+                for given, caches in default_calls(instance, new_call(), turn):
+                    with caches:
+                        compile_only(given, caches)
 
     def run_samples(sizes: dict[str, int]) -> None:
         failure = None

@@ -106,6 +106,10 @@ class Equations:
         places = [(info.name, axis) for axis in range(len(info.shape or ()))]
         return {place[1]: self.axes[place] for place in places if place in self.axes}
 
+    def passes_on(self, name: str, output: str) -> bool:
+        """Whether the output seems to be that input, unchanged."""
+        return self.outputs[output] is self._values[name] is not UNKNOWN
+
     def run(self, graph: Graph) -> list[Known]:
         for node in graph.nodes:
             if rule := self._rule_of(node):

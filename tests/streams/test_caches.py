@@ -234,6 +234,17 @@ def test_an_interrupted_step_leaves_all_of_the_state_old_or_all_new():
 
 
 @on_the_cpu
+def test_an_interrupted_reorder_moves_all_of_the_state_or_none():
+    text = """g (float[b, p] past, float[b, 1] past_last, float[b, 1] x) => (present, present_last) {
+        present = Concat<axis = 1>(past, x)  present_last = Neg(x) }"""
+    stream = load(text).stream()
+    stream({"x": [[1], [2]]})
+    stream.reorder([1, 0])
+    for _ in interrupted_everywhere(lambda: stream.reorder([1, 0])):
+        assert stream.state["past"].tolist() == (-stream.state["past_last"]).tolist() in ([[1], [2]], [[2], [1]])
+
+
+@on_the_cpu
 def test_an_interrupted_call_writes_to_all_of_out_or_to_none():
     run, state = load(COUNTER), {"past": np.zeros((1, 1, 1), np.float32), "past_count": ints(0)}
     out = {"present": state["past"], "present_count": state["past_count"]}

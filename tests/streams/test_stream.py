@@ -169,7 +169,7 @@ def test_a_step_leaves_the_cache_where_it_is(kind):
 
 @pytest.mark.parametrize("kind", ["grouped", "windowed", "concatenated"])
 def test_a_long_context_and_a_cache_that_outgrows_its_room(kind, monkeypatch):
-    monkeypatch.setattr("onnxops.runtime.stream._LEAST_BYTES", 1)
+    monkeypatch.setattr("onnxops.runtime.state._LEAST_BYTES", 1)
     model, run = loaded(kind)
     check_stream(model, run.stream(), conversation(model, [2, 1, 1, 1, 1, 1, 1, 1, 1, 300, 1, 3, 270, 1]))
 
@@ -230,6 +230,25 @@ def test_a_failed_call_leaves_the_state_as_it_was(kind):
     assert_same(stream(calls[1])["y"], list(fed_back(model, calls))[1][0])
 
 
+@pytest.mark.parametrize("kind", BUILDERS)
+def test_reordered_rows_continue_from_their_old_ones(kind):
+    """Steps write past the rows' common prefix, except for the one that goes back and overwrites part of it."""
+    (model, run), random = loaded(kind), np.random.default_rng(0)
+    stream, done, state = run.stream(), 5, next(fed_back(model, [turn(model, 0, 5, batch=2)]))[1]
+    stream(turn(model, 0, 5, batch=2))
+    for step, batch in enumerate([4, 4, 4, 4, 4, 4, 4, 3, 3]):
+        rows = random.integers(len(state["past_key_values.0.key"]), size=batch) if step else [0] * batch
+        stream.reorder(rows)
+        done -= 4 * (step == 2 and kind in ("grouped", "scattered"))
+        feeds, done = turn(model, done, 1, batch, seed=step), done + 1
+        y, *presents = by_onnxruntime(model, feeds | {name: value[rows] for name, value in state.items()})
+        state = dict(zip(PASTS, presents))
+        assert_same(
+            [stream(feeds)["y"], *(x[:, :, :done] for x in stream.state.values())],
+            [y, *(x[:, :, :done] for x in presents)],
+        )
+
+
 def test_eight_streams_on_eight_threads_give_what_each_gives_alone():
     model, run = loaded("grouped")
 
@@ -277,7 +296,7 @@ def test_states_that_trade_places_or_are_also_results():
         (lambda run: run.stream({"nope": "y"}), "'nope', which is no input"),
         (lambda run: run.stream({"s": "nope"}), "'nope', which is no output"),
         (lambda run: run.stream(["s"]), "must map input names"),
-        (lambda run: run.stream({"s": "y"}, {"x": normal(2)}), "initial names 'x'"),
+        (lambda run: run.stream({"s": "y"}, {"nope": normal(2)}), "initial names 'nope'"),
         (lambda run: run.stream({"s": "y"})({"x": normal(2)}), "nothing tells the size of the state 's'"),
         (lambda run: run.stream({"s": "y"})({"x": normal(2), "s": normal(2)}), "the stream's own state"),
         (lambda run: run.stream({"s": "z"}, {"s": normal(2)})({"x": normal(2)}), "'z' cannot be the next state"),

@@ -87,6 +87,7 @@ def attend(
         k, v = t.floats(k, adjacent=-1), t.floats(v, adjacent=-1)
     call, y = _attend(t, t.floats(q, adjacent=-1), k, v, bias, sink, attrs)
     call.starts, call.ends = (x and _for_each_entry(t.dense(x), q.shape[0]) for x in (starts, ends))
+    call.share_rows(t)
     args, workspace = call.arguments(t, t.target.panel)
     t.call(unit_for("attention", k.buffer.dtype), args, [workspace], flops=4 * y.size * k.shape[2])
     return y

@@ -58,6 +58,12 @@ class TracedCaches:
         buffers = {*self.written, *(view.buffer for view in views)}
         return self.writable.difference(on_host, (self.given[old][0].input for old in buffers & self.given.keys()))
 
+    def unread(self, steps: Sequence[Step], live: Mapping[str, Value]) -> frozenset[str]:
+        """The shared caches whose elements are needed neither by `steps` nor by what is `live` after them."""
+        views = [*(view for step in steps for view in step.reads), *(x for x in live.values() if isinstance(x, View))]
+        shared = frozenset(cache.input for cache in self.by_name.values() if cache.shared)
+        return shared.difference(live, (view.buffer.input for view in views))
+
     def holds(self, name: str, view: View) -> bool:
         """Whether `view` is the output `name` of the cache whose buffer it shares, with that cache's layout."""
         cache, given = self.given.get(view.buffer, (None, view))

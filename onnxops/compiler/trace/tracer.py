@@ -142,9 +142,9 @@ class Tracer(Emitter, Evaluator):
         usual = tuple(1 if size == 1 else None for size in value.shape)
         dims = self._variables(name, "dim", value.shape, self.stage.dims.get(name, usual))
         cache = self.caches.by_name.get(name)
-        if not cache or cache.axis is None:
+        if not cache or cache.axis is None and not cache.shared:
             view = self.outside(dims, value.dtype, input=name)
-        else:  # it is the start of a longer buffer, so one of its strides is a run-time size
+        else:  # Python must not read it. If it is the start of a longer buffer, one of its strides is a run-time size
             strides = list(row_major(dims))
             if axis := cache.axis:
                 self.inputs[name] = replace(self.inputs[name], spaced=axis - 1)
