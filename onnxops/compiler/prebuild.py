@@ -1,4 +1,4 @@
-"""Compiles the kernels that most models need into a folder of the package. setup.py runs it.
+"""Compiles the kernels into a folder of the package, in all but their rare variants. setup.py runs it.
 
 It traces small graphs, so the units are just those that the lowerings ask for, and are checked in the same way.
 """
@@ -18,13 +18,14 @@ from ..parse.graph import NEWEST, Definition, Graph, Node, ValueInfo
 from ..runtime import native, target
 from ..runtime.engine import Engine
 from ..runtime.shared import Shared
-from ..runtime.units import RUNTIME, Unit
+from ..runtime.units import Unit, with_dependencies
 from ..system.parallel import map_all
 from . import on_demand
 from .build import build
 from .compile import make_plan, make_program
 
 Sample = tuple[list[Node], dict[str, np.ndarray], dict[str, np.ndarray]]  # nodes that make "y", inputs and weights
+MICROSOFT = "com.microsoft"
 
 
 def _node(op: str, inputs: str, output: str = "y", domain: str = "", **attrs: object) -> Node:
@@ -36,50 +37,90 @@ def _ones(*shape: int, dtype: type = np.float32) -> np.ndarray:
 
 
 def _samples() -> Iterator[Sample]:
-    rows, image, product = {"x": _ones(32, 32)}, {"x": _ones(1, 64, 56, 56)}, _node("MatMul", "x x", "scores")
+    for family in _products, _attention, _windows, _quantised, _reductions, _selections, _single_ops:
+        yield from family()
+
+
+def _rows(dtype: type = np.float32) -> dict[str, np.ndarray]:
+    return {"x": _ones(32, 32, dtype=dtype)}
+
+
+def _products() -> Iterator[Sample]:
+    for dtype in np.float32, np.float64:
+        yield [_node("MatMul", "x w")], _rows(dtype), {"w": _ones(32, 32, dtype=dtype)}
+        yield [_node("MatMul", "x x")], _rows(dtype), {}
+    yield [_node("RNN", "x w w", hidden_size=32)], {"x": _ones(2, 1, 32)}, {"w": _ones(1, 32, 32)}
+
+
+def _attention() -> Iterator[Sample]:
     for dtype in np.float32, np.float16:
-        yield [_node("MatMul", "x w")], {"x": _ones(32, 32, dtype=dtype)}, {"w": _ones(32, 32, dtype=dtype)}
-    yield [_node("MatMul", "x x")], rows, {}
-    yield [product, _node("Softmax", "scores", "weights"), _node("MatMul", "weights x")], rows, {}
-    for op in "Softmax", "ReduceSum", "ReduceMax":
-        yield [_node(op, "x")], rows, {}
-    yield (
-        [_node("Mul", "x w", "terms"), _node("ReduceSum", "terms axes")],
-        rows,
-        {"w": _ones(32), "axes": np.array([1])},
-    )
-    yield [_node("Normalize", "x", domain="onnxops", axes=[1], epsilon=1e-5, center=1)], rows, {}
-    yield [_node("MaxPool", "x", kernel_shape=[3, 3])], image, {}
-    yield [_node("Conv", "x w", strides=[2, 2])], image, {"w": _ones(64, 64, 3, 3)}
-    filters = np.random.default_rng(0).standard_normal((256, 256, 3, 3), np.float32)  # Winograd leaves out plain ones
-    for size in 56, 8:  # its large tiles and its small ones
-        yield [_node("Conv", "x w")], {"x": _ones(1, 256, size, size)}, {"w": filters}
-    for kernel, stride, size in (3, 1, 56), (3, 2, 56), (3, 1, 64), (3, 2, 64), (5, 1, 56), (5, 2, 56), (3, 1, 4):
-        node = _node("Conv", "x w", group=64, strides=[stride] * 2, auto_pad="SAME_UPPER")
-        yield [node], {"x": _ones(1, 64, size, size)}, {"w": _ones(64, 1, kernel, kernel)}
-    quantize = replace(_node("DynamicQuantizeLinear", "x"), outputs=("q", "scale", "zero"))
-    yield [quantize, _node("MatMulInteger", "q w zero")], rows, {"w": _ones(32, 32, dtype=np.int8)}
-    for level in 0, 4:
-        node = _node("MatMulNBits", "x w s", domain="com.microsoft", K=32, N=32, block_size=32, accuracy_level=level)
-        yield [node], rows, {"w": _ones(32, 1, 16, dtype=np.uint8), "s": _ones(32)}
-    heads = _node(
-        "GroupQueryAttention", "x x x past past last total", "y", "com.microsoft", num_heads=1, kv_num_heads=1
-    )
-    lengths = {"last": _ones(1, dtype=np.int32), "total": np.array(2, np.int32)}
-    yield [heads], {"x": _ones(1, 1, 32), "past": _ones(1, 1, 1, 32)} | lengths, {}
+        heads = _node("GroupQueryAttention", "x x x past past last total", "y", MICROSOFT, num_heads=1, kv_num_heads=1)
+        lengths = {"last": _ones(1, dtype=np.int32), "total": np.array(2, np.int32)}
+        yield [heads], {"x": _ones(1, 1, 32, dtype=dtype), "past": _ones(1, 1, 1, 32, dtype=dtype)} | lengths, {}
     yield [_node("Attention", "x x x", is_causal=1)], {"x": _ones(1, 1, 32, 32)}, {}
-    # The debugger runs each op by itself, and such a map serves any size.
-    for op in "Relu", "Sigmoid", "Tanh", "Erf", "Sqrt", "ReduceMean":
-        yield [_node(op, "x")], rows, {}
-    for op, other in itertools.product(["Add", "Sub", "Mul", "Div"], [(32, 32), (32, 1), ()]):
-        yield [_node(op, "x w")], rows, {"w": np.full(other, 3, np.float32)}
-    yield [_node("Pow", "x w")], rows, {"w": np.array(2, np.float32)}
-    yield [_node("Gather", "w x")], {"x": _ones(32, dtype=np.int64)}, {"w": _ones(32, 32)}
-    yield [_node("ArgMax", "x")], rows, {}
-    yield [_node("OneHotEncoder", "x", domain="ai.onnx.ml", cats_int64s=[0, 1])], rows, {}
+
+
+def _windows() -> Iterator[Sample]:
+    for dtype in np.float32, np.float16:
+        image, filters = _ones(1, 64, 8, 8, dtype=dtype), _ones(64, 64, 3, 3, dtype=dtype)
+        yield [_node("Conv", "x w", strides=[2, 2])], {"x": image}, {"w": filters}
+    for sizes, kernel in ((56, 56), (3, 3)), ((8, 8), (3, 3)), ((4096,), (3,)), ((4096,), (7,)):  # Winograd's tiles
+        filters = np.random.default_rng(0).standard_normal((256, 256, *kernel), np.float32)  # it leaves out plain ones
+        yield [_node("Conv", "x w")], {"x": _ones(1, 256, *sizes)}, {"w": filters}
+    for kernel, stride, size in (3, 1, 4), (4, 1, 64), *itertools.product([3, 5, 7], [1, 2], [56, 64]):
+        node = _node("Conv", "x w", group=64, strides=[stride], auto_pad="SAME_UPPER")
+        yield [node], {"x": _ones(1, 64, size)}, {"w": _ones(64, 1, kernel)}
+    for op, dtype in ("AveragePool", np.float32), *itertools.product(["MaxPool"], [np.float32, np.uint8, np.int8]):
+        yield [_node(op, "x", kernel_shape=[3, 3])], {"x": _ones(1, 64, 8, 8, dtype=dtype)}, {}
+    regions = {"x": _ones(1, 8, 8, 8), "boxes": _ones(1, 4), "images": np.zeros(1, np.int64)}
+    yield [_node("RoiAlign", "x boxes images")], regions, {}
+
+
+def _quantised() -> Iterator[Sample]:
+    quantize = replace(_node("DynamicQuantizeLinear", "x"), outputs=("q", "scale", "zero"))
+    yield [quantize, _node("MatMulInteger", "q w zero")], _rows(), {"w": _ones(32, 32, dtype=np.int8)}
+    image, filters = _ones(1, 64, 8, 8, dtype=np.uint8), _ones(64, 1, 3, 3, dtype=np.int8)
+    yield [_node("ConvInteger", "x w", group=64)], {"x": image}, {"w": filters}
+    weights = {"w": _ones(32, 1, 16, dtype=np.uint8), "s": _ones(32), "zeros": _ones(32, dtype=np.uint8)}
+    for level, inputs in itertools.product([0, 4], ["x w s", "x w s zeros"]):
+        node = _node("MatMulNBits", inputs, domain=MICROSOFT, K=32, N=32, block_size=32, accuracy_level=level)
+        yield [node], _rows(), weights
+
+
+def _reductions() -> Iterator[Sample]:
+    first, last = {"axes": np.array(0)}, {"axes": np.array([1]), "w": _ones(32)}
+    for dtype in np.float32, np.int64, np.int32:
+        for op in "ReduceSum", "ReduceMax", "ReduceMin":
+            yield [_node(op, "x")], _rows(dtype), {}
+        yield [_node("CumSum", "x axes")], _rows(dtype), first
+    yield [_node("ReduceSum", "x")], _rows(np.float64), {}
+    for op in "ReduceSum", "ReduceMax":
+        yield [_node("Mul", "x w", "terms"), _node(op, "terms axes")], _rows(), last
+    for axis in 0, 1:
+        yield [_node("Normalize", "x", domain="onnxops", axes=[axis], epsilon=1e-5, center=1)], _rows(), {}
+    yield [_node("Softmax", "x")], _rows(), {}
+
+
+def _selections() -> Iterator[Sample]:
+    places = {"at": np.zeros((32, 32), np.int64)}
+    for dtype, how in (np.int64, "none"), *itertools.product([np.float32], ["none", "add", "max"]):
+        yield [_node("ScatterElements", "x at x", reduction=how)], _rows(dtype) | places, {}
+    yield [replace(_node("TopK", "x k"), outputs=("y", "at"))], _rows(), {"k": np.array([2])}
+    yield [_node("NonMaxSuppression", "boxes scores")], {"boxes": _ones(1, 8, 4), "scores": _ones(1, 1, 8)}, {}
+    yield [_node("OneHotEncoder", "x", domain="ai.onnx.ml", cats_int64s=[0, 1])], _rows(), {}
     zeros = "nodes_treeids nodes_nodeids nodes_featureids nodes_truenodeids nodes_falsenodeids nodes_values".split()
     leaf = dict.fromkeys([*zeros, "target_treeids", "target_nodeids", "target_ids", "target_weights"], [0])
-    yield [_node("TreeEnsembleRegressor", "x", "y", "ai.onnx.ml", nodes_modes=["LEAF"], **leaf)], rows, {}
+    yield [_node("TreeEnsembleRegressor", "x", "y", "ai.onnx.ml", nodes_modes=["LEAF"], **leaf)], _rows(), {}
+
+
+def _single_ops() -> Iterator[Sample]:
+    """The debugger runs each op by itself, and such a map serves any size."""
+    for op in "Relu", "Sigmoid", "Tanh", "Erf", "Sqrt", "ReduceMean", "ArgMax":
+        yield [_node(op, "x")], _rows(), {}
+    for op, other in itertools.product(["Add", "Sub", "Mul", "Div"], [(32, 32), (32, 1), ()]):
+        yield [_node(op, "x w")], _rows(), {"w": np.full(other, 3, np.float32)}
+    yield [_node("Pow", "x w")], _rows(), {"w": np.array(2, np.float32)}
+    yield [_node("Gather", "w x")], {"x": _ones(32, dtype=np.int64)}, {"w": _ones(32, 32)}
 
 
 def _units(sample: Sample, chosen: target.Target) -> set[Unit]:
@@ -87,11 +128,11 @@ def _units(sample: Sample, chosen: target.Target) -> set[Unit]:
     graph = Graph(tuple(nodes), tuple(ValueInfo(name) for name in inputs), (ValueInfo("y"),))
     engine = Engine(shared := Shared(Definition(graph, {}), on_demand, target=chosen), weights)
     program = make_program(shared.definition, ["y"], [], (), shared.operators, engine.constants)
-    return set(make_plan(shared, engine.constants, program, program.root, inputs).table.units)
+    return with_dependencies(make_plan(shared, engine.constants, program, program.root, inputs).table.units)
 
 
 def prebuild(folder: Path, targets: list[target.Target]) -> None:
-    wanted = [(unit, one) for one in targets for unit in {RUNTIME}.union(*(_units(each, one) for each in _samples()))]
+    wanted = [(unit, one) for one in targets for unit in set[Unit]().union(*(_units(each, one) for each in _samples()))]
     wanted = list({native.key(*pair): pair for pair in wanted}.values())  # two targets may share a unit's code
     binaries = map_all(lambda pair: native.prebuilt(*pair) or build(*pair), wanted)
     shutil.rmtree(folder, ignore_errors=True)

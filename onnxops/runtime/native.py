@@ -14,7 +14,7 @@ from ..errors import OnnxError
 from ..system.parallel import map_all
 from ..system.platforms import HERE
 from .target import Target
-from .units import Unit, kernels_digest
+from .units import Unit, kernels_digest, with_dependencies
 
 FLAGS = [  # for compiler/build.py; they are part of a library's key
     "-O2",
@@ -62,6 +62,11 @@ class Library:
     def address(self, name: str) -> int:
         return ctypes.c_void_p.from_buffer(self.handle[name]).value or 0
 
+    def use_tiles(self, tiles: Library) -> None:
+        self._tiles, table = tiles, tiles.handle.shared_tiles  # it must stay loaded for as long as this one
+        table.restype = ctypes.c_void_p
+        self.handle.use_tiles(ctypes.c_void_p(table()))
+
 
 _loaded: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
 _recent: deque[Library] = deque(maxlen=64)  # kept for the next model that needs them
@@ -71,7 +76,7 @@ def libraries(
     units: Iterable[Unit], target: Target, binaries: MutableMapping[str, bytes], build: Callable[[Unit, Target], bytes]
 ) -> dict[Unit, Library]:
     """Loads each unit, compiling those that neither this process nor `binaries` has."""
-    keys = {unit: key(unit, target) for unit in units}
+    keys = {unit: key(unit, target) for unit in with_dependencies(units)}
     found = {unit: library for unit, name in keys.items() if (library := _loaded.get(name))}
     code = {unit: binaries.get(name) or prebuilt(unit, target) for unit, name in keys.items() if unit not in found}
     if missing := [unit for unit, binary in code.items() if binary is None]:
@@ -80,6 +85,8 @@ def libraries(
         found[unit] = _loaded.setdefault(keys[unit], Library(binary or b""))
         _recent.append(found[unit])
     for unit, name in keys.items():
+        if tiles := unit.tiles:
+            found[unit].use_tiles(found[tiles])
         if unit in missing or name not in binaries:
             binaries[name] = found[unit].binary
     return found

@@ -20,7 +20,7 @@ from ..system.forking import Lock
 from ..system.imports import importing
 from . import native, target
 from .plan import Code, Plan, Program
-from .units import RUNTIME, Unit
+from .units import Unit, with_dependencies
 
 if TYPE_CHECKING:
     from ..evaluators.on_host import HostWalk
@@ -70,10 +70,10 @@ class Shared:
             yield
 
     def libraries(self, plan: Plan) -> dict[Unit, native.Library]:
-        return native.libraries({RUNTIME, *plan.table.units}, self.target, self.binaries, self.compiler.build)
+        return native.libraries(plan.table.units, self.target, self.binaries, self.compiler.build)
 
     def drop_unused_binaries(self) -> None:
-        units = {RUNTIME}.union(*(plan.table.units for plan in self.code.plans()))
+        units = with_dependencies(unit for plan in self.code.plans() for unit in plan.table.units)
         for key in set(self.binaries) - {native.key(unit, self.target) for unit in units}:
             del self.binaries[key]
 

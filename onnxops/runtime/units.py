@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,11 +31,30 @@ class Unit:
             return self.code
         lines = [f"FIELD({self.kernel}, {path[1:]}, {at}, {kind})" for at, (path, kind) in enumerate(self.layout)]
         lines += [f"FIELD_COUNT({self.kernel}, {len(self.layout)})"] if self.layout else []
+        lines += [f"ENTRY({self.kernel})"] if self.kernel else []
         text = (KERNELS / f"{self.file}.c").read_text("utf-8")
-        return "\n".join([self.code + text, *lines, f"ENTRY({self.kernel})\n"])
+        return "\n".join([self.code + text, *lines, ""])
+
+    @property
+    def tiles(self) -> Unit | None:
+        """The unit that has the inner loops of its matrix products, if it includes gemm.h."""
+        if not (self.file and self.kernel and _includes_gemm(f"{self.file}.c")):
+            return None
+        return Unit("tiles", code="".join(re.findall(r"#define (?:WEIGHT|DOUBLES) .*\n", self.code)))
 
 
 RUNTIME = Unit.of("runtime", "map")  # it also holds the kernel that runs generated maps
+
+
+def with_dependencies(units: Iterable[Unit]) -> set[Unit]:
+    """All that must be loaded to run `units`."""
+    return {RUNTIME, *(each for unit in units for each in (unit, unit.tiles) if each)}
+
+
+@functools.cache
+def _includes_gemm(name: str) -> bool:
+    included = re.findall(r'#include "(.+)"', (KERNELS / name).read_text("utf-8"))
+    return "gemm.h" in included or any(map(_includes_gemm, included))
 
 
 @functools.cache

@@ -69,6 +69,10 @@ def test_a_warm_start_needs_no_compiler_and_imports_neither_tinygrad_nor_onnx(ex
     assert float(total) == pytest.approx(expected(np.ones((10, 8))).sum(), 1e-5)
 
 
+def test_a_cold_start_that_generates_no_kernel_with_tinygrad_does_not_import_it(tmp_path, root):
+    assert python(START, save(weights(), tmp_path / "m.onnx"), root, DEV="").split()[:2] == ["1", "False"]
+
+
 FIRST_THING = {
     "arrays": "run.arrays([x])['y']",
     "walk": "run.arrays([x], debug=1)['y']",
@@ -371,11 +375,14 @@ def test_a_large_file_that_is_replaced_while_it_loads_is_not_cached_as_the_other
     assert_same(onnxops.load(link, cache=root).arrays([x])["y"], x @ values[1]["w"], atol=1e-3)
 
 
-@pytest.mark.parametrize("size", [56, 7])
-def test_the_kernels_of_a_usual_convolution_are_built_ahead(size):
-    chosen = target.best()
-    conv = prebuild._node("Conv", "x w", pads=[1] * 4)
-    wanted = prebuild._units(([conv], {"x": normal(1, 256, size, size)}, {"w": normal(256, 256, 3, 3)}), chosen)
+@pytest.mark.parametrize(
+    ("sizes", "kernel", "group"),
+    [((56, 56), 3, 1), ((7, 7), 3, 1), ((900,), 3, 1), ((900,), 11, 1), ((30, 30), 7, 256), ((14, 14), 5, 256)],
+)
+def test_the_kernels_of_a_usual_convolution_are_built_ahead(sizes, kernel, group):
+    chosen, w = target.best(), normal(256, 256 // group, *[kernel] * len(sizes))
+    conv = prebuild._node("Conv", "x w", auto_pad="SAME_UPPER", group=group)
+    wanted = prebuild._units(([conv], {"x": normal(1, 256, *sizes)}, {"w": w}), chosen)
     samples = [sample for sample in SAMPLES() if sample[0][0].op == "Conv"]
     assert wanted and wanted <= set().union(*(prebuild._units(sample, chosen) for sample in samples))
 
