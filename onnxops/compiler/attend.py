@@ -20,6 +20,7 @@ from .trace.views import View
 CHUNK, FEW = 256, 16  # as in attention.h
 KEEP_NAN, BLIND_IS_ZERO, NAN_IS_ZERO = range(3)
 MAX_HEAD = 2048  # elements, so that a block of rows fits the scratch
+_FASTER_IN_PAIRS = ("avx512-vnni", "avx-vnni", "avx2")  # elsewhere, 16-bit products are no faster than floats
 _FAR = 1 << 60  # beyond any key
 
 
@@ -139,5 +140,8 @@ def rows(view: View | None) -> dict[str, Field]:
     return dict(data=view, batch=batch, row=row, column=column)
 
 
-def unit_for(kernel: str, stored: np.dtype) -> Unit:
-    return Unit.of("attention", kernel, WEIGHT=half_name(stored)) if stored in HALVES else Unit.of("attention", kernel)
+def unit_for(t: Tracer, kernel: str, stored: np.dtype) -> Unit:
+    defines: dict[str, object] = {"WEIGHT": half_name(stored)} if stored in HALVES else {}
+    if t.shared.precision == "int8" and t.target.name in _FASTER_IN_PAIRS:
+        defines |= {"PAIRS": 1, "DOT": int(t.target.name != "avx2")}
+    return Unit.of("attention", kernel, **defines)

@@ -207,7 +207,7 @@ def _become_attention(second: KernelCall, flow: _Flow, t: Tracer) -> bool:
     second.nodes, second.flops = first.nodes + softmax.nodes + second.nodes, first.flops + second.flops
     call.share_rows(t)
     second.args, workspace = call.arguments(t, t.target.panel)
-    second.unit, second.output, second.results = unit_for("attention", k.buffer.dtype), call.out, [workspace]
+    second.unit, second.output, second.results = unit_for(t, "attention", k.buffer.dtype), call.out, [workspace]
     return True
 
 

@@ -14,7 +14,13 @@ from .trace.views import Buffer, View
 
 _MOST_AT_ONCE = 64 << 20  # bytes of temporaries; past that, one trip at a time keeps them in cache
 # The kernels that treat the rows of their input alike: the fields that count those rows, and that point to them.
-_BY_ROWS = {"reduce": ("outer", "x"), "running": ("outer", "x"), "reduce_map": ("outer", ""), "matmul": ("m", "a")}
+_BY_ROWS = {
+    "reduce": ("outer", "x"),
+    "running": ("outer", "x"),
+    "reduce_map": ("outer", ""),
+    "matmul": ("m", "a"),
+    "rounded_matmul": ("m", "a"),
+}
 
 
 def may_fail(step: Step) -> bool:

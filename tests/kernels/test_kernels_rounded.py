@@ -1,4 +1,4 @@
-"""The kernel of precision="int8", against products in float64."""
+"""The kernels of precision="int8", against numpy in float64."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ from support import make_model, node, normal
 
 import onnxops
 
-ROWS = (1, 2, 3, 4, 7, 12, 13, 14, 15, 16, 17, 18, 250)  # every height of a tile, with few rows and with many
+ROWS = (*range(1, 13), 250)  # every height of a tile, with few rows and with many
 
 
 def product(w, *after, threads=None, **weights):
@@ -27,7 +27,7 @@ def errors(got, want):
     return np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)
 
 
-@pytest.mark.parametrize("k, n", [(64, 64), (96, 80), (128, 67), (131, 129), (576, 200), (1000, 1100)])
+@pytest.mark.parametrize("k, n", [(64, 128), (96, 100), (128, 67), (131, 129), (576, 200), (1000, 1100)])
 def test_every_shape_is_close_and_no_row_depends_on_its_batch(k, n):
     x, w = normal(max(ROWS), k), normal(k, n)
     multiply = product(w)
@@ -40,7 +40,7 @@ def test_every_shape_is_close_and_no_row_depends_on_its_batch(k, n):
 
 @pytest.mark.parametrize("rows", [3, 20])
 def test_the_work_after_the_product_is_fused(rows):
-    x, w, bias = normal(rows, 70), normal(70, 70), normal(70)
+    x, w, bias = normal(rows, 100), normal(100, 100), normal(100)
     after = node("Add", "p bias", "q"), node("Add", "q x", "r"), node("Relu", "r", "s"), node("Neg", "s")
     np.testing.assert_array_equal(product(w, *after, bias=bias)(x), -np.maximum(product(w)(x) + bias + x, 0))
 
@@ -89,3 +89,53 @@ def test_what_is_not_finite_gives_nan_in_its_row_or_column(bad):
         np.testing.assert_array_equal(multiply(x[:rows]), want[:rows])
     w[130, 69], want[:, 69] = bad, np.nan
     np.testing.assert_array_equal(product(w, node("Relu", "p"))(x), want)
+
+
+def attention(q, k, v, seen=True):
+    k, v = (np.repeat(x.astype(np.float64), q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = np.where(seen, q @ k.swapaxes(2, 3) / np.sqrt(q.shape[3]), -np.inf)
+    powers = np.exp(scores - scores.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True) @ v
+
+
+def attend(q, k, v, **attrs):
+    feeds = {"q": q, "k": k, "v": v}
+    run = onnxops.load(make_model([node("Attention", "q k v", **attrs)], feeds, opset=23), precision="int8", cache=True)
+    return run.arrays(feeds)["y"]
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize(
+    "queries, keys, depth, width", [(17, 128, 32, 16), (129, 129, 33, 80), (50, 513, 72, 48), (700, 1100, 64, 64)]
+)
+def test_long_attention_loses_little(queries, keys, depth, width, causal):
+    q, k, v = normal(2, 2, queries, depth) * 2, normal(2, 1, keys, depth, seed=1), normal(2, 1, keys, width, seed=2)
+    got = attend(q, k, v, is_causal=causal)
+    assert errors(got, attention(q, k, v, np.tri(queries, keys) >= causal)).max() < 0.003
+    np.testing.assert_array_equal(attend(q[1:], k[1:], v[1:], is_causal=causal), got[1:])
+
+
+def test_attention_in_a_window_loses_little():
+    q, k, v = normal(1, 2, 700, 32), normal(1, 1, 700, 32, seed=1), normal(1, 1, 700, 32, seed=2)
+    feeds = {name: x.swapaxes(1, 2).reshape(1, 700, -1) for name, x in zip("qkv", (q, k, v))}
+    feeds |= {"last": np.int32([699]), "total": np.array(700, np.int32)}
+    attrs = dict(domain="com.microsoft", num_heads=2, kv_num_heads=1, local_window_size=150)
+    step = node("GroupQueryAttention", [*"qkv", "", "", "last", "total"], "y keys values", **attrs)
+    got = onnxops.load(make_model([step], feeds), precision="int8", cache=True).arrays(feeds)["y"]
+    want = attention(q, k, v, np.tri(700) > np.tri(700, k=-150))
+    assert errors(got.reshape(1, 700, 2, 32).swapaxes(1, 2), want).max() < 0.003
+
+
+def test_equal_terms_do_not_overflow_the_sums_of_attention():
+    q, k, v = (np.full((1, 1, rows, 64), value, np.float32) for rows, value in [(20, 3), (512, -5), (512, 7)])
+    np.testing.assert_allclose(attend(q, k, v), 7, rtol=0.003)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("operand, spoiled", [(0, np.s_[0, 0, 3]), (1, np.s_[0]), (2, np.s_[0, ..., 5])])
+def test_what_is_not_finite_shows_in_attention(operand, spoiled, bad):
+    operands = [np.abs(normal(2, 1, 130, 32, seed=seed)) for seed in range(3)]
+    operands[operand][0, 0, 3, 5] = bad
+    want = np.ones((2, 1, 130, 32), bool)
+    want[spoiled] = False
+    np.testing.assert_array_equal(np.isfinite(attend(*operands)), want)

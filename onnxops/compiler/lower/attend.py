@@ -89,7 +89,7 @@ def attend(
     call.starts, call.ends = (x and _for_each_entry(t.dense(x), q.shape[0]) for x in (starts, ends))
     call.share_rows(t)
     args, workspace = call.arguments(t, t.target.panel)
-    t.call(unit_for("attention", k.buffer.dtype), args, [workspace], flops=4 * y.size * k.shape[2])
+    t.call(unit_for(t, "attention", k.buffer.dtype), args, [workspace], flops=4 * y.size * k.shape[2])
     return y
 
 
@@ -171,7 +171,7 @@ def grouped(
         window=attrs.window * bool(slides),
     )
     written += [workspace, call.q, call.starts, call.ends]
-    t.call(unit_for("grouped", stored), args, written, flops=4 * y.size * seen.shape[2], faults=_GROUPED_FAULTS)
+    t.call(unit_for(t, "grouped", stored), args, written, flops=4 * y.size * seen.shape[2], faults=_GROUPED_FAULTS)
     return y.cast(dtype), *presents
 
 

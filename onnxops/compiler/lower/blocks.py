@@ -77,6 +77,7 @@ def blocked_product(
     defines = {"ZERO": "u8" if zeros.dtype == UINT8 else "float"} if zeros else {}
     rounds = attrs.accuracy_level == 4 and bits in (4, 8) and block_size % CHUNK == 0
     planes = bits // 4 if rounds else 1
+    chunks = t.new((m * -(-k // CHUNK) * planes * CHUNK_FLOATS,)) if rounds else None
     args: dict[str, Field] = dict(
         m=m,
         n=out.shape[-1],
@@ -91,9 +92,8 @@ def blocked_product(
         zeros=zeros
         and t.PackZeroPoints(zeros, domain="onnxops", columns=columns, blocks=blocks, bits=bits, panel=panel),
         out=Output(out),
+        chunks=chunks,
     )
-    if rounds:
-        chunks = t.new((m * -(-k // CHUNK) * planes * CHUNK_FLOATS,))
-        unit = Unit.of("rounded_blocks", "rounded_matmul", PLANES=planes, **defines, **dot_defines(t))
-        return unit, dict(blocked=args, chunks=chunks), [chunks]
+    if chunks:
+        return Unit.of("rounded_blocks", "rounded_matmul", PLANES=planes, **defines, **dot_defines(t)), args, [chunks]
     return Unit.of("blocks", "blocked_matmul", BITS=bits, **defines), args, []

@@ -24,6 +24,7 @@ from ..trace.expr import load
 from ..trace.steps import Output
 from ..trace.tracer import Tracer, lowers
 from ..trace.views import View
+from .rounded import rounds
 from .weights import pack
 from .windows import (
     MAX_SHIFTS,
@@ -151,10 +152,14 @@ def _convolve(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
             return _depthwise(t, x, w, group, window)
     if group == 1 and t.key(w):
         if all(
-            axis.kernel == axis.stride == 1 and same(axis.before, 0) and same(axis.output, size)
+            axis.kernel == 1 and same(axis.before, 0) and same(axis.output, (size - 1) // axis.stride + 1)
             for axis, size in zip(window, x.shape[1:])
         ):
-            return t.MatMul(x, t.Transpose(t.Reshape(w, [filters, channels])))
+            matrix = t.Transpose(t.Reshape(w, [filters, channels]))
+            if all(axis.stride == 1 for axis in window) or rounds(t, matrix):  # 8 bits pay for copying strided pixels
+                for at, axis in enumerate(window, 1):
+                    x = x.narrow(at, 0, axis.output, axis.stride)
+                return t.MatMul(x, matrix)
         if (
             channels >= FEW_CHANNELS
             and 1 < math.prod(kernel) <= MAX_SHIFTS

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from ...parse.dtypes import FLOAT32
@@ -17,8 +19,10 @@ from .integer_weights import WEIGHT_LIMIT
 from .weights import Format
 
 # Other ops use products too, for exact integers, Fourier transforms or distances.
-LAYERS = frozenset("MatMul Gemm Einsum Conv Attention FusedMatMul TransposeMatMul FusedGemm FusedConv MoE".split())
-MIN_DEPTH, MIN_COLUMNS = 48, 48  # with fewer, rounding and scaling cost what the integers save
+LAYERS = frozenset(
+    "MatMul Gemm Einsum Conv Attention FusedMatMul TransposeMatMul FusedGemm FusedConv MoE LSTM GRU RNN".split()
+)
+MIN_SIDE, MIN_WEIGHTS = 64, 8192  # with fewer, rounding and scaling cost what the integers save
 MAX_DEPTH = 1 << 18  # so that a panel's factors fit the scratch
 BLOCK_SIZES = (128, 96, 64)
 BLOCK_COST = 16  # of scaling a block's sums, in terms
@@ -41,7 +45,8 @@ def rounds(t: Tracer, w: View) -> bool:
     if t.shared.precision != "int8" or t.node.op not in LAYERS or w.dtype != FLOAT32:
         return False
     k, n = w.shape[-2:]
-    return MIN_DEPTH <= k <= MAX_DEPTH and n >= MIN_COLUMNS and not t.read(t.MostlyZero(w, domain="onnxops"))
+    gains = MIN_SIDE <= k <= MAX_DEPTH and n >= MIN_SIDE and k * n >= MIN_WEIGHTS
+    return gains and not t.read(t.MostlyZero(w, domain="onnxops"))
 
 
 def _scales(blocks: np.ndarray, run: int) -> np.ndarray:
@@ -56,32 +61,32 @@ def _scales(blocks: np.ndarray, run: int) -> np.ndarray:
     return (scales.view(np.uint32) + 0xFFFF & 0xFFFF0000).view(FLOAT32)
 
 
+def _round(matrix: np.ndarray, block_size: int, panel: int, run: int) -> tuple[np.ndarray, ...]:
+    """Returns the bytes as [panel, term, column], and the scales and the negated sums as [panel, block, column]."""
+    k, n = matrix.shape
+    padded = np.zeros((k + -k % block_size, n + -n % panel), FLOAT32)
+    padded[:k, :n] = matrix
+    blocks = padded.reshape(-1, block_size, padded.shape[1])
+    with np.errstate(all="ignore"):  # a weight that is not finite gives its block a NaN for a scale
+        scales = _scales(blocks, run)
+        blocks *= np.where(scales, 1 / scales, 0)[:, None]
+        sums = np.rint(blocks, out=blocks).sum(1)
+        parts = padded.astype(np.int8), scales.view(np.uint32) >> 16, -sums.astype(np.int16)
+    return tuple(part.reshape(len(part), -1, panel).swapaxes(0, 1) for part in parts)
+
+
 @host_op("PackRounded", domain="onnxops")
 def pack_rounded(w: np.ndarray, *, panel: int, block_size: int, run: int) -> tuple[np.ndarray, ...]:
     """[..., k, n] as the `words`, `scales` and `zeros` of blocks.h. Each matrix starts a panel."""
-    k, n = w.shape[-2:]
-    matrices, blocks, panels = w.reshape(-1, k, n), -(-k // block_size), -(-n // panel)
-    words = aligned((len(matrices), panels, blocks * block_size // 4, panel, 4), np.int8)
-    scales, zeros = (aligned((len(matrices), panels, blocks, panel), dtype) for dtype in (np.uint16, np.int16))
-    together = max(AT_ONCE // (k * panel), 1)
-    for index, matrix in enumerate(matrices):
-        for first in range(0, panels, together):
-            place, count = np.s_[index, first : first + together], min(together, panels - first)
-            part, padded = (
-                matrix[:, first * panel :][:, : count * panel],
-                np.zeros((blocks * block_size, count * panel), FLOAT32),
-            )
-            padded[:k, : part.shape[1]] = part
-            values = padded.reshape(blocks, block_size, -1)
-            with np.errstate(all="ignore"):  # a weight that is not finite gives its block a NaN for a scale
-                scale = _scales(values, run)
-                values *= np.where(scale, 1 / scale, 0)[:, None]
-                sums = np.rint(values, out=values).sum(1)
-                zeros[place] = -sums.reshape(blocks, count, panel).swapaxes(0, 1)
-                codes = values.astype(np.int8).reshape(-1, 4, count, panel)
-            scales[place] = (scale.view(np.uint32) >> 16).reshape(blocks, count, panel).swapaxes(0, 1)
-            for term in range(4):
-                words[place][..., term] = codes[:, term].swapaxes(0, 1)
+    *outer, k, n = w.shape
+    blocks, panels, together = -(-k // block_size), -(-n // panel), max(AT_ONCE // (k * panel), 1)
+    words = aligned((*outer, panels, blocks * block_size // 4, panel, 4), np.int8)
+    scales, zeros = (aligned((*outer, panels, blocks, panel), dtype) for dtype in (np.uint16, np.int16))
+    for matrix, first in itertools.product(np.ndindex(*outer), range(0, panels, together)):
+        place, columns = (*matrix, slice(first, first + together)), slice(first * panel, (first + together) * panel)
+        codes, scales[place], zeros[place] = _round(w[matrix][:, columns], block_size, panel, run)
+        for term in range(4):
+            words[place][..., term] = codes[:, term::4]
     return words, scales, zeros
 
 
@@ -106,6 +111,6 @@ def rounded_product(t: Tracer, a: View, w: View, out: Output) -> tuple[Unit, dic
         scale_format=t.literal(int(Format.bfloat16)),
         zeros=zeros,
         out=out,
+        chunks=(chunks := t.new((m * blocks * CHUNK_FLOATS,))),
     )
-    chunks = t.new((m * blocks * CHUNK_FLOATS,))
-    return Unit.of("rounded_blocks", "rounded_matmul", RUN=run, **dot), dict(blocked=args, chunks=chunks), [chunks]
+    return Unit.of("rounded_blocks", "rounded_matmul", RUN=run, **dot), args, [chunks]

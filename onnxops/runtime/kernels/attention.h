@@ -1,9 +1,14 @@
 /* The one attention kernel. Each query sees a range of the keys, so a causal or windowed mask is never stored, and keys
    that no query of a task sees are skipped. Any other mask is part of the epilogue of the scores. The softmax is
-   online: the keys go a chunk at a time, under a running maximum. WEIGHT names how keys and values are stored. */
+   online: the keys go a chunk at a time, under a running maximum. WEIGHT names how keys and values are stored, and
+   PAIRS allows long products in 16-bit integers. */
 #pragma once
-#include "gemm.h"
+#include "pairs.h"
 #include "softmax.h"
+
+#ifndef PAIRS
+#define PAIRS 0
+#endif
 
 /* A batch of matrices. The last batch axis counts the query heads that share their keys: a group. */
 typedef struct {
@@ -291,9 +296,8 @@ static void merge_task(const void *job, i64 group, void *scratch) {
 
 INLINE i64 in_panels(i64 size) { return CEIL_DIV(size, NR) * NR; }
 
-INLINE weight *packed_keys(const Attend *a, i64 group) {
-  return (weight *)a->workspace + group * (in_panels(a->keys) * a->depth + a->keys * in_panels(a->width));
-}
+INLINE i64 packed_size(const Attend *a) { return in_panels(a->keys) * a->depth + a->keys * in_panels(a->width); }
+INLINE weight *packed_keys(const Attend *a, i64 group) { return (weight *)a->workspace + group * packed_size(a); }
 INLINE weight *packed_values(const Attend *a, i64 group) {
   return packed_keys(a, group) + in_panels(a->keys) * a->depth;
 }
@@ -334,6 +338,66 @@ static ManyJob cut_many(const Attend *a) {
   return job;
 }
 
+/* Or the products of pairs.h, whose panels fit where the floats would lie. Values are rounded in parts of `job->keys`.
+ */
+enum {
+  MIN_PAIRED_KEYS = 128, /* with fewer, rounding costs what it saves */
+  FULL_WEIGHT = 16383,   /* what a weight of 1 is rounded to */
+};
+
+/* It counts queries, not rows, so that the batch has no say. */
+INLINE int in_pairs(const Attend *a) {
+  return PAIRS && a->queries > FEW && a->keys >= MIN_PAIRED_KEYS && a->depth >= 2 * LANES && a->width % LANES == 0 &&
+         !a->weights.epilogue;
+}
+
+INLINE PairPanel *paired_keys(const Attend *a, i64 group, i64 key) {
+  return (PairPanel *)((float *)a->workspace + group * packed_size(a) + key * a->depth);
+}
+INLINE PairPanel *paired_values(const ManyJob *job, i64 group, i64 part, i64 column) {
+  float *values = (float *)paired_keys(job->a, group, in_panels(job->a->keys));
+  return (PairPanel *)(values + column * job->a->keys + part * (1 + job->keys / 2) * NR);
+}
+
+static void pair_task(const void *given, i64 index, void *scratch) {
+  const ManyJob *job = given;
+  const Attend *a = job->a;
+  const i64 parts = CEIL_DIV(a->keys, job->keys), group = index / parts, first = index % parts * job->keys;
+  const Run seen = seen_by(a, bounds_of(a, group), 0, row_count(a) - 1);
+  const i64 low = MAX(seen.low, first), high = MIN(seen.high, first + job->keys);
+  if (high <= low) return;
+  const weight *k = AT(weight, a->k, group, 0), *v = AT(weight, a->v, group, 0) + low * a->v.row;
+  weight *panel = scratch;
+  for (i64 key = low / NR * NR; key < high; key += NR) {
+    pack_panel(k + key * a->k.row, a->k.column, a->k.row, a->depth, MIN(NR, high - key), panel);
+    round_panel(panel, a->depth, FULL_SCALE, paired_keys(a, group, key));
+  }
+  memset(panel, 0, (low - first) * NR * sizeof(weight));
+  for (i64 column = 0; column < a->width; column += NR) {
+    PairPanel *to = paired_values(job, group, index % parts, column);
+    pack_panel(v + column * a->v.column, a->v.row, a->v.column, high - low, MIN(NR, a->width - column),
+               panel + (low - first) * NR);
+    round_panel(panel, high - first, LARGEST_SUM / (FULL_WEIGHT * __builtin_sqrtf(job->keys)), to);
+    scale_row(to->scales, NR, 1.0f / FULL_WEIGHT);
+  }
+}
+
+INLINE void score_pairs(const ManyJob *job, RowBlock block, Run chunk, const float *q, const float *scales,
+                        float *scores) {
+  const i64 depth = job->a->depth;
+  for (i64 key = chunk.low; key < chunk.high; key += NR)
+    multiply_pairs((PairRows){(const i32 *)q, depth, block.count, depth, scales}, paired_keys(job->a, block.group, key),
+                   0, chunk.high - key, scores + key - chunk.low, job->stride);
+}
+
+/* Adds the weighted values to `sums`. */
+INLINE void blend_pairs(const ManyJob *job, RowBlock block, Run chunk, const float *weights, float *sums) {
+  const PairRows rows = {(const i32 *)weights, job->stride, block.count, chunk.high - chunk.low};
+  for (i64 column = 0, width = job->a->width; column < width; column += NR)
+    multiply_pairs(rows, paired_values(job, block.group, chunk.low / job->keys, column), chunk.low % job->keys,
+                   width - column, sums + column, width);
+}
+
 /* The last rows of a group see the most keys, and go first, so that the threads end together. */
 static void many_task(const void *given, i64 index, void *scratch) {
   const ManyJob *job = given;
@@ -342,25 +406,36 @@ static void many_task(const void *given, i64 index, void *scratch) {
   const i64 first = (job->blocks - 1 - index % job->blocks) * job->rows, rows = MIN(job->rows, row_count(a) - first);
   const RowBlock block = {group, first, rows};
   const Run bounds = bounds_of(a, group), seen = seen_by(a, bounds, first, first + rows - 1);
-  float *scores = scratch, *sums = scores + rows * stride, *next = sums + rows * width, *q = next + rows * width;
+  const int paired = in_pairs(a);
+  float *scores = scratch, *sums = scores + job->rows * stride, *next = sums + job->rows * width;
+  float *q = next + job->rows * width, scales[BLOCK_ROWS];
   const float *queries[BLOCK_ROWS], *weights[BLOCK_ROWS];
   Total totals[BLOCK_ROWS];
   for (i64 i = 0; i < rows; i++) totals[i] = first_total(a, group, first + i);
-  if (a->batch[3] == 1 && a->scale == 1)
+  if (a->batch[3] == 1 && a->scale == 1 && !paired)
     point_at_rows(queries, AT(float, a->q, group, 0) + first * a->q.row, a->q.row, rows);
   else gather_queries(a, block, q), point_at_rows(queries, q, a->depth, rows);
+  for (i64 i = 0; paired && i < job->rows; i++) scales[i] = i < rows ? round_by_norm(q + i * a->depth, a->depth) : 0;
   point_at_rows(weights, scores, stride, rows);
-  if (seen.low == seen.high) memset(sums, 0, rows * width * sizeof(float));
-  for (i64 low = seen.low / NR * NR; low < seen.high && seen.low < seen.high; low += job->keys) {
-    const Run chunk = {low, MIN(low + job->keys, seen.high)};
-    const i64 count = chunk.high - low, has_sums = low > seen.low;
-    multiply(queries, rows, 1, a->depth, packed_keys(a, group) + low * a->depth, CEIL_DIV(count, LANES) * LANES,
-             &(Output){scores, stride}, 0, 0);
+  if (seen.low == seen.high || paired) memset(sums, 0, job->rows * width * sizeof(float));
+  for (i64 low = seen.low / NR * NR, high; low < seen.high && seen.low < seen.high; low = high) {
+    high = MIN(low + job->keys - (paired ? low % job->keys : 0), seen.high);
+    const Run chunk = {low, high};
+    const i64 count = high - low, has_sums = low > seen.low;
+    if (paired) score_pairs(job, block, chunk, q, scales, scores);
+    else
+      multiply(queries, rows, 1, a->depth, packed_keys(a, group) + low * a->depth, CEIL_DIV(count, LANES) * LANES,
+               &(Output){scores, stride}, 0, 0);
     apply(a, &a->scores, block, scores, stride, chunk);
     for (i64 i = 0; i < rows; i++) {
       float factor = weigh(seen_by(a, bounds, first + i, first + i), chunk, scores + i * stride, totals + i);
       if (factor != 1 && has_sums) scale_row(sums + i * width, width, factor);
       if (a->weights.epilogue) scale_row(scores + i * stride, count, 1 / totals[i].sum), totals[i].sum = 1;
+      if (paired) round_row(scores + i * stride, count, FULL_WEIGHT);
+    }
+    if (paired) {
+      blend_pairs(job, block, chunk, scores, sums);
+      continue;
     }
     apply(a, &a->weights, block, scores, stride, chunk);
     for (i64 column = 0; column < width; column += NR)
@@ -377,7 +452,8 @@ static void attend_all(const Attend *a, Team *team) {
   if (!groups || !rows || !a->width) return;
   if (rows > FEW || a->always_packs) {
     const ManyJob job = cut_many(a);
-    team->parallel(team, pack_task, a, groups * chunks);
+    if (in_pairs(a)) team->parallel(team, pair_task, &job, groups * CEIL_DIV(a->keys, job.keys));
+    else team->parallel(team, pack_task, a, groups * chunks);
     return team->parallel(team, many_task, &job, groups * job.blocks);
   }
   team->parallel(team, few_task, a, groups * chunks);

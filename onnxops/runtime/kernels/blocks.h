@@ -27,6 +27,7 @@ typedef struct {
   const i64 *scale_format;
   const void *zeros;
   Output out;
+  void *chunks; /* where rounded_blocks.c keeps the rounded rows */
 } Blocked;
 
 INLINE i64 panel_words(const Blocked *p) { return p->blocks * p->block_size / FIELDS * NR; }

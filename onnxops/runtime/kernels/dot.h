@@ -56,3 +56,14 @@ INLINE ivec pair_products(pairs a, pairs w) {
   return ((ivec)a << 16 >> 16) * ((ivec)w << 16 >> 16) + ((ivec)a >> 16) * ((ivec)w >> 16);
 }
 #endif
+
+INLINE ivec pair_step(ivec sums, ivec a, ivec w) {
+#if DOT && defined(__AVX512VNNI__)
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(w));
+#elif DOT && defined(X86) && LANES == 8
+  __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(w));
+#else
+  sums += pair_products((pairs)a, (pairs)w);
+#endif
+  return sums;
+}

@@ -27,7 +27,7 @@ enum {
   CHUNK = BYTES ? 128 : GROUP, /* the most terms that are summed as integers */
   /* Tiles are lower where they need registers for the weights of several steps, or to unpack codes as they go. */
   TILE_ROWS = BYTES && !DOT ? MR / 2 : MR,
-  DIRECT_ROWS = MIN(TILE_ROWS, 4),
+  DIRECT_ROWS = 4,
   TASK_FLOATS = 4096, /* that one task rounds */
 };
 
@@ -35,10 +35,6 @@ typedef struct {
   i32 terms[CHUNK / 4];
   float scale, offset; /* `offset` times the weights' `zeros` corrects a sum */
 } Chunk;
-typedef struct {
-  Blocked blocked;
-  Chunk *chunks;
-} Rounded;
 typedef struct {
   const Blocked *p;
   Chunk *chunks;
@@ -174,9 +170,7 @@ INLINE void direct_round(const RoundedJob *job, Round round, RoundSums sums, con
 }
 
 #define DIRECT(mr) \
-  static void direct_##mr(const void *job, Round round, RoundSums sums) { \
-    if (mr <= DIRECT_ROWS) direct_round(job, round, sums, mr); \
-  }
+  static void direct_##mr(const void *job, Round round, RoundSums sums) { direct_round(job, round, sums, mr); }
 DIRECT(1);
 DIRECT(2);
 DIRECT(3);
@@ -217,12 +211,12 @@ typedef struct {
   const Factors *factors;
   const i32 *codes;
   i64 count, groups;
-  const char *ahead; /* the next panel's codes, of which each group prefetches `ahead_step` bytes */
-  i64 ahead_step, columns;
+  const char *ahead; /* the next panel's codes, which are prefetched as in gemm.h */
+  i64 ahead_step, ahead_apart, columns;
   const Output *out;
 } RoundedTile;
 
-enum { AHEAD_LINES = CEIL_DIV(GROUP * BITS / 8 * NR / 4, CACHE_LINE) }; /* for each group: four tiles fetch it all */
+enum { GROUP_BYTES = GROUP * BITS / 8 * NR }; /* of a panel's codes */
 
 static __attribute__((noinline)) void emit_ragged(const Output *out, vec *sums, i64 rows, i64 row, i64 column, i64 n) {
   FOR_ROLLED (i64 i = 0; i < rows; i++) emit(out, sums + i * NV, 1, 1, row + i, 1, column, n);
@@ -230,7 +224,7 @@ static __attribute__((noinline)) void emit_ragged(const Output *out, vec *sums, 
 
 INLINE void rounded_tile(RoundedTile *t, const Chunk *a, i64 row, i64 column, const int mr) {
   const int nv = NV;
-  const i64 count = t->count, groups = BYTES ? t->groups : 1, ahead_step = t->ahead_step;
+  const i64 count = t->count, groups = BYTES ? t->groups : 1, ahead_step = t->ahead_step, apart = t->ahead_apart;
   const char *ahead = t->ahead;
   const i32 *codes = t->codes;
   _Alignas(VECTOR_BYTES) volatile vec stored[MR][NV]; /* in memory, as the registers hold the chunk's sums */
@@ -243,7 +237,8 @@ INLINE void rounded_tile(RoundedTile *t, const Chunk *a, i64 row, i64 column, co
   FOR_ROLLED (const Factors *b = t->factors, *end = b + count; b < end; b++, a++) {
     partial parts[MR][NV] = {0};
     FOR_ROLLED (i64 group = 0; group < groups; group++, codes += STEPS * NR, ahead += ahead_step) {
-      FOR_UNROLLED (int line = 0; line < AHEAD_LINES; line++) __builtin_prefetch(ahead + line * CACHE_LINE, 0, 2);
+      FOR_UNROLLED (int line = 0; line < GROUP_BYTES / 2 / AHEAD_PARTS; line += CACHE_LINE)
+        FOR_UNROLLED (int part = 0; part < AHEAD_PARTS; part++) __builtin_prefetch(ahead + part * apart + line, 0, 2);
       add_group(parts, a->terms + group * STEPS, count, codes, mr, 1);
     }
     EACH_SUM (i, j) stored[i][j] = with_chunk(stored[i][j], parts[i][j], a + i * count, b->zeros[j], b->scales[j]);
@@ -278,7 +273,8 @@ static void multiply_task(const void *job, i64 index, void *scratch) {
   const Block block = block_of(&j->grid, index);
   const i64 tiles = CEIL_DIV(block.rows, TILE_ROWS), format = *p->scale_format;
   RoundedTile t = {scratch, .count = j->count, groups_in_chunk(p), .out = &p->out};
-  t.ahead_step = CEIL_DIV(GROUP * BITS / 8 * NR, MAX(tiles, 4));
+  t.ahead_step = CEIL_DIV(GROUP_BYTES, MAX(tiles, 2) * AHEAD_PARTS);
+  t.ahead_apart = panel_words(p) * sizeof(i32) / AHEAD_PARTS;
   for (i64 column = block.column; column < block.column + block.columns; column += NR) {
     const i64 next = column / NR + 1;
     t.codes = unpack_panel(j, column / NR, scratch), t.columns = MIN(NR, p->n - column);
@@ -290,15 +286,14 @@ static void multiply_task(const void *job, i64 index, void *scratch) {
   finish(&p->out, block.row, block.rows, block.column, block.columns);
 }
 
-KERNEL(rounded_matmul, Rounded) {
-  const Blocked *p = &a->blocked;
-  if (!p->m) return;
-  RoundedJob job = {p, a->chunks, BYTES ? p->blocks : CEIL_DIV(p->k, CHUNK) * PLANES, CEIL_DIV(TASK_FLOATS, p->k)};
-  team->parallel(team, round_task, &job, CEIL_DIV(p->m, job.rows));
-  if (p->m <= FEW_ROWS) {
-    Shares shares = share_columns(p->n, p->k, BITS * PLANES, team->threads);
-    return stream((StreamJob){few_rows_round, &job, &p->out, p->m, shares}, team);
+KERNEL(rounded_matmul, Blocked) {
+  if (!a->m) return;
+  RoundedJob job = {a, a->chunks, BYTES ? a->blocks : CEIL_DIV(a->k, CHUNK) * PLANES, CEIL_DIV(TASK_FLOATS, a->k)};
+  team->parallel(team, round_task, &job, CEIL_DIV(a->m, job.rows));
+  if (a->m <= (BYTES ? DIRECT_ROWS : FEW_ROWS)) {
+    Shares shares = share_columns(a->n, a->k, BITS * PLANES, team->threads);
+    return stream((StreamJob){few_rows_round, &job, &a->out, a->m, shares}, team);
   }
-  job.grid = cut(p->m, p->n, p->k, job.count * sizeof(Chunk) / sizeof(float), team->threads);
+  job.grid = cut(a->m, a->n, a->k, job.count * sizeof(Chunk) / sizeof(float), team->threads);
   team->parallel(team, multiply_task, &job, job.grid.down * job.grid.across);
 }
