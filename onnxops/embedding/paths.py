@@ -14,6 +14,7 @@ from ..runtime.instance import Instance, Results
 from ..system.imports import importing
 from ..tensors import tiny
 from ..tensors.resident import Resident
+from ..tensors.tiny.native import can_call_python
 
 _MAX_RECORDERS = 32
 
@@ -37,6 +38,10 @@ def on_device(instance: Instance, inputs: Inputs, outputs: Sequence[str] | None)
 
 def new_walk(call: Call, instance: Instance, engine: Engine, lazy: bool = False) -> TensorWalk:
     """Only a lazy walk uses the Tensors of `run.weights`. Any other has the engine's weights."""
+    if lazy and instance.has_plans and not call.node_by_node and can_call_python():
+        with importing():
+            from .compiled_walk import CompiledWalk
+        return CompiledWalk(instance, call)
     shared, weights = instance.shared, instance.live_weights() if lazy else instance.tensors.updated(engine.weights)
     return TensorWalk(
         shared.definition.graph, shared.operators, weights, call.draws, instance.device, lazy, shared.cache

@@ -88,9 +88,12 @@ class GradientGuard(Observer):
             kept = {one.graph for one in before if not op.const(one.position)}
         elif _quantises(node) or not before:
             kept = set()
-        else:  # what one of our own ops detaches or compares has a true gradient of zero
-            graphs = {x.uop for x in tensors_in(args)}
-            kept = gradients.reached(_float_tensors(results), graphs, by_gradient=op.custom)
+        elif op.custom:
+            kept = gradients.reached(_float_tensors(results), {x.uop for x in tensors_in(args)}, by_gradient=True)
+        else:  # what our own ops detach or compare has a true gradient of zero, and a kernel may read under a view
+            sources = {x.uop: gradients.under_views(x.uop) for x in tensors_in(args)}
+            read = gradients.reached(_float_tensors(results), set(sources.values()), by_gradient=False)
+            kept = {graph for graph, source in sources.items() if source in read}
         return {
             Gap(str(node), graph, constant=bool(op.const(at)) and self._is_weight(node.inputs[at]))
             for at, tensor, graph in before

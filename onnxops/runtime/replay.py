@@ -191,14 +191,15 @@ class Bound:
         times: int = 0,
         journal: int = 0,
         stop: Callable[[], None] | None = None,
+        into: dict[str, np.ndarray] | None = None,
     ) -> dict[str, Value]:
         """The arrays that the plan writes. `times` is the address of two int64 for each kernel: its nanoseconds, and
-        its runs. `stop` is called now and then in a long loop."""
+        its runs. `stop` is called now and then in a long loop. `into` has the memory for every output, in order."""
         linked, need = self.linked, self.need
-        outputs, recycler = {}, None
+        outputs, recycler = into or {}, None
         if self._recycles or linked.was_large:
             recycler, linked.was_large = linked.recycler(self._recycles), self._recycles
-        for name, shape, dtype in self.outputs:
+        for name, shape, dtype in () if into else self.outputs:
             outputs[name] = recycler.empty(name, shape, dtype) if recycler else np.empty(shape, dtype)
         try:
             workspace = idle.pop()

@@ -11,6 +11,7 @@ from tinygrad import tensor as tensor_module
 from tinygrad.uop.ops import Ops
 
 from ...errors import UnsupportedError
+from ...system import progress
 from .state import changed_state, state
 
 
@@ -65,7 +66,9 @@ def gradient(original: Callable[..., list[Tensor]], root: Tensor, *targets: Tens
         for gap, target in _lost(root, targets):
             raise LostGradient(gap.place, target)
         _check_precomputed(root, targets)
-    return original(root, *targets, **options)
+    state.may_compile = True
+    with progress.compiling():
+        return original(root, *targets, **options)
 
 
 def backward(original: Callable[..., Tensor], root: Tensor, *args: Any, **options: Any) -> Tensor:
@@ -109,6 +112,13 @@ def of_sum(terms: Sequence[Tensor], variables: Sequence[Tensor]) -> list[Tensor 
     wanted = [x for x in variables if terms and x.is_floating_point()]
     found = dict(zip(map(id, wanted), sum(terms[1:], terms[0]).gradient(*wanted))) if wanted else {}
     return [found.get(id(x)) for x in variables]
+
+
+def under_views(uop: UOp) -> UOp:
+    """What holds the same elements, before any reshapes and transposes."""
+    while uop.op in (Ops.RESHAPE, Ops.PERMUTE):
+        uop = uop.src[0]
+    return uop
 
 
 def reached(results: Iterable[Tensor], args: set[UOp], by_gradient: bool) -> set[UOp]:

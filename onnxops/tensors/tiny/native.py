@@ -3,21 +3,42 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 from tinygrad import Tensor, UOp
+from tinygrad.engine.realize import compile_linear
 from tinygrad.helpers import getenv
 from tinygrad.uop.ops import KernelInfo, Ops, ProgramInfo
 
 from ...errors import OnnxError
 from . import patches
-from .observers import PYTHON_KERNEL
+from .observers import PYTHON_KERNEL, is_python
 from .tensors import adopt, tiny_dtype
 
 # From the inputs, and the gradients of the outputs that have one, by position, to those of the inputs.
 Gradient = Callable[[list[Tensor], dict[int, Tensor]], Sequence[Tensor | None]]
+Plain = Callable[[Sequence[Tensor]], Tensor]  # computes a kernel's one output on tinygrad's own kernels
+
+
+class View(NamedTuple):
+    """A transpose, and then a reshape."""
+
+    source: tuple[int, ...]
+    order: tuple[int, ...]
+    result: tuple[int, ...]
+
+
+def unviewed(x: Tensor, kept: Container[UOp]) -> tuple[Tensor, tuple[View, ...]]:
+    """The Tensor that `x` is a transpose of, with the views that lead to `x`. It looks behind none of `kept`."""
+    views: tuple[View, ...] = ()
+    uop = x.uop
+    while uop.op in (Ops.RESHAPE, Ops.PERMUTE) and uop not in kept:
+        if uop.op is Ops.PERMUTE:
+            views, x = (View(uop.src[0].shape, uop.marg, x.shape), *views), Tensor(uop.src[0])
+        uop = uop.src[0]
+    return x, views
 
 
 def can_call_python() -> bool:
@@ -32,11 +53,13 @@ class PythonKernel:
         self._outputs = [(size, tiny_dtype(dtype)) for size, dtype in outputs]
         self._gradient = functools.partial(_gradients, self._outputs, gradient)  # tinygrad's caches go by its identity
 
-    def __call__(self, function: Callable[[list[memoryview]], None], inputs: Sequence[Tensor]) -> list[Tensor]:
+    def __call__(
+        self, function: Callable[[list[memoryview]], None], inputs: Sequence[Tensor], plain: Plain | None = None
+    ) -> list[Tensor]:
         """`function` gets the outputs' memory and then the inputs'. Any graph or TinyJit that calls it holds it."""
         patches.observe_launches()
         owner = adopt(np.zeros(1, np.uint8), "CPU").uop
-        vars(owner.buffer).update(function=function, __reduce_ex__=_refuse_pickling)
+        vars(owner.buffer).update(function=function, plain=plain, __reduce_ex__=_refuse_pickling)
         outputs = [UOp.new_buffer("CPU", size, dtype) for size, dtype in self._outputs]
         args = [*outputs, *(x.contiguous().uop for x in inputs), owner]
         buffers = [UOp.placeholder((arg.max_numel(),), arg.dtype, slot, device="CPU") for slot, arg in enumerate(args)]
@@ -57,8 +80,23 @@ def _gradients(
     return *[None] * len(outputs), *(None if one is None else one.uop for one in found), None
 
 
+def without_python(linear: UOp) -> UOp:
+    """A TinyJit's recording for another process: each kernel that has a `Plain` form gives way to tinygrad's own."""
+    calls: list[UOp] = []
+    for call in linear.src:
+        if is_python(call) and (plain := vars(call.src[-1].buffer)["plain"]):
+            args = {UOp.new_buffer("CPU", arg.max_numel(), arg.dtype): arg for arg in call.src[1:-1]}
+            out, *inputs = map(Tensor, args)
+            with patches.session():
+                kernels = compile_linear(out.assign(plain(inputs).flatten()).schedule_linear())
+            calls += kernels.substitute(args, walk=True).src
+        else:
+            calls.append(call)
+    return linear.replace(src=tuple(calls))
+
+
 def _refuse_pickling(protocol: int) -> NoReturn:
     raise OnnxError(
-        "a TinyJit or a lazy Tensor that holds run.frozen cannot be pickled, as it points at this process's memory: "
-        "pickle the model instead, or record run(...)"
+        "a lazy result on our kernels, or a TinyJit that holds run.frozen, cannot be pickled, as it points at this "
+        "process's memory: realise the result, pickle the model instead, or record run(...)"
     )

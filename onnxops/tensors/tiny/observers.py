@@ -31,10 +31,13 @@ def buffers_of(storages: Iterable[UOp]) -> Iterator[Buffer]:
         yield from (part.base for part in (buffer.bufs if isinstance(buffer, MultiBuffer) else [buffer]))
 
 
+def is_python(call: UOp) -> bool:
+    return call.src[0].op is Ops.PROGRAM and call.src[0].arg.name == PYTHON_KERNEL
+
+
 def launch(launcher: PatternMatcher, call: UOp, context: realize.ExecContext) -> object:
-    function = call.src[0]
     try:
-        if function.op is not Ops.PROGRAM or function.arg.name != PYTHON_KERNEL:
+        if not is_python(call):
             return launcher.rewrite(call, context)
         *buffers, owner = (cast(Buffer, arg.buffer) for arg in realize.resolve_params(call, context.input_uops))
         vars(owner)["function"]([buffer.ensure_allocated().as_memoryview(force_zero_copy=True) for buffer in buffers])

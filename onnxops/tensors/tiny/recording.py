@@ -4,6 +4,7 @@ raises when one of the model's checks fails."""
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 import weakref
@@ -22,6 +23,7 @@ from ...parse.graph import Node, Value
 from ...walk import Observer
 from . import observers, patches
 from .hardware import is_null
+from .native import without_python
 from .state import capturing, changed_state, running_jits, state
 from .tensors import adopt, storage_of, tensors_in, to_tensor
 
@@ -61,7 +63,8 @@ class _GuardedJit(jit._TinyJit):
     def __reduce__(self) -> tuple[Any, ...]:
         if not self._is_current():
             raise OnnxError("the model's weights have changed: call the TinyJit twice, so that it records them again")
-        return jit._TinyJit, super().__reduce__()[1]
+        function, captured = super().__reduce__()[1]
+        return jit._TinyJit, (function, dataclasses.replace(captured, _linear=without_python(captured._linear)))
 
 
 def _unchecked(argument: object) -> object:

@@ -32,6 +32,7 @@ class _State(threading.local):
     outputs: list[UOp] | None = None  # buffers that a recording takes as arguments, after its inputs
     attempt: tuple[str, frozenset[UOp]] | None = None  # a device with no float64, and the inputs of a node tried on it
     checks: list[Tensor] | None = None  # where `defer_check` collects its conditions
+    may_compile = False  # a model was called or differentiated, so the next `realize` shows its progress
     backward_from: Tensor | None = None  # while its `backward`, which has been checked, runs
     copies: MutableMapping[UOp, UOp] | None = None  # while gradients are kept: each lazy value read so far, computed
 
