@@ -47,6 +47,7 @@ BLOCKS = {
         Block("Tensors in place of arrays", tables.tensors, ["tensors"]),
         Block("New weights", tables.update, ["update"]),
         Block("`precision=`", tables.precision, ["precision"]),
+        Block('`precision="int8"`', tables.eight_bits, ["int8"]),
         Block("On the device, beside tinygrad's own runner", tables.device, ["device", "recordings"]),
         Block("Share of the hardware's limit", tables.limits, ["limits"]),
         Block("Beside the baseline", tables.baseline, []),

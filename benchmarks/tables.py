@@ -21,7 +21,7 @@ from catalog import (
     TAIL,
     number_of,
 )
-from sections import SECTIONS, padding
+from sections import SECTIONS, int8, padding
 from sections.calls import TRIPS
 from sections.chat import STREAM
 from sections.devices import AGAIN, RUNNER
@@ -287,6 +287,21 @@ def precision(results: Results) -> str:
         for label, one in row.items()
     )
     return table(["model", "precision", "median", "over float32's", "largest error", "relative L2 error"], lines)
+
+
+def eight_bits(results: Results) -> str:
+    lines = (
+        [
+            f"`{case}`",
+            *(_time(row[label]) for label in (int8.FLOAT32, OURS, ORT)),
+            _cell(row[OURS], "ratio"),
+            *(_cell(row[label], "l2_error", "{:.3f}".format) for label in (OURS, ORT)),
+            _cell(row[OURS], "error_ratio"),
+        ]
+        for case, row in _rows(results, "int8")
+    )
+    times = ["float32", "int8", "onnxruntime, quantised", "int8 / float32"]
+    return table(["model", *times, "our error", "onnxruntime's", "ours / onnxruntime's"], lines)
 
 
 def limits(results: Results) -> str:

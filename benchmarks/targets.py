@@ -8,7 +8,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from catalog import BATCHES, BY_CHANNEL, CONTEXTS, EMBEDDED, FLOAT, OTHERS, OURS, SMALL, TAIL, TINY, number_of
-from sections import padding
+from sections import int8, padding
 from sections.calls import TRIPS
 from sections.chat import FED_BACK, ONE_BUFFER, STAND_IN, STREAM
 from sections.devices import AGAIN
@@ -71,7 +71,7 @@ class Target:
 
 def verdicts(results: Results) -> list[Verdict]:
     targets = *_calls(results["about"]["kernels"]), *_starts(), *_language_models(), *_embedded(), *_options()
-    targets += tuple(_padding())
+    targets += *_padding(), *_int8(results["about"]["kernels"])
     targets += () if results["about"]["device"] == "CPU" else tuple(_devices())
     return [target.judge(results) for target in targets]
 
@@ -125,6 +125,11 @@ def _padding() -> Iterator[Target]:
             ("many short texts, over our padded call", padding.SHORT, 1, "padded_ratio"),
         ]:
             yield Target(f"`unpad=` in {name}: {what}", "padding", [case], worst, key=key, label=f"{OURS} {name}")
+
+
+def _int8(kernels: str) -> Iterator[Target]:
+    yield Target('`precision="int8"`: time over our float32', "int8", int8.CASES, 0.55 if "vnni" in kernels else 0.75)
+    yield Target("its error, over that of `quantize_dynamic`", "int8", int8.CASES, 0.6, key="error_ratio")
 
 
 def _embedded() -> Iterator[Target]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from catalog import BATCHES, BY_CHANNEL, CONTEXTS, EMBEDDED, FLOAT, OTHERS, SMALL, STRINGS, TAIL, TINY
 from suite import Result, Suite
 
-from . import calls, chat, devices, embedded, lengths, options, padding, starts
+from . import calls, chat, devices, embedded, int8, lengths, options, padding, starts
 
 
 class Section(NamedTuple):
@@ -38,6 +38,7 @@ SECTIONS = {
     "tensors": Section(options.tensors, [*FLOAT]),
     "update": Section(options.update, ["resnet50"]),
     "precision": Section(options.precision, [*FLOAT]),
+    "int8": Section(int8.int8, int8.CASES, cpu_only=True),
     "device": Section(devices.device, ["minilm", "resnet50"], off_cpu=True),
     "recordings": Section(devices.recordings, ["minilm"], off_cpu=True),
     "limits": Section(calls.work, [*FLOAT, "minilm_fp16", "minilm_fused", "lstm", "piper", "kokoro_front"], True),

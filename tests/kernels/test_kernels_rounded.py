@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support import make_model, node, normal
+from support.older import needs_new_onnx
 
 import onnxops
 
@@ -98,9 +99,11 @@ def attention(q, k, v, seen=True):
     return powers / powers.sum(-1, keepdims=True) @ v
 
 
-def attend(q, k, v, **attrs):
+def attend(q, k, v, opset=23, **attrs):
     feeds = {"q": q, "k": k, "v": v}
-    run = onnxops.load(make_model([node("Attention", "q k v", **attrs)], feeds, opset=23), precision="int8", cache=True)
+    run = onnxops.load(
+        make_model([node("Attention", "q k v", **attrs)], feeds, opset=opset), precision="int8", cache=True
+    )
     return run.arrays(feeds)["y"]
 
 
@@ -115,15 +118,11 @@ def test_long_attention_loses_little(queries, keys, depth, width, causal):
     np.testing.assert_array_equal(attend(q[1:], k[1:], v[1:], is_causal=causal), got[1:])
 
 
+@needs_new_onnx
 def test_attention_in_a_window_loses_little():
     q, k, v = normal(1, 2, 700, 32), normal(1, 1, 700, 32, seed=1), normal(1, 1, 700, 32, seed=2)
-    feeds = {name: x.swapaxes(1, 2).reshape(1, 700, -1) for name, x in zip("qkv", (q, k, v))}
-    feeds |= {"last": np.int32([699]), "total": np.array(700, np.int32)}
-    attrs = dict(domain="com.microsoft", num_heads=2, kv_num_heads=1, local_window_size=150)
-    step = node("GroupQueryAttention", [*"qkv", "", "", "last", "total"], "y keys values", **attrs)
-    got = onnxops.load(make_model([step], feeds), precision="int8", cache=True).arrays(feeds)["y"]
-    want = attention(q, k, v, np.tri(700) > np.tri(700, k=-150))
-    assert errors(got.reshape(1, 700, 2, 32).swapaxes(1, 2), want).max() < 0.003
+    got = attend(q, k, v, opset=25, is_causal=1, left_window_size=149)
+    assert errors(got, attention(q, k, v, np.tri(700) > np.tri(700, k=-150))).max() < 0.003
 
 
 def test_equal_terms_do_not_overflow_the_sums_of_attention():
