@@ -39,6 +39,11 @@ def opaque(x: Tensor) -> Tensor:
     return x.isnan().where(-x, x)
 
 
+def is_opaque(uop: UOp) -> bool:
+    """Whether it is `opaque` of its last source."""
+    return uop.op is Ops.WHERE and uop.src[0].op is Ops.CMPNE and opaque(Tensor(uop.src[2])).uop is uop
+
+
 def in_memory(value: Tensor) -> Tensor:
     """`value`, computed once if it is not stored, or a view of what is stored."""
     return value if value.uop.base.op in _STORED else value.contiguous()

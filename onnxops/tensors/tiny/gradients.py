@@ -12,6 +12,7 @@ from tinygrad.uop.ops import Ops
 
 from ...errors import UnsupportedError
 from ...system import progress
+from .arithmetic import is_opaque
 from .state import changed_state, state
 
 
@@ -115,9 +116,9 @@ def of_sum(terms: Sequence[Tensor], variables: Sequence[Tensor]) -> list[Tensor 
 
 
 def under_views(uop: UOp) -> UOp:
-    """What holds the same elements, before any reshapes and transposes."""
-    while uop.op in (Ops.RESHAPE, Ops.PERMUTE):
-        uop = uop.src[0]
+    """What holds the same elements, before any reshapes, transposes and `opaque`."""
+    while uop.op in (Ops.RESHAPE, Ops.PERMUTE) or is_opaque(uop):
+        uop = uop.src[2 if uop.op is Ops.WHERE else 0]
     return uop
 
 

@@ -14,6 +14,7 @@ from tinygrad.uop.ops import KernelInfo, Ops, ProgramInfo
 
 from ...errors import OnnxError
 from . import patches
+from .arithmetic import is_opaque
 from .observers import PYTHON_KERNEL, is_python
 from .tensors import adopt, tiny_dtype
 
@@ -38,6 +39,8 @@ def unviewed(x: Tensor, kept: Container[UOp]) -> tuple[Tensor, tuple[View, ...]]
         if uop.op is Ops.PERMUTE:
             views, x = (View(uop.src[0].shape, uop.marg, x.shape), *views), Tensor(uop.src[0])
         uop = uop.src[0]
+    if is_opaque(uop) and uop not in kept:  # storing a value rounds it too
+        x = Tensor(uop.src[2]).reshape(x.shape)
     return x, views
 
 

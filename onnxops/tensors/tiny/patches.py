@@ -27,9 +27,8 @@ from tinygrad.runtime.support.compiler_cpu import ClangCompiler
 from tinygrad.uop import ops
 from tinygrad.uop.ops import Ops, PatternMatcher, UPat
 
-from ...system import progress
 from ...system.allocation import aligned
-from . import arithmetic, cpu_buffers, fallback, gradients, kernels, launch, observers
+from . import arithmetic, cpu_buffers, fallback, first_step, gradients, kernels, launch, observers
 from .state import Cache, Unreadable, can_read, capturing, changed_state, state
 
 
@@ -345,25 +344,17 @@ def realize_in_session(results: Iterable[Tensor]) -> None:
 @functools.cache
 def _watch_realize() -> None:
     @functools.wraps(original := Tensor.realize)
-    def watched(*tensors: Tensor, do_update_stats: bool = True) -> Tensor:
+    def realize(*tensors: Tensor, do_update_stats: bool = True) -> Tensor:
         uops = [_before_reading(tensor.uop) for tensor in tensors]
         with contextlib.ExitStack() as stack:
             if state.may_compile and not state.in_session:
                 state.may_compile = False
-                stack.enter_context(progress.compiling())
+                stack.enter_context(first_step.compiling())
             if all(uop in _lazy_results for uop in uops):
                 stack.enter_context(session(_lazy_results[uops[0]]))
             return original(*tensors, do_update_stats=do_update_stats)
 
-    Tensor.realize, realize.tqdm = watched, _Counter  # type: ignore[method-assign, assignment, misc]
-
-
-class _Counter(helpers.tqdm):  # type: ignore[type-arg]
-    """tinygrad's count of the kernels that it has compiled, which also moves our bar."""
-
-    def update(self, n: int = 0, close: bool = False) -> None:
-        super().update(n, close)
-        progress.show(self.n, self.t)
+    Tensor.realize = realize  # type: ignore[method-assign, assignment]
 
 
 def _before_reading(uop: UOp) -> UOp:
