@@ -77,7 +77,7 @@ def _load(local: Source, options: Options) -> Model:
             definition = widen(definition)
         shared = share(definition, options)
         entry = Entry(parsed, shared) if parsed else None
-        return Model(start_engine(shared, definition.weights, entry), options, device, entry)
+        return Model(start_engine(shared, definition.weights, entry, options), options, device, entry)
 
 
 def with_any_rank(model: Model, names: Collection[str]) -> Model:
@@ -92,7 +92,9 @@ def with_any_rank(model: Model, names: Collection[str]) -> Model:
         graph = replace(old.graph, inputs=opened(old.graph.inputs))
         shared = share(replace(old, graph=graph, overridable=opened(old.overridable)), instance.options)
         entry = model._entry and Entry(model._entry.parsed, shared, ("any rank", *names))
-        return Model(start_engine(shared, old.weights, entry), instance.options, instance.device, entry)
+        return Model(
+            start_engine(shared, old.weights, entry, instance.options), instance.options, instance.device, entry
+        )
 
 
 def load_compiled(

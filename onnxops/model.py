@@ -31,6 +31,7 @@ from .runtime.shared import Shared
 from .store import folder, pages, saved
 from .store.cache import Units
 from .store.entry import Entry
+from .system import paging
 from .system.allocation import uncollected
 from .system.files import replacing
 from .system.imports import importing
@@ -195,13 +196,14 @@ class Model:
             pages.drop_pages(self._entry.constants)
         instance.recorders = {}
         replay.idle.clear()
-        pages.return_free_memory()
+        paging.return_free_memory()
 
     def reload(self) -> Model:
         """Comes back after `close`, with the weights as they last were, and without a compile."""
         with self._lock:
             if self._closed_weights is not None:
-                self._instance.engine = start_engine(self._instance.shared, self._closed_weights, self._entry)
+                instance = self._instance
+                instance.engine = start_engine(instance.shared, self._closed_weights, self._entry, instance.options)
                 self._closed_weights = None
         return self
 
@@ -299,8 +301,11 @@ def share(definition: Definition, options: Options) -> Shared:
     return Shared(definition, on_demand, options.ops, options.precision, root or False, binaries=binaries)
 
 
-def start_engine(shared: Shared, weights: Mapping[str, np.ndarray], entry: Entry | None) -> Engine:
+def start_engine(shared: Shared, weights: Mapping[str, np.ndarray], entry: Entry | None, options: Options) -> Engine:
     engine = Engine(shared, weights)
+    may_use_disk = shared.cache or not options.in_memory
+    if may_use_disk and isinstance(weights, dict) and sum(x.nbytes for x in weights.values()) >= paging.LARGE_MODEL:
+        engine.constants.spill = paging.Spill(weights, shared.cache or None)
     if entry:
         engine.constants.values.update(entry.constants)
         engine.after_compile = entry.store

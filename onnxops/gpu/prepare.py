@@ -44,7 +44,7 @@ def prepare(graph: Graph, constants: Constants, operators: Operators, precision:
     keys, literals = {}, []
     for name in graph.captured:
         key = folder.keys[name]
-        if constants.sources([key]) or constants[key].size > SMALL:
+        if constants.from_weights(key) or constants[key].size > SMALL:
             keys[name] = key
         else:
             literals.append(Node("Constant", (), (name,), {"value": constants[key]}, version=NEWEST))

@@ -16,11 +16,13 @@ import numpy as np
 
 from ..errors import NodeError
 from ..parse.graph import Graph, Node, Value, ValueInfo
+from ..system.paging import LARGE_WEIGHT, Spill, return_free_memory
 from ..system.parallel import Backlog
 
 _WEIGHT = "weight:"
 _WORTH_KEEPING = 4096  # bytes; a larger value that no plan uses is made again if it is needed
 _WORTH_THREADS = 1 << 16  # bytes to pack
+_WAVES = 10  # in which a large model is packed: only the weights of one are held twice
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Recipe:
 
     node: Node  # its inputs are keys
     output: int
-    sources: frozenset[str]  # the initializers that it comes from
+    from_weights: bool  # whether it comes from any initializer, so that an update may change it
 
 
 def weight_key(name: str) -> str:
@@ -61,6 +63,8 @@ class Constants:
         self.weights, self.recipes, self._evaluate = weights, recipes, evaluate
         self.values: dict[str, Value] = {}
         self.packing = Backlog()
+        self.spill: Spill | None = None  # for a large model: it frees each weight once that is folded or packed
+        self._in_wave = 0  # bytes
         self._started: set[str] = set()
         self._digests: dict[str, str] = {}
 
@@ -72,18 +76,27 @@ class Constants:
         keys = [f"{stem}.{index}" if name else "" for index, name in enumerate(node.outputs)]
         if any(key and key not in self.recipes for key in keys):
             keyed = replace(node, inputs=tuple(inputs), name=node.label, outputs=tuple(keys))
-            sources = self.sources(inputs)
-            self.recipes.update((key, Recipe(keyed, index, sources)) for index, key in enumerate(keys) if key)
+            from_weights = any(map(self.from_weights, filter(None, inputs)))
+            self.recipes.update((key, Recipe(keyed, index, from_weights)) for index, key in enumerate(keys) if key)
         return keys
 
-    def sources(self, keys: Iterable[str]) -> frozenset[str]:
-        return frozenset().union(
-            *(
-                {key.removeprefix(_WEIGHT)} if key.startswith(_WEIGHT) else self.recipes[key].sources
-                for key in keys
-                if key
-            )
-        )
+    def from_weights(self, key: str) -> bool:
+        return key.startswith(_WEIGHT) or self.recipes[key].from_weights
+
+    def sources(self, keys: Iterable[str]) -> set[str]:
+        """The initializers that these constants come from."""
+        return {
+            key.removeprefix(_WEIGHT) for key in self._ancestors(keys, self.from_weights) if key not in self.recipes
+        }
+
+    def _ancestors(self, keys: Iterable[str], follow: Callable[[str], bool]) -> set[str]:
+        """These keys and those that they are made from, as far as `follow` accepts them."""
+        found, pending = set[str](), list(keys)
+        while pending:
+            if (key := pending.pop()) and key not in found and follow(key):
+                found.add(key)
+                pending += self.recipes[key].node.inputs if key in self.recipes else ()
+        return found
 
     def __getitem__(self, key: str) -> Value:
         if not key or (value := self._ready(key)) is not None:
@@ -91,7 +104,23 @@ class Constants:
         graph, given = self._graph_for(key)
         made = dict(zip((info.name for info in graph.outputs), self._evaluate(graph, given)))
         self.values.update(made)
+        if self.spill and getattr(made[key], "nbytes", 0) >= LARGE_WEIGHT:
+            self._release_sources(self.spill, key, made[key])
         return made[key]
+
+    def _release_sources(self, spill: Spill, key: str, value: np.ndarray) -> None:
+        """Frees what `value` was made from, unless that shares its memory, or is so large that more will be made."""
+
+        def is_used_up(source: str) -> bool:
+            large = isinstance(array := self._ready(source), np.ndarray) and array.nbytes >= LARGE_WEIGHT
+            return large and array.nbytes <= 8 * value.nbytes and not np.may_share_memory(array, value)
+
+        for source in self._ancestors(self.recipes[key].node.inputs, is_used_up):
+            if source in self.recipes:
+                self.values.pop(source, None)
+            else:
+                spill.release(source.removeprefix(_WEIGHT))
+        return_free_memory()
 
     def _ready(self, key: str) -> Value:
         return self.weights[key.removeprefix(_WEIGHT)] if key.startswith(_WEIGHT) else self.values.get(key)
@@ -122,9 +151,13 @@ class Constants:
 
         recipe = self.recipes.get(key)
         if recipe and not recipe.output and packs(recipe.node) and key not in self.values and key not in self._started:
-            if sum(self[name].nbytes for name in recipe.node.inputs if name) > _WORTH_THREADS:
+            if (size := sum(self[name].nbytes for name in recipe.node.inputs if name)) > _WORTH_THREADS:
                 self._started.add(key)
                 self.packing.add(pack)
+                self._in_wave += size
+                if self.spill and self._in_wave * _WAVES >= self.spill.size:
+                    self._in_wave = 0
+                    self.packing.finish()
 
     def dense(self, key: str) -> np.ndarray:
         """The value, laid out for a kernel."""
@@ -143,7 +176,7 @@ class Constants:
         return {
             key: self._digests.get(key) or self._digests.setdefault(key, digest(self[key]))
             for key in sorted(keys)
-            if self.sources([key])
+            if self.from_weights(key)
         }
 
     def match(self, digests: dict[str, str]) -> bool:
@@ -156,7 +189,9 @@ class Constants:
 
     def updated(self, weights: Mapping[str, np.ndarray], changed: Collection[str]) -> Constants:
         fresh = Constants(weights, self.recipes, self._evaluate)
-        fresh.values = {
-            key: value for key, value in list(self.values.items()) if self.sources([key]).isdisjoint(changed)
-        }
+        values, stale = self.values.copy(), set(map(weight_key, changed))
+        for key, recipe in self.recipes.copy().items():  # each comes after those that it reads
+            if not stale.isdisjoint(recipe.node.inputs):
+                stale.add(key)
+        fresh.values = {key: value for key, value in values.items() if key not in stale}
         return fresh

@@ -14,6 +14,7 @@ import numpy as np
 
 from ..system import limits
 from ..system.allocation import CACHE_LINE, aligned
+from ..system.paging import drop_pages
 
 MAGIC, VERSION = b"onnxops\0", 1
 PAGE = 4096
@@ -71,13 +72,15 @@ class Writer:
     def _pieces(self) -> Iterator[np.ndarray]:
         """The bulk, in writes of `_WRITE` bytes. All are views of one buffer."""
         piece, filled = np.empty(min(_WRITE, self._bulk_size), np.uint8), 0
-        for data in self._bulk:
+        for blob in self._bulk:
+            data = blob
             while count := min(len(data), len(piece) - filled):
                 piece[filled : filled + count] = data[:count]
                 data, filled = data[count:], filled + count
                 if filled == len(piece):
                     yield piece
                     filled = 0
+            drop_pages(blob)  # or writing a mapped model would bring all of it into memory
         yield piece[:filled]
 
 

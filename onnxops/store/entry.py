@@ -8,11 +8,12 @@ from ..parse.graph import Value
 from ..runtime.engine import Engine
 from ..runtime.shared import Shared
 from ..system import caching, forking
+from ..system.paging import return_free_memory
 from . import folder
 from .cache import Parsed
 from .container import MAPPED
 from .identity import name_of
-from .pages import drop_pages, return_free_memory
+from .pages import drop_pages
 
 
 class Entry:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from ..parse.graph import Value
+from ..system.paging import mapping_of
 from . import codec
 from .container import MAPPED, Reader, Writer
 
@@ -25,10 +23,10 @@ def put_away(values: Mapping[str, Value], folder: Path | None, in_memory: bool =
 
     if in_memory and not folder:
         return dict(values)
-    result, mapped = dict(values), _mappings(values)
+    result = dict(values)
     with suppress(OSError, ValueError):  # if the disk is full, they stay in memory
         writer = Writer()
-        codec.encode(writer, "arrays", {name: value for name, value in values.items() if name not in mapped})
+        codec.encode(writer, "arrays", {name: value for name, value in values.items() if not mapping_of(value)})
         if writer.size >= MAPPED:
             with tempfile.TemporaryFile(dir=folder if folder and folder.is_dir() else None) as file:
                 writer.write(file)
@@ -37,25 +35,8 @@ def put_away(values: Mapping[str, Value], folder: Path | None, in_memory: bool =
     return result
 
 
-def _mappings(values: Mapping[str, Value]) -> dict[str, mmap.mmap]:
-    """For each value that lies in a mapped file, that mapping."""
-    found = {}
-    for name, owner in values.items():
-        while isinstance(owner, np.ndarray | memoryview):
-            owner = owner.obj if isinstance(owner, memoryview) else owner.base
-        if isinstance(owner, mmap.mmap):
-            found[name] = owner
-    return found
-
-
 def drop_pages(values: Mapping[str, Value]) -> None:
-    """Frees the memory of the values that are mapped from a file. Reading them brings it back."""
-    for mapping in set(_mappings(values).values()):
+    """Frees the memory of the files that these values are mapped from. Reading them brings it back."""
+    for mapping in set(filter(None, map(mapping_of, values.values()))):
         with suppress(AttributeError, OSError):
             mapping.madvise(mmap.MADV_DONTNEED)
-
-
-def return_free_memory() -> None:
-    """Has glibc release freed blocks. It would keep those of up to 32 MB for reuse."""
-    with suppress(AttributeError, OSError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)

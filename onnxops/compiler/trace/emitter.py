@@ -97,7 +97,7 @@ class Emitter:
 
     def is_literal(self, value: Value) -> bool:
         """Whether it is a constant that no update of the weights can change."""
-        return bool((key := self.key(value)) and not self.constants.sources([key]))
+        return bool((key := self.key(value)) and not self.constants.from_weights(key))
 
     def literal(self, values: ArrayLike | Dim | Sequence[Dim], dtype: DTypeLike | None = None) -> Value:
         """A constant; or Ints, if there are Syms among `values`. Python's ints are int64 by default."""
