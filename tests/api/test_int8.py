@@ -11,6 +11,7 @@ from support.experts import floats, mixture, tokens
 
 import onnxops
 import onnxops.ort
+from onnxops.tools.cli import main
 
 pytestmark = pytest.mark.skipif(bool(DEVICE), reason="only the CPU's kernels round")
 X, W, BIAS = normal(20, 128), normal(128, 128) / 11, normal(128)
@@ -151,3 +152,12 @@ def test_the_stand_in_takes_it():
     options.add_session_config_entry("onnxops.cache", "1")
     model, feeds = one("MatMul", X, W)
     assert_rounded(onnxops.ort.InferenceSession(model.SerializeToString(), options).run(None, feeds)[0], X @ W)
+
+
+def test_the_command_line_allows_for_the_rounding(tmp_path):
+    source, saved = str(tmp_path / "m.onnx"), str(tmp_path / "m.onnxops")
+    onnx.save(make_model([node("MatMul", "x w")], {"x": X}, weights={"w": W}), source)
+    assert main(["compile", source, "--precision", "int8", "-o", saved, "--atol", "1e-3"]) == 1
+    assert main(["compile", source, "--precision", "int8", "-o", saved]) == 0
+    assert_rounded(onnxops.load_compiled(saved).arrays([X])["y"], X @ W)
+    assert main(["bench", source, "--precision", "int8", "--iterations", "1"]) == 0

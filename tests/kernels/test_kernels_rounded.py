@@ -1,11 +1,14 @@
 """The kernels of precision="int8", against numpy in float64."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support import make_model, node, normal
 from support.older import needs_new_onnx
 
 import onnxops
+from onnxops.runtime import target
 
 ROWS = (*range(1, 13), 250)  # every height of a tile, with few rows and with many
 
@@ -54,6 +57,14 @@ def test_the_largest_bytes_do_not_saturate_a_sum():
     x = np.float32([[1], [-1]] * 8) * np.ones(256, np.float32)
     for part in x, x[:2]:
         np.testing.assert_allclose(product(w)(part), part @ w, atol=0.02 * 256)
+
+
+def test_arms_dot_products_take_signed_rows(monkeypatch):
+    """With plain C in place of the instruction."""
+    monkeypatch.setattr(target, "best", lambda: replace(target.PORTABLE, name="neon-dot"))
+    x, w = normal(7, 200), normal(200, 70)
+    x[0], x[1] = np.abs(x[0]), -np.abs(x[1])
+    assert errors(product(w)(x), x.astype(np.float64) @ w).max() < 0.02
 
 
 def test_an_outlier_spoils_only_its_own_block():

@@ -111,15 +111,20 @@ def _check(args: argparse.Namespace, file: Path, data: datasets.DataSet) -> tupl
     tolerance = tolerance_for(args.source, args.rtol, args.atol, args.precision, walk._instance.definition)
     with working("Checking the file against the walk"):
         saved = load_compiled(file, device=args.device, threads=args.threads, seed=args.seed)
-        differences = compare_outputs(saved.arrays(data.inputs), walk.arrays(data.inputs), tolerance)
+        outputs, reference = saved.arrays(data.inputs), "the walk"
+        differences = compare_outputs(outputs, walk.arrays(data.inputs), tolerance)
+        error = max((difference.error for difference in differences.values()), default=0.0)
+        if args.precision == "int8" and args.rtol is args.atol is None:  # the walk does not round
+            fresh = arguments.load_model(args).arrays(data.inputs)
+            differences, reference = compare_outputs(outputs, fresh, tolerance), "the compiled model"
     problems = [
-        f"'{name}' is not what the walk gives: {difference.problem}"
+        f"'{name}' is not what {reference} gives: {difference.problem}"
         for name, difference in differences.items()
         if not difference.ok
     ]
     if saved._instance.device == "CPU" and saved.report().compiles:
         problems.append("the saved file had to compile again")
-    return max((difference.error for difference in differences.values()), default=0.0), problems
+    return error, problems
 
 
 def _show(file: str, facts: dict[str, Any], problems: list[str]) -> None:
