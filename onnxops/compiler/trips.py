@@ -17,6 +17,7 @@ _MOST_AT_ONCE = 64 << 20  # bytes of temporaries; past that, one trip at a time 
 _BY_ROWS = {
     "reduce": ("outer", "x"),
     "running": ("outer", "x"),
+    "arg_extreme": ("outer", "x"),
     "reduce_map": ("outer", ""),
     "matmul": ("m", "a"),
     "rounded_matmul": ("m", "a"),

@@ -98,6 +98,26 @@ def test_a_large_model_from_memory_stays_off_the_disk(monkeypatch):
     assert not any(map(paging.mapping_of, run.weights.arrays.values()))
 
 
+@linux_only
+def test_argmax_takes_little_more_memory_than_its_input(tmp_path):
+    nodes = [node("ArgMax", "x", f"y{axis}", axis=axis) for axis in (0, 1)]
+    onnx.save(make_model(nodes, {"x": np.ones((2, 2), np.uint8)}, ["y0", "y1"], dynamic=True), tmp_path / "model")
+    growth = in_new_process(f"""
+        import onnxops
+
+        def peak_after(size):
+            x = np.ones((size, size), np.uint8)
+            x[3, 5] = 2
+            assert [y.max() for y in run.arrays([x]).values()] == [3, 5]
+            return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) << 10
+
+        run = onnxops.load({str(tmp_path / "model")!r})
+        before = peak_after(8)
+        print(peak_after(6000) - before)
+    """)
+    assert int(growth) < 1.3 * 6000**2
+
+
 def test_a_long_sum_of_constants_takes_memory_in_step_and_follows_an_update():
     def first_call(count):
         nodes = [node("Add", f"s{at} c{at}", f"s{at + 1}") for at in range(count)] + [node("Add", f"x s{count}")]

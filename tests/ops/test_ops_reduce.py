@@ -43,6 +43,20 @@ def test_reductions_on_drawn_axes(seed, opset):
     check_cases(cases, opset)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.uint8, np.int64])
+def test_the_place_of_an_extreme_in_long_rows_and_columns(dtype):
+    """With ties far apart, and for floats with NaNs, which beat any number."""
+    x = np.random.default_rng(0).integers(1, 100, (4, 2500)).astype(dtype)
+    x[0, [1030, 2499]], x[1, [0, 1024]], x[2] = 101, 0, 7
+    x[3, [1023, 1476]] = NAN if x.dtype.kind == "f" else 0
+    cases = []
+    for op, function in ("ArgMax", np.argmax), ("ArgMin", np.argmin):
+        for last, want in (0, function(x, 1)), (1, 2499 - function(x[:, ::-1], 1)):
+            for axis, laid in (1, x), (0, x.T.copy()):
+                cases.append(case(op, laid, axis=axis, keepdims=0, select_last_index=last, want=want))
+    check_cases(cases)
+
+
 def test_empty_sets_give_the_neutral_value():
     values = dict.fromkeys(REDUCTIONS, 0) | {
         "ReduceMean": NAN,

@@ -12,7 +12,7 @@ from ...consts import Const
 from ...ops import reduce as ops
 from ...ops.lib.common import axis_of, in_float32
 from ...ops.lib.primitives import limits_of
-from ...parse.dtypes import is_float
+from ...parse.dtypes import INT64, is_float
 from ...parse.graph import Value
 from ...registry import Context
 from ...runtime.units import Unit
@@ -76,6 +76,18 @@ def _reduction(
 
 for _function in (ops.reduce_sum, ops.reduce_product, ops.reduce_max, ops.reduce_min):
     lowers(_function, ints=True)(_reduction)
+
+
+@lowers(ops.arg_extreme)
+@in_float32
+def arg_extreme(t: Tracer, x: View, *, axis: int, keepdims: int, select_last_index: int, ctx: Context) -> View:
+    if x.shape[axis := axis_of(axis, x.ndim)] == 0:
+        return NotImplemented
+    x, order, sizes = in_three(t, x, [axis])
+    y = t.new(ops.reduced_shape(x, [axis], 1), INT64, order)
+    unit = _unit("arg_extreme", "max" if ctx.node.op == "ArgMax" else "min", x.dtype)
+    t.call(unit, dict(**sizes, x=x, y=y, exclusive=0, reverse=select_last_index), [y], flops=x.size)
+    return y.reshape(ops.reduced_shape(x, [axis], keepdims))
 
 
 @lowers(ops.cum_sum)

@@ -105,3 +105,49 @@ KERNEL(reduce_map, ReduceMap) { team->parallel(team, reduce_map_task, a, CEIL_DI
 KERNEL(running, Reduce) {
   if (a->inner) team->parallel(team, running_task, a, CEIL_DIV(strips(a), per_task(a)));
 }
+
+/* Where the largest or the smallest element is: the first such place or, with `reverse`, the last. `y` holds i64. */
+enum { SEARCHED = 1024 }; /* elements at a time */
+
+/* If there is a NaN, it is the extreme. */
+INLINE int is_extreme(T x, T extreme) { return x == extreme | x != x; }
+
+INLINE i64 place_in_row(const T *x, i64 n, i64 reverse) {
+  const T extreme = reduce_row(x, n);
+  for (i64 done = 0; done < n; done += SEARCHED) {
+    const i32 count = MIN(SEARCHED, n - done);
+    const T *part = x + (reverse ? n - done - count : done);
+    i32 nearest = count;
+    for (i32 i = 0; i < count; i++) {
+      const i32 distance = !is_extreme(part[i], extreme) ? count : reverse ? count - 1 - i : i;
+      nearest = MIN(nearest, distance);
+    }
+    if (nearest < count) return reverse ? n - 1 - done - nearest : done + nearest;
+  }
+  return 0;
+}
+
+static void row_places_task(const void *job, i64 index, void *scratch) {
+  const Reduce p = *(const Reduce *)job;
+  for (i64 row = index * per_task(&p), end = MIN(row + per_task(&p), p.outer); row < end; row++)
+    ((i64 *)p.y)[row] = place_in_row(p.x + row * p.n, p.n, p.reverse);
+}
+
+static void column_places_task(const void *job, i64 index, void *scratch) {
+  EACH_STRIP {
+    const i64 n = p->n, inner = p->inner;
+    const T *x = p->x + outer * n * inner + first;
+    i64 places[COLUMNS] = {0};
+    reduce_strip(x, n, inner, columns, totals);
+    for (i64 step = 0; step < n; step++) { /* the place that is wanted is met last */
+      const i64 i = p->reverse ? step : n - 1 - step;
+      FOR_VECTORS (i64 j = 0; j < columns; j++) places[j] = is_extreme(x[i * inner + j], totals[j]) ? i : places[j];
+    }
+    memcpy((i64 *)p->y + outer * inner + first, places, columns * sizeof(i64));
+  }
+}
+
+KERNEL(arg_extreme, Reduce) {
+  if (!a->inner) return;
+  team->parallel(team, a->inner == 1 ? row_places_task : column_places_task, a, CEIL_DIV(strips(a), per_task(a)));
+}
