@@ -103,7 +103,7 @@ class CompiledWalk(TensorWalk):
 
 def _are_large(args: Sequence[Value]) -> bool:
     sizes = [x.numel() for x in tensors_in(args)]
-    return all(isinstance(size, int) for size in sizes) and max(sizes, default=0) >= LARGE
+    return all(isinstance(size, int) for size in sizes) and any(size >= LARGE for size in sizes)
 
 
 @in_float32

@@ -37,7 +37,7 @@ def unviewed(x: Tensor, kept: Container[UOp]) -> tuple[Tensor, tuple[View, ...]]
     uop = x.uop
     while uop.op in (Ops.RESHAPE, Ops.PERMUTE) and uop not in kept:
         if uop.op is Ops.PERMUTE:
-            views, x = (View(uop.src[0].shape, uop.marg, x.shape), *views), Tensor(uop.src[0])
+            views, x = (View(uop.src[0].max_shape, uop.marg, x.uop.max_shape), *views), Tensor(uop.src[0])
         uop = uop.src[0]
     if is_opaque(uop) and uop not in kept:  # storing a value rounds it too
         x = Tensor(uop.src[2]).reshape(x.shape)
