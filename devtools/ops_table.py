@@ -33,7 +33,7 @@ Any op on a type that tinygrad lacks (float8, 6-bit, 4-bit, 2-bit, complex) runs
 on strings, unless it only moves them, compares them with constants, looks them up or picks labels: those are compiled,
 on [integers that stand for the strings](architecture.md#strings-and-maps).
 When gradients may be wanted, the walk keeps Compress, DFT, MaxRoiPool and Unique in tinygrad.
-Any op whose inputs are all constant is computed once, and integer arithmetic on shapes launches no kernel.
+Any op whose inputs are all constant is computed once, and arithmetic on shapes launches no kernel.
 `run.report().placement` says where the nodes of a call ran.
 
 MoE and QMoE compute only the chosen experts, and have a kernel where their weights are initializers. Their schemas
@@ -59,7 +59,9 @@ def how(domain, name):
     if found.view or name == "Constant":
         return walk, "view"
     if found.function in LOWERINGS or found.symbolic and (not found.random or name == "Dropout"):
-        return walk, "kernel, then host" if name == "NonMaxSuppression" else "kernel"
+        return walk, {"NonMaxSuppression": "kernel, then host", "DFT": "kernel up to 512 points, else host"}.get(
+            name, "kernel"
+        )
     if found.reruns:
         return walk, "walk"
     return walk, "host" if found.prefers_host or found.structural or found.random else "generated"

@@ -14,6 +14,7 @@ from .trace.expr import RESULT, Check, Expr
 from .trace.views import POSITIONS, View
 
 _SHORT_ROW = 8  # rows of a fixed length below this are not worth a vector loop
+_MAX_TILES = 4  # of transposed operands in one function; they are on the stack, and should fit L1
 _FUNCTION_COST = 20  # instructions, roughly, for one of `_FUNCTIONS`
 
 # C for each primitive. {f} is libm's suffix for floats, and {t} scalar.h's: f, or d for doubles.
@@ -182,7 +183,9 @@ _TEMPLATE = """(const void *args, float *block, i64 stride, i64 row, i64 rows, i
   for (i64 r = 0; r < rows;) {{
     i64 rest = row + r;
     {starts}
-    for (i64 end = MIN(rows, r + {rows_in_run}); r < end; {advances}) {{
+    i64 end = MIN(rows, r + {rows_in_run});
+    {tiles}
+    for (; r < end; {advances}) {{
       {each_row}
       {loop}(c, columns,
         {each_element}
@@ -202,6 +205,7 @@ class _Printer:
         self._out, self._columns, self._rows = out, loops[-1], loops[:-1] or [[]]
         self._args: list[Dim | View] = [0, 0]
         self._lines: list[list[str]] = [[], [], []]
+        self._tiles: list[str] = []  # the lines that transpose operands, for a run of rows
         self._advances, self._reports, self._checks = ["r++"], list[str](), list[Check]()
         self._values: dict[Expr, tuple[str, int]] = {RESULT: ("block[c]", _EACH_ELEMENT)}
         sizes = [self._argument(_size(loop, out)) for loop in self._rows]
@@ -222,7 +226,8 @@ class _Printer:
         body = _TEMPLATE.format(
             once="\n  ".join(once),
             starts="\n    ".join(self._starts),
-            rows_in_run=self._rows_in_run,
+            rows_in_run=f"MIN(TILE_ROWS, {self._rows_in_run})" if self._tiles else self._rows_in_run,
+            tiles="\n    ".join(self._tiles),
             advances=", ".join(self._advances),
             each_row="\n      ".join(each_row),
             loop="EACH_LONG" if cost(expr) > _FUNCTION_COST else "EACH_SHORT",
@@ -232,7 +237,7 @@ class _Printer:
         name = "map_" + hashlib.sha256(body.encode()).hexdigest()[:12]
         return Function(
             name,
-            f"EXPORT void {name}{body}",
+            f'#include "transpose.h"\nIN_TILES({name}){body}' if self._tiles else f"EXPORT void {name}{body}",
             self._args,
             self._checks,
             product(_size(loop, self._out) for loop in self._rows),
@@ -262,11 +267,19 @@ class _Printer:
 
     def _load(self, view: View, shift: list[str], often: int) -> tuple[str, int]:
         if shift or not all(same(_stride(loop, view), 0) for loop in (*self._rows, self._columns)):
-            code = self._element(view, shift)
+            code = self._element(view, shift, in_tiles=not shift and self._lies_along_rows(view))
             often = max(often, _EACH_ROW if same(_stride(self._columns, view), 0) else _EACH_ELEMENT)
         else:
             code = self._argument(view.offset) if view.buffer is POSITIONS else f"*{self._argument(view)}"
         return f"from_{half_name(view.buffer.dtype)}({code})" if view.buffer.dtype in HALVES else code, often
+
+    def _lies_along_rows(self, view: View) -> bool:
+        step, rows = _stride(self._columns, view), self._rows[-1]
+        if view.buffer.dtype.itemsize != 4 or not same(_stride(rows, view), 1) or isinstance(step, int) and step <= 1:
+            return False
+        if len(self._tiles) == _MAX_TILES:
+            return False
+        return min(hint(_size(loop, view)) for loop in (rows, self._columns)) >= _SHORT_ROW
 
     def _check(self, check: Check, value: str, failed: str, often: int) -> None:
         """Maxima, since a branch would keep the loop from becoming vector code."""
@@ -285,7 +298,7 @@ class _Printer:
         self._lines[_ONCE].append(f"{kind} a{at} = ({kind})a[{at}];")
         return f"a{at}"
 
-    def _element(self, view: View, shift: list[str] | None = None) -> str:
+    def _element(self, view: View, shift: list[str] | None = None, in_tiles: bool = False) -> str:
         """Declares a cursor for `view`, and returns its element in column c."""
         counts = view.buffer is POSITIONS
         base, step = self._argument(view.offset if counts else view), _stride(self._columns, view)
@@ -295,6 +308,12 @@ class _Printer:
         self._starts.append(
             f"{'i64' if counts else _pointer_type(view)} {cursor} = {base}{offset} + column * {across};"
         )
+        if in_tiles:
+            tile = f"t{base[1:]}"
+            self._tiles.append(
+                f"Transposed {tile}; {cursor} = transposed({cursor}, {across}, end - r, columns, {tile});"
+            )
+            across, downs[-1] = "1", "TILE_COLUMNS"
         self._advances.append(f"{cursor} += {downs[-1]}")
         index = " + ".join(["0" if same(step, 0) else f"c * {across}", *(shift or ())])
         return f"{cursor} + {index}" if counts else f"{cursor}[{index}]"

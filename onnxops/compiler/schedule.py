@@ -12,6 +12,7 @@ import numpy as np
 from ..parse.dtypes import FLOAT32
 from ..shapes.symbols import all_same, same
 from .attend import MAX_HEAD, NAN_IS_ZERO, Attend, unit_for
+from .tabulate import tabulate
 from .trace.expr import RESULT, Expr
 from .trace.steps import KernelCall, Map, Output, Step
 from .trace.tracer import Tracer
@@ -32,10 +33,13 @@ class _Flow:
         self.readers: dict[Buffer, set[Step]] = defaultdict(set)
         self.gone: set[Step] = set()
         for step in steps:
-            for buffer in {view.buffer for view in step.writes}:
-                self.writers[buffer].append(step)
-            for view in step.reads:
-                self.readers[view.buffer].add(step)
+            self.add(step)
+
+    def add(self, step: Step) -> None:
+        for buffer in {view.buffer for view in step.writes}:
+            self.writers[buffer].append(step)
+        for view in step.reads:
+            self.readers[view.buffer].add(step)
 
     def private_writer(self, buffer: Buffer, reader: Step) -> Step | None:
         """The one step that fills `buffer`, if only `reader` reads it."""
@@ -59,6 +63,7 @@ def schedule(t: Tracer, results: Sequence[View]) -> list[Step]:
     for step in reversed(steps):
         while isinstance(step, Map) and step not in flow.gone and _inline_one(step, flow):
             t.fusions["elementwise"] += 1
+    steps = [each for step in steps for each in (*_tables_for(t, step, flow), step)]
     order = {step: index for index, step in enumerate(steps)}
     for step in steps:
         if isinstance(step, Map) and step not in flow.gone and (call := _become_epilogue(step, flow, order)):
@@ -84,6 +89,15 @@ def _needed(steps: Sequence[Step], results: Sequence[View]) -> list[Step]:
             kept.append(step)
             live.update(view.buffer for view in (*step.reads, *step.writes))  # a kernel may work in place
     return kept[::-1]
+
+
+def _tables_for(t: Tracer, step: Step, flow: _Flow) -> list[Map]:
+    fills = tabulate(t, step) if isinstance(step, Map) and step not in flow.gone else []
+    for fill in fills:
+        flow.add(fill)
+        flow.readers[fill.out.buffer].add(step)
+        t.fusions["table"] += 1
+    return fills
 
 
 def _only_read(expr: Expr, buffer: Buffer) -> View | None:

@@ -59,7 +59,7 @@ def _put_mean(x: Value, rows: Value, updates: Value) -> Value:
     return cast(whole + put(x % counts, rows, updates % shares, reduction="add") // counts, dtype)
 
 
-def _scatter(b: Builder, table: Value, rows: Value, updates: Value, reduction: str, **hints: tuple[int, int]) -> Value:
+def put_rows(b: Builder, table: Value, rows: Value, updates: Value, reduction: str, **hints: tuple[int, int]) -> Value:
     check_choice("reduction", reduction, ("none", "mean", "add", "mul", "max", "min"))
     if dtype_of(updates) != dtype_of(table):
         raise TypeError("the data and the updates differ in type")
@@ -85,14 +85,14 @@ def scatter_elements(
     hints = {}
     if all(isinstance(size, int) for size in indices.shape):  # only updates in one line along the axis can meet
         hints["lines"] = math.prod(indices.shape[:axis]), math.prod(indices.shape[axis + 1 :])
-    return _scatter(b, x.reshape((math.prod(x.shape),)), offsets, updates, reduction, **hints).reshape(x.shape)
+    return put_rows(b, x.reshape((math.prod(x.shape),)), offsets, updates, reduction, **hints).reshape(x.shape)
 
 
 @op("ScatterND", since=11, shape=same_shape)
 def scatter_nd(b: Builder, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     table, rows = addressed_rows(x, indices)
     check_shape("the updates", updates, [*rows.shape, *table.shape[1:]])
-    return _scatter(b, table, rows, updates, reduction).reshape(x.shape)
+    return put_rows(b, table, rows, updates, reduction).reshape(x.shape)
 
 
 def scatter_axis(cache: Value, update: Value, starts: Value, axis: int, mode: str) -> int:

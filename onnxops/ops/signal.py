@@ -23,8 +23,8 @@ def roots_of_unity(exponents: np.ndarray, n: int) -> np.ndarray:
     return np.exp(-2j * np.pi * (exponents % n) / n).round(15)
 
 
-def dft_geometry(x: Value, dft_length: int | None, axis: int, inverse: int, onesided: int) -> tuple[int, int]:
-    """The transform's length and its axis, once the arguments are seen to fit."""
+def dft_length_and_axis(x: Value, dft_length: int | None, axis: int, inverse: int, onesided: int) -> tuple[int, int]:
+    """Once the arguments are seen to fit."""
     axis = axis_of(axis, x.ndim)
     if x.shape[-1] not in (1, 2) or axis == x.ndim - 1:
         raise ValueError("the last axis must hold one real or two complex parts, and cannot be transformed")
@@ -34,7 +34,13 @@ def dft_geometry(x: Value, dft_length: int | None, axis: int, inverse: int, ones
     n = dft_length if dft_length is not None else 2 * (given - 1) if onesided and inverse else given
     if n < 1:
         raise ValueError(f"the transform's length must be positive, got {n}")
-    limits.check_allocation(64 * n * max(math.prod(x.shape) // max(given, 1), 1))
+    return n, axis
+
+
+def dft_geometry(x: Value, dft_length: int | None, axis: int, inverse: int, onesided: int) -> tuple[int, int]:
+    """The same, if there is memory for the transform."""
+    n, axis = dft_length_and_axis(x, dft_length, axis, inverse, onesided)
+    limits.check_allocation(64 * n * max(math.prod(x.shape) // max(x.shape[axis], 1), 1))
     return n, axis
 
 

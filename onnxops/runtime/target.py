@@ -40,10 +40,10 @@ class Target:
 
 _AVX512 = ("-march=x86-64-v4", "-mprefer-vector-width=512", "-mprfchw")
 _AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mprfchw")
-X86 = (
-    Target("avx512-vnni", 16, 32, (*_AVX512, "-mavx512vnni"), ("AVX512_SKX", "AVX512VNNI")),
+X86 = (  # a target with VNNI shares all units but those that define DOT with the one after it
+    Target("avx512-vnni", 16, 32, _AVX512, ("AVX512_SKX", "AVX512VNNI")),
     Target("avx512", 16, 32, _AVX512, ("AVX512_SKX",)),
-    Target("avx-vnni", 8, 16, _AVX2, ("AVX2", "FMA3", "F16C", "AVXVNNI")),  # only units that define DOT differ
+    Target("avx-vnni", 8, 16, _AVX2, ("AVX2", "FMA3", "F16C", "AVXVNNI")),
     Target("avx2", 8, 16, _AVX2, ("AVX2", "FMA3", "F16C")),
 )
 ARM = (

@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
-from support import by_reference, check_op, normal
+from support import assert_same, by_reference, check_op, make_model, node, normal
+
+import onnxops
 
 
 def parts(z, dtype=np.float32):
@@ -26,7 +28,6 @@ def test_one_sided_dft_crops_or_pads_any_axis(length):
         axis=0,
         onesided=1,
         oracle=[parts(np.fft.rfft(x[..., 0], length, axis=0))],
-        place="host",
     )
     check_op(
         "DFT",
@@ -36,8 +37,24 @@ def test_one_sided_dft_crops_or_pads_any_axis(length):
         onesided=1,
         inverse=1,
         oracle=[np.fft.irfft(x @ [1, 1j], length, axis=0)[..., None].astype(np.float32)],
-        place="host",
     )
+
+
+@pytest.mark.parametrize(("inverse", "width"), [(0, 1), (0, 2), (1, 1), (1, 2)])
+def test_a_short_dft_is_compiled(inverse, width):
+    def by_numpy(model, feeds):
+        z = feeds["x0"] @ [1, 1j][:width]
+        return [parts((np.fft.ifft if inverse else np.fft.fft)(z, axis=1))]
+
+    check_op("DFT", normal(2, 12, 9, width), opset=17, axis=1, inverse=inverse, oracle=by_numpy)
+
+
+def test_the_ends_of_a_real_signals_spectrum_have_no_imaginary_part():
+    """Or their phase would be pi or -pi by chance."""
+    x = normal(40, 96, 1)
+    y = onnxops.load(make_model([node("DFT", "x", onesided=1)], {"x": x})).arrays([x])["y"]
+    assert_same(y, parts(np.fft.rfft(x[..., 0].astype(float))), atol=1e-4)
+    assert not y[:, [0, -1], 1].any()
 
 
 @pytest.mark.thorough
@@ -45,7 +62,7 @@ def test_stft():
     check_op("STFT", normal(2, 40, 1), np.int64(7), normal(9))
     x = normal(2, 20, 2)
     frames = np.lib.stride_tricks.sliding_window_view(x @ [1, 1j], 6, axis=1)[:, ::5]
-    check_op("STFT", x, np.int64(5), None, np.int64(6), onesided=0, oracle=[parts(np.fft.fft(frames))], place="host")
+    check_op("STFT", x, np.int64(5), None, np.int64(6), onesided=0, oracle=[parts(np.fft.fft(frames))])
 
 
 @pytest.mark.parametrize("op", ["HannWindow", "HammingWindow", "BlackmanWindow"])

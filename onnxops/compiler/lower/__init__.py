@@ -6,6 +6,7 @@ from . import (  # noqa: F401
     control,
     conv,
     experts,
+    fourier,
     index,
     integer,
     integer_weights,

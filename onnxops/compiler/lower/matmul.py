@@ -24,7 +24,7 @@ from .weights import pack_with_format, panel_for
 def as_rows(t: Tracer, x: View) -> View:
     """`x` in float32 or float64, with adjacent columns and evenly spaced rows."""
     stored = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
-    return x if x.buffer.dtype == stored and x.row_stride is not None else t.copy(x, stored=stored)
+    return x if x.buffer.dtype == stored and x.row_stride is not None else t.shared_copy(x, stored=stored)
 
 
 def _unit(file: str, kernel: str, dtype: np.dtype) -> Unit:

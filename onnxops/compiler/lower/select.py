@@ -8,10 +8,12 @@ import numpy as np
 
 from ...consts import Const
 from ...ops import scatter, select
+from ...ops.index import elements_axis
+from ...ops.lib.primitives import from_front, offsets_along
 from ...parse.dtypes import FLOAT32, HALVES, INT64, UINT64, is_float
 from ...parse.graph import Graph, Value, ValueInfo
 from ...runtime.units import Unit
-from ...shapes.symbols import product
+from ...shapes.symbols import product, same
 from ..codegen import c_type
 from ..trace.expr import Expr, load
 from ..trace.tracer import Tracer, lowers
@@ -35,11 +37,37 @@ def put(t: Tracer, x: View, rows: View, updates: View, *, reduction: str, lines:
     y = t.copy(x)
     t.call(
         Unit.of("select", "scatter", T=c_type(y.dtype), **{"COMBINE(a, b)": _REDUCTIONS[reduction]}),
-        dict(count=rows.size, width=x.shape[1], offsets=t.dense(rows * x.shape[1]), updates=t.dense(updates), y=y),
+        dict(
+            size=y.size,
+            count=rows.size,
+            width=x.shape[1],
+            offsets=t.dense(rows * x.shape[1]),
+            updates=t.dense(updates),
+            y=y,
+        ),
         [y],
         updates.size,
     )
     return y.cast(FLOAT32).cast(y.dtype) if y.dtype in HALVES and reduction in ("add", "mul") else y
+
+
+@lowers(scatter.scatter_elements)
+def scatter_elements(t: Tracer, x: View, indices: View, updates: View, *, axis: int, reduction: str) -> Value:
+    """Indices that are repeated along the later axes, as graph nets have them, move whole rows."""
+    axis = elements_axis(x, indices, axis)
+    later = [other for other in indices.axes if other > axis]
+    if not later or not all(same(indices.strides[other], 0) for other in later):
+        return NotImplemented
+    if indices.shape[axis + 1 :] != x.shape[axis + 1 :] or updates.shape != indices.shape or indices.size == 0:
+        return NotImplemented
+    outer, firsts = (
+        x.shape[: axis + 1],
+        replace(indices, shape=indices.shape[: axis + 1], strides=indices.strides[: axis + 1]),
+    )
+    rows = offsets_along(outer, from_front(firsts, x.shape[axis]), axis, firsts.shape)
+    return scatter.put_rows(t, x.reshape((product(outer), *x.shape[axis + 1 :])), rows, updates, reduction).reshape(
+        x.shape
+    )
 
 
 @lowers(select.top_k)

@@ -36,6 +36,13 @@ def size_of(t: Tracer, x: Value) -> Value:
     return t.literal(product(x.shape))
 
 
+@lowers(ops.reshape, ints=True)
+def reshape(t: Tracer, x: Value, shape: Const[list[int]], *, allowzero: int) -> Value:
+    """A reshape that undoes another needs no copy, even if that one did."""
+    y = ops.reshape(x, shape, allowzero=allowzero)
+    return isinstance(x, View) and (source := x.original) and source.reshaped(y.shape) or y
+
+
 @lowers(generate.constant_of_shape)
 def constant_of_shape(t: Tracer, shape: Const[list[int]], *, value: np.ndarray | None) -> View:
     return expand(t.literal(np.zeros((), np.float32) if value is None else value.reshape(())), shape)

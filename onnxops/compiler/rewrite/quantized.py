@@ -137,10 +137,21 @@ def _gather_first(match: Match) -> str | None:
     return match.emit("DequantizeLinear", rows, table.scale, table.zero)
 
 
+def _quantize_first(match: Match) -> str | None:
+    """Then the parts are joined as bytes, and each can be quantised by the kernel that makes it."""
+    joined, parameters = match.node(match["joined"]), match.root.inputs[1:]
+    if not match.read_once(match["joined"]) or not match.root.attrs.keys() <= {"axis"}:
+        return None
+    if not all(match.shape(name) in ((), (1,)) for name in parameters if name):
+        return None
+    return match.emit("Concat", *(match.emit("QuantizeLinear", x, *parameters) for x in joined.inputs), **joined.attrs)
+
+
 RULES = (
     Rule("integer conv", Applied("Conv", _X, _WEIGHT), _integer_conv),
     Rule("integer product", Either(Applied("MatMul", _X, _WEIGHT), Applied("Gemm", _X, _WEIGHT)), _integer_product),
     Rule("blocked product", Applied("MatMul", "input", _WEIGHT), _blocked_product),
     Rule("integer max pool", Applied("MaxPool", _X), _integer_max_pool),
     Rule("gather before dequantize", Applied("Gather", _X, "indices"), _gather_first),
+    Rule("quantize before concat", Applied("QuantizeLinear", Applied("Concat", name="joined")), _quantize_first),
 )

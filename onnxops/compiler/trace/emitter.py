@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -38,6 +38,8 @@ class Emitter:
         self.fusions: Counter[str] = Counter()
         self.assumed: set[str] = set()  # the keys of the constants whose values the trace relies on
         self.node = Node("", (), ())  # the model's node that is being traced
+        self._from_kernels: set[Buffer] = set()  # their results, and the maps that are laid out like those
+        self._copies: dict[Buffer, list[tuple[int, Map]]] = defaultdict(list)  # shared ones, with their places
         self._whole: dict[Buffer, View] = {}
         self._constant_views: dict[str, View | Opaque] = {}
 
@@ -123,10 +125,12 @@ class Emitter:
         return View(POSITIONS, INT64, tuple(shape), strides, start, self)
 
     def map(self, expr: Expr, out: View | None = None) -> View:
-        """Computes `expr`, whose views all have one shape. A new result is laid out like the first full one."""
+        """Computes `expr`, whose views all have one shape. A new result is laid out like the first full one, or
+        rather like one from a kernel: then it can be that kernel's epilogue, and likely suits the next."""
         if out is None:
-            model = min(expr.views(), key=_repetition)
+            model = min(expr.views(), key=lambda view: (_repetition(view), view.buffer not in self._from_kernels))
             out = self.new(model.shape, expr.dtype, model.memory_order())
+            self._from_kernels.update([out.buffer] * (model.buffer in self._from_kernels))
         self.steps.append(Map(out, expr, [self.node]))
         return out
 
@@ -157,12 +161,23 @@ class Emitter:
     def copy(self, view: View, order: Sequence[int] | None = None, stored: np.dtype | None = None) -> View:
         return self.map(load(view), self.new(view.shape, view.dtype, order, stored))
 
+    def shared_copy(self, view: View, order: Sequence[int] | None = None, stored: np.dtype | None = None) -> View:
+        """A copy that is only to be read, so that one serves all who ask for it."""
+        out = self.new(view.shape, view.dtype, order, stored)
+        for at, step in self._copies[view.buffer]:
+            if self.steps[at : at + 1] == [step] and step.expr.view and step.expr.view.same_as(view):  # it is in scope
+                if step.out.buffer.dtype == out.buffer.dtype and replace(out, buffer=step.out.buffer).same_as(step.out):
+                    return replace(out, buffer=step.out.buffer)
+        self._copies[view.buffer].append((len(self.steps), step := Map(out, load(view), [self.node])))
+        self.steps.append(step)
+        return out
+
     def dense(self, view: View, order: Sequence[int] | None = None, stored: np.dtype | None = None) -> View:
         """`view` in memory with no gaps, its axes in `order`, and halves in float32; copied only if it must be."""
         stored = stored or (FLOAT32 if view.dtype in HALVES else view.dtype)
         laid = view if order is None else view.permute(order)
         if view.buffer.dtype != stored or view.buffer is POSITIONS or not laid.contiguous:
-            return self.copy(view, order, stored)
+            return self.shared_copy(view, order, stored)
         if not all_same(laid.strides, row_major(laid.shape)):
             laid = replace(laid, strides=row_major(laid.shape))
         return laid if order is None else laid.permute(inverse(order))
@@ -174,7 +189,7 @@ class Emitter:
         order = view.memory_order()
         if adjacent is not None:
             order.append(order.pop(order.index(adjacent % view.ndim)))
-        return self.copy(view, order, stored)
+        return self.shared_copy(view, order, stored)
 
     def call(
         self,
@@ -187,6 +202,7 @@ class Emitter:
         """Calls a kernel. It writes `results`, and the `Output` among `args` that has memory, if there is one."""
         output = next((x for x in fields(args) if isinstance(x, Output) and x.view.buffer is not POSITIONS), None)
         self.steps.append(KernelCall(unit, args, output, list(results), [self.node], flops, faults or {}))
+        self._from_kernels.update([output.view.buffer] if output else [])
 
 
 def _repetition(view: View) -> float:

@@ -117,6 +117,13 @@ class View(Sliceable):
         """Whether it holds each element of its buffer once."""
         return same(self.offset, 0) and known_equal(self.size, self.buffer.size) and self.dense_order() is not None
 
+    @property
+    def original(self) -> View | None:
+        """What it holds the elements of, in the same order, if that was copied only to be reshaped."""
+        source = self.buffer.copy_of
+        is_plain = source and source.dtype == self.dtype and source.dense_order() is not None
+        return source if is_plain and self.whole and self.contiguous else None
+
     def dense_order(self) -> list[int] | None:
         """Its `axes` from the outermost in memory, or None if it has gaps or repeats."""
         order: list[int] = []

@@ -25,7 +25,7 @@ typedef char bytes __attribute__((vector_size(LANES * 4)));
 typedef ivec partial;
 INLINE ivec widened(partial sums) { return sums; }
 INLINE partial step(partial sums, ivec a, ivec w) {
-#if defined(__AVX512VNNI__)
+#if defined(X86) && LANES == 16
   __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(w));
 #elif defined(X86) && LANES == 8
   __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(w)); /* AVX-VNNI */
@@ -58,7 +58,7 @@ INLINE ivec pair_products(pairs a, pairs w) {
 #endif
 
 INLINE ivec pair_step(ivec sums, ivec a, ivec w) {
-#if DOT && defined(__AVX512VNNI__)
+#if DOT && defined(X86) && LANES == 16
   __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(w));
 #elif DOT && defined(X86) && LANES == 8
   __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(w));

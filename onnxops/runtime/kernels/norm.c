@@ -84,10 +84,10 @@ KERNEL(normalize, Normalize) {
 }
 
 /* The mean and 1 / deviation of each column of [outer][n][inner], for a norm across rows. Blocks of rows are
-   measured while in cache, each about its own mean, and then merged. */
+   measured while in cache, each about its own mean, and then merged. So are each `group` adjacent columns. */
 enum { BLOCK_ROWS = 64, BLOCK_COLUMNS = 256 }; /* 64 KB */
 typedef struct {
-  i64 outer, n, inner;
+  i64 outer, n, inner, group;
   const float *x;
   i64 center;
   double epsilon;
@@ -95,7 +95,7 @@ typedef struct {
 } Moments;
 
 static void block_moments(const void *job, i64 index, void *scratch) {
-  const Moments *p = job;
+  const Moments copy = *(const Moments *)job, *p = &copy; /* which stores cannot change */
   i64 blocks = CEIL_DIV(p->n, BLOCK_ROWS), first = index % blocks * BLOCK_ROWS, rows = MIN(BLOCK_ROWS, p->n - first);
   const float *x = p->x + (index / blocks * p->n + first) * p->inner;
   float *mean = p->parts + 2 * index * p->inner, *squares = mean + p->inner;
@@ -112,7 +112,7 @@ static void block_moments(const void *job, i64 index, void *scratch) {
 }
 
 static void merge_moments(const void *job, i64 index, void *scratch) {
-  const Moments *p = job;
+  const Moments copy = *(const Moments *)job, *p = &copy;
   i64 across = CEIL_DIV(p->inner, BLOCK_COLUMNS), outer = index / across, first = index % across * BLOCK_COLUMNS;
   i64 blocks = CEIL_DIV(p->n, BLOCK_ROWS), columns = MIN(BLOCK_COLUMNS, p->inner - first);
   double mean[BLOCK_COLUMNS] = {0}, squares[BLOCK_COLUMNS] = {0};
@@ -126,10 +126,25 @@ static void merge_moments(const void *job, i64 index, void *scratch) {
     }
   }
   for (i64 j = 0, at = outer * p->inner + first; j < columns; j++, at++)
-    p->mean[at] = mean[j], p->scale[at] = 1 / __builtin_sqrt(squares[j] / p->n + p->epsilon);
+    p->mean[at] = mean[j],
+    p->scale[at] = p->group > 1 ? squares[j] / p->n : 1 / __builtin_sqrt(squares[j] / p->n + p->epsilon);
+}
+
+/* Until now, `scale` holds each column's variance. */
+static void merge_groups(const void *job, i64 outer, void *scratch) {
+  const Moments *p = job;
+  for (i64 first = outer * p->inner, end; (end = first + p->group) <= (outer + 1) * p->inner; first = end) {
+    double mean = 0, variance = 0;
+    FOR_SCALARS (i64 j = first; j < end; j++) mean += p->mean[j];
+    mean /= p->group;
+    FOR_SCALARS (i64 j = first; j < end; j++) variance += p->scale[j] + (p->mean[j] - mean) * (p->mean[j] - mean);
+    const float scale = 1 / __builtin_sqrt(variance / p->group + p->epsilon);
+    FOR_SCALARS (i64 j = first; j < end; j++) p->mean[j] = mean, p->scale[j] = scale;
+  }
 }
 
 KERNEL(moments, Moments) {
   team->parallel(team, block_moments, a, a->outer * CEIL_DIV(a->n, BLOCK_ROWS));
   team->parallel(team, merge_moments, a, a->outer * CEIL_DIV(a->inner, BLOCK_COLUMNS));
+  if (a->group > 1) team->parallel(team, merge_groups, a, a->outer);
 }

@@ -20,6 +20,7 @@ typedef struct {
   const weight *b;
   i64 n, per_task;
   Output out;
+  i64 backwards;
 } StateProduct;
 
 FLOAT_ROUNDS(rounds, WEIGHT_FORMAT);
@@ -29,7 +30,12 @@ static void product_task(const void *job, i64 index, void *scratch) {
   i64 column = index * p->per_task, columns = MIN(p->per_task, p->n - column);
   if (p->rows <= MR / 2) { /* tiles would have too few sums to keep the adders busy */
     FewRows rows = {p->rows, p->hidden, p->a, p->hidden, p->b};
-    return stream_columns(rounds[p->rows - 1], &rows, &p->out, p->rows, column, columns);
+    /* If the weights outgrow the cache, it holds those that were read last. So every other step starts with those. */
+    for (i64 part = 0, parts = CEIL_DIV(columns, STREAMS * NR); part < parts; part++) {
+      i64 done = (p->backwards ? parts - 1 - part : part) * STREAMS * NR;
+      stream_columns(rounds[p->rows - 1], &rows, &p->out, p->rows, column + done, MIN(STREAMS * NR, columns - done));
+    }
+    return;
   }
   const float *table[ROWS];
   point_at_rows(table, p->a, p->hidden, p->rows);
@@ -52,7 +58,7 @@ static void run_rows(const Recurrent *p, i64 way, i64 first, i64 rows, Team *tea
   for (i64 step = 0; step < p->steps; step++) {
     i64 time = way || p->reverse ? p->steps - 1 - step : step, at = (time * p->batch + first) * p->ways + way;
     const float *given = p->given + at * width;
-    state_product((StateProduct){hs, rows, n, r, from_r, .out = {sums, width, 0, given, p->ways * width}}, team);
+    state_product((StateProduct){hs, rows, n, r, from_r, .out = {sums, width, 0, given, p->ways * width}, step % 2}, team);
     if (gru) {
       int before = p->kind == GRU_RESET_BEFORE;
       for (i64 i = 0; i < rows; i++) {

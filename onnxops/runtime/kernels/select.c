@@ -3,21 +3,35 @@
 
 #ifdef COMBINE /* with the element type T */
 typedef struct {
-  i64 count, width;
+  i64 size, count, width;
   const i64 *offsets;
   const T *updates;
   T *y;
 } Scatter;
 
-/* In order and on one thread, since offsets may repeat. They have been checked. */
-KERNEL(scatter, Scatter) {
-  for (i64 i = 0; i < a->count; i++) {
-    T *y = a->y + a->offsets[i];
-    const T *update = a->updates + i * a->width;
-    if (a->width == 1) *y = COMBINE(*y, *update);
+typedef struct {
+  const Scatter *p;
+  i64 share;
+} ScatterJob;
+enum { SHARED_WIDTH = 16, SHARED_UPDATES = 1 << 16 }; /* less is not worth a second pass over the offsets */
+
+/* Offsets may repeat, so a task takes all the updates of its share of the result, in order. They have been checked. */
+static void scatter_task(const void *job, i64 index, void *scratch) {
+  const Scatter p = *((const ScatterJob *)job)->p;
+  const u64 share = ((const ScatterJob *)job)->share;
+  for (i64 i = 0; i < p.count; i++) {
+    if (p.offsets[i] - index * share >= share) continue;
+    T *y = p.y + p.offsets[i];
+    const T *update = p.updates + i * p.width;
+    if (p.width == 1) *y = COMBINE(*y, *update);
     else
-      FOR_VECTORS (i64 j = 0; j < a->width; j++) y[j] = COMBINE(y[j], update[j]);
+      FOR_VECTORS (i64 j = 0; j < p.width; j++) y[j] = COMBINE(y[j], update[j]);
   }
+}
+
+KERNEL(scatter, Scatter) {
+  i64 tasks = a->width >= SHARED_WIDTH && a->count * a->width >= SHARED_UPDATES ? MIN(team->threads, a->width / 8) : 1;
+  team->parallel(team, scatter_task, &(ScatterJob){a, CEIL_DIV(a->size, tasks)}, tasks);
 }
 #else
 typedef struct {

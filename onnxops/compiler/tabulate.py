@@ -1,0 +1,68 @@
+"""Turns a long function of one byte into a table of its 256 values, as for an activation in a quantised model."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..parse.dtypes import FLOAT32, INT8, INT32, UINT8
+from ..shapes.symbols import hint, same
+from .codegen import cost
+from .trace.emitter import Emitter
+from .trace.expr import Expr, load
+from .trace.steps import Map
+
+ENTRIES = 256
+MIN_COST = 16  # as `codegen.cost` counts; a shorter function is about as quick as a look-up
+MIN_SIZE = 8 * ENTRIES  # elements, since each call fills the table
+
+
+def tabulate(t: Emitter, step: Map) -> list[Map]:
+    """Has `step` read tables where that is quicker, and returns the steps that fill them. The results are the same."""
+    fills: list[Map] = []
+    while hint(step.out.size) >= MIN_SIZE and (found := _longest_function(step.expr)):
+        byte, result = found
+        table = t.new((ENTRIES,), FLOAT32 if result.dtype == FLOAT32 else INT32)  # CPUs gather only whole words
+        function = _of_each_byte(t, result, byte)
+        fills.append(Map(table, function.cast(table.dtype), list(step.nodes[-1:])))
+        entries = replace(table, shape=step.out.shape, strides=(0,) * step.out.ndim)
+        entry = load(entries, byte.cast(UINT8).cast(INT32)).cast(result.dtype)
+        step.expr = step.expr.substitute({result: entry}.get)
+    return fills
+
+
+def _longest_function(expr: Expr) -> tuple[Expr, Expr] | None:
+    """A byte, and a part that is worth a table and depends on nothing else that varies."""
+    if not any(part.dtype in (INT8, UINT8) for part in expr.parts()):
+        return None
+    sources: dict[Expr, Expr | None] = {}  # that byte, or else the part itself; None for one that never varies
+    for part in expr.parts():
+        varying = {source for arg in part.args if (source := sources[arg])}
+        if part.op == "check" or part.view and (part.args or not all(same(step, 0) for step in part.view.steps)):
+            sources[part] = part
+        elif len(varying) == 1 and (source := next(iter(varying))).dtype in (INT8, UINT8):
+            sources[part] = source
+        else:
+            sources[part] = part if varying else None
+    pairs = [
+        (source, part)
+        for part, source in sources.items()
+        if source and source is not part and part.dtype in (INT8, UINT8, FLOAT32)
+    ]
+
+    def saving(pair: tuple[Expr, Expr]) -> int:
+        return cost(pair[1]) - cost(pair[0])
+
+    best = max(pairs, key=saving, default=None)
+    return best if best and saving(best) >= MIN_COST else None
+
+
+def _of_each_byte(t: Emitter, result: Expr, byte: Expr) -> Expr:
+    """`result`, for each of the byte's values in turn."""
+    each = load(t.positions((ENTRIES,), 0)).cast(byte.dtype)
+
+    def change(part: Expr) -> Expr | None:
+        if part is byte:
+            return each
+        return replace(part, view=replace(part.view, shape=(ENTRIES,), strides=(0,))) if part.view else None
+
+    return result.substitute(change)
