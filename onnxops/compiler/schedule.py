@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..parse.dtypes import FLOAT32
-from ..shapes.symbols import all_same, same
+from ..shapes.symbols import all_same, hint, same
 from .attend import MAX_HEAD, NAN_IS_ZERO, Attend, unit_for
+from .codegen import cost
 from .tabulate import tabulate
 from .trace.expr import RESULT, Expr
 from .trace.steps import KernelCall, Map, Output, Step
@@ -20,6 +21,8 @@ from .trace.views import POSITIONS, Buffer, View, translate
 from .trips import may_fail
 
 MAX_PARTS = 96  # in one generated expression, which keeps compiling quick
+SMALL_MAP = 4096  # elements; so few stay in L1 between maps
+MAX_SMALL_CODE = 2000  # instructions, as `cost` counts, in a plan's different small maps: over a second of compiling
 MAX_KEYS = 65536  # in attention with an epilogue of its weights, where a few whole rows must fit a thread's scratch
 MAX_FUSED_ROW = 1024  # floats in a row of a map that is fused into a reduction; several rows must fit L1
 
@@ -58,11 +61,12 @@ class _Flow:
 
 def schedule(t: Tracer, results: Sequence[View]) -> list[Step]:
     results = [*results, *t.required]
-    steps = _needed(t.steps, results)
-    flow = _Flow(steps, results)
-    for step in reversed(steps):
-        while isinstance(step, Map) and step not in flow.gone and _inline_one(step, flow):
-            t.fusions["elementwise"] += 1
+    needed = _needed(t.steps, results)
+    steps = [replace(step) if isinstance(step, Map) else step for step in needed]
+    if not _fuse_maps(steps, flow := _Flow(steps, results), small_too=True):
+        _fuse_maps(steps := needed, flow := _Flow(steps, results), small_too=False)
+    if flow.gone:
+        t.fusions["elementwise"] += len(flow.gone)
     steps = [each for step in steps for each in (*_tables_for(t, step, flow), step)]
     order = {step: index for index, step in enumerate(steps)}
     for step in steps:
@@ -121,6 +125,22 @@ def _translated(expr: Expr, source: View, target: View) -> Expr | None:
 
 def _with_value(expr: Expr, buffer: Buffer, value: Expr) -> Expr:
     return expr.substitute(lambda part: value if part.view and part.view.buffer is buffer else None)
+
+
+def _fuse_maps(steps: Sequence[Step], flow: _Flow, small_too: bool) -> bool:
+    """Gives up if the small maps would need too much code. Unfused, each costs well under a microsecond more."""
+    costs: dict[tuple[str, ...], int] = {}  # of each kind of small map. Layers that are alike share their code.
+    for step in reversed(steps):
+        if not isinstance(step, Map) or step in flow.gone:
+            continue
+        small = hint(step.out.size) <= SMALL_MAP
+        while (small_too or not small) and _inline_one(step, flow):
+            pass
+        if small and small_too and (kind := tuple(part.op for part in step.expr.parts())) not in costs:
+            costs[kind] = cost(step.expr)
+            if sum(costs.values()) > MAX_SMALL_CODE:
+                return False
+    return True
 
 
 def _inline_one(step: Map, flow: _Flow) -> bool:

@@ -1,4 +1,4 @@
-"""Memory that grows in step with a model. The limit for a large model is lowered, so that these can be small."""
+"""Time and memory grow in step with a model. The limit for a large model is lowered, so that these can be small."""
 
 import os
 import pickle
@@ -116,6 +116,20 @@ def test_argmax_takes_little_more_memory_than_its_input(tmp_path):
         print(peak_after(6000) - before)
     """)
     assert int(growth) < 1.3 * 6000**2
+
+
+@pytest.mark.parametrize("period, most_kernels, most_functions", [(500, 500, 6), (5, 100, 3)])
+def test_many_small_nodes_are_fused_only_if_that_takes_little_code(period, most_kernels, most_functions):
+    """Layers of five nodes, which are all alike or drawn at random."""
+    ops, nodes = np.random.default_rng(0).choice(["Tanh", "Sigmoid", "Neg", "Abs"], period), []
+    for at in range(500):
+        inputs = f"x{at} x{at - 4}" if at % 5 == 4 else f"x{at}"
+        nodes.append(node("Sub" if at % 5 == 4 else ops[at % period], inputs, f"x{at + 1}"))
+    feeds = {"x0": normal(2, 8)}
+    run = onnxops.load(model := make_model(nodes, feeds, ["x500"], dynamic=True), cache=True)
+    assert_same(list(run.arrays(feeds).values()), by_onnxruntime(model, feeds))
+    kernels = run.report().kernels
+    assert len(kernels) <= most_kernels and len({kernel.source for kernel in kernels}) <= most_functions
 
 
 def test_a_long_sum_of_constants_takes_memory_in_step_and_follows_an_update():

@@ -13,7 +13,7 @@ An `op` is one of the primitives of ops/, such as "Add" or "Exp", or one of thes
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -62,16 +62,15 @@ class Expr(Traced):
 
     def parts(self) -> list[Expr]:
         """Itself and all that it is made from, once each, arguments first."""
-        seen: dict[Expr, None] = {}
+        return list(self._add_parts({}))
 
-        def visit(expr: Expr) -> None:
-            if expr not in seen:
-                for arg in expr.args:
-                    visit(arg)
-                seen[expr] = None
-
-        visit(self)
-        return list(seen)
+    def _add_parts(self, seen: dict[Expr, None]) -> dict[Expr, None]:
+        """A recursive closure would be a cycle, and the collector is off while a model compiles."""
+        for arg in self.args:
+            if arg not in seen:
+                arg._add_parts(seen)
+        seen[self] = None
+        return seen
 
     def substitute(self, change: Callable[[Expr], Expr | None]) -> Expr:
         """Replaces each part for which `change` returns one. That sees the old parts, and its results get the new
@@ -79,8 +78,10 @@ class Expr(Traced):
         done: dict[Expr, Expr] = {}
         for part in self.parts():
             new = change(part) or part
-            args = tuple(done.get(arg, arg) for arg in new.args)
-            done[part] = done.get(new) or (new if args == new.args else replace(new, args=args))
+            args = tuple([done.get(arg, arg) for arg in new.args])
+            done[part] = done.get(new) or (
+                new if args == new.args else Expr(new.op, new.dtype, args, new.view, new.value)
+            )
         return done[self]
 
     def views(self) -> list[View]:
