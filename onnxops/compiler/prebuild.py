@@ -87,6 +87,11 @@ def _quantised() -> Iterator[Sample]:
         yield [node], _rows(), weights
 
 
+def _in_8_bits() -> Iterator[Sample]:
+    yield [_node("MatMul", "x w")], {"x": _ones(32, 128)}, {"w": _ones(128, 128)}
+    yield [_node("Attention", "x x x")], {"x": _ones(1, 1, 32, 32)}, {}
+
+
 def _reductions() -> Iterator[Sample]:
     first, last = {"axes": np.array(0)}, {"axes": np.array([1]), "w": _ones(32)}
     for dtype in np.float32, np.int64, np.int32:
@@ -123,16 +128,17 @@ def _single_ops() -> Iterator[Sample]:
     yield [_node("Gather", "w x")], {"x": _ones(32, dtype=np.int64)}, {"w": _ones(32, 32)}
 
 
-def _units(sample: Sample, chosen: target.Target) -> set[Unit]:
+def _units(sample: Sample, precision: str | None, chosen: target.Target) -> set[Unit]:
     nodes, inputs, weights = sample
     graph = Graph(tuple(nodes), tuple(ValueInfo(name) for name in inputs), (ValueInfo("y"),))
-    engine = Engine(shared := Shared(Definition(graph, {}), on_demand, target=chosen), weights)
+    engine = Engine(shared := Shared(Definition(graph, {}), on_demand, precision=precision, target=chosen), weights)
     program = make_program(shared.definition, ["y"], [], (), shared.operators, engine.constants)
     return with_dependencies(make_plan(shared, engine.constants, program, program.root, inputs).table.units)
 
 
 def prebuild(folder: Path, targets: list[target.Target]) -> None:
-    wanted = [(unit, one) for one in targets for unit in set[Unit]().union(*(_units(each, one) for each in _samples()))]
+    samples = [*((sample, None) for sample in _samples()), *((sample, "int8") for sample in _in_8_bits())]
+    wanted = [(unit, one) for one in targets for sample in samples for unit in _units(*sample, one)]
     wanted = list({native.key(*pair): pair for pair in wanted}.values())  # two targets may share a unit's code
     binaries = map_all(lambda pair: native.prebuilt(*pair) or build(*pair), wanted)
     shutil.rmtree(folder, ignore_errors=True)
