@@ -28,7 +28,7 @@ Every op of ONNX's own domains runs in every version. "From" lists the opsets at
 | walk | Runs on tinygrad between two compiled stages. |
 | body | Replaced at load by its ONNX function body. |
 
-Loops, branches and sequences are compiled [where their shapes stay the same](architecture.md#loops-and-branches).
+Loops, branches and sequences are compiled [where types and ranks stay the same](architecture.md#loops-and-branches).
 Any op on a type that tinygrad lacks (float8, 6-bit, 4-bit, 2-bit, complex) runs on the host. So does one
 on strings, unless it only moves them, compares them with constants, looks them up or picks labels: those are compiled,
 on [integers that stand for the strings](architecture.md#strings-and-maps).
@@ -59,9 +59,7 @@ def how(domain, name):
     if found.view or name == "Constant":
         return walk, "view"
     if found.function in LOWERINGS or found.symbolic and (not found.random or name == "Dropout"):
-        return walk, {"NonMaxSuppression": "kernel, then host", "DFT": "kernel up to 512 points, else host"}.get(
-            name, "kernel"
-        )
+        return walk, "kernel up to 512 points, else host" if name == "DFT" else "kernel"
     if found.reruns:
         return walk, "walk"
     return walk, "host" if found.prefers_host or found.structural or found.random else "generated"

@@ -1,21 +1,25 @@
-"""Lays scheduled steps out as a table for runtime.c, and their buffers out in one arena."""
+"""Lays scheduled steps out as a table for runtime.c, and their buffers out in one arena and in segments."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import numpy as np
 
 from ..errors import BadIndex
 from ..runtime.plan import Fault, Function, Kernel, Source, Table
 from ..runtime.units import RUNTIME, Unit
-from ..shapes.symbols import Dim, Sym, ceil_div, hint, largest, same
+from ..shapes.symbols import Dim, Sym, ceil_div, hint, largest, level, same
 from ..system import limits
 from . import codegen
+from .levels import by_level
 from .trace.expr import RESULT
-from .trace.steps import Block, Field, Map, Output, Step
+from .trace.steps import Block, Field, Map, Measure, Output, Step
 from .trace.views import POSITIONS, Buffer, View
 
 FUNCTIONS_PER_UNIT = 16  # generated functions are compiled in groups: units build in parallel, but each costs a process
@@ -31,15 +35,26 @@ def flattened(steps: Sequence[Step]) -> Iterator[Step]:
         yield from (step, *flattened(step.steps), step) if isinstance(step, Block) else (step,)
 
 
-def place(steps: Sequence[Step], outside: Mapping[Buffer, int]) -> tuple[dict[Buffer, Dim], Dim]:
-    """Each temporary's offset, and the arena's size. Buffers share a slot when their lives do not overlap."""
-    touched = [[view.buffer.home for view in (*step.writes, *step.reads)] for step in steps]
-    last = {
-        buffer: index
-        for index, buffers in enumerate(touched)
-        for buffer in buffers
-        if buffer not in outside and buffer.constant is None and buffer is not POSITIONS
-    }
+def place(steps: Sequence[Step], outside: Collection[Buffer]) -> tuple[dict[Buffer, Dim], Dim]:
+    """Each temporary's offset, and the arena's size."""
+    taken, slots = _share(steps, lambda x: x not in outside and x.constant is None and x is not POSITIONS)
+    offsets: list[Dim] = [0]
+    for sizes in slots:  # three extra cache lines keep buffers of equal size out of the same cache sets
+        offsets.append(offsets[-1] + (ceil_div(largest(*sizes), _LINE) + 3) * _LINE)
+    return {buffer: offsets[slot] for buffer, slot in taken.items()}, offsets[-1]
+
+
+def place_in_segments(steps: Sequence[Step], results: Collection[Buffer]) -> dict[Buffer, int]:
+    """The segment of each buffer whose size is measured."""
+    return _share(steps, attrgetter("is_measured"), results)[0]
+
+
+def _share(
+    steps: Sequence[Step], wanted: Callable[[Buffer], bool], results: Collection[Buffer] = ()
+) -> tuple[dict[Buffer, int], list[list[Dim]]]:
+    """The slot of each `wanted` buffer, and the slots. Buffers share one when their lives do not overlap."""
+    touched = [*([view.buffer.home for view in (*step.writes, *step.reads)] for step in steps), list(results)]
+    last = {buffer: index for index, buffers in enumerate(touched) for buffer in buffers if wanted(buffer)}
     slots: list[list[Dim]] = []  # the sizes that each must hold
     free: list[int] = []
     taken: dict[Buffer, int] = {}
@@ -56,10 +71,7 @@ def place(steps: Sequence[Step], outside: Mapping[Buffer, int]) -> tuple[dict[Bu
                     slots[slot].append(size)
                 taken[buffer] = slot
         free += [taken[buffer] for buffer in dict.fromkeys(buffers) if last.get(buffer) == index]
-    offsets: list[Dim] = [0]
-    for sizes in slots:  # three extra cache lines keep buffers of equal size out of the same cache sets
-        offsets.append(offsets[-1] + (ceil_div(largest(*sizes), _LINE) + 3) * _LINE)
-    return {buffer: offsets[slot] for buffer, slot in taken.items()}, offsets[-1]
+    return taken, slots
 
 
 def _misfit(size: Dim, others: list[Dim]) -> float:
@@ -75,11 +87,21 @@ class _ArgumentsOf:
 
 
 class Assembler:
-    def __init__(self, steps: Sequence[Step], outside: Mapping[Buffer, int]) -> None:
-        """`outside` numbers the buffers that are arrays of the caller's."""
-        self._outside, steps = outside, list(flattened(steps))
-        self._offsets, arena = place(steps, outside)
-        self.sizes: dict[Dim, int] = {arena: 0}
+    def __init__(self, steps: Sequence[Step], arrays: Sequence[Buffer]) -> None:
+        """`arrays` are the inputs and the results. All are the caller's, but for results whose size is measured."""
+        steps = list(flattened(steps))
+        self._outside = {buffer: at for at, buffer in enumerate(x for x in arrays if not x.is_measured)}
+        self._measures: dict[int, int] = {}  # for each level, the word of its record at which its rows are given
+        has_measures = any(isinstance(step, Measure) for step in steps)
+        self.segments = place_in_segments(steps, arrays) if has_measures else {}
+        self._offsets, arena = place(steps, self._outside | self.segments)
+        self._segment_count = len(set(self.segments.values()))
+        self._sizes: dict[Dim, int] = {arena: 0}
+        self._needs: dict[int, dict[tuple[int, int], None]] = defaultdict(dict)  # by level: a size, and its segment
+        views = (view for step in steps if self.segments for view in (*step.writes, *step.reads))
+        for buffer in dict.fromkeys(view.buffer for view in views if view.buffer.home in self.segments):
+            for size in buffer.size, *buffer.extents:
+                self._needs[level(size)][self.size(size * buffer.dtype.itemsize), self.segments[buffer.home]] = None
         self._words: list[int] = []
         self._patches: list[tuple[int, Source, int]] = []
         self._addresses: dict[str | Function, int] = {}
@@ -91,9 +113,28 @@ class Assembler:
 
     def size(self, value: Dim) -> int:
         """Its position among the sizes that the plan computes for each shape of its inputs."""
-        return self.sizes.setdefault(value, len(self.sizes))
+        return self._sizes.setdefault(value, len(self._sizes) + 2 * self._segment_count)
 
-    def table(self, size_program: np.ndarray) -> Table:
+    @property
+    def measures(self) -> bool:
+        return bool(self._measures)
+
+    def table(self, size_program: Callable[[list[Dim]], np.ndarray]) -> Table:
+        """`size_program` makes the rows that compute these sizes."""
+        arena, *others = self._sizes
+        sizes = [arena, *[0] * (2 * self._segment_count), *others]
+        rows, levels = by_level(size_program(sizes), self._measures)
+
+        def patch_level(patch: tuple[int, Source, int]) -> int:
+            return level(sizes[patch[2]]) if patch[1] == Source.SIZE else 0
+
+        if self._measures:
+            self._patches.sort(key=patch_level)
+        for at, word in self._measures.items():
+            ends = bisect_left, bisect_right
+            patches = (end(self._patches, at, key=patch_level) for end in ends)
+            self._words[word : word + 5] = len(sizes), *(end(levels, at) for end in ends), *patches
+        needs = [need for listed in self._needs.values() for need in listed]
         names, units = sorted(self._generated), dict[str, Unit]()
         count = max(-(-len(names) // FUNCTIONS_PER_UNIT), min(limits.cpu_count(), len(names) // _WORTH_A_PROCESS))
         for group in (names[start::count] for start in range(count)):
@@ -106,8 +147,10 @@ class Assembler:
             np.array(self._words, np.int64),
             np.array(self._patches, np.int32).reshape(-1, 3),
             addresses,
-            size_program,
-            len(self.sizes),
+            rows,
+            len(sizes),
+            bisect_right(levels, 0),
+            tuple(tuple(size for size, its in needs if its == segment) for segment in range(self._segment_count)),
         )
 
     def _step(self, step: Step) -> Kernel:
@@ -133,9 +176,9 @@ class Assembler:
                 code: _fault(check.node, check.message, tuple(map(self.size, check.sizes)))
                 for code, check in enumerate(function.checks, 1)
             }
-        elif isinstance(step, Block):
-            unit, name, flops, faults = RUNTIME, self._block(step), 0, {}
-            entry = name
+        elif isinstance(step, Block | Measure):
+            unit, flops, faults = RUNTIME, 0, {}
+            entry = name = self._block(step) if isinstance(step, Block) else self._measure(step)
         else:
             unit, name, flops = replace(step.unit, layout=tuple(self._fields(step.args))), step.unit.kernel, step.flops
             faults = {code: _fault(step.nodes[0], message) for code, message in step.faults.items()}
@@ -153,6 +196,15 @@ class Assembler:
         labels = tuple(dict.fromkeys(label for node in nodes for label in node.fused or [node.label]))
         return Kernel(name, labels, tuple(node.op for node in nodes), tuple(units), self.size(flops), faults)
 
+    def _measure(self, step: Measure) -> str:
+        """Adds the fields of runtime.c's `Measure`, and returns that kernel's name."""
+        here, least = (len(self._starts) - 1) << 32 | self._starts[-1], -(2**63) if step.least is None else step.least
+        self._fields([here, step.source, step.source.dtype.itemsize, least])
+        self._measures[step.level] = len(self._words)
+        needs = [(size, 2 + 2 * segment) for size, segment in self._needs[step.level]]
+        self._fields([[0] * 5, len(needs), needs])
+        return "measure"
+
     def _block(self, block: Block) -> str:
         """Adds the fields of runtime.c's `Enter` or `EndTrip`, and returns that kernel's name."""
         if block not in self._open:
@@ -163,10 +215,10 @@ class Assembler:
         moves = [
             (move.source, move.target, move.source.size * move.source.buffer.dtype.itemsize, move.piled)
             for move in block.moves
-            if move.source.buffer.lies_in is not move.target.buffer
+            if move.source.buffer.home is not move.target.buffer.home or not same(move.source.offset, 0)
         ]
         body = (entered + 1) << 32 | self._starts[entered + 1]
-        self._fields([body, block.counter, block.limit, block.again, block.grows, len(moves), moves])
+        self._fields([body, block.counter, block.limit, block.again, len(moves), moves])
         self._words[self._starts[entered] + 2] = len(self._starts) << 32 | len(self._words)
         return "end_trip"
 
@@ -197,6 +249,8 @@ class Assembler:
             self._integer(target.offset * buffer.dtype.itemsize + self._offsets.get(buffer, 0))
             if buffer.constant is not None:
                 self._patch(Source.ADDRESS, self._address(buffer.constant))
+            elif buffer in self.segments:
+                self._patch(Source.SIZE, 1 + 2 * self.segments[buffer])
             else:
                 self._patch(Source.ARRAY if buffer in self._outside else Source.ARENA, self._outside.get(buffer, 0))
             return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -10,9 +11,9 @@ from ..parse.graph import Definition, Graph, Node, Value, ValueInfo, describe
 from ..precision.halves import keep_float32
 from ..registry import Operators
 from ..runtime.constants import Constants, weight_key
-from ..runtime.plan import Cache, Hints, HostStep, InPlace, Piles, Plan, Program, Result, Stage, rows_name
+from ..runtime.plan import Cache, Hints, HostStep, InPlace, Plan, Program, Result, Stage, rows_name
 from ..runtime.shared import Shared
-from ..shapes.symbols import Dim, Sym
+from ..shapes.symbols import Dim, Sym, level
 from . import lower as lower  # importing them registers them
 from .assemble import Assembler
 from .rewrite import Fused, fuse
@@ -120,18 +121,19 @@ def make_plan(
         why = "it reads strings" if stage.first_on_host else t.why_on_host.get(node, "so do its inputs")
         LOG.info("%s has no kernel, and runs on the host: %s", node, why)
 
+    t.symbols.speculates = True  # no node can wait any more
     _hand_over_sequences(t)
 
     # What outlives the kernels is a constant, another name for an input, a few sizes, or an array that they fill.
     keys, renames, ints, arrays = dict(stage.constants), dict[str, str](), dict[str, Ints](), dict[str, View]()
-    for piles in t.piles:
-        arrays |= {piles.name: piles.counter, **piles.views}
     kept: dict[str, View] = {}  # or it is a cache's output, in that cache's memory
     on_host = [name for node in t.on_host for name in node.reads]
     live = {name: t.values.get(name) for name in (*_free(t.later, stage.outputs), *on_host)}
     for name, value in live.items():
-        if value is None or name in stage.needs or name in arrays:
+        if value is None or name in stage.needs:
             continue
+        if isinstance(value, Ints) and any(map(level, value.array.flat)):
+            value = t.view(value)
         if isinstance(value, Ints):
             ints[name] = value
         elif isinstance(value, View) and t.caches.holds(name, value):
@@ -147,8 +149,11 @@ def make_plan(
     if clobbered := t.caches.clobbered(steps, live):
         return make_plan(shared, constants, program, stage, given, read_only | clobbered)
     readable = [t.values[name] for name, spec in t.inputs.items() if spec.dtype is not None]
-    assembler = Assembler(steps, {view.buffer: index for index, view in enumerate([*readable, *arrays.values()])})
-    results = [Result(name, view.dtype, tuple(map(assembler.size, view.shape))) for name, view in arrays.items()]
+    assembler = Assembler(steps, [view.buffer for view in (*readable, *arrays.values())])
+    results = [
+        Result(name, view.dtype, tuple(map(assembler.size, view.shape)), segment=assembler.segments.get(view.buffer))
+        for name, view in arrays.items()
+    ]
     results += [
         Result(name, value.dtype, tuple(map(assembler.size, value.shape)), tuple(map(assembler.size, value.array.flat)))
         for name, value in ints.items()
@@ -166,19 +171,20 @@ def make_plan(
     host, rest = _following(t, keys, ints, t.caches.writable_later(live, on_host))
     if rest and not steps:
         rest.idle = stage.idle + 1
+    fallback = next(filter(None, (plan.fallback for plan in stage.plans)), replace(stage, plans=(), measures=False))
     loaded = [name for node in t.on_host for name in node.inputs] + list(() if rest else stage.outputs)
     return Plan(
         inputs=tuple(t.inputs.values()),
         assumed=constants.digests(t.assumed),
-        table=assembler.table(t.symbols.program(variables, assembler.sizes)),
+        table=assembler.table(functools.partial(t.symbols.program, variables)),
         results=tuple(results),
         in_place=in_place,
-        piles=tuple(Piles(piles.name, tuple(piles.views), piles.empty) for piles in t.piles),
         kernels=assembler.kernels,
         renames=renames,
         loads={name: keys[name] for name in loaded if name in keys},
         host=host,
         rest=rest,
+        fallback=fallback if assembler.measures else None,
         nodes=t.count,
         fusions=dict(t.fusions),
         unread=t.caches.unread(steps, {name: x for name, x in live.items() if host or rest or name not in kept}),
@@ -197,7 +203,9 @@ def _hand_over_sequences(t: StageTracer) -> None:
     for name in dict.fromkeys([*_free(t.later, t.stage.outputs), *sorted(on_host)]):
         if isinstance(stack := t.values.get(name), Stack):
             t.node = unstacking(f"{name}\0rows", name, Node("", (), (name,)))
-            t.values[t.node.inputs[0]] = t.Concat(*stack.parts, axis=0)
+            t.values[t.node.inputs[0]] = rows = t.Concat(*stack.parts, axis=0)
+            if name in t.join_axes:  # items of length 0 leave no slices, and yet they can be concatenated
+                t.symbols.assume(rows.shape[0] - 1)
             del t.values[name]
             (t.later if t.later and name not in on_host else t.on_host).insert(0, t.node)
             t.count -= 1  # it is none of the model's
@@ -209,11 +217,6 @@ def _following(
     """The host steps and the next stage. They are told which of their sizes were fixed or equal in this trace."""
     traced = {name: value for name, value in t.values.items() if isinstance(value, View | Ints)}
     dims = t.stage.dims | {name: _hints(value.shape) for name, value in traced.items()}
-    dims |= {
-        name: (p.name if name in p.empty else None, *_hints(v.shape[1:]))
-        for p in t.piles
-        for name, v in p.views.items()
-    }
     elements = {name: _hints(value.array.flat) for name, value in ints.items()}
     # Constants that were folded from other weights may have had other shapes, which the stages after them rely on.
     earlier = [plan for plan in t.stage.plans if t.constants.match(plan.assumed)]
@@ -235,7 +238,9 @@ def _own_array(t: Tracer, view: View, others: Iterable[View]) -> View:
     taken = buffer.input is not None or buffer.constant is not None or any(other.buffer is buffer for other in others)
     if taken or not view.whole or not view.contiguous or buffer.dtype != view.dtype:
         t.node = next((step.nodes[-1] for step in reversed(t.steps) if step.writes[0].buffer is buffer), t.node)
-        return t.copy(view, stored=view.dtype)
+        view = t.copy(view, stored=view.dtype)
+    if any(map(level, view.shape)):  # even if another dim is 0
+        view.buffer.extents.append(view.size)
     return view
 
 

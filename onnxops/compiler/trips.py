@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..shapes.symbols import Dim, fits
+from ..parse.graph import Node
+from ..shapes.symbols import Dim, fits, never_negative
 from .trace.emitter import Emitter
 from .trace.expr import Expr
-from .trace.steps import Block, KernelCall, Map, Output, Step
+from .trace.steps import Block, KernelCall, Map, Measure, Move, Output, Step
 from .trace.views import Buffer, View
 
 _MOST_AT_ONCE = 64 << 20  # bytes of temporaries; past that, one trip at a time keeps them in cache
@@ -27,16 +28,21 @@ _BY_ROWS = {
 def may_fail(step: Step) -> bool:
     if isinstance(step, Map):
         return any(part.op == "check" for part in step.expr.parts())
-    return isinstance(step, Block) or bool(step.faults)
+    return isinstance(step, Block | Measure) or bool(step.faults)
 
 
-def split_invariant(steps: Sequence[Step], changing: Sequence[View]) -> tuple[list[Step], list[Step]]:
-    """The steps that can run once before the loop, even if it makes no trip; and the rest."""
-    buffers, inside, count = {view.buffer for view in changing}, set[Step](), -1
+def split_invariant(
+    steps: Sequence[Step], changing: Sequence[View], settled: Collection[Node]
+) -> tuple[list[Step], list[Step]]:
+    """The steps that can run once before the loop, even if it makes no trip; and the rest. A step that follows a
+    measure may rely on it, unless it belongs to the `settled` nodes."""
+    measured = next((at for at, step in enumerate(steps) if isinstance(step, Measure)), len(steps))
+    inside = {step for step in steps[measured:] if step.nodes[0] not in settled}
+    buffers, count = {view.buffer for view in changing}, -1
     while count < len(inside):  # several steps may write one buffer, and then all of them stay
         count = len(inside)
         for step in steps:
-            if may_fail(step) or any(view.buffer in buffers for view in (*step.reads, *step.writes)):
+            if step in inside or may_fail(step) or any(view.buffer in buffers for view in (*step.reads, *step.writes)):
                 inside.add(step)
                 buffers.update(view.buffer for view in step.writes)
     return [step for step in steps if step not in inside], [step for step in steps if step in inside]
@@ -45,21 +51,40 @@ def split_invariant(steps: Sequence[Step], changing: Sequence[View]) -> tuple[li
 def update_in_place(block: Block) -> None:
     """Updates loop state in place when the old value is no longer needed. A body that sets a few elements of a large
     state then does not copy the rest."""
-    idle = []
     for move in block.moves:
-        new, old = move.source.buffer, move.target.buffer
-        writers = [index for index, step in enumerate(block.steps) if any(v.buffer is new for v in step.writes)]
-        if move.piled or not writers or not move.source.whole or new.lies_in:
-            continue
-        first = block.steps[writers[0]]
-        later = [view for step in block.steps[writers[0] + 1 :] for view in step.reads]
-        later += [*(other.source for other in block.moves), *filter(None, [block.again])]
-        if any(view.buffer is old for view in later) or not _may_overwrite(first, old):
-            continue
-        new.lies_in = old
-        if isinstance(first, Map) and first.expr.view and first.expr.view.buffer is old:
-            idle.append(first)  # it would copy the state onto itself
-    block.steps = [step for step in block.steps if step not in idle]
+        if not move.piled:
+            _overwrite(block, move, move.target.buffer)
+
+
+def _overwrite(block: Block, move: Move, old: Buffer) -> None:
+    """Puts the source of `move` in the memory of `old`, if that is safe."""
+    new = move.source.buffer
+    writers = [step for step in block.steps if any(view.buffer is new for view in step.writes)]
+    if not writers or not move.source.whole or new.lies_in or new.extents and not old.extents:
+        return
+    branches = [step for step in writers if isinstance(step, Block)]
+    branches = branches if len(branches) == len(writers) == 2 else []  # `new` is the result of an If
+    first, later = writers[0], block.steps[block.steps.index(writers[0]) + 1 :]
+    reads = [view for step in later if step not in branches for view in step.reads]
+    reads += [*(other.source for other in block.moves), *filter(None, [block.again])]
+    reads += [other.source for branch in branches for other in branch.moves if other.target.buffer is not new]
+    idle = isinstance(first, Map) and first.expr.view and first.expr.view.buffer is old and _may_overwrite(first, old)
+    if not (idle and _appends(writers, new, old)):
+        if any(view.buffer is old for view in reads) or not (branches or _may_overwrite(first, old)):
+            return
+    new.lies_in = old
+    if idle:
+        block.steps.remove(first)  # it would copy the state onto itself
+    for branch in branches:
+        _overwrite(branch, next(inner for inner in branch.moves if inner.target.buffer is new), old)
+
+
+def _appends(writers: Sequence[Step], new: Buffer, old: Buffer) -> bool:
+    """Whether all `writers` but the first fill `new` only past the end of `old`, which then stays as it is."""
+    views = [view for step in writers[1:] for view in step.writes if view.buffer is new]
+    return bool(old.extents) and all(
+        never_negative(x) for view in views for x in (view.offset - old.size, *view.strides)
+    )
 
 
 def _may_overwrite(step: Step, buffer: Buffer) -> bool:

@@ -38,6 +38,7 @@ class Padder(Evaluator):
         """`plain` computes on Tensors as they are, padding and all."""
         super().__init__(plain.operators)
         self.plain, self.lengths, self.device = plain, lengths, plain.device
+        self.symbols = lengths.symbols
         self._counts: dict[int, Tensor] = {}
 
     def compute(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:

@@ -12,6 +12,7 @@ from ..consts import Const
 from ..parse.graph import Node
 from ..registry import Attributes, host_op
 from ..shapes.equations import Equations, Known, computed, is_just, listed, of_array
+from ..shapes.symbols import maximum
 from ..system import limits
 from .shape import expand
 
@@ -67,4 +68,4 @@ def range_(
 def range_count(start: Any, limit: Any, delta: Any) -> Any:
     if delta == 0:
         raise ValueError("delta is 0")
-    return max(math.ceil((limit - start) / delta) if isinstance(delta, float) else -((start - limit) // delta), 0)
+    return maximum(math.ceil((limit - start) / delta) if isinstance(delta, float) else -((start - limit) // delta), 0)

@@ -68,26 +68,14 @@ def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value
     return take(x, beside(x, first), axis), *(part.astype(np.int64) for part in (first, inverse, counts))
 
 
-@host_op("NonMaxSuppression", since=10)
-def non_max_suppression(*inputs: np.ndarray, center_point_box: int = 0) -> np.ndarray:
-    return list_picks(*pick_boxes(*inputs, center_point_box=center_point_box))
-
-
-@host_op("ListPicks", domain="onnxops")
-def list_picks(picks: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """A row of image, class and box for each pick."""
-    images, classes, at = np.nonzero(np.arange(counts.max(initial=0)) < counts[..., None])
-    return np.stack([images, classes, picks[images, classes, at]], 1, dtype=np.int64)
-
-
 def check_boxes(boxes: Value, scores: Value, center_point_box: int) -> None:
     if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
         raise ValueError("it needs boxes of [batches, boxes, 4] and scores of [batches, classes, boxes]")
     check_choice("center_point_box", center_point_box, (0, 1))
 
 
-@host_op("PickBoxes", domain="onnxops")
-def pick_boxes(
+@host_op("NonMaxSuppression", since=10)
+def non_max_suppression(
     boxes: np.ndarray,
     scores: np.ndarray,
     limit: np.ndarray | None = None,
@@ -95,8 +83,8 @@ def pick_boxes(
     score_threshold: np.ndarray | None = None,
     *,
     center_point_box: int = 0,
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each image and class, the boxes that stay, at the start of a row; and how many they are."""
+) -> np.ndarray:
+    """A row of image, class and box for each box that stays."""
     check_boxes(boxes, scores, center_point_box)
     most, overlap, floor = _scalar(limit, 0), _scalar(iou_threshold, 0.0), _scalar(score_threshold, None)
     if not 0 <= overlap <= 1:
@@ -105,14 +93,13 @@ def pick_boxes(
     if center_point_box:
         first, second = first - second / 2, first + second / 2
     corners = np.concatenate([np.minimum(first, second), np.maximum(first, second)], 1)
-    scores, picks, counts = widen(scores), np.empty(scores.shape, np.int32), np.zeros(scores.shape[:2], np.int64)
+    scores, picks = widen(scores), []
     passing = scores == scores if floor is None else scores > floor
     for batch, kind in np.argwhere(passing.any(2)) if most > 0 else ():
         candidates = np.flatnonzero(passing[batch, kind])
         candidates = candidates[np.argsort(-scores[batch, kind, candidates], kind="stable")]
-        kept = _survivors(corners[batch], candidates, most, overlap)
-        picks[batch, kind, : len(kept)], counts[batch, kind] = kept, len(kept)
-    return picks, counts
+        picks += [(batch, kind, box) for box in _survivors(corners[batch], candidates, most, overlap)]
+    return np.array(picks, np.int64).reshape(-1, 3)
 
 
 def _scalar(x: np.ndarray | None, default: Value) -> Value:

@@ -198,11 +198,12 @@ class Engine:
             if call.times is not None:
                 call.times.append((bound, np.zeros((len(plan.kernels), 2), np.int64)))
                 times = call.times[-1][1].ctypes.data
-            if caches := call.caches:
-                claimed = caches.claim(bound)
-                made = bound.run(values, call.threads, times, caches.journal, call.stop) | claimed
-            else:
-                made = bound.run(values, call.threads, times, 0, call.stop)
+            claimed, journal = (call.caches.claim(bound), call.caches.journal) if call.caches else ({}, 0)
+            if (made := bound.run(values, call.threads, times, journal, call.stop)) is None:
+                assert plan.fallback
+                call.plans[plan], stage = call.plans[plan] - 1, plan.fallback
+                continue
+            made |= claimed
             values = {**values, **made, **bound.ints, **linked.loads}
             for name, source in plan.renames.items():
                 values[name] = values[source]

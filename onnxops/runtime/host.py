@@ -88,7 +88,7 @@ def appending_in_place(node: Node, run_body: RunBody) -> RunBody:
     of them at each trip."""
     body, own = node.graphs["body"], dict[int, list[Value]]()
     pairs = enumerate(zip(body.inputs[2:], body.outputs[1:]), 1)
-    appended = {at: old.name for at, (old, new) in pairs if _only_appends(body, old.name, new.name)}
+    appended = {at: old.name for at, (old, new) in pairs if only_appends(body, old.name, new.name)}
 
     def run(body: Graph, feeds: dict[str, Value]) -> list[Value]:
         lists = {at: name for at, name in appended.items() if isinstance(feeds[name], list)}
@@ -103,7 +103,7 @@ def appending_in_place(node: Node, run_body: RunBody) -> RunBody:
     return run if appended else run_body
 
 
-def _only_appends(body: Graph, name: str, result: str) -> bool:
+def only_appends(body: Graph, name: str, result: str) -> bool:
     nodes = sole_readers(body, name, result)
     return bool(nodes) and all(node.op == "SequenceInsert" and not any(node.inputs[2:]) for node in nodes)
 

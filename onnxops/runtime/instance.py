@@ -236,4 +236,4 @@ class Instance:
             return None
         plan = bound.plan
         valued = any(spec.name in unknown and (spec.elements or spec.content is not None) for spec in plan.inputs)
-        return None if plan.host or plan.rest or plan.piles or valued else bound
+        return None if plan.host or plan.rest or plan.fallback or valued else bound

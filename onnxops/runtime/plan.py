@@ -64,6 +64,7 @@ class Result:
     dtype: np.dtype
     dims: tuple[int, ...]
     elements: tuple[int, ...] | None = None
+    segment: int | None = None  # the one that it is left in, if its size is measured
 
 
 @dataclass(frozen=True)
@@ -74,16 +75,6 @@ class InPlace:
     cache: Cache
     dims: tuple[int, ...]
     used: int | None = None  # a position among the sizes: the rows from there on, along axis 2, must be zeros
-
-
-@dataclass(frozen=True, eq=False)
-class Piles:
-    """The results that a loop adds to at each trip, when it cannot be known how many it will make. Their dims are those
-    of one trip's rows."""
-
-    counter: str  # the result that counts the trips, and says how many the buffers can hold
-    names: tuple[str, ...]
-    empty: dict[str, np.ndarray]  # their values after zero trips, where the shape differs in more than the rows
 
 
 @dataclass(frozen=True)
@@ -113,6 +104,10 @@ class Table:
     addresses: tuple[str | Function, ...]  # constants by key, and code
     size_program: np.ndarray  # checks the guards and computes the sizes, the arena's first: see shapes/symbols.py
     size_count: int
+    early_rows: int  # those of the size program that need no measured size. They come first.
+    # For each segment, the positions of the sizes, in bytes, that it must hold. After the arena's size, the sizes list
+    # each segment's address and capacity.
+    segments: tuple[tuple[int, ...], ...]
 
     @property
     def units(self) -> set[Unit]:
@@ -156,12 +151,12 @@ class Plan:
     table: Table
     results: tuple[Result, ...]
     in_place: tuple[InPlace, ...]
-    piles: tuple[Piles, ...]
     kernels: tuple[Kernel, ...]
     renames: dict[str, str]  # new name -> the input that it stands for
     loads: dict[str, str]  # name -> key, of the constants that host steps read or that are outputs
     host: tuple[HostStep, ...]
     rest: Stage | None
+    fallback: Stage | None  # if the plan measures sizes: what runs instead if they break one of its assumptions
     nodes: int  # how many of the model's nodes the table and its constants account for
     fusions: dict[str, int]
     unread: frozenset[str] = frozenset()  # the shared caches of which it needs only the shape and the distinct rows
@@ -185,6 +180,7 @@ class Stage:
     plans: tuple[Plan, ...] = ()
     first_on_host: int = 0  # how many nodes are the prologue, which runs on the host before all the others
     writable: frozenset[str] = frozenset()  # the caches that its plans may write to, by input
+    measures: bool = True  # whether its plans may measure sizes
 
 
 @dataclass(eq=False)
@@ -206,7 +202,7 @@ class Program:
         for stage in stages:
             for plan in filter(valid, stage.plans):
                 found.append(plan)
-                following = [plan.rest, *(body for step in plan.host for body in step.bodies.values())]
+                following = [plan.rest, plan.fallback, *(body for step in plan.host for body in step.bodies.values())]
                 stages += [later for later in following if later and later not in seen]
                 seen.update(filter(None, following))
         return found

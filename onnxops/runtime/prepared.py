@@ -105,7 +105,7 @@ class _WithHostNodes:
         self.latest: tuple[object, Bound | None] = None, None  # the varying inputs' shapes, and the plan for them
 
     def run(self, values: Values, threads: int) -> Values | None:
-        """The outputs; or None, before any kernel has run, if these inputs need another plan."""
+        """The outputs; or None if these inputs need another plan."""
         values = values.copy()
         get, objects = values.__getitem__, self.objects
         if objects is None or objects and not _ONLY_STR(map(type, chain.from_iterable(map(_FLAT, map(get, objects))))):
@@ -121,7 +121,9 @@ class _WithHostNodes:
                 return None
             self.latest = shapes, bound
         try:
-            values.update(bound.run(values, threads))
+            if (made := bound.run(values, threads)) is None:
+                return None
+            values.update(made)
         except NodeError as error:
             explain_fault(error, self.engine.shared, self.engine.weights, {name: get(name) for name in self.names})
             raise

@@ -8,9 +8,10 @@ import mmap
 import os
 import struct
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,8 @@ from ..system.allocation import Recycler
 from ..system.platforms import HERE
 from .constants import Constants
 from .native import Library
-from .plan import FIXED_POINT, Piles, Plan
+from .plan import FIXED_POINT, Fault, Plan
+from .segments import Segments
 from .units import RUNTIME, Unit
 
 SCRATCH_BYTES = 4 << 20  # as in kernel.h
@@ -46,7 +48,7 @@ class Workspace:
     """The memory of one running call. It is private, so a forked child has its own."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.wasted = size, 0
+        self.size, self.wasted, self.segments = size, 0, Segments()
         try:
             self._memory = HERE.private_memory(size)
         except OSError as error:
@@ -98,22 +100,23 @@ class Linked:
             else self._libraries[entry.unit].address(entry.name)
             for entry in table.addresses
         ]
-        parts = [
-            word for part in (table.words, table.patches, table.size_program) for word in (len(part), part.ctypes.data)
-        ]
+        arrays = table.words, table.patches, table.size_program[: table.early_rows]
+        parts = [word for part in arrays for word in (len(part), part.ctypes.data)]
         self._header = np.array([*parts, *addresses], np.uint64)  # runtime.c's `Plan`
         self.address = self._header.ctypes.data
         self.loads = {name: constants[key] for name, key in plan.loads.items()}
         self.reads = [spec.name for spec in plan.inputs if spec.dtype is not None]
         self.writes = tuple(result.name for result in plan.results if result.elements is None)
         self.grows = any(spec.spaced is not None for spec in plan.inputs)  # it reads a cache that grows
-        count = len(self.reads) + len(self.writes)
+        count = len(self.reads) + sum(result.elements is result.segment is None for result in plan.results)
         self.request = functools.partial(struct.Struct(f"{8 + count}Q").pack, self.address, _DATA_OFFSET, count)
 
     def bind(self, variables: tuple[int, ...]) -> Bound | None:
         """The plan for these values of its variables, or None if a guard refuses them."""
         table = self.plan.table
         sizes = np.empty(table.size_count + 2 * len(table.size_program), np.int64)  # the rest is scratch space
+        if measures := self.plan.fallback:  # it goes on from the rows computed here
+            sizes[:] = 0
         try:
             covered = self.runtime.compute_sizes(
                 ctypes.c_void_p(self.address),
@@ -123,7 +126,7 @@ class Linked:
             )
         except OverflowError:
             return None
-        return Bound(self, sizes[: table.size_count]) if covered else None
+        return Bound(self, sizes if measures else sizes[: table.size_count]) if covered else None
 
 
 def variables_of(plan: Plan, values: dict[str, Value]) -> tuple[int, ...] | None:
@@ -159,17 +162,16 @@ class Bound:
     """A plan for one shape of each input."""
 
     def __init__(self, linked: Linked, computed: np.ndarray) -> None:
-        plan, sizes, self._packed = linked.plan, computed.tolist(), computed.tobytes()
+        plan, sizes, self._packed = linked.plan, computed[: linked.plan.table.size_count].tolist(), computed.tobytes()
         self.linked, self.plan, self.sizes = linked, plan, sizes
         self.outputs = [
             (result.name, tuple([sizes[at] for at in result.dims]), result.dtype)
             for result in plan.results
-            if result.elements is None
+            if result.elements is result.segment is None
         ]
-        self._last_trips: dict[str, int] = {}  # of each loop whose outputs grow
         self.need = SCRATCH_BYTES + plan.table.words.nbytes + 64 + sizes[0]
         output_bytes = sum(prod(shape) * dtype.itemsize for _, shape, dtype in self.outputs)
-        self._recycles = output_bytes >= _RECYCLED and not plan.piles
+        self._recycles = output_bytes >= _RECYCLED
         try:
             limits.check_allocation(self.need + output_bytes)
         except MemoryError as error:
@@ -192,9 +194,10 @@ class Bound:
         journal: int = 0,
         stop: Callable[[], None] | None = None,
         into: dict[str, np.ndarray] | None = None,
-    ) -> dict[str, Value]:
-        """The arrays that the plan writes. `times` is the address of two int64 for each kernel: its nanoseconds, and
-        its runs. `stop` is called now and then in a long loop. `into` has the memory for every output, in order."""
+    ) -> dict[str, Value] | None:
+        """The arrays that the plan writes, or None if its fallback must run. `times` is the address of two int64 for
+        each kernel: its nanoseconds, and its runs. `stop` is called now and then in a long loop. `into` has the memory
+        for every output, in order."""
         linked, need = self.linked, self.need
         outputs, recycler = into or {}, None
         if self._recycles or linked.was_large:
@@ -207,44 +210,49 @@ class Bound:
             workspace = Workspace(need)
         if workspace.size < need:
             workspace = Workspace(need + need // 8)
-        for piles in self.plan.piles:
-            outputs[piles.counter][:] = 0, 1
-            _resize(piles, outputs, self._last_trips.get(piles.counter) or 1)
-        status = 0
+        sizes: Any = self._packed
+        if measures := self.plan.fallback:
+            sizes = (ctypes.c_int64 * (len(sizes) // 8)).from_buffer_copy(sizes)
+            self._grow(workspace, sizes, 0)
+        status = -1
         while status := linked.runtime.run_on_arrays(
             linked.request(
                 threads,
                 workspace.address,
                 times,
                 journal,
-                -status,
+                ~status,
                 *map(id, map(values.__getitem__, linked.reads)),
                 *map(id, outputs.values()),
             ),
-            self._packed,
+            sizes,
         ):
             if status > 0:
-                raise self._error(status, ctypes.c_int64.from_address(workspace.address).value)
+                break
             if stop:
                 stop()
-            for piles in self.plan.piles:
-                if (counter := outputs[piles.counter].tolist())[0] == counter[1]:
-                    _resize(piles, outputs, 2 * counter[0])
-        for piles in self.plan.piles:
-            self._last_trips[piles.counter] = trips = int(outputs[piles.counter][0])
-            _resize(piles, outputs, trips)
-            outputs |= {name: empty.copy() for name, empty in piles.empty.items() if not trips}
+            if measures:
+                self._grow(workspace, sizes, ~status >> 32)
+        if status and (kernel := self.plan.kernels[(status >> 32) - 1]).faults:
+            value = ctypes.c_int64.from_address(workspace.address).value
+            raise _error(kernel.faults[status & 0xFFFFFFFF], value, sizes if measures else self.sizes)
+        if measures:
+            if not status:
+                outputs |= workspace.segments.results(self.plan, sizes)
+                outputs = {name: outputs[name] for name in linked.writes}
+            if workspace.segments.size > _MODEST:
+                workspace.segments = Segments()
         if workspace.size <= _MODEST or self._worth_keeping(workspace):
             idle.append(workspace)
         linked.last_need = need
-        return outputs
+        return None if status else outputs
 
-    def _error(self, failure: int, value: int) -> NodeError:
-        fault = self.plan.kernels[(failure >> 32) - 1].faults[failure & 0xFFFFFFFF]
-        reason = fault.message.format(value, *(self.sizes[at] for at in fault.sizes))
-        error = NodeError(f"{fault.node} failed: {reason}")
-        error.fault, error.__cause__ = fault, IndexError(reason) if fault.bad_index else None
-        return error
+    def _grow(self, workspace: Workspace, sizes: ctypes.Array[ctypes.c_int64], kernel: int) -> None:
+        try:
+            workspace.segments.grow(self.plan, sizes)
+        except MemoryError as error:
+            node = self.plan.kernels[kernel].nodes[0]
+            raise NodeError(f"the model outgrew the memory at node {node!r}: {error}") from None
 
     def _worth_keeping(self, workspace: Workspace) -> bool:
         """Not after one outsized call, nor once it has long been much larger than calls need."""
@@ -252,13 +260,8 @@ class Bound:
         return workspace.wasted < 256 and (bool(workspace.wasted) or self.need <= 4 * self.linked.last_need)
 
 
-def _resize(piles: Piles, outputs: dict[str, np.ndarray], trips: int) -> None:
-    counter = outputs[piles.counter]
-    capacity, counter[1] = int(counter[1]), trips
-    for name in piles.names if trips != capacity else ():
-        pile = outputs[name]
-        try:
-            limits.check_allocation(pile.nbytes // capacity * trips)
-            pile.resize((len(pile) // capacity * trips, *pile.shape[1:]), refcheck=False)
-        except MemoryError as error:
-            raise NodeError(f"a loop's outputs outgrew the memory after {counter[0]:,} trips: {error}") from None
+def _error(fault: Fault, value: int, sizes: Sequence[int]) -> NodeError:
+    reason = fault.message.format(value, *(sizes[at] for at in fault.sizes))
+    error = NodeError(f"{fault.node} failed: {reason}")
+    error.fault, error.__cause__ = fault, IndexError(reason) if fault.bad_index else None
+    return error

@@ -2,6 +2,10 @@
 
 A `Sym` is a polynomial over atoms, and carries the value it has in the call being traced. Comparing one answers
 from that value and records a guard, so a plan is valid for just the calls that would have been traced alike.
+
+A measured variable gets its value while the plan runs, from a kernel's result, so its value in the trace is made up.
+It has a level of its own, above all earlier ones, and a Sym has the highest level of its variables: the plan computes
+it when that variable is measured. Level 0 is known before the plan runs.
 """
 
 from __future__ import annotations
@@ -12,15 +16,23 @@ import math
 import operator
 import struct
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from enum import IntEnum
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from ..errors import OnnxError
+
 Terms: TypeAlias = Mapping[tuple[int, ...], int]  # a sorted product of atoms -> its coefficient
 Dim: TypeAlias = "int | Sym"
 _MANY_TERMS = 8
+INT32_MAX = 2**31 - 1
+
+
+class NeedsValue(OnnxError):
+    """The node needs a value in Python that this plan's kernels have yet to compute."""
 
 
 class Code(IntEnum):
@@ -48,12 +60,24 @@ class Symbols:
     def __init__(self) -> None:
         self._hints: list[int] = []
         self._signed: list[bool] = []
+        self._levels: list[int] = []
         self._atoms: dict[tuple[Code, Hashable, Dim], Dim] = {}
         self._guards: dict[tuple[Code, Dim], None] = {}
         self._interned: dict[frozenset[Any], Sym] = {}
         self.products: dict[tuple[int | None, ...], Dim] = {}  # a memo: layers repeat the same products
         self.pinned: list[int | bytes] = []  # the values that the plan is valid for alone
         self.equal: dict[Sym, tuple[Sym, Dim]] = {}  # the pairs that a guard holds equal, by their difference
+        self.assumptions: dict[tuple[Code, Dim, int], None] = {}  # guards on measured sizes, each with its level
+        self.speculates = False  # whether comparing a measured size may add an assumption; if not, it needs the value
+        self.scope = 0  # the level at which the innermost branch starts. Its assumptions matter only if it runs.
+        self.last_trips: dict[int, Dim] = {}  # for the level of a loop's counter, the last value that it takes
+
+    @property
+    def next_level(self) -> int:
+        return len(self._hints) + 1
+
+    def measured(self, hint: int, signed: bool) -> Dim:
+        return self.atom(Code.VARIABLE, None, self.next_level, hint, signed)
 
     def variable(self, name: Hashable, hint: int, signed: bool) -> Dim:
         return self.atom(Code.VARIABLE, name, 0, hint, signed)
@@ -62,6 +86,7 @@ class Symbols:
         if (code, a, b) not in self._atoms:
             self._hints.append(hint)
             self._signed.append(signed)
+            self._levels.append(b if code == Code.VARIABLE else max(level(a), level(b)))  # type: ignore[arg-type]
             self._atoms[code, a, b] = self.make({(len(self._hints) - 1,): 1})
         return self._atoms[code, a, b]
 
@@ -69,7 +94,33 @@ class Symbols:
         """The plan is valid only where `gap` stands in this relation to 0."""
         if isinstance(gap, Sym):
             code, sign, shift = _TESTS[relation]
-            self._guards[code, gap * sign + shift if (sign, shift) != (1, 0) else gap] = None
+            tested = gap * sign + shift if (sign, shift) != (1, 0) else gap
+            if gap.level:
+                self.assumptions[code, tested, max(gap.level, self.scope)] = None
+            else:
+                self._guards[code, tested] = None
+
+    def assume(self, value: Dim) -> bool:
+        """Whether `value` is not negative. If it is measured that is assumed, so it should fail only for bad input."""
+        if not never_negative(value):
+            if not level(value):
+                return False
+            self.guard(value, ">=")
+        return True
+
+    def holds_zero(self, gap: Sym) -> bool:
+        """Whether a guard says that `gap` is 0."""
+        if not gap.level:
+            return gap in self.equal
+        tried = itertools.product([Code.ZERO], (gap, -gap), (gap.level, self.scope))
+        return not self.assumptions.keys().isdisjoint(tried)
+
+    def may_lower(self, atoms: tuple[int, ...], factor: int) -> bool:
+        """Whether a term can be negative."""
+        return factor < 0 or any(self._signed[atom] for atom in atoms)
+
+    def level_of(self, atoms: Iterable[int]) -> int:
+        return max(map(self._levels.__getitem__, atoms), default=0)
 
     def make(self, terms: Terms) -> Dim:
         """The polynomial with these terms. Equal ones are one object, and constant ones are plain ints."""
@@ -79,8 +130,8 @@ class Symbols:
         key = frozenset(terms.items())
         if key not in self._interned:
             value = sum(factor * math.prod(self._hints[a] for a in atoms) for atoms, factor in terms.items())
-            signed = any(factor < 0 or any(self._signed[a] for a in atoms) for atoms, factor in terms.items())
-            self._interned[key] = Sym(self, terms, value, signed)
+            signed = any(itertools.starmap(self.may_lower, terms.items()))
+            self._interned[key] = Sym(self, terms, value, signed, self.level_of(itertools.chain(*terms)))
         return self._interned[key]
 
     def value_at(self, value: Dim, variables: Mapping[Any, int]) -> int:
@@ -89,7 +140,8 @@ class Symbols:
         return evaluate(program, list(variables.values()), [0], max)[0]
 
     def program(self, variables: Sequence[Hashable], results: Iterable[Dim], guarded: bool = True) -> np.ndarray:
-        """The rows that check the guards and compute `results`, from a call's `variables` in this order."""
+        """The rows that check the guards and compute `results`, from a call's `variables` in this order. The row of a
+        measured variable, or of an assumption, ends in its level."""
         rows: dict[tuple[Code, int, int], int] = {}
         atoms: list[int] = []
         places = {name: at for at, name in enumerate(variables)}
@@ -108,12 +160,26 @@ class Symbols:
             return functools.reduce(functools.partial(row, Code.ADD), itertools.starmap(term, _terms(dim).items()))
 
         for code, a, b in self._atoms:
-            atoms.append(row(code, places[a]) if code == Code.VARIABLE else row(code, value(a), value(b)))
+            operands = (0 if b else places[a], b) if code == Code.VARIABLE else (value(a), value(b))
+            atoms.append(row(code, *operands))  # type: ignore[arg-type]
         for code, gap in self._guards if guarded else ():
             row(code, value(gap))
+        for code, gap, checked_at in self.assumptions if guarded else ():
+            row(code, value(gap), checked_at)
         for at, result in enumerate(results):
             row(Code.RESULT, value(result), at)
         return np.array(list(rows), np.int64)
+
+
+@contextmanager
+def without_guessing(symbols: Symbols) -> Iterator[None]:
+    """For work that a kernel can do as well. It is abandoned if it would assume something about a measured size."""
+    before, symbols.speculates = symbols.speculates, False
+    try:
+        with suppress(NeedsValue):
+            yield
+    finally:
+        symbols.speculates = before
 
 
 def _terms(value: Any) -> Terms:
@@ -125,6 +191,16 @@ def _comparison(holds: str, fails: str, test: Callable[[int, int], bool]) -> Cal
         if not hasattr(other, "__index__"):
             return NotImplemented  # type: ignore[no-any-return]
         gap = 0 if self is other else self - other
+        if isinstance(gap, Sym) and gap.level:
+            if (sign := _known_sign(gap, test)) is not None:
+                return test(sign, 0)
+            if not self.symbols.speculates:
+                raise NeedsValue
+            # Ops test two dims for equality to check that they agree, so that is a better guess than made-up values.
+            agree = test(1, 0) == test(-1, 0) and all(level(side) and hint(side) > 1 for side in (self, other))
+            result = test(0 if agree else gap.hint, 0)
+            self.symbols.guard(gap, holds if result else fails)
+            return result
         result = test(hint(gap), 0)
         if isinstance(gap, Sym):
             lowest = gap.terms.get((), 0)
@@ -137,11 +213,19 @@ def _comparison(holds: str, fails: str, test: Callable[[int, int], bool]) -> Cal
     return compare
 
 
-class Sym:
-    __slots__ = ("hint", "signed", "symbols", "terms")
+def _known_sign(gap: Sym, test: Callable[[int, int], bool]) -> int | None:
+    """A number for which `test` gives what it gives for a measured `gap`, whatever its value."""
+    for bound, signs in (gap - 1, [1]), (-gap - 1, [-1]), (gap, [0, 1]), (-gap, [0, -1]):
+        if test(signs[0], 0) == test(signs[-1], 0) and never_negative(bound):
+            return signs[0]
+    return 0 if gap.symbols.holds_zero(gap) else None
 
-    def __init__(self, symbols: Symbols, terms: Terms, hint: int, signed: bool) -> None:
-        self.symbols, self.terms, self.hint, self.signed = symbols, terms, hint, signed
+
+class Sym:
+    __slots__ = ("hint", "level", "signed", "symbols", "terms")
+
+    def __init__(self, symbols: Symbols, terms: Terms, hint: int, signed: bool, level: int) -> None:
+        self.symbols, self.terms, self.hint, self.signed, self.level = symbols, terms, hint, signed, level
 
     @property
     def name(self) -> str:
@@ -202,6 +286,8 @@ class Sym:
 
     def __index__(self) -> int:
         """Its value now, which the plan is then valid for alone."""
+        if self.level:
+            raise NeedsValue
         self.symbols.guard(self - self.hint, "==")
         self.symbols.pinned.append(self.hint)
         return self.hint
@@ -247,8 +333,45 @@ def hint(value: Dim) -> int:
     return value.hint if isinstance(value, Sym) else int(value)
 
 
+def level(value: Dim) -> int:
+    """0, unless it depends on a measured size."""
+    return value.level if isinstance(value, Sym) else 0
+
+
+def linear(value: Dim, at: int) -> tuple[Dim, Dim] | None:
+    """`first` and `step`, if `value` is first + step * the variable of the level `at`, and they have lower levels."""
+    if not isinstance(value, Sym):
+        return value, 0
+    parts: tuple[dict[tuple[int, ...], int], ...] = {}, {}
+    for atoms, factor in value.terms.items():
+        others = tuple(atom for atom in atoms if atom != at - 1)
+        if len(atoms) - len(others) > 1 or value.symbols.level_of(others) >= at:
+            return None
+        parts[len(atoms) - len(others)][others] = factor
+    return value.symbols.make(parts[0]), value.symbols.make(parts[1])
+
+
+def never_negative(value: Dim) -> bool:
+    """Whether it is 0 or more whatever is measured. As in `fits`, only True is guarded."""
+    if not isinstance(value, Sym):
+        return value >= 0
+    symbols = value.symbols
+    if not value.level:
+        return value.hint >= 0 and max(map(abs, value.terms.values())) < 2**64 - 2 and value >= 0
+    terms = value.terms.items()
+    least = symbols.make({a: factor for a, factor in terms if not symbols.level_of(a) or symbols.may_lower(a, factor)})
+    if not level(least) and never_negative(least):
+        return True
+    if value.level not in symbols.last_trips or not (line := linear(value, value.level)):
+        return False
+    return all(never_negative(line[0] + line[1] * trip) for trip in (symbols.last_trips[value.level], 0))
+
+
 def fits(value: Dim, low: int, high: int) -> bool:
     """Whether low <= value <= high. Only True is guarded, so the code for False must be right for any value."""
+    if isinstance(value, Sym) and value.level:  # it is only assumed not to overflow, since a wrong guess is costly
+        holds = value.symbols.assume if high >= INT32_MAX and low <= value.hint <= high else never_negative
+        return holds(value - low) and holds(high - value)
     simple = not isinstance(value, Sym) or all(abs(factor) < 2**63 for factor in value.terms.values())
     return simple and low <= hint(value) <= high and low <= value <= high
 
@@ -261,7 +384,7 @@ def same(a: Dim, b: Dim) -> bool:
 def known_equal(a: Dim, b: Dim) -> bool:
     """As `same`, but it also goes by the guards so far."""
     gap = 0 if a is b else a - b
-    return gap in gap.symbols.equal if isinstance(gap, Sym) else gap == 0
+    return gap.symbols.holds_zero(gap) if isinstance(gap, Sym) else gap == 0
 
 
 def all_same(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
@@ -287,6 +410,17 @@ def largest(*values: Dim) -> Dim:
 def smallest(*values: Dim) -> Dim:
     """As `min`, with no guard."""
     return -largest(*(-value for value in values))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    """As `max`, but it assumes nothing about a measured size."""
+    if not level(a - b):
+        return max(a, b)
+    return a if never_negative(a - b) else b if never_negative(b - a) else largest(a, b)
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return -maximum(-a, -b)
 
 
 def shortened(value: Dim) -> Dim:

@@ -90,7 +90,8 @@ BREAKS = {
     "independent trips": ("last, y = Loop(n, , x)", "next, row", "Identity(v)", "f = CastLike(i, x)  row = Mul(x, f)"),
     "joined": ("y = Loop(n, , x)", "next", "Concat<axis = 0>(v, x)", ""),
     "sequence": ("e = SequenceEmpty()  y = Loop(n, , e)", "next", "SequenceInsert(v, x)", ""),
-    "on the host": ("y = Loop(n, , x)", "next", "Concat<axis = 0>(x, v)", ""),
+    "growing": ("y = Loop(n, , x)", "next", "Concat<axis = 0>(x, v)", ""),
+    "on the host": ("y = Loop(n, , x)", "next", "Unique(v)", ""),
 }
 
 
@@ -227,12 +228,12 @@ def test_a_body_that_never_runs_cannot_fail():
             run.arrays(feeds | {"z": normal(size), "n": np.array(1)})
 
 
-def test_a_state_that_changes_shape_runs_from_the_host():
+def test_a_state_that_changes_shape_stays_in_the_plan():
     text = """(int64 n, float[B] x) => (OUTPUTS) {
         y, pile = Loop(n, , x) <body = step(int64 i, bool c, v) => (more, next, row) {
             more = Identity(c)  next = Concat<axis = 0>(v, x)  row = ROW }> }"""
     feeds = {"n": np.array(3), "x": normal(2)}
-    placed(text.replace("OUTPUTS", "y, pile").replace("ROW", "ReduceSum(v)"), feeds, host=1)
+    placed(text.replace("OUTPUTS", "y, pile").replace("ROW", "ReduceSum(v)"), feeds)
     with pytest.raises(onnxops.NodeError, match="Loop"):
         onnxops.load(model_of(text.replace("OUTPUTS", "pile").replace("ROW", "Neg(v)"))).arrays(feeds)
 
@@ -270,7 +271,7 @@ def test_a_body_may_read_the_last_item():
 @pytest.mark.parametrize(
     "start, inside", [("Identity(k)", 8), ("Mul(k, two)", 4), ("Sub(six, k)", 7), ("Sub(k, two)", 0), ("Mul(k, k)", 0)]
 )
-def test_a_slice_moves_with_the_trips_until_it_would_be_cut_short(start, inside):
+def test_a_slice_moves_with_the_trips_and_may_be_cut_short(start, inside):
     text = f"""(int64 n, float[B,T] x, float[1] v0) => (y)
         <int64[1] zero = {{0}}, int64[1] two = {{2}}, int64[1] six = {{6}}, int64[1] back = {{-1}}> {{
         y = Loop(n, , v0) <body = step(int64 i, bool c, v) => (more, next) {{
@@ -280,8 +281,8 @@ def test_a_slice_moves_with_the_trips_until_it_would_be_cut_short(start, inside)
             old = Sin(v)  next = Add(old, sum) }}> }}"""
     feeds = {"x": normal(3, 9), "v0": normal(1)}
     if inside:
-        placed(text, feeds | {"n": np.array(inside)})
-    check(model_of(text), *(feeds | {"n": np.array(n)} for n in (2, max(inside + 1, 3), 0)), paths=["compiled"])
+        assert "measure" not in [kernel.name for kernel in placed(text, feeds | {"n": np.array(inside)}).kernels]
+    placed(text, *(feeds | {"n": np.array(n)} for n in (2, 0, max(inside + 1, 3))))
 
 
 RAGGED = """(int64 n, float[B] x) => (all, first) {
@@ -295,7 +296,7 @@ def test_a_loop_on_the_host_appends_items_of_any_shape(item):
     check(model_of(RAGGED.replace("ITEM", item)), {"n": np.array(4), "x": normal(2)})
 
 
-@pytest.mark.parametrize("state, on_host", [("Sin(v)", False), ("Concat<axis = 0>(x, v)", True)])
+@pytest.mark.parametrize("state, on_host", [("Sin(v)", False), ("Concat<axis = 0>(x, v)", False), ("Unique(v)", True)])
 def test_a_profile_lists_a_loop_and_its_nodes_once(state, on_host, tmp_path, capsys):
     text = f"""(float[2] x) => (y) <int64 n = {{7}}> {{
         y = Loop(n, , x) <body = step(int64 i, bool c, v) => (more, next) {{

@@ -51,7 +51,7 @@ def test_dims_that_were_equal_by_chance_are_guarded():
     compiled([node("Add", "a b")], [{"a": normal(*a), "b": normal(*b, seed=1)} for a, b in shapes])
 
 
-def test_a_size_that_depends_on_data_cuts_the_graph_and_compiles_once():
+def test_a_size_that_depends_on_data_stays_in_the_one_plan():
     nodes = [
         node("Greater", "x zero", "positive"),
         node("NonZero", "positive", "places"),
@@ -60,7 +60,7 @@ def test_a_size_that_depends_on_data_cuts_the_graph_and_compiles_once():
         node("Sqrt", "kept"),
     ]
     report = compiled(nodes, [{"x": normal(n, 7)} for n in (5, 9, 30)], weights={"zero": np.zeros((), np.float32)})
-    assert (report.compiles, report.placement) == (1, {"compiled": 4, "host": 1})
+    assert (report.compiles, report.placement) == (1, {"compiled": 5})
 
 
 def test_a_branch_gets_the_same_fusions():

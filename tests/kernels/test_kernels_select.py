@@ -25,7 +25,7 @@ def detections(images, classes, count, limit=2**62, overlap=0.3):
 def test_one_plan_serves_any_boxes_and_limits(names):
     feeds = [detections(2, 3, 700), detections(3, 2, 33, 5, 0.5), detections(2, 4, 90, 0), detections(2, 2, 64, 9, 1)]
     run = check(make_model([node("NonMaxSuppression", names)], feeds[0], dynamic=True), *feeds)
-    assert DEVICE or (run.report().compiles <= 1 and [kernel.name for kernel in run.report().kernels] == ["suppress"])
+    assert DEVICE or (run.report().compiles <= 1 and run.report().placement == {"compiled": 1})
 
 
 def test_no_boxes_and_nan_scores():

@@ -62,13 +62,13 @@ def test_top_k_edges():
     "x", [np.float32([[0, np.nan], [-0.0, 2]]), np.zeros((2, 3), bool), np.array(["", "a"], object)]
 )
 def test_non_zero(x):
-    check_op("NonZero", x, oracle=[np.array(np.nonzero(x))], place="host")
+    check_op("NonZero", x, oracle=[np.array(np.nonzero(x))])
 
 
 @pytest.mark.parametrize("attrs", [{}, {"axis": -1}, {"axis": 0}])
 def test_compress_with_a_short_condition(attrs):
-    check_op("Compress", normal(3, 4), np.array([False, True, True]), place="host", **attrs)
-    check_op("Compress", normal(3, 4), np.array([False]), place="host", **attrs)
+    check_op("Compress", normal(3, 4), np.array([False, True, True]), **attrs)
+    check_op("Compress", normal(3, 4), np.array([False]), **attrs)
 
 
 @pytest.mark.parametrize("attrs", [{}, {"axis": 1}, {"axis": -3}])

@@ -11,7 +11,7 @@ import types
 
 import numpy as np
 
-from onnxops.runtime import native, replay, target
+from onnxops.runtime import native, replay, segments, target
 from onnxops.runtime.constants import Constants
 from onnxops.store import cache, identity
 
@@ -60,11 +60,14 @@ def _guard(after):
             for index, buffer in enumerate(buffers)
         }, len(buffers) * ROOM
 
+    def place_in_segments(steps, results):
+        return {buffer: index for index, buffer in enumerate(usual_segments(steps, results))}
+
     class Workspace:
         """Fresh for each call, so that its unreadable pages fit the plan."""
 
         def __init__(self, size):
-            self.size, self.wasted = 1 << 62, 0
+            self.size, self.wasted, self.segments = 1 << 62, 0, segments.Segments()
             self._memory = mmap.mmap(-1, size + PAGE, flags=mmap.MAP_PRIVATE | 0x4000)  # MAP_NORESERVE
             self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
             for index in range(size // ROOM):
@@ -76,6 +79,8 @@ def _guard(after):
 
     usual_place, usual_run, usual_dense = assemble.place, replay.Bound.run, Constants.dense
     assemble.place, replay.Bound.run, replay.Workspace = place, run, Workspace
+    usual_segments, assemble.place_in_segments = assemble.place_in_segments, place_in_segments
+    segments.allocate = lambda need, capacity: empty((max(need, 0),), np.uint8)
     Constants.dense = lambda self, key: fenced(usual_dense(self, key))
     replay.np = types.SimpleNamespace(**{**vars(np), "empty": empty})
     replay.limits = types.SimpleNamespace(check_allocation=lambda size: None)

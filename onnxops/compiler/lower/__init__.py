@@ -13,7 +13,6 @@ from . import (  # noqa: F401
     linear_attention,
     matmul,
     ml,
-    moving_slice,
     norm,
     pad,
     pool,
@@ -24,6 +23,7 @@ from . import (  # noqa: F401
     select,
     sequence,
     shape,
+    slices,
     windows,
     winograd,
 )

@@ -1,10 +1,10 @@
-"""Loop, Scan and If as blocks of steps in the plan. A body must compile to kernels alone, and keep its shapes from trip
-to trip. Any other body runs on the host, which also reports its errors."""
+"""Loop, Scan and If as blocks of steps in the plan. A body must compile to kernels alone, and keep its types and ranks
+from trip to trip. Any other body runs on the host, which also reports its errors."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -13,18 +13,22 @@ from ...errors import NodeError
 from ...ops import control as ops
 from ...ops.lib.common import axis_of
 from ...parse.dtypes import BOOL, INT64
-from ...parse.graph import NEWEST, Graph, Node, Value
+from ...parse.graph import Graph, Node, Value
 from ...registry import SMALL
-from ...runtime.host import sole_readers
-from ...shapes.symbols import Dim, hint
+from ...runtime.host import only_appends, sole_readers
+from ...shapes.symbols import Dim, NeedsValue, all_same, hint, level
 from ..schedule import schedule
 from ..trace.expr import load, size
-from ..trace.sequences import Later, Stack, TracedPiles, unstacking
-from ..trace.steps import Block, Move
-from ..trace.tracer import NeedsHost, NeedsValue, Tracer, lowers
-from ..trace.views import POSITIONS, View
+from ..trace.integers import Ints
+from ..trace.sequences import Stack
+from ..trace.steps import Block, Measure, Move, Step
+from ..trace.tracer import NeedsHost, Tracer, lowers
+from ..trace.variables import Variable, Varying, varying_dims
+from ..trace.views import POSITIONS, View, row_major
 from ..trips import all_at_once, split_invariant, update_in_place
-from .sequence import as_stack, is_tensor, last_item
+from .sequence import as_stack, is_tensor, rows_of
+
+_MOST_TRACES, _DEEPEST = 4, 3  # of a body whose shapes change, and the blocks around it: their traces multiply
 
 
 @lowers(ops.if_, raw=True)
@@ -45,17 +49,51 @@ def branch(t: Tracer, condition: Value, *, then_branch: Graph, else_branch: Grap
     return taken
 
 
-def _either(t: Tracer, condition: View, *branches: Graph) -> tuple[View, ...]:
+def _either(t: Tracer, condition: View, *branches: Graph) -> tuple[Value, ...]:
     """Each branch is a loop of one trip or none."""
-    outputs: list[View] = []
-    for body, taken in zip(branches, (condition, t.dense(~condition))):
-        with t.block() as steps:
-            results = [_tensor(t, result) for result in t.inline(body, [])[: len(t.node.outputs)]]
-            outputs = outputs or [t.new(result.shape, result.dtype) for result in results]
-            moves = [_move(t, *pair) for pair in zip(results, outputs, strict=True)]
+    conditions, traced, columns = (condition, t.dense(~condition)), [], []
+    for body in branches:
+        with t.block(scope=(scope := level(t.symbols.measured(0, signed=False)))) as steps:
+            results = t.inline(body, [])[: len(t.node.outputs)]
+            columns.append([(bool(as_stack(t, result)), _rows(t, result)) for result in results])
+            traced.append((scope, steps, t.required))
+    pairs = [_alike(t, *pair) for pair in zip(*columns, strict=True)]
+    variables = [Variable(t, _outermost(*pair), varying_dims(*pair)) for pair in pairs]
+    for which, (scope, earlier, required) in enumerate(traced):
+        with t.block(scope=scope) as steps:
+            steps += earlier
+            t.required += required
+            moves = [move for variable, pair in zip(variables, pairs) for move in variable.assign(pair[which])]
             steps[:] = schedule(t, [move.source for move in moves])
-        _add(t, Block(steps, t.new((2,), INT64), t.literal(1), taken, None, moves, [t.node]))
-    return tuple(outputs)
+        if any(checked_at == scope for *_, checked_at in t.symbols.assumptions):
+            steps.insert(0, Measure(t.literal(0), 0, scope, None, t.new((0,)), [t.node]))
+        _add(t, Block(steps, t.new((), INT64), t.literal(1), conditions[which], None, moves, [t.node]))
+    return tuple(_value(variable.current(), listed) for variable, (listed, _) in zip(variables, columns[0]))
+
+
+def _rows(t: Tracer, value: Value) -> View | None:
+    """A tensor; or a sequence's items as the rows of one, if it has any."""
+    return rows_of(t, value) if as_stack(t, value) else _tensor(t, value)
+
+
+def _value(view: View, listed: bool) -> Value:
+    return Stack(parts=(view,)) if listed else view
+
+
+def _alike(t: Tracer, first: tuple[bool, View | None], second: tuple[bool, View | None]) -> tuple[View, View]:
+    """Two values of one variable, each given as whether it is a sequence and its `_rows`."""
+    (listed, a), (also_listed, b) = first, second
+    if listed != also_listed or not (like := a or b):
+        raise NeedsHost("the type of a value depends on the trip or the branch")
+    a, b = (view or t.new((0, *like.shape[1:]), like.dtype) for view in (a, b))
+    if listed and (varying_dims(a, b).keys() - {0} or any(map(level, _outermost(a, b).shape[1:]))):
+        raise NeedsHost("a sequence's items may differ")
+    return a, b
+
+
+def _outermost(a: View, b: View) -> View:
+    """`a`, with the dims of `b` that are known sooner. A size that is measured in a block means nothing after it."""
+    return replace(a, shape=tuple(min(pair, key=level) for pair in zip(a.shape, b.shape)))
 
 
 @lowers(ops.loop, raw=True, sequences=True)
@@ -64,7 +102,7 @@ def loop(t: Tracer, trips: Value, condition: Value, *state: Value, body: Graph) 
         step_shape, going_shape = [(1,) * len(info.shape or ()) for info in body.inputs[:2]]
         going = t.literal(np.full(going_shape, True))
         traced = _Loop(t, body, state, 2, trips, going if condition is None else condition)
-        return traced.trace(lambda trip, held: [trip.reshape(step_shape), going, *held], t.node.outputs)
+        return traced.trace(lambda trip, held: [trip.reshape(step_shape), going, *held])
 
 
 @lowers(ops.scan, raw=True)
@@ -85,8 +123,8 @@ def scan(t: Tracer, *values: Value, body: Graph, attrs: ops.Scanning) -> Value:
         if any(x.shape[0] != xs[0].shape[0] for x in xs):
             raise NeedsHost("its inputs differ in length")
         xs = [t.copy(x) if x.buffer is POSITIONS else x for x in xs]
-        results = _Loop(t, body, values[:carried], 0, t.literal(xs[0].shape[0]), None, may_grow=False).trace(
-            lambda trip, held: [*held, *(row(x, trip) for x in xs)], t.node.outputs
+        results = _Loop(t, body, values[:carried], 0, t.literal(xs[0].shape[0]), None).trace(
+            lambda trip, held: [*held, *(row(x, trip) for x in xs)]
         )
         piles = attrs.each("output", results[carried:])
         return *results[:carried], *(turned(x, back).move(0, axis_of(axis, x.ndim)) for x, axis, back in piles)
@@ -95,14 +133,12 @@ def scan(t: Tracer, *values: Value, body: Graph, attrs: ops.Scanning) -> Value:
 @contextmanager
 def _native(t: Tracer) -> Iterator[None]:
     """An error in a body matters only if the body runs, so the node goes to the host, which raises it then."""
-    before = t.count, t.fusions.copy(), t.piles.copy()
     try:
         yield
     except (NeedsHost, NeedsValue, NodeError, ValueError, IndexError) as obstacle:
-        t.count, t.fusions, t.piles = before
         if not isinstance(obstacle, NeedsValue):
             raise NeedsHost(str(obstacle)) from None
-        if t.depth or any(_may_be_a_size(t, t.look_up(name)) for name in t.node.reads):
+        if t.depth or _gains_by_waiting(t):
             raise
         raise NeedsHost("its body needs values of its own in Python") from None
 
@@ -112,10 +148,20 @@ def _add(t: Tracer, block: Block) -> None:
     t.required.append(block.counter)  # for the checks inside
 
 
-def _may_be_a_size(t: Tracer, value: Value) -> bool:
-    """Whether it is a small integer result of a kernel, which the next stage could read in Python."""
-    computed = isinstance(value, View) and not t.is_as_given(value)
-    return computed and value.dtype.kind in "iub" and hint(value.size) <= SMALL
+def _gains_by_waiting(t: Tracer) -> bool:
+    """Whether the next stage would know more of what the node reads: a measured size, or a kernel's small integers."""
+
+    def is_open(value: Value) -> bool:
+        if isinstance(value, Stack):
+            return any(level(part.size) for part in value.parts)
+        if isinstance(value, Ints):
+            return any(map(level, value.array.flat))
+        if not isinstance(value, View):
+            return False
+        computed = not (value.buffer.constant or t.is_as_given(value))
+        return bool(level(value.size)) or computed and value.dtype.kind in "iub" and hint(value.size) <= SMALL
+
+    return any(is_open(t.look_up(name)) for name in t.node.reads)
 
 
 def _tensor(t: Tracer, value: Value) -> View:
@@ -131,150 +177,179 @@ def _single(t: Tracer, value: Value, dtype: np.dtype) -> View:
     return t.dense(view)
 
 
-def _move(t: Tracer, source: View, target: View) -> Move:
-    if source.dtype != target.dtype or source.shape != target.shape:
-        raise NeedsHost("a type or a shape depends on the trip or the branch")
-    return Move(t.dense(source), target)
+class _Retrace(Exception):
+    """The body has shown that a loop variable is not as it was taken to be."""
 
 
 class _Loop:
-    """`state` reaches the body's inputs from `start` on. With a `condition`, the body's first output is the next."""
+    """`state` reaches the body's inputs from `start` on. With a `condition`, the body's first output is the next.
+
+    A loop variable is passed on unchanged, or is only appended to, like a scan output, or is a `Variable`. The body is
+    traced with the shapes that these start with, and again if it changes them.
+    """
 
     def __init__(
-        self,
-        t: Tracer,
-        body: Graph,
-        state: Sequence[Value],
-        start: int,
-        trips: Value,
-        condition: Value,
-        may_grow: bool = True,
+        self, t: Tracer, body: Graph, state: Sequence[Value], start: int, trips: Value, condition: Value
     ) -> None:
         self.t, self.body, self.state, self.trips, self.condition = t, body, state, trips, condition
-        self.may_grow = may_grow and not t.depth
         self.outputs = body.outputs[condition is not None :]
-        self.counter = t.new((2,), INT64)  # runtime.c's `Counter`
         if min(len(body.inputs) - start, len(self.outputs)) < len(state):
             raise NeedsHost("its body does not fit it")
-        self.joined: dict[int, int] = {}  # for each state that the body only concatenates to, the axis
-        self.held = [self._held(at, body.inputs[start + at].name) for at in range(len(state))]
+        self.passed: dict[int, str] = {}  # the body's names for those that it does not change
+        self.appended: dict[int, int] = {}  # the axis along which it appends, for a tensor
+        self.first: dict[int, View | None] = {}  # the `_rows` that all but the `passed` start with
+        self.varying: dict[int, dict[int, Varying]] = {}
+        self.listed = [bool(as_stack(t, value)) for value in state]
+        for at, (value, old, new) in enumerate(zip(state, body.inputs[start:], self.outputs)):
+            if _origin(body, new.name) == old.name:
+                self.passed[at] = old.name
+                continue
+            self.first[at] = _rows(t, value)
+            readers = sole_readers(body, old.name, new.name)
+            axes = {node.attrs.get("axis") if node.op == "Concat" else None for node in readers}
+            if self.listed[at] and only_appends(body, old.name, new.name):
+                self.appended[at] = 0
+            elif len(axes) == 1 and (axis := axes.pop()) is not None and not self.listed[at]:
+                self.appended[at] = axis_of(axis, value.ndim)
 
-    def _held(self, at: int, name: str) -> Value:
-        """The body's view of a loop variable. It is empty if the body only appends to that variable."""
-        t, value, result = self.t, self.state[at], self.outputs[at].name
-        if _origin(self.body, result) == name:
-            return value
-        readers = sole_readers(self.body, name, result)
-        if stack := as_stack(t, value):
-            latest = None if readers else last_item(stack)
-            return Stack(after=object(), latest=latest and t.copy(latest))
-        value, axes = _tensor(t, value), {node.attrs.get("axis") if node.op == "Concat" else None for node in readers}
-        if len(axes) == 1 and (axis := axes.pop()) is not None:
-            self.joined[at] = axis_of(axis, value.ndim)
-            return value.narrow(self.joined[at], 0, 0)
-        return t.copy(value)
-
-    def trace(self, inputs: Callable[[View, list[Value]], list[Value]], names: Sequence[str]) -> tuple[Value, ...]:
+    def trace(self, inputs: Callable[[View, list[Value]], list[Value]]) -> tuple[Value, ...]:
         """The last state, and then the scan outputs. `inputs` gives the body's, from the trip's number and state."""
-        t, carried = self.t, len(self.state)
-        trips = t.literal(2**63 - 1) if self.trips is None else self.trips
-        trip, limit = self.counter.narrow(0, 0, 1).reshape(()), _single(t, trips, INT64)
+        undo = self.t.checkpoint()
+        for _ in range(_MOST_TRACES if self.t.depth <= _DEEPEST else 1):
+            with suppress(_Retrace):
+                return self._trace(inputs)
+            undo()
+        raise NeedsHost("the shapes of its variables do not settle")
+
+    def _trace(self, inputs: Callable[[View, list[Value]], list[Value]]) -> tuple[Value, ...]:
+        t, trips = self.t, self.t.literal(2**63 - 1) if self.trips is None else self.trips
+        trip, limit = t.new((), INT64), _single(t, trips, INT64)
         first = None if self.condition is None else _single(t, self.condition, BOOL)
-        with t.block((trip, trips)) as steps:
-            results = t.inline(self.body, inputs(trip, self.held))
+        variables = {}
+        for at, view in self.first.items():
+            if view and at not in self.appended:
+                variables[at] = Variable(t, view, self.varying.get(at, {}))
+                variables[at].start_with(view)
+        inner = t.symbols.next_level
+        with t.block({trip.buffer: trips}, speculates=not t.depth and not _gains_by_waiting(t)) as steps:
+            held = self._state(variables, {})
+            results = t.inline(self.body, inputs(trip, held))
             again = first and _single(t, results.pop(0), BOOL)
-            moves, added = self._hand_over(results)
+            moves, added = self._hand_over(variables, held, results, inner)
             sources = [*(move.source for move in moves), *added.values(), *filter(None, [again])]
-            changing = [self.counter, *(move.target for move in moves)]
-            hoisted, steps[:] = split_invariant(steps, changing)
+            hoisted, steps[:] = split_invariant(steps, [trip, *(move.target for move in moves)], self._settled(steps))
             steps[:] = schedule(t, sources)
         t.steps += hoisted
         count = self._count(again) if added else 1
-        if count is not None and added and not moves and (piles := all_at_once(t, steps, self.counter, count, added)):
+        if count is not None and added and not moves and (piles := all_at_once(t, steps, trip, count, added)):
             t.fusions["trips"] += 1
         else:
             rows = 1 if count is None else count
             piles = {at: t.new((rows, *x.shape), x.dtype, stored=x.dtype) for at, x in added.items()}
             moves = [Move(added[at], pile, piled=True) for at, pile in piles.items()] + moves
-            update_in_place(block := Block(steps, self.counter, limit, first, again, moves, [t.node], count is None))
+            update_in_place(block := Block(steps, trip, limit, first, again, moves, [t.node]))
             _add(t, block)
-        outputs = [start if isinstance(held, Stack) else held for start, held in zip(self.state, self.held)]
-        outputs += [None] * (len(results) - carried)
-        for at, pile in piles.items():
-            outputs[at] = self._extended(at, pile) if at < carried else pile
-        if count is None:
-            return tuple(self._growing(outputs, list(piles), names))
-        for at, axis in self.joined.items():
-            outputs[at] = t.Concat(*outputs[at].parts, axis=0).move(0, axis)
-        return tuple(outputs)
+            if count is None:
+                piles = self._grown(block, piles)
+        scanned = range(len(self.state), len(results))
+        return *self._state(variables, piles), *(piles[at] for at in scanned)
 
-    def _hand_over(self, results: Sequence[Value]) -> tuple[list[Move], dict[int, View]]:
-        """The copies that pass loop variables to the next trip, and what a trip appends to each growing output."""
-        t, passed, added = self.t, [], {}
-        for at, (start, held, new) in enumerate(zip(self.state, self.held, results)):
-            if at in self.joined:
-                added[at] = new.move(self.joined[at], 0)
-            elif held is start or held is new:
-                continue
-            elif isinstance(held, View):
-                passed.append((_tensor(t, new), held))
-            elif isinstance(new, Stack) and new.after is held.after:
-                added[at] = t.Concat(*new.parts, axis=0)
-                passed += [(_tensor(t, last_item(new)), held.latest)] if held.latest else []
+    def _state(self, variables: dict[int, Variable], piles: dict[int, View]) -> list[Value]:
+        """After the loop; or, with no `piles`, for the body, which sees nothing of what it only appends to."""
+        t, state = self.t, list(self.state)
+        for at, view in self.first.items():
+            if at in variables:
+                state[at] = _value(variables[at].current(), self.listed[at])
+            elif at not in piles:
+                state[at] = view.narrow(self.appended[at], 0, 0) if view and not self.listed[at] else Stack()
             else:
-                raise NeedsHost("it does more than append to a sequence")
-        replaced = {held.buffer for _, held in passed}
-        moves = [_move(t, t.copy(new) if new.buffer in replaced else new, held) for new, held in passed]
-        added |= {at: results[at] for at in range(len(self.state), len(results))}
-        return moves, {at: t.dense(_tensor(t, x), stored=x.dtype) for at, x in added.items()}
+                pile, axis = piles[at], self.appended[at]
+                rows = pile.reshape((pile.shape[0] * pile.shape[1], *pile.shape[2:]))
+                rows = t.view(t.Concat(view.move(axis, 0), rows, axis=0)) if view else rows
+                state[at] = _value(rows.move(0, axis), self.listed[at])
+        return state
+
+    def _hand_over(
+        self, variables: dict[int, Variable], held: Sequence[Value], results: Sequence[Value], inner: int
+    ) -> tuple[list[Move], dict[int, View]]:
+        """The copies that pass loop variables to the next trip, and what a trip appends to each output. Sizes from the
+        level `inner` on are measured in the body."""
+        t, passed, added, settled = self.t, {}, {}, True
+        for at, first in self.first.items():
+            if results[at] is held[at] and at not in self.appended:
+                continue
+            new = _rows(t, results[at])
+            if at in self.appended and new and max(map(level, new.shape)) < inner:
+                added[at] = new.move(self.appended[at], 0)
+                continue
+            settled &= at in variables
+            if self.appended.pop(at, None) is not None:  # the trips append different amounts
+                continue
+            first, new = _alike(t, (self.listed[at], first), (bool(as_stack(t, results[at])), new))
+            varying = varying_dims(first, new, self.varying.get(at, {}))
+            settled &= varying == self.varying.get(at, {})
+            self.first[at], self.varying[at], passed[at] = first, varying, new
+        if not settled:
+            raise _Retrace
+        replaced = {variables[at].buffer for at in passed}
+        moves = [
+            m
+            for at, new in passed.items()
+            for m in variables[at].assign(t.copy(new) if new.buffer in replaced else new)
+        ]
+        added |= {at: _tensor(t, results[at]) for at in range(len(self.state), len(results))}
+        return moves, {at: _fixed(t.dense(x, stored=x.dtype), inner) for at, x in added.items()}
+
+    def _settled(self, steps: Sequence[Step]) -> set[Node]:
+        """The body's nodes that do the same in every trip, and rely on no size that it measures."""
+        measuring = {node for step in steps if isinstance(step, Measure) for node in step.nodes}
+        changing, settled = {info.name for info in self.body.inputs}.difference(self.passed.values()), set()
+        for node in self.body.nodes:
+            if node.graphs or node in measuring or not changing.isdisjoint(node.reads):
+                changing.update(node.outputs)
+            else:
+                settled.add(node)
+        return settled
 
     def _count(self, again: View | None) -> Dim | None:
         """The number of trips, if the body cannot stop early. It lets a plan whose outputs cannot fit in memory be
         refused before it runs, so if a kernel computes the count or the first condition, the loop waits a stage."""
+        t = self.t
         if self.trips is None or again and not self._known(again):
-            if not self.may_grow:
-                raise NeedsHost("the length of an inner loop's outputs depends on the trip")
             return None
-        count: Dim = self.t.read(self.trips).item()
-        if count <= 0 or again and not self.t.read(self.condition).item():
+        if t.depth and (self._known(self.trips) is None or again and self._known(self.condition) is None):
+            return None
+        count: Dim = t.read(self.trips).item()
+        if t.depth and level(count):
+            return None
+        if count <= 0 or again and not t.read(self.condition).item():
             raise NeedsHost("it makes no trips, so only its declared types give its scan outputs")
         return count
 
     def _known(self, value: Value) -> Dim | None:
         return ints.array.item() if (ints := self.t.as_ints(value)) else None
 
-    def _extended(self, at: int, pile: View) -> Stack:
-        """The rows that a state began with, and those that the trips added."""
-        t, start = self.t, self.state[at]
-        rows = pile.reshape((pile.shape[0] * pile.shape[1], *pile.shape[2:]))
-        if at in self.joined:  # Concat has checked that they fit
-            return Stack(parts=(t.view(start).move(self.joined[at], 0), rows))
-        stack = as_stack(t, start)
-        if not (stack and (stack := stack.plus(rows))):
-            raise NeedsHost("a sequence's items differ")
-        return stack
+    def _grown(self, block: Block, piles: dict[int, View]) -> dict[int, View]:
+        """The outputs of a loop whose trips are not counted ahead. Each trip checks that they can take one more row."""
+        t = self.t
+        with t.block() as last:
+            trip = t.measure(block.counter, least=0)
+        block.steps += last
+        # After no trips, a scan output has the type and shape that the body declares.
+        empty = [(ops.stack([], self.outputs[at]), x) for at, x in piles.items() if at >= len(self.state)]
+        count = t.measure(
+            block.counter, int(not all(a.dtype == x.dtype and all_same(a.shape, (0, *x.shape[1:])) for a, x in empty))
+        )
+        for pile in piles.values():
+            pile.buffer.size = count * pile.size
+            pile.buffer.extents += [(trip + 1) * pile.size, pile.buffer.size]
+        return {at: replace(pile, shape=(count, *pile.shape[1:])) for at, pile in piles.items()}
 
-    def _growing(self, outputs: list[Value], piled: list[int], names: Sequence[str]) -> list[Value]:
-        """Makes outputs of unknown length results of the plan. Their readers wait for the stage that knows it."""
-        t, stem = self.t, f"{self.body.inputs[0].name}\0"
-        piles = TracedPiles(f"{stem}trips", self.counter, {}, {})
-        for at in piled:
-            name, value, nodes = "".join(names[at : at + 1]) or f"{stem}{at}", outputs[at], list[Node]()
-            if isinstance(value, Stack):
-                *earlier, last = value.parts
-                parts = [f"{name}\0{index}" for index in range(len(value.parts))]
-                t.values.update(zip(parts, earlier))
-                join = Node("Concat", tuple(parts), (f"{name}\0all",), {"axis": 0}, version=NEWEST, name=t.node.label)
-                nodes = [join, unstacking(join.outputs[0], name, t.node)]
-                if (axis := self.joined.get(at)) is not None:
-                    order = [*range(1, axis + 1), 0, *range(axis + 1, last.ndim)]
-                    nodes[1] = replace(nodes[1], op="Transpose", attrs={"perm": order})
-                piles.views[parts[-1]] = last
-            else:
-                piles.views[name], piles.empty[name] = value, ops.stack([], self.outputs[at])
-            outputs[at] = Later(tuple(nodes))
-        t.piles.append(piles)
-        return outputs
+
+def _fixed(row: View, inner: int) -> View:
+    """A scan output has one shape in all trips, so a dim that the body measures is assumed to be as it is guessed."""
+    shape = tuple(hint(dim) if level(dim) >= inner and dim == hint(dim) else dim for dim in row.shape)
+    return replace(row, shape=shape, strides=row_major(shape))
 
 
 def _origin(body: Graph, name: str) -> str:

@@ -12,7 +12,7 @@ from ...ops.lib.common import axis_of
 from ...ops.lib.elementwise import where
 from ...parse.dtypes import INT64, UINT64
 from ...parse.graph import Value
-from ...shapes.symbols import Dim, same
+from ...shapes.symbols import Dim, level, never_negative, same
 from ..trace.expr import Check, Expr, load, size
 from ..trace.integers import Ints
 from ..trace.tracer import Tracer, lowers
@@ -33,7 +33,11 @@ def spread(view: View, shape: Sequence[Dim], start: int) -> View:
 def offset_along(t: Tracer, x: View, axis: int, indices: View, message: str = _OUTSIDE) -> Expr:
     """How far `indices`, which may count from the end, move a read of `x` along `axis`."""
     count, index = x.shape[axis], load(indices).cast(INT64)
-    if count == 0 and indices.size != 0:
+    if level(count) or level(indices.size):
+        empty = not (never_negative(count - 1) or t.symbols.assume((count - 1) * indices.size))
+    else:
+        empty = count == 0 and indices.size != 0
+    if empty:
         raise IndexError("an index into an empty axis is out of range")
     place = where(index < 0, index + size(count), index)
     outside = place.cast(UINT64) >= size(count).cast(UINT64)
@@ -60,7 +64,7 @@ def gather(t: Tracer, x: Value, indices: Value, *, axis: int) -> Value:
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if t.is_literal(indices) and same(indices.size, 1):
         index = t.read(indices).item()
-        if not -x.shape[axis] <= index < x.shape[axis]:
+        if not t.symbols.assume(x.shape[axis] - max(index + 1, -index)):
             raise IndexError(f"index {index} is out of range [{-x.shape[axis]}, {x.shape[axis] - 1}]")
         return x.narrow(axis, index + x.shape[axis] if index < 0 else index, 1).reshape(shape)
     x = _stored(t, x)

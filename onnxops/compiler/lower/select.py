@@ -1,7 +1,8 @@
-"""Scatter, TopK and NonMaxSuppression."""
+"""Scatter and TopK, and the ops whose results are as long as their inputs' values make them."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,15 +10,16 @@ import numpy as np
 from ...consts import Const
 from ...ops import scatter, select
 from ...ops.index import elements_axis
+from ...ops.lib.common import axis_of
 from ...ops.lib.primitives import from_front, offsets_along
-from ...parse.dtypes import FLOAT32, HALVES, INT64, UINT64, is_float
-from ...parse.graph import Graph, Value, ValueInfo
+from ...parse.dtypes import BOOL, FLOAT32, HALVES, INT64, UINT64, is_float
+from ...parse.graph import Value
 from ...runtime.units import Unit
-from ...shapes.symbols import product, same
+from ...shapes.symbols import Dim, minimum, product, same
 from ..codegen import c_type
-from ..trace.expr import Expr, load
+from ..trace.expr import Expr, load, size
 from ..trace.tracer import Tracer, lowers
-from ..trace.views import View
+from ..trace.views import View, row_major
 from .reduce import COMBINE
 
 _REDUCTIONS = {
@@ -88,31 +90,56 @@ def top_k(t: Tracer, x: View, k: Const[int], *, axis: int, largest: int, sorted:
     return t.GatherElements(x, indices, axis=axis), indices
 
 
+def _listed(t: Tracer, positions: View, count: View) -> View:
+    """The first `count` of the `positions` that a kernel has written."""
+    length = t.measure(count, least=0)
+    t.symbols.assume(positions.size - length)
+    return positions.narrow(0, 0, length)
+
+
+def _true_positions(t: Tracer, mask: View) -> View:
+    positions, count = t.new((mask.size,), INT64), t.new((), INT64)
+    args = dict(size=mask.size, mask=t.dense(mask.cast(BOOL)), positions=positions, count=count)
+    t.call(Unit.of("nonzero"), args, [positions, count], mask.size)  # type: ignore[arg-type]
+    return _listed(t, positions, count)
+
+
+def _unravel(t: Tracer, positions: View, shape: Sequence[Dim], out: View) -> View:
+    """Fills each row of `out` with the `positions`' indices along one axis of `shape`."""
+    for axis, stride in enumerate(row_major(shape)):
+        index = load(positions)
+        index = index.apply("Quotient", index, size(stride)) if axis < len(shape) - 1 else index
+        index = index.apply("Remainder", index, size(shape[axis])) if axis else index
+        t.map(index, out.narrow(0, axis, 1).reshape(positions.shape))
+    return out
+
+
+@lowers(select.non_zero)
+def non_zero(t: Tracer, x: View) -> Value:
+    if not x.ndim:
+        return NotImplemented
+    positions = _true_positions(t, x)
+    return _unravel(t, positions, x.shape, t.new((x.ndim, positions.size), INT64))
+
+
+@lowers(select.compress)
+def compress(t: Tracer, x: View, condition: View, *, axis: int | None) -> Value:
+    if condition.ndim != 1:
+        return NotImplemented
+    x, axis = (x.reshape((x.size,)), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    return t.Gather(x, _true_positions(t, condition.narrow(0, 0, minimum(condition.size, x.shape[axis]))), axis=axis)
+
+
 @lowers(select.non_max_suppression)
-def non_max_suppression(t: Tracer, *inputs: View | None, center_point_box: int) -> Graph:
-    """A kernel picks the boxes, and the host lists them, since their number is a shape."""
-    *picks, rows = (f"{t.node.outputs[0]}\0{step}" for step in range(3))
-    step = replace(t.node, domain="onnxops", name=t.node.label)
-    return Graph(
-        (
-            replace(step, op="PickBoxes", outputs=tuple(picks)),
-            replace(step, op="ListPicks", inputs=tuple(picks), outputs=(rows,), attrs={}),
-        ),
-        (),
-        (ValueInfo(rows),),
-    )
-
-
-@lowers(select.pick_boxes)
-def pick_boxes(t: Tracer, boxes: View, scores: View, *thresholds: View | None, center_point_box: int) -> Value:
+def non_max_suppression(t: Tracer, boxes: View, scores: View, *thresholds: View | None, center_point_box: int) -> Value:
     select.check_boxes(boxes, scores, center_point_box)
     limit, overlap, floor = thresholds
     typed = zip((boxes, scores, *thresholds), (FLOAT32, FLOAT32, INT64, FLOAT32, FLOAT32))
     if any(x and x.dtype != dtype for x, dtype in typed) or any(x and x.size != 1 for x in thresholds):
         return NotImplemented
-    if scores.shape[2] > MAX_BOXES:
+    if not t.symbols.assume(MAX_BOXES - scores.shape[2]):
         return NotImplemented
-    picks, picked = t.new(scores.shape, np.dtype(np.int32)), t.new(scores.shape[:2], INT64)
+    picks, picked, total = (t.new(shape, INT64) for shape in ((scores.size,), scores.shape[:2], ()))
     t.call(
         Unit.of("suppress"),
         dict(
@@ -125,9 +152,11 @@ def pick_boxes(t: Tracer, boxes: View, scores: View, *thresholds: View | None, c
             most=t.dense(limit or t.literal(0)),
             picks=picks,
             picked=picked,
+            total=total,
         ),
-        [picks, picked],
+        [picks, picked, total],
         scores.size,
         {1: "iou_threshold must lie in [0, 1]"},
     )
-    return picks, picked
+    picks = _listed(t, picks, total)
+    return _unravel(t, picks, scores.shape, t.new((3, picks.size), INT64, (1, 0))).move(0, 1)

@@ -7,7 +7,7 @@ import numpy as np
 from ...ops import sequence as ops
 from ...parse.dtypes import NATIVE
 from ...parse.graph import Value
-from ...shapes.symbols import same
+from ...shapes.symbols import level, never_negative, same
 from ..trace.emitter import Opaque
 from ..trace.expr import load
 from ..trace.integers import Ints
@@ -32,22 +32,28 @@ def as_stack(t: Tracer, value: Value) -> Stack | None:
     return Stack(parts=(t.ConcatFromSequence(value, axis=0, new_axis=1),) if items else ())
 
 
-def last_item(stack: Stack) -> View | None:
-    if not stack.parts:
-        return stack.latest
-    rows = stack.parts[-1]
-    return rows.narrow(0, rows.shape[0] - 1, 1).reshape(rows.shape[1:]) if rows.shape[0] > 0 else None
-
-
-def _rows(t: Tracer, sequence: Value) -> View | None:
+def rows_of(t: Tracer, sequence: Value) -> View | None:
+    """None also if it is empty, and so has no type."""
     stack = as_stack(t, sequence)
-    return t.view(t.Concat(*stack.parts, axis=0)) if stack and stack.parts and not stack.after else None
+    return t.view(t.Concat(*stack.parts, axis=0)) if stack and stack.parts else None
 
 
 def _extended(t: Tracer, stack: Stack | None, *tensors: Value) -> Value:
-    for tensor in tensors:
-        stack = stack.plus(t.view(tensor).expand((1, *tensor.shape))) if stack and is_tensor(tensor) else None
+    axis = t.join_axes.get(t.node.outputs[0])
+    for x in tensors:
+        if not (stack and is_tensor(x)):
+            return NotImplemented
+        x = t.view(x)
+        if axis is not None and -x.ndim <= axis < x.ndim and (level(x.shape[axis]) or x.shape[axis] > 0):
+            stack = stack.plus(_slices(t, x, axis))
+        else:
+            stack = stack.plus(x.expand((1, *x.shape)))
     return stack or NotImplemented
+
+
+def _slices(t: Tracer, x: View, axis: int) -> View:
+    """The rows of a `Stack` whose items have length 1 along `axis`."""
+    return t.Unsqueeze(x.move(axis, 0), [axis % x.ndim + 1])  # type: ignore[no-any-return]
 
 
 @lowers(ops.sequence_construct, raw=True)
@@ -65,14 +71,13 @@ def split_to_sequence(t: Tracer, x: Value, split: Value, *, axis: int, keepdims:
     singly = split is None or t.key(split) and split.ndim == 0 and t.read(split) == 1
     if not (singly and is_tensor(x) and -x.ndim <= axis < x.ndim):
         return NotImplemented
-    rows = t.view(x).move(axis, 0)
-    return Stack(parts=(t.Unsqueeze(rows, [axis % x.ndim + 1]) if keepdims else rows,))
+    return Stack(parts=(_slices(t, t.view(x), axis) if keepdims else t.view(x).move(axis, 0),))
 
 
 @lowers(ops.sequence_length, raw=True, sequences=True)
 def sequence_length(t: Tracer, sequence: Value) -> Value:
     stack = as_stack(t, sequence)
-    return t.literal(sum(part.shape[0] for part in stack.parts)) if stack and not stack.after else NotImplemented
+    return t.literal(sum(part.shape[0] for part in stack.parts)) if stack else NotImplemented
 
 
 @lowers(ops.sequence_at, raw=True, sequences=True)
@@ -80,9 +85,10 @@ def sequence_at(t: Tracer, sequence: Value, position: Value) -> Value:
     if not (is_tensor(position) and position.dtype.kind == "i" and same(t.view(position).size, 1)):
         return NotImplemented
     if isinstance(sequence, Stack) and t.key(position) and t.read(position).item() == -1:
-        if item := last_item(sequence):
-            return item
-    if not (rows := _rows(t, sequence)) or rows.shape[0] == 0:
+        for last in sequence.parts[-1:]:
+            if never_negative(last.shape[0] - 1):
+                return last.narrow(0, last.shape[0] - 1, 1).reshape(last.shape[1:])
+    if not (rows := rows_of(t, sequence)) or not t.symbols.assume(rows.shape[0] - 1):
         return NotImplemented
     rows = t.copy(rows) if rows.buffer is POSITIONS else rows
     first = rows.narrow(0, 0, 1).reshape(rows.shape[1:])
@@ -93,8 +99,9 @@ def sequence_at(t: Tracer, sequence: Value, position: Value) -> Value:
 
 @lowers(ops.concat_from_sequence, raw=True, sequences=True)
 def concat_from_sequence(t: Tracer, sequence: Value, *, axis: int, new_axis: int) -> Value:
-    rows = _rows(t, sequence)
-    if not rows or rows.shape[0] == 0 or not -(rank := rows.ndim - (not new_axis)) <= axis < rank:
+    if not (rows := rows_of(t, sequence)) or not t.symbols.assume(rows.shape[0] - 1):
+        return NotImplemented
+    if not -(rank := rows.ndim - (not new_axis)) <= axis < rank:
         return NotImplemented
     axis %= rank
     stacked = rows.move(0, axis)

@@ -82,6 +82,8 @@ def concat(t: Tracer, *xs: Value, axis: int) -> Value:
     shape = [ends[-1] if a == axis else size for a, size in enumerate(xs[0].shape)]
     orders = [x.memory_order() for x in parts]
     order = orders[0] if all(order == orders[0] for order in orders) or axis == orders[0][-1] else None
+    if parts[0].buffer.extents:  # a variable that grows keeps its layout, so that it can grow in place
+        order = orders[0]
     grown = t.caches.take(parts[0], shape, overwrites=False) if t.caches.grows_along(parts[0], axis) else None
     out = grown or t.new(shape, xs[0].dtype, order)
     for x, start in list(zip(parts, [0, *ends]))[bool(grown) :]:  # a cache is in its place already

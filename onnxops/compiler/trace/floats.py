@@ -7,13 +7,15 @@ and the plan computes the result among its sizes, with the same rounding.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...parse.dtypes import BOOL, FLOAT32, FLOAT64
+from ...parse.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from ...registry import SMALL
-from ...shapes.symbols import Code, Dim, Sym, bits_of, fits, on_floats, same
+from ...shapes.symbols import Code, Dim, NeedsValue, Sym, bits_of, fits, on_floats, same, without_guessing
 from .emitter import Emitter
 from .expr import Expr
 from .integers import ON_BOOLS, PREDICATES, PRIMITIVES, fits_in
@@ -90,14 +92,35 @@ _ON_FLOATS |= {"AtLeast": _ON_FLOATS["Max"], "AtMost": _ON_FLOATS["Min"]}
 
 def from_sizes(t: Emitter, view: View) -> np.ndarray | None:
     """The elements of an integer `view`, as ints and Syms, if small maps compute them from sizes and constants."""
+    with suppress(_Unknown, ArithmeticError), without_guessing(t.symbols):
+        return _Memory(t).elements(_maps_behind(t.steps, view), view)
+    return None
+
+
+def from_measures(t: Emitter, view: View, measure: Callable[[View], Dim]) -> np.ndarray:
+    """The elements of an integer `view` that a kernel computes. Sums and products are followed back to what they are
+    made of, and that is measured, so that `x[i : i + 3]` is seen to take three rows."""
+    if view.dtype.kind != "i" or not _is_small([*view.shape, view.size]):
+        raise NeedsValue
+    opaque = {out.buffer for step in t.steps if not _is_polynomial(step) for out in step.writes}
+    wanted, maps = {view.buffer} - opaque, []
+    for step in reversed(t.steps):
+        if isinstance(step, Map) and step.out.buffer in wanted:
+            maps.append(step)
+            wanted |= {read.buffer for read in step.reads} - opaque
     try:
-        memory = _Memory(t)
-        for step in _maps_behind(t.steps, view):
-            memory.run(step)
-        items = [memory.load(view, index) for index in np.ndindex(*view.shape)]  # type: ignore[call-overload]
-    except (_Unknown, ArithmeticError):
-        return None
-    return np.array(items, object).reshape(view.shape)  # type: ignore[arg-type]
+        return _Memory(t, measure).elements(maps[::-1], view)
+    except _Unknown:
+        raise NeedsValue from None
+
+
+def _is_polynomial(step: Step) -> bool:
+    if not isinstance(step, Map) or not _is_small([*step.out.shape, step.out.buffer.size, step.out.offset]):
+        return False
+    return all(
+        part.dtype in (INT32, INT64) and (part.op in ("Add", "Sub", "Mul", "Neg", "cast") or not part.args)
+        for part in step.expr.parts()
+    )
 
 
 def _maps_behind(steps: Sequence[Step], view: View) -> list[Map]:
@@ -137,8 +160,14 @@ def _is_small(sizes: Sequence[Dim]) -> bool:
 class _Memory:
     """Runs maps one element at a time. A value is a `Float`, or a Dim for an integer or a bool."""
 
-    def __init__(self, t: Emitter) -> None:
-        self._t, self._stored = t, dict[tuple[Buffer, Dim], Any]()
+    def __init__(self, t: Emitter, measure: Callable[[View], Dim] | None = None) -> None:
+        self._t, self._measure, self._stored = t, measure, dict[tuple[Buffer, Dim], Any]()
+
+    def elements(self, maps: Sequence[Map], view: View) -> np.ndarray:
+        for step in maps:
+            self.run(step)
+        items = [self.load(view, index) for index in np.ndindex(*view.shape)]  # type: ignore[call-overload]
+        return np.array(items, object).reshape(view.shape)  # type: ignore[arg-type]
 
     def run(self, step: Map) -> None:
         parts = step.expr.parts()
@@ -156,9 +185,11 @@ class _Memory:
             return place
         if buffer.constant and not isinstance(place, Sym):
             return _literal(np.ravel(self._t.peek(self._t.constant(buffer.constant)))[place], view.dtype)  # type: ignore[arg-type]
-        if (buffer, place) not in self._stored:
+        if (buffer, place) in self._stored:
+            return self._stored[buffer, place]
+        if not self._measure:
             raise _Unknown
-        return self._stored[buffer, place]
+        return self._measure(replace(view, shape=(), strides=(), offset=place))
 
 
 def _place(view: View, index: Sequence[int]) -> Dim:

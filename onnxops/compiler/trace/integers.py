@@ -14,12 +14,15 @@ from ...ops.index import gather
 from ...parse.dtypes import BOOL, INT64
 from ...parse.graph import Value
 from ...registry import SMALL
-from ...shapes.symbols import Dim, Sym, fits, largest, smallest
+from ...shapes.symbols import Dim, Sym, Symbols, fits, largest, smallest, without_guessing
+from ...tensors import arrays as arrays  # `take` computes on numpy's arrays, so their kind must be registered
 from ...tensors.symbolic import Traced
 
 
 class IntsEmitter(Protocol):
     """Computes what cannot stay symbolic: the compiler's `Emitter`, or a device's `Padder`."""
+
+    symbols: Symbols
 
     def view(self, value: Value) -> Value: ...
     def elementwise(self, op: str, *operands: Value) -> Value: ...
@@ -99,16 +102,20 @@ class Ints(Traced):
         dtype = next((x.dtype for x in operands[op == "Where" :] if isinstance(x, Traced)), self.dtype)
         function = PRIMITIVES.get(op) or (ON_BOOLS.get(op) if dtype == BOOL else None)
         if function and all(isinstance(x, Ints | int | Sym) for x in operands):
-            arrays = [x.array if isinstance(x, Ints) else np.array(x, object) for x in operands]
-            if np.broadcast(*arrays).size <= SMALL:
-                items = np.frompyfunc(function, len(arrays), 1)(*arrays)
-                if result := self.holding(items, BOOL if op in PREDICATES else dtype):
-                    return result
+            grids = [x.array if isinstance(x, Ints) else np.array(x, object) for x in operands]
+            if np.broadcast(*grids).size <= SMALL:
+                with without_guessing(self.emitter.symbols):
+                    items = np.frompyfunc(function, len(grids), 1)(*grids)
+                    if result := self.holding(items, BOOL if op in PREDICATES else dtype):
+                        return result
         return self.emitter.elementwise(op, *operands)
 
     def cast(self, dtype: np.dtype) -> Value:
-        items = np.frompyfunc(bool, 1, 1)(self.array) if dtype == BOOL else self.array
-        return dtype.kind in "iub" and self.holding(items, dtype) or self.emitter.view(self).cast(dtype)
+        with without_guessing(self.emitter.symbols):
+            items = np.frompyfunc(bool, 1, 1)(self.array) if dtype == BOOL else self.array
+            if dtype.kind in "iub" and (result := self.holding(items, dtype)):
+                return result
+        return self.emitter.view(self).cast(dtype)
 
     def checked(self, failed: Value, message: str, *sizes: Dim) -> Value:
         if isinstance(failed, Ints) and not any(failed.array.flat):

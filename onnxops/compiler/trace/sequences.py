@@ -1,12 +1,13 @@
-"""Traced values that are not one view: a sequence of items of one shape, and a loop's growing scan outputs."""
+"""A traced sequence, whose items have one shape."""
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from ...parse.graph import NEWEST, Node
+from ...parse.graph import NEWEST, Graph, Node
 from ...shapes.symbols import known_equal
 from .emitter import Opaque
 from .views import View
@@ -17,8 +18,6 @@ class Stack(Opaque):
     """A sequence whose items have one type and shape: those along the first axis of each of `parts`."""
 
     parts: tuple[View, ...] = ()
-    after: object = None  # in a loop's body, this stands for the items before them, which cannot be read
-    latest: View | None = None  # but for the last of them, if the loop carries it
 
     def plus(self, part: View) -> Stack | None:
         for first in self.parts[:1]:
@@ -28,21 +27,31 @@ class Stack(Opaque):
         return replace(self, parts=(*self.parts, part))
 
 
-@dataclass(frozen=True)
-class Later:
-    """A node's output that the next stage gets, or makes with `nodes`."""
-
-    nodes: tuple[Node, ...] = ()
-
-
-@dataclass(frozen=True)
-class TracedPiles:
-    """As the plan's `Piles`. Each view holds what one trip adds."""
-
-    name: str
-    counter: View
-    views: dict[str, View]
-    empty: dict[str, np.ndarray]
+def join_axes(nodes: Sequence[Node], outputs: Sequence[str]) -> dict[str, int]:
+    """The sequences whose items nothing sees until they are concatenated, each with that axis. It does not matter where
+    one of their items ends, so items of any length can be held as slices of length 1."""
+    sources: dict[str, list[str]] = defaultdict(list)
+    uses: list[tuple[str, int | None]] = [(name, None) for name in outputs]
+    for node in Graph(tuple(nodes), (), ()).all_nodes():
+        op, results = node.domain or node.op, [[info.name for info in body.outputs] for body in node.graphs.values()]
+        if op == "Identity" or op == "SequenceInsert" and not any(node.inputs[2:]):
+            links = [(node.inputs[0], node.outputs[0])]
+        elif op == "If":
+            links = [pair for names in results for pair in zip(names, node.outputs)]
+        elif op == "Loop":
+            targets = [info.name for body in node.graphs.values() for info in body.inputs[2:]], node.outputs
+            links = [pair for old in (node.inputs[2:], results[0][1:]) for new in targets for pair in zip(old, new)]
+        else:
+            links, joins = [], op == "ConcatFromSequence" and not node.attrs.get("new_axis")
+            uses += [(name, node.attrs["axis"] if joins else None) for name in itertools.chain(node.inputs, *results)]
+        for old, new in links:
+            sources[new].append(old)
+    axes: dict[str, set[int | None]] = defaultdict(set)
+    for name, axis in uses:  # it grows meanwhile
+        if axis not in axes[name]:
+            axes[name].add(axis)
+            uses += [(source, axis) for source in sources[name]]
+    return {name: axis for name, (axis, *others) in axes.items() if axis is not None and not others}
 
 
 def unstacking(rows: str, sequence: str, owner: Node) -> Node:

@@ -9,9 +9,9 @@ import numpy as np
 
 from ...parse.graph import NEWEST, Graph, Node, Value
 from ...runtime.constants import digest
+from ...shapes.symbols import NeedsValue
 from ...walk import RunBody, run_graph
-from .sequences import Later
-from .tracer import NeedsHost, NeedsValue, Tracer
+from .tracer import NeedsHost, Tracer
 
 MOST_SPECIALISED = 3  # plans for one node's exact sizes or values; after that it runs on the host
 _IDLE_STAGES = 3
@@ -52,16 +52,17 @@ class StageTracer(Tracer):
     def compute(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
         self.node, pinned = node, self.symbols.pinned
         pinned.clear()
-        steps, required, written = len(self.steps), len(self.required), len(self.caches.written)
+        undo = self.checkpoint()
         try:
             if len(self.program.specialised.get(node.outputs, ())) >= MOST_SPECIALISED:
                 raise NeedsHost("it would need a plan for each size or value")
             results = self.trace_node(node, args)
+            if self.measures and self.caches.written:  # a fallback would find the caches changed
+                raise NeedsValue
         except (NeedsHost, NeedsValue) as obstacle:
-            if on_host := isinstance(obstacle, NeedsHost):
-                self.why_on_host[node] = str(obstacle)
-            del self.steps[steps:], self.required[required:]  # the node will run later, from its start
-            self.caches.written = dict(list(self.caches.written.items())[:written])
+            if on_host := isinstance(obstacle, NeedsHost) or node is self.stage.nodes[0]:  # no stage would know more
+                self.why_on_host[node] = str(obstacle) or "it needs values of its own in Python"
+            undo()  # the node will run later, from its start
             if self.depth:
                 raise
             self._set_aside(node, on_host)
@@ -86,11 +87,5 @@ class StageTracer(Tracer):
         return [self.values.get(name) for name in node.outputs]
 
     def store(self, node: Node, results: Sequence[Value]) -> None:
-        for name, result in zip(node.outputs, results):
-            if name and isinstance(result, Later):
-                self.later += result.nodes
-                self.count -= len(result.nodes)
-                self._waiting.add(name)
-                self._from_later.add(name)
-            elif name and name not in self._waiting:
-                self.values[name] = result
+        pairs = zip(node.outputs, results)
+        self.values.update((name, result) for name, result in pairs if name and name not in self._waiting)

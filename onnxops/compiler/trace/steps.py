@@ -1,4 +1,4 @@
-"""What a trace is made of: element-wise maps, whose C is generated, calls of kernels, and blocks of these."""
+"""What a trace is made of: element-wise maps, whose C is generated, calls of kernels, measures, and blocks."""
 
 from __future__ import annotations
 
@@ -77,6 +77,27 @@ class KernelCall:
         return self.results + ([self.output.view] if self.output else [])
 
 
+@dataclass(eq=False)
+class Measure:
+    """Reads the integer in `source` as the variable of `level`. It checks the assumptions of that level, and that the
+    buffers whose sizes have that level fit their memory."""
+
+    source: View
+    size: Dim  # that integer, for later steps
+    level: int
+    least: int | None
+    done: View  # it holds nothing, and stands for the step in the flow of data
+    nodes: list[Node]
+
+    @property
+    def reads(self) -> list[View]:
+        return [self.source]
+
+    @property
+    def writes(self) -> list[View]:
+        return [self.done]
+
+
 @dataclass(frozen=True)
 class Move:
     """A copy between dense views at the end of a trip. A scan output is `piled`: it goes to the trip's row."""
@@ -97,7 +118,6 @@ class Block:
     again: View | None
     moves: list[Move]
     nodes: list[Node]
-    grows: bool = False  # the number of trips is unknown, so Python grows the scan outputs as needed
 
     @property
     def reads(self) -> list[View]:
@@ -111,7 +131,7 @@ class Block:
         return [self.counter, *(move.target for move in self.moves)]
 
 
-Step = Map | KernelCall | Block
+Step = Map | KernelCall | Measure | Block
 
 
 def fields(value: Field) -> Iterator[Field]:

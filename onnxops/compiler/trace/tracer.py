@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Self, TypeVar
@@ -23,15 +24,15 @@ from ...registry import SMALL, Form, Forms, Op, OpFunction
 from ...runtime.constants import Constants, packs
 from ...runtime.plan import FIXED_POINT, Input, Program, Stage
 from ...runtime.shared import Shared
-from ...shapes.symbols import Dim, Sym, fits, hint
+from ...shapes.symbols import INT32_MAX, Code, Dim, NeedsValue, Sym, fits, hint, level
 from ...walk import Evaluator, Move, run_graph
 from ..fold import fold
 from .caches import TracedCaches
 from .emitter import Emitter, Opaque
-from .floats import from_sizes
+from .floats import from_measures, from_sizes
 from .integers import Ints
-from .sequences import TracedPiles
-from .steps import Step
+from .sequences import join_axes
+from .steps import Measure, Step
 from .views import Buffer, View, row_major
 
 _F = TypeVar("_F", bound=OpFunction)
@@ -40,6 +41,7 @@ LOWERINGS = Forms()
 _ON_SEQUENCES: set[OpFunction] = set()
 _MEASURES = (shape.shape_of, shape.size_of)  # not folded, or they would seem to depend on a weight's values
 _LEAST = 2.0**-16  # from here on, fixed point holds a float32 exactly
+_USUAL = 7  # the made-up value of a measured size, which only guides guesses
 Label = tuple[str, int]  # a dim's name, and its size in this call
 
 
@@ -52,10 +54,6 @@ def lowers(function: OpFunction, raw: bool = False, ints: bool = False, sequence
     """
     _ON_SEQUENCES.update([function] * sequences)
     return LOWERINGS.of(function, structural=raw, ints=ints)
-
-
-class NeedsValue(OnnxError):
-    """The node needs a value in Python that this plan's kernels have yet to compute."""
 
 
 class NeedsHost(OnnxError):
@@ -80,10 +78,10 @@ class Tracer(Emitter, Evaluator):
         self.target = shared.target
         self.inputs: dict[str, Input] = {}
         self._outermost = self.values  # those outside any block
-        self.piles: list[TracedPiles] = []
+        self.measures = False  # whether any step measures a size
         self.count = 0  # of the model's nodes that were traced
         self.depth = 0  # of the blocks around the node
-        self.trips: tuple[View, Value] | None = None  # in a loop's body: the iteration's number, and its limit
+        self._limits: dict[Buffer, Value] = {}  # for the counter of each loop around the node, its most trips
         self.caches = TracedCaches(program, stage.writable - read_only)
         self._labelled: dict[Label, Dim] = {}
         self._merged: dict[Label, Label | None] = {}  # None: the dim stays as it is in this call
@@ -105,6 +103,10 @@ class Tracer(Emitter, Evaluator):
             label = self._merged[label]  # type: ignore[index]
         return label
 
+    @functools.cached_property
+    def join_axes(self) -> dict[str, int]:
+        return join_axes(self.stage.nodes, self.stage.outputs)
+
     def captured(self, name: str) -> Value:
         if name not in self._outermost:
             key = self.stage.constants.get(name)
@@ -112,15 +114,55 @@ class Tracer(Emitter, Evaluator):
         return self._outermost[name]
 
     @contextmanager
-    def block(self, trips: tuple[View, Value] | None = None) -> Iterator[list[Step]]:
-        """Collects steps apart from the others, for a `Block`."""
-        outer = self.steps, self.required, self.values, self.caches.writable, self.depth, self.trips
+    def block(
+        self, limits: Mapping[Buffer, Value] = {}, scope: int = 0, speculates: bool = False
+    ) -> Iterator[list[Step]]:
+        """Collects steps apart from the others, for a `Block`. `scope` and `speculates` are as in `Symbols`."""
+        symbols = self.symbols
+        outer = self.steps, self.required, self.values, self.caches.writable, self.depth, self._limits
+        guessing = symbols.scope, symbols.speculates
         self.steps, self.required, self.values, self.caches.writable = [], [], self.values.copy(), frozenset()
-        self.depth, self.trips = self.depth + 1, trips or self.trips
+        self.depth, self._limits = self.depth + 1, {**self._limits, **limits}
+        symbols.scope, symbols.speculates = scope or symbols.scope, speculates or symbols.speculates
         try:
             yield self.steps
         finally:
-            self.steps, self.required, self.values, self.caches.writable, self.depth, self.trips = outer
+            self.steps, self.required, self.values, self.caches.writable, self.depth, self._limits = outer
+            symbols.scope, symbols.speculates = guessing
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that takes back all that is traced from now on, in this block."""
+        steps, required, written = len(self.steps), len(self.required), len(self.caches.written)
+        assumptions, totals = len(self.symbols.assumptions), (self.count, dict(self.fusions), self.measures)
+
+        def undo() -> None:
+            del self.steps[steps:], self.required[required:]
+            self.caches.written = dict(list(self.caches.written.items())[:written])
+            self.symbols.assumptions = dict(list(self.symbols.assumptions.items())[:assumptions])
+            self.count, self.fusions, self.measures = totals[0], Counter(totals[1]), totals[2]
+
+        return undo
+
+    def measure(self, source: View, least: int | None = None, usual: int = _USUAL) -> Dim:
+        """The integer that a kernel has written to `source`, as a size. If it is below `least`, the fallback runs."""
+        if not self.stage.measures:
+            raise NeedsHost("a size depends on data")
+        if source.buffer.dtype not in (dtypes.INT32, dtypes.INT64):
+            raise NeedsValue
+        for step in self.steps:
+            if isinstance(step, Measure) and step.source.same_as(source):
+                step.nodes.append(self.node)
+                return step.size
+        least = 0 if source.buffer in self._limits else least
+        size = self.symbols.measured(usual, signed=least != 0)
+        if (limit := self.as_ints(self._limits.get(source.buffer))) and hint(limit.array.item()) <= INT32_MAX:
+            self.symbols.last_trips[level(size)] = limit.array.item() - 1
+        if least:  # as a sum, it is seen to be that large
+            size = least + self.symbols.atom(Code.ADD, size, -least, usual - least, signed=False)
+        self.steps.append(step := Measure(source, size, level(size), least, self.new((0,)), [self.node]))
+        self.required.append(step.done)
+        self.measures = True
+        return size
 
     def inline(self, body: Graph, args: Sequence[Value]) -> list[Value]:
         """The outputs of a subgraph, in a block."""
@@ -224,20 +266,32 @@ class Tracer(Emitter, Evaluator):
             self.symbols.guard(variable - least, ">=")
         return variables
 
-    def read(self, value: Value, symbolic: bool = True) -> np.ndarray:
-        """The elements of an input that an op needs in Python. If `symbolic`, they may be Syms."""
+    def read(self, value: Value, symbolic: bool = True, measuring: bool = False) -> np.ndarray:
+        """The elements of an input that an op needs in Python. If `symbolic`, they may be Syms. Those that a kernel
+        computes are measured in a loop, or with `measuring`; elsewhere a next stage, which knows them, is as quick."""
         if (array := self.peek(value)) is not None:
             return array
         if ints := self.as_ints(value):
             return ints.array if symbolic else np.array(list(map(int, ints.array.flat)), ints.dtype).reshape(ints.shape)
         if not self.is_as_given(value):
             is_cache = isinstance(value, View) and value.buffer.input in self.caches.by_name
-            raise NeedsHost("it reads a cache in Python") if is_cache else NeedsValue
+            if is_cache:
+                raise NeedsHost("it reads a cache in Python")
+            if symbolic and (measuring or self.symbols.speculates) and isinstance(value, View):
+                return from_measures(self, value, self._integer_at)
+            raise NeedsValue
         name = value.buffer.input
         self.specialise(value.shape)
         self.inputs[name] = replace(self.inputs[name], content=self.given[name].tobytes())
         self.symbols.pinned.append(self.given[name].tobytes())
         return np.asarray(self.given[name])
+
+    def _integer_at(self, element: View) -> Dim:
+        name = element.buffer.input
+        if name and isinstance(element.offset, int) and self.is_as_given(whole := self.look_up(name)):
+            if ints := self.as_ints(whole):
+                return ints.array.flat[element.offset]  # type: ignore[no-any-return]
+        return self.measure(element)
 
     def described(self, value: Value) -> Value:
         return self.given.get(value.input or "") if isinstance(value, Opaque) else value

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
 
 import numpy as np
 
 from ...parse.dtypes import INT64
 from ...parse.graph import Value
-from ...shapes.symbols import Dim, all_same, ceil_div, hint, known_equal, product, same
+from ...shapes.symbols import Dim, all_same, ceil_div, hint, known_equal, level, product, same
 from ...tensors.symbolic import Traced
 
 
@@ -33,10 +33,16 @@ class Buffer:
     copy_of: View | None = None  # what it was filled from, if only so that a reshape was possible
     lies_in: Buffer | None = None  # a loop's state or a cache, if this is its next value and overwrites it
     frame: Frame | None = None  # how it was filled, if by padding with one value
+    extents: list[Dim] = field(default_factory=list)  # if its size changes as the plan runs, all that it takes
 
     @property
     def home(self) -> Buffer:
         return self.lies_in.home if self.lies_in else self
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether its size is not known before the plan runs."""
+        return bool(self.extents or level(self.size))
 
 
 @dataclass(frozen=True, eq=False)

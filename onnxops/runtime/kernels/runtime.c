@@ -35,6 +35,8 @@ typedef struct {
   Slot *slot;
   Saved **journal;
   i64 jump, pause_at; /* the `Place` to go on from; and when loops are next to yield to Python */
+  const struct Plan *plan;
+  i64 *sizes, *table;
 } Caller;
 
 static Slot slots[MAX_CALLERS];
@@ -181,12 +183,12 @@ typedef struct {
 typedef struct {
   i64 code, a, b;
 } Row;
-typedef struct {
+typedef struct Plan {
   i64 word_count;
   const i64 *words;
   i64 patch_count;
   const Patch *patches;
-  i64 row_count;
+  i64 row_count; /* of those that need no measured size */
   const Row *rows;
   i64 addresses[];
 } Plan;
@@ -218,10 +220,10 @@ static double on_floats(i64 code, i64 a, i64 b) {
 }
 
 /* Returns 0 if a guard fails or a size overflows. `sizes` holds `count` words, and then two for each row. */
-EXPORT int compute_sizes(const Plan *plan, const i64 *variables, i64 *sizes, int count) {
+static int run_rows(const Plan *plan, i64 first, i64 end, const i64 *variables, i64 *sizes, i64 count) {
   typedef __int128 wide __attribute__((aligned(8))); /* so that sums on the way to a guard cannot overflow */
-  wide *values = (wide *)(sizes + count), *value = values;
-  for (const Row *row = plan->rows; row < plan->rows + plan->row_count; row++, value++) {
+  wide *values = (wide *)(sizes + count), *value = values + first;
+  for (const Row *row = plan->rows + first; row < plan->rows + end; row++, value++) {
     if (row->code <= CONSTANT) {
       *value = row->code == VARIABLE ? variables[row->a] : (wide)row->a + row->b;
       continue;
@@ -267,23 +269,48 @@ EXPORT int compute_sizes(const Plan *plan, const i64 *variables, i64 *sizes, int
   return 1;
 }
 
-/* The records around a loop's body, or a branch. A `Place` is a record's number << 32 | its first word. */
+EXPORT int compute_sizes(const Plan *plan, const i64 *variables, i64 *sizes, int count) {
+  return run_rows(plan, 0, plan->row_count, variables, sizes, count);
+}
+
+/* A record's number << 32 | its first word. A jump to its complement returns to Python, which resumes there. */
 typedef i64 Place;
+
+/* Reads a size that a kernel has written, computes the sizes that follow from it, and puts them in the table. */
 typedef struct {
-  i64 trip, capacity; /* if the scan outputs grow, Python sets `capacity` to the trips that they can hold */
-} Counter;
+  Place here;
+  const void *source;
+  i64 bytes, least, size_count, first_row, end_row, first_patch, end_patch, need_count;
+  struct {
+    i64 bytes, capacity; /* positions among the sizes */
+  } needs[];
+} Measure;
+
+EXPORT void measure(const Measure *a, Caller *caller) {
+  i64 value = a->bytes == 4 ? *(const i32 *)a->source : *(const i64 *)a->source;
+  i64 *sizes = caller->sizes, *table = caller->table;
+  const Patch *first = caller->plan->patches + a->first_patch, *end = caller->plan->patches + a->end_patch;
+  for (const Patch *p = first; p < end; p++) table[p->word] -= sizes[p->index];
+  if (value < a->least || !run_rows(caller->plan, a->first_row, a->end_row, &value, sizes, a->size_count))
+    return refuse(&caller->team, 1, value);
+  for (const Patch *p = first; p < end; p++) table[p->word] += sizes[p->index];
+  for (__auto_type need = a->needs; need < a->needs + a->need_count; need++)
+    if (sizes[need->bytes] > sizes[need->capacity]) caller->jump = ~a->here;
+}
+
+/* The records around a loop's body, or a branch. */
 typedef struct {
   Place after;
-  Counter *counter;
+  i64 *trip;
   const i64 *limit;
   const u8 *going;
 } Enter;
 typedef struct {
   Place body;
-  Counter *counter;
+  i64 *trip;
   const i64 *limit;
   const u8 *going;
-  i64 grows, move_count;
+  i64 move_count;
   struct {
     const char *source;
     char *target;
@@ -292,19 +319,19 @@ typedef struct {
 } EndTrip;
 
 EXPORT void enter_block(const Enter *a, Caller *caller) {
-  a->counter->trip = 0;
+  *a->trip = 0;
   if (*a->limit <= 0 || a->going && !*a->going) caller->jump = a->after;
 }
 
 EXPORT void end_trip(const EndTrip *a, Caller *caller) {
   int going = !a->going || *a->going; /* a move may overwrite it */
   for (__auto_type move = a->moves; move < a->moves + a->move_count; move++)
-    memcpy(move->target + move->is_scan_output * a->counter->trip * move->bytes, move->source, move->bytes);
-  if (++a->counter->trip >= *a->limit || !going) return;
+    __builtin_memmove(move->target + move->is_scan_output * *a->trip * move->bytes, move->source, move->bytes);
+  if (++*a->trip >= *a->limit || !going) return;
   i64 time = now();
   if (!caller->pause_at) caller->pause_at = time + PAUSE_AFTER_NS;
   int late = (u64)(caller->pause_at - time) > PAUSE_AFTER_NS; /* or the clock was set back */
-  caller->jump = late || a->grows && a->counter->trip == a->counter->capacity ? -a->body : a->body;
+  caller->jump = late ? ~a->body : a->body;
 }
 
 /* `memory` holds scratch, the arena and then the table. `times`, if set, adds up each kernel's nanoseconds and runs. */
@@ -318,9 +345,9 @@ typedef struct {
 
 /* The entry of a plan. `data` points to its inputs and then to its outputs. It returns 0, or
    (the kernel's number + 1) << 32 | its fault, with the wrong value in the first word of `memory`.
-   Between trips it may return minus a `Place`, so that its caller can stop it, or grow the scan outputs and resume it.
- */
-EXPORT i64 run_plan(const Plan *plan, const i64 *sizes, void *const *data, const Run *run) {
+   It returns the complement of a `Place` to let its caller stop a long loop, or grow a segment, and then resume it.
+   Only a plan that measures writes to `sizes`. */
+EXPORT i64 run_plan(const Plan *plan, i64 *sizes, void *const *data, const Run *run) {
   i64 *arena = (i64 *)(run->memory + SCRATCH_BYTES), *table = arena + sizes[0] / 8;
   memcpy(table, plan->words, plan->word_count * 8);
   const i64 *sources[] = {sizes, plan->addresses, (const i64 *)data, (const i64 *)&table, (const i64 *)&arena};
@@ -328,6 +355,7 @@ EXPORT i64 run_plan(const Plan *plan, const i64 *sizes, void *const *data, const
     table[p->word] += sources[p->source][p->index];
 
   Caller caller = {{parallel, MIN(run->threads, MAX_THREADS), run->memory, .remember = remember}, 0, run->journal};
+  caller.plan = plan, caller.sizes = sizes, caller.table = table;
   Place place = run->start;
   for (i64 clock = run->times ? now() : 0; place >= 0 && (u32)place < plan->word_count && !caller.team.fault;) {
     i64 *call = table + (u32)place;
@@ -352,7 +380,7 @@ typedef struct {
   const char *objects[];
 } Request;
 
-EXPORT i64 run_on_arrays(const Request *request, const i64 *sizes) {
+EXPORT i64 run_on_arrays(const Request *request, i64 *sizes) {
   void *data[request->count + 1];
   for (i64 i = 0; i < request->count; i++) data[i] = *(void **)(request->objects[i] + request->data_offset);
   return run_plan(request->plan, sizes, data, &request->run);

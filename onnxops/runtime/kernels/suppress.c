@@ -6,8 +6,8 @@ typedef struct {
   i64 images, classes, count, centered;
   const float *boxes, *scores, *overlap, *floor; /* with no floor, any score but NaN passes */
   const i64 *most;
-  i32 *picks; /* [image][class][count], of which each row's first `picked` are written */
-  i64 *picked;
+  /* Each task lists `picked` positions among the scores, in its own row of `picks`. The lists are then joined. */
+  i64 *picks, *picked, *total;
 } Suppress;
 
 enum { TOP, LEFT, BOTTOM, RIGHT, AREA, FIELDS };
@@ -65,12 +65,16 @@ static void suppress_task(const void *job, i64 index, void *scratch) {
     read_box(boxes + best * 4, p->centered, box);
     if (overlaps_any(box, kept, stride, picked, *p->overlap)) continue;
     for (int field = 0; field < FIELDS; field++) kept[field * stride + picked] = box[field];
-    p->picks[index * p->count + picked++] = best;
+    p->picks[index * p->count + picked++] = index * p->count + best;
   }
   p->picked[index] = picked;
 }
 
 KERNEL(suppress, Suppress) {
-  if (*a->overlap >= 0 && *a->overlap <= 1) team->parallel(team, suppress_task, a, a->images * a->classes);
-  else team->fault = 1;
+  if (!(*a->overlap >= 0 && *a->overlap <= 1)) return refuse(team, 1, 0);
+  team->parallel(team, suppress_task, a, a->images * a->classes);
+  i64 total = 0;
+  for (i64 row = 0; row < a->images * a->classes; row++)
+    for (i64 i = 0; i < a->picked[row]; i++) a->picks[total++] = a->picks[row * a->count + i];
+  *a->total = total;
 }
