@@ -37,7 +37,7 @@ enum {
   BLOCK_ROWS = 16 * MR,    /* of a task at most, when they are many */
   BLOCK_KEYS = 512,        /* and the keys that it takes at a time, at most */
   AT_ONCE = REGISTERS / 5, /* rows that share a read of four keys, or of four vectors of a value */
-  AHEAD = 3072,            /* bytes that keys and values are prefetched by */
+  RUNS = 4,                /* streams that keys and values are prefetched in */
 };
 
 INLINE i64 offset_in(const i64 *strides, const Attend *a, i64 group, i64 head) {
@@ -162,16 +162,30 @@ INLINE vec four_sums(const vec *v) {
   return sums;
 }
 
-INLINE void prefetch_row(const weight *row, i64 size) {
-  FOR_ROLLED (i64 at = 0; at < size * sizeof(weight); at += CACHE_LINE) __builtin_prefetch((char *)row + AHEAD + at);
+/* What is read next: the values while keys are scored, and then the next task's keys. It is cut into RUNS parts that
+   are prefetched side by side, since a core draws more from memory that way. */
+typedef struct {
+  const char *at;
+  i64 apart;
+} Upcoming;
+
+INLINE Upcoming upcoming(const weight *rows, i64 count, i64 stride) {
+  return (Upcoming){(const char *)rows, CEIL_DIV(count * stride * sizeof(weight), RUNS * CACHE_LINE) * CACHE_LINE};
+}
+
+INLINE void fetch(Upcoming *next, i64 bytes) {
+  FOR_ROLLED (; bytes > 0; bytes -= RUNS * CACHE_LINE, next->at += CACHE_LINE)
+    FOR_UNROLLED (int run = 0; run < RUNS; run++) __builtin_prefetch(next->at + run * next->apart);
 }
 
 /* Scores for `count` keys. Up to three more are written. */
-INLINE void score_rows(const float *q, const weight *k, i64 stride, i64 depth, i64 count, float *scores, const int mr) {
+INLINE void score_rows(const float *q, const weight *k, i64 stride, i64 depth, i64 count, float *scores, Upcoming *next,
+                       const int mr) {
   const int nv = 4;
   for (i64 key = 0, whole = depth / LANES * LANES; key < count; key += 4) {
     const weight *rows[4];
-    FOR_UNROLLED (int j = 0; j < 4; j++) prefetch_row(rows[j] = k + MIN(key + j, count - 1) * stride, depth);
+    FOR_UNROLLED (int j = 0; j < 4; j++) rows[j] = k + MIN(key + j, count - 1) * stride;
+    if (next) fetch(next, 4 * depth * sizeof(weight));
     vec sums[AT_ONCE][4] = {0};
     FOR_ROLLED (i64 at = 0; at < whole; at += LANES)
       FOR_UNROLLED (int j = 0; j < 4; j++) {
@@ -188,12 +202,12 @@ INLINE void score_rows(const float *q, const weight *k, i64 stride, i64 depth, i
 }
 
 INLINE void blend_columns(const float *weights, const weight *v, i64 stride, i64 count, float *sums, i64 width,
-                          const int mr, const int nv) {
+                          Upcoming *next, const int mr, const int nv) {
   vec acc[AT_ONCE][4];
   EACH_SUM (i, j) acc[i][j] = load(sums + i * width + j * LANES);
   FOR_ROLLED (i64 key = 0; key < count; key++, v += stride) {
-    FOR_UNROLLED (int at = 0; at < nv * LANES * sizeof(weight); at += CACHE_LINE)
-      __builtin_prefetch((char *)v + AHEAD + at);
+    const int bytes = nv * LANES * sizeof(weight), every = CEIL_DIV(RUNS * CACHE_LINE, bytes);
+    if (next && key % every == 0) fetch(next, bytes);
     FOR_UNROLLED (int j = 0; j < nv; j++) {
       vec part = load_weights(v + j * LANES);
       FOR_UNROLLED (int i = 0; i < mr; i++) acc[i][j] += weights[i * CHUNK + key] * part;
@@ -204,11 +218,11 @@ INLINE void blend_columns(const float *weights, const weight *v, i64 stride, i64
 
 /* Adds `count` weighted values to each row of `sums`. */
 INLINE void blend_rows(const float *weights, const weight *v, i64 stride, i64 count, float *sums, i64 width,
-                       const int mr) {
+                       Upcoming *next, const int mr) {
   i64 at = 0;
   for (; at + 4 * LANES <= width; at += 4 * LANES)
-    blend_columns(weights, v + at, stride, count, sums + at, width, mr, 4);
-  for (; at + LANES <= width; at += LANES) blend_columns(weights, v + at, stride, count, sums + at, width, mr, 1);
+    blend_columns(weights, v + at, stride, count, sums + at, width, next, mr, 4);
+  for (; at + LANES <= width; at += LANES) blend_columns(weights, v + at, stride, count, sums + at, width, next, mr, 1);
   FOR_SCALARS (; at < width; at++)
     FOR_SCALARS (i64 key = 0; key < count; key++)
       FOR_UNROLLED (int i = 0; i < mr; i++)
@@ -241,7 +255,8 @@ static void few_task(const void *job, i64 index, void *scratch) {
   const Attend *a = job;
   const i64 chunks = CEIL_DIV(a->keys, CHUNK), group = index / chunks, rows = row_count(a), depth = a->depth;
   const RowBlock block = {group, 0, rows};
-  const Run bounds = bounds_of(a, group), chunk = chunk_of(seen_by(a, bounds, 0, rows - 1), index % chunks);
+  const Run bounds = bounds_of(a, group), seen = seen_by(a, bounds, 0, rows - 1),
+            chunk = chunk_of(seen, index % chunks);
   const i64 count = chunk.high - chunk.low, width = a->width;
   if (count <= 0) return;
   float *scores = scratch, *q = scores + FEW * CHUNK, *sums = results_of(a, group, index % chunks) + 2 * rows;
@@ -249,10 +264,14 @@ static void few_task(const void *job, i64 index, void *scratch) {
   const weight *k = AT(weight, a->k, group, 0) + chunk.low * a->k.row;
   const weight *v = AT(weight, a->v, group, 0) + chunk.low * a->v.row;
   gather_queries(a, block, q);
+  Upcoming next = upcoming(v, count, a->v.row);
   for (i64 key = 0, step = keys_at_once(depth); key < count; key += step)
     EACH_FEW(rows, score_rows, q + row * depth, k + key * a->k.row, a->k.row, depth, MIN(step, count - key),
-             scores + row * CHUNK + key);
-  for (i64 at = 0; at < AHEAD; at += CACHE_LINE) __builtin_prefetch((char *)v + at);
+             scores + row * CHUNK + key, row ? 0 : &next);
+  const int is_last = chunk.high == seen.high; /* then the next group is taken to see the same keys */
+  const Run later = chunk_of(seen, is_last ? seen.low / CHUNK : index % chunks + 1);
+  const weight *later_keys = AT(weight, a->k, MIN(group + is_last, group_count(a) - 1), 0) + later.low * a->k.row;
+  next = upcoming(later_keys, later.high - later.low, a->k.row);
   apply(a, &a->scores, block, scores, CHUNK, chunk);
   for (i64 row = 0; row < rows; row++) {
     totals[row] = (Total){-INF, 0};
@@ -261,7 +280,7 @@ static void few_task(const void *job, i64 index, void *scratch) {
   memset(sums, 0, rows * width * sizeof(float));
   for (i64 key = 0, step = keys_at_once(width); key < count; key += step)
     EACH_FEW(rows, blend_rows, scores + row * CHUNK + key, v + key * a->v.row, a->v.row, MIN(step, count - key),
-             sums + row * width, width);
+             sums + row * width, width, row ? 0 : &next);
 }
 
 static void merge_task(const void *job, i64 group, void *scratch) {

@@ -54,6 +54,9 @@ INLINE void float_round(const FewRows *p, Round round, RoundSums sums, const int
       FOR_ROLLED (i64 s = 0; s < (panels == STREAMS ? 1 : round.live); s += panels)
         FOR_ROLLED (i64 row = 0; row < tiles * mr; row += mr)
           ahead = add_terms(a + row, b, k, MIN(k + turn, end), part + row, s, ahead, step, mr, panels, format);
+      /* With a panel missing, the turn had too few terms to prefetch all of the next. */
+      FOR_ROLLED (; round.live < STREAMS && ahead < MIN(k + turn, end) * term + lead; ahead += CACHE_LINE)
+        FOR_ROLLED (i64 s = 0; s < round.live; s++) __builtin_prefetch(b[s] + ahead + STREAM_AHEAD);
     }
     for (i64 i = 0; start && i < p->m * STREAMS * NV; i++) ((vec *)sums)[i] += ((vec *)later)[i];
   }
