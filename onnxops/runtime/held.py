@@ -18,7 +18,7 @@ class Held:
 
     def __init__(self, distinct: Value, index: np.ndarray | None = None) -> None:
         """Row `i` of the value is `distinct[index[i]]`. With no index, `distinct` is the value."""
-        self._distinct, self._index = distinct, index
+        self._distinct, self._index = distinct, None if index is None else index.tolist()
         self.rows = distinct  # the value repeats each of these equally often
         self.unfilled = distinct  # has the value's shape, and its elements once `whole` has been called
         if index is not None:
@@ -52,15 +52,14 @@ class Held:
         """`rows`, as a plan takes them."""
         return self.rows.reshape(len(self.rows), math.prod(self.rows.shape[1:]))
 
-    def reordered(self, axis: int, rows: np.ndarray) -> Held:
+    def reordered(self, axis: int, rows: list[int]) -> Held:
         """Itself, if that changes nothing."""
-        if axis or self._index is None or not len(rows):
+        if axis or self._index is None or not rows:
             old, new = self.whole(), self.whole().take(rows, axis)
             return self if old.shape == new.shape and old.tobytes() == new.tobytes() else Held.of(new, copied=False)
-        index = self._index[rows]
-        if index.tobytes() == self._index.tobytes():
+        if (picked := [self._index[row] for row in rows]) == self._index:
             return self
-        used, index = np.unique(index, return_inverse=True)
+        used, index = np.unique(picked, return_inverse=True)
         return Held(self._distinct if len(used) == len(self._distinct) else self._distinct[used], index)
 
     def spec(self, name: str, output: str | None = None) -> Cache:

@@ -54,7 +54,7 @@ class Holdings:
         self._buffers = {name: value.unfilled if value.is_shared else value.whole() for name, value in held.items()}
         self.feeds = self._buffers | {rows_name(name): value.matrix() for name, value in self._shared.items()}
         known = sorted(name for name in held if name in self._shared or name in self._hoisted or name in pairs)
-        self._specs = *state.caches.values(), *(held[name].spec(name, pairs.get(name)) for name in known)
+        self.specs = *state.caches.values(), *(held[name].spec(name, pairs.get(name)) for name in known)
         self._caches = state.caches
 
     def serves(self, engine: Engine, state: State, feeds: Mapping[str, Value]) -> bool:
@@ -62,7 +62,7 @@ class Holdings:
         return is_same and self._replaceable.intersection(feeds) == self._replaced
 
     def caches(self, state: State) -> Caches:
-        return Caches(self._specs, state.buffers | self._buffers, state.used, self._shared)
+        return Caches(self.specs, state.buffers | self._buffers, state.used, self._shared)
 
 
 class _Splits(dict[object, tuple[tuple[str, ...], tuple[str, ...]]]):

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import numpy as np
 
@@ -27,6 +26,7 @@ _LEAST_BYTES = 1 << 18  # of each run of rows,
 _LEAST_IN_ALL = 1 << 24  # unless there are so many runs that a cache would start with more than this
 _GROWTH = 4
 _MOST_COMPARED = 256  # rows of a batch, for each pair of which a shared prefix is remembered
+Move = tuple[np.ndarray, np.ndarray]  # a place, and what is to be written there
 
 
 @dataclass
@@ -40,6 +40,7 @@ class State:
     held: dict[str, Held] = field(default_factory=dict)  # the held inputs, and the state that calls seldom replace
     values: dict[str, Value] = field(default_factory=dict)  # the other state
     buffers: dict[str, np.ndarray] = field(default_factory=dict)  # a growing cache is the start of its buffer
+    blocks: dict[str, np.ndarray] = field(default_factory=dict)  # buffers of one shape are the rows of one array
     used: Mapping[str, int] = field(default_factory=dict)  # as in `Caches`
     prefixes: np.ndarray | None = None  # for two rows of the batch: how far their growing caches are known to agree
     started: bool = True  # before the first call there is only `held`, with all the initial values
@@ -86,77 +87,91 @@ class State:
             if (axis := cache.axis) is not None:
                 appended = appended and name in values and values[name].shape[axis] >= self.values[name].shape[axis]
         used, prefixes = caches.used if caches else {}, self.prefixes if appended else None
-        return State(self.caches, self.in_float16, self.expected, self.held, values, self.buffers, used, prefixes)
+        return replace(self, values=values, used=used, prefixes=prefixes)
 
     def holding(self, values: Mapping[str, Value], needed: Mapping[str, int] = {}, copied: bool = True) -> State:
         """With these values too. `needed` has the sizes that some of them are known to grow to."""
         if not values:
             return self
-        state = replace(self, values=dict(self.values), buffers=dict(self.buffers))
+        state = replace(self, values=dict(self.values), buffers=dict(self.buffers), blocks=dict(self.blocks))
+        growing = state.reserve(values, needed)
         for name, value in values.items():
             if name in self.held:
                 state.held = state.held | {name: Held.of(value, copied)}
-            elif (cache := self.caches.get(name)) and cache.axis is not None:
-                rows = state.reserve(name, value.shape, needed.get(name, 0))  # perhaps of float16, which may overflow
+            elif name in growing:
+                rows = state.values[name]  # perhaps of float16, which may overflow
                 rows[...] = value if value.dtype == rows.dtype else check_value(ValueInfo(name, rows.dtype), value)
             else:
                 state.values[name] = value = detached(value) if copied else value
-                state.buffers.update({name: value} if cache else {})
+                state.buffers.update({name: value} if name in self.caches else {})
         return state
 
-    def reserve(self, name: str, shape: tuple[int, ...], needed: int) -> np.ndarray:
-        """Gives a growing cache a new buffer, and returns its start: zeros of this shape."""
-        axis, dtype = self.caches[name].axis, self.caches[name].dtype
-        assert axis is not None
-        row_bytes = max(math.prod(shape[axis + 1 :]) * dtype.itemsize, 1)
-        least = min(_LEAST_BYTES, _LEAST_IN_ALL // max(math.prod(shape[:axis]), 1))
-        capacity = max(_GROWTH * shape[axis], _GROWTH * needed, least // row_bytes)
-        whole = (*shape[:axis], capacity | 1, *shape[axis + 1 :])  # odd, so that heads do not share CPU cache sets
-        self.buffers[name] = _reserved(whole, FLOAT16 if self.in_float16 and dtype == FLOAT32 else dtype)
-        self.values[name] = start_of(self.buffers[name], axis, shape[axis])
-        return self.values[name]
+    def reserve(self, values: Mapping[str, Value], needed: Mapping[str, int]) -> set[str]:
+        """Gives each growing cache among `values` a new buffer that starts with zeros of its shape, and names them."""
+        alike = defaultdict(list)
+        for name, value in values.items():
+            if (cache := self.caches.get(name)) and cache.axis is not None:
+                alike[value.shape, cache.axis, cache.dtype, needed.get(name, 0)].append(name)
+        for (shape, axis, dtype, size), names in alike.items():
+            row_bytes = max(math.prod(shape[axis + 1 :]) * dtype.itemsize, 1)
+            least = min(_LEAST_BYTES, _LEAST_IN_ALL // max(math.prod(shape[:axis]), 1))
+            capacity = max(_GROWTH * shape[axis], _GROWTH * size, least // row_bytes)
+            whole = (*shape[:axis], capacity | 1, *shape[axis + 1 :])  # odd, so that heads do not share CPU cache sets
+            block = _reserved((len(names), *whole), FLOAT16 if self.in_float16 and dtype == FLOAT32 else dtype)
+            for name, buffer in zip(names, block):
+                self.blocks[name], self.buffers[name] = block, buffer
+                self.values[name] = start_of(buffer, axis, shape[axis])
+        return set().union(*alike.values())
 
     def copy_of(self, name: str) -> Value:
         if name in self.caches:
             return np.array(self.values[name], self.caches[name].dtype, order="C")
         return detached(self.held[name].whole() if name in self.held else on_host(self.values[name]))
 
-    def reordered(self, axes: Mapping[str, int], rows: np.ndarray, batch: int) -> tuple[State, Callable[[], None]]:
-        """The state for these of its `batch` rows, and a function that completes it by moving rows inside the caches.
-        That spoils this state, and may be called again if it is interrupted."""
+    def reordered(self, axes: Mapping[str, int], rows: list[int], batch: int) -> tuple[State, list[Move]]:
+        """The state for these of its `batch` rows, and the moves inside the caches that complete it. They spoil this
+        state, and may be made again if they are interrupted."""
         held = {name: value.reordered(axes[name], rows) for name, value in self.held.items() if name in axes}
-        held = self.held if all(value is self.held[name] for name, value in held.items()) else self.held | held
-        prefixes, changed = self._prefixes(batch), np.flatnonzero(rows != np.arange(len(rows)))
-        in_place, sources = len(rows) == batch, rows[changed]
-        start = int(prefixes[changed, sources].min()) if in_place and len(changed) and prefixes is not None else 0
-        taken, moves = {}, []
+        held = self.held if held.items() <= self.held.items() else self.held | held
+        taken, parts, lengths = {}, [], {}
         for name, value in self.values.items():
-            if name not in axes or in_place and not len(changed):
+            if (axis := axes.get(name)) is None:
                 continue
-            if in_place and (cache := self.caches.get(name)) and cache.axis != axes[name]:
-                part = value if cache.axis is None else value[(slice(None),) * cache.axis + (slice(start, None),)]
-                part = part.swapaxes(0, axes[name])
-                moves.append((part, part[sources]))
+            if len(rows) != batch or not (cache := self.caches.get(name)) or cache.axis == axis:
+                taken[name] = on_host(value).take(rows, axis)
+            elif cache.axis is None:
+                parts.append((value.swapaxes(0, axis), False))
             else:
-                taken[name] = on_host(value).take(rows, axes[name])
-        keeps = prefixes is not None and len(rows) <= _MOST_COMPARED
-        state = replace(self, held=held, prefixes=prefixes[rows[:, None], rows] if keeps else None)  # type: ignore[index]
-        return state.holding(taken, copied=False), partial(_move, moves, changed)
+                lengths[name] = value.shape[cache.axis]
+        parts += [(part, True) for part in self._growing_parts(axes, lengths)]
+        prefixes, moves = self._prefixes(batch), list[Move]()
+        for row, source in enumerate(rows) if parts else ():
+            for part, grows in parts if row != source else ():
+                rest = np.s_[prefixes[row, source] :] if grows and prefixes is not None else ...
+                old = part[source, rest]
+                moves.append((part[row, rest], old if rows[source] == source else old.copy("K")))
+        prefixes = None if prefixes is None or len(rows) > _MOST_COMPARED else prefixes.take(rows, 0).take(rows, 1)
+        return replace(self, held=held, prefixes=prefixes).holding(taken, copied=False), moves
+
+    def _growing_parts(self, axes: Mapping[str, int], lengths: Mapping[str, int]) -> list[np.ndarray]:
+        """The filled parts of these caches, with the batch first and the growing axis second. A block is one part."""
+        by_block = len(lengths) == len(self.blocks) and len({axes[name] for name in lengths}) == 1
+        longest = {id(self.blocks[name]) if by_block else name: name for name in sorted(lengths, key=lengths.get)}
+        parts = []
+        for name in longest.values():
+            whole, axis = self.blocks[name] if by_block else self.buffers[name][None], self.caches[name].axis or 0
+            order = [axes[name] + 1, axis + 1]
+            parts.append(whole.transpose(order + [a for a in range(whole.ndim) if a not in order])[:, : lengths[name]])
+        return parts
 
     def _prefixes(self, batch: int) -> np.ndarray | None:
         """`prefixes`, with each row agreeing with itself as far as the shortest cache goes."""
-        lengths = [self.values[name].shape[cache.axis] for name, cache in self.caches.items() if cache.axis is not None]
-        if not lengths or batch > _MOST_COMPARED:
+        if not self.blocks or batch > _MOST_COMPARED:
             return None
         known = self.prefixes is not None and len(self.prefixes) == batch
         prefixes = np.array(self.prefixes) if known else np.zeros((batch, batch), np.int64)
-        np.fill_diagonal(prefixes, min(lengths))
+        prefixes.flat[:: batch + 1] = min(self.values[name].shape[self.caches[name].axis] for name in self.blocks)
         return prefixes
-
-
-def _move(moves: list[tuple[np.ndarray, np.ndarray]], changed: np.ndarray) -> None:
-    for part, rows in moves:
-        part[changed] = rows
 
 
 def _reserved(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

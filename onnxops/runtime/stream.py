@@ -81,7 +81,7 @@ class Stream:
         """An independent stream from this point on."""
         other = object.__new__(Stream)
         vars(other).update(vars(self))
-        other._state = replace(self._state, values={}, buffers={}).holding(self._state.values)
+        other._state = replace(self._state, values={}, buffers={}, blocks={}).holding(self._state.values)
         return other
 
     __copy__ = clone  # two streams must never write to one buffer
@@ -97,13 +97,14 @@ class Stream:
             return
         if odd := [name for name, size in sizes.items() if size not in (1, batch)]:
             raise InputError(f"{odd[0]!r} has {sizes[odd[0]]} rows, and the rest of the batch has {batch}")
-        if order.size and order.max() >= batch:
-            raise InputError(f"rows names row {order.max()}, and the batch has {batch}")
+        if order and max(order) >= batch:
+            raise InputError(f"rows names row {max(order)}, and the batch has {batch}")
         # A single row beside a larger batch is broadcast, and serves any order.
-        following, move_rows = state.reordered({n: axes[n] for n in axes if sizes[n] == batch}, order, batch)
+        following, moves = state.reordered({n: axes[n] for n in axes if sizes[n] == batch}, order, batch)
 
         def commit() -> None:
-            move_rows()
+            for place, old in moves:
+                place[...] = old
             self._state = following
 
         try:
@@ -163,6 +164,7 @@ class Stream:
             try:
                 try:
                     results = instance.compute(call, engine, feeds | state.values | holdings.feeds, names, caches)
+                    holdings.specs = call.program.caches  # equal, and quicker to find in the next call
                     return self._advance(state, results, caches)
                 finally:  # replacing `_state` is what commits a step, so all of it is old or all of it is new
                     caches.close(undo=self._state is before)
@@ -203,26 +205,23 @@ def default_calls(instance: Instance, call: Call, feeds: dict[str, Value]) -> It
     encoded = {name: Held(value) for name, value in others.items() if "encoder" in name}
     for held in ({}, encoded)[: 1 + bool(encoded)]:
         state = State.empty(instance, pairs, {name: feeds[name] for name in pairs}, sizes, held)
-        for name, cache in state.caches.items():
-            if cache.axis is None:
-                state.buffers[name] = feeds[name]
-            else:
-                state.reserve(name, feeds[name].shape, longest)
+        state.buffers = {name: feeds[name] for name in state.caches}
+        state.reserve(feeds, dict.fromkeys(feeds, longest))
         given = {name: value for name, value in feeds.items() if name not in state.held}
         holdings = Holdings(instance, call, instance.open(), state, pairs, given, None)
         yield given | state.values | holdings.feeds, holdings.caches(state)
 
 
-def _checked_rows(rows: object) -> np.ndarray:
+def _checked_rows(rows: object) -> list[int]:
     with suppress(TypeError, ValueError):
         order = np.asarray(rows)
-        if order.ndim == 1 and (not order.size or order.dtype.kind in "iu" and 0 <= order.min() <= order.max() < 2**62):
-            return order.astype(np.int64)
+        if order.ndim == 1 and (not order.size or order.dtype.kind in "iu" and min(order.tolist()) >= 0):
+            return order.tolist()
     raise InputError(f"rows must be a list of row numbers, from 0 up, got {reprlib.repr(rows)}")
 
 
 def _may_have_rows(value: Value) -> bool:
-    return bool(value.shape) if isinstance(value, np.ndarray | Resident) else bool(value)
+    return bool(getattr(value, "shape", value))
 
 
 def _is_placeholder(shape: tuple[int, ...], expected: Shape) -> bool:
