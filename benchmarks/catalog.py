@@ -4,6 +4,7 @@ A case is a model's name, or that with a number after a colon, whose meaning is 
 """
 
 OURS, ORT, OPENVINO, LLAMA = "onnxops", "onnxruntime", "openvino", "llama.cpp"
+CT2 = "ctranslate2"
 BASELINE = "baseline"  # another checkout of onnxops
 ENGINES = [OURS, ORT, OPENVINO]
 
@@ -63,6 +64,8 @@ TAIL = {
 BY_CHANNEL = {"mobilenetv1_qdq": "mobile net, 8-bit by channel"}
 KINDS = FLOAT | OTHERS | TINY | SMALL | STRINGS | TAIL | BY_CHANNEL
 
+# Each with its repository on the Hugging Face Hub
+SEQ2SEQ = {"whisper-tiny": "openai/whisper-tiny", "flan-t5-small": "google/flan-t5-small"}
 EMBEDDED = ["minilm", "resnet50"]
 CONTEXTS = [f"chat_int4:{tokens}" for tokens in (64, 1500, 4000)]
 BATCHES = [f"smollm2:{sequences}" for sequences in range(2, 7)]
@@ -78,6 +81,8 @@ def number_of(case: str) -> int:
 
 def builder_of(model: str) -> str:
     """The script that builds it."""
+    if model in SEQ2SEQ:
+        return "zoo_seq2seq.py"
     if model in TAIL | BY_CHANNEL:
         return "zoo_tail.py"
     return "zoo_small.py" if model in SMALL | STRINGS else "zoo_decoders.py" if model == "chat_int4" else "zoo.py"

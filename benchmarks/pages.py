@@ -35,6 +35,7 @@ BLOCKS = {
         Block("A Loop that appends", tables.loop, ["loop"]),
         Block("A conversation with `chat_int4`", tables.chat, ["chat"]),
         Block("A step of `smollm2` for several sequences", tables.batch, ["batch"]),
+        Block("Beam search through an encoder-decoder", tables.searches, ["beams"]),
         Block("Changing lengths", tables.lengths, ["sentences", "decode"]),
         Block("Padded batches through `minilm`", tables.padded, ["padding"]),
         Block("A new process to its first result, with empty caches", tables.cold, ["cold"]),

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+import subprocess
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from catalog import BASELINE, OURS
+from catalog import BASELINE, CT2, OURS
 
 from onnxops.parse.model import parse
 from onnxops.tools.cli.bench_rounds import Contestant, Job, turns
@@ -55,6 +58,14 @@ class Suite:
     def cache(self, model: str, engine: str = OURS) -> Path:
         """A model's variants share its compiled kernels."""
         return self.caches / (BASELINE if engine == BASELINE else OURS) / model.partition("_")[0]
+
+    def converted(self, model: str, repository: str) -> Path | None:
+        """CTranslate2's own copy of the model, which is made at the first run. None if that is not installed."""
+        folder = self.models / f"{model}_{CT2}"
+        if find_spec(CT2) and not folder.exists():
+            converter = [sys.executable, "-W", "ignore", "-m", "ctranslate2.converters.transformers"]
+            subprocess.run([*converter, "--model", repository, "--output_dir", folder], stdout=sys.stderr)
+        return folder if find_spec(CT2) and folder.exists() else None
 
     def with_baseline(self, engines: list[str]) -> list[str]:
         return [*engines, BASELINE] if self.baseline else engines

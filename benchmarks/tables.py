@@ -9,6 +9,7 @@ from typing import Any
 from catalog import (
     BASELINE,
     CONTEXTS,
+    CT2,
     ENGINES,
     FLOAT,
     KINDS,
@@ -21,7 +22,7 @@ from catalog import (
     TAIL,
     number_of,
 )
-from sections import SECTIONS, int8, padding
+from sections import SECTIONS, beams, int8, padding
 from sections.calls import TRIPS
 from sections.chat import STREAM
 from sections.devices import AGAIN, RUNNER
@@ -157,6 +158,22 @@ def chat(results: Results) -> str:
 
 def batch(results: Results) -> str:
     return table(["sequences", *PAIR], ([str(number_of(case)), *_pair(row)] for case, row in _rows(results, "batch")))
+
+
+def searches(results: Results) -> str:
+    lines = (
+        [
+            f"`{case}`",
+            name,
+            *(_time(one) if one else "" for one in engines),
+            _cell(engines[0], "ratio"),
+            ", ".join(_cell(one, "loss", "{:z.2f}".format) for one in engines if one),
+        ]
+        for case, row in _rows(results, "beams")
+        for name in beams.PRECISIONS
+        for engines in [[row.get(f"{engine} {name}", {}) for engine in (OURS, ORT, CT2)]]
+    )
+    return table(["model", "precision", *PAIR[:2], "CTranslate2", "over the faster peer", "loss of each"], lines)
 
 
 def lengths(results: Results) -> str:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Any
 
-from catalog import BATCHES, BY_CHANNEL, CONTEXTS, EMBEDDED, FLOAT, OTHERS, OURS, SMALL, TAIL, TINY, number_of
-from sections import int8, padding
+from catalog import BATCHES, BY_CHANNEL, CONTEXTS, EMBEDDED, FLOAT, OTHERS, OURS, SEQ2SEQ, SMALL, TAIL, TINY, number_of
+from sections import beams, int8, padding
 from sections.calls import TRIPS
 from sections.chat import FED_BACK, ONE_BUFFER, STAND_IN, STREAM
 from sections.devices import AGAIN
@@ -111,6 +111,8 @@ def _language_models() -> Iterator[Target]:
     for way in ONE_BUFFER, FED_BACK:
         yield Target(f"`{STAND_IN}`: a token, {way.replace('_', ' ')}", "chat", CONTEXTS, 1, label=f"{STAND_IN} {way}")
     yield Target("a step of `smollm2` for 2 to 6 sequences", "batch", BATCHES, 0.85)
+    for name in beams.PRECISIONS:
+        yield Target(f"beam search in {name}, over the faster peer", "beams", SEQ2SEQ, 0.65, label=f"{OURS} {name}")
 
 
 def _padding() -> Iterator[Target]:

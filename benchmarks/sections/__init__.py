@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from catalog import BATCHES, BY_CHANNEL, CONTEXTS, EMBEDDED, FLOAT, OTHERS, SMALL, STRINGS, TAIL, TINY
+from catalog import BATCHES, BY_CHANNEL, CONTEXTS, EMBEDDED, FLOAT, OTHERS, SEQ2SEQ, SMALL, STRINGS, TAIL, TINY
 from suite import Result, Suite
 
-from . import calls, chat, devices, embedded, int8, lengths, options, padding, starts
+from . import beams, calls, chat, devices, embedded, int8, lengths, options, padding, starts
 
 
 class Section(NamedTuple):
@@ -27,6 +27,7 @@ SECTIONS = {
     "tail": Section(calls.small, [*TAIL, *BY_CHANNEL]),
     "loop": Section(calls.loop, ["script_loop"]),
     "chat": Section(chat.chat, CONTEXTS, cpu_only=True),
+    "beams": Section(beams.beams, [*SEQ2SEQ], cpu_only=True),
     "batch": Section(calls.batch, BATCHES),
     "frozen": Section(embedded.frozen, EMBEDDED, cpu_only=True),
     "debug": Section(embedded.debug, EMBEDDED, cpu_only=True, starts_cold=True),

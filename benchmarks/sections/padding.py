@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import subprocess
-import sys
-from importlib.util import find_spec
-
 import numpy as np
-from catalog import ORT, OURS, model_of, number_of
+from catalog import CT2, ORT, OURS, model_of, number_of
 from suite import WORKLOADS, Result, Suite, started
 
 from onnxops.tools.validation.comparison import Tolerance
 
 MIXED, FULL, SHORT = CASES = [f"minilm:{number}" for number in range(3)]
 TITLES = {MIXED: "32 of 8 to 128 tokens", FULL: "32 of 128 tokens", SHORT: "256 of 4 to 16 tokens"}
-PADDED, PEER = "padded", "ctranslate2"
+PADDED, PEER = "padded", CT2
 PRECISIONS = {"float32": None, "int8": "int8"}
 ROUNDED = Tolerance(atol=1e30, l2=0.15)  # for 8 bits, against float32
 REPOSITORY, OUTPUT = "sentence-transformers/all-MiniLM-L6-v2", "last_hidden_state"
@@ -40,7 +36,7 @@ def padding(suite: Suite, case: str) -> Result:
             OURS: suite.contestant(model, precision=precision, opener=(WORKLOADS, "unpadded")),
             PADDED: suite.contestant(model, precision=precision),
         }
-        if _converted(suite, model):
+        if suite.converted(model, REPOSITORY):
             contestants[PEER] = suite.contestant(model, PEER, precision=name, opener=(WORKLOADS, "ctranslate2_encoder"))
         with started(contestants.values(), feeds):
             for label, contestant in contestants.items():
@@ -53,12 +49,3 @@ def padding(suite: Suite, case: str) -> Result:
         result[f"{OURS} {name}"] |= {f"{label}_ratio": ours.ratio_to(other) for label, other in contestants.items()}
         result[f"{OURS} {name}"]["share"] = float(real.mean())
     return result
-
-
-def _converted(suite: Suite, model: str) -> bool:
-    """Whether CTranslate2 has its own copy of the model, which is made at the first run."""
-    folder = suite.models / f"{model}_{PEER}"
-    if find_spec(PEER) and not folder.exists():
-        converter = [sys.executable, "-W", "ignore", "-m", "ctranslate2.converters.transformers"]
-        subprocess.run([*converter, "--model", REPOSITORY, "--output_dir", folder], stdout=sys.stderr)
-    return bool(find_spec(PEER)) and folder.exists()
