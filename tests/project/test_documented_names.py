@@ -153,7 +153,7 @@ def test_a_model_its_report_and_its_steps():
 
 def test_a_stream():
     stream = onnxops.load(MODEL).stream(state={"x": "y"}, initial={"x": X})
-    assert_has(stream, "state reset clone")
+    assert_has(stream, "state reset clone reorder")
     assert stream(inputs={}) == {}
 
 
