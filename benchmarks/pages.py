@@ -43,6 +43,7 @@ BLOCKS = {
         Block("A new process to its first result, with a warm cache", tables.warm, ["warm"]),
         Block("Peak memory", tables.memory, ["warm"]),
         Block("Inside tinygrad and torch", tables.embedded, ["frozen", "torch"]),
+        Block("A training step in tinygrad", tables.tinygrad_step, ["tinygrad_step"]),
         Block("The debugger", tables.debug, ["debug"]),
         Block("Threads", tables.threads, ["threads"]),
         Block("Tensors in place of arrays", tables.tensors, ["tensors"]),

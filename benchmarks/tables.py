@@ -238,6 +238,20 @@ def embedded(results: Results) -> str:
     return table(["model", "call", "time", "`run.arrays`", "ratio", "difference"], lines)
 
 
+def tinygrad_step(results: Results) -> str:
+    lines = (
+        [
+            f"`{case}`",
+            NAMES.get(label, label),
+            *(_time(one, key) for key in ("first_call_seconds", "second_call_seconds", "median_seconds")),
+            _cell(one, "ratio"),
+        ]
+        for case, row in _rows(results, "tinygrad_step")
+        for label, one in row.items()
+    )
+    return table(["model", "engine", "first step", "second step", "a later step", "over torch's"], lines)
+
+
 def debug(results: Results) -> str:
     lines = (
         [f"`{case}`", what, _time(row[ours], key), _time(row[plain], key), _cell(row[ours], ratio)]

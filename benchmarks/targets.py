@@ -136,6 +136,7 @@ def _int8(kernels: str) -> Iterator[Target]:
 
 def _embedded() -> Iterator[Target]:
     yield Target("`run.frozen` inside `TinyJit`, over `run.arrays`", "frozen", EMBEDDED, 1.3)
+    yield Target("a training step of `minilm` under `TinyJit`, over torch's", "tinygrad_step", ["minilm"], 4)
     yield Target("`DEBUGONNX=4`, over `run.arrays`", "debug", EMBEDDED, 20)
     yield Target(
         "its first call, over that of `run.arrays`, both cold", "debug", EMBEDDED, 3, key="first_call_ratio", label=COLD

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from catalog import BATCHES, BY_CHANNEL, CONTEXTS, EMBEDDED, FLOAT, OTHERS, SEQ2SEQ, SMALL, STRINGS, TAIL, TINY
 from suite import Result, Suite
 
-from . import beams, calls, chat, devices, embedded, int8, lengths, options, padding, starts
+from . import beams, calls, chat, devices, embedded, int8, lengths, options, padding, starts, tinygrad_step
 
 
 class Section(NamedTuple):
@@ -32,6 +32,7 @@ SECTIONS = {
     "frozen": Section(embedded.frozen, EMBEDDED, cpu_only=True),
     "debug": Section(embedded.debug, EMBEDDED, cpu_only=True, starts_cold=True),
     "torch": Section(embedded.torch, ["mlp"], cpu_only=True),
+    "tinygrad_step": Section(tinygrad_step.tinygrad_step, ["minilm"], cpu_only=True, starts_cold=True),
     "sentences": Section(lengths.sentences, ["minilm"]),
     "decode": Section(lengths.decode, ["smollm2"]),
     "padding": Section(padding.padding, padding.CASES, cpu_only=True),
