@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 Values = dict[str, np.ndarray]
-REPOSITORY, RATE = "sentence-transformers/all-MiniLM-L6-v2", 1e-4
+RATE = 1e-4
 
 
 def in_tinygrad(bench: Any, job: dict[str, Any]) -> Callable[[Values], Values]:
@@ -38,7 +38,7 @@ def in_torch(bench: Any, job: dict[str, Any]) -> Callable[[Values], Values]:
     from transformers import AutoModel
 
     torch.set_num_threads(job["threads"])
-    model = AutoModel.from_pretrained(REPOSITORY, add_pooling_layer=False).eval()
+    model = AutoModel.from_pretrained(job["source"], add_pooling_layer=False).eval()
     optimiser = torch.optim.Adam(model.parameters(), lr=RATE)
 
     def call(feeds: Values) -> Values:
