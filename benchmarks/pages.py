@@ -42,6 +42,7 @@ BLOCKS = {
         Block("From the import to the first result, with empty caches", tables.tail_cold, ["tail_cold"]),
         Block("A new process to its first result, with a warm cache", tables.warm, ["warm"]),
         Block("Peak memory", tables.memory, ["warm"]),
+        Block("Large graphs and large weights", tables.large, ["scale"]),
         Block("Inside tinygrad and torch", tables.embedded, ["frozen", "torch"]),
         Block("A training step in tinygrad", tables.tinygrad_step, ["tinygrad_step"]),
         Block("The debugger", tables.debug, ["debug"]),

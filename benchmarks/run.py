@@ -123,7 +123,8 @@ def measure(args: argparse.Namespace, results: dict[str, Any]) -> list[str]:
 
     starts_cold = any(SECTIONS[section].starts_cold for section, _ in work)
     starts_are_timed = starts_cold or any(section == "warm" for section, _ in work)
-    needed = {model_of(case) for _, case in work} | ({starts.WARM_UP} if starts_are_timed else set())
+    needed = {model_of(case) for section, case in work if SECTIONS[section].uses_zoo}
+    needed |= {starts.WARM_UP} if starts_are_timed else set()
     absent = build_missing(args.zoo, sorted(needed))
     if starts_cold and not installing.is_current(installed):
         announce("building a wheel")

@@ -22,7 +22,7 @@ from catalog import (
     TAIL,
     number_of,
 )
-from sections import SECTIONS, beams, int8, padding
+from sections import SECTIONS, beams, int8, padding, scale
 from sections.calls import TRIPS
 from sections.chat import STREAM
 from sections.devices import AGAIN, RUNNER
@@ -280,6 +280,24 @@ def padded(results: Results) -> str:
     )
     times = ["`unpad=`", "padded", "CTranslate2"]
     return table(["texts", "real tokens", "precision", *times, "over padded", "over CTranslate2"], lines)
+
+
+def large(results: Results) -> str:
+    def line(title: str, ours: Results, theirs: Results) -> list[str]:
+        return [
+            title,
+            *(_cell(one, *how) for how in [("seconds", duration), ("peak_bytes", size)] for one in (ours, theirs)),
+        ]
+
+    lines = []
+    for case, row in _rows(results, "scale"):
+        if case in scale.GIGABYTES:
+            lines.append(line(scale.GIGABYTES[case], row[OURS], row[ORT]))
+            continue
+        unit, *counts = scale.GRAPHS[case]
+        for count, suffix in zip(counts, ["", f" {scale.LARGER}"]):
+            lines.append(line(f"`{case.partition(':')[2]}`, {count:,} {unit}", row[OURS + suffix], row[ORT + suffix]))
+    return table(["model", "first result", "onnxruntime's", "peak memory", "onnxruntime's"], lines)
 
 
 def threads(results: Results) -> str:

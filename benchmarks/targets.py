@@ -8,7 +8,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from catalog import BATCHES, BY_CHANNEL, CONTEXTS, EMBEDDED, FLOAT, OTHERS, OURS, SEQ2SEQ, SMALL, TAIL, TINY, number_of
-from sections import beams, int8, padding
+from sections import beams, int8, padding, scale
 from sections.calls import TRIPS
 from sections.chat import FED_BACK, ONE_BUFFER, STAND_IN, STREAM
 from sections.devices import AGAIN
@@ -72,6 +72,7 @@ class Target:
 def verdicts(results: Results) -> list[Verdict]:
     targets = *_calls(results["about"]["kernels"]), *_starts(), *_language_models(), *_embedded(), *_options()
     targets += *_padding(), *_int8(results["about"]["kernels"])
+    targets += tuple(_scale())
     targets += () if results["about"]["device"] == "CPU" else tuple(_devices())
     return [target.judge(results) for target in targets]
 
@@ -132,6 +133,15 @@ def _padding() -> Iterator[Target]:
 def _int8(kernels: str) -> Iterator[Target]:
     yield Target('`precision="int8"`: time over our float32', "int8", int8.CASES, 0.55 if "vnni" in kernels else 0.75)
     yield Target("its error, over that of `quantize_dynamic`", "int8", int8.CASES, 0.6, key="error_ratio")
+
+
+def _scale() -> Iterator[Target]:
+    for what, key in ("time to the first result", "seconds_growth"), ("peak memory", "peak_bytes_growth"):
+        title = f"large graphs: the growth of our {what}, over that of the graph"
+        yield Target(title, "scale", scale.GRAPHS, 1.2, key=key, label=f"{OURS} {scale.LARGER}")
+    yield Target("2,000 mixed element-wise nodes: time to the first result", "scale", ["scale:mixed"], 25)
+    for case, title in scale.GIGABYTES.items():
+        yield Target(f"peak memory of a first call: {title}", "scale", [case], 1.3, key="memory_ratio")
 
 
 def _embedded() -> Iterator[Target]:

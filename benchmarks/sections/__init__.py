@@ -6,7 +6,7 @@ from typing import NamedTuple
 from catalog import BATCHES, BY_CHANNEL, CONTEXTS, EMBEDDED, FLOAT, OTHERS, SEQ2SEQ, SMALL, STRINGS, TAIL, TINY
 from suite import Result, Suite
 
-from . import beams, calls, chat, devices, embedded, int8, lengths, options, padding, starts, tinygrad_step
+from . import beams, calls, chat, devices, embedded, int8, lengths, options, padding, scale, starts, tinygrad_step
 
 
 class Section(NamedTuple):
@@ -15,12 +15,14 @@ class Section(NamedTuple):
     cpu_only: bool = False
     starts_cold: bool = False  # so it needs the kernels that a wheel brings
     off_cpu: bool = False  # so it needs --device
+    uses_zoo: bool = True
 
 
 # In the order in which they run: an earlier one fills the caches that later ones want warm.
 SECTIONS = {
     "cold": Section(starts.cold, [*FLOAT], starts_cold=True),
     "tail_cold": Section(starts.cold, [*TAIL], starts_cold=True),
+    "scale": Section(scale.scale, [*scale.GRAPHS, *scale.GIGABYTES], cpu_only=True, starts_cold=True, uses_zoo=False),
     "warm": Section(starts.warm, [*FLOAT]),
     "steady": Section(calls.steady, [*FLOAT, *OTHERS, *TINY]),
     "small": Section(calls.small, [*SMALL, *STRINGS]),
