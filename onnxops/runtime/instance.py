@@ -182,7 +182,7 @@ class Instance:
         if type(inputs) is dict and not call.compiled:
             outputs = None if names is self.interface.outputs else names
             check = partial(self.interface.check, names=names)
-            prepare(engine, call, inputs, outputs, feeds, check, unpadder and unpadder.is_full)
+            prepare(engine, call, inputs, outputs, feeds, check, unpadder.is_full if unpadder else None)
         return fill(out, results) if out else results
 
     def _run_groups(

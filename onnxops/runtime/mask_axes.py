@@ -63,8 +63,11 @@ def input_axes(
     if any(size in sizes for size in unsettled.values()):
         ranked = replace(definition, graph=replace(definition.graph, inputs=tuple(infos)))
         _settle_by_graph(ranked, custom_ops, mask.name, sizes, found, unsettled)
-    if unsettled.keys() - found.keys() and not _shares_length(mask.name, found):
-        raise InputError(f"unpad finds no other input with the length of {mask.name!r}, which is {sizes[LENGTH]}")
+    if not _shares_length(mask.name, found):
+        if fixed := [name for name, shape in shapes.items() if name != mask.name and shape[:2] == sizes]:
+            raise InputError(f"unpad cannot cut {fixed[0]!r} along with {mask.name!r}: its length is fixed")
+        if unsettled.keys() - found.keys():
+            raise InputError(f"unpad finds no other input with the length of {mask.name!r}, which is {sizes[LENGTH]}")
     found = {place: role for place, role in found.items() if sizes[role] > 1}
     return {name: tuple(found.get((name, axis)) for axis in range(len(shapes[name]))) for name, _ in found}
 

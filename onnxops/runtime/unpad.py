@@ -28,12 +28,12 @@ class Group(NamedTuple):
     def sizes(self) -> Shape:
         return len(self.rows), self.length
 
-    def index(self, axes: Axes) -> tuple[Any, ...]:
-        """Selects the group's part of an input or an output."""
+    def selection(self, axes: Axes) -> tuple[Any, ...]:
+        """The index of its part of an input or an output."""
         return tuple([self.rows if role == BATCH else slice(self.length if role == LENGTH else None) for role in axes])
 
     def part(self, feeds: Values, cut: Mapping[str, Axes]) -> Values:
-        return feeds | {name: np.ascontiguousarray(feeds[name][self.index(axes)]) for name, axes in cut.items()}
+        return feeds | {name: np.ascontiguousarray(feeds[name][self.selection(axes)]) for name, axes in cut.items()}
 
 
 class Unpadder:
@@ -78,9 +78,9 @@ class Unpadder:
                 outputs = {name: _zeros(x, sized(x.shape, filled[name], sizes)) for name, x in results.items()}
             for name, output in outputs.items():
                 if getattr(results[name], "shape", None) != sized(output.shape, filled[name], group.sizes):
-                    first = output[groups[0].index(filled[name])]
+                    first = output[groups[0].selection(filled[name])]
                     raise misfit(name, (first, results[name]), (groups[0].sizes, group.sizes))
-                output[group.index(filled[name])] = results[name]
+                output[group.selection(filled[name])] = results[name]
         return outputs
 
     def _axes_for(self, definition: Definition, feeds: Values) -> tuple[dict[str, Axes], dict[str, Axes]]:

@@ -263,6 +263,12 @@ def test_what_cannot_drop_padding_says_so():
         onnxops.validate(encoder(), FEEDS, unpad="mask")
 
 
+def test_a_length_that_only_the_masked_input_fixes_is_refused():
+    model = parse("(float[b, 6, 4] x, int64[b, n] mask) => (float[b, 6, 4] y) { y = Neg(x) }")
+    with pytest.raises(InputError, match="'x' along with 'mask': its length is fixed"):
+        onnxops.load(model, unpad="mask", cache=True).arrays(FEEDS)
+
+
 def test_a_model_that_needs_a_least_length():
     model = parse("""(float[b, n, 4] x, int64[b, n] mask) => (float[] pooled) <int64 fifth = {4}>
         { pooled = Gather<axis = 1>(x, fifth) }""")
