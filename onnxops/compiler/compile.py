@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ..errors import printable
+from ..parse.branches import entering
 from ..parse.graph import Definition, Graph, Node, Value, ValueInfo, describe
 from ..precision.halves import keep_float32
 from ..registry import Operators
@@ -37,8 +38,9 @@ def make_program(
     inputs = (*definition.graph.inputs, *(info for info in definition.overridable if info.name in overridden))
     given = {cache.input: ValueInfo(cache.input, cache.dtype) for cache in caches}  # a stream may hold inner values
     given |= {info.name: info for info in inputs}
-    fused = fuse(replace(definition.graph.select(outputs, given), inputs=tuple(given.values())), constants, operators)
-    fused = replace(fused, graph=keep_float32(fused.graph, definition.graph, constants.weights, operators))
+    graph = entering(definition.graph, [*outputs, *given])
+    fused = fuse(replace(graph.select(outputs, given), inputs=tuple(given.values())), constants, operators)
+    fused = replace(fused, graph=keep_float32(fused.graph, graph, constants.weights, operators))
     weights = {name: weight_key(name) for name in fused.graph.captured}
     root = replace(_root(fused, outputs, weights), writable=frozenset(cache.input for cache in caches))
     root.dims |= {rows_name(cache.input): (rows_name(""), None) for cache in caches if cache.shared}

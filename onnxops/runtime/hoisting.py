@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..parse.branches import entering
 from ..parse.dtypes import HALVES, NATIVE, is_float
-from ..parse.graph import Graph, Node, Value
+from ..parse.graph import Definition, Graph, Node, Value
 from .caches import Caches
 from .engine import Call, Engine
 from .held import Held
-from .instance import Instance
 from .plan import rows_name
 from .state import State
 
@@ -23,28 +24,35 @@ if TYPE_CHECKING:
 _FEW = 64  # elements of a weight that is taken for a setting, such as a shape or a mask's filling
 
 
+@dataclass(frozen=True)
+class Setting:
+    """What decides which values are hoisted."""
+
+    held: frozenset[str]  # without those that the call replaces
+    overridden: frozenset[str]  # the initializers that the call replaces
+    conditions: tuple[tuple[str, bool], ...]  # the inputs that choose an If's branch, if it is to be looked into
+
+
 class Holdings:
     """The held values and what is hoisted from them, for as long as neither they nor the weights change."""
 
     def __init__(
         self,
-        instance: Instance,
         call: Call,
         engine: Engine,
         state: State,
         pairs: Mapping[str, str],
-        feeds: Mapping[str, Value],
-        earlier: Holdings | None,
+        setting: Setting,
+        last: Holdings | None,
     ) -> None:
-        """`feeds` are a call's own inputs, which may replace held ones and initializers."""
-        self._engine, self._source = weakref.ref(engine), state.held
-        self._replaceable = state.held.keys() | {info.name for info in instance.shared.definition.overridable}
-        self._replaced = self._replaceable.intersection(feeds)
-        held = {name: value for name, value in state.held.items() if name not in feeds}
-        names, reads = engine.derived.setdefault(_Splits, _Splits()).find(engine, held, self._replaced)
-        self._hoisted_from = self._engine, names, {name: held[name] for name in reads}
-        if earlier and earlier._hoisted_from == self._hoisted_from:
-            self._hoisted: dict[str, Held] = earlier._hoisted
+        self._made_for = weakref.ref(engine), state.held, state.caches, setting
+        held = {name: value for name, value in state.held.items() if name in setting.held}
+        if setting not in (splits := engine.derived.setdefault(Setting, {})):
+            splits[setting] = _split(engine, held, setting)
+        names, reads = splits[setting]
+        self._hoisted_from = weakref.ref(engine), names, {name: held[name] for name in reads}
+        if last and last._hoisted_from == self._hoisted_from:
+            self._hoisted: dict[str, Held] = last._hoisted
         else:
             results = engine.run(call, {name: held[name].whole() for name in reads}, names) if names else {}
             storable = all(map(_is_storable, results.values()))
@@ -55,30 +63,44 @@ class Holdings:
         self.feeds = self._buffers | {rows_name(name): value.matrix() for name, value in self._shared.items()}
         known = sorted(name for name in held if name in self._shared or name in self._hoisted or name in pairs)
         self.specs = *state.caches.values(), *(held[name].spec(name, pairs.get(name)) for name in known)
-        self._caches = state.caches
 
-    def serves(self, engine: Engine, state: State, feeds: Mapping[str, Value]) -> bool:
-        is_same = self._engine() is engine and self._source is state.held and self._caches is state.caches
-        return is_same and self._replaceable.intersection(feeds) == self._replaced
+    def serves(self, engine: Engine, state: State, setting: Setting) -> bool:
+        return self._made_for == (weakref.ref(engine), state.held, state.caches, setting)
 
     def caches(self, state: State) -> Caches:
         return Caches(self.specs, state.buffers | self._buffers, state.used, self._shared)
 
 
-class _Splits(dict[object, tuple[tuple[str, ...], tuple[str, ...]]]):
-    def find(
-        self, engine: Engine, held: Mapping[str, Held], replaced: set[str]
-    ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The hoisted values, and the held ones that they follow from."""
-        if not held:
-            return (), ()
-        if (key := (frozenset(held), frozenset(replaced))) not in self:
-            graph, operators = engine.shared.definition.graph, engine.shared.operators
-            weights = {name: weight for name, weight in engine.weights.items() if name not in replaced}
-            masks = [name for name, x in held.items() if isinstance(x.rows, np.ndarray) and not is_float(x.rows.dtype)]
-            names = _hoisted_values(graph, operators, weights, held, masks)
-            self[key] = names, tuple(name for name in graph.select(names).last_use if name in held)
-        return self[key]
+class Settings:
+    """Makes the `Setting` of each call of a model."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._overridable = frozenset(info.name for info in definition.overridable)
+        self._conditions = sorted({node.inputs[0] for node in _ifs(definition.graph)})
+
+    def of(self, state: State, feeds: Mapping[str, Value], is_first: bool) -> Setting:
+        """The branch of a first call is left whole, as a merged decoder takes it only once."""
+        names = () if is_first or not state.held else self._conditions
+        flags = ((name, feeds.get(name, name in state.held and state.held[name].whole())) for name in names)
+        conditions = tuple((name, bool(x.item())) for name, x in flags if isinstance(x, np.ndarray) and x.size == 1)
+        return Setting(frozenset(state.held).difference(feeds), self._overridable.intersection(feeds), conditions)
+
+
+def _ifs(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op == "If" and not node.domain]
+
+
+def _split(engine: Engine, held: Mapping[str, Held], setting: Setting) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The hoisted values, and the held ones that they follow from."""
+    if not held:
+        return (), ()
+    graph, operators, conditions = engine.shared.definition.graph, engine.shared.operators, dict(setting.conditions)
+    ifs = [node for node in _ifs(graph) if node.inputs[0] in conditions and not operators[node].custom]
+    taken = [node.graphs["then_branch" if conditions[node.inputs[0]] else "else_branch"] for node in ifs]
+    graph = entering(graph, [name for branch in taken for node in branch.nodes for name in node.outputs if name])
+    weights = {name: weight for name, weight in engine.weights.items() if name not in setting.overridden}
+    names = _hoisted_values(graph, operators, weights, held, {name for node in ifs for name in node.outputs})
+    return names, tuple(name for name in graph.select(names).last_use if name in held)
 
 
 def _is_storable(value: Value) -> bool:
@@ -88,25 +110,29 @@ def _is_storable(value: Value) -> bool:
 
 
 def _hoisted_values(
-    graph: Graph, operators: Operators, weights: Mapping[str, np.ndarray], held: Collection[str], masks: Collection[str]
+    graph: Graph, operators: Operators, weights: Mapping[str, np.ndarray], held: Mapping[str, Held], varying: set[str]
 ) -> tuple[str, ...]:
-    """The last values that follow from `held` inputs and `weights` alone, and that the rest of the graph reads.
-
-    `masks` are the held inputs that are not floats. Converting those costs less than a program for it would.
-    """
+    """The last values that follow from `held` inputs and `weights` alone, and that the rest of the graph reads."""
     if any(operators[node].reruns for node in graph.all_nodes()):
         return ()
     constant, steady = set(weights), set(held)  # the shapes of steady values count as constants
+    # Converting a mask costs less than a program of its own would.
+    masks = [name for name, x in held.items() if isinstance(x.rows, np.ndarray) and not is_float(x.rows.dtype)]
     costly = steady.difference(masks) | {name for name, weight in weights.items() if weight.size > _FEW}
     for node in graph.nodes:
-        if all(name in constant or name in steady for name in node.reads) and _is_repeatable(node, operators):
+        follows = varying.isdisjoint(node.outputs) and all(name in constant or name in steady for name in node.reads)
+        if follows and _is_repeatable(node, operators):
             is_constant = steady.isdisjoint(node.reads) or node.op in ("Shape", "Size")
             (constant if is_constant else steady).update(node.outputs)
             costly.update(() if costly.isdisjoint(node.reads) or node.op in ("Shape", "Size") else node.outputs)
     needed, found = {info.name for info in graph.outputs}, list[str]()
+    flat = {node.outputs[0] for node in graph.nodes if node.op == "Gemm"}  # reshaping these brings their batch back
     for node in reversed(graph.nodes):
         if outputs := [name for name in node.outputs if name and name in needed]:
-            if outputs[0] in steady and outputs[0] in costly and not _fuses_into_reader(node, operators, constant):
+            is_kept = (
+                node.op == "Reshape" and node.inputs[0] in flat or not _fuses_into_reader(node, operators, constant)
+            )
+            if outputs[0] in steady and outputs[0] in costly and is_kept:
                 found += outputs
             else:
                 needed.update(node.reads)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..errors import printable
+from ..parse.branches import entering
 from ..parse.graph import Graph, ValueInfo
 from .engine import Call
 from .plan import Kernel
@@ -33,7 +34,8 @@ def make_report(shared: Shared, call: Call | None, compiles: int) -> Report:
         program, plans = call.program, list(call.plans)
         compiled = sum(plan.nodes * runs for plan, runs in call.plans.items())
         if program:  # a node that a rewrite made needless counts as compiled
-            compiled += len(graph.select(program.root.outputs).nodes)
+            given = [cache.input for cache in program.caches]
+            compiled += len(entering(graph, given).select(program.root.outputs, given).nodes)
             compiled -= sum(len(node.fused) or node.domain != "onnxops" for node in program.root.nodes)
         placement = Counter(call.placement) + Counter(compiled=compiled)
     else:

@@ -20,7 +20,7 @@ from ..tensors.resident import Resident
 from .caches import Caches, Outgrown
 from .engine import Call
 from .held import Held
-from .hoisting import Holdings
+from .hoisting import Holdings, Settings
 from .instance import Instance, Results
 from .state import State
 
@@ -63,6 +63,7 @@ class Stream:
         self._outputs = tuple(name for name in instance.interface.outputs if name not in self._pairs.values())
         values = {name: Held.of(check_value(infos[name], value)) for name, value in initial.items()}
         self._state = self._initial = State(held=values, started=False)
+        self._settings = Settings(definition)
         self._holdings: Holdings | None = None  # of the last call
         self._batch_axes: dict[tuple[str, ...], dict[str, int]] = {}
 
@@ -156,9 +157,9 @@ class Stream:
             kept = [name for name, readers in Counter(self._pairs.values()).items() if readers == 1]
             feeds = {name: held.whole() for name, held in state.held.items()} | feeds | state.values
             return self._advance(state, instance.compute(call, engine, feeds, names, kept=kept))
-        holdings = self._holdings
-        if not holdings or not holdings.serves(engine, state, feeds):
-            holdings = self._holdings = Holdings(instance, call, engine, state, self._pairs, feeds, holdings)
+        holdings, setting = self._holdings, self._settings.of(state, feeds, is_first=not before.started)
+        if not holdings or not holdings.serves(engine, state, setting):
+            holdings = self._holdings = Holdings(call, engine, state, self._pairs, setting, holdings)
         while True:
             caches = holdings.caches(state)
             try:
@@ -208,7 +209,10 @@ def default_calls(instance: Instance, call: Call, feeds: dict[str, Value]) -> It
         state.buffers = {name: feeds[name] for name in state.caches}
         state.reserve(feeds, dict.fromkeys(feeds, longest))
         given = {name: value for name, value in feeds.items() if name not in state.held}
-        holdings = Holdings(instance, call, instance.open(), state, pairs, given, None)
+        setting = Settings(instance.shared.definition).of(
+            state, given, is_first=not np.any(given.get(_USE_CACHE, True))
+        )
+        holdings = Holdings(call, instance.open(), state, pairs, setting, None)
         yield given | state.values | holdings.feeds, holdings.caches(state)
 
 

@@ -97,6 +97,12 @@ DECODERS = {
         present_v = Identity(past_v)  {layer(0, "y", "present_own", "past_k", "past_v")} }}""",
     "no cache of the encoder": f"""g ({STEP}, {MEMORY}) => (y, present_own) {{ {projected("k", "encoder_states", "wk")}
         {projected("v", "encoder_states", "wv")}  {layer(0, "y", "present_own", "k", "v")} }}""",
+    "merged, with no cache of the encoder": f"""g ({STEP}, {MEMORY}, bool[1] use_cache_branch) => (y, present_own) {{
+        y, present_own = If(use_cache_branch) <
+            then_branch = later () => (y1, own1) {{ {projected("k", "encoder_states", "wk")}
+                {layer(1, "y1", "own1", "k", "k")} }},
+            else_branch = first () => (y2, own2) {{ {projected("v", "encoder_states", "wv")}
+                {layer(2, "y2", "own2", "v", "v", past=None)} }}> }}""",
 }
 
 
@@ -188,16 +194,18 @@ def test_beams_take_no_copy_of_their_sources_keys(kind):
 
 
 @on_the_cpu
-def test_work_on_held_inputs_is_redone_only_when_they_or_the_weights_change():
-    kind, feeds = "no cache of the encoder", {"x": normal(2, 1, WIDTH)}
-    run, initial = loaded(kind)[1].clone(), encoded(kind)
+@pytest.mark.parametrize("kind", ["no cache of the encoder", "merged, with no cache of the encoder"])
+def test_work_on_held_inputs_is_redone_only_when_they_or_the_weights_change(kind):
+    run, initial, feeds = loaded(kind)[1].clone(), encoded(kind), {"x": normal(2, 1, WIDTH)}
     stream, theirs = run.stream(initial=initial), ByHand(loaded(kind)[0], initial)
 
     def projects_the_memory(feeds):
         assert_same(stream(feeds)["y"], theirs(feeds)["y"])
         return any("k1" in kernel.nodes for kernel in run.report().kernels)
 
-    assert projects_the_memory(feeds) and not projects_the_memory(feeds)
+    assert [projects_the_memory(feeds) for _ in range(3)] == ["merged" not in kind, "merged" in kind, False]
+    if "merged" in kind:  # the other branch must not get this one's values
+        projects_the_memory(feeds | {"use_cache_branch": np.array([False])})
     assert projects_the_memory(feeds | {"encoder_states": normal(2, SOURCE, WIDTH, seed=5)})
     projects_the_memory(feeds)
     run.update_weights({"wk": -WEIGHTS["wk"]})

@@ -7,7 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ...parse.graph import NEWEST, Graph, Node, Value
+from ...parse.branches import inlined
+from ...parse.graph import Graph, Node, Value
 from ...runtime.constants import digest
 from ...shapes.symbols import NeedsValue
 from ...walk import RunBody, run_graph
@@ -76,14 +77,9 @@ class StageTracer(Tracer):
         """The results of an If whose branch is known."""
         if self.depth:
             return self.inline(branch, [])
-        # Some of its nodes may be set aside, so each output gets a node that gives it the name that others read.
-        links = [
-            Node("Identity", (info.name,), (name,), version=NEWEST, name=node.label, place=node.place)
-            for info, name in zip(branch.outputs, node.outputs)
-            if name
-        ]
-        self.count -= len(links)
-        run_graph(Graph((*branch.nodes, *links), (), ()), {}, self)
+        nodes = inlined(node, branch)  # some of them may be set aside, so its outputs need nodes of their own
+        self.count -= len(nodes) - len(branch.nodes)
+        run_graph(Graph(nodes, (), ()), {}, self)
         return [self.values.get(name) for name in node.outputs]
 
     def store(self, node: Node, results: Sequence[Value]) -> None:
