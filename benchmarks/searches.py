@@ -39,7 +39,7 @@ def search(logits: np.ndarray, step: Step, end: int) -> Values:
         rows, tokens, scores = map(list, zip(*chosen))
         beams = [[*beams[row], token] for row, token in zip(rows, tokens)]
         if len(beams[0]) == TOKENS:
-            return {"tokens": np.array(beams[0])}
+            return {"tokens": np.array(beams[0]), "score": scores[0] / TOKENS}
         logits = step(rows, np.array(tokens)[:, None])
 
 

@@ -167,13 +167,14 @@ def searches(results: Results) -> str:
             name,
             *(_time(one) if one else "" for one in engines),
             _cell(engines[0], "ratio"),
-            ", ".join(_cell(one, "loss", "{:z.2f}".format) for one in engines if one),
+            *(_cell(one, "score_error", "{:.3f}".format) for one in engines[:2]),
         ]
         for case, row in _rows(results, "beams")
         for name in beams.PRECISIONS
         for engines in [[row.get(f"{engine} {name}", {}) for engine in (OURS, ORT, CT2)]]
     )
-    return table(["model", "precision", *PAIR[:2], "CTranslate2", "over the faster peer", "loss of each"], lines)
+    times = [*PAIR[:2], "CTranslate2"]
+    return table(["model", "precision", *times, "over the faster peer", "our error", "onnxruntime's error"], lines)
 
 
 def lengths(results: Results) -> str:

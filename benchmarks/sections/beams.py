@@ -14,8 +14,9 @@ from suite import Contestant, Result, Suite, started
 SEARCHES = str(Path(__file__).parents[1] / "searches.py")
 MERGED = "decoder_model_merged.onnx"
 PRECISIONS = {"float32": None, "int8": "int8"}
-# In 8 bits a search takes other turns, so its text is judged by its log-probability in float32, for each token.
-MOST_LOSS = 0.5
+# In 8 bits a search takes other turns, so its text is scored in float32, by the mean log-probability of its tokens.
+MOST_ERROR = 0.15  # of the search's own score
+MOST_LOSS = 0.5  # beside the score of the text that float32 finds
 
 
 def beams(suite: Suite, model: str) -> Result:
@@ -44,14 +45,14 @@ def beams(suite: Suite, model: str) -> Result:
 
 
 def _check(contestant: Contestant, oracle: Contestant, exactly: bool) -> None:
-    if (got := contestant.ask("prepare")) and (want := oracle.ask("prepare")):
-        ours, theirs = (
-            oracle.ask("apply", SEARCHES, "likelihood", asdict(oracle.job), x["tokens"]) for x in (got, want)
-        )
-        is_equal = np.array_equal(got["tokens"], want["tokens"])
-        contestant.facts |= {"same_tokens": is_equal, "loss": theirs - ours}
-        is_right = is_equal or not exactly and len(got["tokens"]) == len(want["tokens"]) and theirs - ours <= MOST_LOSS
-        contestant.wrong = "" if is_right else f"its tokens are {got['tokens'].tolist()}"
+    if not (got := contestant.ask("prepare")) or not (want := oracle.ask("prepare")):
+        return
+    true_score = oracle.ask("apply", SEARCHES, "likelihood", asdict(oracle.job), got["tokens"])
+    if "score" in got:
+        contestant.facts["score_error"] = abs(got["score"] - true_score)
+    is_close = contestant.facts.get("score_error", 0) <= MOST_ERROR and want["score"] - true_score <= MOST_LOSS
+    is_right = np.array_equal(got["tokens"], want["tokens"]) if exactly else len(got["tokens"]) == len(want["tokens"])
+    contestant.wrong = "" if is_right and is_close else f"its tokens score {true_score:.2f}: {got['tokens'].tolist()}"
 
 
 def _quantised(folder: Path) -> Path:
