@@ -126,6 +126,13 @@ def test_a_loop_that_cannot_stop_early_is_refused_if_its_outputs_could_never_fit
         run.arrays(feeds | {"n": np.array(2**50)})
 
 
+def test_a_condition_may_be_a_loop_variable():
+    text = """(int64 n, float[B] x) => (y) <bool yes = {1}, int64 two = {2}> {
+        last, y = Loop(n, yes, yes) <body = step(int64 i, bool c, bool flag) => (more, next, row) {
+            more = Identity(flag)  next = Less(i, two)  row = Neg(x) }> }"""
+    placed(text, {"n": np.array(9), "x": normal(2)})
+
+
 def test_states_may_swap_and_repeat():
     text = """(int64 n, float[B] x, float[B] y) => (p, q, r) {
         p, q, r = Loop(n, , x, y, x) <body = step(int64 i, bool c, a, b, d) => (more, e, f, g) {

@@ -60,6 +60,8 @@ READERS = [
     "{y}m = ReduceMax({b}, one)  {y} = Sub({a}, {y}m)",
     "{y}n = Sin({a})  {y}m = ReduceSum({b}, one)  {y} = Add({y}n, {y}m)",  # fusion moves the read of {a} later
     "{y}n = MatMul({a}, w)  {y}m = ReduceSum({b}, one)  {y} = Add({y}n, {y}m)",
+    """{y}n = Neg({b})  {y}g = Less({y}n, {b})  {y}p = NonZero({y}g)  {y}s = Size({y}p)  {y}f = CastLike({y}s, x)
+        {y} = Add({a}, {y}f)""",
     """{y} = Loop(twice, , {a}) <body = step (int64 {y}i, bool {y}c, {y}v) => ({y}d, {y}u) {{
         {y}d = Identity({y}c)  {y}m = ReduceMin({b}, one)  {y}u = Add({y}v, {y}m) }}>""",
 ]

@@ -235,12 +235,15 @@ class _Loop:
             held = self._state(variables, {})
             results = t.inline(self.body, inputs(trip, held))
             again = first and _single(t, results.pop(0), BOOL)
+            stops = again is not None and not self._known(
+                again
+            )  # outside, a variable would seem to keep its first value
             moves, added = self._hand_over(variables, held, results, inner)
             sources = [*(move.source for move in moves), *added.values(), *filter(None, [again])]
             hoisted, steps[:] = split_invariant(steps, [trip, *(move.target for move in moves)], self._settled(steps))
             steps[:] = schedule(t, sources)
         t.steps += hoisted
-        count = self._count(again) if added else 1
+        count = self._count(stops) if added else 1
         if count is not None and added and not moves and (piles := all_at_once(t, steps, trip, count, added)):
             t.fusions["trips"] += 1
         else:
@@ -311,18 +314,19 @@ class _Loop:
                 settled.add(node)
         return settled
 
-    def _count(self, again: View | None) -> Dim | None:
-        """The number of trips, if the body cannot stop early. It lets a plan whose outputs cannot fit in memory be
+    def _count(self, stops: bool) -> Dim | None:
+        """The number of trips, unless the body `stops` early. It lets a plan whose outputs cannot fit in memory be
         refused before it runs, so if a kernel computes the count or the first condition, the loop waits a stage."""
-        t = self.t
-        if self.trips is None or again and not self._known(again):
-            return None
-        if t.depth and (self._known(self.trips) is None or again and self._known(self.condition) is None):
+        t, deciding = self.t, [x for x in (self.trips, self.condition) if x is not None]
+        if (
+            self.trips is None
+            or stops
+            or t.depth
+            and any((known := self._known(x)) is None or level(known) for x in deciding)
+        ):
             return None
         count: Dim = t.read(self.trips).item()
-        if t.depth and level(count):
-            return None
-        if count <= 0 or again and not t.read(self.condition).item():
+        if count <= 0 or not all(t.read(x).item() for x in deciding[1:]):
             raise NeedsHost("it makes no trips, so only its declared types give its scan outputs")
         return count
 

@@ -15,7 +15,7 @@ from ...ops.lib.primitives import from_front, offsets_along
 from ...parse.dtypes import BOOL, FLOAT32, HALVES, INT64, UINT64, is_float
 from ...parse.graph import Value
 from ...runtime.units import Unit
-from ...shapes.symbols import Dim, minimum, product, same
+from ...shapes.symbols import Dim, hint, minimum, product, same
 from ..codegen import c_type
 from ..trace.expr import Expr, load, size
 from ..trace.tracer import Tracer, lowers
@@ -30,6 +30,7 @@ _REDUCTIONS = {
     "min": COMBINE["min"],
 }
 MAX_BOXES = 1 << 17  # each takes 28 bytes of scratch
+MAX_MASK = 1 << 28  # elements; the arena has 8 bytes for each, in case all are true
 
 
 @lowers(scatter.put)
@@ -92,7 +93,7 @@ def top_k(t: Tracer, x: View, k: Const[int], *, axis: int, largest: int, sorted:
 
 def _listed(t: Tracer, positions: View, count: View) -> View:
     """The first `count` of the `positions` that a kernel has written."""
-    length = t.measure(count, least=0)
+    length = t.measure(count, least=0, usual=max(hint(positions.size) // 4, 7))
     t.symbols.assume(positions.size - length)
     return positions.narrow(0, 0, length)
 
@@ -116,7 +117,7 @@ def _unravel(t: Tracer, positions: View, shape: Sequence[Dim], out: View) -> Vie
 
 @lowers(select.non_zero)
 def non_zero(t: Tracer, x: View) -> Value:
-    if not x.ndim:
+    if not x.ndim or not t.symbols.assume(MAX_MASK - x.size):
         return NotImplemented
     positions = _true_positions(t, x)
     return _unravel(t, positions, x.shape, t.new((x.ndim, positions.size), INT64))
@@ -124,7 +125,7 @@ def non_zero(t: Tracer, x: View) -> Value:
 
 @lowers(select.compress)
 def compress(t: Tracer, x: View, condition: View, *, axis: int | None) -> Value:
-    if condition.ndim != 1:
+    if condition.ndim != 1 or not t.symbols.assume(MAX_MASK - condition.size):
         return NotImplemented
     x, axis = (x.reshape((x.size,)), 0) if axis is None else (x, axis_of(axis, x.ndim))
     return t.Gather(x, _true_positions(t, condition.narrow(0, 0, minimum(condition.size, x.shape[axis]))), axis=axis)

@@ -52,10 +52,12 @@ def _piece(t: Tracer, count: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim,
     start, end = (bound + count * minimum(maximum(-bound, 0), 1) for bound in (start, end))
     start, end = minimum(maximum(start, 0), high), minimum(maximum(end, low), high)
     taken = ceil_div(maximum(end - start if step > 0 else start - end, 0), abs(step))
-    # Made-up bounds may give an empty slice, which would be a poor guess.
-    usual = max(hint(taken), 2) if level(width) or not 0 < hint(width) < INT32_MAX else ceil_div(hint(width), abs(step))
+    # Kernels are chosen by the made-up length, and a loop guesses by it, so it must not be 0 by chance.
+    usual = max(hint(taken), 2, 0 if t.depth else hint(count) // 2)
+    if not level(width) and 0 < hint(width) < INT32_MAX:
+        usual = hint(ceil_div(hint(width), abs(step)))
     if isinstance(taken, Sym) and taken.level and taken.hint != usual:
-        taken = t.symbols.atom(Code.ADD, taken, 0, hint(usual), signed=False)
+        taken = t.symbols.atom(Code.ADD, taken, 0, usual, signed=False)
     return start, taken
 
 

@@ -102,20 +102,22 @@ def from_measures(t: Emitter, view: View, measure: Callable[[View], Dim]) -> np.
     made of, and that is measured, so that `x[i : i + 3]` is seen to take three rows."""
     if view.dtype.kind != "i" or not _is_small([*view.shape, view.size]):
         raise NeedsValue
-    opaque = {out.buffer for step in t.steps if not _is_polynomial(step) for out in step.writes}
-    wanted, maps = {view.buffer} - opaque, []
+    wanted, maps = {view.buffer}, []
     for step in reversed(t.steps):
-        if isinstance(step, Map) and step.out.buffer in wanted:
-            maps.append(step)
-            wanted |= {read.buffer for read in step.reads} - opaque
+        if not wanted.isdisjoint(written := [out.buffer for out in step.writes]):
+            if isinstance(step, Map) and _is_polynomial(step):
+                maps.append(step)
+                wanted.update(read.buffer for read in step.reads)
+            else:
+                wanted.difference_update(written)
     try:
         return _Memory(t, measure).elements(maps[::-1], view)
     except _Unknown:
         raise NeedsValue from None
 
 
-def _is_polynomial(step: Step) -> bool:
-    if not isinstance(step, Map) or not _is_small([*step.out.shape, step.out.buffer.size, step.out.offset]):
+def _is_polynomial(step: Map) -> bool:
+    if not _is_small([*step.out.shape, step.out.buffer.size, step.out.offset]):
         return False
     return all(
         part.dtype in (INT32, INT64) and (part.op in ("Add", "Sub", "Mul", "Neg", "cast") or not part.args)

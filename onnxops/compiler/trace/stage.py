@@ -58,7 +58,7 @@ class StageTracer(Tracer):
             if len(self.program.specialised.get(node.outputs, ())) >= MOST_SPECIALISED:
                 raise NeedsHost("it would need a plan for each size or value")
             results = self.trace_node(node, args)
-            if self.measures and self.caches.written:  # a fallback would find the caches changed
+            if self.measures and self.caches.written and not self.depth:  # a fallback would find the caches changed
                 raise NeedsValue
         except (NeedsHost, NeedsValue) as obstacle:
             if on_host := isinstance(obstacle, NeedsHost) or node is self.stage.nodes[0]:  # no stage would know more
