@@ -22,7 +22,7 @@ from .trace.expr import RESULT
 from .trace.steps import Block, Field, Map, Measure, Output, Step
 from .trace.views import POSITIONS, Buffer, View
 
-FUNCTIONS_PER_UNIT = 16  # generated functions are compiled in groups: units build in parallel, but each costs a process
+FUNCTIONS_PER_UNIT = 64  # at most, so that a large model's compile shows its progress
 _WORTH_A_PROCESS = 2  # functions
 BATCH_RANK = 4  # as in kernel.h
 _LINE = 64  # bytes
@@ -119,7 +119,7 @@ class Assembler:
     def measures(self) -> bool:
         return bool(self._measures)
 
-    def table(self, size_program: Callable[[list[Dim]], np.ndarray]) -> Table:
+    def table(self, size_program: Callable[[list[Dim]], np.ndarray], is_prebuilt: Callable[[Unit], object]) -> Table:
         """`size_program` makes the rows that compute these sizes."""
         arena, *others = self._sizes
         sizes = [arena, *[0] * (2 * self._segment_count), *others]
@@ -135,10 +135,7 @@ class Assembler:
             patches = (end(self._patches, at, key=patch_level) for end in ends)
             self._words[word : word + 5] = len(sizes), *(end(levels, at) for end in ends), *patches
         needs = [need for listed in self._needs.values() for need in listed]
-        names, units = sorted(self._generated), dict[str, Unit]()
-        count = max(-(-len(names) // FUNCTIONS_PER_UNIT), min(limits.cpu_count(), len(names) // _WORTH_A_PROCESS))
-        for group in (names[start::count] for start in range(count)):
-            units |= dict.fromkeys(group, Unit(code='#include "scalar.h"\n' + "".join(map(self._generated.get, group))))  # type: ignore[arg-type]
+        units = _units(self._generated, is_prebuilt)
         addresses = tuple(
             entry if isinstance(entry, str) else Function(units.get(entry.name, entry.unit), entry.name)
             for entry in self._addresses
@@ -258,6 +255,8 @@ class Assembler:
         if isinstance(target, codegen.Function):
             self._generated[target.name] = target.source
             self._patch(Source.ADDRESS, self._address(Function(Unit(), target.name)))
+        elif isinstance(target, Function):
+            self._patch(Source.ADDRESS, self._address(target))
         elif isinstance(target, _ArgumentsOf):
             self._pending.append((len(self._words) - 1, target.function))
             self._patch(Source.TABLE, 0)
@@ -267,6 +266,26 @@ class Assembler:
 
     def _patch(self, source: Source, index: int, word: int = -1) -> None:
         self._patches.append((word % len(self._words), source, index))
+
+
+def _units(sources: dict[str, str], is_prebuilt: Callable[[Unit], object]) -> dict[str, Unit]:
+    """A unit for each generated function. Those that must be compiled are shared out evenly, one unit to a core."""
+
+    def unit_of(names: Sequence[str]) -> Unit:
+        return Unit(code='#include "scalar.h"\n' + "".join(sources[name] for name in names))
+
+    def work(name: str) -> int:
+        return len(sources[name]) * (3 if "EACH_LONG" in sources[name] else 1)
+
+    units = {name: unit for name in sources if is_prebuilt(unit := unit_of([name]))}
+    names = sorted(sources.keys() - units.keys(), key=lambda name: (-work(name), name))
+    count = max(-(-len(names) // FUNCTIONS_PER_UNIT), min(limits.cpu_count(), len(names) // _WORTH_A_PROCESS))
+    groups: list[list[str]] = [[] for _ in range(count)]
+    for name in names:
+        min(groups, key=lambda group: sum(map(work, group))).append(name)
+    for group in groups:
+        units |= dict.fromkeys(group, unit_of(group))
+    return units
 
 
 def _output_struct(out: Output) -> dict[str, object]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
-from ..runtime.native import FLAGS
-from ..runtime.target import Target
+from ..runtime.native import FLAGS, QUICK_FLAGS
+from ..runtime.target import X86, Target
 from ..runtime.units import KERNELS, Unit
 from ..system import compiler
 from ..system.platforms import HERE, LIBRARY, OBJECT, Unix
@@ -15,7 +15,8 @@ from ..system.platforms import HERE, LIBRARY, OBJECT, Unix
 def build(unit: Unit, target: Target, link: bool = True, system: Unix = HERE) -> bytes:
     clang = compiler.clang()
     sizes = f"-DVECTOR_BYTES={4 * target.lanes}", f"-DREGISTERS={target.registers}"
-    flags = *FLAGS, *system.c_flags, *target.flags, *sizes, f"-I{KERNELS}"
+    quick = QUICK_FLAGS if target in X86 and not (unit.file or unit.kernel) else []
+    flags = *FLAGS, *quick, *system.c_flags, *target.flags, *sizes, f"-I{KERNELS}"
     try:
         with tempfile.TemporaryDirectory(prefix="onnxops-", ignore_cleanup_errors=True) as folder:
             Path(folder, "unit.c").write_bytes(unit.source.encode())

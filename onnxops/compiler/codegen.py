@@ -5,15 +5,22 @@ from __future__ import annotations
 import hashlib
 import math
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
 from ..parse.dtypes import BOOL, FLOAT16, HALVES, is_float
+from ..runtime import plan
+from ..runtime.units import Unit
 from ..shapes.symbols import Dim, hint, product, same
 from .trace.expr import RESULT, Check, Expr
 from .trace.views import POSITIONS, View
 
+Argument: TypeAlias = "Dim | View | plan.Function"
+TRANSPOSED = plan.Function(Unit("transpose"), "transposed")
 _SHORT_ROW = 8  # rows of a fixed length below this are not worth a vector loop
+_SMALL_MAP = 4096  # elements
+_LITERAL_STEP = 4  # a stride up to this stands in the code, which then shuffles whole vectors
 _MAX_TILES = 4  # of transposed operands in one function; they are on the stack, and should fit L1
 _FUNCTION_COST = 20  # instructions, roughly, for one of `_FUNCTIONS`
 
@@ -124,7 +131,7 @@ def _c_operation(part: Expr, operands: list[str]) -> str:
 class Function:
     name: str
     source: str
-    args: list[Dim | View]  # the first two receive a fault, which counts `checks` from 1, and the value that failed
+    args: list[Argument]  # the first two receive a fault, which counts `checks` from 1, and the value that failed
     checks: list[Check]
     rows: Dim
     columns: Dim
@@ -203,7 +210,7 @@ class _Printer:
 
     def __init__(self, out: View, loops: list[list[int]]) -> None:
         self._out, self._columns, self._rows = out, loops[-1], loops[:-1] or [[]]
-        self._args: list[Dim | View] = [0, 0]
+        self._args: list[Argument] = [0, 0]
         self._lines: list[list[str]] = [[], [], []]
         self._tiles: list[str] = []  # the lines that transpose operands, for a run of rows
         self._advances, self._reports, self._checks = ["r++"], list[str](), list[Check]()
@@ -226,24 +233,35 @@ class _Printer:
         body = _TEMPLATE.format(
             once="\n  ".join(once),
             starts="\n    ".join(self._starts),
-            rows_in_run=f"MIN(TILE_ROWS, {self._rows_in_run})" if self._tiles else self._rows_in_run,
+            rows_in_run=f"MIN(TRANSPOSED_ROWS, {self._rows_in_run})" if self._tiles else self._rows_in_run,
             tiles="\n    ".join(self._tiles),
             advances=", ".join(self._advances),
             each_row="\n      ".join(each_row),
-            loop="EACH_LONG" if cost(expr) > _FUNCTION_COST else "EACH_SHORT",
+            loop=self._loop(expr, is_map=stores and RESULT not in expr.parts()),
             each_element="\n        ".join(each_element),
             reports="\n  ".join(self._reports),
         )
         name = "map_" + hashlib.sha256(body.encode()).hexdigest()[:12]
         return Function(
             name,
-            f'#include "transpose.h"\nIN_TILES({name}){body}' if self._tiles else f"EXPORT void {name}{body}",
+            f"IN_TILES({name}){body}" if self._tiles else f"EXPORT void {name}{body}",
             self._args,
             self._checks,
             product(_size(loop, self._out) for loop in self._rows),
             _size(self._columns, self._out),
             transposes,
         )
+
+    def _loop(self, expr: Expr, is_map: bool) -> str:
+        """One of kernel.h's loops. Vector code takes several times as long to compile."""
+        if isinstance(columns := _size(self._columns, self._out), int) and columns < _SHORT_ROW:
+            return "EACH_SCALAR"
+        is_heavy_map = hint(self._out.size) > _SMALL_MAP and any(part.op in _FUNCTIONS for part in expr.parts())
+        if is_heavy_map if is_map else cost(expr) > _FUNCTION_COST:
+            return "EACH_LONG"
+        steps = [_stride(self._columns, view) for view in (self._out, *expr.views())]
+        interleaves = any(isinstance(step, int) and 1 < step <= _LITERAL_STEP for step in steps)  # masks would slow it
+        return "EACH_MASKED" if is_map and not interleaves else "EACH_SHORT"
 
     def _value(self, part: Expr) -> tuple[str, int]:
         """C that names the part's value, and how often that changes."""
@@ -292,8 +310,9 @@ class _Printer:
         ]
         self._reports.insert(0, f"if (failed{number}) report_fault(a, {number}, wrong{number});")
 
-    def _argument(self, value: Dim | View) -> str:
-        kind, at = _pointer_type(value) if isinstance(value, View) else "i64", len(self._args)
+    def _argument(self, value: Argument) -> str:
+        kind = _pointer_type(value) if isinstance(value, View) else "Transpose *" if value is TRANSPOSED else "i64"
+        at = len(self._args)
         self._args.append(value)
         self._lines[_ONCE].append(f"{kind} a{at} = ({kind})a[{at}];")
         return f"a{at}"
@@ -302,18 +321,17 @@ class _Printer:
         """Declares a cursor for `view`, and returns its element in column c."""
         counts = view.buffer is POSITIONS
         base, step = self._argument(view.offset if counts else view), _stride(self._columns, view)
-        across = str(step) if isinstance(step, int) and -1 <= step <= 4 else self._argument(step)
+        across = str(step) if isinstance(step, int) and -1 <= step <= _LITERAL_STEP else self._argument(step)
         downs = [self._argument(_stride(loop, view)) for loop in self._rows]
         cursor, offset = f"p{base[1:]}", "".join(f" + i{at} * {down}" for at, down in enumerate(downs))
         self._starts.append(
             f"{'i64' if counts else _pointer_type(view)} {cursor} = {base}{offset} + column * {across};"
         )
         if in_tiles:
-            tile = f"t{base[1:]}"
-            self._tiles.append(
-                f"Transposed {tile}; {cursor} = transposed({cursor}, {across}, end - r, columns, {tile});"
-            )
-            across, downs[-1] = "1", "TILE_COLUMNS"
+            tile, transposed = f"t{base[1:]}", self._argument(TRANSPOSED)
+            call = f"{transposed}({cursor}, {across}, end - r, columns, {tile})"
+            self._tiles.append(f"Transposed {tile}; {cursor} = {call};")
+            across, downs[-1] = "1", "TRANSPOSED_COLUMNS"
         self._advances.append(f"{cursor} += {downs[-1]}")
         index = " + ".join(["0" if same(step, 0) else f"c * {across}", *(shift or ())])
         return f"{cursor} + {index}" if counts else f"{cursor}[{index}]"

@@ -12,6 +12,7 @@ from ..parse.graph import Definition, Graph, Node, Value, ValueInfo, describe
 from ..precision.halves import keep_float32
 from ..registry import Operators
 from ..runtime.constants import Constants, weight_key
+from ..runtime.native import prebuilt
 from ..runtime.plan import Cache, Hints, HostStep, InPlace, Plan, Program, Result, Stage, rows_name
 from ..runtime.shared import Shared
 from ..shapes.symbols import Dim, Sym, level
@@ -178,7 +179,7 @@ def make_plan(
     return Plan(
         inputs=tuple(t.inputs.values()),
         assumed=constants.digests(t.assumed),
-        table=assembler.table(functools.partial(t.symbols.program, variables)),
+        table=assembler.table(functools.partial(t.symbols.program, variables), lambda unit: prebuilt(unit, t.target)),
         results=tuple(results),
         in_place=in_place,
         kernels=assembler.kernels,

@@ -119,11 +119,16 @@ def _selections() -> Iterator[Sample]:
 
 
 def _single_ops() -> Iterator[Sample]:
-    """The debugger runs each op by itself, and such a map serves any size."""
+    """Copies are common, and the debugger runs each op by itself. Such a map serves any size."""
     for op in "Relu", "Sigmoid", "Tanh", "Erf", "Sqrt", "ReduceMean", "ArgMax":
         yield [_node(op, "x")], _rows(), {}
     for op, other in itertools.product(["Add", "Sub", "Mul", "Div"], [(32, 32), (32, 1), ()]):
         yield [_node(op, "x w")], _rows(), {"w": np.full(other, 3, np.float32)}
+    yield [_node("Transpose", "x")], _rows(), {}
+    yield [_node("Transpose", "x", perm=[0, 2, 1])], {"x": _ones(32, 32, 32)}, {}
+    yield [_node("Transpose", "x", perm=[1, 0, 2])], {"x": _ones(32, 32, 32)}, {}
+    yield [_node("Transpose", "x")], {"x": _ones(3, 32)}, {}
+    yield [_node("Concat", "x x", axis=1)], _rows(), {}
     yield [_node("Pow", "x w")], _rows(), {"w": np.array(2, np.float32)}
     yield [_node("Gather", "w x")], {"x": _ones(32, dtype=np.int64)}, {"w": _ones(32, 32)}
 

@@ -12,14 +12,14 @@ from .trace.expr import Expr, load
 from .trace.steps import Map
 
 ENTRIES = 256
-MIN_COST = 16  # as `codegen.cost` counts; a shorter function is about as quick as a look-up
+MIN_COST = 24  # as `codegen.cost` counts; a shorter function is about as quick as a look-up
 MIN_SIZE = 8 * ENTRIES  # elements, since each call fills the table
 
 
 def tabulate(t: Emitter, step: Map) -> list[Map]:
     """Has `step` read tables where that is quicker, and returns the steps that fill them. The results are the same."""
     fills: list[Map] = []
-    while hint(step.out.size) >= MIN_SIZE and (found := _longest_function(step.expr)):
+    while hint(step.out.size) >= MIN_SIZE and (found := _long_function(step.expr)):
         byte, result = found
         table = t.new((ENTRIES,), FLOAT32 if result.dtype == FLOAT32 else INT32)  # CPUs gather only whole words
         function = _of_each_byte(t, result, byte)
@@ -30,9 +30,9 @@ def tabulate(t: Emitter, step: Map) -> list[Map]:
     return fills
 
 
-def _longest_function(expr: Expr) -> tuple[Expr, Expr] | None:
+def _long_function(expr: Expr) -> tuple[Expr, Expr] | None:
     """A byte, and a part that is worth a table and depends on nothing else that varies."""
-    if not any(part.dtype in (INT8, UINT8) for part in expr.parts()):
+    if cost(expr) < MIN_COST or not any(part.dtype in (INT8, UINT8) for part in expr.parts()):
         return None
     sources: dict[Expr, Expr | None] = {}  # that byte, or else the part itself; None for one that never varies
     for part in expr.parts():
@@ -43,17 +43,11 @@ def _longest_function(expr: Expr) -> tuple[Expr, Expr] | None:
             sources[part] = source
         else:
             sources[part] = part if varying else None
-    pairs = [
-        (source, part)
-        for part, source in sources.items()
-        if source and source is not part and part.dtype in (INT8, UINT8, FLOAT32)
-    ]
-
-    def saving(pair: tuple[Expr, Expr]) -> int:
-        return cost(pair[1]) - cost(pair[0])
-
-    best = max(pairs, key=saving, default=None)
-    return best if best and saving(best) >= MIN_COST else None
+    for part, source in reversed(sources.items()):  # a later part is a longer function
+        if source and source is not part and part.dtype in (INT8, UINT8, FLOAT32):
+            if cost(part) - cost(source) >= MIN_COST:
+                return source, part
+    return None
 
 
 def _of_each_byte(t: Emitter, result: Expr, byte: Expr) -> Expr:

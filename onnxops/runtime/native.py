@@ -30,13 +30,15 @@ FLAGS = [  # for compiler/build.py; they are part of a library's key
     "-Wno-pass-failed",
     "-Wno-parentheses",
 ]
+# Generated maps are compiled in a first call. These passes take a quarter of that time on x86, and gain it nothing.
+QUICK_FLAGS = ["-fno-unroll-loops", "-fno-slp-vectorize", "-mllvm", "-disable-lsr"]
 
 
 PREBUILT = Path(__file__).with_name("prebuilt")
 
 
 def key(unit: Unit, target: Target) -> str:
-    return hashlib.sha256(repr((unit, target.build, FLAGS, kernels_digest())).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr((unit, target.build, FLAGS, QUICK_FLAGS, kernels_digest())).encode()).hexdigest()[:32]
 
 
 def prebuilt(unit: Unit, target: Target) -> bytes | None:

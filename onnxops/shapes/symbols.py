@@ -243,12 +243,17 @@ class Sym:
         return self.symbols.make(total)
 
     def __mul__(self, other: Dim) -> Dim:
-        if not hasattr(other, "__index__"):
+        if type(other) is int and other == 1:
+            return self
+        if type(other) is Sym:
+            key: tuple[Any, ...] = id(self), id(other)
+        elif hasattr(other, "__index__"):
+            key = id(self), None, other
+        else:
             return NotImplemented
-        key = (id(self), id(other)) if isinstance(other, Sym) else (id(self), None, other)
-        if key not in self.symbols.products:
-            self.symbols.products[key] = self._times(other)
-        return self.symbols.products[key]
+        if (result := self.symbols.products.get(key)) is None:
+            result = self.symbols.products[key] = self._times(other)
+        return result
 
     def _times(self, other: Dim) -> Dim:
         total: dict[tuple[int, ...], int] = defaultdict(int)
@@ -378,7 +383,7 @@ def fits(value: Dim, low: int, high: int) -> bool:
 
 def same(a: Dim, b: Dim) -> bool:
     """Whether the two are equal in every call. This records no guard."""
-    return a is b or not isinstance(a, Sym) and not isinstance(b, Sym) and a == b
+    return a is b or type(a) is not Sym and type(b) is not Sym and a == b
 
 
 def known_equal(a: Dim, b: Dim) -> bool:

@@ -105,8 +105,9 @@ class Emitter:
         """A constant; or Ints, if there are Syms among `values`. Python's ints are int64 by default."""
         if isinstance(value := integers(values, dtype, self), Ints):
             return value
-        node = Node("Constant", (), ("value",), {"value": value})
-        return self.constant(self.constants.define(node, [])[0])
+        (key,) = self.constants.define(Node("Constant", (), ("value",), {"value": value}), [])
+        self.constants.values.setdefault(key, value)  # which saves running the node
+        return self.constant(key)
 
     def view(self, value: Value) -> Value:
         """Ints as a View, in memory that a kernel can read. Any other value stays as it is."""

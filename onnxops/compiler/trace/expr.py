@@ -13,7 +13,7 @@ An `op` is one of the primitives of ops/, such as "Add" or "Exp", or one of thes
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -35,13 +35,16 @@ class Check:
     sizes: tuple[Dim, ...] = ()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Expr(Traced):
+    """It is never changed, but a frozen dataclass is slow to make."""
+
     op: str
     dtype: np.dtype
     args: tuple[Expr, ...] = ()
     view: View | None = None
     value: Dim | float | Check | None = None
+    _below: list[Expr] | None = field(default=None, init=False, repr=False)  # its other parts
 
     def apply(self, op: str, *operands: Expr | Dim | float) -> Expr:
         """A Python number or a Sym takes the type of the other operands."""
@@ -62,10 +65,12 @@ class Expr(Traced):
 
     def parts(self) -> list[Expr]:
         """Itself and all that it is made from, once each, arguments first."""
-        return list(self._add_parts({}))
+        if self._below is None:
+            self._below = list(self._add_parts({}))[:-1]  # with itself, it would be a cycle
+        return [*self._below, self]
 
     def _add_parts(self, seen: dict[Expr, None]) -> dict[Expr, None]:
-        """A recursive closure would be a cycle, and the collector is off while a model compiles."""
+        """A recursive closure would be a cycle too, and the collector is off while a model compiles."""
         for arg in self.args:
             if arg not in seen:
                 arg._add_parts(seen)
@@ -78,6 +83,9 @@ class Expr(Traced):
         done: dict[Expr, Expr] = {}
         for part in self.parts():
             new = change(part) or part
+            if not new.args:
+                done[part] = done.get(new, new)
+                continue
             args = tuple([done.get(arg, arg) for arg in new.args])
             done[part] = done.get(new) or (
                 new if args == new.args else Expr(new.op, new.dtype, args, new.view, new.value)

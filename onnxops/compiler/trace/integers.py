@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -129,8 +130,12 @@ class Ints(Traced):
 
 
 def fits_in(item: Dim, dtype: np.dtype) -> bool:
-    low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1))
-    return fits(item, low, high)
+    return fits(item, *_bounds(dtype))
+
+
+@functools.cache
+def _bounds(dtype: np.dtype) -> tuple[int, int]:
+    return (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1))
 
 
 def integers(values: ArrayLike | Dim | Sequence[Dim], dtype: DTypeLike | None, emitter: IntsEmitter) -> Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -70,7 +70,7 @@ class KernelCall:
     @property
     def reads(self) -> list[View]:
         views = [view for arg in fields(self.args) for view in (arg.reads if isinstance(arg, Output) else [arg])]
-        return [view for view in views if isinstance(view, View) and view not in self.results]
+        return [view for view in views if view not in self.results]
 
     @property
     def writes(self) -> list[View]:
@@ -134,10 +134,12 @@ class Block:
 Step = Map | KernelCall | Measure | Block
 
 
-def fields(value: Field) -> Iterator[Field]:
-    """The plain fields of `value`, through all its structs and arrays."""
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from fields(item)
-    else:
-        yield value
+def fields(values: Mapping[str, Field] | Sequence[Field]) -> list[View | Output]:
+    """The views and outputs among `values`, through all their structs and arrays."""
+    found: list[View | Output] = []
+    for value in values.values() if isinstance(values, dict) else values:
+        if isinstance(value, (View, Output)):
+            found.append(value)
+        elif isinstance(value, (dict, list, tuple)):
+            found += fields(value)
+    return found

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Protocol, Self
 
 import numpy as np
 
 from ...parse.dtypes import INT64
 from ...parse.graph import Value
-from ...shapes.symbols import Dim, all_same, ceil_div, hint, known_equal, level, product, same
+from ...shapes.symbols import Dim, Sym, all_same, ceil_div, hint, known_equal, level, product, same
 from ...tensors.symbolic import Traced
 
 
@@ -82,14 +84,20 @@ class Sliceable(Traced):
         return view
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class View(Sliceable):
+    """It is never changed, but a frozen dataclass is slow to make."""
+
     buffer: Buffer
     dtype: np.dtype
     shape: tuple[Dim, ...]
     strides: tuple[Dim, ...]
     offset: Dim
     emitter: ViewEmitter
+
+    def laid(self, shape: Sequence[Dim], strides: Sequence[Dim]) -> View:
+        """Another view from the same first element."""
+        return View(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset, self.emitter)
 
     def apply(self, op: str, *operands: Value) -> View:
         return self.emitter.elementwise(op, *operands)
@@ -112,7 +120,7 @@ class View(Sliceable):
     @property
     def axes(self) -> list[int]:
         """The axes that can have more than one element."""
-        return [axis for axis, size in enumerate(self.shape) if not same(size, 1)]
+        return [axis for axis, size in enumerate(self.shape) if type(size) is Sym or size != 1]
 
     @property
     def contiguous(self) -> bool:
@@ -157,7 +165,7 @@ class View(Sliceable):
     @property
     def row_stride(self) -> Dim | None:
         """The one stride between its rows, if its columns are adjacent; None if it is no such matrix."""
-        rows = replace(self, shape=self.shape[:-1], strides=self.strides[:-1]).runs()
+        rows = self.laid(self.shape[:-1], self.strides[:-1]).runs()
         if len(rows) > 1 or not self.adjacent(-1):
             return None
         return rows[0][1] if rows else 0
@@ -167,7 +175,7 @@ class View(Sliceable):
         return same(self.strides[axis], 1) or same(self.shape[axis], 1)
 
     def same_as(self, other: View) -> bool:
-        return (
+        return self is other or (
             self.buffer is other.buffer
             and same(self.offset, other.offset)
             and all_same(self.shape, other.shape)
@@ -175,7 +183,7 @@ class View(Sliceable):
         )
 
     def permute(self, order: Sequence[int]) -> View:
-        return replace(self, shape=tuple(self.shape[a] for a in order), strides=tuple(self.strides[a] for a in order))
+        return self.laid([self.shape[a] for a in order], [self.strides[a] for a in order])
 
     def move(self, axis: int, to: int) -> View:
         order = list(range(self.ndim))
@@ -189,7 +197,7 @@ class View(Sliceable):
             0 if same(old, 1) or old != new else stride
             for old, new, stride in zip(self.shape, shape[extra:], self.strides)
         ]
-        return replace(self, shape=tuple(shape), strides=(0,) * extra + tuple(kept))
+        return self.laid(shape, [0] * extra + kept)
 
     def narrow(self, axis: int, start: Dim, size: Dim, step: Dim = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
@@ -224,7 +232,7 @@ class View(Sliceable):
                 taken = 1
             strides.insert(0, runs[-1][1] * taken)
             taken = taken * size
-        return replace(self, shape=tuple(shape), strides=tuple(strides)) if len(runs) == 1 else None
+        return self.laid(shape, strides) if len(runs) == 1 else None
 
     def reshape(self, shape: Sequence[Dim]) -> View:
         if any(same(size, -1) for size in shape):
@@ -237,7 +245,7 @@ class View(Sliceable):
 
 
 def row_major(shape: Sequence[Dim]) -> tuple[Dim, ...]:
-    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(accumulate(shape[:0:-1], operator.mul, initial=1))[::-1] if len(shape) else ()
 
 
 def inverse(order: Sequence[int]) -> list[int]:

@@ -28,8 +28,19 @@ typedef unsigned long long u64;
 #define EACH_LONG(i, n, ...) \
   do { \
     FOR_FOUR_VECTORS (i64 i = 0; i < ((n) & -4 * LANES); i++) { __VA_ARGS__; } \
-    FOR_VECTORS (i64 i = (n) & -4 * LANES; i < (n); i++) { __VA_ARGS__; } \
+    FOR_MASKED (i64 i = (n) & -4 * LANES; i < (n); i++) { __VA_ARGS__; } \
   } while (0)
+/* With AVX-512, masks can take the place of a scalar loop for the last elements. That halves the time to compile, and
+   costs a few instructions, which a step that is bound by memory can spare. */
+#ifdef __AVX512F__
+#define FOR_MASKED _Pragma("clang loop vectorize(assume_safety) interleave_count(1) vectorize_predicate(enable)") for
+#else
+#define FOR_MASKED FOR_VECTORS
+#endif
+#define EACH_MASKED(i, n, ...) \
+  FOR_MASKED (i64 i = 0; i < (n); i++) { __VA_ARGS__; }
+#define EACH_SCALAR(i, n, ...) \
+  FOR_SCALARS (i64 i = 0; i < (n); i++) { __VA_ARGS__; }
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -101,7 +112,20 @@ enum {
    still in cache. The output is seen as a matrix, and the block is given in its rows and columns. */
 typedef void Epilogue(const void *args, real *block, i64 stride, i64 row, i64 rows, i64 column, i64 columns);
 
-/* Such code reports a failed check in the first two words of its arguments. Of several threads, one does. */
+/* Such code reads a transposed operand through a tile of 8 KB, which transpose.c fills. IN_TILES starts its
+   definition, whose body then runs on at most TRANSPOSED_COLUMNS columns. */
+enum { TRANSPOSED_ROWS = 32, TRANSPOSED_COLUMNS = 64 };
+typedef real Transposed[TRANSPOSED_ROWS][TRANSPOSED_COLUMNS] __attribute__((aligned(VECTOR_BYTES)));
+typedef void *Transpose(const void *from, i64 step, i64 rows, i64 columns, Transposed tile);
+#define IN_TILES(name) \
+  static __attribute__((noinline)) Epilogue name##_tile; \
+  EXPORT void name(const void *args, real *block, i64 stride, i64 row, i64 rows, i64 column, i64 columns) { \
+    FOR_ROLLED (i64 done = 0; done < columns; done += TRANSPOSED_COLUMNS) \
+      name##_tile(args, block + done, stride, row, rows, column + done, MIN(TRANSPOSED_COLUMNS, columns - done)); \
+  } \
+  static void name##_tile
+
+/* It reports a failed check in the first two words of its arguments. Of several threads, one does. */
 INLINE void report_fault(i64 *args, i64 fault, i64 wrong_value) {
   if (__sync_bool_compare_and_swap(args, 0, fault)) args[1] = wrong_value;
 }

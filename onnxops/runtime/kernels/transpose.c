@@ -1,10 +1,5 @@
-/* For generated code with an operand that lies along the rows. That is transposed a tile at a time, in registers, so
-   the code itself reads only adjacent elements. */
-#pragma once
+/* Generated code calls this for an operand that lies along the rows, and then reads only adjacent elements. */
 #include "emit.h"
-
-enum { TILE_ROWS = 32, TILE_COLUMNS = 64 }; /* 8 KB */
-typedef real Transposed[TILE_ROWS][TILE_COLUMNS] __attribute__((aligned(VECTOR_BYTES)));
 
 /* Interleaves the halves of two vectors that start at lane i. */
 #define PAIRS_2(i) i, LANES + i, i + 1, LANES + i + 1
@@ -30,7 +25,7 @@ INLINE void transpose_square(vec v[LANES]) {
 }
 
 /* tile[i][j] = from[i + j * step], for elements of four bytes. Returns the tile. */
-static __attribute__((noinline)) void *transposed(const void *from, i64 step, i64 rows, i64 columns, Transposed tile) {
+EXPORT void *transposed(const void *from, i64 step, i64 rows, i64 columns, Transposed tile) {
   for (i64 j = 0; j < columns; j += LANES)
     for (i64 i = 0; i < rows; i += LANES) {
       const real *corner = (const real *)from + i + j * step;
@@ -44,12 +39,3 @@ static __attribute__((noinline)) void *transposed(const void *from, i64 step, i6
     }
   return tile;
 }
-
-/* Defines an `Epilogue`, whose body follows and is run on at most TILE_COLUMNS columns. */
-#define IN_TILES(name) \
-  static Epilogue name##_tile; \
-  EXPORT void name(const void *args, real *block, i64 stride, i64 row, i64 rows, i64 column, i64 columns) { \
-    FOR_ROLLED (i64 done = 0; done < columns; done += TILE_COLUMNS) \
-      name##_tile(args, block + done, stride, row, rows, column + done, MIN(TILE_COLUMNS, columns - done)); \
-  } \
-  static void name##_tile
