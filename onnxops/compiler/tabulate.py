@@ -12,7 +12,7 @@ from .trace.expr import Expr, load
 from .trace.steps import Map
 
 ENTRIES = 256
-MIN_COST = 24  # as `codegen.cost` counts; a shorter function is about as quick as a look-up
+MIN_COST = 22  # as `codegen.cost` counts; a shorter function is about as quick as a look-up
 MIN_SIZE = 8 * ENTRIES  # elements, since each call fills the table
 
 
