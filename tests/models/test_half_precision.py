@@ -219,7 +219,8 @@ def test_the_debugger_shows_the_models_own_nodes_and_values_as_computed(capsys):
 
 
 def test_validate_sees_only_overflows_that_happen():
-    found = onnxops.validate(model(ROOT), [X], against="none")
+    assert onnxops.validate(model(ROOT), [X], against="none", device="CPU")
+    found = onnxops.validate(model(ROOT), [X], against="none", precision="float16")
     assert (found.kind, found.node) == ("range", "square")
     found = onnxops.validate(model("(float16[n, 3] x) => (float16[n, 3] y) { y = Mul(x, x) }"), [X], against="none")
     assert (found.kind, found.node) == ("inf", "y")

@@ -1,4 +1,4 @@
-"""The page of `onnxops profile --html`, in a headless Chromium: the one on PATH, or TEST_BROWSER."""
+"""The pages of `profile --html` and `validate --html`, in a headless Chromium: the one on PATH, or TEST_BROWSER."""
 
 import html
 import json
@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import pytest
 from support import make_model, node, normal
+from support.exports import export, mlp
 
 from onnxops.tools.cli import main
 
@@ -74,10 +75,8 @@ def test_the_page_is_self_contained(page):
     assert not re.search(r"https?:|<link|<img|url\(|@import", page)
 
 
-@pytest.mark.skipif(not BROWSER, reason="needs Chromium")
-@pytest.mark.parametrize("dark", [False, True], ids=["light", "dark"])
-def test_the_page_in_a_browser(page, tmp_path, dark):
-    (file := tmp_path / "page.html").write_text(page.replace("</body>", VISIT + "</body>"), encoding="utf-8")
+def visit(page, script, tmp_path, dark=False):
+    (file := tmp_path / "page.html").write_text(page.replace("</body>", script + "</body>"), encoding="utf-8")
     flags = [
         "--headless",
         "--disable-gpu",
@@ -93,8 +92,13 @@ def test_the_page_in_a_browser(page, tmp_path, dark):
     ]
     flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     dom = subprocess.run([BROWSER, *flags, file.as_uri()], capture_output=True, check=True, timeout=300).stdout.decode()
-    seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
+    return json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
 
+
+@pytest.mark.skipif(not BROWSER, reason="needs Chromium")
+@pytest.mark.parametrize("dark", [False, True], ids=["light", "dark"])
+def test_the_page_in_a_browser(page, tmp_path, dark):
+    seen = visit(page, VISIT, tmp_path, dark)
     background, text = (sum(map(int, re.findall(r"\d+", colour))) / 3 for colour in seen["colours"])
     assert (text - background if dark else background - text) > 150
     assert seen["title"].startswith("Profile of") and not seen["images"] and not seen["overflow"]
@@ -104,3 +108,19 @@ def test_the_page_in_a_browser(page, tmp_path, dark):
     names = [NASTY.replace("\x1b", "\\u001b"), *(f"step {i}" for i in range(1, NODES))]
     assert seen["ascending"] == names == seen["descending"][::-1]
     assert (seen["found"], seen["casts"]) == (["step 4321"], names[:1])
+
+
+@pytest.mark.skipif(not BROWSER, reason="needs Chromium")
+def test_the_page_of_validate_marks_the_jump(tmp_path):
+    model = export(mlp)[0]
+    onnx.save(model, tmp_path / "good.onnx")
+    model.graph.node[5].op_type, model.graph.node[5].name = "Sigmoid", NASTY
+    onnx.save(model, tmp_path / "bad.onnx")
+    bad, good, file = (str(tmp_path / name) for name in ("bad.onnx", "good.onnx", "page.html"))
+    assert main(["validate", bad, "--against", good, "--html", file]) == 1
+    script = """<script>document.body.textContent = JSON.stringify({
+      images: document.images.length, points: $("polyline").points.length, label: $("circle + text").textContent,
+      marked: [...document.querySelectorAll(".jump")].map(one => Boolean(one.textContent))})</script>"""
+    seen = visit((tmp_path / "page.html").read_text(encoding="utf-8"), script, tmp_path)
+    marked = [index == 5 for index in range(len(model.graph.node))]
+    assert seen == {"images": 0, "points": len(marked), "label": NASTY.replace("\x1b", "\\u001b"), "marked": marked}

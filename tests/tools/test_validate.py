@@ -167,7 +167,7 @@ def test_a_random_model_is_given_the_oracles_draws():
 
 
 @pytest.mark.parametrize(
-    "op, value, kind", [("Sqrt", -1, "nan"), ("Exp", 100, "inf"), ("Exp", 12, "range"), ("Exp", 1, None)]
+    "op, value, kind", [("Sqrt", -1, "nan"), ("Exp", 100, "inf"), ("Exp", 12, None), ("Exp", 1, None)]
 )
 def test_with_no_oracle_hazards_are_named(op, value, kind, no_onnxruntime):
     x = {"x": np.array([1, value], np.float32)}
@@ -183,6 +183,47 @@ def test_with_no_oracle_hazards_are_named(op, value, kind, no_onnxruntime):
     )
     result = onnxops.validate(model, x)
     assert (result.ok, result.kind, result.node) == (not kind, kind, kind and "it")
+
+
+def parsed(body, dtype="float"):
+    header = f'<ir_version: 10, opset_import: ["": 21]> g ({dtype}[3] x) => ({dtype}[3] y)'
+    return onnx.parser.parse_model(f"{header} {{ zero = Sub(x, x) {body} }}")
+
+
+@pytest.mark.parametrize(
+    "body, kind, blamed",
+    [
+        ("log = Log(zero) keep = Greater(zero, x) y = Where(keep, log, x)", None, None),
+        ("log = Log(zero) y = Exp(log)", None, None),
+        ("nan = Div(zero, zero) bad = IsNaN(nan) y = Where(bad, x, nan)", None, None),
+        ("log = Log(zero) none = Exp(log) nan = Div(none, zero) y = Add(nan, x)", "nan", "nan"),
+        ("nan = Div(zero, zero) more = Greater(nan, x) y = Where(more, x, zero)", "nan", "nan"),
+        ("a = Exp(x) b = Mul(a, a) c = Mul(b, b) root = Sqrt(c) y = Div(b, root)", "inf", "c"),
+    ],
+)
+def test_only_a_nan_or_an_inf_that_matters_is_blamed(body, kind, blamed):
+    result = onnxops.validate(parsed(body), [np.float32([1, 2, 22.3])], against="none")
+    assert (result.ok, result.kind, result.node) == (not kind, kind, blamed)
+
+
+@pytest.mark.parametrize("dtype, declared", [(np.float32, "float"), (np.float16, "float16")])
+def test_float16s_range_counts_only_under_that_precision(dtype, declared):
+    # The first overflow is harmless, as 1 / Inf is as good as 1 / e**300. The second makes the output 0.
+    body = (
+        "e = Exp(x) tiny = Reciprocal(e) same = Add(x, tiny) square = Mul(same, x) root = Sqrt(square) y = Div(x, root)"
+    )
+    model, x = parsed(body, declared), np.array([1, 20, 300], dtype)
+    assert onnxops.validate(model, [x], against="none")
+    result = onnxops.validate(model, [x], against="none", precision="float16")
+    assert (result.kind, result.node) == ("range", "square") and "changes the output 'y'" in result.reason
+    assert onnxops.validate(model, [x.clip(0, 100)], against="none", precision="float16")
+
+
+def test_a_mask_and_a_float32_part_do_not_overflow_in_float16():
+    mask = "low = Constant<value = float {-3.4e38}>() bias = Mul(zero, low) s = Add(x, bias) y = Softmax(s)"
+    wide = "w = Cast<to = 1>(x) square = Mul(w, w) root = Sqrt(square) y = Cast<to = 10>(root)"
+    for model in parsed(mask), parsed(wide, "float16"):
+        assert onnxops.validate(model, [[1, 2, 300]], against="none", precision="float16")
 
 
 def test_our_stand_in_for_onnxruntime_is_no_oracle(monkeypatch):

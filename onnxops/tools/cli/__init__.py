@@ -18,7 +18,7 @@ from ...system.version import __version__
 COMMANDS = {
     "inspect": "show a model's inputs, outputs, weights and ops, and what is unsupported",
     "run": "run a model, and summarise or save its outputs",
-    "validate": "check a model's results, and name the first node that goes wrong",
+    "validate": "check a model's results, and name the node where they go wrong",
     "bench": "time a model, beside other runtimes or its own variants",
     "profile": "show where the time goes, by node and by op",
     "compile": "compile a model ahead of time, to one file",

@@ -8,11 +8,12 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, is_dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...errors import printable
+from ...errors import printable, without_secrets
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -92,6 +93,17 @@ def to_json(data: object, indent: int | None = None) -> str:
 
 def print_json(data: object) -> None:
     print(to_json(data, indent=2))
+
+
+def write_page(path: str, name: str, facts: object) -> None:
+    """A self-contained page: page.html around the command's own part, which draws `facts`."""
+    shell, body = (Path(__file__).with_name(f"{part}.html").read_text(encoding="utf-8") for part in ("page", name))
+    data = to_json(facts).replace("<", "\\u003c")  # no name can end the script
+    Path(path).write_text(shell.replace("@NAME@", name).replace("@BODY@", body).replace("@FACTS@", data), "utf-8")
+
+
+def short_name(source: str) -> str:
+    return "/".join(Path(without_secrets(source)).parts[-2:])
 
 
 def _plain(data: object) -> object:

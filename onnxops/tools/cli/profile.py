@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ...errors import printable, without_secrets
+from ...errors import printable
 from ...parse.graph import describe
 from ...system.chrome_trace import trace_event
 from . import OK, arguments, output
@@ -35,9 +35,8 @@ def run(args: argparse.Namespace) -> int:
     arguments.check_computes(model)
     data = arguments.load_data(args, model._instance.definition)
     runs = measure(model, data.inputs, args.iterations)
-    name = "/".join(Path(without_secrets(args.source)).parts[-2:])
     facts = {
-        "model": name,
+        "model": output.short_name(args.source),
         "device": model._instance.device,
         "threads": model._instance.threads,
         "path": "compiled" if model._instance.device == "CPU" else "walk",
@@ -47,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     if args.trace:
         Path(args.trace).write_text(output.to_json(_trace(sorted(runs, key=lambda run: run.seconds)[len(runs) // 2])))
     if args.html:
-        Path(args.html).write_text(_page(facts), encoding="utf-8")
+        output.write_page(args.html, "profile", facts)
     if args.json:
         output.print_json(facts)
     else:
@@ -104,8 +103,3 @@ def _trace(run: Run) -> dict[str, Any]:
         events.append(trace_event(printable(event.op), printable(event.nodes[0]), clock, duration, **details))
         clock += duration
     return {"traceEvents": events, "displayTimeUnit": "ms"}
-
-
-def _page(facts: dict[str, Any]) -> str:
-    template = Path(__file__).with_name("profile.html").read_text(encoding="utf-8")
-    return template.replace("@PROFILE@", output.to_json(facts).replace("<", "\\u003c"))  # no name can end the script

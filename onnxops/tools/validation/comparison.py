@@ -19,6 +19,7 @@ from ...shapes.sizes import Sizes
 from . import datasets
 
 _USUAL = {"float32": (1e-3, 1e-4), "float16": (1e-2, 1e-2), "bfloat16": (5e-2, 5e-2)}
+_IN_CACHE = 1 << 16  # elements
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,19 @@ def compare(got: Value, expected: Value, tolerance: Tolerance) -> Difference:
         if not problem and bound is not None and not value <= bound:
             problem = f"its {name} is {value:.3g}, over {bound:g}"
     return Difference(float(gap.max(initial=0)), l2, problem)
+
+
+def relative_error(got: np.ndarray, expected: np.ndarray) -> float:
+    """The `l2` of `compare`, for float arrays of one shape. It is quick unless they are very large, small or NaN."""
+    gap = norm = 0.0
+    flat, other = got.ravel(), expected.ravel()
+    for start in range(0, flat.size, _IN_CACHE):
+        part = other[start : start + _IN_CACHE]
+        miss = flat[start : start + _IN_CACHE] - part
+        gap, norm = gap + float(np.einsum("i,i", miss, miss)), norm + float(np.einsum("i,i", part, part))
+    if gap < math.inf and 1e-20 < norm < math.inf:
+        return math.sqrt(gap / norm)
+    return compare(got.astype(float), expected.astype(float), Tolerance()).l2
 
 
 def mask_unspecified(

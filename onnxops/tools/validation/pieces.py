@@ -8,7 +8,6 @@ from functools import cached_property
 
 import numpy as np
 
-from ...debug import Watch
 from ...model import Model
 from ...parse.dtypes import HALVES
 from ...parse.graph import Definition, Graph, Node, Value, ValueInfo, leaves
@@ -85,7 +84,7 @@ class Cutter:
         read = {name for node in self.cut(made, values, inside).graph.nodes for name in node.reads}
         return self.cut([name for name in made if name not in read], values, inside)
 
-    def run(self, piece: Piece, compiled: bool, watch: Watch | None = None) -> dict[str, Value]:
+    def run(self, piece: Piece, compiled: bool) -> dict[str, Value]:
         known = self.definition.weights
         weights = {name: known[name] for name in piece.graph.captured if name in known}
         definition = Definition(piece.graph, weights, opsets=self.definition.opsets)
@@ -94,7 +93,7 @@ class Cutter:
             definition = widen(definition)
         shared = replace(whole.shared, definition=replace(definition, weights={}), code=Code())
         model = Model(Engine(shared, definition.weights), replace(whole.options, jit=compiled), whole.device)
-        return model.arrays(piece.feeds, watch=watch)
+        return model.arrays(piece.feeds)
 
     @cached_property
     def _labelled(self) -> dict[str, list[int]]:

@@ -22,13 +22,27 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Layer:
+    """A value of the model, and how far it is from the reference's. Errors are relative, in the L2 norm."""
+
+    name: str
+    node: str
+    op: str
+    reference: str
+    error: float
+    local_error: float  # what is left when its inputs are the reference's
+    jump: bool = False  # whether most of the outputs' error enters here
+
+
+@dataclass(frozen=True)
 class Validation:
     ok: bool
-    kind: str | None = None  # node, kernel, drift, error, nan, inf, range, or mismatch where no more is known
+    kind: str | None = None  # docs/cli.md lists them
     reason: str = ""
     nodes: tuple[str, ...] = ()  # more than one for a fused kernel or a function
     checks: tuple[Check, ...] = field(default=(), repr=False)
     notes: tuple[str, ...] = field(default=(), repr=False)
+    layers: tuple[Layer, ...] = field(default=(), repr=False)
     _save: Callable[[Path], None] | None = field(default=None, repr=False)
 
     @property

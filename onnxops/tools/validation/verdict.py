@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ...arguments.inputs import check_inputs
-from ...errors import InputError, NodeError, UnsupportedError
+from ...errors import InputError, NodeError, OnnxError, UnsupportedError
 from ...loading import load
 from ...model import Model
 from ...parse.graph import Definition, Value
@@ -17,9 +19,10 @@ from . import datasets, peers, protos
 from .blame import Finding, Labels, Search
 from .comparison import Tolerance, compare_outputs, mask_unspecified, tolerance_for
 from .datasets import DataSet
-from .hazards import walk_through
+from .hazards import find_hazard, walk_in_numpy
+from .layers.judging import compare_layers, is_module
 from .pieces import Cutter, Values
-from .result import Check, Validation
+from .result import Check, Layer, Validation
 
 ORACLES = ("onnxruntime", "torch", "none")
 _WALK = "the walk"
@@ -31,12 +34,12 @@ def validate(
     *,
     rtol: float | None = None,
     atol: float | None = None,
-    against: str | None = None,
+    against: object = None,
     dims: Mapping[str, int] | None = None,
     **load_options: Any,
 ) -> Validation:
-    """Checks a model, or a test folder, against its stored outputs or else another runtime. Inputs that are not
-    given are made up. docs/cli.md has the rest."""
+    """Checks a model, or a test folder, against its stored outputs, another runtime, or the model that it came from.
+    Inputs that are not given are made up. docs/cli.md has the rest."""
     validator = Validator(source, rtol, atol, against, load_options)
     given = None if inputs is None else DataSet("given inputs", check_inputs(validator.definition, inputs, needed=()))
     return validator.check(given, dims)
@@ -44,15 +47,24 @@ def validate(
 
 class Validator:
     def __init__(
-        self, source: object, rtol: float | None, atol: float | None, against: str | None, options: dict[str, Any]
+        self, source: object, rtol: float | None, atol: float | None, against: object, options: dict[str, Any]
     ) -> None:
-        if against is not None and against not in ORACLES:
-            raise InputError(f"against must be one of {', '.join(map(repr, ORACLES))}, got {against!r}")
-        self._folder, self._against, self._options = source, against, options
-        self._source = resolve(source, cache_root(options.get("cache")))
-        self.model = load(self._source, **options)
+        is_oracle = against is None or isinstance(against, str) and against in ORACLES
+        self._folder, self._against, self._options = source, str(against or "") if is_oracle else "", options
+        self._reference = None if is_oracle else _open_reference(against, options)
+        if not isinstance(source, Model):
+            self._source = resolve(source, cache_root(options.get("cache")))
+            self.model = load(self._source, **options)
+        elif is_oracle or options:
+            raise InputError("validate takes a Model only with a reference in `against`, and without load's options")
+        else:
+            self.model = source
         if self.model._instance.unpadder:
             raise InputError("validate takes no unpad: the reference would differ at every padded position")
+        self._compared = self.model  # with the reference
+        if is_oracle and options.get("precision") == "int8":  # an oracle checks the floats, and those the 8 bits
+            self._options = options = {**options, "precision": None}
+            self._reference = self.model = load(self._source, **options)
         written = self._load(precision=None) if options.get("precision") == "float32" else self.model
         self._cutter = Cutter(self.model, written._instance.definition)
         self.definition: Definition = self._cutter.definition
@@ -61,6 +73,7 @@ class Validator:
         self._own_tolerance = Tolerance(rtol, atol, precision=options.get("precision"))
         self._peer: peers.Peer | None = None
         self._checks: list[Check] = []
+        self._layers: tuple[Layer, ...] = ()
         self._notes: list[str] = []
         self.on_node: Callable[[], None] = lambda: None  # called after each node that a search has checked
 
@@ -73,13 +86,29 @@ class Validator:
         stored = [] if given or dims else datasets.data_sets_in(self._folder)
         read = (datasets.read_data_set(folder, self.definition) for folder in stored)
         for data in read if stored else [given or DataSet("made-up inputs", {})]:
-            if finding := self._check(data.completed(self.definition, dims, self._options.get("seed") or 0)):
+            made_up, data = not data.inputs, data.completed(self.definition, dims, self._options.get("seed") or 0)
+            finding = self._check(data) if self._reference is None or self._against else None
+            if finding := finding or self._check_layers(data, made_up):
                 break
         checks, notes = tuple(self._checks), tuple(dict.fromkeys(self._notes))
         if not finding:
-            return Validation(True, checks=checks, notes=notes)
+            return Validation(True, checks=checks, notes=notes, layers=self._layers)
         save = finding.case and partial(protos.save_test, self.definition, finding.case)
-        return Validation(False, finding.kind, finding.reason, finding.nodes, checks, notes, save or None)
+        return Validation(False, finding.kind, finding.reason, finding.nodes, checks, notes, self._layers, save or None)
+
+    def _check_layers(self, data: DataSet, made_up: bool) -> Finding | None:
+        """The layers that are kept are those of the first data set, unless a later one fails."""
+        if self._reference is None:
+            return None
+        result = compare_layers(
+            self._compared, self._reference, data.inputs, self._own_tolerance, made_up, self.on_node
+        )
+        oracle = "the float model" if self._reference is self.model else "the reference"
+        self._checks += [Check(data.name, name, oracle, one) for name, one in result.differences.items()]
+        self._notes += result.notes
+        if result.finding or not self._layers:
+            self._layers = result.layers
+        return result.finding
 
     def _check(self, data: DataSet) -> Finding | None:
         got: Values | NodeError
@@ -108,19 +137,30 @@ class Validator:
             return self._blame(data, values, self._peer_name, got, groups)
         if values := self._ask_walk(data.inputs, expected):
             return self._blame(data, values, _WALK, got, groups)
-        hazard = walk_through(self._cutter, data.inputs, self.on_node)[1]
         unexplained = Finding("mismatch", "the results differ, and naming the node takes an oracle for inner values")
-        return hazard if hazard and hazard.kind != "range" else unexplained
+        return find_hazard(self.model._instance, data.inputs, self.on_node) or unexplained
 
     def _without_oracle(self, data: DataSet, got: Values | NodeError, groups: list[Labels]) -> Finding | None:
-        self._notes.append("With no oracle, it looked for NaN, Inf and float16's range, and compared the two paths.")
-        values, hazard = walk_through(self._cutter, data.inputs, self.on_node)
+        """Neither path is the truth here, so rounding that adds up between them is no fault."""
+        instance = self.model._instance
+        sought = "NaN, Inf and float16's range" if instance.options.precision == "float16" else "NaN and Inf"
+        self._notes.append(f"With no oracle, it looked for {sought}, and compared the two paths.")
+        hazard = find_hazard(instance, data.inputs, self.on_node)
         if hazard or self._draws() and not isinstance(got, NodeError):
             return hazard
-        expected = {info.name: values[info.name] for info in self.definition.graph.outputs if info.name in values}
-        if self._record(data, _WALK, got, expected):
+        expected = walk_in_numpy(instance, data.inputs, list(self.model.outputs))
+        if self._record(data, _WALK, got, mask_unspecified(self.definition, data.inputs, expected)):
             return None
-        return self._blame(data, values, _WALK, got, groups)
+        finding = self._blame(data, self._all_values(self.model, data.inputs), _WALK, got, groups)
+        if finding.kind != "drift":
+            return finding
+        self._checks = [replace(one, difference=replace(one.difference, problem="")) for one in self._checks]
+        self._notes.append(f"The paths differ, but {finding.reason}.")
+        return None
+
+    def _all_values(self, model: Model, inputs: Values) -> dict[str, Value]:
+        names = [name for node in self._cutter.nodes for name in self._cutter.results(node)]
+        return {**inputs, **walk_in_numpy(model._instance, inputs, names)}
 
     def _blame(
         self, data: DataSet, values: Values, oracle: str, got: Values | NodeError, groups: list[Labels]
@@ -192,5 +232,20 @@ class Validator:
             plain = self._load(ops=None, precision=None, device="CPU")
         except UnsupportedError:
             plain = self._load(precision=None, device="CPU")
-        values = walk_through(Cutter(plain, plain._instance.definition), inputs, self.on_node)[0]
-        return values if self._matches(values, expected) else None
+        with suppress(NodeError):
+            if self._matches(values := self._all_values(plain, inputs), expected):
+                return values
+        return None
+
+
+def _open_reference(against: object, options: Mapping[str, Any]) -> object:
+    """It is loaded as it is written, on the CPU. A Model keeps its own options."""
+    if isinstance(against, Model) or is_module(against):
+        return against
+    if isinstance(against, str) and "://" not in against and not os.path.exists(against):
+        raise InputError(f"against must be a model or one of {', '.join(map(repr, ORACLES))}, got {against!r}")
+    shared = {key: value for key, value in options.items() if key in ("threads", "ops", "cache", "seed")}
+    try:
+        return load(against, device="CPU", **shared)
+    except OnnxError as error:
+        raise type(error)(f"cannot load the reference in `against`: {error}") from None

@@ -1,0 +1,105 @@
+"""Runs an ONNX model one node at a time, on values that the caller holds and may replace."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ....compiler.stepper import NodeEngine, Stepper
+from ....evaluators.draws import Draws
+from ....model import Model
+from ....parse.graph import Graph, Node, Value, ValueInfo
+from ....precision.halves import keep_float32
+from ....runtime.engine import Call
+from ....walk import RunBody, run_graph
+from ..float16 import Rounding
+from ..pieces import Values
+from .grids import Grid, grid_of
+from .values import See, Seen, is_numbers
+
+RunNode = Callable[[Node, Values], dict[str, Value]]
+SIZE_OPS = ("Shape", "Size")
+_WORTH_A_KERNEL = 1 << 15  # elements. numpy is done with fewer long before a kernel is compiled.
+
+
+class _Stepper(Stepper):
+    worth_a_kernel: float = _WORTH_A_KERNEL
+
+    def compute(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
+        constant = all(name in self.keys for name in node.reads)
+        if not constant and sum(getattr(arg, "size", 0) for arg in args) < self.worth_a_kernel:
+            return self._host.run_node(node, args, run_body)
+        return super().compute(node, args, run_body)
+
+
+class Steps:
+    """A model and its inputs. Every run draws the same random numbers."""
+
+    def __init__(self, model: Model, inputs: Values) -> None:
+        self.instance, self.inputs = model._instance, inputs
+        definition, self.operators = self.instance.definition, self.instance.shared.operators
+        self.outputs = {info.name: info.name for info in definition.graph.outputs}  # and the value that each is
+        used = replace(definition.graph.select(list(self.outputs)), outputs=())  # so none is renamed or rounded
+        self.graph = keep_float32(used, definition.graph, definition.weights, self.operators)
+        self.given = {**definition.weights, **inputs}
+        self.precision = self.instance.options.precision
+        self._rounding = Rounding(self.instance)
+        self.rounds = self._rounding.needed
+
+    def begin(self, kernels: bool = True) -> RunNode:
+        """The function that runs each node of one run. Without `kernels`, it may be given other weights too."""
+        instance, engine = self.instance, self.instance.open()
+        call = Call(instance.threads, Draws(instance.options.seed or 0))
+        walk = instance.shared.host_walk(engine.weights, call.draws)
+        if kernels:
+            if NodeEngine not in engine.derived:
+                engine.derived[NodeEngine] = NodeEngine(instance.shared, engine.weights)
+            walk = _Stepper(engine.derived[NodeEngine], call)
+            walk.entering(self.inputs)
+            if self.precision == "int8" or not instance.options.jit:  # only a kernel computes in 8 bits
+                walk.worth_a_kernel = 0 if instance.options.jit else math.inf
+        walk.observers += [self._rounding] * self.rounds
+
+        def run(node: Node, values: Values) -> dict[str, Value]:
+            names = list(filter(None, node.outputs))
+            feeds = {name: values[name] for name in node.reads}
+            results = run_graph(Graph((node,), (), tuple(map(ValueInfo, names))), feeds, walk)
+            walk.values.clear()
+            return dict(zip(names, results))
+
+        return run
+
+    def freed(self, last_use: dict[str, int] | None = None) -> Iterator[tuple[Node, list[str]]]:
+        """Each node, with the values that are not needed after it."""
+        last = {name: at for at, node in enumerate(self.graph.nodes) for name in node.outputs if name}
+        freed: list[list[str]] = [[] for _ in self.graph.nodes]
+        for name, at in (last | self.graph.last_use | (last_use or {})).items():
+            if name not in self.outputs:
+                freed[at].append(name)
+        return zip(self.graph.nodes, freed)
+
+    def run(self, see: See) -> dict[str, Value]:
+        """Shows every value to `see`, and returns the outputs."""
+        values, run = dict(self.given), self.begin()
+        seen = {name: Seen(name, "", (), "data" if name in self.inputs else "weight") for name in values}
+        grids: dict[str, Grid | None] = {}
+        for name, value in values.items():
+            see(seen[name], value)
+        for node, freed in self.freed():
+            results, args = run(node, values), [values.get(name) for name in node.inputs]
+            roles = {seen[name].role for name in node.reads} | {"data" if self.operators[node].random else "weight"}
+            for name, value in results.items():
+                seen[name] = one = Seen(name, node.op, node.reads, "weight", node)
+                if roles != {"weight"}:
+                    one.role = "data" if "data" in roles and node.op not in SIZE_OPS else "shape"
+                    one.grid = grids[name] = (
+                        grid_of(node, args, np.asarray(value), grids) if is_numbers(value) else None
+                    )
+                see(one, value)
+            values |= results
+            for name in freed:
+                del values[name]
+        return {name: values[name] for name in self.outputs}
