@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import reprlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -65,7 +66,7 @@ class Stream:
         self._state = self._initial = State(held=values, started=False)
         self._settings = Settings(definition)
         self._holdings: Holdings | None = None  # of the last call
-        self._batch_axes: dict[tuple[str, ...], dict[str, int]] = {}
+        self._kind = frozenset((name, self._pairs.get(name)) for name in self._infos)
 
     def reset(self) -> None:
         """Back to the start."""
@@ -91,7 +92,8 @@ class Stream:
         """Row `i` of the batch continues from its old row `rows[i]`."""
         order, state = _checked_rows(rows), self._state
         values = {name: held.unfilled for name, held in state.held.items()} | state.values
-        axes = self._axes(tuple(name for name, value in values.items() if _may_have_rows(value)))
+        # Scalars, empty sequences and absent optionals have no rows.
+        axes = self._axes(tuple([name for name, value in values.items() if getattr(value, "shape", value)]))
         sizes = {name: values[name].shape[axis] for name, axis in axes.items()}
         batch = max(sizes.values(), default=None)
         if batch is None:
@@ -115,11 +117,13 @@ class Stream:
             raise
 
     def _axes(self, names: tuple[str, ...]) -> dict[str, int]:
-        if names not in self._batch_axes:
+        """Solving for them takes as long as a step, so a model's streams share the answer."""
+        known = self._instance.open().derived.setdefault(Stream, {})
+        if (key := (self._kind, names)) not in known:
             outputs = {info.name: info for info in self._instance.shared.definition.graph.outputs}
             nexts = {name: outputs[output] for name, output in self._pairs.items()}
-            self._batch_axes[names] = batch_axes(self._instance.equations(), self._infos, names, nexts)
-        return self._batch_axes[names]
+            known[key] = batch_axes(self._instance.equations(), self._infos, names, nexts)
+        return known[key]
 
     def __call__(self, inputs: Inputs) -> Results:
         """As `arrays`, without the state among the inputs or the outputs."""
@@ -224,10 +228,7 @@ def _checked_rows(rows: object) -> list[int]:
     raise InputError(f"rows must be a list of row numbers, from 0 up, got {reprlib.repr(rows)}")
 
 
-def _may_have_rows(value: Value) -> bool:
-    return bool(getattr(value, "shape", value))
-
-
+@functools.lru_cache(64)
 def _is_placeholder(shape: tuple[int, ...], expected: Shape) -> bool:
     """Whether a result is empty in a way that the next state cannot be, as along the batch. A merged decoder gives such
     a result for a cache that it has not changed."""
