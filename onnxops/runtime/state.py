@@ -156,7 +156,9 @@ class State:
     def _growing_parts(self, axes: Mapping[str, int], lengths: Mapping[str, int]) -> list[np.ndarray]:
         """The filled parts of these caches, with the batch first and the growing axis second. A block is one part."""
         by_block = len(lengths) == len(self.blocks) and len({axes[name] for name in lengths}) == 1
-        longest = {id(self.blocks[name]) if by_block else name: name for name in sorted(lengths, key=lengths.get)}
+        longest = {
+            id(self.blocks[name]) if by_block else name: name for name in sorted(lengths, key=lengths.__getitem__)
+        }
         parts = []
         for name in longest.values():
             whole, axis = self.blocks[name] if by_block else self.buffers[name][None], self.caches[name].axis or 0

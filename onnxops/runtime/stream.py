@@ -169,6 +169,7 @@ class Stream:
             try:
                 try:
                     results = instance.compute(call, engine, feeds | state.values | holdings.feeds, names, caches)
+                    assert call.program
                     holdings.specs = call.program.caches  # equal, and quicker to find in the next call
                     return self._advance(state, results, caches)
                 finally:  # replacing `_state` is what commits a step, so all of it is old or all of it is new
@@ -181,7 +182,7 @@ class Stream:
 
     def _advance(self, state: State, results: Results, caches: Caches | None = None) -> Results:
         """Nothing changes until every next value is known to fit its input."""
-        kept, fresh, in_place = {}, {}, caches.changed if caches else {}
+        kept, fresh, in_place = dict[str, Value](), {}, caches.changed if caches else {}
         for name, output in self._pairs.items():
             if output in in_place:
                 kept[name] = in_place[output]

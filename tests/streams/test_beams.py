@@ -217,6 +217,17 @@ def test_work_on_held_inputs_is_redone_only_when_they_or_the_weights_change(kind
         assert projects_the_memory(feeds) == redone
 
 
+def test_results_share_no_memory_with_held_values():
+    text = "g (float[b, 2, 2] held, string[b] words) => (y, z) { y = Identity(held)  z = Identity(words) }"
+    held = normal(2, 2, 2)
+    stream = onnxops.load(model_of(text, {}), device=DEVICE).stream({}, {"held": held, "words": ["a", "b"]})
+    stream.reorder([1, 1, 0, 0])
+    for _ in range(2):
+        y, z = stream({}).values()
+        assert y.tolist() == held[[1, 1, 0, 0]].tolist() and z.tolist() == list("bbaa")
+        y[...], z[...] = np.nan, ""
+
+
 def test_what_is_random_or_read_from_the_call_is_not_hoisted():
     model = model_of(
         "g (float[2, 80] held, float[80] w) => (y, z) { y = RandomUniformLike(held)  z = Pow(held, w) }", {}
