@@ -112,6 +112,7 @@ def _selections() -> Iterator[Sample]:
         yield [_node("ScatterElements", "x at x", reduction=how)], _rows(dtype) | places, {}
     yield [replace(_node("TopK", "x k"), outputs=("y", "at"))], _rows(), {"k": np.array([2])}
     yield [_node("NonMaxSuppression", "boxes scores")], {"boxes": _ones(1, 8, 4), "scores": _ones(1, 1, 8)}, {}
+    yield [_node("NonZero", "x")], _rows(np.bool_), {}
     yield [_node("OneHotEncoder", "x", domain="ai.onnx.ml", cats_int64s=[0, 1])], _rows(), {}
     zeros = "nodes_treeids nodes_nodeids nodes_featureids nodes_truenodeids nodes_falsenodeids nodes_values".split()
     leaf = dict.fromkeys([*zeros, "target_treeids", "target_nodeids", "target_ids", "target_weights"], [0])

@@ -65,7 +65,7 @@ def _either(t: Tracer, condition: View, *branches: Graph) -> tuple[Value, ...]:
             t.required += required
             moves = [move for variable, pair in zip(variables, pairs) for move in variable.assign(pair[which])]
             steps[:] = schedule(t, [move.source for move in moves])
-        if any(checked_at == scope for *_, checked_at in t.symbols.assumptions):
+        if any(checked_at == scope for *_, checked_at in t.symbols.assumptions):  # about sizes measured before the If
             steps.insert(0, Measure(t.literal(0), 0, scope, None, t.new((0,)), [t.node]))
         _add(t, Block(steps, t.new((), INT64), t.literal(1), conditions[which], None, moves, [t.node]))
     return tuple(_value(variable.current(), listed) for variable, (listed, _) in zip(variables, columns[0]))
@@ -196,7 +196,7 @@ class _Loop:
         if min(len(body.inputs) - start, len(self.outputs)) < len(state):
             raise NeedsHost("its body does not fit it")
         self.passed: dict[int, str] = {}  # the body's names for those that it does not change
-        self.appended: dict[int, int] = {}  # the axis along which it appends, for a tensor
+        self.appended: dict[int, int] = {}  # the axis along which the body appends
         self.first: dict[int, View | None] = {}  # the `_rows` that all but the `passed` start with
         self.varying: dict[int, dict[int, Varying]] = {}
         self.listed = [bool(as_stack(t, value)) for value in state]
@@ -235,9 +235,8 @@ class _Loop:
             held = self._state(variables, {})
             results = t.inline(self.body, inputs(trip, held))
             again = first and _single(t, results.pop(0), BOOL)
-            stops = again is not None and not self._known(
-                again
-            )  # outside, a variable would seem to keep its first value
+            # Outside the body, a condition that is a loop variable would seem to keep its first value.
+            stops = again is not None and not self._known(again)
             moves, added = self._hand_over(variables, held, results, inner)
             sources = [*(move.source for move in moves), *added.values(), *filter(None, [again])]
             hoisted, steps[:] = split_invariant(steps, [trip, *(move.target for move in moves)], self._settled(steps))
@@ -294,12 +293,9 @@ class _Loop:
             self.first[at], self.varying[at], passed[at] = first, varying, new
         if not settled:
             raise _Retrace
-        replaced = {variables[at].buffer for at in passed}
-        moves = [
-            m
-            for at, new in passed.items()
-            for m in variables[at].assign(t.copy(new) if new.buffer in replaced else new)
-        ]
+        replaced, moves = {variables[at].buffer for at in passed}, []
+        for at, new in passed.items():
+            moves += variables[at].assign(t.copy(new) if new.buffer in replaced else new)
         added |= {at: _tensor(t, results[at]) for at in range(len(self.state), len(results))}
         return moves, {at: _fixed(t.dense(x, stored=x.dtype), inner) for at, x in added.items()}
 
@@ -318,12 +314,9 @@ class _Loop:
         """The number of trips, unless the body `stops` early. It lets a plan whose outputs cannot fit in memory be
         refused before it runs, so if a kernel computes the count or the first condition, the loop waits a stage."""
         t, deciding = self.t, [x for x in (self.trips, self.condition) if x is not None]
-        if (
-            self.trips is None
-            or stops
-            or t.depth
-            and any((known := self._known(x)) is None or level(known) for x in deciding)
-        ):
+        if self.trips is None or stops:
+            return None
+        if t.depth and any(known is None or level(known) for known in map(self._known, deciding)):  # it cannot wait
             return None
         count: Dim = t.read(self.trips).item()
         if count <= 0 or not all(t.read(x).item() for x in deciding[1:]):
@@ -341,9 +334,8 @@ class _Loop:
         block.steps += last
         # After no trips, a scan output has the type and shape that the body declares.
         empty = [(ops.stack([], self.outputs[at]), x) for at, x in piles.items() if at >= len(self.state)]
-        count = t.measure(
-            block.counter, int(not all(a.dtype == x.dtype and all_same(a.shape, (0, *x.shape[1:])) for a, x in empty))
-        )
+        as_declared = all(a.dtype == x.dtype and all_same(a.shape, (0, *x.shape[1:])) for a, x in empty)
+        count = t.measure(block.counter, least=0 if as_declared else 1)
         for pile in piles.values():
             pile.buffer.size = count * pile.size
             pile.buffer.extents += [(trip + 1) * pile.size, pile.buffer.size]
