@@ -26,6 +26,7 @@ FUNCTIONS_PER_UNIT = 64  # at most, so that a large model's compile shows its pr
 _WORTH_A_PROCESS = 2  # functions
 BATCH_RANK = 4  # as in kernel.h
 _LINE = 64  # bytes
+_SLOTS_TRIED = 128  # for each buffer; trying all that are free would be quadratic in a wide graph
 _TRANSPOSING_COST, _TRANSPOSING_TILE = 4, 64  # for an element, as `codegen.cost` counts; columns at a time
 
 
@@ -62,7 +63,8 @@ def _share(
         for buffer in buffers:
             if buffer in last and buffer not in taken:
                 size = buffer.size * buffer.dtype.itemsize
-                slot = min(reversed(free), key=lambda slot: _misfit(size, slots[slot]), default=len(slots))
+                latest = reversed(free[-_SLOTS_TRIED:])
+                slot = min(latest, key=lambda slot: _misfit(size, slots[slot]), default=len(slots))
                 if slot in free:
                     free.remove(slot)
                 else:

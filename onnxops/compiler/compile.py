@@ -25,7 +25,7 @@ from .trace.integers import Ints
 from .trace.sequences import Stack, unstacking
 from .trace.stage import StageTracer
 from .trace.tracer import LOG, Tracer
-from .trace.views import View
+from .trace.views import Buffer, View
 
 
 def make_program(
@@ -132,6 +132,7 @@ def make_plan(
     kept: dict[str, View] = {}  # or it is a cache's output, in that cache's memory
     on_host = [name for node in t.on_host for name in node.reads]
     live = {name: t.values.get(name) for name in (*_free(t.later, stage.outputs), *on_host)}
+    makers, taken = {view.buffer: step.nodes[-1] for step in t.steps for view in step.writes[:1]}, set[Buffer]()
     for name, value in live.items():
         if value is None or name in stage.needs:
             continue
@@ -142,7 +143,8 @@ def make_plan(
         elif isinstance(value, View) and t.caches.holds(name, value):
             kept[name] = value
         elif isinstance(value, View) and not t.is_as_given(value):
-            arrays[name] = _own_array(t, value, arrays.values())
+            arrays[name] = _own_array(t, value, makers, taken)
+            taken.add(arrays[name].buffer)
         elif key := t.key(value):
             keys[name] = key
         else:
@@ -235,12 +237,12 @@ def _following(
     return host, _stage(t.later, t.stage.outputs, keys, dims, elements, [plan.rest for plan in earlier], writable)
 
 
-def _own_array(t: Tracer, view: View, others: Iterable[View]) -> View:
-    """`view` as all of a buffer that the caller can be given."""
+def _own_array(t: Tracer, view: View, makers: Mapping[Buffer, Node], taken: set[Buffer]) -> View:
+    """`view` as all of a buffer that the caller can be given. The `taken` ones are other results."""
     buffer = view.buffer
-    taken = buffer.input is not None or buffer.constant is not None or any(other.buffer is buffer for other in others)
-    if taken or not view.whole or not view.contiguous or buffer.dtype != view.dtype:
-        t.node = next((step.nodes[-1] for step in reversed(t.steps) if step.writes[0].buffer is buffer), t.node)
+    shared = buffer.input is not None or buffer.constant is not None or buffer in taken
+    if shared or not view.whole or not view.contiguous or buffer.dtype != view.dtype:
+        t.node = makers.get(buffer, t.node)
         view = t.copy(view, stored=view.dtype)
     if any(map(level, view.shape)):  # even if another dim is 0
         view.buffer.extents.append(view.size)
