@@ -52,7 +52,9 @@ def __getattr__(name: str) -> object:
         elif name == "ort":
             import onnxops.ort
         elif name == "torch":
-            import onnxops.torch  # noqa: F401
+            import onnxops.torch
+        elif name == "jax":
+            import onnxops.jax  # noqa: F401
         else:
             raise AttributeError(f"module 'onnxops' has no attribute {name!r}")
     return globals().setdefault(name, globals().get(name) or getattr(module, name))

@@ -29,6 +29,10 @@ class NodeError(OnnxError):
     fault: object = None  # the `runtime.plan.Fault`, if it was a compiled kernel that refused them
 
 
+class Untraceable(NodeError, UnsupportedError):
+    """A node needs a tensor's values, while torch or JAX is tracing the model without them."""
+
+
 class MissingPackage(OnnxError, ImportError):
     """The work needs a package that is not installed, as in the small install. The message names it."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -18,29 +18,31 @@ from ..tensors.on_demand import tiny
 if TYPE_CHECKING:
     from tinygrad import Tensor
 
+# Takes a value and its declared type. Gives it in that type if it is a tensor that is to stay one, and else None.
+Keep = Callable[[Value, np.dtype | None], Value]
 _FLOATS, _REALS = {dtypes.FLOAT32, dtypes.FLOAT64}, {float, np.float32, np.float64}.issuperset
 _LOWEST = float(np.finfo(np.float32).min), float(np.finfo(np.float64).min)
 
 
-class _Mismatch(Exception):
+class Mismatch(Exception):
     """Describes the value that was given. `_check` puts the expected type before that."""
 
 
 def check_inputs(
-    definition: Definition, inputs: object, needed: Collection[str] | None = None, keep_tensors: bool = False
+    definition: Definition, inputs: object, needed: Collection[str] | None = None, keep: Keep | None = None
 ) -> dict[str, Value]:
     """`inputs` by name, in graph order and with the declared types. Arrays are C-contiguous, and copied only if
-    they must be. Inputs outside `needed` may be left out. Tensors are read into arrays unless `keep_tensors`."""
+    they must be. Inputs outside `needed` may be left out. A tensor is read into an array unless `keep` takes it."""
     declared = definition.graph.inputs
     given = inputs if type(inputs) is dict else _by_name(declared, inputs)
     feeds: dict[str, Value] = {}
     for info in declared:
         if info.name in given:
-            feeds[info.name] = _check("input", info, given[info.name], keep_tensors)
+            feeds[info.name] = _check("input", info, given[info.name], keep)
     if len(feeds) < len(given):
         for info in definition.overridable:
             if info.name in given:
-                feeds[info.name] = _check("input", info, given[info.name], keep_tensors)
+                feeds[info.name] = _check("input", info, given[info.name], keep)
         if unknown := [name for name in given if name not in feeds]:
             raise InputError(f"the model has no input {', '.join(map(repr, unknown))}: it takes {_listing(declared)}")
     absent = [info for info in declared if info.name not in feeds]
@@ -50,12 +52,12 @@ def check_inputs(
 
 
 def check_value(info: ValueInfo, value: object) -> Value:
-    return _check("input", info, value, keep_tensors=False)
+    return _check("input", info, value, keep=None)
 
 
 def check_array(name: str, value: object, dtype: np.dtype | None, shape: tuple[int, ...] | None) -> np.ndarray:
     """A new value for an initializer, by the rules for inputs. It may share the caller's memory."""
-    return _check("weight", ValueInfo(name, dtype, shape), value, keep_tensors=False)
+    return _check("weight", ValueInfo(name, dtype, shape), value, keep=None)
 
 
 def holds_tensor(value: object) -> bool:
@@ -103,26 +105,26 @@ def _column(info: ValueInfo, column: object) -> np.ndarray:
     return array[:, None] if array.ndim == 1 and len(info.shape or ()) == 2 else array
 
 
-def _check(role: str, info: ValueInfo, value: object, keep_tensors: bool) -> Value:
+def _check(role: str, info: ValueInfo, value: object, keep: Keep | None) -> Value:
     try:
-        return _convert(info, value, keep_tensors)
-    except _Mismatch as mismatch:
+        return _convert(info, value, keep)
+    except Mismatch as mismatch:
         raise InputError(f"{role} {info.name!r} must be {info}, got {printable(mismatch)}") from None
 
 
-def _convert(info: ValueInfo, value: Any, keep_tensors: bool) -> Value:
+def _convert(info: ValueInfo, value: Any, keep: Keep | None) -> Value:
     if value is None:
         if info.optional:
             return None
-        raise _Mismatch("None")
+        raise Mismatch("None")
     if info.kind == "sequence":
-        return _sequence(info, value, keep_tensors)
+        return _sequence(info, value, keep)
     if info.kind == "map":
         return _map(info, value)
+    if keep and (tensor := keep(value, info.dtype)) is not None:
+        _check_shape(info, value)
+        return tensor
     if type(value) is not np.ndarray and _is_instance(value, "tinygrad"):
-        if keep_tensors and (info.dtype is None or info.dtype in dtypes.NATIVE):
-            _check_shape(info, value)
-            return _cast_tensor(value, info.dtype)
         value = tiny().to_numpy(value)
     array = value if type(value) is np.ndarray else _to_array(value, info.dtype)
     _check_shape(info, array)
@@ -133,19 +135,19 @@ def _convert(info: ValueInfo, value: Any, keep_tensors: bool) -> Value:
     return array if array.flags.c_contiguous and array.flags.aligned else np.array(array, order="C")
 
 
-def _sequence(info: ValueInfo, value: object, keep_tensors: bool) -> list[Value]:
+def _sequence(info: ValueInfo, value: object, keep: Keep | None) -> list[Value]:
     if not isinstance(value, list | tuple):
-        raise _Mismatch(f"{type(value).__name__}, which is not a list")
+        raise Mismatch(f"{type(value).__name__}, which is not a list")
     notation = info.notation.partition("seq(")[2]
     kind = {"seq": "sequence", "map": "map"}.get(notation[:3], "tensor")
     # The elements of a sequence may differ in shape, and exporters declare just one's.
     element = replace(info, shape=None, kind=kind, optional=False, notation=notation)
-    return [_convert(element, item, keep_tensors) for item in value]
+    return [_convert(element, item, keep) for item in value]
 
 
 def _map(info: ValueInfo, value: object) -> dict[str | int, Value]:
     if not isinstance(value, Mapping):
-        raise _Mismatch(f"{type(value).__name__}, which is not a mapping")
+        raise Mismatch(f"{type(value).__name__}, which is not a mapping")
     key_type = str if "map(string" in info.notation else int
     if info.dtype in _FLOATS and {key_type}.issuperset(map(type, value)) and _REALS(map(type, value.values())):
         return dict(zip(value, _cast(np.fromiter(value.values(), np.float64, len(value)), info.dtype)))
@@ -154,8 +156,8 @@ def _map(info: ValueInfo, value: object) -> dict[str | int, Value]:
     for key, item in value.items():
         key = key.item() if isinstance(key, np.generic) else key
         if not isinstance(key, key_type):
-            raise _Mismatch(f"the key {key!r}, where keys are of type {key_type.__name__}")
-        result[key] = _convert(element, item, keep_tensors=False)[()]
+            raise Mismatch(f"the key {key!r}, where keys are of type {key_type.__name__}")
+        result[key] = _convert(element, item, keep=None)[()]
     return result
 
 
@@ -173,7 +175,7 @@ def shape_mismatch(info: ValueInfo, shape: tuple[Any, ...]) -> str | None:
 
 def _check_shape(info: ValueInfo, value: np.ndarray | Tensor) -> None:
     if info.shape != value.shape and (mismatch := shape_mismatch(info, value.shape)):
-        raise _Mismatch(f"{describe(value)}: {mismatch}")
+        raise Mismatch(f"{describe(value)}: {mismatch}")
 
 
 def _to_array(value: Any, dtype: np.dtype | None) -> np.ndarray:
@@ -193,7 +195,7 @@ def _to_array(value: Any, dtype: np.dtype | None) -> np.ndarray:
             return np.array(value, object)  # one float in the list must not round the large integers beside it
         return array
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise _Mismatch(f"{type(value).__name__}, which gives no array: {error}") from None
+        raise Mismatch(f"{type(value).__name__}, which gives no array: {error}") from None
 
 
 def from_torch(tensor: Any) -> np.ndarray:
@@ -224,7 +226,7 @@ def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if source.hasobject:
         numeric = numeric and all(isinstance(item, int | float | np.number) for item in array.flat)
     if not numeric or source.kind == "c" and dtype.kind != "c":
-        raise _Mismatch(f"{'string' if source.kind in 'SUT' else source.name}{list(array.shape)}")
+        raise Mismatch(f"{'string' if source.kind in 'SUT' else source.name}{list(array.shape)}")
     try:
         with np.errstate(all="ignore"):
             result = _astype(array, dtype)
@@ -234,7 +236,7 @@ def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     except (OverflowError, ValueError):
         pass
     name = "numbers" if source.hasobject else source.name
-    raise _Mismatch(f"{name}{list(array.shape)}, with values that {dtype.name} cannot hold")
+    raise Mismatch(f"{name}{list(array.shape)}, with values that {dtype.name} cannot hold")
 
 
 def _is_exact(array: np.ndarray, result: np.ndarray) -> bool:
@@ -275,15 +277,18 @@ def _strings(array: np.ndarray) -> np.ndarray:
     if array.dtype.kind == "O" and {str}.issuperset(map(type, items)):
         return array
     if not all(isinstance(item, str | bytes) for item in items):
-        raise _Mismatch(f"{array.dtype.name}{list(array.shape)}, with elements that are not strings")
+        raise Mismatch(f"{array.dtype.name}{list(array.shape)}, with elements that are not strings")
     try:
         texts = [item.decode() if isinstance(item, bytes) else str(item) for item in items]
     except UnicodeDecodeError as error:
-        raise _Mismatch(f"bytes that are not UTF-8: {error}") from None
+        raise Mismatch(f"bytes that are not UTF-8: {error}") from None
     return np.array(texts, object).reshape(array.shape)
 
 
-def _cast_tensor(tensor: Tensor, dtype: np.dtype | None) -> Tensor:
+def keep_tensor(tensor: Value, dtype: np.dtype | None) -> Tensor | None:
+    """The `Keep` for tinygrad's Tensors."""
+    if not _is_instance(tensor, "tinygrad") or dtype is not None and dtype not in dtypes.NATIVE:
+        return None
     source = tiny().numpy_dtype(tensor.dtype)
     dtype = source if dtype is None else dtype
     widens = np.can_cast(source, dtype) and (source.itemsize < dtype.itemsize or source == dtypes.BOOL)
@@ -295,7 +300,7 @@ def _cast_tensor(tensor: Tensor, dtype: np.dtype | None) -> Tensor:
             elif _is_float(source) and _is_float(dtype):
                 tensor = _overflow_as_nan(tensor, source, dtype)
             else:
-                raise _Mismatch(f"{describe(tensor)}: cast it yourself, as under TinyJit its values cannot be checked")
+                raise Mismatch(f"{describe(tensor)}: cast it yourself, as under TinyJit its values cannot be checked")
         return tensor if tensor.dtype == tiny().tiny_dtype(dtype) else tensor.cast(tiny().tiny_dtype(dtype))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..parse.graph import Definition, Graph, Value
-from .inputs import check_inputs
+from .inputs import Keep, check_inputs
 from .options import output_names
 
 Inputs = Mapping[str, Any] | Sequence[Any]  # by name, or in graph order
@@ -39,6 +39,6 @@ class Interface:
             graph = self._selections[names] = whole.select(names)
         return graph
 
-    def check(self, inputs: Inputs, names: tuple[str, ...], keep_tensors: bool = False) -> dict[str, Value]:
+    def check(self, inputs: Inputs, names: tuple[str, ...], keep: Keep | None = None) -> dict[str, Value]:
         needed = None if names == self.outputs else self.select(names).last_use
-        return check_inputs(self.definition, inputs, needed, keep_tensors)
+        return check_inputs(self.definition, inputs, needed, keep)

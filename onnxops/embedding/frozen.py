@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 from tinygrad import Tensor
 
+from ..arguments.inputs import keep_tensor
 from ..arguments.interface import Inputs
 from ..errors import OnnxError
 from ..evaluators.on_tinygrad import TensorWalk
@@ -115,7 +116,7 @@ class Frozen:
     def call(self, instance: Instance, inputs: Inputs, names: tuple[str, ...]) -> Results | None:
         """None where one native plan cannot serve."""
         call = instance.new_call()
-        engine, given = instance.open(), instance.interface.check(inputs, names, keep_tensors=True)
+        engine, given = instance.open(), instance.interface.check(inputs, names, keep_tensor)
         if call.node_by_node or not can_call_python() or not all(map(_is_plain, given.values())):
             return None
         unknown = {name: x for name, x in given.items() if isinstance(x, Tensor)}

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arguments.inputs import check_inputs
+from ..arguments.inputs import Keep, check_inputs
 from ..arguments.interface import Inputs, Interface
 from ..consts import ConstCache
 from ..debug import Watch, Watcher, limited
@@ -33,7 +33,7 @@ class ArrayWalk(Evaluator):
     """One call of a model."""
 
     device = "CPU"
-    lazy = False  # whether it takes and gives tensors that may not be computed yet
+    keep: Keep | None = None  # without it, a caller's tensors are read into arrays
     can_read = True  # whether values exist now, and are not only being recorded
 
     def __init__(
@@ -48,11 +48,11 @@ class ArrayWalk(Evaluator):
     def call(
         self, interface: Interface, inputs: Inputs, names: tuple[str, ...], level: int = 0, watch: Watch | None = None
     ) -> Values:
-        """From a caller's inputs to lazy tensors, or else to arrays that nothing else holds."""
-        feeds = interface.check(inputs, names, keep_tensors=self.lazy)
+        """From a caller's inputs to the results of `for_caller`. Nothing else holds an array among them."""
+        feeds = interface.check(inputs, names, self.keep)
         graph = self.model if names is interface.outputs else interface.select(names)
         if (limit := os.environ.get("ONNXLIMIT")) and (part := limited(self.model, limit)):
-            graph, feeds = part, check_inputs(interface.definition, feeds, part.last_use, self.lazy)
+            graph, feeds = part, check_inputs(interface.definition, feeds, part.last_use, self.keep)
         if level or watch:
             definition = replace(interface.definition, weights=self.arrays)
             watcher = Watcher(level, watch, definition, graph, feeds, self.operators, self.consts, self.can_read)

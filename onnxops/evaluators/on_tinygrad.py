@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 from tinygrad import Tensor
 
+from ..arguments.inputs import keep_tensor
 from ..arguments.weights import Weights
 from ..parse import dtypes
 from ..parse.graph import Graph, Node, Value
@@ -54,7 +55,7 @@ class TensorWalk(ArrayWalk):
     ) -> None:
         super().__init__(model, operators, weights.arrays, draws, cache)
         self.weights, self.device, self.lazy, self.can_read = weights, device, lazy, can_read()
-        self._realized_at = 0
+        self.keep, self._realized_at = keep_tensor if lazy else None, 0
 
     def fresh(self) -> TensorWalk:
         """A lazy walk of the same model, with no values yet."""

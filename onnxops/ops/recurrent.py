@@ -15,7 +15,7 @@ from ..shapes.equations import Equations, Known
 from . import activation
 from .lib.common import in_float32
 from .lib.elementwise import at_least, at_most, where
-from .lib.primitives import beside, check_range, filled, product, stored, swapped, take
+from .lib.primitives import beside, check_range, filled, product, sliced, stored, swapped, take
 from .math import tanh
 from .sequence import join
 from .shape import transpose
@@ -121,21 +121,29 @@ def over_time(
 ) -> list[Value]:
     """Returns all hidden states, then the last of each state. The time index is a tensor, so that every step runs
     the same kernels."""
-    count, joiner = inputs.shape[0], _Joiner()
-    for time in reversed(range(count)) if backward else range(count):
-        now = beside(inputs, [time], np.int32)
+
+    def advance(now: Value, states: list[Value]) -> list[Value]:
         new = step(take(inputs, now)[0], *states)
         if lengths is None:
-            states = list(map(stored, new))
-        else:
-            states = [stored(where((now < lengths)[:, None], *pair)) for pair in zip(new, states)]
-        held = joiner.add(states[0][None])
-        kind_of(held).compute([held, *states])
-    y = joiner.joined()[:: -1 if backward else 1]
+            return list(map(stored, new))
+        return [stored(where((now < lengths)[:, None], *pair)) for pair in zip(new, states)]
+
+    times, order = np.arange(inputs.shape[0], dtype=np.int32)[:, None], slice(None, None, -1 if backward else 1)
+    y, states = kind_of(inputs).scan(advance, times[order], states) or _unrolled(advance, times[order], states, inputs)
+    y = sliced(y, 0, order)
     if lengths is None:
         return [y, *states]
-    within = beside(inputs, np.arange(count).reshape(count, 1), np.int32) < lengths
+    within = beside(inputs, times) < lengths
     return [where(within[..., None], y, 0), *(where((lengths > 0)[:, None], state, 0) for state in states)]
+
+
+def _unrolled(advance: Step, times: np.ndarray, states: list[Value], like: Value) -> tuple[Value, list[Value]]:
+    joiner = _Joiner()
+    for time in times:
+        states = advance(beside(like, time), states)
+        held = joiner.add(states[0][None])
+        kind_of(held).compute([held, *states])
+    return joiner.joined(), states
 
 
 def _run(step: Step, gates: int, defaults: list[str], given: list[Value], attrs: Recurrence) -> tuple[Value, ...]:

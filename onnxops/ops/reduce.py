@@ -16,7 +16,7 @@ from ..shapes.rules import ints_of, same_shape
 from .cast import convert, widen
 from .lib.common import axis_of, in_float32
 from .lib.elementwise import equal, is_nan, where
-from .lib.primitives import beside, cast, dtype_of, positions, swapped, without_gradient
+from .lib.primitives import beside, cast, dtype_of, positions, sliced, swapped, without_gradient
 from .math import absolute, exp, log, quotient, sqrt, whole_quotient
 
 NEUTRAL: dict[Accumulation, float] = {"sum": 0, "product": 1, "log_sum_exp": -math.inf}
@@ -111,11 +111,11 @@ def running(x: Value, axis: int, name: Accumulation, exclusive: int = 0, reverse
     axis = axis_of(axis, x.ndim)
     if 0 in x.shape:
         return x
-    kind, step = kind_of(x), -1 if reverse else 1
-    rows = swapped(x, axis, -1)[..., ::step]
+    kind, order = kind_of(x), slice(None, None, -1 if reverse else 1)
+    rows = swapped(sliced(x, axis, order), axis, -1)
     if exclusive:
         rows = kind.pad(rows, [(0, 0)] * (x.ndim - 1) + [(1, 0)], beside(x, NEUTRAL[name], dtype_of(x)))[..., :-1]
-    return swapped(kind.accumulate(name, rows)[..., ::step], axis, -1)
+    return sliced(swapped(kind.accumulate(name, rows), axis, -1), axis, order)
 
 
 @op("CumSum", symbolic=False, shape=same_shape)

@@ -33,13 +33,9 @@ from ..shapes.equations import (
 )
 from ..shapes.rules import broadcast_known, ints_of, unchanged
 from .lib.common import axes_of, axis_of
-from .lib.primitives import broadcast_to, dtype_of, permute, together
+from .lib.primitives import broadcast_to, dtype_of, permute, sliced, together
 
 _TO_THE_END = 2**31 - 1  # a slice that ends here or later has no end
-
-
-def _along(x: Value, axis: int, piece: slice) -> Value:
-    return x[(slice(None),) * int(axis) + (piece,)]  # an axis given at run time may be symbolic
 
 
 @op("Identity", structural=True, on_arrays=True, shape=unchanged, halves="moved")
@@ -228,10 +224,10 @@ def slice_(
         start, end = (bound + size if bound < 0 else bound for bound in (start, end))
         if step > 0:
             start = min(max(start, 0), size)
-            x = _along(x, axis, slice(start, max(min(end, size), start), step))
+            x = sliced(x, axis, slice(start, max(min(end, size), start), step))
         else:  # unlike numpy, a start before the first element is clamped to it
             start, end = min(max(start, 0), size - 1), min(max(end, -1), size - 1)
-            x = _along(x, axis, slice(start, end if end >= 0 else None, step) if start > end else slice(0, 0))
+            x = sliced(x, axis, slice(start, end if end >= 0 else None, step) if start > end else slice(0, 0))
     return x
 
 
@@ -258,7 +254,7 @@ def split(
     if len(sizes) != count or sum(sizes) != size or any(part < 0 for part in sizes):
         raise ValueError(f"cannot split {size} into {sizes} for {count} outputs")
     starts = itertools.accumulate(sizes, initial=0)
-    return tuple(_along(x, axis, slice(start, start + part)) for start, part in zip(starts, sizes))
+    return tuple(sliced(x, axis, slice(start, start + part)) for start, part in zip(starts, sizes))
 
 
 @op("DepthToSpace", view=True)

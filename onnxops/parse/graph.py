@@ -159,8 +159,9 @@ def describe(value: Value) -> str:
 
 
 def type_name(dtype: Any) -> str:
-    """Of a numpy or a tinygrad dtype. tinygrad names its types as C does, so its `struct` format is used."""
-    name = np.dtype(dtype.fmt).name if getattr(dtype, "fmt", None) else dtype.name
+    """Of any library's dtype. tinygrad names its types as C does, so its `struct` format is used."""
+    name = np.dtype(dtype.fmt).name if getattr(dtype, "fmt", None) else getattr(dtype, "name", None)
+    name = name or str(dtype).removeprefix("torch.")
     return {"__bf16": "bfloat16", "object": "string"}.get(name, name)
 
 

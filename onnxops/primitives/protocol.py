@@ -1,8 +1,8 @@
 """The protocol that the ops are written on, so that they know no tensor library.
 
-A tensor has `shape`, `ndim`, `reshape(tuple)`, numpy's basic indexing, negation, and the operators `+ - * / // %`,
-`<< >>`, `< > <= >=` and `& | ^ ~`. Everything else goes through its `Kind`. To add a library, subclass `Kind` and
-`register` it.
+A tensor has `shape`, `ndim`, `reshape(tuple)`, numpy's basic indexing with positive steps, negation, and the operators
+`+ - * / // %`, `<< >>`, `< > <= >=` and `& | ^ ~`. Everything else goes through its `Kind`. To add a library, subclass
+`Kind` and `register` it.
 """
 
 from __future__ import annotations
@@ -76,6 +76,10 @@ class Kind:
 
     # Moving elements
 
+    def sliced(self, x: Value, axis: int, piece: slice) -> Value:
+        """The step may be negative."""
+        return x[(slice(None),) * axis + (piece,)]
+
     def permute(self, x: Value, order: tuple[int, ...]) -> Value:
         return x.permute(order)
 
@@ -125,6 +129,11 @@ class Kind:
     def top_indices(self, rows: Value, k: int, largest: bool) -> Value:
         """Where the best `k` of each row are, in order. NaN is the largest, and the first of equals wins."""
         raise Declined
+
+    def scan(self, step: Function, times: Value, states: list[Value]) -> tuple[Value, list[Value]] | None:
+        """Runs `states = step(time, states)` for each row of `times`, as one op of the library. Gives the first state
+        after each step, stacked, and the last states. None leaves the loop to Python."""
+        return None
 
     # Hints, which change no value
 

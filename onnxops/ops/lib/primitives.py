@@ -74,6 +74,10 @@ def check_allocation(x: Value, count: int) -> None:
         limits.check_allocation(count * dtype_of(x).itemsize)
 
 
+def sliced(x: Value, axis: int, piece: slice) -> Value:
+    return kind_of(x).sliced(x, int(axis), piece)  # an axis given at run time may be symbolic
+
+
 def permute(x: Value, order: Sequence[int]) -> Value:
     return kind_of(x).permute(x, tuple(order))
 
