@@ -25,7 +25,7 @@ test: .venv/installed-test
 	TEST_DEVICE=$(DEVICE) .venv/bin/python -m pytest -n auto -m "not embed" $(ARGS)
 
 test-embed: .venv-embed/installed
-	.venv-embed/bin/python -m pytest -m embed $(ARGS)
+	OMP_NUM_THREADS=1 .venv-embed/bin/python -m pytest -n auto -m embed $(ARGS)
 
 # Under Wine. ARGS=--slice runs a few tests of each kind.
 test-windows: .venv/installed-test
@@ -53,8 +53,8 @@ format: .venv/installed-lint
 	.venv/bin/ruff format .
 	$(CLANG_FORMAT) -i $(C_FILES)
 
-conformance: .venv/installed-test
-	TEST_DEVICE=$(DEVICE) .venv/bin/python -m devtools.conformance $(ARGS)
+conformance: .venv-embed/installed
+	TEST_DEVICE=$(DEVICE) .venv-embed/bin/python -m devtools.conformance $(ARGS)
 
 fuzz: .venv/installed-test
 	.venv/bin/python -m devtools.fuzz $(ARGS)

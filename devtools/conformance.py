@@ -1,4 +1,5 @@
-"""Runs the node, simple and light real-model suites of the installed onnx package through onnxops.backend."""
+"""Runs the node, simple and light real-model suites of the installed onnx package through onnxops.backend, and the node
+suite through `convert` for torch and for JAX."""
 
 import argparse
 import re
@@ -14,7 +15,7 @@ import onnx
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
-from support import DEVICE, PATHS, assert_same
+from support import DEVICE, PATHS, assert_same, frameworks
 from support.older import OLD_ONNX
 
 from devtools.workers import run_jobs
@@ -25,6 +26,7 @@ from onnxops.system import limits
 from onnxops.system.source import Source
 
 SUITES = ("node", "simple", "real")
+FRAMEWORKS = ("torch", "jax")
 
 
 @cache
@@ -99,8 +101,8 @@ def known_failures():
     """(case, path) -> reason."""
     lines = Path(__file__).with_name("known_failures.txt").read_text().splitlines()
     rows = [line.split(maxsplit=2) for line in lines if line.strip() and not line.startswith("#")]
-    meant = {"both": PATHS, "device": () if DEVICE in (None, "CPU") else PATHS}
-    return {(name, path): reason for name, paths, reason in rows for path in meant.get(paths, [paths])}
+    meant = {"all": [*PATHS, *FRAMEWORKS], "device": () if DEVICE in (None, "CPU") else PATHS}
+    return {(name, path): reason for name, paths, reason in rows for path in meant.get(paths, paths.split(","))}
 
 
 def compare(got, want, rtol, atol):
@@ -118,6 +120,11 @@ def run_case(case, path):
     """What went wrong, or None; and where the nodes ran."""
     assert case.data_sets, f"{case.name} has no data to check"
     try:
+        if path in FRAMEWORKS:
+            run = frameworks.CONVERTERS[path](case.model)
+            for inputs, outputs in case.data_sets:
+                compare(run(inputs), outputs, case.rtol, case.atol)
+            return None, {}
         prepared = backend.prepare(case.model, DEVICE or "CPU", jit=PATHS[path])
         for inputs, outputs in case.data_sets:
             compare(list(prepared.run(inputs)), outputs, case.rtol, case.atol)
@@ -129,15 +136,15 @@ def run_case(case, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression that selects cases by name")
-    parser.add_argument("--path", choices=PATHS, action="append", help="default: both")
+    parser.add_argument("--path", choices=[*PATHS, *FRAMEWORKS], action="append", help="default: all")
     parser.add_argument("--suite", choices=SUITES, action="append", help="default: all")
     parser.add_argument("--workers", type=int, default=limits.cpu_count())
     parser.add_argument("--verbose", action="store_true", help="print each case, and where its nodes ran")
     args = parser.parse_args()
     jobs = [
         (suite, case, path)
-        for path in args.path or PATHS
-        for suite in args.suite or SUITES
+        for path in args.path or [*PATHS, *FRAMEWORKS]
+        for suite in args.suite or (["node"] if path in FRAMEWORKS else SUITES)
         for name, case in load_suite(suite).items()
         if re.search(args.pattern, name)
     ]

@@ -76,6 +76,7 @@ def record(folder):
 
     cancelling = onnxops.load(model_of(CANCELLING, big=np.float16([2048])), precision="float32")
     dump("module", onnxops.torch.Module(cancelling))
+    dump("converted", onnxops.torch.convert(cancelling))
     keep("float32", cancelling)
     matrix = np.sin(np.arange(256, dtype=np.float32)).reshape(16, 16)
     dump("float16", onnxops.load(model_of(PRODUCT, w=matrix), precision="float16"))  # a product's code is too large

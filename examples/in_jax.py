@@ -1,27 +1,24 @@
-"""An ONNX model inside a jitted JAX function."""
+"""An ONNX model as a JAX function: a saliency map for each image, under jit, vmap and grad."""
 
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-import onnxops
+import onnxops.jax
 
-run = onnxops.load(Path(__file__).with_name("digits.onnx"))
-(name,) = run.inputs
-
-
-def classify(images: jax.Array) -> jax.Array:
-    result = jax.ShapeDtypeStruct((len(images), 10), jnp.float32)
-    return jax.pure_callback(lambda x: run.arrays({name: x})["probabilities"], result, images, vmap_method="sequential")
+HERE = Path(__file__).parent
+apply, params = onnxops.jax.convert(HERE / "digits.onnx")
+images = np.load(HERE / "digits.npz")["images"][:15].reshape(-1, 1, 8, 8).astype(np.float32) / 16
 
 
-@jax.jit
-def best(batches: jax.Array) -> jax.Array:
-    return jax.vmap(classify)(batches / 16).argmax(-1)
+def confidence(image: jax.Array) -> tuple[jax.Array, jax.Array]:
+    probabilities = apply(params, [image[None]])["probabilities"]
+    return probabilities.max(), probabilities.argmax()
 
 
-pixels = np.random.default_rng(0).uniform(0, 16, (3, 5, 1, 8, 8)).astype(np.float32)
-direct = run.arrays({name: pixels.reshape(15, 1, 8, 8) / 16})["probabilities"].argmax(-1)
-print("the same digits as without JAX:", np.array_equal(best(pixels).ravel(), direct))
+saliency, digits = jax.jit(jax.vmap(jax.grad(confidence, has_aux=True)))(images)
+print("the pixel that matters most in the first image:", abs(saliency[0]).argmax())
+
+direct = onnxops.load(HERE / "digits.onnx").arrays([images])["probabilities"].argmax(-1)
+print("the same digits as without JAX:", np.array_equal(digits, direct))

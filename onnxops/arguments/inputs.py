@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # Takes a value and its declared type. Gives it in that type if it is a tensor that is to stay one, and else None.
 Keep = Callable[[Value, np.dtype | None], Value]
 _FLOATS, _REALS = {dtypes.FLOAT32, dtypes.FLOAT64}, {float, np.float32, np.float64}.issuperset
-_LOWEST = float(np.finfo(np.float32).min), float(np.finfo(np.float64).min)
+LOWEST = float(np.finfo(np.float32).min), float(np.finfo(np.float64).min)
 
 
 class Mismatch(Exception):
@@ -257,7 +257,7 @@ def _overflows(array: np.ndarray, result: np.ndarray) -> bool:
         return False
     old, new = array[suspect], result[suspect].astype(np.float64)
     old = old if old.dtype == np.longdouble else old.astype(np.float64)
-    masks = (old.astype(np.float32) == _LOWEST[0]) | (old == _LOWEST[1])
+    masks = (old.astype(np.float32) == LOWEST[0]) | (old == LOWEST[1])
     return not np.array_equal(np.where(masks, -np.inf, old), new, equal_nan=True)
 
 
@@ -309,7 +309,7 @@ def _overflow_as_nan(tensor: Tensor, source: np.dtype, dtype: np.dtype) -> Tenso
     if (limit := _float_limit(dtype)) > float(dtypes.info(source).max):
         return tensor
     wide = tensor if source == dtypes.FLOAT64 else tensor.float()
-    size, allowed = wide.abs(), (wide.float() == _LOWEST[0])
+    size, allowed = wide.abs(), (wide.float() == LOWEST[0])
     if source == dtypes.FLOAT64:
-        allowed = allowed | (wide == _LOWEST[1])
+        allowed = allowed | (wide == LOWEST[1])
     return (((size > limit) | (size == limit)) & (size < math.inf) & ~allowed).where(math.nan, tensor)

@@ -11,6 +11,7 @@ from tinygrad import Tensor
 
 from ..arguments.weights import Weights
 from ..ops.lib.primitives import dtype_of
+from ..ops.quantize import quantises
 from ..parse import dtypes
 from ..parse.graph import Graph, Node, Value
 from ..registry import Operators
@@ -64,7 +65,7 @@ class GradientGuard(Observer):
             from_floats.update(gap for info in body.outputs for gap in self._carried.get(info.name, ()))
 
         for at, (name, result) in enumerate(zip(node.outputs, results)):
-            if varying and not _is_whole(result) or node.graphs or _quantises(node):
+            if varying and not _is_whole(result) or node.graphs or quantises(node):
                 results[at] = result = self._marked(name, result, from_floats | from_integers)
             elif from_integers and dtype_of(result) != dtypes.BOOL:
                 self._carried[name] |= from_integers
@@ -86,7 +87,7 @@ class GradientGuard(Observer):
         op = self._operators[node]
         if op.structural:  # it hands values on as they are
             kept = {one.graph for one in before if not op.const(one.position)}
-        elif _quantises(node) or not before:
+        elif quantises(node) or not before:
             kept = set()
         elif op.custom:
             kept = gradients.reached(_float_tensors(results), {x.uop for x in tensors_in(args)}, by_gradient=True)
@@ -109,10 +110,6 @@ class GradientGuard(Observer):
                 result = self._marked(info.name, tiny.to_tensor(result, self._device), gaps)
             outputs.append(result)
         return outputs
-
-    def mark_of(self, name: str) -> Tensor:
-        """A scalar that stands for an output whose type no Tensor can have."""
-        return self._marked(name, tiny.to_tensor(np.float32(0), self._device), self._carried[name])
 
     def _is_weight(self, name: str) -> bool:
         return name in self._weights.arrays and name not in self._fed
@@ -142,11 +139,6 @@ class GradientGuard(Observer):
         one = tiny.to_tensor(np.ones((), dtype_of(value)), value.device or self._device)
         gradients.mark(one, gaps)
         return value * one
-
-
-def _quantises(node: Node) -> bool:
-    """Whether it makes integers that stand for floats."""
-    return "Quantize" in node.op or node.op == "BitCast"
 
 
 def _float_tensors(values: Iterable[Value]) -> list[Tensor]:

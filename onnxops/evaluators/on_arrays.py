@@ -46,16 +46,22 @@ class ArrayWalk(Evaluator):
         self.placement = Counter[str]()
 
     def call(
-        self, interface: Interface, inputs: Inputs, names: tuple[str, ...], level: int = 0, watch: Watch | None = None
+        self,
+        interface: Interface,
+        inputs: Inputs,
+        names: tuple[str, ...],
+        level: int | None = 0,
+        watch: Watch | None = None,
     ) -> Values:
-        """From a caller's inputs to the results of `for_caller`. Nothing else holds an array among them."""
+        """From a caller's inputs to the results of `for_caller`. Nothing else holds an array among them.
+        With `level` None, ONNXLIMIT does not apply either."""
         feeds = interface.check(inputs, names, self.keep)
         graph = self.model if names is interface.outputs else interface.select(names)
-        if (limit := os.environ.get("ONNXLIMIT")) and (part := limited(self.model, limit)):
+        if level is not None and (limit := os.environ.get("ONNXLIMIT")) and (part := limited(self.model, limit)):
             graph, feeds = part, check_inputs(interface.definition, feeds, part.last_use, self.keep)
         if level or watch:
             definition = replace(interface.definition, weights=self.arrays)
-            watcher = Watcher(level, watch, definition, graph, feeds, self.operators, self.consts, self.can_read)
+            watcher = Watcher(level or 0, watch, definition, graph, feeds, self.operators, self.consts, self.can_read)
             self.observers.append(watcher)
         with self._running(graph, feeds) as (rewritten, values):
             results = self.for_caller(self.leave(rewritten, run_graph(rewritten, values, self)))

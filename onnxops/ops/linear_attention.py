@@ -13,7 +13,7 @@ from ..registry import Attributes, Context, op
 from ..shapes.equations import OMITTED, Equations, Known, size_product
 from .cast import widen
 from .lib.common import check_shape, like
-from .lib.primitives import dtype_of, product, reduce
+from .lib.primitives import dtype_of, filled, product, reduce
 from .recurrent import over_time
 from .sequence import join
 
@@ -119,6 +119,7 @@ def recall(
         return [join([found, state], 2) if trail else found, state]
 
     tokens = b.Transpose(b.Concat(*parts, axis=3), perm=[1, 0, 2, 3])
-    results, _, state = over_time(step, tokens, [state, state], None, backward=False)
+    first = filled(state, (batch, heads, group + (state.shape[2] if trail else 0), width))  # only its shape counts
+    results, _, state = over_time(step, tokens, [first, state], None, backward=False)
     results = b.Transpose(results, perm=[1, 0, 2, 3, 4])
     return b.Reshape(results[:, :, :, :group], [batch, length, readers, width]), state, results[:, :, :, group:]

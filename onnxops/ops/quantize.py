@@ -9,7 +9,7 @@ import numpy as np
 
 from ..parse import dtypes
 from ..parse.dtypes import FLOAT32, FLOAT64, INT32
-from ..parse.graph import Value
+from ..parse.graph import Node, Value
 from ..primitives.builder import Builder
 from ..registry import op
 from ..shapes.rules import same_shape
@@ -20,6 +20,11 @@ from .lib.primitives import beside, dtype_of, stored
 from .linalg import matmul_shape
 from .math import quotient, round_to_even
 from .shape import expand, slice_
+
+
+def quantises(node: Node) -> bool:
+    """Whether it makes integers that stand for floats, so that their gradient is not truly zero."""
+    return "Quantize" in node.op or node.op == "BitCast"
 
 
 def saturated(steps: Value, zero_point: Value, dtype: np.dtype, saturate: int = 1) -> Value:

@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arguments.inputs import from_torch
 from ..errors import NodeError, OnnxError, UnsupportedError
 from ..model import Model
 from ..parse.dtypes import BY_NAME
-from ..parse.graph import Value
+from ..parse.graph import Value, ValueInfo
 from ..runtime.replay import Bound
 from ..shapes.symbols import evaluate
-from ..system.imports import importing
+from .gradients import backward
 from .tensors import device_of, to_torch, torch_dtype
 
 # By a token that no other process has used, since torch's caches on disk keep the shapes that they were told.
@@ -28,10 +27,16 @@ def input_names(model: Model) -> list[str]:
     return [*model.inputs, *(info.name for info in model._instance.shared.definition.overridable)]
 
 
-def has_only_tensors(model: Model) -> bool:
+def _outputs(module: Any) -> dict[str, ValueInfo]:
+    """An inner value has no declared type."""
+    interface = module.model._instance.interface
+    return {info.name: info for info in interface.select(interface.names(module.outputs)).outputs}
+
+
+def has_only_tensors(module: Any) -> bool:
     return all(
         info.kind == "tensor" and not info.optional and (info.dtype is None or torch_dtype(info.dtype))
-        for info in (*model.inputs.values(), *model.outputs.values())
+        for info in (*module.model.inputs.values(), *_outputs(module).values())
     )
 
 
@@ -52,7 +57,8 @@ def run(tensors: list[Tensor], places: list[int], token: str, nonce: Tensor | No
     torch from merging two calls that draw numbers."""
     model, inputs = _by_name(token, tensors, places)
     version, device = _version(model), device_of(tensors)
-    return [*(to_torch(value, device) for value in model.arrays(inputs).values()), torch.tensor(version, device="cpu")]
+    results = model.arrays(inputs, outputs=MODULES[token].outputs)
+    return [*(to_torch(value, device) for value in results.values()), torch.tensor(version, device="cpu")]
 
 
 def _version(model: Model) -> int:
@@ -66,13 +72,13 @@ def _shapes(tensors: list[Tensor], places: list[int], token: str, nonce: Tensor 
     model, inputs = _by_name(token, tensors, places)
     instance, call = model._instance, model._instance.new_call()
     samples = {name: np.zeros([_hint(n) for n in x.shape], BY_NAME[str(x.dtype)[6:]]) for name, x in inputs.items()}
-    feeds, names = instance.interface.check(samples, instance.interface.outputs), instance.interface.outputs
+    feeds = instance.interface.check(samples, names := instance.interface.names(MODULES[token].outputs))
     instance.open()
     bound = instance.options.jit and instance.record(call, instance.one_plan, feeds, feeds, names)
     if bound and all(isinstance(n, int) or n.node.has_hint() for x in tensors for n in x.shape):
         outputs = _planned(bound, inputs, feeds)
     else:
-        outputs = _declared(model, feeds)
+        outputs = _declared(model, feeds, _outputs(MODULES[token]))
     results = [tensors[0].new_empty(outputs[name][0], dtype=torch_dtype(outputs[name][1])) for name in names]
     return [*results, tensors[0].new_empty((), dtype=torch.int64, device="cpu")]
 
@@ -91,13 +97,13 @@ def _planned(bound: Bound, inputs: dict[str, Tensor], feeds: dict[str, Value]) -
     return found | {name: found[source] for name, source in plan.renames.items()}
 
 
-def _declared(model: Model, feeds: dict[str, Value]) -> dict[str, tuple[Dims, np.dtype]]:
+def _declared(model: Model, feeds: dict[str, Value], outputs: dict[str, ValueInfo]) -> dict[str, tuple[Dims, np.dtype]]:
     tried: dict[str, Value] = {}
-    if any(info.shape is None or info.dtype is None for info in model.outputs.values()):
+    if any(info.shape is None or info.dtype is None for info in outputs.values()):
         with suppress(NodeError):
-            tried = model.clone().arrays(feeds)  # a clone, to leave the model's series of draws alone
+            tried = model.clone().arrays(feeds, outputs=list(outputs))  # a clone leaves the model's draws alone
     found = {}
-    for name, info in model.outputs.items():
+    for name, info in outputs.items():
         shape = (None,) * tried[name].ndim if info.shape is None and name in tried else info.shape
         if shape is None or (dtype := tried[name].dtype if name in tried else info.dtype) is None:
             raise UnsupportedError(
@@ -113,18 +119,15 @@ def gradients(
     tensors: list[Tensor], places: list[int], token: str, seeds: list[Tensor | None], wanted: list[int], version: Tensor
 ) -> list[Tensor]:
     """Of the `tensors` at the positions in `wanted`, by walking the model again."""
-    with importing():
-        from .gradients import Tape
     model, inputs = _by_name(token, tensors, places)
+    model._instance.refuse_unpad("a gradient")
     if int(version) != _version(model):
         raise OnnxError("the model's weights have changed since the call whose gradient this is")
-    names = [list(inputs)[at] for at in wanted]
-    given = {name: [from_torch(seed)] for name, seed in zip(model.outputs, seeds) if seed is not None}
-    found = Tape(model, inputs, names).backward(given)
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):  # off in an op
+        sources = [x.detach().requires_grad_(at in wanted) for at, x in enumerate(tensors)]
+        found = backward(model._instance.open(), dict(zip(inputs, sources)), MODULES[token].outputs, seeds)
     results = [tensors[at].new_zeros(tensors[at].shape) for at in wanted]
-    return [
-        zeros if one is None else zeros.copy_(to_torch(one, None)) for zeros, (one,) in zip(results, found.values())
-    ]
+    return [zeros if found[at] is None else zeros.copy_(found[at]) for zeros, at in zip(results, wanted)]
 
 
 @gradients.register_fake

@@ -1,84 +1,89 @@
-"""Gradients of a model's inputs, by the walk: right, or an error that names the node where they would be lost."""
+"""Gradients of a compiled model's inputs. `backward` runs the model again, converted, and lets autograd do the rest."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
-from tinygrad import Tensor
+import torch
+from torch import Tensor
 
-from ..embedding.paths import new_walk
-from ..errors import OnnxError, UnsupportedError, printable
+from ..frameworks.conversion import Parts
 from ..model import Model
 from ..parse.graph import Value, detached, leaves
-from ..runtime.engine import Call
-from ..tensors import tiny
-from ..tensors.tiny.gradients import LostGradient, of_sum
+from ..runtime.engine import Engine
+from .converted import Converted
+from .tensors import regrouped, to_torch
+from .walk import wants_gradient
+
+Names = tuple[str, ...] | None
 
 
-class Tape:
-    """One call, with what its gradients need: its inputs, its weights and its random draws."""
-
-    def __init__(self, model: Model, inputs: Mapping[str, Value], wanted: Collection[str]) -> None:
-        self._instance = instance = model._instance
-        self._engine, self._wanted = instance.open(), wanted
-        feeds = instance.interface.check(inputs, instance.interface.outputs)
-        self._feeds = {name: detached(value) for name, value in feeds.items()}
-        self._walk = new_walk(instance.new_call(), instance, self._engine).fresh()
-        self._outputs: dict[str, Value] | None = None
-
-    def forward(self, repeatable: bool) -> dict[str, Value]:
-        """The results. If a second run gives the same, they are compiled, and only `backward` walks the model."""
-        call = self._instance.new_call()
-        if repeatable and not call.node_by_node:
-            return self._instance.run(self._feeds, None, call, engine=self._engine)
-        return self._instance.record(call, self._walked)
-
-    def _walked(self, call: Call) -> dict[str, Value]:
-        with tiny.keeping_gradients(self._walk.cache):
-            before, outputs = tiny.kernels_compiled(), self._lazy_outputs()
-            results = detached(tiny.to_numpy(list(outputs.values())))
-            call.compiled, call.placement = tiny.kernels_compiled() > before, self._walk.placement
-        return dict(zip(outputs, results))
-
-    def _lazy_outputs(self) -> dict[str, Value]:
-        if self._outputs is None:
-            graph = self._walk.model
-            self._feeds |= {name: tiny.to_tensor(self._feeds[name], self._walk.device) for name in self._wanted}
-            self._outputs = dict(zip((info.name for info in graph.outputs), self._walk.run(graph, self._feeds)))
-        return self._outputs
-
-    def backward(self, seeds: Mapping[str, Sequence[np.ndarray | None]]) -> dict[str, list[np.ndarray | None]]:
-        """From the gradients of some outputs to those of the wanted inputs. Each has one for each of its `leaves`."""
-        with tiny.keeping_gradients(self._walk.cache):
-            outputs = self._lazy_outputs()
-            if name := next((name for name in self._wanted if _is_on_host(self._feeds[name])), None):
-                raise _lost(name, "of its type")
-            terms = [
-                (output * tiny.to_tensor(seed, output.device)).sum()
-                if isinstance(output, Tensor)
-                else self._walk.guard.mark_of(name)
-                for name, given in seeds.items()
-                for output, seed in zip(leaves(outputs[name]), given)
-                if seed is not None
-            ]
-            inputs = {name: leaves(self._feeds[name]) for name in self._wanted}
-            try:
-                arrays = iter(tiny.to_numpy(of_sum(terms, leaves(list(inputs.values())))))
-            except LostGradient as lost:
-                name = next(name for name, xs in inputs.items() if any(x is lost.target for x in xs))
-                raise _lost(name, f"through {lost.place}") from None
-            except OnnxError:
-                raise
-            except Exception as error:
-                reason = printable(str(error).partition("\n")[0])
-                raise UnsupportedError(f"tinygrad cannot compute this model's gradient: {reason}") from error
-        return {name: [next(arrays) for _ in xs] for name, xs in inputs.items()}
+def wants_any_gradient(values: Iterable[Value]) -> bool:
+    return any(isinstance(x, Tensor) and wants_gradient(x) for x in leaves(list(values)))
 
 
-def _lost(name: str, place: str) -> UnsupportedError:
-    return UnsupportedError(f"input {name!r} wants a gradient, and there is none {place}: detach the input")
+def differentiable(model: Model, inputs: dict[str, Value], names: Names, device: Any, draws: bool) -> list[Value]:
+    """The results, as part of torch's graph. A model that `draws` random numbers cannot run twice, so it runs converted
+    at once."""
+    instance = model._instance
+    instance.refuse_unpad("a gradient")
+    engine, call = instance.open(), instance.new_call()
+    inputs = {name: _mapped(_own_copy, value) for name, value in inputs.items()}
+    if draws:
+        results = _walk(engine, inputs, names, draws=call.draws)
+        return _mapped(lambda x: x.to(device) if isinstance(x, Tensor) else x, results)
+    results = list(instance.run(inputs, names, call, engine=engine).values())
+    made = _Compiled.apply(engine, inputs, names, leaves(results), device, *leaves(list(inputs.values())))
+    return regrouped(results, iter(made))
 
 
-def _is_on_host(value: Value) -> bool:
-    return not all(isinstance(leaf, Tensor) for leaf in leaves(value))
+def _mapped(function: Callable[[Value], Value], value: Value) -> Value:
+    is_sequence = isinstance(value, list | tuple) and any(isinstance(x, Tensor) for x in leaves(value))
+    return regrouped(value, map(function, leaves(value))) if is_sequence else function(value)
+
+
+def _own_copy(value: Value) -> Value:
+    """On the CPU. The caller may write to its own before `backward`."""
+    return value.to("cpu", copy=True) if isinstance(value, Tensor) else detached(value)
+
+
+def _walk(engine: Engine, inputs: dict[str, Value], names: Names, **options: Any) -> list[Value]:
+    if names not in (converted := engine.derived.setdefault(Converted, {})):
+        definition = replace(engine.shared.definition, weights=engine.weights)
+        converted[names] = Converted(Parts(definition, engine.shared.custom_ops or {}, names)).requires_grad_(False)
+    with torch.autocast("cpu", enabled=False):
+        return converted[names].walk(inputs, **options)
+
+
+def backward(engine: Engine, inputs: dict[str, Value], names: Names, seeds: Sequence[Tensor | None]) -> list[Value]:
+    """From the gradients of the outputs' `leaves` to those of the inputs'. None stands for zeros."""
+    sources, keeps_graph = leaves(list(inputs.values())), torch.is_grad_enabled()
+    wanted = [x for x in sources if isinstance(x, Tensor) and x.requires_grad]
+    with torch.enable_grad():
+        results = leaves(_walk(engine, inputs, names, watched=False))
+    pairs = [(result, seed.cpu()) for result, seed in zip(results, seeds) if seed is not None and result.requires_grad]
+    if not pairs:
+        return [None] * len(sources)
+    results, seeds = map(list, zip(*pairs))
+    found = torch.autograd.grad(results, wanted, seeds, create_graph=keeps_graph, allow_unused=True)
+    by_source = dict(zip(map(id, wanted), found))
+    return [by_source.get(id(x)) for x in sources]
+
+
+class _Compiled(torch.autograd.Function):
+    """Joins finished results to torch's graph, which sees tensors only outside of lists."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, engine: Engine, inputs: dict[str, Value], names: Names, results: list[Value], device: Any, *_: Value
+    ) -> tuple[Value, ...]:
+        ctx.set_materialize_grads(False)  # an output that is not used needs no gradient
+        ctx.call = engine, inputs, names
+        return tuple(to_torch(results, device))
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        engine, inputs, names = ctx.call
+        return *[None] * 5, *backward(engine, inputs, names, seeds)

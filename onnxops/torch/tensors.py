@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..errors import InputError
+from ..parse import dtypes
 from ..parse.graph import Value
+
+# The types that all of torch's ops take. It stores a few more, such as uint32 and float8.
+DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.NATIVE if dtype.kind != "u" or dtype.itemsize == 1}
+
+
+@functools.cache
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    """A type that ONNX lacks is `object`, which no tensor holds."""
+    return dtypes.BY_NAME.get(str(dtype).removeprefix("torch."), dtypes.STRING)
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype | None:
@@ -32,6 +44,18 @@ def to_torch(value: Value, device: Any) -> Value:
     return tensor if device is None else tensor.to(device)
 
 
+def copied(value: Value, device: Any) -> Value:
+    """As `to_torch`, in memory of its own. What an array only repeats, such as a fill, is not copied."""
+    if isinstance(value, list):
+        return [copied(item, device) for item in value]
+    if not isinstance(value, np.ndarray | np.generic) or not torch_dtype(value.dtype):
+        return value
+    if not value.size or all(value.strides):
+        return to_torch(np.array(value, order="C"), device)
+    distinct = np.asarray(value)[tuple(slice(None if stride else 1) for stride in value.strides)]
+    return to_torch(np.array(distinct, order="C"), device).expand(value.shape)
+
+
 def as_array(value: Value) -> Value:
     """A plain CPU tensor as an array, which a model checks more quickly. Any other value is left for the model."""
     try:
@@ -46,3 +70,17 @@ def device_of(values: Iterable[Value]) -> torch.device | None:
         if isinstance(value, torch.Tensor):
             return None if value.is_cpu else value.device
     return None
+
+
+def by_name(names: Iterable[str], args: Sequence[Value], kwargs: Mapping[str, Value]) -> dict[str, Value]:
+    inputs = dict(zip(names, args))
+    if len(inputs) < len(args):
+        raise InputError(f"got {len(args)} inputs, and the model takes {list(names)}")
+    if twice := [name for name in kwargs if name in inputs]:
+        raise InputError(f"got input {', '.join(map(repr, twice))} both by position and by name")
+    return {**inputs, **kwargs}
+
+
+def regrouped(like: Value, items: Iterator[Value]) -> Value:
+    """Undoes `leaves`: the next items, in sequences as in `like`."""
+    return [regrouped(item, items) for item in like] if isinstance(like, list | tuple) else next(items)

@@ -48,7 +48,7 @@ def test_a_module_takes_tensors_by_position_or_name(torch, dtype):
 def test_results_are_not_copied(torch, dtype, monkeypatch):
     run, made = onnxops.load(sum_and_difference(dtype)), {}
     arrays = run.arrays
-    monkeypatch.setattr(run, "arrays", lambda inputs: made.update(arrays(inputs)) or made)
+    monkeypatch.setattr(run, "arrays", lambda *args, **options: made.update(arrays(*args, **options)) or made)
     results = onnxops.torch.Module(run)(torch.ones(2, 3), torch.ones(2, 3))
     assert [result.data_ptr() for result in results] == [array.ctypes.data for array in made.values()]
 

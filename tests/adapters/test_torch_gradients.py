@@ -93,7 +93,7 @@ OPS = {
 def test_a_lost_gradient_raises_in_backward(torch, op):
     x, k = pair(torch)
     y = module(LOST[op], ops=OPS)(x, k)
-    with pytest.raises(onnxops.UnsupportedError, match=rf"'x' wants a gradient.*\({op}\)"):
+    with pytest.raises(onnxops.UnsupportedError, match=rf"no gradient through node .*\({op}\)"):
         y.sum().backward()
 
 
@@ -127,10 +127,29 @@ def test_sequences_and_other_dtypes_get_gradients(torch):
     torch.testing.assert_close([x.grad for x in xs], [2 * x for x in xs])
 
 
-def test_other_kinds_of_gradient_are_refused(torch):
+def test_gradients_of_gradients(torch):
+    cube, (x, k) = module("s = Mul(x, x)  y = Mul(s, x)"), pair(torch)
+    (first,) = torch.autograd.grad(cube(x, k).square().sum(), x, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], 30 * x**4)
+
+
+def test_a_function_on_tinygrad_tensors_passes_gradients(torch):
+    x, k = pair(torch)
+    module("e = Exp(x)  y = Mul(e, k)", ops={"Mul": lambda a, b: a * b * b})(x, k).sum().backward()
+    torch.testing.assert_close((x.grad, k.grad), (x.exp() * k * k, 2 * x.exp() * k))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_inner_values_have_gradients(torch, compiled):
+    inner, (x, k) = module("e = Exp(x)  y = Mul(e, k)", outputs=["e", "y"]), pair(torch)
+    inner = pickle.loads(pickle.dumps(inner))
+    e, y = (torch.compile(inner, backend="aot_eager", fullgraph=True) if compiled else inner)(x, k)
+    e.sum().backward()
+    torch.testing.assert_close((e, y, x.grad), (x.exp(), x.exp() * k, x.exp()))
+
+
+def test_forward_mode_is_refused(torch):
     square, (x, k) = module("y = Mul(x, x)"), pair(torch)
-    with pytest.raises(onnxops.UnsupportedError, match="create_graph"):
-        torch.autograd.grad(square(x, k).sum(), x, create_graph=True)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
         square(torch.autograd.forward_ad.make_dual(x.detach(), k.detach()), k.detach())
     with pytest.raises(onnxops.InputError):

@@ -9,7 +9,7 @@ from support import PATHS, make_model, node, normal
 from support.older import OLD_ONNX, WRONG_CASES, needs_new_onnx
 
 import onnxops
-from devtools.conformance import known_failures, load_suite, run_case
+from devtools.conformance import FRAMEWORKS, known_failures, load_suite, run_case
 from onnxops import backend
 
 SHARDS = 12  # the suites take seconds to build, so tests are not collected by case
@@ -36,6 +36,15 @@ def test_sample(shard, path):
     problems = {case.name: run_case(case, path)[0] for case in sample()[shard::SHARDS]}
     assert problems
     assert not {name: problem for name, problem in problems.items() if problem}
+
+
+@pytest.mark.embed
+@pytest.mark.parametrize("path", FRAMEWORKS)
+@pytest.mark.parametrize("shard", range(2))
+def test_sample_in_each_framework(shard, path):
+    cases = sample()[shard::2]
+    assert cases
+    assert not {case.name: problem for case in cases if (problem := run_case(case, path)[0])}
 
 
 @needs_new_onnx

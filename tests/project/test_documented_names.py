@@ -171,6 +171,15 @@ def test_the_torch_module():
     module = onnxops.torch.Module(MODEL, gradients=True, threads=1)
     assert isinstance(module.model, onnxops.Model)
     assert_has(importlib.import_module("torch").ops.onnxops, "run")
+    assert onnxops.torch.Module(MODEL, outputs=list(module.model.outputs))
+
+
+@pytest.mark.embed
+def test_the_converters():
+    for convert in onnxops.torch.convert, onnxops.jax.convert:
+        parameters = inspect.signature(convert).parameters.values()
+        assert [(p.name, p.kind == p.KEYWORD_ONLY) for p in parameters] == [("source", 0), ("outputs", 1), ("ops", 1)]
+    assert_has(onnxops.torch.convert(MODEL), "weights")
 
 
 def test_the_stand_in_under_both_names():

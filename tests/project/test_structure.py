@@ -116,7 +116,7 @@ def test_only_one_folder_knows_tinygrads_internals():
 
 def test_protobuf_and_the_oracles_stay_at_the_edge():
     inner = set(LAYERS[: LAYERS.index("backend")])
-    outside = {"onnx", "google", "onnxruntime", "openvino", "torch", "ray"}
+    outside = {"onnx", "google", "onnxruntime", "openvino", "torch", "jax", "ray"}
     assert {
         (name.partition("/")[0], library)
         for name in NAMES

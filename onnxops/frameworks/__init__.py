@@ -1,0 +1,1 @@
+"""What `torch.convert` and `jax.convert` share. Nothing here imports either framework."""

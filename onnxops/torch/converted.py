@@ -1,0 +1,143 @@
+"""An ONNX model as a module of torch's own ops."""
+
+from __future__ import annotations
+
+import functools
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..arguments.options import Ops
+from ..frameworks.conversion import Conversion, Parts, take_apart
+from ..parse.graph import Value, leaves
+from .tensors import DTYPES, by_name, copied, numpy_dtype
+from .walk import TorchWalk, is_readable
+
+# By a token that no other process has used, since torch.compile takes only plain values into its graph.
+_CONVERSIONS: weakref.WeakValueDictionary[str, Conversion] = weakref.WeakValueDictionary()
+
+
+def convert(source: Any, *, outputs: Sequence[str] | None = None, ops: Ops | None = None) -> Converted:
+    """A trainable module, in eval mode. `source` is a `Model`, or what `load` takes. `ops` get torch's tensors."""
+    return Converted(take_apart(source, outputs, ops))
+
+
+class Converted(nn.Module):
+    """Its parameters and buffers have the names of the model's initializers. Stored pickles name this class."""
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        self._device, self._float_type = torch.device("cpu"), None  # what `.to()` last asked for
+        self._paths: dict[str, tuple[str, ...]] = {}
+        arrays = {**parts.parameters, **parts.buffers, **parts.literals}
+        held = {name: array for name, array in arrays.items() if array.dtype in DTYPES}
+        self._conversion = parts.conversion(held)
+        self._register()
+        with torch.inference_mode(False):
+            for name, array in held.items():
+                tensor = copied(array, None).contiguous()
+                self._hold(name, nn.Parameter(tensor) if name in parts.parameters else tensor, name in parts.literals)
+        self.eval()
+
+    def _hold(self, name: str, tensor: Tensor, is_literal: bool) -> None:
+        """A name with dots becomes nested modules, so `state_dict` has the keys of the model that was exported."""
+        path, owner = name.split("."), self
+        while len(path) > 1 and path[0] in owner._modules:
+            owner = owner._modules[path.pop(0)]
+        if not all(path) or hasattr(owner, path[0]) or any(hasattr(_Group(), part) for part in path[1:]):
+            owner, path = self, [name.replace(".", "_") + "_"]
+            while hasattr(self, path[0]):
+                path[0] += "_"
+            self._paths[name] = tuple(path)
+        for part in path[:-1]:
+            owner.add_module(part, _Group())
+            owner = owner._modules[part]
+        if isinstance(tensor, nn.Parameter):
+            owner.register_parameter(path[-1], tensor)
+        else:
+            owner.register_buffer(path[-1], tensor, persistent=not is_literal)
+        self._paths.setdefault(name, tuple(name.split(".")))
+
+    def _register(self) -> None:
+        self._token, self._input_names = os.urandom(12).hex(), tuple(self._conversion.model.inputs)
+        _CONVERSIONS[self._token] = self._conversion
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._register()
+
+    def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Converted:
+        """Behind `.to()`, `.half()` and their like, which the model's constants must follow too."""
+        probes = [function(torch.empty(0, dtype=dtype, device=self._device)) for dtype in (torch.float, torch.double)]
+        self._device = probes[0].device
+        if probes[0].dtype == probes[1].dtype:
+            self._float_type = probes[0].dtype
+        return super()._apply(function, recurse)
+
+    def _held(self) -> dict[str, Tensor]:
+        return {name: functools.reduce(getattr, path, self) for name, path in self._paths.items()}
+
+    @property
+    def weights(self) -> dict[str, Value]:
+        """Each initializer's current value, by its name."""
+        held = self._held()
+        constants = {name: copied(array, None) for name, array in self._conversion.constants.items()}
+        return {name: held[name] for name in self._conversion.held} | constants
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Takes inputs in graph order or by name. Returns the one output, or a tuple in graph order."""
+        inputs, held = by_name(self._input_names, args, kwargs), self._held()
+        is_plain = all(isinstance(x, Tensor) for x in inputs.values())
+        run = _run_in_graph if is_plain else _run_outside_graph
+        results = run(self._token, inputs, held, self._device, self._float_type)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def walk(self, inputs: dict[str, Value], **options: Any) -> list[Value]:
+        """As `forward`, for `Module`. `options` are those of `Conversion.call`."""
+        return _walk(self._token, inputs, self._held(), **options)
+
+    def extra_repr(self) -> str:
+        return f"{list(self._input_names)} -> {list(self._conversion.outputs)}"
+
+
+class _Group(nn.Module):
+    """The weights whose names start alike. Stored pickles name this class."""
+
+
+def _walk(
+    token: str,
+    inputs: dict[str, Value],
+    held: dict[str, Tensor],
+    device: torch.device | None = None,
+    float_type: torch.dtype | None = None,
+    **options: Any,
+) -> list[Value]:
+    conversion = _CONVERSIONS[token]
+    tensors = [x for x in (*held.values(), *leaves(list(inputs.values()))) if isinstance(x, Tensor)]
+    retyped = {}
+    if float_type:
+        retyped = dict.fromkeys(conversion.float_types - {numpy_dtype(float_type)}, numpy_dtype(float_type))
+    results = conversion.call(
+        TorchWalk,
+        inputs,
+        held=held,
+        place=tensors[0].device if tensors else device or torch.device("cpu"),
+        retyped=retyped,
+        for_tinygrad=conversion.for_tinygrad.values(),
+        readable=is_readable([*tensors[:1], *leaves(list(inputs.values()))]),
+        **options,
+    )
+    return list(results.values())
+
+
+_run_outside_graph = torch.compiler.disable(_walk)
+
+
+@torch.compiler.allow_in_graph
+def _run_in_graph(*args: Any) -> list[Value]:
+    """torch.compile does not read the walk's Python. It runs it on fake tensors, and records the ops."""
+    return _run_outside_graph(*args)
