@@ -66,6 +66,7 @@ KINDS = FLOAT | OTHERS | TINY | SMALL | STRINGS | TAIL | BY_CHANNEL
 
 # Each with its repository on the Hugging Face Hub
 SEQ2SEQ = {"whisper-tiny": "openai/whisper-tiny", "flan-t5-small": "google/flan-t5-small"}
+TRAINABLE = ["trainable_minilm", "trainable_resnet18"]
 EMBEDDED = ["minilm", "resnet50"]
 CONTEXTS = [f"chat_int4:{tokens}" for tokens in (64, 1500, 4000)]
 BATCHES = [f"smollm2:{sequences}" for sequences in range(2, 7)]
@@ -81,6 +82,8 @@ def number_of(case: str) -> int:
 
 def builder_of(model: str) -> str:
     """The script that builds it."""
+    if model in TRAINABLE:
+        return "zoo_trainable.py"
     if model in SEQ2SEQ:
         return "zoo_seq2seq.py"
     if model in TAIL | BY_CHANNEL:

@@ -44,6 +44,7 @@ BLOCKS = {
         Block("Peak memory", tables.memory, ["warm"]),
         Block("Large graphs and large weights", tables.large, ["scale"]),
         Block("Inside tinygrad and torch", tables.embedded, ["frozen", "torch"]),
+        Block("Gradients in torch", tables.in_torch, ["training", "saliency"]),
         Block("A training step in tinygrad", tables.tinygrad_step, ["tinygrad_step"]),
         Block("The debugger", tables.debug, ["debug"]),
         Block("Threads", tables.threads, ["threads"]),

@@ -239,6 +239,16 @@ def embedded(results: Results) -> str:
     return table(["model", "call", "time", "`run.arrays`", "ratio", "difference"], lines)
 
 
+def in_torch(results: Results) -> str:
+    lines = (
+        [f"`{case}`", section, f"`{one['engine']}`", _time(one, "first_call_seconds"), _time(one), _cell(one, "ratio")]
+        for section in ("training", "saliency")
+        for case, row in _rows(results, section)
+        for one in row.values()
+    )
+    return table(["model", "job", "through", "first call", "a later call", "over torch's"], lines)
+
+
 def tinygrad_step(results: Results) -> str:
     lines = (
         [

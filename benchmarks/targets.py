@@ -7,7 +7,21 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Any
 
-from catalog import BATCHES, BY_CHANNEL, CONTEXTS, EMBEDDED, FLOAT, OTHERS, OURS, SEQ2SEQ, SMALL, TAIL, TINY, number_of
+from catalog import (
+    BATCHES,
+    BY_CHANNEL,
+    CONTEXTS,
+    EMBEDDED,
+    FLOAT,
+    OTHERS,
+    OURS,
+    SEQ2SEQ,
+    SMALL,
+    TAIL,
+    TINY,
+    TRAINABLE,
+    number_of,
+)
 from sections import beams, int8, padding, scale
 from sections.calls import TRIPS
 from sections.chat import FED_BACK, ONE_BUFFER, STAND_IN, STREAM
@@ -146,6 +160,10 @@ def _scale() -> Iterator[Target]:
 
 def _embedded() -> Iterator[Target]:
     yield Target("`run.frozen` inside `TinyJit`, over `run.arrays`", "frozen", EMBEDDED, 1.3)
+    yield Target("a training step through `torch.convert`, over the original model's", "training", TRAINABLE, 1.2)
+    yield Target("the same, over the best converter's", "training", TRAINABLE, 1, key="converter_ratio")
+    yield Target("ResNet-18's saliency through `Module`, over torch's", "saliency", TRAINABLE[1:], 2)
+    yield Target("its first call, empty caches, over torch's call", "saliency", TRAINABLE[1:], 40, key="first_ratio")
     yield Target("a training step of `minilm` under `TinyJit`, over torch's", "tinygrad_step", ["minilm"], 4)
     yield Target("`DEBUGONNX=4`, over `run.arrays`", "debug", EMBEDDED, 20)
     yield Target(

@@ -3,10 +3,37 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from catalog import BATCHES, BY_CHANNEL, CONTEXTS, EMBEDDED, FLOAT, OTHERS, SEQ2SEQ, SMALL, STRINGS, TAIL, TINY
+from catalog import (
+    BATCHES,
+    BY_CHANNEL,
+    CONTEXTS,
+    EMBEDDED,
+    FLOAT,
+    OTHERS,
+    SEQ2SEQ,
+    SMALL,
+    STRINGS,
+    TAIL,
+    TINY,
+    TRAINABLE,
+)
 from suite import Result, Suite
 
-from . import beams, calls, chat, devices, embedded, int8, lengths, options, padding, scale, starts, tinygrad_step
+from . import (
+    beams,
+    calls,
+    chat,
+    devices,
+    embedded,
+    int8,
+    lengths,
+    options,
+    padding,
+    scale,
+    starts,
+    tinygrad_step,
+    training,
+)
 
 
 class Section(NamedTuple):
@@ -34,6 +61,8 @@ SECTIONS = {
     "frozen": Section(embedded.frozen, EMBEDDED, cpu_only=True),
     "debug": Section(embedded.debug, EMBEDDED, cpu_only=True, starts_cold=True),
     "torch": Section(embedded.torch, ["mlp"], cpu_only=True),
+    "training": Section(training.training, TRAINABLE, cpu_only=True),
+    "saliency": Section(training.saliency, ["trainable_resnet18"], cpu_only=True, starts_cold=True),
     "tinygrad_step": Section(tinygrad_step.tinygrad_step, ["minilm"], cpu_only=True, starts_cold=True),
     "sentences": Section(lengths.sentences, ["minilm"]),
     "decode": Section(lengths.decode, ["smollm2"]),
