@@ -43,6 +43,13 @@ SMALL = {
     "mlp_float64:1": "float64 net, one row",
 }
 STRINGS = {"columns_row": "pipeline with strings, one row", "words": "word counts, 32 texts"}
+GROWING = {
+    "growing_trips": "a state that grows, 2,000 trips",
+    "growing_trips:1": "the same, 20,000 trips",
+    "script_append": "TorchScript, appending to a tensor under an If",
+    "script_decoder": "TorchScript, attending to a growing state",
+    "script_chunks": "TorchScript, a list of uneven chunks",
+}
 TAIL = {
     "dlrm": "recommender",
     "sam_decoder": "mask decoder",
@@ -62,7 +69,7 @@ TAIL = {
     "unet_block": "diffusion",
 }
 BY_CHANNEL = {"mobilenetv1_qdq": "mobile net, 8-bit by channel"}
-KINDS = FLOAT | OTHERS | TINY | SMALL | STRINGS | TAIL | BY_CHANNEL
+KINDS = FLOAT | OTHERS | TINY | SMALL | STRINGS | GROWING | TAIL | BY_CHANNEL
 
 # Each with its repository on the Hugging Face Hub
 SEQ2SEQ = {"whisper-tiny": "openai/whisper-tiny", "flan-t5-small": "google/flan-t5-small"}
@@ -88,4 +95,6 @@ def builder_of(model: str) -> str:
         return "zoo_seq2seq.py"
     if model in TAIL | BY_CHANNEL:
         return "zoo_tail.py"
-    return "zoo_small.py" if model in SMALL | STRINGS else "zoo_decoders.py" if model == "chat_int4" else "zoo.py"
+    if model in SMALL | STRINGS | GROWING:
+        return "zoo_small.py"
+    return "zoo_decoders.py" if model == "chat_int4" else "zoo.py"

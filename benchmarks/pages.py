@@ -32,6 +32,7 @@ BLOCKS = {
         Block("One call", tables.steady, ["steady"]),
         Block("One call of a small model", tables.small, ["small"]),
         Block("One call of a less usual architecture", tables.tail, ["tail"]),
+        Block("Loops whose sizes depend on data", tables.growing, ["growing"]),
         Block("A Loop that appends", tables.loop, ["loop"]),
         Block("A conversation with `chat_int4`", tables.chat, ["chat"]),
         Block("A step of `smollm2` for several sequences", tables.batch, ["batch"]),

@@ -113,6 +113,10 @@ def small(results: Results) -> str:
     return _calls(results, "small", {"all but the last two": SMALL})
 
 
+def growing(results: Results) -> str:
+    return _calls(results, "growing", {})
+
+
 def tail(results: Results) -> str:
     return _calls(results, "tail", {"all but the last": TAIL})
 

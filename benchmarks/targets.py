@@ -13,6 +13,7 @@ from catalog import (
     CONTEXTS,
     EMBEDDED,
     FLOAT,
+    GROWING,
     OTHERS,
     OURS,
     SEQ2SEQ,
@@ -101,6 +102,7 @@ def _calls(kernels: str) -> Iterator[Target]:
         yield Target(f"a call: `{model}`", "small", [model], worst)
     yield Target("a call: the 16 less usual architectures", "tail", TAIL, 0.95, mean=0.62)
     yield Target("a call: `mobilenetv1_qdq`", "tail", BY_CHANNEL, 1)
+    yield Target("a call: loops whose sizes depend on data", "growing", GROWING, 1)
     few, many = TRIPS
     yield Target(f"a Loop that appends: {many:,} trips over {few}", "loop", ["script_loop"], 12, label=f"{OURS} {many}")
     for section, model in ("sentences", "minilm"), ("decode", "smollm2"):

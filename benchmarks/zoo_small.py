@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx.parser
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -185,6 +186,63 @@ def script_loop(path: Path) -> list[Feeds]:
     return scripted(Steps(), path, [(500, 1), (17, 3)], {0: "length", 1: "batch"})
 
 
+class Kept(Steps):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        h = torch.zeros(x.size(1), 32)
+        kept = h[:0]
+        for t in range(x.size(0)):
+            h = torch.tanh(self.read(x[t]) + self.keep(h))
+            if x[t].sum() > 0:
+                kept = torch.cat([kept, h])
+        return kept
+
+
+def script_append(path: Path) -> list[Feeds]:
+    """A Loop that appends to a tensor under an If, in about half of its trips."""
+    return scripted(Kept(), path, [(500, 1), (17, 3)], {0: "length", 1: "batch"})
+
+
+class Attending(Steps):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        seen = self.read(x[0]).unsqueeze(1)
+        for t in range(1, x.size(0)):
+            query = self.read(x[t]).unsqueeze(1)
+            new = torch.tanh(query + self.keep((query @ seen.transpose(1, 2)).softmax(-1) @ seen))
+            seen = torch.cat([seen, new], 1)
+        return seen.transpose(0, 1)
+
+
+def script_decoder(path: Path) -> list[Feeds]:
+    """A Loop that attends to all that it has made so far."""
+    return scripted(Attending(), path, [(200, 4), (17, 1)], {0: "length", 1: "batch"})
+
+
+class Chunks(Steps):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        pieces = []
+        for start in range(0, x.size(0), 8):
+            piece = self.read(x[start : start + 8])
+            pieces.append(self.keep(piece - piece.mean(0)))
+        return torch.cat(pieces)
+
+
+def script_chunks(path: Path) -> list[Feeds]:
+    """A Loop over chunks, of which the last is short."""
+    return scripted(Chunks(), path, [(803, 1), (17, 3)], {0: "length", 1: "batch"})
+
+
+def growing_trips(path: Path) -> list[Feeds]:
+    """The state grows by one element in each trip, and the body reads all of it."""
+    source = """<ir_version: 10, opset_import: ["": 23]>
+    g (int64 n, float[k] x) => (float[length] y, float[trips, 1] ys) <bool yes = {1}> {
+        y, ys = Loop(n, yes, x) <body = b (int64 i, bool c, float[k] s) => (bool c2, float[k] s2, float[1] o) {
+            c2 = Less(i, n) t = ReduceMax(s) s2 = Concat<axis = 0>(s, t) o = Neg(t)
+        }>
+    }"""
+    onnx.save(onnx.parser.parse_model(source), path)
+    return [{"n": np.array(trips), "x": normal(4)} for trips in (2000, 20000)]
+
+
 def keras_lstm(path: Path) -> list[Feeds]:
     """An embedding, a masked bidirectional LSTM and a GRU from Keras, which tf2onnx 1.17 leaves as Loops.
 
@@ -321,6 +379,10 @@ MODELS = {
         Model(mobilenet_same, 1e-5, 1e-4),
         Model(driver_fp16, 1e-2, 5e-2),
         Model(script_loop, 1e-5, 1e-5),
+        Model(script_append, 1e-5, 1e-5),
+        Model(script_decoder, 1e-5, 1e-5),
+        Model(script_chunks, 1e-5, 1e-5),
+        Model(growing_trips, 1e-5, 1e-5),
         Model(keras_lstm, 1e-5, 1e-5),
         Model(lightgbm, 1e-5, 1e-5),
         Model(lightgbm_row, 1e-5, 1e-5),

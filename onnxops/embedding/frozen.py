@@ -83,6 +83,7 @@ class _PlanKernel(recording.Assumptions):
             if not (bound := self._current()):
                 raise OnnxError("new weights have changed the shapes of this result of run.frozen: call it again")
             results = bound.run(self.feeds | given, self._threads)
+            assert results is not None  # only a plan that measures sizes can give up, and none is frozen
         except BaseException:  # tinygrad takes the outputs for computed, so they must hold NaN
             for memory in outputs:
                 np.frombuffer(memory, np.uint8).fill(0xFF)

@@ -128,7 +128,9 @@ class Writer:
                 self.pick.shuffle(results)
             seen = [*values, *state, *results]
             more = going if self.pick.random() < 0.5 else self.op("Squeeze", self.condition(seen, own))
-            item = self.op(f"Concat<axis = {self.axis}>", self.few(seen, own), "fill")
+            item = self.total(seen)
+            if not depth:  # an inner loop's list may have no reader, and then its items must be alike to be compiled
+                item = self.op(f"Concat<axis = {self.axis}>", self.few(seen, own), item)
             longer = self.op("SequenceInsert", items, item)
             return more, self.op("Add", counter, 1), longer, *results, self.total(seen)
 
