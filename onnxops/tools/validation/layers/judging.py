@@ -227,6 +227,8 @@ class _Judge:
             if fault and not fault.gross and made_up:
                 self.result.notes.append("Made-up inputs do not suit the quantisers' ranges. Real ones tell more.")
                 fault = None
+            if fault and fault.share and row.local < row.inherited / 4:  # it is lost in the noise
+                fault = None
             if not (fault or row.unexplained) or any(row in group for group in groups):
                 continue
             is_guess = row.inherited > 0.5 and row.reference.name != name  # so far from a fault, the match may be wrong

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -11,28 +10,38 @@ import numpy as np
 from ....compiler.stepper import NodeEngine, Stepper
 from ....evaluators.draws import Draws
 from ....model import Model
-from ....parse.graph import Graph, Node, Value, ValueInfo
+from ....parse.graph import WIDENED, Graph, Node, Value, ValueInfo
 from ....precision.halves import keep_float32
 from ....runtime.engine import Call
 from ....walk import RunBody, run_graph
 from ..float16 import Rounding
 from ..pieces import Values
+from .families import is_product
 from .grids import Grid, grid_of
 from .values import See, Seen, is_numbers
 
 RunNode = Callable[[Node, Values], dict[str, Value]]
 SIZE_OPS = ("Shape", "Size")
-_WORTH_A_KERNEL = 1 << 15  # elements. numpy is done with fewer long before a kernel is compiled.
+_FEW = 1 << 15  # elements. numpy is done with so many long before a kernel is compiled.
+# And with any number in these ops, for the few runs of a comparison.
+_QUICK_IN_NUMPY = frozenset("Conv MatMul Gemm Add Sub Mul Div Relu QuantizeLinear DequantizeLinear".split())
 
 
 class _Stepper(Stepper):
-    worth_a_kernel: float = _WORTH_A_KERNEL
+    """Compiles a node only where that pays, or where only its kernel computes in the chosen precision."""
+
+    jit = True
 
     def compute(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
-        constant = all(name in self.keys for name in node.reads)
-        if not constant and sum(getattr(arg, "size", 0) for arg in args) < self.worth_a_kernel:
-            return self._host.run_node(node, args, run_body)
-        return super().compute(node, args, run_body)
+        keys = [self.keys.get(name, "") for name in node.inputs]
+        is_constant = all(name in self.keys for name in node.reads)
+        is_quick = node.op in _QUICK_IN_NUMPY and node.attrs.get("group", 1) == 1 and WIDENED not in node.attrs
+        is_quick = is_quick or sum(getattr(arg, "size", 0) for arg in args) < _FEW
+        is_rounded = any(keys) and is_product(node.op) and self.engine.shared.precision not in (None, "float32")
+        is_compiled = any((node, *known) in self.engine.first_alike for known in (keys, [""] * len(keys)))
+        if is_constant or self.jit and (is_compiled or is_rounded or not is_quick):
+            return super().compute(node, args, run_body)
+        return self._host.run_node(node, args, run_body)
 
 
 class Steps:
@@ -59,8 +68,7 @@ class Steps:
                 engine.derived[NodeEngine] = NodeEngine(instance.shared, engine.weights)
             walk = _Stepper(engine.derived[NodeEngine], call)
             walk.entering(self.inputs)
-            if self.precision == "int8" or not instance.options.jit:  # only a kernel computes in 8 bits
-                walk.worth_a_kernel = 0 if instance.options.jit else math.inf
+            walk.jit = instance.options.jit
         walk.observers += [self._rounding] * self.rounds
 
         def run(node: Node, values: Values) -> dict[str, Value]:
