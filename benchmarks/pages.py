@@ -48,6 +48,7 @@ BLOCKS = {
         Block("Gradients in torch", tables.in_torch, ["training", "saliency"]),
         Block("A training step in tinygrad", tables.tinygrad_step, ["tinygrad_step"]),
         Block("The debugger", tables.debug, ["debug"]),
+        Block("A comparison of two models", tables.validate, ["validate"]),
         Block("Threads", tables.threads, ["threads"]),
         Block("Tensors in place of arrays", tables.tensors, ["tensors"]),
         Block("New weights", tables.update, ["update"]),

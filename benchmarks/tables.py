@@ -315,6 +315,16 @@ def large(results: Results) -> str:
     return table(["model", "first result", "onnxruntime's", "peak memory", "onnxruntime's"], lines)
 
 
+def validate(results: Results) -> str:
+    lines = (
+        [f"`{case}`", what, _time(ours, f"{key}seconds"), _time(ours, "debug_seconds"), _cell(ours, f"{key}ratio")]
+        for case, row in _rows(results, "validate")
+        for ours in [row[OURS]]
+        for what, key in [("two compiled `Model`s", ""), ("two files, with their loading", "files_")]
+    )
+    return table(["against `resnet50`", "given", "`validate`", "both at `DEBUGONNX=4`", "ratio"], lines)
+
+
 def threads(results: Results) -> str:
     lines = (
         [NAMES[engine], *(_time(row[f"{engine} {case}"]) for case in ("one", "two", "busy"))]

@@ -166,6 +166,27 @@ def time_module(bench: Any, rounds: int) -> tuple[Rounds, Values]:
     return _beside_arrays(bench, module, x, rounds), {output: module(x).numpy()}
 
 
+def time_validate(
+    bench: Any, file: str, reference_file: str, threads: int, rounds: int
+) -> tuple[list[tuple[float, ...]], list[str]]:
+    """Each round has the seconds of both models at `debug=4`, of `validate` on them, and of `validate` on their files.
+    The reasons are empty if it passed."""
+
+    def debug(feeds: Values) -> None:
+        for one in bench.model, reference:
+            one.arrays(feeds, debug=4)
+
+    def loaded(feeds: Values) -> None:
+        reasons.append(onnxops.validate(bench.model, feeds, against=reference).reason)
+
+    def from_files(feeds: Values) -> None:
+        reasons.append(onnxops.validate(file, feeds, against=reference_file, threads=threads).reason)
+
+    reference, reasons = onnxops.load(reference_file, threads=threads), list[str]()
+    times = [tuple(timed(one, bench.feeds)[0] for one in (debug, loaded, from_files)) for _ in range(1 + rounds)]
+    return times[1:], reasons  # the first round compiles
+
+
 def _beside_arrays(bench: Any, function: Callable[[Any], Any], argument: Any, rounds: int) -> Rounds:
     def median_call(function: Callable[[Any], Any], argument: Any) -> float:
         times, end = [], time.perf_counter() + ROUND_SECONDS

@@ -62,6 +62,7 @@ SECTIONS = {
     "batch": Section(calls.batch, BATCHES),
     "frozen": Section(embedded.frozen, EMBEDDED, cpu_only=True),
     "debug": Section(embedded.debug, EMBEDDED, cpu_only=True, starts_cold=True),
+    "validate": Section(embedded.validate, ["resnet50", "resnet50_qdq"], cpu_only=True),
     "torch": Section(embedded.torch, ["mlp"], cpu_only=True),
     "training": Section(training.training, TRAINABLE, cpu_only=True),
     "saliency": Section(training.saliency, ["trainable_resnet18"], cpu_only=True, starts_cold=True),

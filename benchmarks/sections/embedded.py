@@ -30,6 +30,23 @@ def debug(suite: Suite, model: str) -> Result:
     return cold | summaries(pair, ARRAYS)
 
 
+def validate(suite: Suite, model: str) -> Result:
+    """A comparison with `resnet50`, over one call of each model at `DEBUGONNX=4`."""
+    with suite.ready(model, [ours := suite.contestant(model)]):
+        files = [str(suite.models / name / "model.onnx") for name in (model, "resnet50")]
+        if answer := ours.ask("apply", WORKLOADS, "time_validate", *files, suite.cores, -(-suite.rounds // 2)):
+            rounds, reasons = answer
+            ours.wrong = ours.wrong or next(filter(None, reasons), "")
+            ours.facts |= {
+                "debug_seconds": median(debug for debug, *_ in rounds),
+                "seconds": median(loaded for _, loaded, _ in rounds),
+                "ratio": median(loaded / debug for debug, loaded, _ in rounds),
+                "files_seconds": median(files for *_, files in rounds),
+                "files_ratio": median(files / debug for debug, _, files in rounds),
+            }
+    return {OURS: ours.summary()}
+
+
 def _beside_arrays(suite: Suite, model: str, workload: str) -> Result:
     """The two calls take turns in one process."""
     with suite.ready(model, [ours := suite.contestant(model)]):
