@@ -33,6 +33,7 @@ def _open(bench: Any, job: dict[str, Any]) -> None:
         converter = __import__(engine)
         convert = converter.ConvertModel if engine == "onnx2pytorch" else converter.convert
         bench.module = convert(onnx.load(bench.source)).eval()
+        bench.module = converter.make_trainable(bench.module) if engine == "onnx2fx" else bench.module
 
 
 def training(bench: Any, job: dict[str, Any]) -> Callable[[Values], Values]:

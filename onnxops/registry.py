@@ -130,9 +130,7 @@ class Form:
         """The function with all its arguments. A form of `op` gets the defaults of the op's own function."""
         keywords = dict(attributes)
         if self is not op:
-            bound = op.signature.bind_partial(*inputs, **keywords)
-            bound.apply_defaults()
-            inputs, keywords = bound.args, bound.kwargs
+            inputs, keywords = op.with_defaults(inputs, keywords)
         for name, group in self._groups.items():
             given = [field.name for field in dataclasses.fields(group) if field.name in keywords]
             keywords[name] = group(**{key: keywords.pop(key) for key in given})
@@ -202,6 +200,21 @@ class Op(Form):
         parameters = () if self.custom else self.signature.parameters.values()
         limited = {p.name: get_args(p.annotation) for p in parameters if get_origin(p.annotation) is Literal}
         return {**self.lacks, **{name: functools.partial(has_other_value, name, limited[name]) for name in limited}}
+
+    def with_defaults(self, inputs: Sequence[Value], attributes: dict[str, Any]) -> tuple[list[Value], dict[str, Any]]:
+        """As `Signature.bind_partial` with its defaults applied, which would take longer than a small op."""
+        positional, keywords = self._defaults
+        attributes = keywords | attributes
+        # Old opsets give as an attribute what later became an input.
+        rest = [attributes.pop(name, default) for name, default in positional[len(inputs) :]]
+        return [*inputs, *rest], attributes
+
+    @cached_property
+    def _defaults(self) -> tuple[list[tuple[str, Any]], dict[str, Any]]:
+        parameters = self.signature.parameters.values()
+        positional = [(p.name, p.default) for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        keywords = [p for p in parameters if p.kind == p.KEYWORD_ONLY and p.default is not p.empty]
+        return positional, {p.name: p.default for p in keywords}
 
     @property
     def prefers_host(self) -> bool:

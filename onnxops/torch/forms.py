@@ -21,6 +21,7 @@ from ..parse.graph import NEWEST, Value
 from ..primitives.builder import Builder
 from ..primitives.protocol import Function
 from ..registry import Context, Forms, Operators
+from .primitives import has_values
 
 FORMS = Forms()
 _HALVES = torch.float16, torch.bfloat16
@@ -170,6 +171,8 @@ def convolve(x: Tensor, w: Tensor, bias: Tensor | None, *, attrs: Convolution) -
     padding = [axis.before for axis in window]
     if any(axis.before != axis.after for axis in window):
         x, padding = F.pad(x, _widths([(axis.before, axis.after) for axis in window])), [0] * len(window)
+    if x.ndim == 4 and x.is_cpu and x.dtype == torch.float32 and has_values(x):
+        x = x.contiguous(memory_format=torch.channels_last)  # later ops keep it, which saves a third of a step's time
     return getattr(F, f"conv{len(window)}d")(x, w, bias, padding=padding, groups=attrs.group, **_geometry(window))
 
 

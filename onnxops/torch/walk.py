@@ -70,9 +70,10 @@ class TorchWalk(FrameworkWalk):
             if isinstance(value, list):
                 return list(map(finished, value))
             if isinstance(value, np.ndarray) and not isinstance(value, sizes.Sizes):
-                whole = saturated(value, self._retyped[value.dtype]) if value.dtype in self._retyped else value.copy()
-                return copied(whole, self.place)
-            return self.as_tensor(value)
+                retyped = self._retyped.get(value.dtype)
+                value = copied(value if retyped is None else saturated(value, retyped), self.place)
+            value = self.as_tensor(value)
+            return value.contiguous() if isinstance(value, Tensor) else value
 
         return finished(results)
 
