@@ -274,6 +274,9 @@ class _Printer:
         if isinstance(part.value, Check):
             self._check(part.value, operands[1], operands[2], max(often, _EACH_ROW))
             return self._values[part.args[0]]
+        if part.op == "Quantized" and part.args[0].op == "Div":
+            (x, _), (step, changes) = (self._values[arg] for arg in part.args[0].args)
+            operands[0] = operands[0] if changes == _EACH_ELEMENT else f"steps_of({x}, {step})"
         if part.view:
             if twin := next((known for other, known in self._values.items() if _same_load(part, other)), None):
                 return twin

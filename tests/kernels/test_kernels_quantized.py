@@ -7,7 +7,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_same, by_onnxruntime, by_reference, make_model, node, normal
+from support import assert_same, by_onnxruntime, by_reference, check, make_model, node, normal
 
 import onnxops
 from onnxops.runtime import target
@@ -76,6 +76,18 @@ def any_target(request, monkeypatch):
     if request.param != "host":
         chosen = replace(target.PORTABLE, name=request.param)
         monkeypatch.setattr(target, "best", lambda: chosen)
+
+
+def test_quantize_rounds_as_a_true_division_does_beside_every_tie():
+    edges = np.float32([0, -0.3, 1e-44, 1e-39, 3e38, np.inf, np.nextafter(np.float32(2), np.float32(0))])
+    scales = np.concatenate([edges, np.exp(20 * normal(40))])[:, None]
+    with np.errstate(all="ignore"):
+        ties = (scales * np.arange(-130.5, 130, dtype=np.float32)).view(np.int32)
+        others = np.broadcast_to(np.float32([0, 1, -1, np.inf, -np.inf, np.nan]), (len(scales), 6))
+        x = np.hstack([*((ties + step).view(np.float32) for step in (-1, 0, 1)), others])
+        want = np.nan_to_num(np.rint(x / scales) + 3, nan=-128).clip(-128, 127).astype(np.int8)
+    feeds = {"x": x, "scale": scales[:, 0], "zero": np.full(len(scales), 3, np.int8)}
+    check(make_model([node("QuantizeLinear", "x scale zero", axis=0)], feeds), feeds, oracle=[want], paths=["compiled"])
 
 
 def test_quantize_rounds_ties_to_even_and_saturates():

@@ -92,8 +92,8 @@ def pack_integers(w: np.ndarray, zero: np.ndarray, *, panel: int, lanes: int, do
 
 @host_op("PackDepthwiseIntegers", domain="onnxops")
 def pack_depthwise(w: np.ndarray, zero: np.ndarray) -> np.ndarray:
-    """[channel, 1, tap] less its zero point, as floats in [1 + tap, channel]. The first row sums the others."""
-    centered = w[:, 0].T.astype(np.float32) - zero.ravel()
-    packed = aligned((1 + len(centered), len(w)), np.float32, zeroed=True)
+    """[channel, 1, tap] less its zero point, as int32 in [1 + tap, channel]. The first row sums the others."""
+    centered = w[:, 0].T.astype(np.int32) - zero.ravel()
+    packed = aligned((1 + len(centered), len(w)), np.int32, zeroed=True)
     packed[0], packed[1:] = centered.sum(0), centered
     return packed

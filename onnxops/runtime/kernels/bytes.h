@@ -16,11 +16,15 @@ INLINE i64 unpadded(const Axis *w, i64 at, i64 most) {
   return left < 0 || slack < 0 ? 0 : slack >= (most - 1) * w->stride ? most : slack / w->stride + 1;
 }
 
-/* The windows of a first layer are runs of a few bytes, too short to be worth a call. */
-INLINE void copy_run(u8 *to, const u8 *from, i64 size) {
-  if (size < 8 || size > 32) memcpy(to, from, size);
-  else if (size < 16) memcpy(to, from, 8), memcpy(to + size - 8, from + size - 8, 8);
-  else memcpy(to, from, 16), memcpy(to + size - 16, from + size - 16, 16);
+/* The windows of an early layer are runs of few bytes, too short to be worth a call. */
+INLINE void copy_runs(u8 *to, i64 stride, const u8 *from, i64 step, i64 count, i64 size) {
+#define EACH_RUN FOR_SCALARS (; count; count--, to += stride, from += step)
+#define BOTH_ENDS(n) EACH_RUN memcpy(to, from, n), memcpy(to + size - n, from + size - n, n)
+  if (size < 8 || size > 128) EACH_RUN memcpy(to, from, size);
+  else if (size <= 16) BOTH_ENDS(8);
+  else if (size <= 32) BOTH_ENDS(16);
+  else if (size <= 64) BOTH_ENDS(32);
+  else BOTH_ENDS(64);
 }
 
 /* Copies `channels` channels, from `first` on, of each tap of the next `count` windows, to rows `stride` apart. */
@@ -37,7 +41,7 @@ static void copy_windows(const Image *image, Place *at, i64 count, i64 first, i6
         for (i64 kx = 0, ix = at->x * w.stride - w.before; kx < runs; kx++, ix += w.dilation, to += size) {
           const u8 *from = x + iz * d.step + iy * h.step + ix * w.step;
           if ((u64)iz < d.size && (u64)iy < h.size && (u64)ix < w.size)
-            for (i64 i = 0; i < together; i++) copy_run(to + i * stride, from + i * w.stride * w.step, size);
+            copy_runs(to, stride, from, w.stride * w.step, together, size);
           else
             for (i64 i = 0; i < together; i++) memset(to + i * stride, *image->zero, size);
         }

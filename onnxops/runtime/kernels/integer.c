@@ -88,17 +88,24 @@ INLINE void add_run(i32 *sums, const u8 *a, i64 stride, const i32 *w, i64 steps,
   EACH_SUM (i, j) SUM(i, j) += total_of(parts[i][j], way);
 }
 
-INLINE void panel_body(const Panel *p, const int mr, const int way) {
-  const int nv = NV;
+INLINE void panel_body(const Panel *p, const int mr, const int nv, const int way) {
   const u8 *a = p->a;
   const i32 *w = p->weights;
-  const i64 stride = p->a_stride, run = way == IN_RUNS ? p->run : p->steps;
+  const i64 stride = p->a_stride;
   i32 *sums = p->sums;
   ivec start[NV];
   FOR_UNROLLED (int j = 0; j < nv; j++) start[j] = -p->zero * ((const ivec *)p->totals)[j];
+#if DOT
+  partial parts[MR][NV];
+  EACH_SUM (i, j) parts[i][j] = start[j];
+  FOR_ROLLED (i64 k = 0, steps = p->steps; k < steps; k++) add_step(parts, a + 4 * k, stride, w + k * NR, mr, nv, way);
+  EACH_SUM (i, j) SUM(i, j) = parts[i][j];
+#else
+  const i64 run = way == IN_RUNS ? p->run : p->steps;
   EACH_SUM (i, j) SUM(i, j) = start[j];
   for (i64 left = p->steps; left > 0; left -= run, a += step_size(way) * run, w += run * NR)
     add_run(sums, a, stride, w, MIN(run, left), mr, nv, way);
+#endif
   for (const Extra *extra = p->extra, *end = p->extras_end; extra < end; extra++)
     add_run(sums + extra->vector * LANES, p->a + step_size(way) * extra->step, stride, extra->weights, 1, mr, 1, way);
 }
@@ -133,8 +140,8 @@ INLINE void add_round(const Panel *p, const i32 *weights, Round round, const int
 /* With DOT all sums have 32 bits, so one run does it all. */
 #define HEIGHT(mr) \
   static void panel_##mr(const Panel *p) { \
-    if (DOT || p->way == IN_RUNS) panel_body(p, mr, IN_RUNS); \
-    else p->way == WIDE ? panel_body(p, mr, WIDE) : panel_body(p, mr, IN_STEPS); \
+    if (DOT || p->way == IN_RUNS) panel_body(p, mr, NV, IN_RUNS); \
+    else p->way == WIDE ? panel_body(p, mr, NV, WIDE) : panel_body(p, mr, NV, IN_STEPS); \
   } \
   static void round_##mr(const Panel *p, const i32 *weights, Round round) { \
     if (DOT) add_round(p, weights, round, mr, IN_RUNS); \
@@ -150,11 +157,20 @@ static void (*const panels[MR])(const Panel *) = {panel_1, panel_2, panel_3, pan
 static void (*const rounds[MR])(const Panel *, const i32 *, Round) = {round_1, round_2, round_3,
                                                                       round_4, round_5, round_6};
 
+/* For a whole tile of a layer with few filters, or of a last panel, which has zeros in its other vectors. */
+#define NARROW(name, nv) \
+  static void name(const Panel *p) { \
+    if (DOT || p->way == IN_RUNS) panel_body(p, MR, nv, IN_RUNS); \
+    else p->way == WIDE ? panel_body(p, MR, nv, WIDE) : panel_body(p, MR, nv, IN_STEPS); \
+  }
+NARROW(one_vector, 1);
+NARROW(half_panel, NV / 2);
+
 enum { SIGN_BIT = 0x80 }; /* flipping it in the bytes and their zero point gives the signedness that `step` takes */
 
 typedef struct {
   const Product *p;
-  i64 steps, in_place;
+  i64 steps, in_place, threads;
   Grid grid;
 } ProductJob;
 
@@ -170,6 +186,9 @@ static void product_task(const void *job, i64 index, void *scratch) {
   const i64 stride = CEIL_DIV(j->steps, CACHE_LINE / 4) * CACHE_LINE;
   u8 *copy = (u8 *)(sums + MR * SUMS_STRIDE), *wide_copy = copy + MR * stride;
   Panel t = {.steps = j->steps, .run = p->index->run, .way = p->index->way, .zero = SIGNED_DOT ? (i8)zero : zero};
+  /* A thread's first tile under some columns fetches their weights, and the rest find them cached. */
+  const int starts_thread = ((index + 1) * j->threads - 1) % (tasks * p->groups) < j->threads;
+  const int fetches = j->grid.by_columns && (!block.row || starts_thread);
   const Windows *s = &p->image.windows;
   Place at = place_at(s, block.row);
   for (i64 tile = 0, row = block.row, end; tile < tiles; tile++, row = end) {
@@ -184,13 +203,14 @@ static void product_task(const void *job, i64 index, void *scratch) {
         widen_row(t.a + i * t.a_stride, (u32 *)(wide_copy + 2 * i * stride), j->steps);
       t.a = wide_copy, t.a_stride = 2 * stride;
     }
-    /* The first tile fetches the weights, and the rest find them cached. */
-    const int streams = !tile && j->grid.by_columns;
+    const int streams = !tile && fetches;
     for (i64 panel = first; panel < first + count; panel++) {
       t.weights = p->weights + panel * size, t.totals = p->totals + panel * NR, t.sums = sums + (panel - first) * NR;
       t.extra = p->extras + p->index->starts[panel], t.extras_end = p->extras + p->index->starts[panel + 1];
       t.steps = streams ? 0 : j->steps; /* then it gets only its start and its extras here */
-      panels[end - row - 1](&t);
+      const i64 columns = block.columns - (panel - first) * NR;
+      if (end - row < MR || columns > NR / 2) panels[end - row - 1](&t);
+      else NV == 2 || columns <= LANES ? one_vector(&t) : half_panel(&t);
     }
     t.steps = j->steps, t.sums = sums;
     for (i64 done = 0; streams && done < round_count(count); done++)
@@ -221,6 +241,7 @@ KERNEL(integer_product, Product) {
   i64 multiple = m <= FEW_ROWS && panel_count >= 2 * STREAMS * team->threads ? STREAMS : 1;
   g.columns = CEIL_DIV(panel_count, g.across * multiple) * multiple * NR;
   g.across = CEIL_DIV(n, g.columns);
-  ProductJob job = {a, CEIL_DIV(k, 4), a->is_matrix && k % 4 == 0 && a->image.is_signed == SIGNED_DOT, g};
+  ProductJob job = {a, CEIL_DIV(k, 4), a->is_matrix && k % 4 == 0 && a->image.is_signed == SIGNED_DOT, team->threads,
+                    g};
   team->parallel(team, product_task, &job, a->groups * g.down * g.across);
 }

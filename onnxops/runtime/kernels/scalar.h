@@ -200,8 +200,23 @@ INLINE i64 rank_of(double x) {
   return x != x ? (i64)(~0ull >> 1) : x < 0 ? -size : size;
 }
 
+/* x / step, for a result that is to be rounded to an integer, and a step that the loop does not change. AVX-512 divides
+   slowly, but a product by the reciprocal that is corrected once has the same bits.
+   A power of two first brings the step near 1, so that only a result far from every tie can overflow or underflow. */
+INLINE float steps_of(float x, float step) {
+#ifdef __AVX512F__
+  const float unit = from_bits((254u << 23) - MIN(bits_of(step) & 0x7f800000, 253u << 23));
+  const float divisor = step * unit, inverse = 1 / divisor;
+  const float scaled = x * unit, rough = scaled * inverse;
+  const float exact = __builtin_fmaf(__builtin_fmaf(-rough, divisor, scaled), inverse, rough);
+  return exact == exact ? exact : rough;
+#else
+  return x / step;
+#endif
+}
+
 /* x rounded to even, plus `zero`, clamped; NaN gives `low`. The integers are all within 2^20. */
 INLINE i32 quantized(float x, i32 zero, i32 low, i32 high) {
-  i32 whole = bits_of((x > -0x1p21f ? x : -0x1p21f) + ROUNDER) - (bits_of(ROUNDER) - zero);
-  return MIN(MAX(whole, low), high);
+  const float least = low - zero, most = high - zero;
+  return bits_of(at_most(x > least ? x : least, most) + ROUNDER) - (bits_of(ROUNDER) - zero);
 }
