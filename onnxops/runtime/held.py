@@ -10,7 +10,7 @@ from ..parse.dtypes import FLOAT32, HALVES
 from ..parse.graph import Value, detached
 from .plan import Cache
 
-_GLANCE = 16  # elements, which tell most rows apart
+_GLANCE = 16  # how many elements are compared first; they tell most rows apart
 
 
 class Held:
@@ -19,7 +19,7 @@ class Held:
     def __init__(self, distinct: Value, index: np.ndarray | None = None) -> None:
         """Row `i` of the value is `distinct[index[i]]`. With no index, `distinct` is the value."""
         self._distinct, self._index = distinct, None if index is None else index.tolist()
-        self.rows = distinct  # the value repeats each of these equally often
+        self.rows = distinct  # the value is `rows.repeat(n, 0)`, for some n
         self.unfilled = distinct  # has the value's shape, and its elements once `whole` has been called
         if index is not None:
             times = math.gcd(len(index), *(np.flatnonzero(np.diff(index)) + 1).tolist())
@@ -28,7 +28,7 @@ class Held:
             if times > 1:
                 self.unfilled = np.empty((len(index), *distinct.shape[1:]), distinct.dtype)
         self._is_filled = self.unfilled is self.rows
-        # Keys and values are such arrays, and attention reads their `rows`.
+        # Whether it may be keys or values, of which attention needs only `rows`.
         self.is_shared = isinstance(distinct, np.ndarray) and distinct.ndim > 2 and distinct.dtype in (FLOAT32, *HALVES)
 
     @staticmethod
@@ -53,7 +53,7 @@ class Held:
         return self.rows.reshape(len(self.rows), math.prod(self.rows.shape[1:]))
 
     def reordered(self, axis: int, rows: list[int]) -> Held:
-        """Itself, if that changes nothing."""
+        """Returns `self` if the value stays the same, so that what was hoisted from it stays valid."""
         if axis or self._index is None or not rows:
             old, new = self.whole(), self.whole().take(rows, axis)
             return self if old.shape == new.shape and old.tobytes() == new.tobytes() else Held.of(new, copied=False)

@@ -21,7 +21,7 @@ from .state import State
 if TYPE_CHECKING:
     from ..registry import Operators
 
-_FEW = 64  # elements of a weight that is taken for a setting, such as a shape or a mask's filling
+_FEW = 64  # a weight with no more elements, such as a shape or a fill value, makes no work worth hoisting
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Setting:
 
     held: frozenset[str]  # without those that the call replaces
     overridden: frozenset[str]  # the initializers that the call replaces
-    conditions: tuple[tuple[str, bool], ...]  # the inputs that choose an If's branch, if it is to be looked into
+    conditions: tuple[tuple[str, bool], ...]  # the inputs that choose an If's branch, with their values
 
 
 class Holdings:
@@ -79,7 +79,7 @@ class Settings:
         self._conditions = sorted({node.inputs[0] for node in _ifs(definition.graph)})
 
     def of(self, state: State, feeds: Mapping[str, Value], is_first: bool) -> Setting:
-        """The branch of a first call is left whole, as a merged decoder takes it only once."""
+        """Nothing is hoisted from the branch of a first call, as a merged decoder takes it only once."""
         names = () if is_first or not state.held else self._conditions
         flags = ((name, feeds.get(name, name in state.held and state.held[name].whole())) for name in names)
         conditions = tuple((name, bool(x.item())) for name, x in flags if isinstance(x, np.ndarray) and x.size == 1)

@@ -44,8 +44,11 @@ def input_axes(
 ) -> dict[str, Axes]:
     """For the inputs that share a dim with the mask. A batch of one is never split, so it has no batch axes."""
     sizes, names = shapes[mask.name], _dim_names(mask)
+    vague = {dim for dim in mask.shape or () if isinstance(dim, str)} - names.keys()
     infos = [
-        info if info.shape is not None else replace(info, shape=(None,) * len(shapes[info.name]))
+        replace(
+            info, shape=tuple(None if dim in vague else dim for dim in info.shape or [None] * len(shapes[info.name]))
+        )
         for info in (*definition.graph.inputs, *definition.overridable)
         if info.name in shapes
     ]
@@ -83,6 +86,7 @@ def _settle_by_graph(
     """Adds to `found` the dims that the graph requires to be the mask's."""
     with importing():
         from ..ops import equations_of
+        from ..shapes.batch import MEANINGLESS
         from ..shapes.sizes import Sizes
     equations = equations_of(definition, custom_ops)
     solver = Sizes(equations)
@@ -101,17 +105,26 @@ def _settle_by_graph(
         return [place for place in unsettled if solver[equations.axes[place]] is None]
 
     lengths = [place for place in propagate() if unsettled[place] == sizes[LENGTH] and place[1] > 0]
-    if lengths and not _shares_length(mask, found):  # it masks something, so it masks these, if they go together
+    if lengths and not _shares_length(mask, found):  # a mask masks some input: these, if the graph ties them
         found[lengths[0]] = LENGTH
-        if others := [name for name, axis in propagate() if (name, axis) in lengths]:
-            raise InputError(
-                f"unpad cannot tell whether {lengths[0][0]!r} or {others[0]!r} has the length of {mask!r}: "
-                "give the dims that are equal one name in the model"
-            )
+        if others := [place for place in propagate() if place in lengths]:
+            raise _undecided(f"{_dim(lengths[0])} or {_dim(others[0])} is the length of {mask!r}")
     for name, _ in [place for place, role in found.items() if role == LENGTH]:
         if (name, 0) in propagate() and unsettled[name, 0] == sizes[BATCH]:
             found[name, 0] = BATCH
-    propagate()
+    labels = {info.name: info.shape[0] for info in definition.graph.inputs if info.shape}
+    for place in propagate():
+        may_be_batch = place[1] == 0 and unsettled[place] == sizes[BATCH] and equations.loses(equations.axes[place])
+        if may_be_batch and MEANINGLESS.fullmatch(str(labels[place[0]] or "")):
+            raise _undecided(f"{_dim(place)} is the batch of {mask!r}")
+
+
+def _dim(place: Place) -> str:
+    return f"dim {place[1]} of {place[0]!r}"
+
+
+def _undecided(claim: str) -> InputError:
+    return InputError(f"unpad cannot tell whether {claim}: give the dims that are equal one name in the model")
 
 
 def _shares_length(mask: str, found: Mapping[Place, int]) -> bool:
@@ -125,7 +138,7 @@ def _dim_names(mask: ValueInfo) -> dict[object, int]:
 
 
 def declared_axes(mask: ValueInfo, info: ValueInfo | None, value: Value, sizes: Shape) -> Axes | None:
-    """For an output whose declared shape says it all, and is true of `value`, which a mask of `sizes` gave."""
+    """An output's axes by their names. None unless its declared shape is that of `value` under a mask of `sizes`."""
     if info is None or info.shape is None or not isinstance(value, np.ndarray):
         return None
     axes = tuple(map(_dim_names(mask).get, info.shape))

@@ -35,7 +35,7 @@ class State:
 
     caches: dict[str, Cache] = field(default_factory=dict)  # the values that kernels may change in place
     in_float16: bool = False  # whether a float32 cache that grows is stored in float16
-    # For the values whose outputs may be placeholders: what the other inputs fix.
+    # The shapes of the values whose outputs may be placeholders, as far as the other inputs fix them.
     expected: dict[str, Shape] = field(default_factory=dict)
     held: dict[str, Held] = field(default_factory=dict)  # the held inputs, and the state that calls seldom replace
     values: dict[str, Value] = field(default_factory=dict)  # the other state
@@ -53,7 +53,7 @@ class State:
         sizes: Mapping[str, InputSizes],
         held: Mapping[str, Held],
     ) -> State:
-        """Ready to take `values`, of which it has only those that are to be held."""
+        """A state that has only the held values so far. `holding` adds the rest of `values`."""
         readers, e = Counter(pairs.values()), instance.equations()
         expected = {
             name: shape for name in pairs if e.outputs[pairs[name]].placeholder and (shape := sizes[name].shape)
@@ -80,7 +80,7 @@ class State:
         return State(caches, instance.shared.precision == "float16", expected, inputs | steady)
 
     def after(self, kept: Mapping[str, Value], caches: Caches | None) -> State:
-        """After a call, with the values that it left where they were."""
+        """The state after a call, with only the values that the call `kept` in place."""
         values = {name: value for name, value in kept.items() if name not in self.held}
         appended = self.prefixes is not None and caches and not caches.overwrote
         for name, cache in self.caches.items() if appended else ():

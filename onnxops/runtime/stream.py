@@ -15,7 +15,7 @@ from ..arguments.inputs import check_inputs, check_value, shape_mismatch
 from ..arguments.interface import Inputs
 from ..errors import InputError
 from ..parse.graph import Value, ValueInfo
-from ..shapes.batch import batch_axes
+from ..shapes.batch import batch_axes, unknown_batch
 from ..shapes.sizes import Shape, input_sizes
 from ..tensors.resident import Resident
 from .caches import Caches, Outgrown
@@ -93,9 +93,12 @@ class Stream:
         order, state = _checked_rows(rows), self._state
         values = {name: held.unfilled for name, held in state.held.items()} | state.values
         # Scalars, empty sequences and absent optionals have no rows.
-        axes = self._axes(tuple([name for name, value in values.items() if getattr(value, "shape", value)]))
+        axes, suspects = self._axes(tuple([name for name, value in values.items() if getattr(value, "shape", value)]))
         sizes = {name: values[name].shape[axis] for name, axis in axes.items()}
         batch = max(sizes.values(), default=None)
+        for name in suspects:
+            if len(values[name]) > 1 and batch in (None, len(values[name])):
+                raise unknown_batch(self._infos[name])
         if batch is None:
             return
         if odd := [name for name, size in sizes.items() if size not in (1, batch)]:
@@ -116,8 +119,8 @@ class Stream:
             commit()
             raise
 
-    def _axes(self, names: tuple[str, ...]) -> dict[str, int]:
-        """Solving for them takes as long as a step, so a model's streams share the answer."""
+    def _axes(self, names: tuple[str, ...]) -> tuple[dict[str, int], list[str]]:
+        """Solving for the batch axes takes as long as a step, so a model's streams share the answer."""
         known = self._instance.open().derived.setdefault(Stream, {})
         if (key := (self._kind, names)) not in known:
             outputs = {info.name: info for info in self._instance.shared.definition.graph.outputs}
@@ -131,7 +134,8 @@ class Stream:
             raise InputError(f"input {own[0]!r} is the stream's own state: give its first value as `initial`")
         feeds = check_inputs(self._others, inputs, self._needed)
         if (flag := self._use_cache) and flag.name not in feeds:
-            has_past = self._state.started or not self._pairs.keys().isdisjoint(self._state.held)
+            given = (held.rows for name, held in self._state.held.items() if name in self._pairs)
+            has_past = self._state.started or any(getattr(past, "size", 0) for past in given)
             feeds[flag.name] = np.full((1,) * len(flag.shape or ()), has_past, flag.dtype)
         return self._instance.record(self._instance.new_call(), self._step, feeds)
 
@@ -170,7 +174,7 @@ class Stream:
                 try:
                     results = instance.compute(call, engine, feeds | state.values | holdings.feeds, names, caches)
                     assert call.program
-                    holdings.specs = call.program.caches  # equal, and quicker to find in the next call
+                    holdings.specs = call.program.caches  # an equal tuple, which the next call matches by identity
                     return self._advance(state, results, caches)
                 finally:  # replacing `_state` is what commits a step, so all of it is old or all of it is new
                     caches.close(undo=self._state is before)
@@ -267,7 +271,7 @@ def _checked_pairs(instance: Instance, state: object) -> dict[str, str]:
 
 
 def _zeros(info: ValueInfo, shape: Shape | None, is_computed: bool) -> Value:
-    """What a merged decoder's first call `is_computed`, that call does not read, so it may be empty."""
+    """A state's first value. If the first call computes it, as with an encoder's keys, unknown dims may be empty."""
     if shape and is_computed:
         shape = tuple(size or 0 for size in shape)
     if info.kind == "sequence":

@@ -69,7 +69,8 @@ class Unpadder:
     ) -> Values:
         """The outputs of the whole batch. `trial` computes as `compute` does, but unseen by the caller."""
         sizes, outputs = feeds[self._mask.name].shape, Values()
-        cut, filled = self._axes_for(definition, feeds)
+        cut, known = self._axes_for(definition, feeds)
+        filled = dict(known)
         for group in groups:
             results = compute(group.part(feeds, cut))
             if group is groups[0]:
@@ -81,10 +82,14 @@ class Unpadder:
                     first = output[groups[0].selection(filled[name])]
                     raise misfit(name, (first, results[name]), (groups[0].sizes, group.sizes))
                 output[group.selection(filled[name])] = results[name]
+        known |= filled  # only now that every group has confirmed them
         return outputs
 
     def _axes_for(self, definition: Definition, feeds: Values) -> tuple[dict[str, Axes], dict[str, Axes]]:
-        """They depend only on which dims equal the mask's, or are empty or broadcast."""
+        """The axes of the inputs, and those of the outputs as far as they are known.
+
+        They depend only on which dims equal the mask's, or are empty or broadcast.
+        """
         shapes = {name: x.shape for name, x in feeds.items() if isinstance(x, np.ndarray)}
         notable = (*shapes[self._mask.name], 0, 1)
         key = tuple([(name, *[size == x for size in shape for x in notable]) for name, shape in shapes.items()])
@@ -103,7 +108,7 @@ class Unpadder:
             name: declared_axes(self._mask, self._outputs.get(name), x, groups[0].sizes) for name, x in results.items()
         }
         found = {name: axes for name, axes in declared.items() if axes is not None}
-        if len(found) < len(results):
+        if len(found) < len(results) or len(groups) == 1:  # a false declaration may be true of one length
             rows, length = min(groups, key=lambda group: group.length)
             # Batch and length must not change alike, as they would from [1, 1] to [2, 2].
             more = 1 if sizes[BATCH] == 1 else 3 if sizes[LENGTH] == 2 else 2

@@ -14,15 +14,18 @@ from .symbols import Sym
 _MARK = 1_000_003  # a prime that stands for the batch's size, so that the sizes which follow from it can be seen
 _BATCH = re.compile(r"\w*batch\w*|b|bs", re.IGNORECASE)
 _FOLDED = re.compile(r"batch.*(head|\*| x )|(head|\*| x ).*batch", re.IGNORECASE)  # such as `batch_size x num_heads`
-_MEANINGLESS = re.compile(r"|unk_.*|.*dynamic_axes.*|.*dim_?\d+|[su]\d+", re.IGNORECASE)  # as exporters make up
+MEANINGLESS = re.compile(r"|unk_.*|.*dynamic_axes.*|.*dim_?\d+|[su]\d+", re.IGNORECASE)  # as exporters make up
 
 
 def batch_axes(
     e: Equations, kept: Mapping[str, ValueInfo], names: Sequence[str], nexts: Mapping[str, ValueInfo]
-) -> dict[str, int]:
-    """For those of `names` that have a batch dim. They are among the inputs that a stream has `kept`, and `nexts` has
-    the output that is the next value of each state."""
-    unmarked, marked, found = _solved(e, []), _marked(e, list(kept.values())), dict[str, int]()
+) -> tuple[dict[str, int], list[str]]:
+    """The batch axis of each of `names` that has one; and the others whose first dim may yet be the batch.
+
+    `kept` has all the inputs that a stream keeps, and `nexts` has the output that is the next value of each state.
+    """
+    unmarked, marked = _solved(e, []), _marked(e, list(kept.values()))
+    found, suspects = dict[str, int](), list[str]()
     for info in (kept[name] for name in names):
         axes, doubtful = [], info.kind != "tensor" or info.shape is None or marked is None and bool(info.shape)
         following = nexts.get(info.name)
@@ -35,16 +38,22 @@ def batch_axes(
             if _is_batch(label) or size == _MARK and not _FOLDED.search(label):
                 axes.append(axis)
             elif not isinstance(dim, int) and unmarked[variable] is None and variable not in e.growing:
-                doubtful |= bool(following or size or _MEANINGLESS.fullmatch(label) or _FOLDED.search(label))
+                doubtful |= bool(following or size or MEANINGLESS.fullmatch(label) or _FOLDED.search(label))
         if len(axes) > 1:  # a graph may tie a length to the batch, as a broadcast against 1 does
             axes = [axis for axis in axes if _is_batch(_label(info, axis))] or axes
         if len(axes) > 1 or doubtful and not axes:
-            raise InputError(
-                f"nothing tells which dim of {info.name!r}, {info}, is the batch: name that dim 'batch' in the model"
-            )
+            raise unknown_batch(info)
         if axes:
             found[info.name] = axes[0]
-    return found
+        elif (first := e.axes.get((info.name, 0))) is not None and unmarked[first] is None and e.loses(first):
+            suspects.append(info.name)
+    return found, suspects
+
+
+def unknown_batch(info: ValueInfo) -> InputError:
+    return InputError(
+        f"nothing tells which dim of {info.name!r}, {info}, is the batch: name that dim 'batch' in the model"
+    )
 
 
 def _marked(e: Equations, infos: Sequence[ValueInfo]) -> Sizes | None:

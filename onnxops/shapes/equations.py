@@ -68,6 +68,7 @@ class Equations:
         self.windows: dict[Sym, int] = {}  # the rows of windowed caches
         self.thresholds: set[int] = set()  # the constants that a size may be compared with
         self.convolved: dict[Sym, int] = {}  # how many rows a convolution needs from a cache
+        self._lost: set[int] = set()  # the variables that enter a node whose rule cannot say what becomes of them
         self._values = {info.name: self._input(info) for info in definition.graph.inputs}
         self.outputs = dict(zip((info.name for info in definition.graph.outputs), self.run(definition.graph)))
         kept = frozenset[Sym]().union(*(output.caches for output in self.outputs.values()))
@@ -110,12 +111,19 @@ class Equations:
         """Whether the output seems to be that input, unchanged."""
         return self.outputs[output] is self._values[name] is not UNKNOWN
 
+    def loses(self, variable: Sym) -> bool:
+        """Whether the graph may tie this dim to another in a way that the equations do not show."""
+        return not self._lost.isdisjoint(*variable.terms)
+
     def run(self, graph: Graph) -> list[Known]:
         for node in graph.nodes:
             if rule := self._rule_of(node):
                 with suppress(LookupError, TypeError, ValueError, ArithmeticError):  # running it will say what is wrong
                     results = rule(self, node, *map(self._look_up, node.inputs))
                     self._values.update(zip(node.outputs, [results] if isinstance(results, Known) else results))
+            made = [self._look_up(name) for name in node.outputs if name]
+            if any(x.shape is None or any(dim is None for dim in x.shape) for x in made):
+                self._lost |= _variables(map(self._look_up, node.reads)) - _variables(made)
         return [self._look_up(info.name) for info in graph.outputs]
 
     def _look_up(self, name: str) -> Known:
@@ -144,6 +152,11 @@ class Equations:
     def appended(self, rows: Size) -> frozenset[Sym]:
         """For `Known.caches`: the dim, if it is an input's own."""
         return frozenset(axis for axis in self.axes.values() if axis is rows)
+
+
+def _variables(values: Iterable[Known]) -> set[int]:
+    dims = (dim for value in values for dim in value.shape or () if isinstance(dim, Sym))
+    return {atom for dim in dims for atoms in dim.terms for atom in atoms}
 
 
 def _is_bound(zero: Sym) -> bool:

@@ -193,7 +193,7 @@ def test_inputs_that_the_graph_does_not_tie_to_the_mask():
     run, model = load("both = Add(x, z) pooled = ReduceMean(both, one)")
     check(run, model, feeds, LENGTHS, cut={"x": [1], "z": [1], "mask": [1]})
     run, _ = load("a = ReduceMean(x, one) b = ReduceMean(z, one) pooled = Add(a, b)")
-    with pytest.raises(InputError, match="cannot tell whether 'x' or 'z'"):
+    with pytest.raises(InputError, match="cannot tell whether dim 1 of 'x' or dim 1 of 'z'"):
         run.arrays(feeds)
 
 
@@ -273,3 +273,26 @@ def test_a_model_that_needs_a_least_length():
     model = parse("""(float[b, n, 4] x, int64[b, n] mask) => (float[] pooled) <int64 fifth = {4}>
         { pooled = Gather<axis = 1>(x, fifth) }""")
     check(onnxops.load(model, unpad="mask", cache=True), model, batch([5, 6], 6), [5, 6])
+
+
+def test_a_declared_shape_that_is_true_of_one_length_only_is_not_believed():
+    model = parse("(float[b, n, 4] x, int64[b, n] mask) => (float[b, 4] y) { y = Flatten<axis = 2>(x) }")
+    run = onnxops.load(model, unpad="mask", cache=True)
+    for lengths in [1, 1, 1], [1, 1, 1, 2], [1, 1, 1]:
+        with pytest.raises(InputError, match="unpad needs .*'y'"):
+            run.arrays(batch(lengths, 6))
+
+
+def test_an_unnamed_dim_that_may_be_the_batch_is_refused():
+    text = """(float[b, n, 4] x, float[%s, 1, 4] shift, int64[b, n] mask) => (float[b, n, 4] tokens)
+        <int64[1] zero = {0}> { rows = Shape<end = 1>(x) own = Slice(shift, zero, rows) tokens = Add(x, own) }"""
+    feeds = FEEDS | {"shift": normal(4, 1, 4, seed=1)}
+    with pytest.raises(InputError, match="whether dim 0 of 'shift' is the batch"):
+        onnxops.load(parse(text % "?"), unpad="mask", cache=True).arrays(feeds)
+    run = onnxops.load(model := parse(text % "b"), unpad="mask", cache=True)
+    check(run, model, feeds, LENGTHS, cut={"x": [1], "mask": [1], "shift": []})
+
+
+def test_one_name_for_every_dim_ties_none_of_them():
+    model = parse("(float[d, d, 4] x, int64[d, d] mask) => (float[d, d, 4] tokens) { tokens = Softmax<axis = 1>(x) }")
+    check(onnxops.load(model, unpad="mask", cache=True), model, FEEDS, LENGTHS)

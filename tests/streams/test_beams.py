@@ -327,3 +327,23 @@ def test_values_that_disagree_on_the_batch_are_an_error():
     stream = loaded("with past")[1].stream(initial=encoded("with past") | {"mask": np.ones((3, SOURCE), np.int64)})
     with pytest.raises(onnxops.InputError, match="'past_k' has 2 rows, and the rest of the batch has 3"):
         stream.reorder([0])
+
+
+def test_a_dim_of_another_name_that_may_be_the_batch_is_an_error():
+    text = """g (float[batch, 4] x, float[batch, 4] past, float[sources, 4] memory) => (y, present) {
+        present = Add(x, past)  y = Einsum<equation = "bd,bd->b">(present, memory) }"""
+    run, memory = onnxops.load(model_of(text, {}), device=DEVICE), normal(2, 4)
+    stream = run.stream(initial={"memory": memory, "past": normal(2, 4, seed=1)})
+    with pytest.raises(onnxops.InputError, match="which dim of 'memory'"):
+        stream.reorder([1, 0])
+    stream = run.stream(initial={"memory": memory[:1], "past": memory})  # one row serves any order
+    stream.reorder([1, 0])
+    assert_same(stream({"x": 0 * memory})["y"], memory[::-1] @ memory[0])
+
+
+def test_an_empty_initial_state_is_no_past():
+    (model, run), initial, feeds = loaded("merged"), encoded("merged"), {"x": normal(2, 1, WIDTH)}
+    empty = dict.fromkeys(["past_own", "past_k", "past_v"], normal(2, HEADS, 0, SIZE))
+    stream, theirs = run.stream(initial=initial | empty), ByHand(model, initial)
+    for _ in range(2):
+        assert_same(stream(feeds)["y"], theirs(feeds)["y"])
