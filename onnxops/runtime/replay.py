@@ -31,6 +31,7 @@ SCRATCH_BYTES = 4 << 20  # as in kernel.h
 _DATA_OFFSET = object.__basicsize__  # of the data pointer in an ndarray; it is part of numpy's C interface
 _MODEST = 32 << 20  # bytes; a workspace up to this size is always kept
 _RECYCLED = 32 << 20  # bytes of outputs, from which on a plan that is run again reuses their memory
+_LEAP = 4  # times the memory in use; a larger need does not come from a loop's steady growth
 _runtimes: list[Library] = []  # the first one loaded serves the whole process, as it holds the pool of threads
 
 
@@ -115,7 +116,7 @@ class Linked:
         """The plan for these values of its variables, or None if a guard refuses them."""
         table = self.plan.table
         sizes = np.empty(table.size_count + 2 * len(table.size_program), np.int64)  # the rest is scratch space
-        if measures := self.plan.fallback:  # it goes on from the rows computed here
+        if measures := self.plan.fallback:  # the plan computes the other rows as it runs
             sizes[:] = 0
         try:
             covered = self.runtime.compute_sizes(
@@ -213,7 +214,8 @@ class Bound:
         sizes: Any = self._packed
         if measures := self.plan.fallback:
             sizes = (ctypes.c_int64 * (len(sizes) // 8)).from_buffer_copy(sizes)
-            self._grow(workspace, sizes, 0)
+            if not self._grow(workspace, sizes, 0):
+                return None
         status = -1
         while status := linked.runtime.run_on_arrays(
             linked.request(
@@ -231,8 +233,8 @@ class Bound:
                 break
             if stop:
                 stop()
-            if measures:
-                self._grow(workspace, sizes, ~status >> 32)
+            if measures and not self._grow(workspace, sizes, ~status >> 32):
+                return None
         if status and (kernel := self.plan.kernels[(status >> 32) - 1]).faults:
             value = ctypes.c_int64.from_address(workspace.address).value
             raise _error(kernel.faults[status & 0xFFFFFFFF], value, sizes if measures else self.sizes)
@@ -247,10 +249,14 @@ class Bound:
         linked.last_need = need
         return None if status else outputs
 
-    def _grow(self, workspace: Workspace, sizes: ctypes.Array[ctypes.c_int64], kernel: int) -> None:
+    def _grow(self, workspace: Workspace, sizes: ctypes.Array[ctypes.c_int64], kernel: int) -> bool:
+        """False if the fallback must run. A size that is far too large may belong to a branch that is not taken."""
         try:
             workspace.segments.grow(self.plan, sizes)
+            return True
         except MemoryError as error:
+            if max(sizes[at] for needs in self.plan.table.segments for at in needs) > _LEAP * workspace.segments.size:
+                return False
             node = self.plan.kernels[kernel].nodes[0]
             raise NodeError(f"the model outgrew the memory at node {node!r}: {error}") from None
 

@@ -11,6 +11,7 @@ from support import assert_same, by_onnxruntime, check, ints, normal
 from support.older import needs_new_onnx
 
 import onnxops
+from onnxops.system import limits
 from onnxops.tools.cli import main
 
 
@@ -332,3 +333,25 @@ feeds = dict(n=np.array(9), go=np.array(True), x=np.zeros(2, "f4"), top=np.array
 print(onnxops.load_compiled({str(tmp_path / "saved")!r}).arrays(feeds)["twice"].tolist())
 assert not {{"tinygrad", "onnxops.compiler.compile"}} & set(sys.modules)"""
     assert json.loads(subprocess.check_output([sys.executable, "-c", script])) == want["twice"].tolist()
+
+
+def test_a_branch_that_is_not_taken_needs_no_memory():
+    """Few survivors are compared in pairs. The pairs of many would take terabytes."""
+    text = """(float[N] x, int64 few) => (y) <float zero = {0}, int64[1] one = {1}> {
+        up = Greater(x, zero)  kept = Compress(x, up)  count = Size(kept)  pairwise = Less(count, few)
+        y = If(pairwise) <then_branch = a() => (p) { column = Unsqueeze(kept, one)  gaps = Sub(column, kept)
+                weights = Softmax(gaps)  p = ReduceMax<keepdims = 0>(weights) },
+            else_branch = b() => (q) { q = ReduceMax<keepdims = 0>(kept) }> }"""
+    short, long = ({"x": normal(n), "few": np.array(100)} for n in (20, 2_000_000))
+    run = check(model_of(text), short, long, short, paths=["compiled"])
+    with pytest.raises(onnxops.NodeError, match="GiB of memory"):
+        run.arrays(long | {"few": np.array(10**9)})
+
+
+def test_a_variable_that_grows_without_end_is_an_error(monkeypatch):
+    text = """(float[N] x) => (y) <bool yes = {1}> {
+        y = Loop(, yes, x) <body = step(int64 i, bool c, s) => (more, t) {
+            more = Identity(c)  t = Concat<axis = 0>(s, s) }> }"""
+    monkeypatch.setattr(limits, "memory", lambda: 16 << 20)
+    with pytest.raises(onnxops.NodeError, match="outgrew the memory"):
+        onnxops.load(model_of(text)).arrays({"x": normal(3)})
