@@ -109,7 +109,8 @@ class Constants:
         return made[key]
 
     def _release_sources(self, spill: Spill, key: str, value: np.ndarray) -> None:
-        """Frees what `value` was made from, unless that shares its memory, or is so large that more will be made."""
+        """Frees the sources of `value`, except those that it is a view of. A much larger source is kept too, since
+        other constants are likely to be cut from it."""
 
         def is_used_up(source: str) -> bool:
             large = isinstance(array := self._ready(source), np.ndarray) and array.nbytes >= LARGE_WEIGHT

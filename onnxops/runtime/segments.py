@@ -21,7 +21,7 @@ def allocate(need: int, capacity: int) -> np.ndarray:
 
 
 class Segments:
-    """They belong to a workspace, so that later calls find them large enough."""
+    """A workspace's segments. They outlast a call, so the next one seldom has to grow them."""
 
     def __init__(self) -> None:
         self._memory: list[np.ndarray] = []
@@ -32,7 +32,7 @@ class Segments:
         return sum(self._header[1::2])
 
     def grow(self, plan: Plan, sizes: ctypes.Array[ctypes.c_int64]) -> None:
-        """Makes each hold what the `sizes` so far ask for, with its contents kept, and writes in them where it is."""
+        """Grows each segment to fit `sizes`, keeping its contents, and stores its address and capacity in `sizes`."""
         for at, needs in enumerate(plan.table.segments):
             need, old = max(map(sizes.__getitem__, needs)), self._memory[at] if at < len(self._memory) else None
             if old is None or need > len(old):
@@ -44,7 +44,7 @@ class Segments:
         sizes[1 : 1 + count] = [*self._header[:count]]
 
     def results(self, plan: Plan, sizes: ctypes.Array[ctypes.c_int64]) -> dict[str, np.ndarray]:
-        """Copies of the plan's results that it has left here."""
+        """Copies of the plan's results that lie in segments."""
         results = {}
         for result in plan.results:
             if result.segment is not None:

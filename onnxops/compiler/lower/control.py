@@ -257,7 +257,7 @@ class _Loop:
         return *self._state(variables, piles), *(piles[at] for at in scanned)
 
     def _state(self, variables: dict[int, Variable], piles: dict[int, View]) -> list[Value]:
-        """After the loop; or, with no `piles`, for the body, which sees nothing of what it only appends to."""
+        """The loop variables after the loop. With no `piles`, the body's: there, those only appended to are empty."""
         t, state = self.t, list(self.state)
         for at, view in self.first.items():
             if at in variables:
@@ -311,8 +311,8 @@ class _Loop:
         return settled
 
     def _count(self, stops: bool) -> Dim | None:
-        """The number of trips, unless the body `stops` early. It lets a plan whose outputs cannot fit in memory be
-        refused before it runs, so if a kernel computes the count or the first condition, the loop waits a stage."""
+        """The number of trips, or None if it is unknown. With a count, outputs that cannot fit in memory are refused
+        before the loop runs. So if a kernel computes it or the first condition, the loop waits for the next stage."""
         t, deciding = self.t, [x for x in (self.trips, self.condition) if x is not None]
         if self.trips is None or stops:
             return None
@@ -343,7 +343,7 @@ class _Loop:
 
 
 def _fixed(row: View, inner: int) -> View:
-    """A scan output has one shape in all trips, so a dim that the body measures is assumed to be as it is guessed."""
+    """A scan output has one shape in all trips, so a dim that the body measures is assumed to equal its hint."""
     shape = tuple(hint(dim) if level(dim) >= inner and dim == hint(dim) else dim for dim in row.shape)
     return replace(row, shape=shape, strides=row_major(shape))
 

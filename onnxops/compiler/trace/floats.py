@@ -32,7 +32,7 @@ class _Unknown(Exception):
 
 class Float(NamedTuple):
     bits: Dim  # of a float64
-    whole: Dim | None = None  # its value, if that is known to be an integer; a polynomial tells more than bits do
+    whole: Dim | None = None  # its value, if that is known to be an integer. Unlike bits, it can be simplified.
 
     @property
     def rank(self) -> Dim:
@@ -98,8 +98,8 @@ def from_sizes(t: Emitter, view: View) -> np.ndarray | None:
 
 
 def from_measures(t: Emitter, view: View, measure: Callable[[View], Dim]) -> np.ndarray:
-    """The elements of an integer `view` that a kernel computes. Sums and products are followed back to what they are
-    made of, and that is measured, so that `x[i : i + 3]` is seen to take three rows."""
+    """The elements of an integer `view` that a kernel computes. For sums and products, it measures their
+    operands instead, so that `x[i : i + 3]` is seen to take three rows."""
     if view.dtype.kind != "i" or not _is_small([*view.shape, view.size]):
         raise NeedsValue
     wanted, maps = {view.buffer}, []
@@ -236,7 +236,7 @@ def _cast(x: Float | Dim, dtype: np.dtype) -> Float | Dim:
 
 
 def _in_type(x: Float | Dim, dtype: np.dtype) -> Float | Dim:
-    """Rounded as `dtype` holds it. For these operations, a detour through float64 changes no float32."""
+    """Rounds `x` to `dtype`. For these operations, rounding the float64 result gives what float32 arithmetic does."""
     if not isinstance(x, Float):
         if fits_in(x, dtype):
             return x if isinstance(x, Sym) else int(x)

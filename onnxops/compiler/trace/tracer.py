@@ -39,7 +39,7 @@ _F = TypeVar("_F", bound=OpFunction)
 LOG = logging.getLogger("onnxops")
 LOWERINGS = Forms()
 _ON_SEQUENCES: set[OpFunction] = set()
-_MEASURES = (shape.shape_of, shape.size_of)  # not folded, or they would seem to depend on a weight's values
+_SHAPE_OPS = (shape.shape_of, shape.size_of)  # not folded, or they would seem to depend on a weight's values
 _LEAST = 2.0**-16  # from here on, fixed point holds a float32 exactly
 _USUAL = 7  # the made-up value of a measured size, which only guides guesses
 Label = tuple[str, int]  # a dim's name, and its size in this call
@@ -157,7 +157,7 @@ class Tracer(Emitter, Evaluator):
         size = self.symbols.measured(usual, signed=least != 0)
         if (limit := self.as_ints(self._limits.get(source.buffer))) and hint(limit.array.item()) <= INT32_MAX:
             self.symbols.last_trips[level(size)] = limit.array.item() - 1
-        if least:  # as a sum, it is seen to be that large
+        if least:  # written as `least` plus a size, so that comparisons know its lower bound
             size = least + self.symbols.atom(Code.ADD, size, -least, usual - least, signed=False)
         self.steps.append(step := Measure(source, size, level(size), least, self.new((0,)), [self.node]))
         self.required.append(step.done)
@@ -304,8 +304,8 @@ class Tracer(Emitter, Evaluator):
 
     def trace_node(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
         op, given = self.operators[node], [arg for arg in args if arg is not None]
-        measures = op.function in _MEASURES and isinstance(args[0], View)
-        if not measures and all(map(self.key, given)) and (folded := self._fold(node, op, args)) is not None:
+        reads_shape = op.function in _SHAPE_OPS and isinstance(args[0], View)
+        if not reads_shape and all(map(self.key, given)) and (folded := self._fold(node, op, args)) is not None:
             return folded
         opaque = any(isinstance(arg, Opaque) for arg in given)
         if opaque and op.function not in _ON_SEQUENCES:
