@@ -28,13 +28,13 @@ _FEW = 64  # a weight with no more elements, such as a shape or a fill value, ma
 class Setting:
     """What decides which values are hoisted."""
 
-    held: frozenset[str]  # without those that the call replaces
+    held: frozenset[str]  # the held values that the call does not replace
     overridden: frozenset[str]  # the initializers that the call replaces
     conditions: tuple[tuple[str, bool], ...]  # the inputs that choose an If's branch, with their values
 
 
 class Holdings:
-    """The held values and what is hoisted from them, for as long as neither they nor the weights change."""
+    """The held values and what is hoisted from them. It serves calls until those values or the weights change."""
 
     def __init__(
         self,
@@ -126,7 +126,7 @@ def _hoisted_values(
             (constant if is_constant else steady).update(node.outputs)
             costly.update(() if costly.isdisjoint(node.reads) or node.op in ("Shape", "Size") else node.outputs)
     needed, found = {info.name for info in graph.outputs}, list[str]()
-    flat = {node.outputs[0] for node in graph.nodes if node.op == "Gemm"}  # reshaping these brings their batch back
+    flat = {node.outputs[0] for node in graph.nodes if node.op == "Gemm"}  # hoist the Reshape that restores their batch
     for node in reversed(graph.nodes):
         if outputs := [name for name in node.outputs if name and name in needed]:
             is_kept = (

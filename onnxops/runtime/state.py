@@ -43,7 +43,7 @@ class State:
     blocks: dict[str, np.ndarray] = field(default_factory=dict)  # buffers of one shape are the rows of one array
     used: Mapping[str, int] = field(default_factory=dict)  # as in `Caches`
     prefixes: np.ndarray | None = None  # for two rows of the batch: how far their growing caches are known to agree
-    started: bool = True  # before the first call there is only `held`, with all the initial values
+    started: bool = True  # until the first call, `held` has all the initial values
 
     @staticmethod
     def empty(
@@ -129,8 +129,10 @@ class State:
         return detached(self.held[name].whole() if name in self.held else on_host(self.values[name]))
 
     def reordered(self, axes: Mapping[str, int], rows: list[int], batch: int) -> tuple[State, list[Move]]:
-        """The state for these of its `batch` rows, and the moves inside the caches that complete it. They spoil this
-        state, and may be made again if they are interrupted."""
+        """The reordered state, and the copies within the caches that the caller must make to complete it.
+
+        Those copies invalidate this state. They can be repeated after an interrupt.
+        """
         held = {name: value.reordered(axes[name], rows) for name, value in self.held.items() if name in axes}
         held = self.held if held.items() <= self.held.items() else self.held | held
         taken, parts, lengths = {}, [], {}

@@ -97,7 +97,7 @@ class Stream:
         sizes = {name: values[name].shape[axis] for name, axis in axes.items()}
         batch = max(sizes.values(), default=None)
         for name in suspects:
-            if len(values[name]) > 1 and batch in (None, len(values[name])):
+            if len(values[name]) > 1 and batch in (None, len(values[name])):  # a single row serves any order
                 raise unknown_batch(self._infos[name])
         if batch is None:
             return
@@ -206,7 +206,7 @@ class Stream:
 
 
 def default_calls(instance: Instance, call: Call, feeds: dict[str, Value]) -> Iterator[tuple[Results, Caches]]:
-    """What the default stream gives the engine in a call like `feeds`; and again, with an encoder's results held."""
+    """For compiling ahead: the default stream's call like `feeds`, without and with the encoder's inputs held."""
     if not (pairs := default_pairs(instance)):
         return
     others = {name: value for name, value in feeds.items() if name not in pairs}

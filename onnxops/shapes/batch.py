@@ -11,10 +11,10 @@ from .equations import Equations
 from .sizes import Sizes
 from .symbols import Sym
 
-_MARK = 1_000_003  # a prime that stands for the batch's size, so that the sizes which follow from it can be seen
+_MARK = 1_000_003  # a batch size that no other dim has, so a dim that solves to it is tied to the batch
 _BATCH = re.compile(r"\w*batch\w*|b|bs", re.IGNORECASE)
 _FOLDED = re.compile(r"batch.*(head|\*| x )|(head|\*| x ).*batch", re.IGNORECASE)  # such as `batch_size x num_heads`
-MEANINGLESS = re.compile(r"|unk_.*|.*dynamic_axes.*|.*dim_?\d+|[su]\d+", re.IGNORECASE)  # as exporters make up
+MEANINGLESS = re.compile(r"|unk_.*|.*dynamic_axes.*|.*dim_?\d+|[su]\d+", re.IGNORECASE)  # made-up names
 
 
 def batch_axes(
@@ -39,7 +39,7 @@ def batch_axes(
                 axes.append(axis)
             elif not isinstance(dim, int) and unmarked[variable] is None and variable not in e.growing:
                 doubtful |= bool(following or size or MEANINGLESS.fullmatch(label) or _FOLDED.search(label))
-        if len(axes) > 1:  # a graph may tie a length to the batch, as a broadcast against 1 does
+        if len(axes) > 1:  # the equations may wrongly tie a length to the batch through a broadcast, so names decide
             axes = [axis for axis in axes if _is_batch(_label(info, axis))] or axes
         if len(axes) > 1 or doubtful and not axes:
             raise unknown_batch(info)
@@ -67,7 +67,7 @@ def _marked(e: Equations, infos: Sequence[ValueInfo]) -> Sizes | None:
     }
     if named := [variable for place, variable in free.items() if _is_batch(_label(*place))]:
         return _solved(e, named)
-    # Otherwise it is the first dim of a call's input, or the second after time: whichever sizes the most of `infos`.
+    # With no such name, the batch is the first or second dim of a call's input: the one tied to most dims of `infos`.
     kept = [variable for (info, _), variable in free.items() if info in infos]
     given = [info for info in e.inputs if info not in infos] or infos
     choices: dict[tuple[int, bool], dict[tuple[bool, ...], Sizes]] = {}

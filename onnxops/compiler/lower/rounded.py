@@ -25,7 +25,7 @@ LAYERS = frozenset(
 MIN_SIDE, MIN_WEIGHTS = 64, 8192  # with fewer, rounding and scaling cost what the integers save
 MAX_DEPTH = 1 << 18  # so that a panel's factors fit the scratch
 BLOCK_SIZES = (128, 96, 64)
-BLOCK_COST = 16  # of scaling a block's sums, in terms
+BLOCK_COST = 16  # scaling a block's sums costs as much as this many multiply-adds
 CHUNK_FLOATS = 34  # the size of a Chunk
 RUN = 2  # steps that share a 16-bit sum, on a CPU without dot products
 AT_ONCE = 1 << 17  # weights that are rounded together, and so stay in cache
@@ -39,9 +39,11 @@ def mostly_zero(w: np.ndarray) -> np.ndarray:
 
 
 def rounds(t: Tracer, w: View) -> bool:
-    """Whether the product by this constant [..., k, n] runs in 8 bits. The rows have no say, so that a row's result
-    does not depend on its batch. A sparse matrix, such as a bank of mel filters, picks out inputs that may be far
-    smaller than their neighbours, and rounding would lose those."""
+    """Whether the product by this constant [..., k, n] runs in 8 bits.
+
+    The number of rows is ignored, so that a row's result does not depend on its batch. A sparse matrix, such as a bank
+    of mel filters, picks out inputs that may be far smaller than their neighbours, and rounding would lose those.
+    """
     if t.shared.precision != "int8" or t.node.op not in LAYERS or w.dtype != FLOAT32:
         return False
     k, n = w.shape[-2:]
