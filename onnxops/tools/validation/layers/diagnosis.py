@@ -32,6 +32,8 @@ def diagnose(pairing: Pairing, reference: Trace, pairs: Sequence[tuple[Seen, See
     size or type has no row."""
     suspects = _Suspects(pairing, reference, pairs)
     fault = first and range_fault(pairing, first)
+    if fault and fault.kind == "coarse" and first and first.unexplained and fault.grid.node is not first.seen.node:
+        fault = None  # its values are too small because of another fault
     ranges = [(fault.kind, [fault.grid.node], fault.reason)] if fault else []
     tests = (
         suspects.overflows(),
@@ -127,6 +129,8 @@ class _Suspects:
                 by_rows = self._folded and not despite_folding
                 if not self._folded or len(squeezed(weight.shape)) > 1:
                     gap, quantisers = _least_gap(as_floats(weight.weight), others, by_rows), self._quantisers(weight)
+                    if not quantisers and not self._folded:
+                        gap = min(gap, _gap_to_part(weight.weight, others))
                     if math.inf > gap > (self._pairing.floor if quantisers else self._pairing.epsilon / 4):
                         found.append((-min(gap, 1) if quantisers else -1, [*quantisers, seen.node], weight.name))
         for _, nodes, name in sorted(found, key=lambda one: one[0]):
@@ -148,7 +152,8 @@ class _Suspects:
                 if twin := next((one for one in theirs if is_like(seen, one)), None):
                     ours.remove(seen)
                     theirs.remove(twin)
-        parts = {part for one in self._theirs for part in parts_of(one.op)}
+        larger = [*self._theirs, *(seen for seen in self.data if seen.op.endswith("Integer"))]
+        parts = {part for one in larger for part in parts_of(one.op)}
         if strangers := [seen for seen in ours if family(seen.op) not in parts and not parts_of(seen.op)]:
             other = f", where the reference has {theirs[-1].op}" if len(theirs) == 1 else " than the reference's"
             yield "op", [strangers[0].node], f"it is a different op{other}"
@@ -170,10 +175,24 @@ class _Suspects:
         for kind, nodes, _ in self.weights(despite_folding=True):
             yield kind, nodes, "it looks like a different weight or attribute"
         for seen in working:
-            if any(one.weight is not None and one.size > 1 and is_quantised(one.dtype) for one in self._parents(seen)):
-                yield "weight", [seen.node], "it looks like a different weight or scale"
+            for codes in (one.weight for one in self._parents(seen) if is_quantised(one.dtype) and one.size > 1):
+                if codes is not None and codes.ndim > 1:
+                    scaler = next(filter(self._reads_scale, working), seen) if self._are_like_theirs(codes) else seen
+                    yield "weight", [scaler.node], "it looks like a different weight or scale"
         for seen in *working, *self.data:
             yield "node", [seen.node], "it looks like a different op, attribute or input"
+
+    def _reads_scale(self, seen: Seen) -> bool:
+        return any(one.role == "weight" and one.is_float for one in self._parents(seen))
+
+    def _are_like_theirs(self, codes: np.ndarray) -> bool:
+        """Whether quantised weights are the reference's, but for their scale and zero point."""
+
+        def standard(weights: np.ndarray) -> np.ndarray:
+            return (weights - weights.mean()) / weights.std()
+
+        theirs = [standard(as_floats(one.weight)) for one in self._theirs if one.weight is not None]
+        return _least_gap(standard(as_floats(codes)), theirs, False) < 0.3
 
     def _folds_right(self, norm: Seen) -> bool:
         """Whether the bias that a batch norm would fold into is one of the reference's."""
@@ -216,3 +235,9 @@ def _least_gap(ours: np.ndarray, theirs: Sequence[np.ndarray], by_rows: bool) ->
                 )
             )
     return min(gaps)
+
+
+def _gap_to_part(ours: np.ndarray, theirs: Sequence[np.ndarray]) -> float:
+    """The share of its elements that a weight of a few times the size lacks. A fused op joins several weights."""
+    joined = [one for one in theirs if one.size / ours.size in (2, 3, 4) and one.dtype == ours.dtype]
+    return min((float(np.isin(ours, one, invert=True).mean()) for one in joined), default=math.inf)

@@ -7,8 +7,8 @@ import re
 
 # Names that ONNX and torch give to ops whose results are alike. A Gemm ends by adding its bias.
 _FAMILIES = {
-    "conv": "(qlinear|fused|nhwc)?conv(olution|transpose)?",
-    "matmul": "(qlinear|fused)?matmul(nbits)?|b?mm",
+    "conv": "(qlinear|fused|nhwc)?conv(olution|transpose|integer)?",
+    "matmul": "(qlinear|fused)?matmul(nbits|integer)?|b?mm",
     "add": "(qlinear)?add(mm)?|q?gemm|baddbmm",
     "batchnorm": ".*batchnorm.*",
     "layernorm": ".*layernorm.*",
@@ -24,13 +24,14 @@ _FAMILIES = {
     "pad": ".*pad(nd|[123]d)?",
     "transpose": "transpose|permute|t",
     "reshape": "reshape|flatten|(un)?squeeze|(unsafe)?view",
-    "copy": "identity|cast|tocopy|clone|dropout|alias|detach|(de)?quantizelinear",
+    "copy": "identity|cast|tocopy|clone|dropout|alias|detach|(de|dynamic)?quantizelinear",
 }
 MOVES = ("transpose", "reshape", "copy")
 # The families that exporters spell a larger op out with.
 _PARTS = {
     "q?gemm|addmm|baddbmm": "matmul add",
     "(qlinear|fused|nhwc)conv": "conv add clip",
+    "(conv|matmul)integer": "mul add",  # the scales and the bias
     ".*gelu": "div mul erf add tanh pow",
     ".*(layer|group|instance|rms)norm.*": "mean sub pow mul add sqrt rsqrt reciprocal div gather layernorm",
     "(log)?softmax": "reducemax sub exp sum div log softmax",

@@ -214,7 +214,11 @@ class _Judge:
             for parent in seen.parents if seen.op not in SIZE_OPS else ():
                 error = kept.error if kept else math.inf if name in self._outputs else later
                 after[parent] = max(after.get(parent, 0), error)
-                if kept.error < 0.7 * kept.local > self._rounding.floor if kept else name in harmed:
+                if (
+                    kept.error < 0.7 * kept.local > self._rounding.floor
+                    if kept
+                    else name in harmed and not (row and row.unexplained)
+                ):
                     harmed.add(parent)
         return false
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ....precision.halves import is_added
-from .families import MOVES, family, is_product
+from .families import MOVES, family, is_product, parts_of
 from .stepping import SIZE_OPS
 from .values import Order, Seen, Trace, in_order, squeezed
 
 _ALIKE, _ALIKE_IF_FEW, _FEW = 0.5, 1e-3, 16  # the largest distance of a match by contents. A few numbers agree by luck.
-_EQUAL = 1e-6
+_EQUAL, _EXACT = 1e-6, 1e-4  # distances that differ by the first are tied, and one below the second is rounding
 _REACH = 200  # how many of the reference's values a search by structure looks at
 
 
@@ -75,6 +75,9 @@ class _Matcher:
             if seen.samples:
                 self._places[seen] = len(self._by_size[seen.size])
                 self._by_size[seen.size].append(seen)
+        # Exporters that number their values give one name to different things, and so does a quantiser.
+        agree = [seen.op == reference[name].op for name, seen in model.items() if seen.node and name in reference]
+        self._names_agree = agree.count(False) <= max(len(agree) / 10, 1)
         self._unfinished, self._unfinished_there = _unfinished(model), _unfinished(reference)
         self.distances: dict[str, np.ndarray] = {}  # to each of the reference's values of that size, in each layout
         self._nearest: dict[int, np.ndarray] = {}  # for each of those, the least distance to it
@@ -96,7 +99,7 @@ class _Matcher:
             table = np.array([one.samples[()] for one in theirs], float)
             squares, spreads, shapes = (table**2).sum(1), spread(table), [squeezed(one.shape) for one in theirs]
             ends, floats = np.array([(one.low, one.high) for one in theirs]), np.array([x.is_float for x in theirs])
-            finished = [one.name not in self._unfinished_there for one in theirs]
+            finished = [one.name not in self._unfinished_there and family(one.op) != "matmul" for one in theirs]
             for seen in group:
                 samples, shape = np.array(list(seen.samples.values()), float), squeezed(seen.shape)
                 gaps = (samples**2).sum(1, keepdims=True) + squares - 2 * np.einsum("ik,jk->ij", samples, table)
@@ -109,7 +112,7 @@ class _Matcher:
                     row[[other != permuted for other in shapes]] = math.inf
                 distances[:, floats != seen.is_float] = math.inf
                 if seen.name in self._unfinished:
-                    distances[:, finished] = math.inf
+                    distances[(distances > _EXACT) & finished] = math.inf
                 self.distances[seen.name] = np.nan_to_num(distances, nan=2, posinf=math.inf)
                 least = self.distances[seen.name].min(0)
                 for at in np.flatnonzero(least <= min(1.01 * least.min() + _EQUAL, _ALIKE)):
@@ -141,7 +144,7 @@ class _Matcher:
         return chosen and self._with_absorbed(seen, chosen)
 
     def _same_node(self, seen: Seen) -> Seen | None:
-        """The reference's value that the same op makes from the same inputs, or that has the same name and inputs."""
+        """The reference's value that is made from the same inputs, by the same op or under the same name."""
         matches = [self.matches.get(name) for name in seen.parents if self._model[name].role == "data"]
         if not matches or not all(matches) or family(seen.op) == "copy":
             return None
@@ -151,9 +154,16 @@ class _Matcher:
             for one in self._children[inputs[0].name]
             if one.shape == seen.shape and self._inputs(one) == set(map(self._origins.get, inputs))
         ]
-        same = [one for one in wired if one.name == seen.name] or [one for one in wired if one.op == seen.op]
-        is_sure = len(same) == 1 and (same[0].name == seen.name or self._distance(seen, same[0]) < _ALIKE)
-        return same[0] if is_sure and self._is_free(seen, same[0], 0.05 if same[0].op == seen.op else 0.7) else None
+        if (named := self._named(seen)) and named in wired:
+            return named if self._is_free(seen, named, 0.05) else None
+        same = [one for one in wired if one.op == seen.op and self._distance(seen, one) < _ALIKE]
+        if len(same) == 1:
+            return same[0] if self._is_free(seen, same[0], 0.05) else None
+        is_join = len(wired) == 1 < len(inputs) and not parts_of(wired[0].op)  # what else has just these inputs?
+        return wired[0] if is_join and self._is_free(seen, wired[0]) else None
+
+    def _named(self, seen: Seen) -> Seen | None:
+        return self._reference.get(seen.name) if self._names_agree else None
 
     def _anchor(self, seen: Seen) -> Seen | None:
         known = filter(None, map(self._anchors.get, seen.parents if seen.op not in SIZE_OPS else ()))
@@ -180,7 +190,7 @@ class _Matcher:
 
     def _by_structure(self, seen: Seen, later: list[Seen]) -> Seen | None:
         """The same op, under the same name or in the same place. A name alone misleads, as quantisers move them."""
-        named = self._reference.get(seen.name)
+        named = self._named(seen)
         if named and named.op == seen.op and self._is_free(seen, named):
             return named
         kinds = {family(seen.op)} - {"copy"} | ({"conv"} if family(seen.op) == "batchnorm" else set())

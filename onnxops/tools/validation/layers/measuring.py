@@ -20,7 +20,7 @@ from ....parse.graph import Node, Value
 from ..comparison import relative_error
 from ..pieces import Values
 from .matching import Match
-from .noise import rounding_noise
+from .noise import is_quantised, rounding_noise
 from .stepping import SIZE_OPS, RunNode, Steps
 from .values import See, Seen, Trace, is_numbers, masked_alike
 
@@ -57,7 +57,9 @@ class Pairing:
     on_node: Callable[[], None]
 
     def is_boundary(self, name: str) -> bool:
-        return name in self.matches or not self.model[name].node or self.model[name].op in SIZE_OPS
+        """Whether regions end at this value. All the results of a node are taken for right if one has a match."""
+        node = self.model[name].node
+        return not node or node.op in SIZE_OPS or any(output in self.matches for output in node.outputs)
 
     def region(self, name: str) -> list[Seen]:
         """This value, after all that leads to it from matched values."""
@@ -79,7 +81,7 @@ class Pairing:
                 plain, own = (lane[seen.name] for lane in lanes)
                 errors[seen.name] = error = self._error(seen, plain, expected)
                 local = error if own is plain else self._error(seen, own, expected)
-                unexplained = local > max(self.floor, inherited / 2) and self._exceeds_rounding(
+                unexplained = self._stands_out(seen, local, inherited) and self._exceeds_rounding(
                     seen, expected, lanes[1]
                 )
                 rows[seen.name] = Row(seen, self.matches[seen.name].reference, error, local, inherited, unexplained)
@@ -98,6 +100,13 @@ class Pairing:
         if self.matches[seen.name].reference.has_mask:
             got, expected = (np.where(masked_alike(got, expected), 0, one) for one in (got, expected))
         return relative_error(got, expected)
+
+    def _stands_out(self, seen: Seen, local: float, inherited: float) -> bool:
+        """Amid noise, a small difference may only show that the match is not exact, unless the ops are the same."""
+        if local <= self.floor or local > inherited / 2:
+            return local > self.floor
+        quantised = any(is_quantised(self.model[name].dtype) for one in self.region(seen.name) for name in one.parents)
+        return seen.op == self.matches[seen.name].reference.op and not seen.grid and not quantised
 
     def _exceeds_rounding(self, seen: Seen, expected: np.ndarray, lane: Lane) -> bool:
         """A quantiser's own rounding and clipping are left out here. They are judged by its range."""

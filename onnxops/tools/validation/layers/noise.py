@@ -62,7 +62,7 @@ def _moved(node: Node, seen: Seen, value: Value, epsilon: float, rng: np.random.
         return value
     floats = as_floats(value)  # whole numbers stay: they are exact masks, counts and scales
     moved = floats * (1 + epsilon * (2 * rng.random(value.shape, np.float32) - 1))
-    return value if (floats == np.rint(floats)).all() and seen.role != "data" else np.asarray(moved, value.dtype)
+    return value if (floats == np.rint(floats)).all() else np.asarray(moved, value.dtype)
 
 
 def _is_coarse(weights: np.ndarray) -> bool:
