@@ -167,6 +167,9 @@ def _embedded() -> Iterator[Target]:
     yield Target("ResNet-18's saliency through `Module`, over torch's", "saliency", TRAINABLE[1:], 2)
     yield Target("its first call, empty caches, over torch's call", "saliency", TRAINABLE[1:], 40, key="first_ratio")
     yield Target("a training step of `minilm` under `TinyJit`, over torch's", "tinygrad_step", ["minilm"], 4)
+    yield Target(
+        "`validate` of two ResNet-50s, over `DEBUGONNX=4` of both", "validate", ["resnet50", "resnet50_qdq"], 5
+    )
     yield Target("`DEBUGONNX=4`, over `run.arrays`", "debug", EMBEDDED, 20)
     yield Target(
         "its first call, over that of `run.arrays`, both cold", "debug", EMBEDDED, 3, key="first_call_ratio", label=COLD

@@ -70,7 +70,7 @@ RUNNING = "--json --device --threads --precision -i --dim --seed"
 COMMANDS = {
     "inspect": "--json",
     "run": f"{RUNNING} -o --output --debug --limit --dump --only --compiled --unpad",
-    "validate": f"{RUNNING} --against --rtol --atol --save",
+    "validate": f"{RUNNING} --against --rtol --atol --save --html",
     "bench": f"{RUNNING} --iterations --against --variant --rtol --atol --logs --compiled",
     "profile": f"{RUNNING} --iterations --top --trace --html --compiled --unpad",
     "compile": f"{RUNNING} -o --unpad --range --max-kernels --max-image-reads --max-gated-image-reads",
@@ -160,7 +160,9 @@ def test_a_stream():
 def test_a_result_of_validate():
     result = onnxops.validate(MODEL, inputs={"x": X}, against="onnxruntime", threads=1)
     assert result
-    assert_has(result, "ok node nodes kind reason checks can_save")
+    assert_has(result, "ok node nodes kind reason checks layers can_save")
+    layer = onnxops.validate(MODEL, {"x": X}, against=MODEL).layers[0]
+    assert_has(layer, "name node op reference error local_error jump")
     assert_takes(result.save, "folder")
     assert_has(result.checks[0], "data output oracle difference")
     assert_has(result.checks[0].difference, "ok error l2")

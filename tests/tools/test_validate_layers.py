@@ -104,6 +104,13 @@ def test_an_output_of_another_shape_differs():
     assert (result.kind, result.node) == ("attribute", "pool") and "strides" in result.reason
 
 
+def test_the_same_numbers_in_another_shape_differ():
+    feeds = {"x": normal(3, 8)}
+    reference = make_model([node("Relu", "x")], feeds)
+    result = onnxops.validate(make_model([node("Relu", "x", "r"), node("Transpose", "r")], feeds), against=reference)
+    assert (result.ok, result.node) == (False, "y")
+
+
 def test_given_bounds_hold_whatever_the_types():
     reference, feeds = export(mlp, fused=True)
     model = quantised(copy.deepcopy(reference), feeds)

@@ -19,7 +19,6 @@ from .families import MOVES, family, parts_of
 from .measuring import Pairing, Row
 from .noise import is_quantised
 from .quantisers import range_fault
-from .stepping import SIZE_OPS
 from .values import Seen, Trace, as_floats, in_order, orders, squeezed
 
 Verdicts = Iterator[tuple[str, Sequence[Node | None], str]]  # each a kind, the nodes to blame, and a reason
@@ -46,7 +45,7 @@ def diagnose(pairing: Pairing, reference: Trace, pairs: Sequence[tuple[Seen, See
     )
     kind, nodes, reason = next(verdict for test in tests for verdict in test)
     labels = dict.fromkeys(node.label for node in (*nodes, *(seen.node for seen in suspects.data)) if node)
-    return Finding(kind, printable(f"the error enters at {nodes[0]}: {reason}"), tuple(labels))
+    return Finding(kind, printable(f"the error enters at {nodes[0] or 'a constant output'}: {reason}"), tuple(labels))
 
 
 class _Suspects:
@@ -70,7 +69,7 @@ class _Suspects:
         taken = {one.reference for name, one in pairing.matches.items() if name in earlier}
         self._theirs = list(dict.fromkeys(theirs for _, theirs in pairs))
         for seen in self._theirs:
-            parents = (reference[name] for name in seen.parents if seen.op not in SIZE_OPS)
+            parents = (reference[name] for name in seen.sources)
             self._theirs += [one for one in parents if one not in taken and one not in self._theirs]
         self._theirs.sort(key=lambda seen: seen.index)
         # If only one side has a batch norm, the other has folded it into its weights.
@@ -200,7 +199,7 @@ class _Suspects:
         if not node or len(weights) != 4 or any(one.weight is None for one in weights):
             return False
         gain, bias, mean, variance = (as_floats(np.asarray(one.weight)) for one in weights)
-        earlier = [one.weight for one in self._parents(source)[2:] if one.weight is not None]
+        earlier = [one.weight for one in self._parents(source)[2:] if one.weight is not None and source.op == "Conv"]
         folded = bias + (sum(earlier) - mean) * gain / np.sqrt(variance + node.attrs.get("epsilon", 1e-5))
         return _least_gap(folded, [one.weight for one in self._theirs if one.weight is not None], False) < 2e-3
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,13 +21,12 @@ from ..comparison import Difference, Tolerance, compare, mask_unspecified
 from ..float16 import LARGEST
 from ..pieces import Values
 from ..result import Layer
+from . import jumps
 from .diagnosis import diagnose
-from .families import MOVES, family
 from .matching import match
 from .measuring import Pairing, Reference, Row
 from .noise import is_quantised
-from .quantisers import range_fault
-from .stepping import SIZE_OPS, Steps
+from .stepping import Steps
 from .values import Trace, is_numbers, trace
 
 
@@ -49,7 +48,6 @@ _TYPES = {
 }
 _QUANTISED = re.compile("[Qq]uantize|^Q[A-Z]|Integer|NBits|Bnb4")
 _VISIBLE = 1e-3  # a relative L2 error in an output, however small its elements are
-_MAX_TRIED = 4  # suspects whose effect on the outputs is measured
 
 
 @dataclass
@@ -118,7 +116,7 @@ class _Judge:
         got: dict[str, Value] = {}
         self._ours = trace(lambda see: got.update(self._steps.run(see)), self._theirs)
         self._pair(got)
-        rows = self._measure()
+        rows = jumps.measure(self._pairing, self._outputs)
         self.result.layers = tuple(
             Layer(name, row.seen.node.label, row.seen.op, row.reference.name, row.error, row.local)
             for name, row in rows.items()
@@ -126,32 +124,25 @@ class _Judge:
         )
         self.result.differences = differences = self._compare(got)
         wrong = [name for name, one in differences.items() if not one.ok]
-        if wrong and (group := self._faulty(rows, made_up)):
+        if made_up and any(seen.grid for seen in self._ours.values()):
+            self.result.notes.append("Made-up inputs need not suit the quantisers' ranges. Real ones tell more.")
+        if wrong and (group := jumps.worst_jump(self._pairing, rows, self._cost, made_up)):
             return self._diagnose(group)
         for name in wrong:
-            if name not in rows and (differences[name].l2 == math.inf or self._rounding == _TYPES["float32"]):
-                if differences[name].l2 > self._rounding.limit or not differences[name].l2:
-                    return diagnose(
-                        self._pairing,
-                        self._theirs,
-                        [(self._ours[name], self._theirs[self._reference.outputs[self._outputs[name]]])],
-                        None,
-                    )
-        if lost := [
-            name for name in wrong if self._strict or self._loss(name, differences, rows) > self._rounding.limit
-        ]:
-            return self._drift(rows, lost[0])
-        return self._check_whole(got, rows)
+            # No rounding explains another shape, or an output of a float32 model that has no row, such as a string.
+            is_exact = self._rounding == _TYPES["float32"] and not 0 < differences[name].l2 <= self._rounding.limit
+            if differences[name].l2 == math.inf or is_exact and name not in rows:
+                theirs = self._theirs[self._reference.outputs[self._outputs[name]]]
+                return diagnose(self._pairing, self._theirs, [(self._ours[name], theirs)], None)
+        for name in wrong:
+            if self._strict or self._loss(name, rows) > self._rounding.limit:
+                return self._drift(rows, name)
+        return self._check_whole()
 
     def _pair(self, got: Values) -> None:
         expected, reference = self._expected, self._reference
-        self._outputs = _paired(
-            list(got),
-            list(expected),
-            lambda a, b: (
-                np.shape(got[a]) == np.shape(expected[b]) if is_numbers(got[a]) and is_numbers(expected[b]) else False
-            ),
-        )
+        ours, theirs = ({name: getattr(x, "shape", None) for name, x in side.items()} for side in (got, expected))
+        self._outputs = _paired(list(got), list(expected), lambda a, b: ours[a] == theirs[b])
         if not self._outputs:
             raise InputError("the reference returns no tensor to compare with")
         if alone := [name for name in got if name not in self._outputs]:
@@ -159,15 +150,16 @@ class _Judge:
         outputs = {name: reference.outputs[other] for name, other in self._outputs.items()}
         inputs = _paired(list(self._steps.inputs), list(reference.inputs), lambda *_: True)
         matches = match(self._ours, self._theirs, {a: b for a, b in inputs.items() if b in self._theirs}, outputs)
-        ours, theirs = _types(self._ours, self._steps.precision), _types(self._theirs, reference.precision)
-        # Nothing is known of where the reference rounds, unless the model rounds alike.
-        types = [_TYPES[name] for name in ours | theirs | ({"int8"} if "quantised" in theirs - ours else set())]
-        self._rounding = replace(max(types), epsilon=max(one.epsilon for one in types))
-        self._tolerance = replace(
-            self._tolerance, precision=min((ours | theirs) & {"bfloat16", "float16"}, default=None)
-        )
+        self._allow_for(_types(self._ours, self._steps.precision), _types(self._theirs, reference.precision))
         floor, epsilon = self._rounding.floor, self._rounding.epsilon
         self._pairing = Pairing(self._steps, reference, self._ours, matches, floor, epsilon, self._on_node)
+
+    def _allow_for(self, ours: set[str], theirs: set[str]) -> None:
+        """Nothing is known of where a quantised reference rounds, so it gets the widest bounds."""
+        types = [_TYPES[name] for name in ours | theirs | ({"int8"} if "quantised" in theirs - ours else set())]
+        self._rounding = replace(max(types), epsilon=max(one.epsilon for one in types))
+        half = min((ours | theirs) & {"bfloat16", "float16"}, default=None)
+        self._tolerance = replace(self._tolerance, precision=half)
 
     def _compare(self, got: Values) -> dict[str, Difference]:
         tolerance, differences = self._tolerance if self._strict else replace(self._tolerance, l2=_VISIBLE), {}
@@ -180,96 +172,8 @@ class _Judge:
             differences[name] = compare(ours, theirs, tolerance)
         return differences
 
-    def _measure(self) -> dict[str, Row]:
-        rows = self._pairing.rows()
-        for _ in range(3):
-            if not (false := self._false_matches(rows)):
-                break
-            self._pairing.matches = {name: one for name, one in self._pairing.matches.items() if name not in false}
-            rows = self._pairing.rows()
-        return rows
-
-    def _false_matches(self, rows: dict[str, Row]) -> set[str]:
-        """Values that differ only because the two models go different ways to the same result: their error leaves no
-        trace in the next matched values, or those are better without the reference's value."""
-        noise: dict[str, float] = {}  # the error before any that is unexplained
-        tainted: set[str] = set()
-        for name, seen in self._ours.items():
-            parents, row = seen.parents if seen.op not in SIZE_OPS else (), rows.get(name)
-            if row and row.unexplained or not tainted.isdisjoint(parents):
-                tainted.add(name)
-            noise[name] = row.error if row and name not in tainted else max((noise[p] for p in parents), default=0)
-        false, after, harmed = set[str](), dict[str, float](), set[str]()
-        for name, seen in reversed(self._ours.items()):
-            row, later = rows.get(name), after.get(name, 0)
-            if (
-                row
-                and name in tainted
-                and name not in self._outputs
-                and row.error > max(2 * later, self._rounding.floor)
-            ):
-                if name in harmed or later <= min(max(self._rounding.floor, 1.3 * noise[name]), row.error / 20):
-                    false.add(name)
-            kept = row if name not in false else None
-            for parent in seen.parents if seen.op not in SIZE_OPS else ():
-                error = kept.error if kept else math.inf if name in self._outputs else later
-                after[parent] = max(after.get(parent, 0), error)
-                if (
-                    kept.error < 0.7 * kept.local > self._rounding.floor
-                    if kept
-                    else name in harmed and not (row and row.unexplained)
-                ):
-                    harmed.add(parent)
-        return false
-
-    def _faulty(self, rows: dict[str, Row], made_up: bool) -> list[Row]:
-        """The rows of the fault that costs the outputs most; none if there is only rounding."""
-        shares: dict[Row, float] = {}  # how much of the error must enter at each suspect, for it to be a fault
-        groups, scales = list[list[Row]](), set[str]()
-        for name, row in rows.items():
-            fault = range_fault(self._pairing, row)
-            if fault and not fault.gross and made_up:
-                self.result.notes.append("Made-up inputs do not suit the quantisers' ranges. Real ones tell more.")
-                fault = None
-            if fault and fault.share and row.local < row.inherited / 4:  # it is lost in the noise
-                fault = None
-            if not (fault or row.unexplained) or any(row in group for group in groups):
-                continue
-            is_guess = row.inherited > 0.5 and row.reference.name != name  # so far from a fault, the match may be wrong
-            if is_guess and 0 in shares.values() or fault and fault.grid.scale_name in scales:
-                continue
-            groups.append(group := self._group(row, rows))
-            shares[row] = fault.share if fault and not any(one.unexplained for one in group) else 0
-            scales.update([fault.grid.scale_name] if fault else [])
-        certain = [group for group in groups if not shares[group[0]]]
-        if len(certain) == 1 or not groups:
-            return certain[0] if certain else []
-        share, group = self._costliest(certain or groups)
-        return group if share >= shares[group[0]] else []
-
-    def _group(self, first: Row, rows: dict[str, Row]) -> list[Row]:
-        """A row, and the next ones if its reference's value does not repair them: the match may be off by a node."""
-        group, depths = [first], {first.seen.name: 0}
-        for name, seen in self._ours.items():
-            depth = min((depths[parent] for parent in seen.parents if parent in depths), default=None)
-            if depth is None or depth >= 2 or seen.op in SIZE_OPS:
-                continue
-            if name in rows and rows[name].local > max(self._rounding.floor, min(first.local, 1) / 4):
-                depths[name] = depth + 1
-                group.append(rows[name])
-            elif name not in rows or family(seen.op) in MOVES:
-                depths[name] = depth
-        return group
-
-    def _costliest(self, groups: Sequence[list[Row]]) -> tuple[float, list[Row]]:
-        """Repairs the model up to each group, and then past it. The drop in the outputs' squared error is its share."""
-        largest = sorted(groups[1:], key=lambda group: -group[0].local)[: _MAX_TRIED - 1]
-        groups = [groups[0], *sorted(largest, key=lambda group: group[0].seen.index)]
-        ends = [end for group in groups for end in (group[0].seen.index - 1, group[-1].seen.index)]
-        lanes = self._pairing.outputs_when_repaired([-1, *ends])
-        costs = np.minimum.accumulate([sum(min(one.l2, 100) ** 2 for one in self._compare(x).values()) for x in lanes])
-        drops = costs[1::2] - costs[2::2]
-        return drops.max() / (costs[0] or 1), groups[drops.argmax()]
+    def _cost(self, outputs: Values) -> float:
+        return sum(min(one.l2, 100) ** 2 for one in self._compare(outputs).values())
 
     def _diagnose(self, group: list[Row]) -> Finding:
         finding = diagnose(self._pairing, self._theirs, [(one.seen, one.reference) for one in group], group[0])
@@ -277,29 +181,26 @@ class _Judge:
         self.result.layers = tuple(replace(one, jump=one.name == row.seen.name) for one in self.result.layers)
         return finding
 
-    def _loss(self, name: str, differences: dict[str, Difference], rows: dict[str, Row]) -> float:
+    def _loss(self, name: str, rows: dict[str, Row]) -> float:
         """Rounding may change a label, so an output that is no float is judged by the floats that it comes from."""
-        if name in rows and not rows[name].seen.is_float:
-            return max(self._floats_before(name, rows), default=0)
-        return rows[name].error if name in rows else differences[name].l2
-
-    def _floats_before(self, name: str, rows: dict[str, Row]) -> list[float]:
-        ancestors = {name}
+        if name not in rows:
+            return self.result.differences[name].l2
+        floats, reached = {one for one, row in rows.items() if row.seen.is_float}, {name}
         for seen in reversed(self._ours.values()):
-            if seen.name in ancestors and not (seen.name in rows and seen.is_float) and seen.op not in SIZE_OPS:
-                ancestors.update(seen.parents)
-        return [rows[one].error for one in ancestors if one in rows and rows[one].seen.is_float]
+            reached.update(seen.sources if seen.name in reached and seen.name not in floats else ())
+        return max((rows[one].error for one in reached & floats), default=0)
 
     def _drift(self, rows: dict[str, Row], output: str) -> Finding:
         reason = f"no node is wrong by itself, but rounding adds up (drift) in the output '{output}'"
-        if not (largest := sorted(rows.values(), key=lambda row: -row.local)[:_MAX_TRIED]):
+        if not (largest := sorted(rows.values(), key=lambda row: -row.local)[: jumps.MAX_TRIED]):
             return Finding("drift", printable(reason))
-        row = self._costliest([self._group(one, rows) for one in sorted(largest, key=lambda one: one.seen.index)])[1][0]
+        groups = [jumps.group_from(self._pairing, rows, row) for row in sorted(largest, key=lambda x: x.seen.index)]
+        row = jumps.costliest(self._pairing, groups, self._cost)[1][0]
         self._diagnose([row])
         assert row.seen.node
         return Finding("drift", printable(f"{reason}; most enters at {row.seen.node}"), (row.seen.node.label,))
 
-    def _check_whole(self, stepped: Values, rows: dict[str, Row]) -> Finding | None:
+    def _check_whole(self) -> Finding | None:
         """The nodes are right one by one. A plain call fuses them, and must be about as close."""
         by_node, rounding = self.result.differences, self._rounding
         is_random = any(self._steps.operators[node].random for node in self._steps.graph.all_nodes())
@@ -324,10 +225,8 @@ class _Judge:
 
 def _types(values: Trace, precision: str | None) -> set[str]:
     """The keys of `_TYPES` that a run has used."""
-    names = {seen.dtype.name for seen in values.values() if seen.dtype is not None} - {"int8"} | {
-        "float32",
-        precision or "",
-    }
+    names = {dtypes.name_of(seen.dtype) for seen in values.values() if seen.dtype is not None} - {"int8"}
+    names |= {"float32", precision or ""}
     quantises = any(seen.op and _QUANTISED.search(seen.op) for seen in values.values())
     float8 = any(is_quantised(seen.dtype) and seen.is_float for seen in values.values())
     return names & _TYPES.keys() | ({"quantised"} if quantises or float8 else set())

@@ -11,7 +11,6 @@ import numpy as np
 
 from ....precision.halves import is_added
 from .families import MOVES, family, is_product, parts_of
-from .stepping import SIZE_OPS
 from .values import Order, Seen, Trace, in_order, squeezed
 
 _ALIKE, _ALIKE_IF_FEW, _FEW = 0.5, 1e-3, 16  # the largest distance of a match by contents. A few numbers agree by luck.
@@ -70,8 +69,8 @@ class _Matcher:
         for seen in reference.values():
             parents = [reference[name] for name in seen.parents]
             self._origins[seen] = self._origins[parents[0]] if parents and family(seen.op) in MOVES else seen
-            for parent in parents if seen.op not in SIZE_OPS else ():
-                self._children[parent.name].append(seen)
+            for source in seen.sources:
+                self._children[source].append(seen)
             if seen.samples:
                 self._places[seen] = len(self._by_size[seen.size])
                 self._by_size[seen.size].append(seen)
@@ -166,12 +165,12 @@ class _Matcher:
         return self._reference.get(seen.name) if self._names_agree else None
 
     def _anchor(self, seen: Seen) -> Seen | None:
-        known = filter(None, map(self._anchors.get, seen.parents if seen.op not in SIZE_OPS else ()))
+        known = filter(None, map(self._anchors.get, seen.sources))
         return max(known, key=lambda one: one.index, default=None)
 
     def _passed_product(self, seen: Seen) -> bool:
         """Whether a product that has no match leads to this value."""
-        return is_product(seen.op) or not self._after_products.isdisjoint(seen.parents)
+        return is_product(seen.op) or not self._after_products.isdisjoint(seen.sources)
 
     def _following(self, anchor: Seen, past_products: bool) -> list[Seen]:
         """The values that the reference computes next from `anchor`, up to those that have a match, nearest first."""
@@ -236,7 +235,7 @@ class _Matcher:
             layouts = self.distances[seen.name][:, self._places[other]] if seen.name in self.distances else [0]
             self.matches[seen.name] = Match(other, list(seen.samples)[np.argmin(layouts)])
             self._taken |= {other, self._origins[other]}
-        elif seen.op not in SIZE_OPS and self._passed_product(seen):
+        elif self._passed_product(seen):
             self._after_products.add(seen.name)
 
     def pair_parents(self, seen: Seen) -> None:

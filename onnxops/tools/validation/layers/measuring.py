@@ -21,8 +21,8 @@ from ..comparison import relative_error
 from ..pieces import Values
 from .matching import Match
 from .noise import is_quantised, rounding_noise
-from .stepping import SIZE_OPS, RunNode, Steps
-from .values import See, Seen, Trace, is_numbers, masked_alike
+from .stepping import RunNode, Steps
+from .values import SIZE_OPS, See, Seen, Trace, is_numbers, masked_alike
 
 Lane = dict[str, Value]
 _MARGIN = 1.5  # over the measured effect of rounding
@@ -75,7 +75,7 @@ class Pairing:
         errors: dict[str, float] = {}  # of each value, or of the matched ones that it comes from
 
         def visit(seen: Seen, expected: np.ndarray | None, lanes: Sequence[Lane]) -> None:
-            inherited = max((errors.get(name, 0) for name in seen.parents), default=0) if seen.op not in SIZE_OPS else 0
+            inherited = max((errors.get(name, 0) for name in seen.sources), default=0)
             errors[seen.name] = inherited
             if expected is not None:
                 plain, own = (lane[seen.name] for lane in lanes)

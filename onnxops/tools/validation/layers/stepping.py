@@ -18,10 +18,9 @@ from ..float16 import Rounding
 from ..pieces import Values
 from .families import is_product
 from .grids import Grid, grid_of
-from .values import See, Seen, is_numbers
+from .values import SIZE_OPS, See, Seen, is_numbers
 
 RunNode = Callable[[Node, Values], dict[str, Value]]
-SIZE_OPS = ("Shape", "Size")
 _FEW = 1 << 15  # elements. numpy is done with so many long before a kernel is compiled.
 # And with any number in these ops, for the few runs of a comparison.
 _QUICK_IN_NUMPY = frozenset("Conv MatMul Gemm Add Sub Mul Div Relu QuantizeLinear DequantizeLinear".split())

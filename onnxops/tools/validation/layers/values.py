@@ -18,6 +18,7 @@ from .grids import Grid
 Shape = tuple[int, ...]
 Order = tuple[int, ...]  # a permutation of the axes that are longer than 1
 Role = Literal["weight", "shape", "data"]  # a value depends on no input; on their shapes alone; or on their elements
+SIZE_OPS = ("Shape", "Size")
 _SAMPLES, _MAX_RANK = 512, 5
 _MASKED = -9e3  # exporters and converters mask with anything from -1e4 to -inf
 
@@ -38,6 +39,11 @@ class Seen:
     high: float = 0
     samples: dict[Order, np.ndarray] = field(default_factory=dict)
     weight: np.ndarray | None = None  # the model holds it anyway
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The parents whose elements it depends on."""
+        return () if self.op in SIZE_OPS else self.parents
 
     @property
     def size(self) -> int:
