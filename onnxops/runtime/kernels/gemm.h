@@ -6,6 +6,7 @@
 
    A size whose comment gives no limit of the hardware is a tuning choice. */
 #pragma once
+#include "emit.h"
 #include "formats.h"
 
 /* A tile of the result is MR rows of NV vectors. Its sums, a row of B and one element of A take 29 of 32 registers,
@@ -58,18 +59,19 @@ EXPORT void use_tiles(const Tiles *shared) { tiles = shared; }
 
 /* A tile whose columns end inside a vector goes through a copy, so that nothing past them is touched. */
 static void ragged_tile(const Tile *t, i64 mr, i64 columns) {
-  real sums[MR][NR] = {0};
-  Tile whole = {t->rows,       t->taps,        t->depth, t->offset, t->b,     t->ahead,
-                t->ahead_step, t->ahead_apart, sums[0],  NR,        t->resume};
-  for (i64 i = 0; i < mr && t->resume; i++) memcpy(sums[i], t->c + i * t->stride, columns * sizeof(real));
+  vec sums[MR][NV];
+  const Tile whole = {t->rows,  t->taps,       t->depth,       t->offset,    t->b,
+                      t->ahead, t->ahead_step, t->ahead_apart, (real *)sums, NR};
   (*tiles)[(columns - 1) / LANES][mr - 1](&whole);
-  for (i64 i = 0; i < mr; i++)
-    FOR_SCALARS (i64 j = 0; j < columns; j++) {
-      real sum = t->bias ? sums[i][j] + t->bias[j] : sums[i][j];
-      if (t->residual) sum += t->residual[i * t->residual_stride + j];
-      vec wide = splat(sum);
-      if (t->clamp) clamp(t->clamp, &wide, 1);
-      t->c[i * t->stride + j] = wide[0];
+  FOR_ROLLED (i64 j = 0; j < columns; j += LANES)
+    FOR_ROLLED (i64 i = 0, n = MIN(LANES, columns - j); i < mr; i++) {
+      real *c = t->c + i * t->stride + j;
+      vec sum = sums[i][j / LANES];
+      if (t->resume) sum += load_first(c, n);
+      if (t->bias) sum += load_first(t->bias + j, n);
+      if (t->residual) sum += load_first(t->residual + i * t->residual_stride + j, n);
+      if (t->clamp) clamp(t->clamp, &sum, 1);
+      store_first(c, sum, n);
     }
 }
 
