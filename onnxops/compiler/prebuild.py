@@ -64,14 +64,14 @@ def _windows() -> Iterator[Sample]:
     for dtype in np.float32, np.float16:
         image, filters = _ones(1, 64, 8, 8, dtype=dtype), _ones(64, 64, 3, 3, dtype=dtype)
         yield [_node("Conv", "x w", strides=[2, 2])], {"x": image}, {"w": filters}
-    for sizes, kernel in ((56, 56), (3, 3)), ((8, 8), (3, 3)), ((4096,), (3,)), ((4096,), (7,)):  # Winograd's tiles
-        filters = np.random.default_rng(0).standard_normal((256, 256, *kernel), np.float32)  # it leaves out plain ones
+    for sizes, taps in ((56, 56), (3, 3)), ((8, 8), (3, 3)), ((4096,), (3,)), ((4096,), (7,)):  # Winograd's tiles
+        filters = np.random.default_rng(0).standard_normal((256, 256, *taps), np.float32)  # it leaves out plain ones
         yield [_node("Conv", "x w")], {"x": _ones(1, 256, *sizes)}, {"w": filters}
     for kernel, stride, size in (3, 1, 4), (4, 1, 64), *itertools.product([3, 5, 7], [1, 2], [56, 64]):
         node = _node("Conv", "x w", group=64, strides=[stride], auto_pad="SAME_UPPER")
         yield [node], {"x": _ones(1, 64, size)}, {"w": _ones(64, 1, kernel)}
-    for op, dtype in ("AveragePool", np.float32), *itertools.product(["MaxPool"], [np.float32, np.uint8, np.int8]):
-        yield [_node(op, "x", kernel_shape=[3, 3])], {"x": _ones(1, 64, 8, 8, dtype=dtype)}, {}
+    for op, element in ("AveragePool", np.float32), *itertools.product(["MaxPool"], [np.float32, np.uint8, np.int8]):
+        yield [_node(op, "x", kernel_shape=[3, 3])], {"x": _ones(1, 64, 8, 8, dtype=element)}, {}
     regions = {"x": _ones(1, 8, 8, 8), "boxes": _ones(1, 4), "images": np.zeros(1, np.int64)}
     yield [_node("RoiAlign", "x boxes images")], regions, {}
 

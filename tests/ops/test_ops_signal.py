@@ -17,9 +17,11 @@ def test_dft(length):
     check_op("DFT", x, oracle=[parts(np.fft.fft(x @ [1, 1j]), np.float64)], atol=1e-9, place="host")
 
 
-@pytest.mark.parametrize("length", [3, 10])
-def test_one_sided_dft_crops_or_pads_any_axis(length):
-    x = normal(4, 3, 2)
+@pytest.mark.parametrize(
+    ("length", "rows", "place"), [(3, 3, "host"), (10, 3, "host"), (3, 300, "compiled"), (10, 300, "compiled")]
+)
+def test_one_sided_dft_crops_or_pads_any_axis(length, rows, place):
+    x = normal(4, rows, 2)
     check_op(
         "DFT",
         x[..., :1],
@@ -28,6 +30,7 @@ def test_one_sided_dft_crops_or_pads_any_axis(length):
         axis=0,
         onesided=1,
         oracle=[parts(np.fft.rfft(x[..., 0], length, axis=0))],
+        place=place,
     )
     check_op(
         "DFT",
@@ -37,6 +40,7 @@ def test_one_sided_dft_crops_or_pads_any_axis(length):
         onesided=1,
         inverse=1,
         oracle=[np.fft.irfft(x @ [1, 1j], length, axis=0)[..., None].astype(np.float32)],
+        place=place,
     )
 
 
@@ -46,7 +50,7 @@ def test_a_short_dft_is_compiled(inverse, width):
         z = feeds["x0"] @ [1, 1j][:width]
         return [parts((np.fft.ifft if inverse else np.fft.fft)(z, axis=1))]
 
-    check_op("DFT", normal(2, 12, 9, width), opset=17, axis=1, inverse=inverse, oracle=by_numpy)
+    check_op("DFT", normal(2, 12, 50, width), opset=17, axis=1, inverse=inverse, oracle=by_numpy)
 
 
 def test_the_ends_of_a_real_signals_spectrum_have_no_imaginary_part():
@@ -62,7 +66,7 @@ def test_stft():
     check_op("STFT", normal(2, 40, 1), np.int64(7), normal(9))
     x = normal(2, 20, 2)
     frames = np.lib.stride_tricks.sliding_window_view(x @ [1, 1j], 6, axis=1)[:, ::5]
-    check_op("STFT", x, np.int64(5), None, np.int64(6), onesided=0, oracle=[parts(np.fft.fft(frames))])
+    check_op("STFT", x, np.int64(5), None, np.int64(6), onesided=0, oracle=[parts(np.fft.fft(frames))], place="host")
 
 
 @pytest.mark.parametrize("op", ["HannWindow", "HammingWindow", "BlackmanWindow"])

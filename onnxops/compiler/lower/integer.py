@@ -93,7 +93,7 @@ def _product(t: Tracer, x: View, x_zero: View, w: View, w_zero: View, window: Wi
 def _depthwise(t: Tracer, x: View, x_zero: View, w: View, w_zero: View, window: Window) -> View:
     out, packed = _sums(t, (*_places(x, window), w.shape[0])), t.PackDepthwiseIntegers(w, w_zero, domain="onnxops")
     t.call(
-        Unit.of("integer_depthwise", **dot_defines(t)),
+        Unit.of("integer_depthwise", "integer_depthwise", **dot_defines(t)),
         dict(image=_image(t, x, window, x_zero), channels=w.shape[0], weights=packed, out=out),
         flops=2 * out.view.size * w.shape[2],
     )

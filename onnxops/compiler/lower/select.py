@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from ..trace.expr import Expr, load, size
 from ..trace.tracer import Tracer, lowers
 from ..trace.views import View, row_major
 from .reduce import COMBINE
+from .windows import dims
 
 _REDUCTIONS = {
     "none": "(b)",
@@ -63,14 +63,10 @@ def scatter_elements(t: Tracer, x: View, indices: View, updates: View, *, axis: 
         return NotImplemented
     if indices.shape[axis + 1 :] != x.shape[axis + 1 :] or updates.shape != indices.shape or indices.size == 0:
         return NotImplemented
-    outer, firsts = (
-        x.shape[: axis + 1],
-        replace(indices, shape=indices.shape[: axis + 1], strides=indices.strides[: axis + 1]),
-    )
-    rows = offsets_along(outer, from_front(firsts, x.shape[axis]), axis, firsts.shape)
-    return scatter.put_rows(t, x.reshape((product(outer), *x.shape[axis + 1 :])), rows, updates, reduction).reshape(
-        x.shape
-    )
+    outer, firsts = dims(x)[: axis + 1], indices.laid(indices.shape[: axis + 1], indices.strides[: axis + 1])
+    rows = offsets_along(outer, from_front(firsts, outer[-1]), axis, dims(firsts))
+    table = x.reshape((product(outer), *x.shape[axis + 1 :]))
+    return scatter.put_rows(t, table, rows, updates, reduction).reshape(x.shape)
 
 
 @lowers(select.top_k)
