@@ -96,8 +96,8 @@ class Stream:
         axes, suspects = self._axes(tuple([name for name, value in values.items() if getattr(value, "shape", value)]))
         sizes = {name: values[name].shape[axis] for name, axis in axes.items()}
         batch = max(sizes.values(), default=None)
-        for name in suspects:
-            if len(values[name]) > 1 and batch in (None, len(values[name])):  # a single row serves any order
+        for name, axis in suspects:
+            if (size := values[name].shape[axis]) > 1 and batch in (None, size):  # a single row serves any order
                 raise unknown_batch(self._infos[name])
         if batch is None:
             return
@@ -119,7 +119,7 @@ class Stream:
             commit()
             raise
 
-    def _axes(self, names: tuple[str, ...]) -> tuple[dict[str, int], list[str]]:
+    def _axes(self, names: tuple[str, ...]) -> tuple[dict[str, int], list[tuple[str, int]]]:
         """Solving for the batch axes takes as long as a step, so a model's streams share the answer."""
         known = self._instance.open().derived.setdefault(Stream, {})
         if (key := (self._kind, names)) not in known:

@@ -19,13 +19,13 @@ MEANINGLESS = re.compile(r"|unk_.*|.*dynamic_axes.*|.*dim_?\d+|[su]\d+", re.IGNO
 
 def batch_axes(
     e: Equations, kept: Mapping[str, ValueInfo], names: Sequence[str], nexts: Mapping[str, ValueInfo]
-) -> tuple[dict[str, int], list[str]]:
-    """The batch axis of each of `names` that has one; and the others whose first dim may yet be the batch.
+) -> tuple[dict[str, int], list[tuple[str, int]]]:
+    """The batch axis of each of `names` that has one; and the axes of the others that may yet be the batch.
 
     `kept` has all the inputs that a stream keeps, and `nexts` has the output that is the next value of each state.
     """
     unmarked, marked = _solved(e, []), _marked(e, list(kept.values()))
-    found, suspects = dict[str, int](), list[str]()
+    found, suspects = dict[str, int](), list[tuple[str, int]]()
     for info in (kept[name] for name in names):
         axes, doubtful = [], info.kind != "tensor" or info.shape is None or marked is None and bool(info.shape)
         following = nexts.get(info.name)
@@ -45,8 +45,9 @@ def batch_axes(
             raise unknown_batch(info)
         if axes:
             found[info.name] = axes[0]
-        elif (first := e.axes.get((info.name, 0))) is not None and unmarked[first] is None and e.loses(first):
-            suspects.append(info.name)
+            continue
+        leading = {axis: size for axis, size in e.open_axes(info).items() if axis < 2}  # time may come first
+        suspects += [(info.name, axis) for axis, size in leading.items() if unmarked[size] is None and e.loses(size)]
     return found, suspects
 
 

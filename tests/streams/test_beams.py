@@ -341,6 +341,14 @@ def test_a_dim_of_another_name_that_may_be_the_batch_is_an_error():
     assert_same(stream({"x": 0 * memory})["y"], memory[::-1] @ memory[0])
 
 
+def test_so_is_such_a_dim_after_the_time():
+    text = """g (float[batch, 4] x, float[batch, 4] past, float[time, sources, 4] memory) => (y, present) {
+        present = Add(x, past)  y = Einsum<equation = "bd,tbd->b">(present, memory) }"""
+    run = onnxops.load(model_of(text, {}), device=DEVICE)
+    with pytest.raises(onnxops.InputError, match="which dim of 'memory'"):
+        run.stream(initial={"memory": normal(5, 2, 4), "past": normal(2, 4)}).reorder([1, 0])
+
+
 def test_an_empty_initial_state_is_no_past():
     (model, run), initial, feeds = loaded("merged"), encoded("merged"), {"x": normal(2, 1, WIDTH)}
     empty = dict.fromkeys(["past_own", "past_k", "past_v"], normal(2, HEADS, 0, SIZE))
