@@ -382,9 +382,9 @@ def test_a_large_file_that_is_replaced_while_it_loads_is_not_cached_as_the_other
 def test_the_kernels_of_a_usual_convolution_are_built_ahead(sizes, kernel, group):
     chosen, w = target.best(), normal(256, 256 // group, *[kernel] * len(sizes))
     conv = prebuild._node("Conv", "x w", auto_pad="SAME_UPPER", group=group)
-    wanted = prebuild._units(([conv], {"x": normal(1, 256, *sizes)}, {"w": w}), chosen)
+    wanted = prebuild._units(([conv], {"x": normal(1, 256, *sizes)}, {"w": w}), None, chosen)
     samples = [sample for sample in SAMPLES() if sample[0][0].op == "Conv"]
-    assert wanted and wanted <= set().union(*(prebuild._units(sample, chosen) for sample in samples))
+    assert wanted and wanted <= set().union(*(prebuild._units(sample, None, chosen) for sample in samples))
 
 
 def test_kernels_that_were_built_ahead_are_used_until_their_source_changes(tmp_path, monkeypatch):
