@@ -53,10 +53,9 @@ class Conversion:
         self.shared, definition = model._instance.shared, model._instance.definition
         self.constants = definition.weights
         stand_ins = {name: np.broadcast_to(np.zeros((), dtypes.BY_NAME[kind]), at) for name, (kind, at) in held.items()}
-        types = (x.dtype for x in (*stand_ins.values(), *self.constants.values(), *model.inputs.values()))
-        self.float_types = {
-            dtype for dtype in types if dtype is not None and dtype in dtypes.NATIVE and dtypes.is_float(dtype)
-        }
+        types = [x.dtype for x in (*stand_ins.values(), *self.constants.values())]
+        types += [info.dtype for info in model.inputs.values() if info.dtype is not None]
+        self.float_types = {dtype for dtype in types if dtype in dtypes.NATIVE and dtypes.is_float(dtype)}
         graph, self._assumed = _rewritten(model, outputs)
         graph, literals = _without_constant_nodes(graph, model)
         self._plain = Interface(replace(definition, weights={**stand_ins, **self.constants}))
@@ -92,8 +91,9 @@ class Parts:
         self._outputs = whole._instance.interface.names(outputs)
         whole._instance.interface.select(self._outputs)  # to refuse an unknown name now
         roles = Roles(definition.graph, whole._instance.shared.operators)
-        # A rule's other conditions, such as that a scale is moderate, only guard the order of rounding.
+        # The scalars that a rewrite read, such as an epsilon. It reads larger weights only to limit rounding errors.
         numbers = {name for name in _rewritten(whole, self._outputs)[1] if definition.weights[name].size == 1}
+        numbers |= {name for name, array in definition.weights.items() if _is_untrainable(array, name, roles)}
 
         def is_data(name: str, array: np.ndarray) -> bool:
             counts = array.size <= SMALL and array.dtype in (dtypes.INT32, dtypes.INT64, dtypes.BOOL)
@@ -117,6 +117,14 @@ class Parts:
     def _model(self, weights: Mapping[str, np.ndarray]) -> Model:
         options = Options("CPU", jit=False, ops=self._ops, cache=False)
         return Model(Engine(share(self._definition, options), weights), options, "CPU")
+
+
+def _is_untrainable(array: np.ndarray, name: str, roles: Roles) -> bool:
+    """Exporters store the scalars of a model's code as initializers. Training would turn two kinds into NaN: a whole
+    exponent, whose base may be negative, and a mask's fill."""
+    if array.ndim or array.dtype not in dtypes.NATIVE or not dtypes.is_float(array.dtype):
+        return False
+    return name in roles.exponents and float(array).is_integer() or abs(array) >= dtypes.info(array.dtype).max
 
 
 def take_apart(source: Any, outputs: Sequence[str] | None, ops: Ops | None) -> Parts:

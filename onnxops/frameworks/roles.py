@@ -8,7 +8,7 @@ from ..parse.graph import Graph, Node
 from ..registry import Operators
 
 _STATISTICS = {("", "BatchNormalization"): slice(3, 5)}
-# The fused ops whose inputs with "scale" or "zero" in their names are for quantisation, though the op's name lacks a Q.
+# The ops that take quantisation scales, besides those with a Q in their names.
 _QUANTISED = ("MatMulIntegerToFloat", "MatMulNBits", "MatMulBnb4", "DequantizeLinear")
 Chooser = Callable[[Node], Iterable[str]]
 
@@ -21,6 +21,7 @@ class Roles:
             name for node in self._nodes if node.op == "DynamicQuantizeLinear" for name in node.outputs[1:2]
         }
         self.read_in_python = self._sources(self._const_inputs)
+        self.exponents = self._sources(lambda node: node.inputs[1:] if (node.domain, node.op) == ("", "Pow") else ())
         self.untrained = self._sources(self._statistics_and_scales)
 
     def _computed_from_inputs(self, graph: Graph) -> set[str]:

@@ -18,9 +18,8 @@ from . import checks
 from .primitives import is_traced
 
 ROLLED = Forms()
-_MOST_SCANNED = (
-    4096  # a `scan` has gradients and a `while_loop` has none, but it runs to the limit whatever the condition
-)
+# A `scan` has gradients and a `while_loop` has none. But a `scan` takes every iteration, even after the loop has ended.
+_MOST_SCANNED = 4096
 
 
 class Walk(FrameworkWalk):

@@ -106,6 +106,7 @@ def resize_tables(
         size = shape[axis]
         if (length, scale, start, end) == (size, 1, 0, 1):
             continue
+        size, length, scale = int(size), int(length), float(scale)  # torch's sizes may be symbols
         if length and not size:
             raise ValueError(f"axis {axis} is empty, and cannot be resized to {length}")
         source = np.arange(length, dtype=np.float64)

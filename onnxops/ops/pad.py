@@ -56,7 +56,8 @@ def pad(
         raise ValueError(f"mode '{mode}' has no elements to repeat")
     for axis, border in enumerate(borders):
         if any(border):
-            x = take(x, beside(x, np.pad(np.arange(x.shape[axis]), border, mode)), axis)  # type: ignore[call-overload]
+            places = np.pad(np.arange(int(x.shape[axis])), list(map(int, border)), mode)  # type: ignore[call-overload]
+            x = take(x, beside(x, places), axis)
     return x
 
 

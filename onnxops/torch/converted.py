@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
+import inspect
+import keyword
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,9 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from ..arguments.options import Ops
+from ..errors import OnnxError
 from ..frameworks.conversion import Conversion, Parts, take_apart
 from ..parse.graph import Value, leaves
-from .tensors import DTYPES, by_name, copied, numpy_dtype
+from .tensors import DTYPES, by_name, copied, numpy_dtype, regrouped
 from .walk import TorchWalk, is_readable
 
 # By a token that no other process has used, since torch.compile takes only plain values into its graph.
@@ -48,7 +52,8 @@ class Converted(nn.Module):
         path, owner = name.split("."), self
         while len(path) > 1 and path[0] in owner._modules:
             owner = owner._modules[path.pop(0)]
-        if not all(path) or hasattr(owner, path[0]) or any(hasattr(_Group(), part) for part in path[1:]):
+        is_taken = hasattr(type(owner), path[0]) or hasattr(owner, path[0])  # the class first, as `weights` is computed
+        if is_taken or not all(path) or any(hasattr(_Group(), part) for part in path[1:]):
             owner, path = self, [name.replace(".", "_") + "_"]
             while hasattr(self, path[0]):
                 path[0] += "_"
@@ -65,6 +70,10 @@ class Converted(nn.Module):
     def _register(self) -> None:
         self._token, self._input_names = os.urandom(12).hex(), tuple(self._conversion.model.inputs)
         _CONVERSIONS[self._token] = self._conversion
+        self.__class__ = _with_signature(self._input_names)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copyreg._reconstructor, (Converted, object, None), self.__getstate__()  # type: ignore[attr-defined]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -76,6 +85,10 @@ class Converted(nn.Module):
         self._device = probes[0].device
         if probes[0].dtype == probes[1].dtype:
             self._float_type = probes[0].dtype
+        largest = torch.finfo(probes[1].dtype).max
+        for buffer in self.buffers():  # a mask's fill stays finite
+            if buffer.is_floating_point() and largest < torch.finfo(buffer.dtype).max:
+                buffer.data = buffer.where(buffer.isinf(), buffer.clamp(-largest, largest))
         return super()._apply(function, recurse)
 
     def _held(self) -> dict[str, Tensor]:
@@ -90,6 +103,8 @@ class Converted(nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes inputs in graph order or by name. Returns the one output, or a tuple in graph order."""
+        if hasattr(torch.jit, "trace") and torch.jit.is_tracing():  # it turns sizes into tensors
+            raise OnnxError("torch.jit cannot trace a converted model: use torch.export")
         inputs, held = by_name(self._input_names, args, kwargs), self._held()
         is_plain = all(isinstance(x, Tensor) for x in inputs.values())
         run = _run_in_graph if is_plain else _run_outside_graph
@@ -102,6 +117,29 @@ class Converted(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{list(self._input_names)} -> {list(self._conversion.outputs)}"
+
+
+@functools.cache
+def _with_signature(names: tuple[str, ...]) -> type[Converted]:
+    """A subclass whose `forward` shows these inputs to `inspect`, by which `torch.export` reads `dynamic_shapes`."""
+
+    def forward(self: Converted, /, *args: Any, **kwargs: Any) -> Any:
+        return Converted.forward(self, *args, **kwargs)
+
+    def unused(name: str) -> str:
+        return unused(name + "_") if name in names else name
+
+    shown = [
+        name if name.isidentifier() and not keyword.iskeyword(name) else unused(f"input{at}")
+        for at, name in enumerate(names)
+    ]
+    own, others = (
+        inspect.Parameter(unused("self"), inspect.Parameter.POSITIONAL_ONLY),
+        inspect.Parameter(unused("kwargs"), inspect.Parameter.VAR_KEYWORD),
+    )
+    inputs = (inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None) for name in shown)
+    forward.__signature__ = inspect.Signature([own, *inputs, others])  # type: ignore[attr-defined]
+    return type("Converted", (Converted,), {"forward": forward})
 
 
 class _Group(nn.Module):
@@ -121,6 +159,7 @@ def _walk(
     retyped = {}
     if float_type:
         retyped = dict.fromkeys(conversion.float_types - {numpy_dtype(float_type)}, numpy_dtype(float_type))
+    readable = is_readable([*tensors[:1], *leaves(list(inputs.values()))])
     results = conversion.call(
         TorchWalk,
         inputs,
@@ -128,10 +167,26 @@ def _walk(
         place=tensors[0].device if tensors else device or torch.device("cpu"),
         retyped=retyped,
         for_tinygrad=conversion.for_tinygrad.values(),
-        readable=is_readable([*tensors[:1], *leaves(list(inputs.values()))]),
+        readable=readable,
         **options,
     )
-    return list(results.values())
+    return _unshared(list(results.values()), tensors) if readable else list(results.values())
+
+
+def _unshared(results: list[Value], others: Sequence[Tensor]) -> list[Value]:
+    """So that writing to an output changes no weight, no input and no other output."""
+
+    def memory(x: Tensor) -> int:
+        return torch.func.debug_unwrap(x).untyped_storage()._cdata
+
+    def own(x: Value) -> Value:
+        if isinstance(x, Tensor):
+            x = x.clone() if memory(x) in taken else x
+            taken.add(memory(x))
+        return x
+
+    taken = set(map(memory, others))
+    return regrouped(results, map(own, leaves(results)))
 
 
 _run_outside_graph = torch.compiler.disable(_walk)

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from ..consts import Const
 from ..frameworks import conversion
-from ..ops import activation, attention, conv, linalg, norm, pool, resize, sample, shape, signal
+from ..ops import activation, attention, conv, linalg, norm, pad, pool, resize, sample, shape, signal
 from ..ops.interpolation import Resizing
 from ..ops.lib.common import axes_of, axis_of
 from ..ops.lib.window import Axis, Convolution, TransposedConvolution, Window
@@ -49,7 +49,7 @@ def _widths(borders: Sequence[tuple[int, int]]) -> list[int]:
     return [width for border in reversed(borders) for width in border]
 
 
-# Element by element. The ops' own functions would widen halves in a kernel of its own, and torch does so as it reads.
+# Elementwise ops. Their own functions would first copy float16 to float32, which torch's kernels do not need.
 
 
 def _elementwise(name: str, function: Function) -> None:
@@ -103,6 +103,17 @@ def slice_(
     return x
 
 
+@FORMS.of(pad.pad)
+def padded(x: Tensor, pads: Const[list[int]], value: Value, axes: Const[list[int] | None], *, mode: str) -> Value:
+    """The op's own function builds indices in numpy, which would fix a symbolic size."""
+    name = {"reflect": "reflect", "edge": "replicate"}.get(mode)
+    if not name or axes is not None or not (3 <= x.ndim <= 5 and len(pads) == 2 * x.ndim and are_floats(x)):
+        return NotImplemented
+    borders = list(zip(pads, pads[x.ndim :]))
+    fits = all(0 <= width < size for border, size in zip(borders, x.shape) for width in border)
+    return F.pad(x, _widths(borders[2:]), name) if fits and borders[:2] == [(0, 0)] * 2 else NotImplemented
+
+
 # Products
 
 
@@ -149,6 +160,8 @@ def attend(
     y = F.scaled_dot_product_attention(
         q, k, v, mask, is_causal=bool(attrs["is_causal"]), scale=attrs["scale"], enable_gqa=grouped
     )
+    if mask is None:  # torch would then give zeros for a query that holds a NaN
+        y = y.masked_fill(q.isnan().any(-1, keepdim=True), math.nan)
     return attention.merge_heads(b, y) if packed else y
 
 
@@ -223,10 +236,10 @@ def resized(
     if len(scales or sizes or ()) != x.ndim or scales and sizes or tuple(target[:2]) != x.shape[:2]:
         return NotImplemented
     mode, grid, target = attrs.mode, attrs.coordinate_transformation_mode, target[2:]
-    if mode == "nearest":  # only whole factors are safe from a difference in rounding
+    if mode == "nearest":  # only whole factors, sampled at the centres, are safe from a difference in rounding
         repeats = all(new > 0 and new % old == 0 for new, old in zip(target, x.shape[2:]))
         is_same = repeats and grid == "asymmetric" and attrs.nearest_mode == "floor"
-        return F.interpolate(x, target, mode="nearest") if is_same else NotImplemented
+        return F.interpolate(x, target, mode="nearest-exact") if is_same else NotImplemented
     if grid not in ("half_pixel", "pytorch_half_pixel", "align_corners") or not all(size > 1 for size in target):
         return NotImplemented
     if mode == "cubic" and (x.ndim, attrs.cubic_coeff_a) != (4, -0.75):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from ..ops import recurrent
 from ..ops.recurrent import Recurrence
@@ -14,13 +15,18 @@ from ..primitives.protocol import Function
 from .forms import FORMS, are_floats
 
 
+def _is_transformed(x: Tensor) -> bool:
+    """torch's recurrences fail under `torch.vmap`, `torch.func.jvp` and `torch.compile`."""
+    return torch._C._are_functorch_transforms_active() or is_fake(x) and not torch.compiler.is_exporting()
+
+
 def _run(function: Function, order: Sequence[int], usual: list[str], given: list[Value], attrs: Recurrence) -> Value:
     """`order` lists ONNX's gates as torch wants them. `usual` are torch's activations."""
     x, w, r, bias, lengths, *initial = attrs.time_first(len(order), given)
     is_usual = [name.lower() for name in attrs.activations or ()] in ([], usual * attrs.ways)
     if not is_usual or attrs.clip is not None or lengths is not None or attrs.direction == "reverse":
         return NotImplemented
-    if not are_floats(x, w, r, bias, *initial):
+    if not are_floats(x, w, r, bias, *initial) or _is_transformed(x):
         return NotImplemented
 
     def reordered(gates: Tensor) -> Tensor:

@@ -132,6 +132,13 @@ def test_to_changes_the_type_of_everything(torch, pair, name, tolerance):
     torch.testing.assert_close(y.double(), want, atol=tolerance, rtol=tolerance)
 
 
+def test_half_keeps_a_large_constant_mask_finite(torch):
+    fill = onnx.numpy_helper.from_array(np.full(99, np.finfo(np.float32).min))
+    nodes = [node("Constant", [], ["fill"], value=fill), node("Mul", ["x", "fill"])]
+    module = onnxops.torch.convert(make_model(nodes, {"x": normal(99)}))
+    assert (module.half()(torch.zeros(99).half()) == 0).all()
+
+
 def test_autocast_works_as_on_torchs_module(torch, pair):
     original, module, make = pair
     inputs = make()
@@ -181,9 +188,78 @@ def test_torch_export_keeps_sizes_open(torch, pair, strict):
     inputs, dynamic = make(), torch.export.Dim.DYNAMIC
     axes = {0: dynamic, 1: dynamic} if inputs[0].ndim == 2 else {0: dynamic, 2: dynamic, 3: dynamic}
     file = io.BytesIO()
-    torch.export.save(torch.export.export(module, inputs, dynamic_shapes={"args": (axes,)}, strict=strict), file)
+    torch.export.save(torch.export.export(module, inputs, dynamic_shapes=(axes,), strict=strict), file)
     inputs = make(5, 21)
     torch.testing.assert_close(torch.export.load(io.BytesIO(file.getvalue())).module()(*inputs), original(*inputs))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_torch_export_takes_dynamic_shapes_by_the_inputs_names(torch, strict):
+    model = parsed("(float[N] x, float[N] mask) => (float[] y)", "y = Sub(x, mask)")
+    (a, b), axes = torch.randn(2, 5), {0: torch.export.Dim("n")}
+    module, sample = copy.deepcopy(onnxops.torch.convert(model)), ((torch.ones(3),), {"mask": torch.ones(3)})
+    program = torch.export.export(module, *sample, dynamic_shapes={"x": axes, "mask": axes}, strict=strict)
+    torch.testing.assert_close(program.module()(a, mask=b), a - b)
+    model.graph.input[1].name = model.graph.node[0].input[1] = "onnx::Sub_1"
+    module = onnxops.torch.convert(model)
+    program = torch.export.export(module, (torch.ones(3), torch.ones(3)), dynamic_shapes=(axes, axes), strict=strict)
+    torch.testing.assert_close(program.module()(a, b), module(a, **{"onnx::Sub_1": b}))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge"])
+def test_a_pad_keeps_sizes_open(torch, mode):
+    body, pads = f'y = Pad<mode="{mode}">(x, pads)', "int64[6] pads = {0, 0, 2, 0, 0, 1}"
+    model, x = parsed("(float[1, 2, N] x) => (float[] y)", body, pads), normal(1, 2, 9)
+    axes = {2: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(onnxops.torch.convert(model), (torch.ones(1, 2, 5),), dynamic_shapes=(axes,))
+    assert_same([program.module()(torch.tensor(x)).numpy()], by_onnxruntime(model, {"x": x}))
+
+
+@pytest.mark.parametrize(
+    "body",
+    ['y = Pad<mode="wrap">(x, pads)', 'y = Resize<coordinate_transformation_mode="tf_crop_and_resize">(x, r, "", n)'],
+)
+def test_an_op_that_needs_a_size_in_numpy_fixes_it(torch, body):
+    constants = "int64[2] pads = {2, 1}, float[2] r = {0.25, 0.75}, int64[1] n = {3}"
+    model, x = parsed("(float[N] x) => (float[] y)", body, constants), normal(9)
+    run = in_torch(model, lambda module: torch.compile(module, fullgraph=True, dynamic=True, backend="eager"))
+    assert_same(run([x]), by_onnxruntime(model, {"x": x}))
+
+
+def test_a_recurrence_works_under_vmap_jvp_and_compile(torch):
+    weights = {"w": normal(1, 8, 3), "r": normal(1, 8, 2)}
+    model = parsed("(float[2, 1, 3] x) => (float[] y)", "y = LSTM<hidden_size=2>(x, w, r)", weights=weights)
+    module, x = onnxops.torch.convert(model), torch.randn(2, 1, 3)
+    torch.testing.assert_close(torch.vmap(module)(x[None])[0], module(x))
+    torch.testing.assert_close(torch.func.jacfwd(module)(x), torch.autograd.functional.jacobian(module, x))
+    torch.testing.assert_close(torch.compile(module, fullgraph=True, backend="aot_eager")(x), module(x))
+
+
+def test_an_exponent_and_a_masks_fill_are_not_trained(torch):
+    body = "m = Mul(x, k)  s = Pow(m, two)  c = Less(x, k)  f = Where(c, s, fill)  y = Softmax(f)"
+    weights = {name: np.array(value, np.float32) for name, value in {"k": 2, "two": 2, "fill": -np.inf}.items()}
+    module = onnxops.torch.convert(parsed("(float[3] x) => (float[] y)", body, weights=weights))
+    optimiser, x = torch.optim.SGD(module.parameters(), lr=0.1, weight_decay=0.1), torch.tensor([-1.0, 0.5, 3])
+    module(x)[0].backward()
+    optimiser.step()
+    assert module(x).isfinite().all() and [name for name, _ in module.named_parameters()] == ["k"]
+
+
+@pytest.mark.parametrize("mode", ["enable_grad", "inference_mode"])
+def test_writing_to_an_output_changes_nothing_else(torch, mode):
+    signature = "(float[2] x) => (float[] a, float[] b, float[] c, float[] d)"
+    body = "a = Neg(x)  b = Flatten(a)  c = Flatten(w)  d = Identity(x)"
+    module, x = onnxops.torch.convert(parsed(signature, body, "float[2] w = {2, 2}")), torch.ones(2)
+    with getattr(torch, mode)():
+        outputs = [y.add_(1) for y in module(x)]
+    assert [y.flatten()[0].item() for y in (*outputs, x, module.w)] == [0, 0, 3, 2, 1, 2]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_is_refused(torch):
+    module = onnxops.torch.convert(parsed("(float[2] x) => (float[] y)", "y = ReduceMean(x)"))
+    with pytest.raises(onnxops.OnnxError, match=r"use torch\.export"):
+        torch.jit.trace(module, torch.ones(2))
 
 
 def test_it_runs_torchs_own_ops_and_reads_no_values(torch):
@@ -208,6 +284,11 @@ def test_what_is_a_parameter(torch):
     assert {name for name, _ in module.named_buffers()} == {"mean", "var", "codes", "step"}
     assert module.weights.keys() == weights.keys() and isinstance(module.weights["words"], np.ndarray)
     assert_same(in_torch(model)([normal(1, 2, 3)]), by_onnxruntime(model, {"x": normal(1, 2, 3)}))
+
+
+def test_an_initializer_may_be_named_weights(torch):
+    module = onnxops.torch.convert(parsed("(float x) => (float y)", "y = Mul(x, weights)", "float weights = {3}"))
+    assert module(torch.tensor(2.0)) == 6 and module.weights["weights"] is module.weights_
 
 
 def test_inner_values_custom_ops_and_a_models_current_weights(torch):
@@ -285,7 +366,7 @@ NATIVE = [
     ),
     (
         "Resize",
-        [IMAGE, None, np.float32([1, 1, 3, 7])],
+        [IMAGE, None, np.float32([1, 1, 3, 41])],
         dict(nearest_mode="floor", coordinate_transformation_mode="asymmetric"),
     ),
     ("Resize", [IMAGE, None, np.float32([1, 1, 1.5, 2])], dict(mode="linear")),
@@ -300,6 +381,13 @@ NATIVE = [
     ("Slice", [IMAGE, ints(-2, 1), ints(-99, 8), ints(2, 3), ints(-2, 3)], {}),
     ("InstanceNormalization", [IMAGE, normal(4), normal(4, seed=1)], {}),
 ]
+
+
+def test_attention_keeps_a_nan_in_a_query():
+    model, q = parsed("(float[1, 1, 2, 4] q) => (float[] y)", "y = Attention(q, k, k)", opset=23), normal(1, 1, 2, 4)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(normal(1, 1, 3, 4), "k"))
+    q[0, 0, 0, 0] = np.nan
+    assert_same(in_torch(model)([q]), by_onnxruntime(model, {"q": q}))
 
 
 @pytest.mark.parametrize(("op", "inputs", "attrs"), NATIVE, ids=[case[0] for case in NATIVE])
