@@ -53,6 +53,7 @@ def small(tmp_path_factory):
         node("MatMul", "rows w", "products"),
         node("ReduceSum", "products axes", "sum", keepdims=0),
         node("Add", "sum total"),
+        node("Sin", "rows", "waves"),  # no prebuilt kernel computes it
     ]
     model = make_model(nodes, {"tokens": np.arange(3), "total": normal(4)}, weights=weights | {"axes": np.array([0])})
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "length"
@@ -113,7 +114,7 @@ def test_what_needs_another_package_names_it(small):
         "onnxops.devices": ("tinygrad",),
         'onnxops.load_compiled, f"{folder}/model.onnxops", device="CL"': ("tinygrad",),
         'onnxops.parse.dtypes.BY_NAME.get, "bfloat16"': ("ml_dtypes",),
-        'run.arrays, [np.arange(2), np.ones(4, "f")], outputs=["rows", "sum"]': ("tinygrad", "ziglang"),
+        'run.arrays, [np.arange(2), np.ones(4, "f")], outputs=["waves"]': ("ziglang",),
     }
     lines = small("".join(f"print(failure({call}))\n" for call in needs))
     for (call, packages), line in zip(needs.items(), lines, strict=True):
