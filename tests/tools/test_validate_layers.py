@@ -111,6 +111,11 @@ def test_the_same_numbers_in_another_shape_differ():
     assert (result.ok, result.node) == (False, "y")
 
 
+def test_a_users_op_is_checked_against_the_references_own():
+    model = make_model([node("Neg", "x", "n"), node("Relu", "n", "r"), node("Neg", "r")], {"x": normal(3, 8)})
+    assert onnxops.validate(model, against=model, ops={"Relu": lambda x: x.abs()}).node == "r"
+
+
 def test_given_bounds_hold_whatever_the_types():
     reference, feeds = export(mlp, fused=True)
     model = quantised(copy.deepcopy(reference), feeds)

@@ -71,6 +71,8 @@ class Validator:
         self._tolerance = tolerance_for(source, rtol, atol, options.get("precision"), self.definition)
         # A folder's loose bounds allow for drift over the whole model, and would hide one node's fault.
         self._own_tolerance = Tolerance(rtol, atol, precision=options.get("precision"))
+        if self._against == "none" and options.get("precision") in ("float16", "bfloat16"):
+            self._tolerance = self._own_tolerance  # a folder's bounds are for the model's own types
         self._peer: peers.Peer | None = None
         self._checks: list[Check] = []
         self._layers: tuple[Layer, ...] = ()
@@ -239,13 +241,16 @@ class Validator:
 
 
 def _open_reference(against: object, options: Mapping[str, Any]) -> object:
-    """It is loaded as it is written, on the CPU. A Model keeps its own options."""
+    """It is loaded as it is written, on the CPU, with the user's ops only if it needs them."""
     if isinstance(against, Model) or is_module(against):
         return against
     if isinstance(against, str) and "://" not in against and not os.path.exists(against):
         raise InputError(f"against must be a model or one of {', '.join(map(repr, ORACLES))}, got {against!r}")
-    shared = {key: value for key, value in options.items() if key in ("threads", "ops", "cache", "seed")}
+    shared = {key: value for key, value in options.items() if key in ("threads", "cache", "seed")}
     try:
-        return load(against, device="CPU", **shared)
+        source = resolve(against, cache_root(options.get("cache")))
+        with suppress(UnsupportedError):
+            return load(source, device="CPU", **shared)
+        return load(source, device="CPU", ops=options.get("ops"), **shared)
     except OnnxError as error:
         raise type(error)(f"cannot load the reference in `against`: {error}") from None
