@@ -58,7 +58,8 @@ static void run_rows(const Recurrent *p, i64 way, i64 first, i64 rows, Team *tea
   for (i64 step = 0; step < p->steps; step++) {
     i64 time = way || p->reverse ? p->steps - 1 - step : step, at = (time * p->batch + first) * p->ways + way;
     const float *given = p->given + at * width;
-    state_product((StateProduct){hs, rows, n, r, from_r, .out = {sums, width, 0, given, p->ways * width}, step % 2}, team);
+    state_product((StateProduct){hs, rows, n, r, from_r, .out = {sums, width, 0, given, p->ways * width}, step % 2},
+                  team);
     if (gru) {
       int before = p->kind == GRU_RESET_BEFORE;
       for (i64 i = 0; i < rows; i++) {
