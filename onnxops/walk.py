@@ -107,7 +107,10 @@ class Evaluator(Builder):
         except OnnxError:
             raise
         except Exception as error:
-            raise node.error(list(map(self.described, args)), error) from error
+            raise self.blame(node, args, error) from error
+
+    def blame(self, node: Node, args: Sequence[Value], error: Exception) -> OnnxError:
+        return node.error(list(map(self.described, args)), error)
 
     def described(self, value: Value) -> Value:
         """What stands for `value` in an error's message."""

@@ -10,37 +10,22 @@ import numpy as np
 
 from ..arguments.interface import Interface
 from ..arguments.options import Ops, Options, debug_level, may_debug
-from ..compiler.rewrite import activation, normalize
 from ..compiler.rewrite.clean import drop_dead, map_subgraphs, simplify
 from ..compiler.rewrite.facts import Facts
-from ..compiler.rewrite.pattern import Applied, Match, Rule, rewrite
+from ..compiler.rewrite.pattern import rewrite
 from ..errors import NodeError
 from ..loading import load
 from ..model import Model, share
 from ..parse import dtypes
 from ..parse.graph import Definition, Graph, Node, Value, ValueInfo
-from ..primitives.builder import Builder
-from ..registry import SMALL, op
+from ..registry import SMALL
 from ..runtime.constants import Constants
 from ..runtime.engine import Engine
 from .roles import Roles
+from .rules import RULES
 from .walk import FrameworkWalk
 
 Held = dict[str, tuple[str, tuple[int, ...]]]  # the declared type and shape of each weight that the framework holds
-
-
-@op("Linear", domain="onnxops")
-def linear(b: Builder, x: Value, weights: Value, bias: Value) -> Value:
-    return b.Add(b.MatMul(x, weights), bias)
-
-
-def _to_linear(match: Match) -> str | None:
-    inputs = match["x"], match["weights"], match["bias"]
-    return match.emit("Linear", *inputs, domain="onnxops") if match.read_once(match["product"]) else None
-
-
-_LINEAR = Rule("linear", Applied("Add", Applied("MatMul", "x", "weights", name="product"), "bias"), _to_linear)
-_RULES = (*normalize.RULES, *activation.RULES, _LINEAR)
 
 
 class Conversion:
@@ -145,7 +130,7 @@ def _rewritten(model: Model, outputs: Sequence[str]) -> tuple[Graph, frozenset[s
         graph, outputs=(*graph.outputs, *(ValueInfo(name) for name in outputs if name not in model.outputs))
     )
     facts = Facts(graph, constants, shared.operators)
-    graph, _ = rewrite(simplify(graph, facts), _RULES, facts)
+    graph, _ = rewrite(simplify(graph, facts), RULES, facts)
     return drop_dead(graph), frozenset(constants.sources(facts.assumed))
 
 

@@ -41,7 +41,7 @@ class LostGradients(Observer):
         op = self._operators[node]
         loses_all = on_host and not op.structural or quantises(node)
         for at, arg in enumerate(args[: op.flat_from]):
-            if kind_of(arg).differentiable and (loses_all or op.const(at)):
+            if (loses_all or op.const(at)) and kind_of(arg).differentiable:
                 self._lost += [arg] if dtypes.is_float(dtype_of(arg)) and self._wants_gradient(arg) else []
 
     def after(self, node: Node, args: Sequence[Value], results: Sequence[Value]) -> Sequence[Value]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
 from ..arguments.inputs import LOWEST, Mismatch
-from ..errors import Untraceable
+from ..errors import OnnxError, Untraceable
 from ..evaluators.draws import Draws
 from ..evaluators.on_arrays import ArrayWalk
 from ..ops.lib.elementwise import equal
@@ -21,6 +22,8 @@ from ..primitives.protocol import Kind
 from ..registry import SMALL, Form, Forms, Operators
 from ..walk import Move, RunBody, Values
 from .lost_gradients import LostGradients
+
+_LAST_RESULTS: weakref.WeakKeyDictionary[Node, tuple[object, list[np.ndarray]]] = weakref.WeakKeyDictionary()
 
 
 class Unreadable(Exception):
@@ -109,30 +112,41 @@ class FrameworkWalk(ArrayWalk):
 
     def compute(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
         op, results = self.operators[node], None
+        if run_body and op.on_arrays and op.foldable and all(map(_is_small, args)):
+            return self._shape_arithmetic(node, args)
         if not self.belongs_on_host(node, args):
             forms = self.forms.then_own(op, own=not op.host_only)
             results = self.apply(node, args, forms, lambda form: self.move_for(form, node, args), run_body)
         self._guard.note(node, args, on_host=results is None)
         return super().compute(node, args, run_body) if results is None else results
 
+    def _shape_arithmetic(self, node: Node, args: Sequence[np.ndarray]) -> Sequence[Value]:
+        """Such nodes are a third of an exported graph, and most calls repeat the last one's sizes."""
+        key, last = [(x.dtype, x.shape, x.tobytes()) for x in args], _LAST_RESULTS.get(node)
+        if last and last[0] == key:
+            return last[1]
+        results = super().compute(node, args)
+        if all(map(_is_small, results)):
+            _LAST_RESULTS[node] = key, [x.copy() for x in results]
+        return results
+
     def move_for(self, form: Form, node: Node, args: Sequence[Value]) -> Move:
         return self.as_tensor
 
     def belongs_on_host(self, node: Node, args: Sequence[Value]) -> bool:
         op = self.operators[node]
+        if args and not any(isinstance(x, np.ndarray | list) for x in args) and isinstance(args[0], self.kind.types):
+            return op.structural and not op.on_arrays  # the usual case, found quickly
         arrays = (x for at, x in enumerate(args) if isinstance(x, np.ndarray) and not op.const(at))
         return super().belongs_on_host(node, args) or op.on_arrays and not all(self.holds(x.dtype) for x in arrays)
 
     def count(self, node: Node, results: Sequence[Value]) -> None:
         """No report is made of these calls."""
 
-    @contextmanager
-    def blaming(self, node: Node, args: Sequence[Value]) -> Iterator[None]:
-        with super().blaming(node, args):
-            try:
-                yield
-            except Unreadable as error:
-                raise Untraceable(f"{node} needs the values of a tensor, {error}") from None
+    def blame(self, node: Node, args: Sequence[Value], error: Exception) -> OnnxError:
+        if isinstance(error, Unreadable):
+            return Untraceable(f"{node} needs the values of a tensor, {error}")
+        return super().blame(node, args, error)
 
     def differentiate(self, variables: Values, others: Values, name: str) -> Sequence[Value]:
         def total(variables: Values) -> Value:
@@ -149,7 +163,7 @@ class FrameworkWalk(ArrayWalk):
 
 
 def _is_small(value: Value) -> bool:
-    return isinstance(value, np.ndarray) and value.size <= SMALL
+    return type(value) is np.ndarray and value.size <= SMALL and not value.dtype.hasobject
 
 
 def _is_lost(x: Value, dtype: np.dtype) -> Value:

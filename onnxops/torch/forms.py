@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..consts import Const
-from ..frameworks import conversion
+from ..frameworks import rules
 from ..ops import activation, attention, conv, linalg, norm, pad, pool, resize, sample, shape, signal
 from ..ops.interpolation import Resizing
 from ..ops.lib.common import axes_of, axis_of
@@ -122,17 +122,18 @@ def matmul(a: Tensor, b: Tensor) -> Value:
     return a @ b if are_floats(a, b) else NotImplemented
 
 
-@FORMS.of(conversion.linear)
-def linear(x: Tensor, weights: Tensor, bias: Tensor | None) -> Value:
-    fits = are_floats(x, weights, bias) and weights.ndim == 2 and _have_shape(weights.shape[1:], bias)
-    return F.linear(x, weights.T, bias) if fits else NotImplemented
+@FORMS.of(rules.linear)
+def linear(x: Tensor, weights: Tensor, bias: Tensor | None, *, transposed: bool) -> Value:
+    if not (are_floats(x, weights, bias) and weights.ndim == 2 and _have_shape([weights.shape[not transposed]], bias)):
+        return NotImplemented
+    return F.linear(x, weights if transposed else weights.T, bias)
 
 
 @FORMS.of(linalg.gemm)
 def gemm(left: Tensor, right: Tensor, c: Tensor | None, *, attrs: linalg.Scaling, broadcast: int) -> Value:
     if (attrs.alpha, attrs.beta, attrs.transA, right.ndim) != (1, 1, 0, 2):
         return NotImplemented
-    return linear(left, right.T if attrs.transB else right, c)
+    return linear(left, right, c, transposed=bool(attrs.transB))
 
 
 @FORMS.of(linalg.det)
@@ -163,6 +164,20 @@ def attend(
     if mask is None:  # torch would then give zeros for a query that holds a NaN
         y = y.masked_fill(q.isnan().any(-1, keepdim=True), math.nan)
     return attention.merge_heads(b, y) if packed else y
+
+
+@FORMS.of(rules.dot_product_attention)
+def dot_product_attention(q: Tensor, transposed_k: Tensor, v: Tensor, mask: Tensor | None) -> Value:
+    if not (are_floats(q, transposed_k, v, mask) and q.ndim == transposed_k.ndim == v.ndim == 4):
+        return NotImplemented
+    scores = (*q.shape[:3], transposed_k.shape[3])
+    if not q.shape[:2] == transposed_k.shape[:2] == v.shape[:2] or v.shape[2] != scores[3]:
+        return NotImplemented
+    if mask is not None and (mask.ndim < 2 or shape.broadcast_shapes(scores, mask.shape) != scores):
+        return NotImplemented
+    if torch._C._are_functorch_transforms_active():  # the fused kernel has no forward mode
+        return NotImplemented
+    return F.scaled_dot_product_attention(q, transposed_k.mT, v, mask, scale=1.0)
 
 
 # Windows

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..frameworks.conversion import Parts
 from ..model import Model
@@ -61,7 +63,8 @@ def backward(engine: Engine, inputs: dict[str, Value], names: Names, seeds: Sequ
     """From the gradients of the outputs' `leaves` to those of the inputs'. None stands for zeros."""
     sources, keeps_graph = leaves(list(inputs.values())), torch.is_grad_enabled()
     wanted = [x for x in sources if isinstance(x, Tensor) and x.requires_grad]
-    with torch.enable_grad():
+    # torch's fused attention has no gradient of its gradient.
+    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH) if keeps_graph else nullcontext():
         results = leaves(_walk(engine, inputs, names, watched=False))
     pairs = [(result, seed.cpu()) for result, seed in zip(results, seeds) if seed is not None and result.requires_grad]
     if not pairs:

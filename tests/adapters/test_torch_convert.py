@@ -269,6 +269,22 @@ def test_it_runs_torchs_own_ops_and_reads_no_values(torch):
     assert {"layer_norm", "gelu", "softmax", "linear"} <= used and not used & {"erf", "sqrt", "item"}
 
 
+@pytest.mark.parametrize("mask_shape", [(2, 1, 3, 5), (5,), (4, 2, 2, 3, 5)])
+def test_attention_as_torch_exports_it(torch, mask_shape):
+    body = """p = MatMul(q, k)  s = Add(p, mask)  w = Softmax(s)  n = IsNaN(w)  safe = Where(n, zero, w)
+        y = MatMul(safe, v)"""
+    model = parsed("(float[] q, float[] k, float[] v, float[] mask) => (float[] y)", body, "float zero = {0}")
+    feeds = {"q": normal(2, 2, 3, 4), "k": normal(2, 2, 4, 5), "v": normal(2, 2, 5, 4), "mask": normal(*mask_shape)}
+    feeds["mask"][0] = -np.inf
+    assert_same(in_torch(model)(list(feeds.values())), by_onnxruntime(model, feeds))
+    tensors = [torch.tensor(x, requires_grad=name == "q") for name, x in feeds.items()]
+    fused = "scaled_dot_product" in str(torch.export.export(onnxops.torch.convert(model), tuple(tensors)).graph)
+    assert fused == (len(mask_shape) == 4)
+    if fused:
+        (first,) = torch.autograd.grad(onnxops.torch.Module(model)(*tensors).sum(), tensors[0], create_graph=True)
+        assert torch.autograd.grad(first.square().sum(), tensors[0])[0].abs().sum() > 0
+
+
 def test_what_is_a_parameter(torch):
     body = """n = BatchNormalization(x, gamma, beta, mean, var)  r = Resize(n, "", scales)
         d = DequantizeLinear(codes, step)  s = Add(r, d)  m = Mul(s, training)  z = ReduceSum(m)  c = Less(z, limit)

@@ -103,6 +103,10 @@ class Match:
     def node(self, name: str) -> Node:
         return self._scope.producers[name]
 
+    def is_computed(self, name: str) -> bool:
+        """Whether a node of this graph makes it."""
+        return name in self._scope.producers
+
     def read_once(self, name: str) -> bool:
         return self._scope.readers[name] == 1
 

@@ -1,0 +1,52 @@
+"""Rewrites that find a framework's larger ops in a graph. Each new op's own function spells the pattern out again."""
+
+from __future__ import annotations
+
+from ..compiler.rewrite import activation, normalize
+from ..compiler.rewrite.pattern import Applied, Either, Match, Rule
+from ..ops.lib.common import like
+from ..parse.graph import Value
+from ..primitives.builder import Builder
+from ..registry import op
+
+
+@op("Linear", domain="onnxops")
+def linear(b: Builder, x: Value, weights: Value, bias: Value, *, transposed: bool = False) -> Value:
+    return b.Add(b.MatMul(x, b.Transpose(weights, perm=[1, 0]) if transposed else weights), bias)
+
+
+def _to_linear(match: Match) -> str | None:
+    is_weight = not match.is_computed(match["bias"]) or match.shape(match["bias"]) is not None
+    if not (is_weight and match.read_once(match["product"])):
+        return None
+    if (transposed := "transpose" in match) and match.node(match["transpose"]).attrs.get("perm") != [1, 0]:
+        return None
+    return match.emit("Linear", match["x"], match["weights"], match["bias"], domain="onnxops", transposed=transposed)
+
+
+@op("DotProductAttention", domain="onnxops")
+def dot_product_attention(b: Builder, q: Value, transposed_k: Value, v: Value, mask: Value = None) -> Value:
+    """As torch exports its own: a query that sees no key gives zeros."""
+    scores = b.MatMul(q, transposed_k)
+    weights = b.Softmax(scores if mask is None else b.Add(scores, mask))
+    return b.MatMul(b.Where(b.IsNaN(weights), like(0, weights), weights), v)
+
+
+def _to_attention(match: Match) -> str | None:
+    softmax = match.node(match["weights"])
+    if softmax.attrs.get("axis", -1 if softmax.version >= 13 else 1) != -1 or match.number_rank > 1:
+        return None
+    mask = [match["mask"]] if "mask" in match else []
+    return match.emit("DotProductAttention", match["q"], match["k"], match["v"], *mask, domain="onnxops")
+
+
+_SCORES = Applied("MatMul", "q", "k")
+_WEIGHTS = Applied("Softmax", Either(Applied("Add", _SCORES, "mask"), _SCORES), name="weights")
+_PRODUCT = Applied("MatMul", "x", Either(Applied("Transpose", "weights", name="transpose"), "weights"), name="product")
+_SAFE_WEIGHTS = Applied("Where", Applied("IsNaN", _WEIGHTS), 0, "weights")
+RULES = (
+    *normalize.RULES,
+    *activation.RULES,
+    Rule("linear", Applied("Add", _PRODUCT, "bias"), _to_linear),
+    Rule("attention", Applied("MatMul", _SAFE_WEIGHTS, "v"), _to_attention),
+)
