@@ -135,7 +135,8 @@ class FrameworkWalk(ArrayWalk):
 
     def belongs_on_host(self, node: Node, args: Sequence[Value]) -> bool:
         op = self.operators[node]
-        if args and not any(isinstance(x, np.ndarray | list) for x in args) and isinstance(args[0], self.kind.types):
+        leads = args and isinstance(args[0], self.kind.types) and not op.const(0)
+        if leads and not any(isinstance(x, np.ndarray | list) for x in args):
             return op.structural and not op.on_arrays  # the usual case, found quickly
         arrays = (x for at, x in enumerate(args) if isinstance(x, np.ndarray) and not op.const(at))
         return super().belongs_on_host(node, args) or op.on_arrays and not all(self.holds(x.dtype) for x in arrays)

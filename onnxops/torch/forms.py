@@ -61,8 +61,9 @@ def _elementwise(name: str, function: Function) -> None:
 for _name, _function in {
     "Add": operator.add,
     "Sub": operator.sub,
-    "Mul": operator.mul,
-    "Div": operator.truediv,
+    # Inductor takes `scores * scale` or `scores / scale` for part of attention, and fails if the scale is a tensor.
+    "Mul": lambda a, b: b * a if b.ndim < a.ndim else a * b,
+    "Div": lambda a, b: torch.div(a, b, rounding_mode=None),
     "Relu": torch.relu,
     "Sigmoid": torch.sigmoid,
     "Tanh": torch.tanh,

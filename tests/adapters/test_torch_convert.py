@@ -285,6 +285,21 @@ def test_attention_as_torch_exports_it(torch, mask_shape):
         assert torch.autograd.grad(first.square().sum(), tensors[0])[0].abs().sum() > 0
 
 
+@pytest.mark.parametrize("op", ["Div", "Mul"])
+def test_inductor_compiles_scaled_attention(torch, op):
+    body = f"""t = Transpose<perm=[0, 1, 3, 2]>(x)  p = MatMul(x, t)  s = {op}(p, scale)  m = Add(s, mask)
+        w = Softmax(m)  y = MatMul(w, x)"""
+    model = parsed("(float[] x, float[] mask) => (float[] y)", body, "float scale = {2.5}")
+    feeds = {"x": normal(2, 2, 3, 4), "mask": normal(2, 1, 1, 3)}
+    run = in_torch(model, lambda module: torch.compile(module.requires_grad_(False), fullgraph=True))
+    assert_same(run(list(feeds.values())), by_onnxruntime(model, feeds))
+
+
+def test_a_range_of_tensors_keeps_their_type():
+    model = parsed("(int32 a, int32 b, int32 c) => (int32[] y)", "y = Range(a, b, c)")
+    assert_same(in_torch(model)([np.array(x, np.int32) for x in (9, 3, -3)]), [np.int32([9, 6])])
+
+
 def test_what_is_a_parameter(torch):
     body = """n = BatchNormalization(x, gamma, beta, mean, var)  r = Resize(n, "", scales)
         d = DequantizeLinear(codes, step)  s = Add(r, d)  m = Mul(s, training)  z = ReduceSum(m)  c = Less(z, limit)
