@@ -16,12 +16,14 @@ def linear(b: Builder, x: Value, weights: Value, bias: Value, *, transposed: boo
 
 
 def _to_linear(match: Match) -> str | None:
-    is_weight = not match.is_computed(match["bias"]) or match.shape(match["bias"]) is not None
+    bias = match["bias"]
+    # A rewrite knows nothing of a weight that the framework holds, while it knows an input's type.
+    is_weight = match.shape(bias) is not None or not match.is_computed(bias) and match.dtype(bias) is None
     if not (is_weight and match.read_once(match["product"])):
         return None
     if (transposed := "transpose" in match) and match.node(match["transpose"]).attrs.get("perm") != [1, 0]:
         return None
-    return match.emit("Linear", match["x"], match["weights"], match["bias"], domain="onnxops", transposed=transposed)
+    return match.emit("Linear", match["x"], match["weights"], bias, domain="onnxops", transposed=transposed)
 
 
 @op("DotProductAttention", domain="onnxops")
