@@ -44,10 +44,7 @@ def pooled(x: Array, *, window: Window, sums: bool) -> Value:
     window = (*[Axis(1, 1, 1, 0, 0, size) for size in x.shape[:2]], *map(Axis._make, window))
     if not _is_usual(x, window) or any(axis.dilation > 1 for axis in window):  # JAX has no gradient for those
         return NotImplemented
-    borders = [
-        (axis.before, max((axis.output - 1) * axis.stride + axis.span - axis.before - size, 0))
-        for axis, size in zip(window, x.shape)
-    ]
+    borders = [(axis.before, max(axis.past_end(size), 0)) for axis, size in zip(window, x.shape)]
     start, combine = (0.0, lax.add) if sums else (-np.inf, lax.max)
     kernel, strides = [axis.kernel for axis in window], [axis.stride for axis in window]
     return lax.reduce_window(x, start, combine, kernel, strides, borders)

@@ -17,6 +17,7 @@ from ..ops.lib.primitives import limits_of
 from ..parse import dtypes
 from ..parse.graph import Value
 from ..primitives.protocol import Accumulation, Declined, Function, Kind, Reduction, register
+from ..tensors.arrays import without_repeats
 from . import checks
 
 _SAME_NAME = """Abs Sign Ceil Floor Round Reciprocal Sqrt Exp Expm1 Log Log1p Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh
@@ -52,8 +53,7 @@ def from_host(array: np.ndarray) -> Array:
             raise OverflowError(f"{wrong[0]} does not fit {dtype.name}: enable jax_enable_x64")
         array = array.clip(low, high)
     if array.size and not all(array.strides):  # a fill, which a trace should not hold whole
-        distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
-        return jnp.broadcast_to(jnp.asarray(distinct, dtype), array.shape)
+        return jnp.broadcast_to(jnp.asarray(without_repeats(array), dtype), array.shape)
     return jnp.asarray(array, dtype)
 
 

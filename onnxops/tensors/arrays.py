@@ -157,6 +157,11 @@ class Arrays(Kind):
         return np.take_along_axis(chosen, order, 1)
 
 
+def without_repeats(array: np.ndarray) -> np.ndarray:
+    """What a broadcast array repeats: each axis with a stride of 0 is cut to one element."""
+    return array[tuple(slice(None if stride else 1) for stride in array.strides)]
+
+
 def _accumulator(name: str, x: np.ndarray) -> type | None:
     """A running sum in float32 would drift."""
     return np.float64 if name == "sum" and x.dtype.kind == "f" else None

@@ -21,7 +21,7 @@ from ..parse.graph import NEWEST, Value
 from ..primitives.builder import Builder
 from ..primitives.protocol import Function
 from ..registry import Context, Forms, Operators
-from .primitives import has_values
+from .primitives import has_values, pad_widths
 
 FORMS = Forms()
 _HALVES = torch.float16, torch.bfloat16
@@ -42,11 +42,6 @@ def autocast_type(device: torch.device) -> torch.dtype | None:
 
 def _have_shape(wanted: Sequence[int], *xs: Tensor | None) -> bool:
     return all(x is None or x.shape == tuple(wanted) for x in xs)
-
-
-def _widths(borders: Sequence[tuple[int, int]]) -> list[int]:
-    """As `F.pad` takes them. A negative one crops."""
-    return [width for border in reversed(borders) for width in border]
 
 
 # Elementwise ops. Their own functions would first copy float16 to float32, which torch's kernels do not need.
@@ -112,7 +107,7 @@ def padded(x: Tensor, pads: Const[list[int]], value: Value, axes: Const[list[int
         return NotImplemented
     borders = list(zip(pads, pads[x.ndim :]))
     fits = all(0 <= width < size for border, size in zip(borders, x.shape) for width in border)
-    return F.pad(x, _widths(borders[2:]), name) if fits and borders[:2] == [(0, 0)] * 2 else NotImplemented
+    return F.pad(x, pad_widths(borders[2:]), name) if fits and borders[:2] == [(0, 0)] * 2 else NotImplemented
 
 
 # Products
@@ -199,7 +194,7 @@ def convolve(x: Tensor, w: Tensor, bias: Tensor | None, *, attrs: Convolution) -
         return NotImplemented
     padding = [axis.before for axis in window]
     if any(axis.before != axis.after for axis in window):
-        x, padding = F.pad(x, _widths([(axis.before, axis.after) for axis in window])), [0] * len(window)
+        x, padding = F.pad(x, pad_widths([(axis.before, axis.after) for axis in window])), [0] * len(window)
     if x.ndim == 4 and x.is_cpu and x.dtype == torch.float32 and has_values(x):
         x = x.contiguous(memory_format=torch.channels_last)  # later ops keep it, which saves a third of a step's time
     return getattr(F, f"conv{len(window)}d")(x, w, bias, padding=padding, groups=attrs.group, **_geometry(window))
@@ -224,16 +219,13 @@ def pooled(x: Tensor, *, window: Window, sums: bool) -> Value:
         return NotImplemented
     if len(window) == 1:  # torch's sums need two axes
         return pooled(x[..., None], window=(*window, Axis(1, 1, 1, 0, 0, 1)), sums=sums)[..., 0]
-    borders = [
-        (axis.before, (axis.output - 1) * axis.stride + axis.span - axis.before - size)
-        for axis, size in zip(window, x.shape[2:])
-    ]
+    borders = [(axis.before, axis.past_end(size)) for axis, size in zip(window, x.shape[2:])]
     padding = [axis.before for axis in window]
     if not all(
         0 <= before - after < axis.stride and 2 * before <= axis.kernel <= size
         for (before, after), axis, size in zip(borders, window, x.shape[2:])
     ):
-        x, padding = F.pad(x, _widths(borders), value=0 if sums else -math.inf), [0] * len(window)
+        x, padding = F.pad(x, pad_widths(borders), value=0 if sums else -math.inf), [0] * len(window)
     kernel, geometry = [axis.kernel for axis in window], _geometry(window)
     if sums:
         return getattr(F, f"avg_pool{len(window)}d")(x, kernel, geometry["stride"], padding, divisor_override=1)

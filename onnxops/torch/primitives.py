@@ -46,6 +46,11 @@ def has_values(x: Tensor) -> bool:
     return not (x.is_meta or is_fake(x)) and torch.func.debug_unwrap(x).ndim == x.ndim
 
 
+def pad_widths(borders: Sequence[tuple[int, int]]) -> list[int]:
+    """As `F.pad` takes them. A negative one crops."""
+    return [width for border in reversed(borders) for width in border]
+
+
 class Tensors(Kind):
     types = (Tensor,)
     differentiable = True
@@ -105,7 +110,7 @@ class Tensors(Kind):
         return torch.cat(list(xs), axis)
 
     def pad(self, x: Tensor, borders: Sequence[tuple[int, int]], value: Tensor | None) -> Tensor:
-        widths = [width for border in reversed(borders) for width in border]
+        widths = pad_widths(borders)
         if value is None:
             return F.pad(x, widths)
         return torch.where(F.pad(torch.ones_like(x, dtype=torch.bool), widths), F.pad(x, widths), value)

@@ -12,6 +12,7 @@ import torch
 from ..errors import InputError
 from ..parse import dtypes
 from ..parse.graph import Value
+from ..tensors.arrays import without_repeats
 
 # The types that all of torch's ops take. It stores a few more, such as uint32 and float8.
 DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.NATIVE if dtype.kind != "u" or dtype.itemsize == 1}
@@ -52,7 +53,7 @@ def copied(value: Value, device: Any) -> Value:
         return value
     if not value.size or all(value.strides):
         return to_torch(np.array(value, order="C"), device)
-    distinct = np.asarray(value)[tuple(slice(None if stride else 1) for stride in value.strides)]
+    distinct = without_repeats(np.asarray(value))
     return to_torch(np.array(distinct, order="C"), device).expand(value.shape)
 
 

@@ -81,13 +81,7 @@ def is_narrow(t: Tracer, channels: Dim, window: Window) -> bool:
 
 def shifts(t: Tracer, x: View, axes: dict[int, Axis], fill: float) -> list[View]:
     """What each tap reads, in row-major order. Element-wise work on these has its vectors along the last axis."""
-    pads = {
-        at: (
-            largest(axis.before, 0),
-            largest((axis.output - 1) * axis.stride + axis.span - axis.before - x.shape[at], 0),
-        )
-        for at, axis in axes.items()
-    }
+    pads = {at: (largest(axis.before, 0), largest(axis.past_end(x.shape[at]), 0)) for at, axis in axes.items()}
     views = [x if x.adjacent(-1) and all(same(sum(pair), 0) for pair in pads.values()) else padded(t, x, pads, fill)]
     for at, axis in axes.items():
         views = [

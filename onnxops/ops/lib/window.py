@@ -33,6 +33,10 @@ class Axis(NamedTuple):
     def span(self) -> int:
         return (self.kernel - 1) * self.dilation + 1
 
+    def past_end(self, size: Any) -> Any:
+        """How far the last window reaches past an input of `size`. Negative if it stops short."""
+        return (self.output - 1) * self.stride + self.span - self.before - size
+
 
 Window = tuple[Axis, ...]  # one for each spatial axis
 
@@ -159,9 +163,7 @@ def patches(b: Builder, x: Value, window: Window, fill: float = 0) -> Value:
     lead, fill = x.ndim - len(window), beside(x, fill, dtype_of(x))
     if 0 in x.shape or any(axis.output == 0 for axis in window):
         return filled(x, (*x.shape[:lead], *(axis.output for axis in window), *(axis.kernel for axis in window)), fill)
-    afters = [
-        (axis.output - 1) * axis.stride + axis.span - axis.before - size for axis, size in zip(window, x.shape[lead:])
-    ]
+    afters = [axis.past_end(size) for axis, size in zip(window, x.shape[lead:])]
     x = stored(b.Pad(x, [*(axis.before for axis in window), *afters], fill, list(range(lead, x.ndim))))
     for at, axis in enumerate(window, lead):
         x = kind_of(x).unfold(x, at, axis.span, axis.stride)

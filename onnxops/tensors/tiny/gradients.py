@@ -50,11 +50,10 @@ class Precomputed:
 
 
 class LostGradient(UnsupportedError):
-    def __init__(self, place: str, target: Tensor | None = None) -> None:
+    def __init__(self, place: str) -> None:
         super().__init__(
             f"there is no gradient through {place}: detach the Tensors before it, or call is_param_(False) on them"
         )
-        self.place, self.target = place, target
 
 
 def mark(stored: Tensor, gaps: Collection[Gap]) -> None:
@@ -64,8 +63,8 @@ def mark(stored: Tensor, gaps: Collection[Gap]) -> None:
 
 def gradient(original: Callable[..., list[Tensor]], root: Tensor, *targets: Tensor, **options: Any) -> list[Tensor]:
     if root is not state.backward_from:
-        for gap, target in _lost(root, targets):
-            raise LostGradient(gap.place, target)
+        for gap, _ in _lost(root, targets):
+            raise LostGradient(gap.place)
         _check_precomputed(root, targets)
     state.may_compile = True
     with progress.compiling():
@@ -78,7 +77,7 @@ def backward(original: Callable[..., Tensor], root: Tensor, *args: Any, **option
     lost = list(_lost(root, [x for x in alive if type(x) is Tensor and x.device]))
     for gap, target in lost:
         if target.is_param and (not gap.constant or target.uop in _reachable([root.uop], _passes_gradient)):
-            raise LostGradient(gap.place, target)
+            raise LostGradient(gap.place)
     with changed_state(backward_from=root):
         original(root, *args, **options)
     for _, target in lost:
