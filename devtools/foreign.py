@@ -117,8 +117,18 @@ def align_sections(program):
     program.write_bytes(new)
 
 
+def without_address_randomisation():
+    """A prefix for a command and its children. Wine needs the page at 0x7ffe0000, and Debian's has no preloader to
+    reserve it. About one start in 7,000 finds Linux's randomly placed heap there, and fails with WinError 1359."""
+    prefix = ["setarch", "--addr-no-randomize"]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode:  # Docker refuses it by default
+        print("Addresses stay random here, so Wine may now and then fail to start a process.", file=sys.stderr)
+        return []
+    return prefix
+
+
 class Windows(System):
-    programs = {"wine": "wine wine64"}
+    programs = {"wine": "wine wine64", "setarch": "util-linux"}
     conda_platform = "win-64"
     wheel_platforms = ("win_amd64",)
     wheels = (*System.wheels, "colorama")  # pip reads pytest's conditions as for the system that it runs on
@@ -127,7 +137,7 @@ class Windows(System):
     slice = [*SLICE, "tests/systems/test_platforms.py"]
 
     def python(self):
-        return ["wine", self.folder / "python.exe"]
+        return [*without_address_randomisation(), "wine", self.folder / "python.exe"]
 
     def environment(self):
         return {
