@@ -10,7 +10,8 @@ from tinygrad import Tensor
 
 from ..errors import OnnxError
 from ..parse.graph import Value
-from ..shapes.symbols import Dim, Sym, Symbols, evaluate
+from ..shapes.size_program import evaluate
+from ..shapes.symbols import Dim, Sym, Symbols
 from ..tensors import tiny
 
 _SHORTEST, _LONGEST_DOUBLED = 16, 256

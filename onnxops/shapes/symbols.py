@@ -14,16 +14,15 @@ import functools
 import itertools
 import math
 import operator
-import struct
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from enum import IntEnum
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..errors import OnnxError
+from .size_program import Opcode, evaluate, float32_half_ulp, float_row
 
 Terms: TypeAlias = Mapping[tuple[int, ...], int]  # a sorted product of atoms -> its coefficient
 Dim: TypeAlias = "int | Sym"
@@ -35,22 +34,14 @@ class NeedsValue(OnnxError):
     """The node needs a value in Python that this plan's kernels have yet to compute."""
 
 
-class Code(IntEnum):
-    """What a row (code, a, b) of a size program does. `a` and `b` are earlier rows. runtime.c has the same list."""
-
-    VARIABLE, CONSTANT, ADD, MULTIPLY, DIVIDE, MAXIMUM, HALF_ULP, ZERO, NOT_ZERO, NOT_NEGATIVE, RESULT = range(11)
-    # These work on float64s, which rows hold as their bits. A result that is no number fails as a guard does.
-    TO_FLOAT, TO_INTEGER, TO_FLOAT32, FLOAT_FLOOR, FLOAT_ROOT, FLOAT_SUM, FLOAT_PRODUCT, FLOAT_QUOTIENT = range(11, 19)
-
-
 # A guard relates a difference, its gap, to 0. It is kept as (test, sign, shift): that test of gap * sign + shift.
 _TESTS = {
-    "==": (Code.ZERO, 1, 0),
-    "!=": (Code.NOT_ZERO, 1, 0),
-    ">=": (Code.NOT_NEGATIVE, 1, 0),
-    ">": (Code.NOT_NEGATIVE, 1, -1),
-    "<=": (Code.NOT_NEGATIVE, -1, 0),
-    "<": (Code.NOT_NEGATIVE, -1, -1),
+    "==": (Opcode.ZERO, 1, 0),
+    "!=": (Opcode.NOT_ZERO, 1, 0),
+    ">=": (Opcode.NOT_NEGATIVE, 1, 0),
+    ">": (Opcode.NOT_NEGATIVE, 1, -1),
+    "<=": (Opcode.NOT_NEGATIVE, -1, 0),
+    "<": (Opcode.NOT_NEGATIVE, -1, -1),
 }
 
 
@@ -61,13 +52,13 @@ class Symbols:
         self._hints: list[int] = []
         self._signed: list[bool] = []
         self._levels: list[int] = []
-        self._atoms: dict[tuple[Code, Hashable, Dim], Dim] = {}
-        self._guards: dict[tuple[Code, Dim], None] = {}
+        self._atoms: dict[tuple[Opcode, Hashable, Dim], Dim] = {}
+        self._guards: dict[tuple[Opcode, Dim], None] = {}
         self._interned: dict[frozenset[Any], Sym] = {}
         self.products: dict[tuple[int | None, ...], Dim] = {}  # a memo: layers repeat the same products
         self.pinned: list[int | bytes] = []  # the values that the plan is valid for alone
         self.equal: dict[Sym, tuple[Sym, Dim]] = {}  # the pairs that a guard holds equal, by their difference
-        self.assumptions: dict[tuple[Code, Dim, int], None] = {}  # guards on measured sizes, each with its level
+        self.assumptions: dict[tuple[Opcode, Dim, int], None] = {}  # guards on measured sizes, each with its level
         self.speculates = False  # whether comparing a measured size may add an assumption; if not, it needs the value
         self.scope = 0  # the level at which the innermost branch starts. Its assumptions matter only if it runs.
         self.last_trips: dict[int, Dim] = {}  # for the level of a loop's counter, the last value that it takes
@@ -77,16 +68,16 @@ class Symbols:
         return len(self._hints) + 1
 
     def measured(self, hint: int, signed: bool) -> Dim:
-        return self.atom(Code.VARIABLE, None, self.next_level, hint, signed)
+        return self.atom(Opcode.VARIABLE, None, self.next_level, hint, signed)
 
     def variable(self, name: Hashable, hint: int, signed: bool) -> Dim:
-        return self.atom(Code.VARIABLE, name, 0, hint, signed)
+        return self.atom(Opcode.VARIABLE, name, 0, hint, signed)
 
-    def atom(self, code: Code, a: Hashable, b: Dim, hint: int, signed: bool) -> Dim:
+    def atom(self, code: Opcode, a: Hashable, b: Dim, hint: int, signed: bool) -> Dim:
         if (code, a, b) not in self._atoms:
             self._hints.append(hint)
             self._signed.append(signed)
-            self._levels.append(b if code == Code.VARIABLE else max(level(a), level(b)))  # type: ignore[arg-type]
+            self._levels.append(b if code == Opcode.VARIABLE else max(level(a), level(b)))  # type: ignore[arg-type]
             self._atoms[code, a, b] = self.make({(len(self._hints) - 1,): 1})
         return self._atoms[code, a, b]
 
@@ -112,7 +103,7 @@ class Symbols:
         """Whether a guard says that `gap` is 0."""
         if not gap.level:
             return gap in self.equal
-        tried = itertools.product([Code.ZERO], (gap, -gap), (gap.level, self.scope))
+        tried = itertools.product([Opcode.ZERO], (gap, -gap), (gap.level, self.scope))
         return not self.assumptions.keys().isdisjoint(tried)
 
     def may_lower(self, atoms: tuple[int, ...], factor: int) -> bool:
@@ -142,32 +133,32 @@ class Symbols:
     def program(self, variables: Sequence[Hashable], results: Iterable[Dim], guarded: bool = True) -> np.ndarray:
         """The rows that check the guards and compute `results`, from a call's `variables` in this order. The row of a
         measured variable, or of an assumption, ends in its level."""
-        rows: dict[tuple[Code, int, int], int] = {}
+        rows: dict[tuple[Opcode, int, int], int] = {}
         atoms: list[int] = []
         places = {name: at for at, name in enumerate(variables)}
 
-        def row(code: Code, a: int, b: int = 0) -> int:
+        def row(code: Opcode, a: int, b: int = 0) -> int:
             return rows.setdefault((code, a, b), len(rows))
 
         def term(factors: tuple[int, ...], coefficient: int) -> int:
             coefficient = max(min(coefficient, 2**64 - 2), -(2**64))  # a size that large fails all the same
             parts = [atoms[atom] for atom in factors]
             if coefficient != 1 or not parts:
-                parts.append(row(Code.CONSTANT, coefficient // 2, coefficient - coefficient // 2))
-            return functools.reduce(functools.partial(row, Code.MULTIPLY), parts)
+                parts.append(row(Opcode.CONSTANT, coefficient // 2, coefficient - coefficient // 2))
+            return functools.reduce(functools.partial(row, Opcode.MULTIPLY), parts)
 
         def value(dim: Any) -> int:
-            return functools.reduce(functools.partial(row, Code.ADD), itertools.starmap(term, _terms(dim).items()))
+            return functools.reduce(functools.partial(row, Opcode.ADD), itertools.starmap(term, _terms(dim).items()))
 
         for code, a, b in self._atoms:
-            operands = (0 if b else places[a], b) if code == Code.VARIABLE else (value(a), value(b))
+            operands = (0 if b else places[a], b) if code == Opcode.VARIABLE else (value(a), value(b))
             atoms.append(row(code, *operands))  # type: ignore[arg-type]
         for code, gap in self._guards if guarded else ():
             row(code, value(gap))
         for code, gap, checked_at in self.assumptions if guarded else ():
             row(code, value(gap), checked_at)
         for at, result in enumerate(results):
-            row(Code.RESULT, value(result), at)
+            row(Opcode.RESULT, value(result), at)
         return np.array(list(rows), np.int64)
 
 
@@ -326,7 +317,7 @@ def _divide(symbols: Symbols, top: Dim, bottom: Dim) -> Dim:
     if same(rest, 0) or not isinstance(rest, Sym) and not isinstance(bottom, Sym):
         return quotient + hint(rest) // hint(bottom)
     signed = _signed(top) or _signed(bottom)
-    return symbols.atom(Code.DIVIDE, top, bottom, hint(top) // hint(bottom), signed)
+    return symbols.atom(Opcode.DIVIDE, top, bottom, hint(top) // hint(bottom), signed)
 
 
 def _signed(value: Dim) -> bool:
@@ -407,7 +398,7 @@ def largest(*values: Dim) -> Dim:
         sym = a if isinstance(a, Sym) else b
         if same(a, b) or not isinstance(sym, Sym):
             return max(a, b)
-        return sym.symbols.atom(Code.MAXIMUM, a, b, max(hint(a), hint(b)), _signed(a) and _signed(b))
+        return sym.symbols.atom(Opcode.MAXIMUM, a, b, max(hint(a), hint(b)), _signed(a) and _signed(b))
 
     return functools.reduce(larger, values)
 
@@ -432,7 +423,7 @@ def shortened(value: Dim) -> Dim:
     """The same value, as one atom if it has many terms. Long running sums would cost quadratic time."""
     if not isinstance(value, Sym) or len(value.terms) <= _MANY_TERMS:
         return value
-    return value.symbols.atom(Code.ADD, value, 0, value.hint, value.signed)
+    return value.symbols.atom(Opcode.ADD, value, 0, value.hint, value.signed)
 
 
 def ceil_div(a: Dim, b: Dim) -> Dim:
@@ -441,64 +432,11 @@ def ceil_div(a: Dim, b: Dim) -> Dim:
 
 def half_ulp(value: Dim) -> Dim:
     """Half the gap between float32's neighbours at `value`, which is not negative."""
-    result = (1 << hint(value).bit_length()) >> 25
-    return value.symbols.atom(Code.HALF_ULP, value, 0, result, signed=False) if isinstance(value, Sym) else result
+    result = float32_half_ulp(hint(value))
+    return value.symbols.atom(Opcode.HALF_ULP, value, 0, result, signed=False) if isinstance(value, Sym) else result
 
 
-def bits_of(number: float) -> int:
-    return int.from_bytes(struct.pack("<d", number), "little", signed=True)
-
-
-_ON_FLOATS: dict[Code, Callable[..., float]] = {
-    Code.TO_FLOAT32: lambda a, _: np.float32(a),  # type: ignore[dict-item, return-value]
-    Code.FLOAT_FLOOR: lambda a, _: np.floor(a),
-    Code.FLOAT_ROOT: lambda a, _: np.sqrt(a),
-    Code.FLOAT_SUM: operator.add,
-    Code.FLOAT_PRODUCT: operator.mul,
-    Code.FLOAT_QUOTIENT: operator.truediv,
-}
-
-
-def on_floats(code: Code, a: Dim, b: Dim = 0) -> Dim:
+def on_floats(code: Opcode, a: Dim, b: Dim = 0) -> Dim:
     """The result of one of the codes for floats. It raises an ArithmeticError where a size program would fail."""
-    x, y = np.array([hint(a), hint(b)], np.int64).view(np.float64)
-    with np.errstate(all="ignore"):
-        number = float(hint(a)) if code == Code.TO_FLOAT else x if code == Code.TO_INTEGER else _ON_FLOATS[code](x, y)
-    if math.isnan(number) or code == Code.TO_INTEGER and abs(number) >= 2.0**63:
-        raise ArithmeticError("a size is no number")
-    result, sym = int(number) if code == Code.TO_INTEGER else bits_of(number), a if isinstance(a, Sym) else b
+    result, sym = float_row(code, hint(a), hint(b)), a if isinstance(a, Sym) else b
     return sym.symbols.atom(code, a, b, result, _signed(a) or _signed(b)) if isinstance(sym, Sym) else result
-
-
-def evaluate(
-    program: np.ndarray, variables: Sequence[Any], wanted: Collection[int], larger: Callable[..., Any]
-) -> dict[int, Any]:
-    """The `wanted` results of a size program, on another library's symbolic integers. Testing each guard tells that
-    library what the results rely on."""
-    rows, values, results = program.tolist(), dict[int, Any](), {}
-    operations = {
-        Code.ADD: operator.add,
-        Code.MULTIPLY: operator.mul,
-        Code.DIVIDE: operator.floordiv,
-        Code.MAXIMUM: larger,
-    }
-    tests = {Code.ZERO: operator.eq, Code.NOT_ZERO: operator.ne, Code.NOT_NEGATIVE: operator.ge}
-    needed = {at for at, (code, _, b) in enumerate(rows) if code in tests or code == Code.RESULT and b in wanted}
-    for at, (code, a, b) in reversed(list(enumerate(rows))):
-        if at in needed and code > Code.CONSTANT:
-            needed.update([a, b] if code in operations or code > Code.RESULT else [a])
-    for at in sorted(needed):
-        code, a, b = rows[at]
-        if code <= Code.CONSTANT:
-            values[at] = variables[a] if code == Code.VARIABLE else a + b
-        elif code in operations:
-            values[at] = operations[code](values[a], values[b])
-        elif code == Code.HALF_ULP:
-            values[at] = half_ulp(int(values[a]))
-        elif code > Code.RESULT:
-            values[at] = on_floats(Code(code), int(values[a]), int(values[b]))
-        elif code == Code.RESULT:
-            results[b] = values[a]
-        elif not tests[code](values[a], 0):
-            raise ValueError("the plan does not cover these sizes")
-    return results

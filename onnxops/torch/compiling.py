@@ -14,7 +14,7 @@ from ..model import Model
 from ..parse.dtypes import BY_NAME
 from ..parse.graph import Value, ValueInfo
 from ..runtime.replay import Bound
-from ..shapes.symbols import evaluate
+from ..shapes.size_program import evaluate
 from .gradients import backward
 from .tensors import device_of, to_torch, torch_dtype
 

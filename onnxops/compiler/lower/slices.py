@@ -8,7 +8,8 @@ from ...ops import shape as ops
 from ...ops.lib.common import axes_of
 from ...parse.dtypes import INT64
 from ...parse.graph import Value
-from ...shapes.symbols import INT32_MAX, Code, Dim, Sym, ceil_div, fits, hint, level, linear, maximum, minimum, same
+from ...shapes.size_program import Opcode
+from ...shapes.symbols import INT32_MAX, Dim, Sym, ceil_div, fits, hint, level, linear, maximum, minimum, same
 from ..trace.expr import load, size
 from ..trace.steps import Measure
 from ..trace.tracer import Tracer, lowers
@@ -57,7 +58,7 @@ def _piece(t: Tracer, count: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim,
     if not level(width) and 0 < hint(width) < INT32_MAX:
         usual = hint(ceil_div(hint(width), abs(step)))
     if isinstance(taken, Sym) and taken.level and taken.hint != usual:
-        taken = t.symbols.atom(Code.ADD, taken, 0, usual, signed=False)
+        taken = t.symbols.atom(Opcode.ADD, taken, 0, usual, signed=False)
     return start, taken
 
 

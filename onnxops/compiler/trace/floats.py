@@ -15,7 +15,8 @@ import numpy as np
 
 from ...parse.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from ...registry import SMALL
-from ...shapes.symbols import Code, Dim, NeedsValue, Sym, bits_of, fits, on_floats, same, without_guessing
+from ...shapes.size_program import Opcode, bits_of
+from ...shapes.symbols import Dim, NeedsValue, Sym, fits, on_floats, same, without_guessing
 from .emitter import Emitter
 from .expr import Expr
 from .integers import ON_BOOLS, PREDICATES, PRIMITIVES, fits_in
@@ -50,16 +51,16 @@ def _number(value: float) -> Float:
 
 def _sum(a: Float, b: Float) -> Float:
     whole = None if a.whole is None or b.whole is None else a.whole + b.whole
-    return _float(on_floats(Code.FLOAT_SUM, a.bits, b.bits), whole)
+    return _float(on_floats(Opcode.FLOAT_SUM, a.bits, b.bits), whole)
 
 
 def _product(a: Float, b: Float) -> Float:
     whole = None if a.whole is None or b.whole is None else a.whole * b.whole
-    return _float(on_floats(Code.FLOAT_PRODUCT, a.bits, b.bits), whole)
+    return _float(on_floats(Opcode.FLOAT_PRODUCT, a.bits, b.bits), whole)
 
 
 def _quotient(a: Float, b: Float) -> Float:
-    bits = on_floats(Code.FLOAT_QUOTIENT, a.bits, b.bits)
+    bits = on_floats(Opcode.FLOAT_QUOTIENT, a.bits, b.bits)
     divides = a.whole is not None and b.whole is not None and same(a.whole % b.whole, 0)
     return _float(bits, a.whole // b.whole if divides else None)  # type: ignore[operator]
 
@@ -71,7 +72,7 @@ def _negated(x: Float) -> Float:
 def _floor(x: Float) -> Float:
     if x.whole is not None:
         return x
-    return _float(bits := on_floats(Code.FLOAT_FLOOR, x.bits), on_floats(Code.TO_INTEGER, bits))
+    return _float(bits := on_floats(Opcode.FLOAT_FLOOR, x.bits), on_floats(Opcode.TO_INTEGER, bits))
 
 
 _ON_FLOATS: dict[str, Callable[..., Float]] = {
@@ -81,7 +82,7 @@ _ON_FLOATS: dict[str, Callable[..., Float]] = {
     "Div": _quotient,
     "Reciprocal": lambda x: _quotient(_number(1.0), x),
     "Neg": _negated,
-    "Sqrt": lambda x: Float(on_floats(Code.FLOAT_ROOT, x.bits)),
+    "Sqrt": lambda x: Float(on_floats(Opcode.FLOAT_ROOT, x.bits)),
     "Floor": _floor,
     "Ceil": lambda x: _negated(_floor(_negated(x))),
     "Max": lambda a, b: b if b.rank > a.rank else a,
@@ -227,12 +228,12 @@ def _cast(x: Float | Dim, dtype: np.dtype) -> Float | Dim:
     if dtype == BOOL:
         return bool(x.rank if isinstance(x, Float) else x)
     if dtype.kind in "iu" and isinstance(x, Float):
-        return on_floats(Code.TO_INTEGER, x.bits) if x.whole is None else x.whole
+        return on_floats(Opcode.TO_INTEGER, x.bits) if x.whole is None else x.whole
     if dtype.kind in "iu" or isinstance(x, Float):
         return x
     if not fits(x, -(2**53), 2**53):  # float64 would round it on the way to float32
         raise _Unknown
-    return _float(on_floats(Code.TO_FLOAT, x), x)
+    return _float(on_floats(Opcode.TO_FLOAT, x), x)
 
 
 def _in_type(x: Float | Dim, dtype: np.dtype) -> Float | Dim:
@@ -241,5 +242,5 @@ def _in_type(x: Float | Dim, dtype: np.dtype) -> Float | Dim:
         if fits_in(x, dtype):
             return x if isinstance(x, Sym) else int(x)
     elif dtype in (FLOAT32, FLOAT64):
-        return x if dtype == FLOAT64 or x.whole is not None else Float(on_floats(Code.TO_FLOAT32, x.bits))
+        return x if dtype == FLOAT64 or x.whole is not None else Float(on_floats(Opcode.TO_FLOAT32, x.bits))
     raise _Unknown

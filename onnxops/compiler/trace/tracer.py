@@ -24,7 +24,8 @@ from ...registry import SMALL, Form, Forms, Op, OpFunction
 from ...runtime.constants import Constants, packs
 from ...runtime.plan import FIXED_POINT, Input, Program, Stage
 from ...runtime.shared import Shared
-from ...shapes.symbols import INT32_MAX, Code, Dim, NeedsValue, Sym, fits, hint, level
+from ...shapes.size_program import Opcode
+from ...shapes.symbols import INT32_MAX, Dim, NeedsValue, Sym, fits, hint, level
 from ...walk import Evaluator, Move, run_graph
 from ..fold import fold
 from .caches import TracedCaches
@@ -158,7 +159,7 @@ class Tracer(Emitter, Evaluator):
         if (limit := self.as_ints(self._limits.get(source.buffer))) and hint(limit.array.item()) <= INT32_MAX:
             self.symbols.last_trips[level(size)] = limit.array.item() - 1
         if least:  # written as `least` plus a size, so that comparisons know its lower bound
-            size = least + self.symbols.atom(Code.ADD, size, -least, usual - least, signed=False)
+            size = least + self.symbols.atom(Opcode.ADD, size, -least, usual - least, signed=False)
         self.steps.append(step := Measure(source, size, level(size), least, self.new((0,)), [self.node]))
         self.required.append(step.done)
         self.measures = True

@@ -1,4 +1,4 @@
-/* All that runtime.c needs of the operating system, from libraries that the process already has. */
+/* All that the runtime needs of the operating system, from libraries that the process already has. */
 #pragma once
 #include "kernel.h"
 

@@ -1,26 +1,9 @@
-/* Replays a plan's table of calls, and keeps the one pool of threads that all models share. */
-#include "platform.h"
+/* Replays a plan's table of calls. */
+#include "threads.h"
 
-#define LOAD(p) __atomic_load_n(p, __ATOMIC_SEQ_CST)
-#define STORE(p, v) __atomic_store_n(p, v, __ATOMIC_SEQ_CST)
-#define FETCH_ADD(p, v) __atomic_fetch_add(p, v, __ATOMIC_SEQ_CST)
-#define LINE __attribute__((aligned(64)))
-enum { MAX_THREADS = 128, MAX_CALLERS = 32, SPIN_NS = 20000, PARK_AFTER_NS = 400000, PAUSE_AFTER_NS = 20000000 };
+#include "size_program.h"
 
-/* A calling thread's queue of tasks. `generation` is odd while workers may take them; `active` counts those that do. */
-typedef struct {
-  LINE i64 generation;
-  Task *task;
-  const void *job;
-  i64 threads;
-  u64 float_mode;
-  LINE i64 active;
-  LINE i64 taken;
-  struct {
-    LINE i64 next;
-    i64 end;
-  } ranges[MAX_THREADS];
-} Slot;
+enum { PAUSE_AFTER_NS = 20000000 };
 
 /* The undo journal: a list of the bytes that kernels overwrote in place, the latest first. */
 typedef struct Saved {
@@ -39,115 +22,8 @@ typedef struct {
   i64 *sizes, *table;
 } Caller;
 
-static Slot slots[MAX_CALLERS];
-static LINE i64 slots_used, workers, parked, wakings;
-static Monitor parking;
-
-/* One round of waiting that began at `since`. False once it has gone on so long that sleeping is better. */
-static int keep_waiting(i64 since) {
-  u64 waited = now() - since;
-  if (waited > SPIN_NS) yield_core(); /* the thread we wait for may need this core */
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  __asm__ volatile("isb"); /* `yield` does nothing on most cores */
-#endif
-  return waited < PARK_AFTER_NS;
-}
-
-/* A thread's rounding mode, and whether it flushes subnormals to zero. Workers take their caller's. */
-#ifdef __x86_64__
-static u64 float_mode(void) { return __builtin_ia32_stmxcsr() & ~0x3Fu; } /* the low bits record exceptions */
-static void set_float_mode(u64 mode) { __builtin_ia32_ldmxcsr(mode); }
-#elif defined(__aarch64__)
-static u64 float_mode(void) { return __builtin_arm_rsr64("fpcr"); }
-static void set_float_mode(u64 mode) { __builtin_arm_wsr64("fpcr", mode); }
-#else
-static u64 float_mode(void) { return 0; }
-static void set_float_mode(u64 mode) {}
-#endif
-
-static void run_tasks(Slot *slot, i64 thread, void *scratch) {
-  for (i64 i = 0; i < slot->threads; i++) {
-    __auto_type range = &slot->ranges[(thread + i) % slot->threads];
-    for (i64 index; LOAD(&range->next) < range->end && (index = FETCH_ADD(&range->next, 1)) < range->end;)
-      slot->task(slot->job, index, scratch);
-  }
-}
-
-static void park(void) {
-  monitor_enter(&parking);
-  STORE(&parked, 1);
-  for (i64 seen = wakings; seen == wakings;) monitor_wait(&parking);
-  monitor_leave(&parking);
-}
-
-/* A worker that parks just as tasks are offered misses them, which is safe: their caller does what nobody takes. */
-static void *work(void *memory) {
-  i64 thread = *(i64 *)memory, seen[MAX_CALLERS] = {0};
-  void *scratch = (void *)(((u64)memory + 63) & ~63ull);
-  for (i64 idle_since = now();;) {
-    for (i64 d = 0; d < LOAD(&slots_used); d++) {
-      Slot *slot = &slots[d];
-      i64 generation = LOAD(&slot->generation);
-      if (generation % 2 == 0 || generation == seen[d]) continue;
-      seen[d] = generation;
-      FETCH_ADD(&slot->active, 1);
-      int needed = LOAD(&slot->generation) == generation && thread < slot->threads;
-      if (needed && slot->float_mode != float_mode()) set_float_mode(slot->float_mode);
-      if (needed) run_tasks(slot, thread, scratch);
-      FETCH_ADD(&slot->active, -1);
-      if (needed) idle_since = now();
-    }
-    if (!keep_waiting(idle_since)) park(), idle_since = now();
-  }
-}
-
-static void wake_workers(i64 threads) {
-  monitor_enter(&parking);
-  while (workers < threads - 1) {
-    i64 *memory = malloc(SCRATCH_BYTES + 64);
-    if (memory) *memory = workers + 1;
-    if (!memory || !start_thread(work, memory)) {
-      free(memory);
-      break;
-    }
-    FETCH_ADD(&workers, 1);
-  }
-  STORE(&parked, 0);
-  wakings++;
-  monitor_wake_all(&parking);
-  monitor_leave(&parking);
-}
-
-static Slot *take_slot(void) {
-  for (i64 d = 0; d < MAX_CALLERS; d++)
-    if (!__atomic_exchange_n(&slots[d].taken, 1, __ATOMIC_SEQ_CST)) {
-      __atomic_fetch_max(&slots_used, d + 1, __ATOMIC_SEQ_CST);
-      return &slots[d];
-    }
-  return 0;
-}
-
 static void parallel(Team *team, Task *task, const void *job, i64 count) {
-  Caller *caller = (Caller *)team;
-  i64 threads = MIN(team->threads, count);
-  if (threads > 1 && !caller->slot) caller->slot = take_slot();
-  Slot *slot = caller->slot;
-  if (threads < 2 || !slot) {
-    for (i64 index = 0; index < count; index++) task(job, index, team->scratch);
-    return;
-  }
-  slot->task = task, slot->job = job, slot->threads = threads, slot->float_mode = float_mode();
-  for (i64 i = 0; i < threads; i++)
-    slot->ranges[i].next = count * i / threads, slot->ranges[i].end = count * (i + 1) / threads;
-  FETCH_ADD(&slot->generation, 1);
-  if (LOAD(&parked) || LOAD(&workers) < threads - 1) wake_workers(threads);
-  run_tasks(slot, 0, team->scratch);
-  FETCH_ADD(&slot->generation, 1);
-  /* Sleeping frees this core for a worker that lost its own in the middle of a task. */
-  for (i64 since = LOAD(&slot->active) ? now() : 0; LOAD(&slot->active);)
-    if (!keep_waiting(since)) nap();
+  run_in_parallel(team, &((Caller *)team)->slot, task, job, count);
 }
 
 static int remember(Team *team, void *address, i64 bytes, i64 moved) {
@@ -168,21 +44,11 @@ EXPORT void close_journal(Saved **journal, int undo) {
   }
 }
 
-/* Called once, and again in the child of a fork, which has none of the threads. */
-EXPORT void reset(void) {
-  for (i64 d = 0; d < slots_used; d++) memset(&slots[d], 0, sizeof(Slot));
-  slots_used = workers = parked = 0;
-  monitor_init(&parking);
-}
-
 /* A plan: a table of [length, kernel, arguments...] records, patches that each add a value to one of its words, and a
    program that computes its sizes. */
 typedef struct {
   i32 word, source, index;
 } Patch;
-typedef struct {
-  i64 code, a, b;
-} Row;
 typedef struct Plan {
   i64 word_count;
   const i64 *words;
@@ -192,85 +58,9 @@ typedef struct Plan {
   const Row *rows;
   i64 addresses[];
 } Plan;
-enum { VARIABLE, CONSTANT, ADD, MULTIPLY, DIVIDE, MAXIMUM, HALF_ULP, ZERO, NOT_ZERO, NOT_NEGATIVE, RESULT };
-enum {
-  TO_FLOAT = RESULT + 1,
-  TO_INTEGER,
-  TO_FLOAT32,
-  FLOAT_FLOOR,
-  FLOAT_ROOT,
-  FLOAT_SUM,
-  FLOAT_PRODUCT,
-  FLOAT_QUOTIENT
-};
-
-/* Rows hold doubles as their bits. */
-static double on_floats(i64 code, i64 a, i64 b) {
-  double x = __builtin_bit_cast(double, a), y = __builtin_bit_cast(double, b);
-  switch (code) {
-    case TO_FLOAT: return a;
-    case TO_FLOAT32: return (float)x;
-    case FLOAT_FLOOR: return __builtin_floor(x);
-    case FLOAT_ROOT: return __builtin_sqrt(x);
-    case FLOAT_SUM: return x + y;
-    case FLOAT_PRODUCT: return x * y;
-    case FLOAT_QUOTIENT: return x / y;
-    default: return __builtin_fabs(x) < 0x1p63 ? x : __builtin_nan(""); /* TO_INTEGER */
-  }
-}
-
-/* Returns 0 if a guard fails or a size overflows. `sizes` holds `count` words, and then two for each row. */
-static int run_rows(const Plan *plan, i64 first, i64 end, const i64 *variables, i64 *sizes, i64 count) {
-  typedef __int128 wide __attribute__((aligned(8))); /* so that sums on the way to a guard cannot overflow */
-  wide *values = (wide *)(sizes + count), *value = values + first;
-  for (const Row *row = plan->rows + first; row < plan->rows + end; row++, value++) {
-    if (row->code <= CONSTANT) {
-      *value = row->code == VARIABLE ? variables[row->a] : (wide)row->a + row->b;
-      continue;
-    }
-    wide a = values[row->a], b = row->code < HALF_ULP || row->code > RESULT ? values[row->b] : 0;
-    i64 x = a, y = b;
-    int narrow = x == a && y == b;
-    switch (row->code) {
-      case ADD: *value = a + b; break;
-      case MAXIMUM: *value = MAX(a, b); break;
-      case MULTIPLY:
-        if (!narrow) return 0;
-        *value = (wide)x * y;
-        break;
-      case DIVIDE:
-        if (!narrow || !y) return 0;
-        *value = y == -1 ? -a : x / y - (x % y && (x < 0) != (y < 0));
-        break;
-      case HALF_ULP:
-        if (!narrow) return 0;
-        *value = x >> 24 > 0 ? 1ll << (39 - __builtin_clzll(x)) : 0;
-        break;
-      case ZERO:
-        if (a) return 0;
-        break;
-      case NOT_ZERO:
-        if (!a) return 0;
-        break;
-      case NOT_NEGATIVE:
-        if (a < 0) return 0;
-        break;
-      case RESULT:
-        if (!narrow) return 0;
-        sizes[row->b] = x;
-        break;
-      default: {
-        double number = on_floats(row->code, x, y);
-        if (!narrow || number != number) return 0;
-        *value = row->code == TO_INTEGER ? (i64)number : __builtin_bit_cast(i64, number);
-      }
-    }
-  }
-  return 1;
-}
 
 EXPORT int compute_sizes(const Plan *plan, const i64 *variables, i64 *sizes, int count) {
-  return run_rows(plan, 0, plan->row_count, variables, sizes, count);
+  return run_rows(plan->rows, 0, plan->row_count, variables, sizes, count);
 }
 
 /* A record's number << 32 | its first word. A jump to its complement returns to Python, which resumes there. */
@@ -291,7 +81,7 @@ EXPORT void measure(const Measure *a, Caller *caller) {
   i64 *sizes = caller->sizes, *table = caller->table;
   const Patch *first = caller->plan->patches + a->first_patch, *end = caller->plan->patches + a->end_patch;
   for (const Patch *p = first; p < end; p++) table[p->word] -= sizes[p->index];
-  if (value < a->least || !run_rows(caller->plan, a->first_row, a->end_row, &value, sizes, a->size_count))
+  if (value < a->least || !run_rows(caller->plan->rows, a->first_row, a->end_row, &value, sizes, a->size_count))
     return refuse(&caller->team, 1, value);
   for (const Patch *p = first; p < end; p++) table[p->word] += sizes[p->index];
   for (__auto_type need = a->needs; need < a->needs + a->need_count; need++)
@@ -367,7 +157,7 @@ EXPORT i64 run_plan(const Plan *plan, i64 *sizes, void *const *data, const Run *
     }
     place = caller.jump;
   }
-  if (caller.slot) STORE(&caller.slot->taken, 0);
+  release_slot(caller.slot);
   *(i64 *)run->memory = caller.team.wrong_value;
   return caller.team.fault ? place >> 32 << 32 | caller.team.fault : MIN(place, 0);
 }
