@@ -102,7 +102,8 @@ def known_failures():
     lines = Path(__file__).with_name("known_failures.txt").read_text().splitlines()
     rows = [line.split(maxsplit=2) for line in lines if line.strip() and not line.startswith("#")]
     meant = {"all": [*PATHS, *FRAMEWORKS], "device": () if DEVICE in (None, "CPU") else PATHS}
-    return {(name, path): reason for name, paths, reason in rows for path in meant.get(paths, paths.split(","))}
+    listed = [(name, word, reason) for name, paths, reason in rows for word in paths.split(",")]
+    return {(name, path): reason for name, word, reason in listed for path in meant.get(word, [word])}
 
 
 def compare(got, want, rtol, atol):

@@ -59,7 +59,7 @@ def how(domain, name):
     if found.view or name == "Constant":
         return walk, "view"
     if found.function in LOWERINGS or found.symbolic and (not found.random or name == "Dropout"):
-        return walk, "kernel for many rows of up to 512 points, else host" if name == "DFT" else "kernel"
+        return walk, "kernel up to 512 points, but host for a few long rows" if name == "DFT" else "kernel"
     if found.reruns:
         return walk, "walk"
     return walk, "host" if found.prefers_host or found.structural or found.random else "generated"

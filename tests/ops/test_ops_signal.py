@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_same, by_reference, check_op, make_model, node, normal
+from support import assert_same, by_reference, check, check_op, make_model, node, normal
 
 import onnxops
 
@@ -17,11 +17,9 @@ def test_dft(length):
     check_op("DFT", x, oracle=[parts(np.fft.fft(x @ [1, 1j]), np.float64)], atol=1e-9, place="host")
 
 
-@pytest.mark.parametrize(
-    ("length", "rows", "place"), [(3, 3, "host"), (10, 3, "host"), (3, 300, "compiled"), (10, 300, "compiled")]
-)
-def test_one_sided_dft_crops_or_pads_any_axis(length, rows, place):
-    x = normal(4, rows, 2)
+@pytest.mark.parametrize(("length", "place"), [(3, "compiled"), (10, "compiled"), (600, "host")])
+def test_one_sided_dft_crops_or_pads_any_axis(length, place):
+    x = normal(4, 3, 2)
     check_op(
         "DFT",
         x[..., :1],
@@ -53,6 +51,15 @@ def test_a_short_dft_is_compiled(inverse, width):
     check_op("DFT", normal(2, 12, 50, width), opset=17, axis=1, inverse=inverse, oracle=by_numpy)
 
 
+def test_a_plan_for_a_small_dft_serves_one_row_and_none():
+    def by_numpy(model, feeds):
+        return [parts(np.fft.fft(feeds["x"][..., 0], 6))]
+
+    feeds = [{"x": normal(rows, taps, 1)} for rows, taps in [(3, 4), (1, 4), (0, 4), (3, 0)]]
+    model = make_model([node("DFT", "x length")], feeds[0], weights={"length": np.array(6)}, dynamic=True)
+    assert "host" not in check(model, *feeds, oracle=by_numpy, paths=["compiled"]).report().placement
+
+
 def test_the_ends_of_a_real_signals_spectrum_have_no_imaginary_part():
     """Or their phase would be pi or -pi by chance."""
     x = normal(40, 96, 1)
@@ -66,7 +73,7 @@ def test_stft():
     check_op("STFT", normal(2, 40, 1), np.int64(7), normal(9))
     x = normal(2, 20, 2)
     frames = np.lib.stride_tricks.sliding_window_view(x @ [1, 1j], 6, axis=1)[:, ::5]
-    check_op("STFT", x, np.int64(5), None, np.int64(6), onesided=0, oracle=[parts(np.fft.fft(frames))], place="host")
+    check_op("STFT", x, np.int64(5), None, np.int64(6), onesided=0, oracle=[parts(np.fft.fft(frames))])
 
 
 @pytest.mark.parametrize("op", ["HannWindow", "HammingWindow", "BlackmanWindow"])

@@ -11,14 +11,12 @@ from ...ops import signal as ops
 from ...ops.lib.common import in_float32
 from ...parse.dtypes import FLOAT32, FLOAT64, code_of
 from ...parse.graph import Value
-from ...shapes.symbols import Dim, Sym, hint
+from ...shapes.symbols import Dim, Sym, never_negative
 from ..trace.tracer import Tracer, lowers
 from ..trace.views import View
 
 MAX_LENGTH = 512  # up to here, the product is about as quick as an FFT
-# A smaller input stays with numpy, where it takes microseconds. ONNX's own cases expect the very rounding errors of its
-# FFT, in elements whose true value is 0.
-MIN_SIZE = 1024
+_HOST_COST = 1024  # roughly, of returning to Python, in elements of the input
 _GRID = 2.0**48  # the matrix is rounded to steps of one over this, so that sin(pi) is 0
 
 
@@ -26,9 +24,9 @@ _GRID = 2.0**48  # the matrix is rounded to steps of one over this, so that sin(
 @in_float32
 def dft(t: Tracer, x: View, dft_length: Const[int | None], axis: Const[int], *, inverse: int, onesided: int) -> Value:
     n, axis = ops.dft_length_and_axis(x, dft_length, axis, inverse, onesided)
-    if x.dtype != FLOAT32 or n > MAX_LENGTH or x.size < MIN_SIZE:
+    if x.dtype != FLOAT32 or n > MAX_LENGTH:
         return NotImplemented
-    if hint(x.size) < hint(n) ** 2 * (1 if isinstance(n, Sym) else 1 / 8):
+    if never_negative(n * n // (1 if isinstance(n, Sym) else 8) - x.size - _HOST_COST):
         return NotImplemented  # too few rows to pay for making the matrix in each call, or even for reading it
     half = n // 2 + 1
     taken, count = min(x.shape[axis], half if inverse and onesided else n), half if onesided and not inverse else n
