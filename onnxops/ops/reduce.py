@@ -13,6 +13,7 @@ from ..primitives.protocol import Accumulation, Reduction, kind_of
 from ..registry import Context, OpFunction, op
 from ..shapes.equations import OMITTED, Equations, Known
 from ..shapes.rules import ints_of, same_shape
+from ..shapes.symbols import largest
 from .cast import convert, widen
 from .lib.common import axis_of, in_float32
 from .lib.elementwise import equal, is_nan, where
@@ -72,9 +73,10 @@ def _derived(name: str, function: Callable[[Callable[..., Value], Value], Value]
 
 
 def _mean(reduce: Callable[..., Value], x: Value) -> Value:
+    """The mean of nothing is 0, as in onnxruntime. torch's exporter relies on that for an EmbeddingBag's empty bags."""
     sums = reduce(x if is_float(dtype_of(x)) or dtype_of(x).itemsize == 8 else convert(x, INT64))
     count = math.prod(size for size, left in zip(x.shape, sums.shape) if isinstance(left, int) and left == 1)
-    return quotient(sums, count) if is_float(dtype_of(x)) else whole_quotient(sums, max(count, 1))
+    return (quotient if is_float(dtype_of(x)) else whole_quotient)(sums, largest(count, 1))
 
 
 def _log_of_sum_of_exp(reduce: Callable[..., Value], x: Value) -> Value:

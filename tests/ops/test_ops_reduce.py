@@ -59,7 +59,6 @@ def test_the_place_of_an_extreme_in_long_rows_and_columns(dtype):
 
 def test_empty_sets_give_the_neutral_value():
     values = dict.fromkeys(REDUCTIONS, 0) | {
-        "ReduceMean": NAN,
         "ReduceProd": 1,
         "ReduceMax": -INF,
         "ReduceMin": INF,
