@@ -335,15 +335,17 @@ assert not {{"tinygrad", "onnxops.compiler.compile"}} & set(sys.modules)"""
     assert json.loads(subprocess.check_output([sys.executable, "-c", script])) == want["twice"].tolist()
 
 
-def test_a_branch_that_is_not_taken_needs_no_memory():
+@pytest.mark.parametrize("kept", ["Compress(x, up)", "Neg(x)"])
+def test_a_branch_that_is_not_taken_needs_no_memory(kept):
     """Few survivors are compared in pairs. The pairs of many would take terabytes."""
     text = """(float[N] x, int64 few) => (y) <float zero = {0}, int64[1] one = {1}> {
-        up = Greater(x, zero)  kept = Compress(x, up)  count = Size(kept)  pairwise = Less(count, few)
+        up = Greater(x, zero)  kept = KEPT  ones = Cast<to = 7>(up)  count = ReduceSum<keepdims = 0>(ones)
+        pairwise = Less(count, few)
         y = If(pairwise) <then_branch = a() => (p) { column = Unsqueeze(kept, one)  gaps = Sub(column, kept)
                 weights = Softmax(gaps)  p = ReduceMax<keepdims = 0>(weights) },
             else_branch = b() => (q) { q = ReduceMax<keepdims = 0>(kept) }> }"""
     short, long = ({"x": normal(n), "few": np.array(100)} for n in (20, 2_000_000))
-    run = check(model_of(text), short, long, short, paths=["compiled"])
+    run = check(model_of(text.replace("KEPT", kept)), short, long, short, paths=["compiled"])
     with pytest.raises(onnxops.NodeError, match="GiB of memory"):
         run.arrays(long | {"few": np.array(10**9)})
 

@@ -16,7 +16,8 @@ from ...parse.dtypes import BOOL, INT64
 from ...parse.graph import Graph, Node, Value
 from ...registry import SMALL
 from ...runtime.host import only_appends, sole_readers
-from ...shapes.symbols import Dim, NeedsValue, all_same, hint, level
+from ...shapes.symbols import Dim, NeedsValue, all_same, fits, hint, level
+from ..assemble import flattened
 from ..schedule import schedule
 from ..trace.expr import load, size
 from ..trace.integers import Ints
@@ -29,6 +30,7 @@ from ..trips import all_at_once, split_invariant, update_in_place
 from .sequence import as_stack, is_tensor, rows_of
 
 _MOST_TRACES, _DEEPEST = 4, 3  # of a body whose shapes change, and the blocks around it: their traces multiply
+_LARGEST_IN_BRANCH = 1 << 30  # bytes in one buffer; beside so much work, returning to Python costs nothing
 
 
 @lowers(ops.if_, raw=True)
@@ -65,10 +67,18 @@ def _either(t: Tracer, condition: View, *branches: Graph) -> tuple[Value, ...]:
             t.required += required
             moves = [move for variable, pair in zip(variables, pairs) for move in variable.assign(pair[which])]
             steps[:] = schedule(t, [move.source for move in moves])
+        if not _is_modest(steps):
+            raise NeedsHost("a branch that is not taken could need too much memory")
         if any(checked_at == scope for *_, checked_at in t.symbols.assumptions):  # about sizes measured before the If
             steps.insert(0, Measure(t.literal(0), 0, scope, None, t.new((0,)), [t.node]))
         _add(t, Block(steps, t.new((), INT64), t.literal(1), conditions[which], None, moves, [t.node]))
     return tuple(_value(variable.current(), listed) for variable, (listed, _) in zip(variables, columns[0]))
+
+
+def _is_modest(steps: Sequence[Step]) -> bool:
+    """The arena holds the buffers of both branches. Those whose sizes are measured are elsewhere."""
+    buffers = (view.buffer for step in flattened(steps) for view in step.writes if not view.buffer.is_measured)
+    return all(fits(size, 0, _LARGEST_IN_BRANCH) for size in dict.fromkeys(x.size * x.dtype.itemsize for x in buffers))
 
 
 def _rows(t: Tracer, value: Value) -> View | None:
