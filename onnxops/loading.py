@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .arguments.options import Ops, Options
-from .errors import InputError
+from .errors import InputError, NotAModel
 from .model import Model, restore, share, start_engine
 from .parse.graph import Definition, ValueInfo
 from .store import folder
 from .store.cache import read_definition
+from .store.container import MAGIC
 from .store.entry import Entry
 from .system.allocation import uncollected
 from .system.imports import importing
@@ -57,6 +58,9 @@ def _load(local: Source, options: Options) -> Model:
         return Operators(options.ops)
 
     def read(source: Source) -> Definition:
+        with source.open() as file:  # before the parser is imported, which a small install cannot do
+            if file.read(len(MAGIC)) == MAGIC:
+                raise NotAModel("the source is a compiled model; open it with load_compiled, if you trust it")
         from .parse.model import parse
 
         definition = parse(source, lambda *key: operators().find(*key) is not None)

@@ -121,6 +121,11 @@ def test_what_needs_another_package_names_it(small):
         assert re.match(f"MissingPackage: .* the `?({'|'.join(packages)})`? package", line), (call, line)
 
 
+def test_load_says_how_to_open_a_saved_file(small):
+    (line,) = small('print(failure(onnxops.load, f"{folder}/model.onnxops"))')
+    assert line.startswith("NotAModel") and "load_compiled" in line
+
+
 def test_the_command_line_runs_a_saved_file_and_names_a_missing_package(small):
     code = """
 from onnxops.tools.cli import main
