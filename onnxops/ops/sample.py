@@ -14,7 +14,7 @@ from ..primitives.builder import Builder
 from ..registry import op
 from .interpolation import weights_around
 from .lib.common import check_shape, in_float32
-from .lib.elementwise import at_least, at_most, minimum, multiply_add, where
+from .lib.elementwise import at_least, at_most, is_nan, minimum, multiply_add, where
 from .lib.primitives import cast, dtype_of, filled, positions, stored, take, take_along
 from .lib.window import Convolution, Ints
 from .math import floor, round_to_even
@@ -28,7 +28,9 @@ _MANY_CHANNELS = 8  # from here on, it is quicker to put each pixel's channels t
 def _taps(position: Value, size: int, mode: str, padding: str, align_corners: int) -> list[tuple[Value, Value]]:
     """Along one axis, each tap's index, which is -1 where it reads a zero, and its weight."""
     position = stored(at_most(at_least(position, -_FAR), _FAR))
-    whole, taps = round_to_even(position) if mode == "nearest" else floor(position), []
+    if mode == "nearest":  # no weight passes a NaN on, and each kind of tensor would cast it to another index
+        position = round_to_even(where(is_nan(position), -_FAR, position))
+    whole, taps = floor(position), []
     for offset, weight in weights_around(position - whole, mode, -0.75):
         index = cast(whole, INT32) + offset
         if padding == "reflection":

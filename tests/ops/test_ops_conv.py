@@ -118,6 +118,23 @@ def test_same_padding_counts_dilation_and_is_never_negative():
         assert (axis.output, axis.before, axis.after) == (output, total - total // 2, total // 2)
 
 
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
+def test_same_padding_crops_nothing_when_the_stride_exceeds_the_kernel(auto_pad):
+    """As in TensorFlow, whose models these are. onnxruntime skips the first elements."""
+    x, w, attrs = normal(1, 1, 8), np.ones((1, 1, 1), np.float32), {"auto_pad": auto_pad, "strides": [4]}
+
+    def every_fourth(model, feeds):
+        return [feeds["x0"][..., ::4]]
+
+    def spread_out(model, feeds):
+        return [np.kron(feeds["x0"], np.float32([1, 0, 0, 0]))]
+
+    check_op("Conv", x, w, constant=[1], oracle=every_fourth, **attrs)
+    check_op("ConvTranspose", x, w, constant=[1], oracle=spread_out, **attrs)
+    for pool in "MaxPool", "AveragePool":
+        check_op(pool, x, kernel_shape=[1], oracle=every_fourth, **attrs)
+
+
 @pytest.mark.thorough
 def test_half_precision_products_do_not_overflow():
     x, w = np.float16([[[300, 300, 1]]]), np.float16([[[300, -300, 2]]])

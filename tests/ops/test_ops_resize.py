@@ -144,6 +144,13 @@ def test_grid_sample_reads_nothing_outside_the_image():
     )
 
 
+@pytest.mark.parametrize(("mode", "want"), [("linear", np.nan), ("nearest", 0)])
+def test_grid_sample_picks_no_pixel_for_a_nan(mode, want):
+    """As in torch."""
+    image, grid = np.float32([[[1, 2]]]), np.float32([[[np.nan]]])
+    check_op("GridSample", image, grid, mode=mode, oracle=[np.float32([[[want]]])])
+
+
 @pytest.mark.parametrize("align_corners", [0, 1])
 def test_affine_grid(align_corners):
     check_op(
