@@ -184,7 +184,7 @@ class Assembler:
         self._patch(
             Source.ADDRESS, self._address(Function(unit, entry or ("entry" if unit.file else unit.kernel))), start + 1
         )
-        units = [unit] * (unit is not RUNTIME) + [Unit(code=function.source) for _, function in self._pending]
+        units = [unit] * (unit is not RUNTIME) + [function.unit for _, function in self._pending]
         while self._pending:
             word, function = self._pending.pop()
             self._words[word] = 8 * len(self._words)
@@ -255,8 +255,9 @@ class Assembler:
             return
         self._words.append(0)
         if isinstance(target, codegen.Function):
-            self._generated[target.name] = target.source
-            self._patch(Source.ADDRESS, self._address(Function(Unit(), target.name)))
+            if not target.unit.file:
+                self._generated[target.name] = target.unit.code
+            self._patch(Source.ADDRESS, self._address(Function(target.unit, target.name)))
         elif isinstance(target, Function):
             self._patch(Source.ADDRESS, self._address(target))
         elif isinstance(target, _ArgumentsOf):

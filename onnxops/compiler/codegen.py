@@ -13,10 +13,12 @@ from ..parse.dtypes import BOOL, FLOAT16, HALVES, is_float
 from ..runtime import plan
 from ..runtime.units import Unit
 from ..shapes.symbols import Dim, hint, product, same
+from .requantize import recognised
 from .trace.expr import RESULT, Check, Expr
+from .trace.steps import Field
 from .trace.views import POSITIONS, View
 
-Argument: TypeAlias = "Dim | View | plan.Function"
+Argument: TypeAlias = "Field | plan.Function"
 TRANSPOSED = plan.Function(Unit("transpose"), "transposed")
 _SHORT_ROW = 8  # rows of a fixed length below this are not worth a vector loop
 _SMALL_MAP = 4096  # elements
@@ -130,7 +132,7 @@ def _c_operation(part: Expr, operands: list[str]) -> str:
 @dataclass(frozen=True)
 class Function:
     name: str
-    source: str
+    unit: Unit  # its source alone, if it is generated
     args: list[Argument]  # the first two receive a fault, which counts `checks` from 1, and the value that failed
     checks: list[Check]
     rows: Dim
@@ -221,6 +223,11 @@ class _Printer:
         self._rows_in_run = f"{sizes[-1]} - i{len(sizes) - 1}"
 
     def function(self, expr: Expr, stores: bool, transposes: bool) -> Function:
+        sizes = product(_size(loop, self._out) for loop in self._rows), _size(self._columns, self._out)
+        if len(self._rows) == 1 and (found := recognised(expr)):
+            args = found.arguments(self._out, lambda view: (_stride(self._rows[0], view), _stride(self._columns, view)))
+            if args:
+                return Function(found.function, Unit("requantize"), [0, 0, *args], [], *sizes, transposes)
         for part in expr.parts():
             self._values[part] = self._values.get(part) or self._value(part)
         result = self._values[expr][0]
@@ -242,15 +249,8 @@ class _Printer:
             reports="\n  ".join(self._reports),
         )
         name = "map_" + hashlib.sha256(body.encode()).hexdigest()[:12]
-        return Function(
-            name,
-            f"IN_TILES({name}){body}" if self._tiles else f"EXPORT void {name}{body}",
-            self._args,
-            self._checks,
-            product(_size(loop, self._out) for loop in self._rows),
-            _size(self._columns, self._out),
-            transposes,
-        )
+        source = f"IN_TILES({name}){body}" if self._tiles else f"EXPORT void {name}{body}"
+        return Function(name, Unit(code=source), self._args, self._checks, *sizes, transposes)
 
     def _loop(self, expr: Expr, is_map: bool) -> str:
         """One of kernel.h's loops. Vector code takes several times as long to compile."""

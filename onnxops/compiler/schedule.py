@@ -13,6 +13,7 @@ from ..parse.dtypes import FLOAT32
 from ..shapes.symbols import all_same, hint, same
 from .attend import MAX_HEAD, NAN_IS_ZERO, Attend, unit_for
 from .codegen import cost
+from .requantize import recognised, separate
 from .tabulate import tabulate
 from .trace.expr import RESULT, Expr
 from .trace.steps import KernelCall, Map, Output, Step
@@ -67,7 +68,8 @@ def schedule(t: Tracer, results: Sequence[View]) -> list[Step]:
         _fuse_maps(steps := needed, flow := _Flow(steps, results), small_too=False)
     if flow.gone:
         t.fusions["elementwise"] += len(flow.gone)
-    steps = [each for step in steps for each in (*_tables_for(t, step, flow), step)]
+    steps = [each for step in steps if step not in flow.gone for each in _split(t, step)]
+    flow = _Flow(steps, results)
     order = {step: index for index, step in enumerate(steps)}
     for step in steps:
         if isinstance(step, Map) and step not in flow.gone and (call := _become_epilogue(step, flow, order)):
@@ -95,13 +97,9 @@ def _needed(steps: Sequence[Step], results: Sequence[View]) -> list[Step]:
     return kept[::-1]
 
 
-def _tables_for(t: Tracer, step: Step, flow: _Flow) -> list[Map]:
-    fills = tabulate(t, step) if isinstance(step, Map) and step not in flow.gone else []
-    for fill in fills:
-        flow.add(fill)
-        flow.readers[fill.out.buffer].add(step)
-        t.fusions["table"] += 1
-    return fills
+def _split(t: Tracer, step: Step) -> list[Step]:
+    """A map comes after the steps that fill its tables, and those that requantise for it."""
+    return [*tabulate(t, step), *separate(t, step), step] if isinstance(step, Map) else [step]
 
 
 def _only_read(expr: Expr, buffer: Buffer) -> View | None:
@@ -173,6 +171,8 @@ def _become_epilogue(step: Map, flow: _Flow, order: dict[Step, int]) -> KernelCa
     for buffer, call in sorted(writers.items(), key=lambda pair: -order[pair[1]]):
         out = call.output
         if not out or out.view.buffer is not buffer or not out.view.whole:
+            continue
+        if recognised(out.epilogue):  # more work would make it generated code
             continue
         if not (out.staged or step.out.buffer.dtype == buffer.dtype == FLOAT32):
             continue

@@ -172,6 +172,11 @@ CONVOLUTIONS = [
     ((1, 3, 6, 6), (6, 1, 3, 3), dict(group=3)),
     ((3, 5, 40), (4, 5, 3), dict(pads=[4, 4], dilations=[3])),
     ((1, 4, 4, 5, 6), (3, 4, 2, 3, 2), dict(pads=[1, 1, 0, 0, 1, 1])),
+    ((1, 3, 5, 130), (3, 1, 7, 2), dict(group=3, pads=[3, 0, 3, 1])),
+    ((2, 24, 200), (24, 1, 3), dict(group=24, pads=[150, 0], dilations=[75])),
+    ((1, 17, 3, 250), (17, 1, 2, 3), dict(group=17, pads=[0, 70, 4, 70], strides=[1, 61])),
+    ((1, 300, 3, 4, 9), (300, 1, 2, 3, 2), dict(group=300, pads=[1, 1, 0, 0, 1, 1])),
+    ((1, 4, 21, 23), (8, 4, 3, 3), dict(pads=[1, 1, 1, 1])),
 ]
 
 
@@ -184,6 +189,74 @@ def test_integer_convolutions_are_exact(any_target):
         cases.add("ConvInteger", cases.feed(x), w, x_zero, w_zero, **attrs)
         in_floats.add("Conv", in_floats.feed(x - np.float32(x_zero)), (w.T - np.float32(w_zero)).T, **attrs)
     cases.check([sums.astype(np.int32) for sums in by_onnxruntime(in_floats.model(), in_floats.feeds)])
+
+
+def test_depthwise_weights_may_lie_255_from_their_zero_point(any_target):
+    cases, x = Cases(), np.full((1, 20, 3, 9), 255, np.uint8)
+    for w, zero in (255, 0), (0, 255):
+        cases.add("ConvInteger", cases.feed(x), np.full((20, 1, 3, 3), w, np.uint8), "", np.uint8(zero), group=20)
+    cases.check([np.full((1, 20, 1, 7), sign * 9 * 255**2, np.int32) for sign in (1, -1)])
+
+
+def to_bytes(x, step, zero):
+    bounds = np.iinfo(zero.dtype)
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(np.rint(x / step) + zero, nan=bounds.min).clip(bounds.min, bounds.max).astype(zero.dtype)
+
+
+def check_requantized(cases, want):
+    """No generated code may take the place of requantize.c, but for that which fills tables."""
+    report = cases.check(want).report()
+    generated = [kernel for kernel in report.kernels if "EACH_" in kernel.units[-1].code]
+    assert len(generated) == report.fusions.get("table", 0)
+
+
+@pytest.mark.parametrize("zero", [np.uint8(131), np.int8(-3)])
+def test_floats_become_bytes_as_a_true_division_rounds_them(any_target, zero):
+    cases, want = Cases(), []
+    for step in np.float32([0, -0.3, 1e-44, 1e-39, 3e38, np.inf, 2 - 2**-23, *np.exp(10 * normal(20))]):
+        with np.errstate(all="ignore"):
+            ties = (step * np.arange(-140.5, 140, dtype=np.float32)).view(np.int32)
+        others = np.float32([0, 1e-42, 1e9, -1e9, 3e38, -3e38, np.inf, -np.inf, np.nan])
+        x = np.hstack([*((ties + shift).view(np.float32) for shift in (-1, 0, 1)), others])
+        cases.add("QuantizeLinear", cases.feed(x), step, zero)
+        want.append(to_bytes(x, step, zero))
+    check_requantized(cases, want)
+
+
+@pytest.mark.parametrize("zero", [np.uint8(131), np.int8(-3)])
+def test_sums_and_bytes_become_bytes_with_each_rounding_of_the_graph(any_target, zero):
+    cases, want = Cases(), []
+    step, low, high = np.float32([0.375, -20, 30])  # with small integers, this step makes many exact ties
+
+    def inner(op, *inputs, **attrs):
+        return cases.add(op, *inputs, keep=False, **attrs)
+
+    def finish(name, values):
+        cases.add("QuantizeLinear", name, step, zero)
+        want.append(to_bytes(values, step, zero))
+
+    for m, n in (1, 200), (7, 8), (50, 24), (33, 75), (17, 128):
+        a, b, other = integers(np.int8, m, 4) // 8, integers(np.int8, 4, n) // 8, integers(zero.dtype, m, n)
+        scale, bias = np.float32(3 / 16) if n == 24 else np.where(normal(n) < 0, 1 / 16, scales(n)), normal(n).round()
+        y = inner("Cast", inner("MatMulInteger", cases.feed(a), b), to=1)
+        y, values = inner("Add", inner("Mul", y, scale), bias), np.float32(np.int32(a) @ b) * scale + bias
+        if n == 8:
+            y, values = inner("Relu", y), values.clip(0)
+        elif n == 75:
+            y, values = inner("Clip", y, low, high), values.clip(low, high)
+        y = inner("DequantizeLinear", inner("QuantizeLinear", y, step, zero), step, zero)
+        values = (to_bytes(values, step, zero) - np.float32(zero)) * step
+        if n == 128:
+            finish(inner("Abs", inner("Mul", y, y)), values * values)
+        else:
+            op, function = ("Mul", np.multiply) if n == 24 else ("Add", np.add)
+            second = inner("DequantizeLinear", cases.feed(other), step / 2)
+            finish(inner(op, y, second), function(values, other * (step / 2)))
+    for x in integers(zero.dtype, 2, 1111), integers(zero.dtype, 3, 1000):
+        y, values = inner("DequantizeLinear", cases.feed(x), step, zero), (x - np.float32(zero)) * step
+        finish(inner("Abs", inner("Sub", y, high)), abs(values - high))
+    check_requantized(cases, want)
 
 
 def test_qlinear_ops():

@@ -12,6 +12,7 @@ from ...ops.lib.window import Axis, Convolution, Window
 from ...ops.quantize import by_row, check_per_line
 from ...parse.dtypes import FLOAT32, INT8, INT32, UINT8
 from ...parse.graph import Value
+from ...runtime.target import X86
 from ...runtime.units import Unit
 from ...shapes.symbols import Dim, product, same
 from ..trace.expr import RESULT, Expr
@@ -22,6 +23,7 @@ from .windows import dims, has_image_rank, windows
 
 BYTES = (INT8, UINT8)
 MAX_DEPTH = 1 << 19  # a tile of windows must fit the scratch
+MAX_DEPTHWISE_TAPS = 256  # as in integer_depthwise.c
 EXACT_DEPTH = 2**24 // 255**2  # float32 adds this many products of bytes without rounding
 
 
@@ -91,10 +93,14 @@ def _product(t: Tracer, x: View, x_zero: View, w: View, w_zero: View, window: Wi
 
 
 def _depthwise(t: Tracer, x: View, x_zero: View, w: View, w_zero: View, window: Window) -> View:
-    out, packed = _sums(t, (*_places(x, window), w.shape[0])), t.PackDepthwiseIntegers(w, w_zero, domain="onnxops")
+    out, dot = _sums(t, (*_places(x, window), w.shape[0])), dot_defines(t)
+    terms = 4 if dot["DOT"] else 2 if t.target in X86 else 1
+    weights, parts = t.PackDepthwiseIntegers(
+        w, w_zero, domain="onnxops", outputs=2, across=int(window[-1].kernel), terms=terms, lanes=t.target.lanes
+    )
     t.call(
-        Unit.of("integer_depthwise", "integer_depthwise", **dot_defines(t)),
-        dict(image=_image(t, x, window, x_zero), channels=w.shape[0], weights=packed, out=out),
+        Unit.of("integer_depthwise", "integer_depthwise", **dot, TERMS=terms),
+        dict(image=_image(t, x, window, x_zero), channels=w.shape[0], weights=weights, parts=parts, out=out),
         flops=2 * out.view.size * w.shape[2],
     )
     return out.view
@@ -141,7 +147,7 @@ def conv_integer(t: Tracer, x: View, w: View, x_zero: View | None, w_zero: View 
         return NotImplemented
     x, taps = x.move(1, -1), product(w.shape[2:])
     w = t.Reshape(t.Transpose(w, perm=[0, *range(2, w.ndim), 1]), [group, -1, taps * w.shape[1]])
-    if w.shape[1:] == (1, taps) and group >= t.target.lanes and taps <= EXACT_DEPTH and w.size <= MAX_DEPTH:
+    if w.shape[1:] == (1, taps) and group > 1 and taps <= MAX_DEPTHWISE_TAPS:
         return _depthwise(t, x, x_zero, w, w_zero, window).move(-1, 1)
     pointwise = all(axis.kernel == axis.stride == 1 and same(axis.before, 0) and same(axis.after, 0) for axis in window)
     return _product(t, x, x_zero, w, w_zero, () if pointwise else window).move(-1, 1)

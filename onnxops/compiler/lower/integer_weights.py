@@ -91,9 +91,19 @@ def pack_integers(w: np.ndarray, zero: np.ndarray, *, panel: int, lanes: int, do
 
 
 @host_op("PackDepthwiseIntegers", domain="onnxops")
-def pack_depthwise(w: np.ndarray, zero: np.ndarray) -> np.ndarray:
-    """[channel, 1, tap] less its zero point, as int32 in [1 + tap, channel]. The first row sums the others."""
-    centered = w[:, 0].T.astype(np.int32) - zero.ravel()
-    packed = aligned((1 + len(centered), len(w)), np.int32, zeroed=True)
-    packed[0], packed[1:] = centered.sum(0), centered
-    return packed
+def pack_depthwise(w: np.ndarray, zero: np.ndarray, *, across: int, terms: int, lanes: int) -> tuple[np.ndarray, ...]:
+    """`w` is [channel, 1, tap], with `across` taps in a row. Returns `weights` and `parts` for integer_depthwise.c.
+
+    `weights` is each channel's total, and then [part, row / terms, across, channel] words of `terms` rows each. A
+    weight less its zero point is the sum of its parts, and needs more than one only if it does not fit its term.
+    """
+    rest = (w[:, 0].T.astype(np.int32) - zero.ravel()).reshape(-1, across, len(w))
+    rest = np.pad(rest, [(0, -len(rest) % terms), (0, 0), (0, -len(w) % lanes)])
+    term, words = np.iinfo(f"int{32 // terms}"), [rest.sum((0, 1), np.int32)[None]]
+    while len(words) == 1 or rest.any():
+        part = rest.clip(term.min, term.max)
+        rest -= part
+        stacked = part.reshape(-1, terms, *part.shape[1:]).transpose(0, 2, 3, 1)
+        words.append(stacked.astype(term.dtype, order="C").view(np.int32).reshape(-1, part.shape[2]))
+    packed = aligned((sum(map(len, words)), rest.shape[2]), np.int32)
+    return np.concatenate(words, out=packed), np.array([len(words) - 1], np.int32)

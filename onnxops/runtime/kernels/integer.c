@@ -36,12 +36,11 @@ typedef struct {
   const Extra *extra, *extras_end;
   i32 zero; /* the activations' zero point */
   i32 *sums;
+  i64 sums_stride;
 } Panel;
 
-#define MOST_COLUMNS 1024 /* in a task */
-#define SUMS_STRIDE \
-  (MOST_COLUMNS + 3 * LINE_FLOATS) /* an odd number of cache lines keeps rows from sharing cache sets */
-#define SUM(i, j) ((volatile ivec *)(sums + (i) * SUMS_STRIDE))[j] /* in memory: the registers hold partial sums */
+#define MOST_COLUMNS 1024                                          /* in a task */
+#define SUM(i, j) ((volatile ivec *)(sums + (i) * sums_stride))[j] /* in memory: the registers hold partial sums */
 
 /* The bytes of a row in one step. A wide step has its even terms and then its odd ones, in 16 bits each. */
 INLINE i64 step_size(const int way) { return way == WIDE ? 8 : 4; }
@@ -80,8 +79,8 @@ INLINE void add_step(partial parts[MR][NV], const u8 *a, i64 stride, const i32 *
 
 INLINE ivec total_of(partial part, const int way) { return way == IN_RUNS ? widened(part) : (ivec)part; }
 
-INLINE void add_run(i32 *sums, const u8 *a, i64 stride, const i32 *w, i64 steps, const int mr, const int nv,
-                    const int way) {
+INLINE void add_run(i32 *sums, i64 sums_stride, const u8 *a, i64 stride, const i32 *w, i64 steps, const int mr,
+                    const int nv, const int way) {
   partial parts[MR][NV] = {0};
   add_step(parts, a, stride, w, mr, nv, way);
   FOR_ROLLED (i64 k = 1; k < steps; k++) add_step(parts, a + step_size(way) * k, stride, w + k * NR, mr, nv, way);
@@ -91,7 +90,7 @@ INLINE void add_run(i32 *sums, const u8 *a, i64 stride, const i32 *w, i64 steps,
 INLINE void panel_body(const Panel *p, const int mr, const int nv, const int way) {
   const u8 *a = p->a;
   const i32 *w = p->weights;
-  const i64 stride = p->a_stride;
+  const i64 stride = p->a_stride, sums_stride = p->sums_stride;
   i32 *sums = p->sums;
   ivec start[NV];
   FOR_UNROLLED (int j = 0; j < nv; j++) start[j] = -p->zero * ((const ivec *)p->totals)[j];
@@ -104,17 +103,19 @@ INLINE void panel_body(const Panel *p, const int mr, const int nv, const int way
   const i64 run = way == IN_RUNS ? p->run : p->steps;
   EACH_SUM (i, j) SUM(i, j) = start[j];
   for (i64 left = p->steps; left > 0; left -= run, a += step_size(way) * run, w += run * NR)
-    add_run(sums, a, stride, w, MIN(run, left), mr, nv, way);
+    add_run(sums, sums_stride, a, stride, w, MIN(run, left), mr, nv, way);
 #endif
   for (const Extra *extra = p->extra, *end = p->extras_end; extra < end; extra++)
-    add_run(sums + extra->vector * LANES, p->a + step_size(way) * extra->step, stride, extra->weights, 1, mr, 1, way);
+    add_run(sums + extra->vector * LANES, sums_stride, p->a + step_size(way) * extra->step, stride, extra->weights, 1,
+            mr, 1, way);
 }
 
 /* Adds a round's steps to a tile's sums. The panels take turns of TURN_STEPS, but one row takes all at once. */
 enum { TURN_STEPS = MAX(256 / NR, 8) };
 INLINE void add_round(const Panel *p, const i32 *weights, Round round, const int mr, const int way) {
   const int together = mr == 1 ? STREAMS : 1, nv = NV;
-  const i64 steps = p->steps, stride = p->a_stride, turn = together > 1 ? steps : TURN_STEPS;
+  const i64 steps = p->steps, stride = p->a_stride, sums_stride = p->sums_stride,
+            turn = together > 1 ? steps : TURN_STEPS;
   const u8 *a = p->a;
   const void *b[STREAMS];
   FOR_UNROLLED (int s = 0; s < STREAMS; s++) b[s] = weights + panel_of(round, s) * steps * NR;
@@ -166,7 +167,46 @@ static void (*const rounds[MR])(const Panel *, const i32 *, Round) = {round_1, r
 NARROW(one_vector, 1);
 NARROW(half_panel, NV / 2);
 
-enum { SIGN_BIT = 0x80 }; /* flipping it in the bytes and their zero point gives the signedness that `step` takes */
+/* How many windows from `at` on, up to `most`, lie in one line and reach past neither of its ends. */
+INLINE i64 unpadded(const Axis *w, i64 at, i64 most) {
+  i64 left = at * w->stride - w->before, slack = w->size - 1 - left - (w->kernel - 1) * w->dilation;
+  most = MIN(most, w->output - at);
+  return left < 0 || slack < 0 ? 0 : slack >= (most - 1) * w->stride ? most : slack / w->stride + 1;
+}
+
+/* The windows of an early layer are runs of few bytes, too short to be worth a call. */
+INLINE void copy_runs(u8 *to, i64 stride, const u8 *from, i64 step, i64 count, i64 size) {
+#define EACH_RUN FOR_SCALARS (; count; count--, to += stride, from += step)
+#define BOTH_ENDS(n) EACH_RUN memcpy(to, from, n), memcpy(to + size - n, from + size - n, n)
+  if (size < 8 || size > 128) EACH_RUN memcpy(to, from, size);
+  else if (size <= 16) BOTH_ENDS(8);
+  else if (size <= 32) BOTH_ENDS(16);
+  else if (size <= 64) BOTH_ENDS(32);
+  else BOTH_ENDS(64);
+}
+
+/* Copies `channels` channels, from `first` on, of each tap of the next `count` windows, to rows `stride` apart. */
+static void copy_windows(const Image *image, Place *at, i64 count, i64 first, i64 channels, u8 *rows, i64 stride) {
+  const Axis d = image->windows.d, h = image->windows.h, w = image->windows.w;
+  for (i64 together; count; count -= together, rows += together * stride) {
+    const u8 *x = image->x + at->image * image->windows.batch_step + first;
+    i64 inside = unpadded(&w, at->x, count), joined = inside && w.step * w.dilation == channels;
+    i64 runs = joined ? 1 : w.kernel, size = joined ? w.kernel * channels : channels;
+    u8 *to = rows;
+    together = MAX(inside, 1);
+    for (i64 kz = 0, iz = at->z * d.stride - d.before; kz < d.kernel; kz++, iz += d.dilation)
+      for (i64 ky = 0, iy = at->y * h.stride - h.before; ky < h.kernel; ky++, iy += h.dilation)
+        for (i64 kx = 0, ix = at->x * w.stride - w.before; kx < runs; kx++, ix += w.dilation, to += size) {
+          const u8 *from = x + iz * d.step + iy * h.step + ix * w.step;
+          if ((u64)iz < d.size && (u64)iy < h.size && (u64)ix < w.size)
+            copy_runs(to, stride, from, w.stride * w.step, together, size);
+          else
+            for (i64 i = 0; i < together; i++) memset(to + i * stride, *image->zero, size);
+        }
+    at->x += together - 1;
+    advance(&image->windows, at);
+  }
+}
 
 typedef struct {
   const Product *p;
@@ -174,49 +214,69 @@ typedef struct {
   Grid grid;
 } ProductJob;
 
+/* The sums of one tile under `columns` columns, from the panel `first` on. If it `streams`, it fetches their weights.
+ */
+INLINE void multiply_tile(const Product *p, Panel *t, i64 rows, i64 first, i64 columns, int streams) {
+  const i64 steps = t->steps, size = steps * NR, count = CEIL_DIV(columns, NR);
+  i32 *sums = t->sums;
+  t->steps = streams ? 0 : steps; /* then a panel gets only its start and its extras here */
+  for (i64 panel = first; columns > 0; panel++, columns -= NR, t->sums += NR) {
+    t->weights = p->weights + panel * size, t->totals = p->totals + panel * NR;
+    t->extra = p->extras + p->index->starts[panel], t->extras_end = p->extras + p->index->starts[panel + 1];
+    if (rows < MR || columns > NR / 2) panels[rows - 1](t);
+    else NV == 2 || columns <= LANES ? one_vector(t) : half_panel(t);
+  }
+  t->steps = steps, t->sums = sums;
+  for (i64 done = 0; streams && done < round_count(count); done++)
+    rounds[rows - 1](t, p->weights + first * size, round_at(0, count, done));
+}
+
+/* Narrow tiles go several at a time, as a strip, through the copy of their windows and through the epilogue. */
+enum { STRIP_BYTES = 24576, STRIP_TILES = 8 };
+
 static void product_task(const void *job, i64 index, void *scratch) {
   const ProductJob *j = job;
   const Product *p = j->p;
-  i64 tasks = j->grid.down * j->grid.across, group = index / tasks, size = j->steps * NR;
-  Block block = block_of(&j->grid, index % tasks);
-  i64 first = group * CEIL_DIV(p->filters, NR) + block.column / NR, count = CEIL_DIV(block.columns, NR);
-  i64 tiles = tile_count(block.rows);
-  u8 flip = p->image.is_signed != SIGNED_DOT ? SIGN_BIT : 0, zero = *p->image.zero ^ flip;
-  i32 *sums = scratch;
+  const i64 tasks = j->grid.down * j->grid.across, group = index / tasks;
+  const Block block = block_of(&j->grid, index % tasks);
+  const i64 first = group * CEIL_DIV(p->filters, NR) + block.column / NR, tiles = tile_count(block.rows);
+  const u8 flip = flip_of(&p->image), zero = *p->image.zero ^ flip;
   const i64 stride = CEIL_DIV(j->steps, CACHE_LINE / 4) * CACHE_LINE;
-  u8 *copy = (u8 *)(sums + MR * SUMS_STRIDE), *wide_copy = copy + MR * stride;
-  Panel t = {.steps = j->steps, .run = p->index->run, .way = p->index->way, .zero = SIGNED_DOT ? (i8)zero : zero};
+  /* An odd number of cache lines keeps rows from sharing cache sets. */
+  const i64 sums_stride = (CEIL_DIV(block.columns, NR) * NR / LINE_FLOATS + 1 | 1) * LINE_FLOATS;
+  const i64 fitting = STRIP_BYTES / (MR * (stride + 4 * block.columns));
+  const i64 strip = fitting >= STRIP_TILES ? STRIP_TILES : fitting >= STRIP_TILES / 2 ? STRIP_TILES / 2 : 1;
+  i32 *sums = scratch;
+  u8 *copy = (u8 *)(sums + strip * MR * sums_stride), *wide_copy = copy + strip * MR * stride;
+  Panel t = {.steps = j->steps,
+             .run = p->index->run,
+             .way = p->index->way,
+             .zero = SIGNED_DOT ? (i8)zero : zero,
+             .sums_stride = sums_stride};
   /* A thread's first tile under some columns fetches their weights, and the rest find them cached. */
   const int starts_thread = ((index + 1) * j->threads - 1) % (tasks * p->groups) < j->threads;
   const int fetches = j->grid.by_columns && (!block.row || starts_thread);
   const Windows *s = &p->image.windows;
   Place at = place_at(s, block.row);
-  for (i64 tile = 0, row = block.row, end; tile < tiles; tile++, row = end) {
-    end = block.row + tile_start(block.rows, tile + 1);
-    t.a = copy, t.a_stride = stride;
-    if (j->in_place) t.a_stride = s->w.step, t.a = p->image.x + row * t.a_stride + group * p->channels;
-    else copy_windows(&p->image, &at, end - row, group * p->channels, p->channels, copy, t.a_stride);
+  for (i64 tile = 0, start = 0; tile < tiles;) {
+    const i64 row = block.row + start, rows = tile_start(block.rows, MIN(tile + strip, tiles)) - start;
+    const u8 *a = copy;
+    t.a_stride = stride;
+    if (j->in_place) t.a_stride = s->w.step, a = p->image.x + row * t.a_stride + group * p->channels;
+    else copy_windows(&p->image, &at, rows, group * p->channels, p->channels, copy, stride);
     if (flip)
-      for (i64 i = 0, bytes = (end - row) * t.a_stride; i < bytes; i++) copy[i] ^= SIGN_BIT;
+      for (i64 i = 0; i < rows * stride; i++) copy[i] ^= SIGN_BIT;
     if (t.way == WIDE) {
-      for (i64 i = 0; i < end - row; i++)
-        widen_row(t.a + i * t.a_stride, (u32 *)(wide_copy + 2 * i * stride), j->steps);
-      t.a = wide_copy, t.a_stride = 2 * stride;
+      for (i64 i = 0; i < rows; i++) widen_row(a + i * t.a_stride, (u32 *)(wide_copy + 2 * i * stride), j->steps);
+      a = wide_copy, t.a_stride = 2 * stride;
     }
-    const int streams = !tile && fetches;
-    for (i64 panel = first; panel < first + count; panel++) {
-      t.weights = p->weights + panel * size, t.totals = p->totals + panel * NR, t.sums = sums + (panel - first) * NR;
-      t.extra = p->extras + p->index->starts[panel], t.extras_end = p->extras + p->index->starts[panel + 1];
-      t.steps = streams ? 0 : j->steps; /* then it gets only its start and its extras here */
-      const i64 columns = block.columns - (panel - first) * NR;
-      if (end - row < MR || columns > NR / 2) panels[end - row - 1](&t);
-      else NV == 2 || columns <= LANES ? one_vector(&t) : half_panel(&t);
+    for (i64 done = 0, height; done < rows; done += height, start += height, tile++) {
+      height = tile_start(block.rows, tile + 1) - start;
+      t.a = a + done * t.a_stride, t.sums = sums + done * sums_stride;
+      multiply_tile(p, &t, height, first, block.columns, !tile && fetches);
     }
-    t.steps = j->steps, t.sums = sums;
-    for (i64 done = 0; streams && done < round_count(count); done++)
-      rounds[end - row - 1](&t, p->weights + first * size, round_at(0, count, done));
-    i64 column = group * p->filters + block.column;
-    p->out.epilogue(p->out.args, (float *)sums, SUMS_STRIDE, row, end - row, column, block.columns);
+    p->out.epilogue(p->out.args, (float *)sums, sums_stride, row, rows, group * p->filters + block.column,
+                    block.columns);
   }
 }
 
