@@ -3,6 +3,7 @@
 DEFINES = {
     "blocks": {"BITS": 4},
     "rounded_blocks": {"PLANES": 2, "DOT": 0, "SIGNED_DOT": 0},
+    "integer_depthwise": {"DOT": 0, "SIGNED_DOT": 0, "TERMS": 1},
     "forest": {"T": "float", "KEY": "u32"},
     "search": {"T": "float"},
     "pool": {"ELEMENT": "float", "FLOATS": 1, "SUMS": 0, "START": "-INF"},

@@ -46,12 +46,14 @@ def test_the_kernels_stay_within_their_buffers(name):
 def test_the_kernels_build_for_other_machines(name):
     usual = next(each for each in (*target.X86, *target.ARM) if each.name == name)
     foreign = replace(usual, flags=(*usual.flags, f"--target={FOREIGN[name]}", *["-O0"] * (not FULL)))
-    defines = DEFINES | {"integer": {"DOT": 1, "SIGNED_DOT": int(name == "neon-dot")}}
+    dot = {"DOT": 1, "SIGNED_DOT": int(name == "neon-dot")}
+    defines = DEFINES | {"integer": dot, "integer_depthwise": dot | {"TERMS": 4}}
     for path in units.KERNELS.glob("*.c"):
         for kernel in re.findall(r"^KERNEL\((\w+)", path.read_text(), re.M):
             unit = units.Unit.of(path.stem, kernel, **defines.get(kernel, defines.get(path.stem, {})))
             assert build(unit, foreign, link=False).startswith(b"\x7fELF"), kernel
-    assert build(units.Unit.of("matmul", DOUBLES=1), foreign, link=False).startswith(b"\x7fELF")
+    for unit in units.Unit.of("matmul", DOUBLES=1), units.Unit("requantize"):
+        assert build(unit, foreign, link=False).startswith(b"\x7fELF")
 
 
 def test_arguments_that_do_not_fit_a_kernels_struct_fail_the_build():
