@@ -6,6 +6,7 @@ only mean following the recipes again.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -67,6 +68,10 @@ class Constants:
         self._in_wave = 0  # bytes
         self._started: set[str] = set()
         self._digests: dict[str, str] = {}
+
+    @functools.cached_property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.weights.values())
 
     def define(self, node: Node, inputs: Sequence[str]) -> list[str]:
         """The keys of `node`'s outputs, when its inputs are the constants with these keys."""

@@ -49,8 +49,9 @@ def test_half_precision_weights_are_the_rounded_weights(precision):
         assert_same(run.arrays([x])["y"], x @ w.astype(precision).astype(np.float32), atol=1e-4)
 
 
-def test_floats_that_fit_16_bits_give_the_same_bits_for_any_number_of_rows():
-    x, w = normal(20, 1100), normal(1100, 150)
+@pytest.mark.parametrize(("k", "n"), [(1100, 150), (1101, 1930), (1001, 2100)])  # over 8 MB are read in another order
+def test_floats_that_fit_16_bits_give_the_same_bits_for_any_number_of_rows(k, n):
+    x, w = normal(20, k), normal(k, n)
     run = onnxops.load(make_model([node("MatMul", "x w")], {"x": x}, weights={"w": w}, dynamic=True))
     for stored in ("float16", "bfloat16"):
         narrow = w.astype(stored).astype(np.float32)
@@ -59,7 +60,7 @@ def test_floats_that_fit_16_bits_give_the_same_bits_for_any_number_of_rows():
         run.update_weights({"w": wide})
         want = run.arrays([x])["y"]
         assert_same(want, x @ wide, atol=1e-3)
-        assert np.abs(run.arrays([np.eye(1, 1100, 1099, np.float32)])["y"][0] - wide[-1]).max() == 0
+        assert np.abs(run.arrays([np.eye(1, k, k - 1, np.float32)])["y"][0] - wide[-1]).max() == 0
         run.update_weights({"w": narrow})
         for m in (*range(1, 14), 20):
             assert_same(run.arrays([x[:m]])["y"][:, :-1], want[:m, :-1], rtol=0, atol=0)

@@ -20,6 +20,8 @@ from ..trace.views import View, translate
 from .rounded import rounded_product, rounds
 from .weights import pack_with_format, panel_for
 
+CACHED_BYTES = 8 << 20  # of a model's weights; more do not stay in the cores' own caches from call to call
+
 
 def as_rows(t: Tracer, x: View) -> View:
     """`x` in float32 or float64, with adjacent columns and evenly spaced rows."""
@@ -53,8 +55,9 @@ def packed_product(t: Tracer, a: View, w: View, out: Output) -> tuple[Unit, dict
     if rounds(t, w):
         return rounded_product(t, a, w, out)
     (k, n), (b, stored) = w.shape[-2:], pack_with_format(t, w)
+    m, is_large = product(a.shape[:-1]), t.constants.weight_bytes > CACHED_BYTES
     args: dict[str, Field] = dict(
-        m=product(a.shape[:-1]), n=n, k=k, a=a, a_stride=a.row_stride, b=b, format=stored, out=out
+        m=m, n=n, k=k, a=a, a_stride=a.row_stride, b=b, format=stored, from_memory=int(is_large), out=out
     )
     return _unit("matmul", "matmul", a.dtype), args, []
 

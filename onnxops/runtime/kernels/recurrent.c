@@ -23,7 +23,7 @@ typedef struct {
   i64 backwards;
 } StateProduct;
 
-FLOAT_ROUNDS(rounds, WEIGHT_FORMAT);
+FLOAT_ROUNDS(rounds, WEIGHT_FORMAT, 1);
 
 static void product_task(const void *job, i64 index, void *scratch) {
   const StateProduct *p = job;
