@@ -19,6 +19,7 @@ import numpy as np
 
 from ...parse.graph import Value
 from ..validation.comparison import Tolerance, compare_outputs
+from .bench_worker import settle
 
 WORKER = Path(__file__).with_name("bench_worker.py")
 ROUND_SECONDS = 0.1
@@ -82,6 +83,7 @@ class Contestant:
             self.wrong = self.wrong or difference.problem and f"output {name!r}: {difference.problem}"
             for key, value in ("max_error", difference.error), ("l2_error", difference.l2):
                 self.facts[key] = max(self.facts.get(key, 0), value)
+        settle()  # numpy's BLAS keeps a core busy for a tenth of a second after a norm
 
     def ask(self, action: str, *args: object) -> Any:
         """Calls a method of the worker's `Bench`."""

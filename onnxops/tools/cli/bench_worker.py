@@ -133,8 +133,8 @@ def _peak_memory() -> int:
     return _module_at(str(Path(__file__).parents[2] / "system/platforms.py")).HERE.peak_memory()
 
 
-def _settle() -> None:
-    """Waits, for a second at most, until the engine's threads stop spinning: they would slow the next engine."""
+def settle() -> None:
+    """Waits, for a second at most, until this process's threads stop spinning: they would slow the next engine."""
     for _ in range(50):
         used = time.process_time()
         time.sleep(0.02)
@@ -150,7 +150,7 @@ def main() -> None:
             action, args = pickle.load(requests)
             answer = pickle.dumps((None, None, getattr(bench, action)(*args)))
             if action != "start":
-                _settle()
+                settle()
         except Exception as error:
             sys.excepthook(type(error), error, error.__traceback__)
             answer = pickle.dumps((type(error).__name__, " ".join(str(error).split()) or type(error).__name__, None))
