@@ -57,13 +57,18 @@ def _load(local: Source, options: Options) -> Model:
 
         return Operators(options.ops)
 
+    def shapes(definition: Definition) -> dict[str, tuple[int, ...]]:
+        from .ops import body_shapes
+
+        return body_shapes(definition, options.ops or ())
+
     def read(source: Source) -> Definition:
         with source.open() as file:  # before the parser is imported, which a small install cannot do
             if file.read(len(MAGIC)) == MAGIC:
                 raise NotAModel("the source is a compiled model; open it with load_compiled, if you trust it")
         from .parse.model import parse
 
-        definition = parse(source, lambda *key: operators().find(*key) is not None)
+        definition = parse(source, lambda *key: operators().find(*key) is not None, shapes=shapes)
         operators().bind(definition.graph)
         return definition
 

@@ -13,7 +13,6 @@ import inspect
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeVar, dataclass_transform, get_args, get_origin
 
@@ -25,6 +24,7 @@ from .parse.graph import NEWEST, WIDENED, Graph, Node, Value
 from .primitives.builder import Builder
 from .primitives.conversions import widened
 from .shapes.equations import Rule
+from .system.records import record
 
 OpFunction = Callable[..., Value]
 _F = TypeVar("_F", bound=OpFunction)
@@ -37,7 +37,7 @@ _SEARCHES = ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")
 _INSTEAD_OF_SEARCH = ", which generates text inside the model: export the decoder alone, and drive it with run.stream"
 
 
-@dataclass(frozen=True)
+@record()
 class Context:
     """What an op gets through a keyword named `ctx`."""
 
@@ -47,18 +47,18 @@ class Context:
     differentiate: Callable[[dict[str, Value], dict[str, Value], str], Sequence[Value]]
 
 
-@dataclass_transform(kw_only_default=True, field_specifiers=(dataclasses.field,))
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(dataclasses.field,))
 class Attributes:
-    """Declares attributes that several functions share, as the fields of a frozen dataclass.
+    """Declares attributes that several functions share, as the fields of a record.
 
     A keyword annotated with a subclass gets all of them at once, and `**vars(attrs)` passes them on to another op.
     """
 
     def __init_subclass__(cls) -> None:
-        dataclass(cls, frozen=True, kw_only=True, eq=False, repr=False)  # type: ignore[call-overload]
+        record(eq=False, kw_only=True)(cls)
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Form:
     """A function that computes an op, and what its signature asks for."""
 
@@ -163,7 +163,7 @@ def _evaluate(hint: Any, scope: dict[str, Any]) -> Any:
         return None
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Op(Form):
     """An op's own function, and where it can run."""
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -19,6 +18,7 @@ from .parse.graph import Graph, Node, Value
 from .primitives.builder import Builder
 from .primitives.protocol import Declined
 from .registry import Context, Form, Operators
+from .system.records import record
 
 Values = dict[str, Value]
 RunBody = Callable[[Graph, Values], list[Value]]
@@ -159,7 +159,7 @@ class Evaluator(Builder):
         raise Declined
 
 
-@dataclass(frozen=True)
+@record()
 class Subgraph:
     """How a subgraph reaches an op: call it with its inputs, and get the list of its outputs."""
 

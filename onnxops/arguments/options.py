@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..system import limits, processor
+from ..system.records import record
 from ..system.source import cache_root
 from ..tensors.on_demand import tiny
 
@@ -20,7 +20,7 @@ Ops = Mapping[str, Callable[..., Any]]
 PRECISIONS = (None, "float16", "bfloat16", "float32", "int8")
 
 
-@dataclass(frozen=True)
+@record()
 class Options:
     """What the user asked for. Defaults are left open, so that they are chosen afresh where a pickle is loaded."""
 

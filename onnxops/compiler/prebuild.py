@@ -95,7 +95,7 @@ def _in_8_bits() -> Iterator[Sample]:
 def _reductions() -> Iterator[Sample]:
     first, last = {"axes": np.array(0)}, {"axes": np.array([1]), "w": _ones(32)}
     for dtype in np.float32, np.int64, np.int32:
-        for op in "ReduceSum", "ReduceMax", "ReduceMin":
+        for op in "ReduceSum", "ReduceMax", "ReduceMin", "ArgMax":
             yield [_node(op, "x")], _rows(dtype), {}
         yield [_node("CumSum", "x axes")], _rows(dtype), first
     yield [_node("ReduceSum", "x")], _rows(np.float64), {}
@@ -121,7 +121,7 @@ def _selections() -> Iterator[Sample]:
 
 def _single_ops() -> Iterator[Sample]:
     """Copies are common, and the debugger runs each op by itself. Such a map serves any size."""
-    for op in "Relu", "Sigmoid", "Tanh", "Erf", "Sqrt", "ReduceMean", "ArgMax":
+    for op in "Relu", "Sigmoid", "Tanh", "Erf", "Sqrt", "ReduceMean", "ArgMin":
         yield [_node(op, "x")], _rows(), {}
     for op, other in itertools.product(["Add", "Sub", "Mul", "Div"], [(32, 32), (32, 1), ()]):
         yield [_node(op, "x w")], _rows(), {"w": np.full(other, 3, np.float32)}

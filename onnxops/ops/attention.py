@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from ..primitives.builder import Builder
 from ..primitives.protocol import kind_of
 from ..registry import Attributes, Context, op
 from ..shapes.rules import same_shape
+from ..system.records import record
 from .attention_shapes import attention_shape
 from .cast import widen
 from .lib.common import check_shape, in_range, like
@@ -68,7 +69,7 @@ class AttendAttributes(Attributes):
     blind_is_zero: bool = False  # a query that sees no key gives zeros, and not NaN
 
 
-@dataclass(frozen=True)
+@record()
 class Attended:
     output: Value
     scaled: Value  # this and the next three are the scores, after each operation on them

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import compress
 
 import numpy as np
@@ -15,6 +14,7 @@ from ..primitives import objects
 from ..primitives.builder import Builder
 from ..registry import Attributes, Context, host_op, op
 from ..system import limits
+from ..system.records import record
 from .lib import patterns
 from .lib.common import check_choice, once
 from .lib.elementwise import at_most, where
@@ -138,7 +138,7 @@ def _capital(letter: str) -> str:
     return next(new for new in (letter.upper(), letter.title(), letter) if len(new) == 1)
 
 
-@dataclass(frozen=True)
+@record()
 class _Pool:
     """Grams as a trie. A gram's first n tokens are numbered by their place among `prefixes[n - 2]`, as the key
     (the number of the first n - 1) * (tokens.count + 1) + (the last token's number). So no key has a part of -1."""

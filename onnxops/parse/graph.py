@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import NodeError, printable
+from ..system.records import record
 
 # What flows along an edge: a Tensor, a numpy array, a list (sequence), a dict (map) or None (empty optional).
 Value = Any
@@ -43,7 +44,7 @@ class ValueInfo:
         return f"optional {text}" if self.optional else text
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Node:
     """One op. An omitted input or output is "". Attributes are int, float, str, arrays, Graphs or lists of them."""
 
@@ -86,7 +87,7 @@ class Node:
         return NodeError(f"{self} failed on inputs ({', '.join(map(describe, inputs))}): {reason}")
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Graph:
     nodes: tuple[Node, ...]
     inputs: tuple[ValueInfo, ...]
@@ -122,7 +123,7 @@ class Graph:
         return replace(self, nodes=tuple(kept[::-1]), outputs=tuple(declared.get(n, ValueInfo(n)) for n in outputs))
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Definition:
     """All that a model file says."""
 

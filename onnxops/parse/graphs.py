@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 import numpy as np
 
 from ..errors import ModelError, printable
 from ..system import limits
+from ..system.records import record
 from .files import Files
 from .functions import HasOp, Key, OwnFunctions, key_of, standard_body
 from .graph import NEWEST, Graph, Node, ValueInfo
@@ -34,7 +35,7 @@ from .values import read_domain, read_opsets, read_type, text
 Attributes = Mapping[str, tuple[AttributeProto, "Scope"]]  # each with the scope in which it was written
 
 
-@dataclass(frozen=True)
+@record()
 class Scope:
     """The surroundings of a node."""
 
@@ -71,7 +72,7 @@ class GraphReader:
         self._model, self._has_op, self._files, self._read_weights = model, has_op, files, read_weights
         self._functions = OwnFunctions(model.functions, has_op)
         self.replaced_functions = self._functions.replaced
-        self._types = Types(self.weights)
+        self.types = Types(self.weights)
         self._taken = Counter(map(text, defined_names(model.graph)))
         self._node_count = 0
 
@@ -91,7 +92,7 @@ class GraphReader:
         for info in proto.input:
             if info.name not in stored:
                 inputs.append(read_type(self._define(info.name, scope), info.type))
-                self._types.known[inputs[-1].name] = info.type
+                self.types.known[inputs[-1].name] = info.type
         given = set(scope.names.maps[0])
         tensors: list[TensorProto | SparseTensorProto] = [*proto.initializer, *proto.sparse_initializer]
         for local, tensor in dict(zip(initializer_names(proto), tensors)).items():  # of repeats, the last counts
@@ -99,7 +100,7 @@ class GraphReader:
                 name = self._define(local, scope)
                 is_shape = math.prod(tensor.dims) <= 16 and stored_part(tensor).data_location != TensorProto.EXTERNAL
                 self.weights[name] = self._tensor(tensor, f"initializer '{name}'", not (self._read_weights or is_shape))
-                self._types.known[name] = tensor_type(stored_part(tensor).data_type, tensor.dims)
+                self.types.known[name] = tensor_type(stored_part(tensor).data_type, tensor.dims)
         nodes = tuple(self._nodes(proto.node, scope, [*proto.value_info, *proto.output]))
         reader = f"an output of {scope.place or 'the graph'}"
         outputs = tuple(read_type(scope.look_up(info.name, reader), info.type) for info in proto.output)
@@ -140,7 +141,7 @@ class GraphReader:
             )
             if node.version < 1:
                 raise ModelError(f"the model imports no opset for {node}")
-            self._types.known.update((b, hints[a]) for a, b in zip(proto.output, node.outputs) if a in hints)
+            self.types.known.update((b, hints[a]) for a, b in zip(proto.output, node.outputs) if a in hints)
             node = replace(node, inputs=tuple(scope.look_up(name, node) for name in proto.input))
             yield from self._expand(node, proto, scope)
 
@@ -158,11 +159,11 @@ class GraphReader:
                 check_node(node, protos, takes)
                 node = replace(node, inputs=node.inputs[: takes.max_input], outputs=node.outputs[: takes.max_output])
             if not self._has_op(node.domain, node.op, node.version) and (
-                body := standard_body(node, protos, self._types)
+                body := standard_body(node, protos, self.types)
             ):
                 return self._inline(node, body, attributes, scope)
         attrs = {name: self._attribute(node, name, value, home, scope) for name, (value, home) in attributes.items()}
-        return [self._types.add(replace(node, attrs=attrs), protos)]
+        return [self.types.add(replace(node, attrs=attrs), protos)]
 
     def _inline(self, call: Node, function: FunctionProto, attributes: Attributes, outer: Scope) -> Iterator[Node]:
         if any(call.inputs[len(function.input) :]) or any(call.outputs[len(function.output) :]):
@@ -185,7 +186,7 @@ class GraphReader:
                 raise ModelError(f"{call} asks for an output that is an omitted input")
             if name != actual:  # the function hands back an input, or one value twice
                 copy = Node("Identity", (name,), (actual,), version=NEWEST, place=scope.place)
-                self._types.add(copy, {})
+                self.types.add(copy, {})
                 yield copy
 
     def _attribute(self, node: Node, key: str, attribute: AttributeProto, home: Scope, scope: Scope) -> object:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ from .protos import AttributeProto, TensorProto, TypeProto
 from .schemas import as_proto, find_schema, newest_installed, refusals
 from .values import read_type
 
+Shapes = Mapping[str, tuple[int, ...]]
 _SMALL = 64  # elements; a larger constant is no shape or list of axes
 
 
@@ -25,14 +26,23 @@ class Types:
         self._pending: list[Node] = []
 
     def add(self, node: Node, attributes: Mapping[str, AttributeProto]) -> Node:
-        """Takes the next node, after those of its subgraphs. Returns it, with a loop's scan outputs filled in."""
-        if not node.domain and node.op in ("Loop", "Scan") and "body" in node.graphs:
-            node = replace(node, attrs={**node.attrs, "body": self._with_scan_outputs(node, node.graphs["body"])})
-        elif not node.domain and node.op == "Constant":
+        """Takes the next node, after those of its subgraphs."""
+        if not node.domain and node.op == "Constant":
             self._literals.update(zip(node.outputs, node.attrs.values()))
         self._attributes[node] = attributes
         self._pending.append(node)
         return node
+
+    def with_scan_outputs(self, graph: Graph, shapes: Callable[[], Shapes]) -> Graph:
+        """After zero iterations, only its declared type gives a scan output a dtype and a shape, so this fills those
+        in. onnx, whose import is slow, is asked only for what `shapes` leaves open."""
+        nodes = []
+        for node in graph.nodes:
+            bodies = {key: self.with_scan_outputs(body, shapes) for key, body in node.graphs.items()}
+            if not node.domain and node.op in ("Loop", "Scan") and "body" in bodies:
+                bodies["body"] = replace(bodies["body"], outputs=self._body_outputs(node, shapes))
+            nodes.append(replace(node, attrs={**node.attrs, **bodies}) if bodies else node)
+        return replace(graph, nodes=tuple(nodes))
 
     def of_inputs(self, node: Node) -> list[TypeProto]:
         self._infer(self._pending)
@@ -64,20 +74,20 @@ class Types:
                     if name and kind.ByteSize():
                         self.known[name] = _filled(kind, self.known.get(name, TypeProto()))
 
-    def _with_scan_outputs(self, node: Node, body: Graph) -> Graph:
-        """Infers the scan outputs' types. After zero iterations, nothing else gives them a dtype and a shape."""
-        scanned = node.attrs.get("num_scan_inputs", 0)
-        carried = max(len(body.inputs) - (scanned if node.op == "Scan" else 1), 0)
-        if all(map(_is_static, body.outputs[carried:])):
-            return body
-        for info, passed in zip(body.inputs, _passed_to_body(node, self.of_inputs(node))):
+    def _body_outputs(self, loop: Node, shapes: Callable[[], Shapes]) -> tuple[ValueInfo, ...]:
+        body, scanned = loop.graphs["body"], loop.attrs.get("num_scan_inputs", 0)
+        carried = max(len(body.inputs) - (scanned if loop.op == "Scan" else 1), 0)
+        state, rows = body.outputs[:carried], body.outputs[carried:]
+        shaped = [info if _is_static(info) else replace(info, shape=shapes().get(info.name)) for info in rows]
+        if all(map(_is_static, shaped)):
+            return *state, *shaped
+        for info, passed in zip(body.inputs, _passed_to_body(loop, self.of_inputs(loop))):
             self.known[info.name] = _filled(self.known.get(info.name, TypeProto()), passed)
         self._infer(body.all_nodes())
-        outputs = list(body.outputs)
-        for at, info in enumerate(body.outputs[carried:], carried):
-            if not _is_static(info) and info.name in self.known:
-                outputs[at] = read_type(info.name, self.known[info.name])
-        return replace(body, outputs=tuple(outputs))
+        return *state, *map(self._inferred, rows)
+
+    def _inferred(self, info: ValueInfo) -> ValueInfo:
+        return info if _is_static(info) or info.name not in self.known else read_type(info.name, self.known[info.name])
 
 
 def tensor_type(code: int, shape: Iterable[int] | None = None) -> TypeProto:

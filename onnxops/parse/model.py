@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+
 from ..errors import ModelError
 from ..system.source import resolve
 from .files import Files
 from .functions import HasOp
 from .graph import Definition
 from .graphs import GraphReader
+from .inference import Shapes
 from .values import read_opsets, text
 
 
-def parse(source: object, has_op: HasOp, read_weights: bool = True) -> Definition:
+def parse(
+    source: object, has_op: HasOp, read_weights: bool = True, shapes: Callable[[Definition], Shapes] = lambda _: {}
+) -> Definition:
     """Reads a `Source`, or anything that `resolve` takes.
 
     An op for which `has_op(domain, op, version)` is false is replaced by its function body, if it has one. A model's
     own function gives way only to an op that exists at version 0, as the user's do and ours don't.
     Without `read_weights`, no external data is read, and initializers are placeholders that take no memory, but for
-    those as small as a shape.
+    those as small as a shape. `shapes` gives those that are known of the outputs of loops' bodies.
     """
     try:
         with Files(local := resolve(source)) as files:
@@ -42,4 +49,5 @@ def parse(source: object, has_op: HasOp, read_weights: bool = True) -> Definitio
     }
     if reader.replaced_functions:
         metadata["functions"] = [function.SerializeToString() for function in model.functions]
-    return Definition(graph, reader.weights, overridable, read_opsets(model), metadata)
+    definition = Definition(graph, reader.weights, overridable, read_opsets(model), metadata)
+    return replace(definition, graph=reader.types.with_scan_outputs(graph, cache(partial(shapes, definition))))

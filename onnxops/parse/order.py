@@ -31,9 +31,10 @@ def running_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     """Each node comes after those that it reads from, and otherwise as early as the file has it."""
     nodes = list(nodes)
     producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    sorter = TopologicalSorter(
-        {index: [producers[name] for name in _reads(node) if name in producers] for index, node in enumerate(nodes)}
-    )
+    sources = [[producers[name] for name in _reads(node) if name in producers] for node in nodes]
+    if all(source < index for index, read in enumerate(sources) for source in read):
+        return nodes
+    sorter = TopologicalSorter(dict(enumerate(sources)))
     try:
         sorter.prepare()
     except CycleError as error:

@@ -13,6 +13,7 @@ from enum import IntEnum
 import numpy as np
 
 from ..parse.graph import Node
+from ..system.records import record
 from .constants import Recipe
 from .units import Unit
 
@@ -27,7 +28,7 @@ class Source(IntEnum):
     SIZE, ADDRESS, ARRAY, TABLE, ARENA = range(5)
 
 
-@dataclass(frozen=True)
+@record()
 class Cache:
     """An input whose memory a call may use for an output. Along `axis`, its buffer has spare capacity."""
 
@@ -44,7 +45,7 @@ def rows_name(name: str) -> str:
     return f"{name}\0distinct"
 
 
-@dataclass(frozen=True)
+@record()
 class Input:
     """A value that a plan uses. Its dims, and then its `elements`, are the plan's variables."""
 
@@ -56,7 +57,7 @@ class Input:
     spaced: int | None = None  # in a growing cache, the axis before the growing one: its stride is one more variable
 
 
-@dataclass(frozen=True)
+@record()
 class Result:
     """A value that a plan makes. Its dims, then any `elements`, are positions among the plan's sizes."""
 
@@ -67,7 +68,7 @@ class Result:
     segment: int | None = None  # the one that it is left in, if its size is measured
 
 
-@dataclass(frozen=True)
+@record()
 class InPlace:
     """A cache that a plan writes to. With a `name`, that output is the start of its buffer."""
 
@@ -77,7 +78,7 @@ class InPlace:
     used: int | None = None  # a position among the sizes: the rows from there on, along axis 2, must be zeros
 
 
-@dataclass(frozen=True)
+@record()
 class Fault:
     """Why a kernel may refuse its inputs. `message` is formatted with the value that it reports, then with `sizes`."""
 
@@ -87,7 +88,7 @@ class Fault:
     sizes: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
+@record()
 class Function:
     """A function in a unit's machine code."""
 
@@ -95,7 +96,7 @@ class Function:
     name: str
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Table:
     """What runtime.c runs."""
 
@@ -134,7 +135,7 @@ class Kernel:
         return "\n".join(unit.source for unit in self.units)
 
 
-@dataclass(frozen=True)
+@record()
 class HostStep:
     """A node that runs in Python, and a stage for each of its subgraphs."""
 
@@ -142,7 +143,7 @@ class HostStep:
     bodies: dict[str, Stage]
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Plan:
     """A stage, compiled for the inputs that pass its guards. Its `host` nodes are its epilogue."""
 

@@ -7,12 +7,12 @@ import importlib
 import platform
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from ..system import processor
+from ..system.records import record
 
 
-@dataclass(frozen=True)
+@record()
 class Target:
     """An instruction set."""
 

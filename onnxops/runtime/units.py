@@ -6,13 +6,14 @@ import functools
 import hashlib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
+
+from ..system.records import record
 
 KERNELS = Path(__file__).with_name("kernels")
 
 
-@dataclass(frozen=True)
+@record()
 class Unit:
     """A kernel's file with its settings, or generated code."""
 

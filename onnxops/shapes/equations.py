@@ -10,19 +10,19 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..parse.graph import Definition, Graph, Node, ValueInfo
+from ..system.records import record
 from .symbols import Dim, Sym, Symbols, Terms, same
 
 Size: TypeAlias = "int | Sym | None"
 _MOST_ITEMS, _MOST_TERMS, _LARGEST = 16, 8, 2**62
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Known:
     """What is known of a value. Indexing gives a dim."""
 
@@ -125,6 +125,12 @@ class Equations:
             if any(x.shape is None or any(dim is None for dim in x.shape) for x in made):
                 self._lost |= _variables(map(self._look_up, node.reads)) - _variables(made)
         return [self._look_up(info.name) for info in graph.outputs]
+
+    def fixed_shapes(self, body: Graph) -> dict[str, tuple[int, ...]]:
+        """Those of a subgraph's outputs that no open dim affects."""
+        self._values |= {info.name: self._input(info) for info in body.inputs}
+        shapes: Iterable[tuple[ValueInfo, Any]] = zip(body.outputs, (output.shape for output in self.run(body)))
+        return {info.name: shape for info, shape in shapes if shape is not None and {int} >= set(map(type, shape))}
 
     def _look_up(self, name: str) -> Known:
         if not name:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ..errors import ModelError
 from ..parse.graph import Definition
+from ..runtime import native
 from ..system.parallel import Backlog
 from ..system.source import Source
 from . import folder
@@ -163,7 +164,8 @@ def _recording_fetches(source: Source, fetched: list[Source]) -> Source:
 
 
 class Units(dict[str, bytes]):
-    """A model's compiled C units, by key. It reads and writes through to the cache, where all models share them."""
+    """A model's compiled C units, by key. It reads and writes through to the cache, where all models share them,
+    except for those that come with the package."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -172,11 +174,12 @@ class Units(dict[str, bytes]):
         return Units(self._root)  # the cache has them all
 
     def get(self, key: str) -> bytes | None:  # type: ignore[override]
-        if key not in self and (binary := folder.read(self._root, f"{key}.unit")):
-            super().__setitem__(key, binary)
+        if key not in self and not (native.PREBUILT / key).exists():
+            if binary := folder.read(self._root, f"{key}.unit"):
+                super().__setitem__(key, binary)
         return super().get(key)
 
     def __setitem__(self, key: str, binary: bytes) -> None:
-        if self.get(key) is None:
+        if self.get(key) is None and not (native.PREBUILT / key).exists():
             folder.write(self._root, f"{key}.unit", binary)
         super().__setitem__(key, binary)

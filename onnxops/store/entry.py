@@ -15,7 +15,7 @@ from .container import MAPPED
 from .identity import name_of
 from .pages import drop_pages
 
-_MANY_NODES = 2000  # they take a tenth of a second to write
+_MANY_NODES, _MANY_BYTES = 100, 1 << 20  # either takes some milliseconds to write
 
 
 class Entry:
@@ -44,7 +44,7 @@ class Entry:
         """Called after each compile under the original weights. Large files are written in the background."""
         with engine.shared.lock:
             bulk = _size(self._unstored(engine).values()) + self.parsed.unstored_bytes
-        if bulk >= MAPPED or len(engine.shared.definition.graph.nodes) >= _MANY_NODES or folder.writes.busy:
+        if bulk >= _MANY_BYTES or len(engine.shared.definition.graph.nodes) >= _MANY_NODES or folder.writes.busy:
             folder.writes.add(lambda: self._store(engine))
         else:
             self._store(engine)

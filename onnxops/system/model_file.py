@@ -6,18 +6,19 @@ import io
 import stat
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import BinaryIO
 
 from ..errors import ModelError, printable, without_secrets
+from .records import record
 
 
 class Changed(ModelError):
     """A server replaced a model while its files were being downloaded."""
 
 
-@dataclass(frozen=True)
+@record()
 class Source:
     """A file on this machine, or its content."""
 

@@ -354,6 +354,19 @@ def test_a_short_script_leaves_a_whole_cache_which_gives_the_same_bits(tmp_path,
         assert python(SHORT_SCRIPT, source, root, ONNXOPS_CC="/no/compiler").split() == ["0", *cold[1:]]
 
 
+def test_a_loop_whose_rows_have_a_plain_shape_starts_without_onnx(tmp_path):
+    """The rows' width is not declared, and a call with no trips needs it."""
+    text = """<ir_version: 8, opset_import: ["" : 16]> bags (int64 n, int64[?,?] ids, float[9,4] table) => (sums) {
+        sums = Loop(n, "") <body = bag(int64 i, bool c) => (bool more, float[width] sum) {
+            more = Identity(c)  own = Gather(ids, i)  rows = Gather(table, own)
+            first = Constant<value_ints=[0]>()  sum = ReduceSum<keepdims=0>(rows, first) }> }"""
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "m.onnx")
+    code = """import sys, numpy as np, onnxops
+sums = onnxops.load(sys.argv[1], cache=False).arrays([np.array(0), np.ones((2, 3), np.int64), np.ones((9, 4), "f")])
+print(sums["sums"].shape, "onnx" in sys.modules)"""
+    assert python(code, path).strip() == "(0, 4) False"
+
+
 @needs_links
 def test_a_large_file_that_is_replaced_while_it_loads_is_not_cached_as_the_other(tmp_path, root, monkeypatch):
     x, values = normal(1, 2048), [{"w": normal(2048, 1100, seed=seed)} for seed in (1, 2)]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
 
 from ...parse.graph import Graph
 from ...registry import Operators
 from ...runtime.constants import Constants
+from ...system.records import record
 from . import activation, convolution, normalize, quantized
 from .clean import drop_dead, simplify
 from .facts import Facts
@@ -18,7 +18,7 @@ FLOAT_RULES = (*normalize.RULES, *activation.RULES, *convolution.RULES)
 RULES = (*FLOAT_RULES, *quantized.RULES)
 
 
-@dataclass(frozen=True)
+@record()
 class Fused:
     graph: Graph
     fusions: Counter[str]

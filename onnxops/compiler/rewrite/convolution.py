@@ -5,18 +5,18 @@ The new weights are nodes on the old ones, not numbers, so they follow an update
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from ...parse.graph import Node
+from ...system.records import record
 from .pattern import Applied, Either, Match, Rule
 
 _CONV = Either(Applied("Conv", "x", "weight", name="conv"), Applied("ConvTranspose", "x", "weight", name="conv"))
 
 
-@dataclass(frozen=True)
+@record()
 class _Layer:
     node: Node
     shape: tuple[int, ...]  # of its weight

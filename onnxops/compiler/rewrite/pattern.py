@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ import numpy as np
 from ...parse import dtypes
 from ...parse.graph import Graph, Node
 from ...registry import SMALL
+from ...system.records import record
 from .clean import map_subgraphs
 from .facts import Facts
 
@@ -60,14 +61,14 @@ def product(*factors: Pattern) -> Pattern:
     )
 
 
-@dataclass(frozen=True)
+@record()
 class Rule:
     name: str  # as `report().fusions` counts it
     pattern: Pattern
     build: Callable[[Match], str | None]  # returns the name from its last `emit`, or None to decline
 
 
-@dataclass(frozen=True)
+@record()
 class Scope:
     """The nodes of one graph so far. A match never crosses into a subgraph, where a node may run many times."""
 
@@ -76,7 +77,7 @@ class Scope:
     producers: dict[str, Node] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@record()
 class Found:
     names: dict[str, str] = field(default_factory=dict)
     nodes: tuple[Node, ...] = ()

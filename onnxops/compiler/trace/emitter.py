@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -15,13 +15,14 @@ from ...parse.graph import NEWEST, Node, Value
 from ...runtime.constants import Constants
 from ...runtime.units import Unit
 from ...shapes.symbols import Dim, Symbols, all_same, hint, product, same
+from ...system.records import record
 from .expr import RESULT, Check, Expr, load, size
 from .integers import Ints, integers
 from .steps import Field, KernelCall, Map, Output, Step, fields
 from .views import POSITIONS, Buffer, View, inverse, row_major
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Opaque:
     """What no kernel can read: a sequence, a map, an empty optional, or an input whose type tinygrad lacks."""
 

@@ -20,13 +20,14 @@ import numpy as np
 from ...parse.dtypes import BOOL, FLOAT32, INT32, INT64
 from ...parse.graph import Node
 from ...shapes.symbols import Dim, Sym
+from ...system.records import record
 from ...tensors.symbolic import Traced
 from .views import View
 
 _PREDICATES = {"Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "IsNaN"}
 
 
-@dataclass(frozen=True)
+@record()
 class Check:
     """`message` is formatted with the value that failed, and then with `sizes`."""
 

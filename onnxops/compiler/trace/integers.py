@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -16,6 +16,7 @@ from ...parse.dtypes import BOOL, INT64
 from ...parse.graph import Value
 from ...registry import SMALL
 from ...shapes.symbols import Dim, Sym, Symbols, fits, largest, smallest, without_guessing
+from ...system.records import record
 from ...tensors import arrays as arrays  # `take` computes on numpy's arrays, so their kind must be registered
 from ...tensors.symbolic import Traced
 
@@ -63,7 +64,7 @@ PRIMITIVES: dict[str, Callable[..., Dim]] = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Ints(Traced):
     """A few integers or bools, such as a shape. What cannot be done on them symbolically is done by a kernel."""
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ...parse.graph import NEWEST, Graph, Node
 from ...shapes.symbols import known_equal
+from ...system.records import record
 from .emitter import Opaque
 from .views import View
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Stack(Opaque):
     """A sequence whose items have one type and shape: those along the first axis of each of `parts`."""
 

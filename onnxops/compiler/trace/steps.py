@@ -9,6 +9,7 @@ from typing import TypeAlias
 from ...parse.graph import Node
 from ...runtime.units import Unit
 from ...shapes.symbols import Dim
+from ...system.records import record
 from .expr import RESULT, Expr
 from .views import View
 
@@ -98,7 +99,7 @@ class Measure:
         return [self.done]
 
 
-@dataclass(frozen=True)
+@record()
 class Move:
     """A copy between dense views at the end of a trip. A scan output is `piled`: it goes to the trip's row."""
 

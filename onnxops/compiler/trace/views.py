@@ -13,6 +13,7 @@ import numpy as np
 from ...parse.dtypes import INT64
 from ...parse.graph import Value
 from ...shapes.symbols import Dim, Sym, all_same, ceil_div, hint, known_equal, level, product, same
+from ...system.records import record
 from ...tensors.symbolic import Traced
 
 
@@ -47,7 +48,7 @@ class Buffer:
         return bool(self.extents or level(self.size))
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Frame:
     """`padded` is `inner` with so many of `fill` before and after each of the axes in `borders`."""
 
@@ -84,10 +85,8 @@ class Sliceable(Traced):
         return view
 
 
-@dataclass(eq=False)
+@record(eq=False)
 class View(Sliceable):
-    """It is never changed, but a frozen dataclass is slow to make."""
-
     buffer: Buffer
     dtype: np.dtype
     shape: tuple[Dim, ...]

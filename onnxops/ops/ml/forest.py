@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from ...system import limits
+from ...system.records import record
 
 _BATCH = 1 << 16  # pairs of a row and a tree that descend together; their arrays fit the cache
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Forest:
     """The arrays from `feature` to `children` have an entry for each node of every tree, leaves included.
 
