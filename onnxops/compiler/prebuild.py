@@ -70,6 +70,8 @@ def _windows() -> Iterator[Sample]:
     for kernel, stride, size in (3, 1, 4), (4, 1, 64), *itertools.product([3, 5, 7], [1, 2], [56, 64]):
         node = _node("Conv", "x w", group=64, strides=[stride], auto_pad="SAME_UPPER")
         yield [node], {"x": _ones(1, 64, size)}, {"w": _ones(64, 1, kernel)}
+    for width in 4, 8:
+        yield [_node("Conv", "x w", group=64 // width)], {"x": _ones(1, 64, 8)}, {"w": _ones(64, width, 3)}
     for op, element in ("AveragePool", np.float32), *itertools.product(["MaxPool"], [np.float32, np.uint8, np.int8]):
         yield [_node(op, "x", kernel_shape=[3, 3])], {"x": _ones(1, 64, 8, 8, dtype=element)}, {}
     regions = {"x": _ones(1, 8, 8, 8), "boxes": _ones(1, 4), "images": np.zeros(1, np.int64)}

@@ -137,6 +137,23 @@ def test_depthwise_windows_that_share_pixels(width):
     layers.check((2, 9, width), (1, 1, 1), (3, 4, 41), (0, 3, 3), kernels=["depthwise"])
 
 
+def test_groups_that_are_narrower_than_a_vector():
+    layers = Layers()
+    for channels, width in (6, 2), (44, 4), (56, 8):
+        layers.conv(
+            channels, channels, [3, 2], group=channels // width, **random_window(layers, 2) | dict(strides=[2, 1])
+        )
+    layers.check(*shapes(2), kernels=["depthwise", "conv"])
+
+
+def test_a_group_does_not_see_the_nan_of_another():
+    layers = Layers()
+    layers.conv(16, 16, [3], group=4)
+    feeds = layers.feeds(1, 9)
+    feeds["x16"][0, 5, 4] = np.nan
+    check(layers.model(feeds), feeds, paths=COMPILED)
+
+
 def test_taps_that_lie_in_the_padding():
     layers = Layers()
     layers.conv(20, 70, [3, 3], dilations=[12, 12], pads=[12] * 4)

@@ -1,8 +1,8 @@
-"""NonMaxSuppression's kernel, against onnxruntime."""
+"""The kernels of NonMaxSuppression and TopK, against onnxruntime."""
 
 import numpy as np
 import pytest
-from support import DEVICE, check, ints, make_model, node, normal
+from support import DEVICE, check, check_op, ints, make_model, node, normal
 
 import onnxops
 
@@ -40,3 +40,10 @@ def test_a_bad_threshold_is_an_error(overlap):
     feeds = detections(1, 1, 4, overlap=overlap)
     with pytest.raises(onnxops.NodeError, match="iou_threshold"):
         onnxops.load(make_model([node("NonMaxSuppression", "b s n o")], feeds), device=DEVICE).arrays(feeds)
+
+
+@pytest.mark.parametrize("dtype, k, largest", [(np.float32, 300, 1), (np.float32, 70, 0), (np.int64, 200, 1)])
+def test_a_top_k_that_keeps_much_of_each_row(dtype, k, largest):
+    """Equal values keep their order."""
+    x, longer = ((normal(*shape) * 20).round().astype(dtype) * dtype(2**31 + 7) for shape in [(3, 300), (20, 700)])
+    check_op("TopK", x, ints(k), outputs=2, constant=[1], largest=largest, second={0: longer}, paths=["compiled"])

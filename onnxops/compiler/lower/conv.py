@@ -147,9 +147,11 @@ def _convolve(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
     x = replace(x, shape=(*x.shape[:-1], channels * group))
     if channels == 1 and filters == group and math.prod(kernel) <= MAX_SHIFTS and is_narrow(t, group, window):
         return _narrow_depthwise(t, x.move(-1, 1), w, window).move(1, -1)
+    if group > 1 and channels == filters // group < t.target.lanes and channels.bit_count() == 1:
+        return _depthwise(t, x, w, window)
     if group > 1 and filters // group < t.target.lanes and (channels == 1 or len(window) < SPATIAL_RANK):
         if channels * math.prod(kernel) <= MAX_TAPS:
-            return _depthwise(t, x, w, group, window)
+            return _as_depthwise(t, x, w, group, window)
     if group == 1 and t.key(w):
         if all(
             axis.kernel == 1 and same(axis.before, 0) and same(axis.output, (size - 1) // axis.stride + 1)
@@ -244,27 +246,35 @@ def _depthwise_unit(window: Window) -> Unit:
     return Unit.of("sliding", "depthwise", ACROSS=axis.kernel, STRIDE=axis.stride, PLACES=8 if width % 7 else 7)
 
 
-def _depthwise(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
-    """Also for groups too narrow for a matrix product. A copy of the input then puts each channel under every filter
-    that reads it, and a group's channels along one more axis of the window."""
-    filters, channels = map(int, w.shape[:2])
-    out = new_image(t, x, window, filters)
+def _as_depthwise(t: Tracer, x: View, w: View, group: int, window: Window) -> View:
+    """For other groups that are too narrow for a matrix product. A copy of the input puts each channel under every
+    filter that reads it, and a group's channels along one more axis of the window."""
+    filters, channels, *kernel = map(int, w.shape)
     x = x.reshape((*x.shape[:-1], group, channels, 1)).move(-2, 1)
     x = x.expand((*x.shape[:-1], filters // group))
-    x = t.floats(x.reshape((*x.shape[:-2], filters)), adjacent=-1)
+    x = x.reshape((*x.shape[:-2], filters))
+    if channels == 1:
+        return _depthwise(t, x.reshape((x.shape[0], *x.shape[2:])), w, window)
+    y = _depthwise(t, x, t.Reshape(w, [filters, 1, channels, *kernel]), (Axis(channels, 1, 1, 0, 0, 1), *window))
+    return y.reshape((y.shape[0], *y.shape[2:]))
+
+
+def _depthwise(t: Tracer, x: View, w: View, window: Window) -> View:
+    """Also for groups of a few channels and as many filters, a power of two."""
+    filters, channels = map(int, w.shape[:2])
+    x, out = t.floats(x, adjacent=-1), new_image(t, x, window, filters)
+    by_channel = t.Reshape(w, [filters * channels, -1])
     if channels > 1:
-        window = (Axis(channels, 1, 1, 0, 0, 1), *window)
-    else:
-        x = x.reshape((x.shape[0], *x.shape[2:]))
-    packed = _panels(t, t.Transpose(t.Reshape(w, [1, filters, -1]), perm=[0, 2, 1]), 2 * t.target.lanes)
+        lanes, turns = np.arange(filters), np.arange(channels)[:, None]
+        by_channel = t.Gather(by_channel, ((lanes ^ turns) * channels + lanes % channels).ravel())
     t.call(
-        _depthwise_unit(window),
+        Unit.of("depthwise", GROUP=channels) if channels > 1 else _depthwise_unit(window),
         dict(
             windows=windows(x, window),
             channels=filters,
             x=x,
             zeros=t.ConstantOfShape([filters]),
-            w=packed,
+            w=_panels(t, t.Reshape(t.Transpose(by_channel), [1, -1, filters]), 2 * t.target.lanes),
             out=Output(out, fused=True),
         ),
         flops=2 * out.size * (w.size // filters),

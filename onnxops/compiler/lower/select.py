@@ -29,6 +29,7 @@ _REDUCTIONS = {
     "max": COMBINE["max"],
     "min": COMBINE["min"],
 }
+MIN_SORTED, SORTED_SHARE = 48, 12  # TopK sorts whole rows if it keeps so many of each, and one in so many
 MAX_BOXES = 1 << 17  # each takes 28 bytes of scratch
 MAX_MASK = 1 << 28  # elements; the arena has 8 bytes for each, in case all are true
 
@@ -77,10 +78,12 @@ def top_k(t: Tracer, x: View, k: Const[int], *, axis: int, largest: int, sorted:
     key = key ^ -(2**63) if x.dtype == UINT64 else key
     keys = t.map(key if largest else ~key, t.new(rows.shape, INT64))
     indices = t.new((*rows.shape[:-1], k), INT64)
+    sorts = hint(k) >= max(MIN_SORTED, hint(rows.shape[-1]) // SORTED_SHARE)
+    orders = t.new((2, rows.size), INT64) if sorts else None
     t.call(
         Unit.of("select", "top_k"),
-        dict(rows=product(rows.shape[:-1]), n=rows.shape[-1], k=k, keys=keys, indices=indices),
-        [indices],
+        dict(rows=product(rows.shape[:-1]), n=rows.shape[-1], k=k, keys=keys, indices=indices, orders=orders),
+        [indices, *filter(None, [orders])],
         flops=x.size,
     )
     indices = indices.move(-1, axis)

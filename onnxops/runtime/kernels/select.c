@@ -37,7 +37,7 @@ KERNEL(scatter, Scatter) {
 typedef struct {
   i64 rows, n, k;
   const i64 *keys;
-  i64 *indices;
+  i64 *indices, *orders; /* `orders` is null, or has room for two of each row's, to sort the whole row */
 } TopK;
 enum { TASK_KEYS = 4096 }; /* enough to be worth handing to a thread */
 
@@ -53,20 +53,41 @@ static void sink(const i64 *keys, i64 *heap, i64 size, i64 at, i64 item) {
   heap[at] = item;
 }
 
+static void top_by_heap(const i64 *keys, i64 n, i64 k, i64 *heap) {
+  for (i64 i = k - 1; i >= 0; i--) sink(keys, heap, k, i, i);
+  for (i64 i = k, least = keys[heap[0]]; i < n; i++)
+    if (keys[i] > least) sink(keys, heap, k, 0, i), least = keys[heap[0]];
+  for (i64 size = k - 1; size > 0; size--) {
+    i64 last = heap[size];
+    heap[size] = heap[0];
+    sink(keys, heap, size, 0, last);
+  }
+}
+
+INLINE u8 digit_of(i64 key, int shift) { return (u64)(key ^ ~LOWEST) >> shift; } /* the largest key's are the least */
+
+/* A radix sort, which skips the digits that all keys share. */
+static void top_by_sorting(const i64 *keys, i64 n, i64 k, i64 *top, i64 *order, i64 *next) {
+  u64 varying = 0;
+  FOR_VECTORS (i64 i = 0; i < n; i++) order[i] = i, varying |= keys[i] ^ keys[0];
+  for (int shift = 0; shift < 64; shift += 8) {
+    if (!(u8)(varying >> shift)) continue;
+    i64 starts[257] = {0}, *sorted = next;
+    FOR_SCALARS (i64 i = 0; i < n; i++) starts[digit_of(keys[i], shift) + 1]++;
+    FOR_SCALARS (int digit = 0; digit < 256; digit++) starts[digit + 1] += starts[digit];
+    FOR_SCALARS (i64 i = 0; i < n; i++) sorted[starts[digit_of(keys[order[i]], shift)]++] = order[i];
+    next = order, order = sorted;
+  }
+  memcpy(top, order, k * sizeof *top);
+}
+
 static void top_task(const void *job, i64 index, void *scratch) {
   const TopK *p = job;
-  for (i64 k = p->k, rows = CEIL_DIV(TASK_KEYS, p->n), row = index * rows; row < MIN((index + 1) * rows, p->rows);
-       row++) {
-    const i64 *keys = p->keys + row * p->n;
-    i64 *heap = p->indices + row * k;
-    for (i64 i = k - 1; i >= 0; i--) sink(keys, heap, k, i, i);
-    for (i64 i = k; i < p->n; i++)
-      if (keys[i] > keys[heap[0]]) sink(keys, heap, k, 0, i);
-    for (i64 size = k - 1; size > 0; size--) {
-      i64 last = heap[size];
-      heap[size] = heap[0];
-      sink(keys, heap, size, 0, last);
-    }
+  const i64 n = p->n, k = p->k, rows = CEIL_DIV(TASK_KEYS, n);
+  for (i64 row = index * rows; row < MIN((index + 1) * rows, p->rows); row++) {
+    i64 *top = p->indices + row * k;
+    if (p->orders) top_by_sorting(p->keys + row * n, n, k, top, p->orders + 2 * row * n, p->orders + (2 * row + 1) * n);
+    else top_by_heap(p->keys + row * n, n, k, top);
   }
 }
 
