@@ -21,13 +21,14 @@ from ..tensors.arrays import without_repeats
 from . import checks
 
 _SAME_NAME = """Abs Sign Ceil Floor Round Reciprocal Sqrt Exp Expm1 Log Log1p Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh
-    Asinh Acosh Atanh Where IsNaN Equal Pow""".split()
+    Asinh Acosh Atanh Where IsNaN Equal""".split()
 _ELEMENTWISE: dict[str, Function] = {
     **{name: getattr(jnp, name.lower()) for name in _SAME_NAME},
     "LessOrEqual": operator.le,
     "GreaterOrEqual": operator.ge,
     "Sub": operator.sub,
     "Div": operator.truediv,
+    "Pow": lambda x, y: jnp.pow(jnp.where((x == 0) & (y == 0), 1, x), y),  # JAX's gradient of 0 ** 0 is NaN
     "Quotient": lambda a, b: (a - jnp.fmod(a, b)) // b,
     "Remainder": jnp.fmod,
     "Modulo": jnp.mod,

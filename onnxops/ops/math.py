@@ -7,7 +7,7 @@ import operator
 
 from ..parse.dtypes import FLOAT32, FLOAT64, INT32, is_float
 from ..parse.graph import Value
-from ..primitives.protocol import Function
+from ..primitives.protocol import Function, kind_of
 from ..registry import op
 from ..shapes.equations import exactly_divided
 from ..shapes.rules import arithmetic, elementwise, same_shape
@@ -41,6 +41,14 @@ whole_quotient = primitive("Quotient")
 _remainder = primitive("Remainder")
 _modulo = primitive("Modulo")
 _float_power = primitive("Pow")
+
+
+def norm_root(root: Function, sums: Value) -> Value:
+    """The last step of a norm. A root's slope at 0 is infinite, which would make a zero vector's gradient NaN."""
+    if not kind_of(sums).differentiable:
+        return root(sums)
+    is_zero = equal(sums, 0)
+    return where(is_zero, 0, root(where(is_zero, 1, sums)))
 
 
 def _safe_divisor(a: Value, b: Value) -> Value:

@@ -16,6 +16,7 @@ from ..shapes.rules import broadcast_known, same_shape
 from .lib.common import axes_of, axis_of, in_float32, like
 from .lib.elementwise import equal, multiply_add, where
 from .lib.primitives import dtype_of
+from .math import norm_root
 
 
 @op("Normalize", domain="onnxops")
@@ -172,7 +173,7 @@ def _centered(b: Builder, x: Value, axes: list[int]) -> Value:
 def mean_variance_norm(b: Builder, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     axes = axes_of(axes or range(x.ndim), x.ndim)
     centered = _centered(b, x, axes)
-    deviation = b.Sqrt(b.ReduceMean(b.Mul(centered, centered), axes))
+    deviation = norm_root(b.Sqrt, b.ReduceMean(b.Mul(centered, centered), axes))
     return b.cast(b.Div(centered, b.Add(deviation, like(epsilon, centered))), dtype_of(x))
 
 
@@ -189,8 +190,8 @@ def p_norm(b: Builder, total: Callable[[Value], Value], x: Value, p: float) -> V
     if p == 1:
         return total(b.Abs(x))
     if p == 2 and is_float(dtype_of(x)):  # tinygrad's code for a general power is a hundred times as long
-        return b.Sqrt(total(b.Mul(x, x)))
-    return b.Pow(total(b.Pow(b.Abs(x), like(p, x))), like(1 / p, x))
+        return norm_root(b.Sqrt, total(b.Mul(x, x)))
+    return norm_root(lambda sums: b.Pow(sums, like(1 / p, x)), total(b.Pow(b.Abs(x), like(p, x))))
 
 
 @op("LpNormalization", shape=same_shape)

@@ -18,7 +18,7 @@ from .cast import convert, widen
 from .lib.common import axis_of, in_float32
 from .lib.elementwise import equal, is_nan, where
 from .lib.primitives import beside, cast, dtype_of, positions, sliced, swapped, without_gradient
-from .math import absolute, exp, log, quotient, sqrt, whole_quotient
+from .math import absolute, exp, log, norm_root, quotient, sqrt, whole_quotient
 
 NEUTRAL: dict[Accumulation, float] = {"sum": 0, "product": 1, "log_sum_exp": -math.inf}
 
@@ -88,7 +88,7 @@ def _log_of_sum_of_exp(reduce: Callable[..., Value], x: Value) -> Value:
 _derived("ReduceMean", _mean)
 _derived("ReduceL1", lambda reduce, x: reduce(absolute(x)))
 _derived("ReduceSumSquare", lambda reduce, x: reduce(x * x))
-_derived("ReduceL2", lambda reduce, x: sqrt(reduce(x * x)), on_floats=True)
+_derived("ReduceL2", lambda reduce, x: norm_root(sqrt, reduce(x * x)), on_floats=True)
 _derived("ReduceLogSum", lambda reduce, x: log(reduce(x)), on_floats=True)
 _derived("ReduceLogSumExp", _log_of_sum_of_exp, on_floats=True)
 

@@ -79,6 +79,18 @@ def by_tinygrad(model, inputs, seed):
 
 
 @pytest.mark.parametrize("gradients", [by_torch, by_jax, by_tinygrad])
+@pytest.mark.parametrize(
+    ("op", "attrs", "slope"),
+    [("ReduceL2", {}, 0), ("LpNormalization", {}, 1), ("GlobalLpPool", {"p": 3}, 0), ("Pow", {}, 0)],
+)
+def test_zeros_have_a_gradient(op, attrs, slope, gradients):
+    x, weights = np.zeros((1, 1, 2)), {"exponent": np.array(0.0)} if op == "Pow" else {}
+    model = make_model([node(op, ["x", *weights], **attrs)], {"x": x}, weights=weights)
+    (gradient,) = gradients(model, [x], np.ones(onnxops.run_onnx(model, [x])["y"].shape))
+    np.testing.assert_array_equal(gradient, np.full(x.shape, slope))
+
+
+@pytest.mark.parametrize("gradients", [by_torch, by_jax, by_tinygrad])
 @pytest.mark.parametrize(("op", "given", "attrs"), CASES, ids=[case[0] for case in CASES])
 def test_gradients_agree_with_finite_differences(op, given, attrs, gradients):
     names = ["" if x is None else f"input{at}" for at, x in enumerate(given)]
