@@ -163,6 +163,15 @@ def test_a_pickled_tinyjit_runs_without_our_kernels(tmp_path):
         assert_same(got, by_onnxruntime(WIDE, {"x": X})[0] + 1)
 
 
+def test_a_lazy_result_pickles_without_our_kernels():
+    run, x = onnxops.load(WIDE, cache=True), tensor(X) * 2
+    y = run({"x": x})["y"]
+    x.realize()  # tinygrad now builds the graph of `y` anew
+    assert run.report().placement == {"compiled": 2} and b"onnxops" not in (content := pickle.dumps(y))
+    for got in pickle.loads(content), y:
+        assert_same(got.numpy(), by_onnxruntime(WIDE, {"x": X * 2})[0], atol=1e-4)
+
+
 def test_half_precision_and_jit_false():
     model = make_model([node("MatMul", "x w")], {"x": (x := X.astype(np.float16))}, weights={"w": W.astype(np.float16)})
     for jit, place in (True, "compiled"), (False, "walk"):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
 from collections.abc import Callable, Container, Sequence
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from tinygrad import Tensor, UOp
@@ -61,6 +62,7 @@ class PythonKernel:
     ) -> list[Tensor]:
         """`function` gets the outputs' memory and then the inputs'. Any graph or TinyJit that calls it holds it."""
         patches.observe_launches()
+        copyreg.pickle(UOp, _reduce)
         owner = adopt(np.zeros(1, np.uint8), "CPU").uop
         vars(owner.buffer).update(function=function, plain=plain, __reduce_ex__=_refuse_pickling)
         outputs = [UOp.new_buffer("CPU", size, dtype) for size, dtype in self._outputs]
@@ -83,11 +85,22 @@ def _gradients(
     return *[None] * len(outputs), *(None if one is None else one.uop for one in found), None
 
 
+def _plain_form(call: UOp) -> Plain | None:
+    return vars(call.src[-1].buffer)["plain"] if is_python(call) else None
+
+
+def _reduce(uop: UOp) -> tuple[Any, ...]:
+    """In the pickle of a lazy result, each kernel that has a `Plain` form gives way to tinygrad's own ops."""
+    if uop.op is Ops.AFTER and (call := uop.src[-1]).op is Ops.CALL and (plain := _plain_form(call)):
+        uop = plain(list(map(Tensor, call.src[2:-1]))).flatten().contiguous().uop
+    return uop.__reduce__()
+
+
 def without_python(linear: UOp) -> UOp:
     """A TinyJit's recording for another process: each kernel that has a `Plain` form gives way to tinygrad's own."""
     calls: list[UOp] = []
     for call in linear.src:
-        if is_python(call) and (plain := vars(call.src[-1].buffer)["plain"]):
+        if plain := _plain_form(call):
             args = {UOp.new_buffer("CPU", arg.max_numel(), arg.dtype): arg for arg in call.src[1:-1]}
             out, *inputs = map(Tensor, args)
             with patches.session():
@@ -100,6 +113,6 @@ def without_python(linear: UOp) -> UOp:
 
 def _refuse_pickling(protocol: int) -> NoReturn:
     raise OnnxError(
-        "a lazy result on our kernels, or a TinyJit that holds run.frozen, cannot be pickled, as it points at this "
-        "process's memory: realise the result, pickle the model instead, or record run(...)"
+        "a lazy result of run.frozen, or a TinyJit that holds one, cannot be pickled, as it points at this process's "
+        "memory: realise the result, pickle the model instead, or use run(...)"
     )
