@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,41 +16,59 @@ from ..compiler.rewrite.pattern import rewrite
 from ..errors import NodeError
 from ..loading import load
 from ..model import Model, share
+from ..ops.lib.primitives import dtype_of
 from ..parse import dtypes
 from ..parse.graph import Definition, Graph, Node, Value, ValueInfo
-from ..registry import SMALL
+from ..registry import SMALL, Operators
 from ..runtime.constants import Constants
 from ..runtime.engine import Engine
+from ..walk import Values
+from .retyping import Retyped
 from .roles import Roles
-from .rules import RULES
+from .rules import PASSES
 from .walk import FrameworkWalk
 
 Held = dict[str, tuple[str, tuple[int, ...]]]  # the declared type and shape of each weight that the framework holds
+Names = Sequence[str] | None
 
 
 class Conversion:
     """It never changes, so the copies of a module share it. Stored pickles name this class and its arguments."""
 
     def __init__(self, model: Model, held: Held, outputs: Sequence[str], for_tinygrad: Collection[str]) -> None:
-        """`model` lacks the `held` weights. `for_tinygrad` are the keys of its `ops` that take tinygrad's Tensors."""
-        self.model, self.held, self.outputs = model, held, tuple(outputs)
-        self.for_tinygrad = {key: (model._instance.options.ops or {})[key] for key in for_tinygrad}
-        self.shared, definition = model._instance.shared, model._instance.definition
-        self.constants = definition.weights
-        stand_ins = {name: np.broadcast_to(np.zeros((), dtypes.BY_NAME[kind]), at) for name, (kind, at) in held.items()}
-        types = [x.dtype for x in (*stand_ins.values(), *self.constants.values())]
-        types += [info.dtype for info in model.inputs.values() if info.dtype is not None]
-        self.float_types = {dtype for dtype in types if dtype in dtypes.NATIVE and dtypes.is_float(dtype)}
+        """`model` lacks the `held` weights, but may have the scalars among them. Those that a rewrite reads, such as an
+        epsilon, are not held after all. `for_tinygrad` are the keys of its `ops` that take tinygrad's Tensors."""
+        definition, ops = model._instance.definition, model._instance.options.ops or {}
         graph, self._assumed = _rewritten(model, outputs)
-        graph, literals = _without_constant_nodes(graph, model)
-        self._plain = Interface(replace(definition, weights={**stand_ins, **self.constants}))
-        self._fast = Interface(replace(definition, graph=graph, weights={**literals, **stand_ins, **self.constants}))
+        graph, self.literals = _without_constant_nodes(graph, model)
+        self.model, self.outputs, self.for_tinygrad = model, tuple(outputs), {key: ops[key] for key in for_tinygrad}
+        self.held = {name: layout for name, layout in held.items() if name not in self._assumed}
+        self.constants = {name: array for name, array in definition.weights.items() if name not in self.held}
+        weights = self.constants | {
+            name: np.broadcast_to(np.zeros((), dtypes.BY_NAME[kind]), shape)
+            for name, (kind, shape) in self.held.items()
+        }
+        self._plain = Interface(replace(definition, weights=weights))
+        self._fast = Interface(replace(definition, graph=graph, weights=self.literals | weights))
+        types = {x.dtype for x in (*weights.values(), *model.inputs.values()) if x.dtype is not None}
+        self._float_types = {dtype for dtype in types if dtype in dtypes.NATIVE and dtypes.is_float(dtype)}
+        self._held_floats = {name: weights[name].dtype for name in self.held if dtypes.is_float(weights[name].dtype)}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Conversion, (self.model, self.held, self.outputs, tuple(self.for_tinygrad))
+        model = _model(self._plain.definition, self.constants, self.model._instance.options.ops)
+        return Conversion, (model, self.held, self.outputs, tuple(self.for_tinygrad))
 
     def __deepcopy__(self, memo: object) -> Conversion:
         return self
+
+    def retyped(
+        self, held: Values, stored_as: Callable[[np.dtype], np.dtype], asked: np.dtype | None = None
+    ) -> Retyped:
+        """The model computes in the float type that its weights were cast to, or else in the one that was `asked`."""
+        now = {(dtype_of(held[name]), declared) for name, declared in self._held_floats.items()}
+        changed = {dtype for dtype, declared in now if dtype != stored_as(declared) and dtypes.is_float(dtype)}
+        target = changed.pop() if len(changed) == 1 else asked
+        return {} if target is None else dict.fromkeys(self._float_types - {target}, target)
 
     def call(
         self, walk_type: type[FrameworkWalk], inputs: Any, watched: bool = True, **options: Any
@@ -60,64 +78,49 @@ class Conversion:
         overrides = isinstance(inputs, Mapping) and not self._assumed.isdisjoint(inputs)
         interface = self._plain if debugged or overrides else self._fast
         graph, weights = interface.definition.graph, interface.definition.weights
-        walk = walk_type(graph, self.shared.operators, weights, **options)
+        walk = walk_type(graph, self.model._instance.shared.operators, weights, **options)
         return walk.call(interface, inputs, self.outputs, debug_level(0) if debugged else None)
 
 
 class Parts:
-    """A model taken apart for a framework."""
+    """A model taken apart: the arrays that a framework is to hold, by name, and a `Conversion` for the rest."""
 
-    def __init__(self, definition: Definition, own: Ops, outputs: Sequence[str] | None, ops: Ops | None = None) -> None:
-        """`own` are the functions on tinygrad's Tensors that it was loaded with, and `ops` those of the framework."""
-        ops = Options(ops=ops).ops or {}
-        self._definition, self._ops = definition, {**own, **ops}
-        self._for_tinygrad = [key for key in own if key not in ops]
-        whole = self._model(definition.weights)
-        self._outputs = whole._instance.interface.names(outputs)
-        whole._instance.interface.select(self._outputs)  # to refuse an unknown name now
-        roles = Roles(definition.graph, whole._instance.shared.operators)
-        # The scalars that a rewrite read, such as an epsilon. It reads larger weights only to limit rounding errors.
-        numbers = {name for name in _rewritten(whole, self._outputs)[1] if definition.weights[name].size == 1}
-        numbers |= {name for name, array in definition.weights.items() if _is_untrainable(array, name, roles)}
+    def __init__(
+        self, definition: Definition, own: Ops, outputs: Names, ops: Ops | None, buffer_types: Collection[np.dtype]
+    ) -> None:
+        """`own` are the functions on tinygrad's Tensors that it was loaded with, and `ops` those of the framework.
+        The framework holds the parameters, and any other data of `buffer_types`."""
+        ops, interface, weights = Options(ops=ops).ops or {}, Interface(definition), definition.weights
+        interface.select(outputs := interface.names(outputs))  # to refuse an unknown name now
+        roles = Roles(definition.graph, Operators({**own, **ops}))
 
-        def is_data(name: str, array: np.ndarray) -> bool:
-            counts = array.size <= SMALL and array.dtype in (dtypes.INT32, dtypes.INT64, dtypes.BOOL)
-            return not (counts or name in roles.read_in_python or name in numbers) and array.dtype in dtypes.NATIVE
+        def is_buffer(name: str, array: np.ndarray) -> bool:
+            return array.dtype in buffer_types and roles.is_data(name, array)
 
-        data = {name: array for name, array in definition.weights.items() if is_data(name, array)}
-        self.parameters = {
-            name: array for name, array in data.items() if dtypes.is_float(array.dtype) and name not in roles.untrained
+        trained = {name for name, array in weights.items() if roles.is_parameter(name, array)}
+        held = {name: (x.dtype.name, x.shape) for name, x in weights.items() if name in trained or is_buffer(name, x)}
+        rest = {name: array.copy() for name, array in weights.items() if name not in held or array.size == 1}
+        model = _model(definition, rest, {**own, **ops})
+        self.conversion = Conversion(model, held, outputs, [key for key in own if key not in ops])
+        self.parameters = {name: weights[name] for name in self.conversion.held if name in trained}
+        self.buffers = {name: weights[name] for name in self.conversion.held if name not in trained}
+        self.literals = {
+            name: x for name, x in self.conversion.literals.items() if x.size > SMALL and is_buffer(name, x)
         }
-        self.buffers = {name: array for name, array in data.items() if name not in self.parameters}
-        literals = _without_constant_nodes(definition.graph, whole)[1]
-        self.literals = {name: array for name, array in literals.items() if array.size > SMALL and is_data(name, array)}
-
-    def conversion(self, held: Collection[str]) -> Conversion:
-        """For a framework that holds the weights of these names."""
-        weights = self._definition.weights
-        layouts = {name: (array.dtype.name, array.shape) for name, array in weights.items() if name in held}
-        rest = self._model({name: array.copy() for name, array in weights.items() if name not in held})
-        return Conversion(rest, layouts, self._outputs, self._for_tinygrad)
-
-    def _model(self, weights: Mapping[str, np.ndarray]) -> Model:
-        options = Options("CPU", jit=False, ops=self._ops, cache=False)
-        return Model(Engine(share(self._definition, options), weights), options, "CPU")
 
 
-def _is_untrainable(array: np.ndarray, name: str, roles: Roles) -> bool:
-    """Exporters store the scalars of a model's code as initializers. Training would turn two kinds into NaN: a whole
-    exponent, whose base may be negative, and a mask's fill."""
-    if array.ndim or array.dtype not in dtypes.NATIVE or not dtypes.is_float(array.dtype):
-        return False
-    return name in roles.exponents and float(array).is_integer() or abs(array) >= dtypes.info(array.dtype).max
-
-
-def take_apart(source: Any, outputs: Sequence[str] | None, ops: Ops | None) -> Parts:
+def take_apart(source: Any, outputs: Names, ops: Ops | None, buffer_types: Collection[np.dtype] = ()) -> Parts:
     """`source` is a Model, or what `load` takes."""
-    if isinstance(source, Model):
-        source._instance.refuse_unpad("a converted model")
-        return Parts(source._instance.definition, source._instance.options.ops or {}, outputs, ops)
-    return Parts(load(source, device="CPU", jit=False, ops=ops)._instance.definition, {}, outputs, ops)
+    if not isinstance(source, Model):
+        definition = load(source, device="CPU", jit=False, ops=ops)._instance.definition
+        return Parts(definition, {}, outputs, ops, buffer_types)
+    source._instance.refuse_unpad("a converted model")
+    return Parts(source._instance.definition, source._instance.options.ops or {}, outputs, ops, buffer_types)
+
+
+def _model(definition: Definition, weights: Mapping[str, np.ndarray], ops: Ops | None) -> Model:
+    options = Options("CPU", jit=False, ops=ops, cache=False)
+    return Model(Engine(share(definition, options), weights), options, "CPU")
 
 
 def _rewritten(model: Model, outputs: Sequence[str]) -> tuple[Graph, frozenset[str]]:
@@ -130,8 +133,10 @@ def _rewritten(model: Model, outputs: Sequence[str]) -> tuple[Graph, frozenset[s
         graph, outputs=(*graph.outputs, *(ValueInfo(name) for name in outputs if name not in model.outputs))
     )
     facts = Facts(graph, constants, shared.operators)
-    graph, _ = rewrite(simplify(graph, facts), RULES, facts)
-    return drop_dead(graph), frozenset(constants.sources(facts.assumed))
+    graph = simplify(graph, facts)
+    for rules in PASSES:
+        graph = drop_dead(rewrite(graph, rules, facts)[0])
+    return graph, frozenset(constants.sources(facts.assumed))
 
 
 def _without_constant_nodes(graph: Graph, model: Model) -> tuple[Graph, dict[str, np.ndarray]]:

@@ -27,11 +27,12 @@ class LostGradients(Observer):
     def __init__(
         self,
         operators: Operators,
+        look_up: Callable[[str], Value],
         wants_gradient: Callable[[Value], bool],
         make_mark: Callable[[Sequence[Value], str], Value],
         as_tensor: Move,
     ) -> None:
-        self._operators, self._wants_gradient = operators, wants_gradient
+        self._operators, self._look_up, self._wants_gradient = operators, look_up, wants_gradient
         self._make_mark, self._as_tensor = make_mark, as_tensor
         self._lost: list[Value] = []  # in the node that is running
         self._carried: dict[str, list[Value]] = {}
@@ -41,14 +42,17 @@ class LostGradients(Observer):
         op = self._operators[node]
         loses_all = on_host and not op.structural or quantises(node)
         for at, arg in enumerate(args[: op.flat_from]):
-            if (loses_all or op.const(at)) and kind_of(arg).differentiable:
-                self._lost += [arg] if dtypes.is_float(dtype_of(arg)) and self._wants_gradient(arg) else []
+            if (loses_all or op.const(at)) and self._has_gradient(arg):
+                self._lost.append(arg)
+
+    def _has_gradient(self, x: Value) -> bool:
+        return kind_of(x).differentiable and dtypes.is_float(dtype_of(x)) and self._wants_gradient(x)
 
     def after(self, node: Node, args: Sequence[Value], results: Sequence[Value]) -> Sequence[Value]:
         if not self._lost and not self._carried:
             return results
         varying = node.inputs[: self._operators[node].flat_from]
-        carried = [mark for name in varying for mark in self._carried.get(name, ())]
+        carried = [mark for name in varying for mark in self._carried.get(name, ())] + self._from_subgraphs(node)
         own = [self._make_mark(self._lost, f"there is no gradient through {node}")] if self._lost else []
         self._lost, results = [], list(results)
         for at, (name, result) in enumerate(zip(node.outputs, results)):
@@ -57,6 +61,15 @@ class LostGradients(Observer):
             if kinds != {"bool"} and (marks := carried if is_index else carried + own):
                 results[at] = self._marked(name, result, marks)
         return results
+
+    def _from_subgraphs(self, node: Node) -> list[Value]:
+        """A mark cannot leave a subgraph that JAX has traced. So if an output carries one, the node gets a new one, for
+        all that it reads."""
+        if not any(info.name in self._carried for body in node.graphs.values() for info in body.outputs):
+            return []
+        marks = [mark for name in node.reads for mark in self._carried.get(name, ())]
+        lost = list(filter(self._has_gradient, leaves(list(map(self._look_up, node.reads)))))
+        return marks + [self._make_mark(lost, f"there is no gradient through {node}")] if lost else marks
 
     def mark_of(self, name: str) -> Value:
         """The product of the marks that a value carries, or None."""

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+import numpy as np
+
+from ..parse import dtypes
 from ..parse.graph import Graph, Node
-from ..registry import Operators
+from ..registry import SMALL, Operators
 
 _STATISTICS = {("", "BatchNormalization"): slice(3, 5)}
 # The ops that take quantisation scales, besides those with a Q in their names.
 _QUANTISED = ("MatMulIntegerToFloat", "MatMulNBits", "MatMulBnb4", "DequantizeLinear")
+_TAKE_MASKS = ("Add", "Where", "Attention", "MultiHeadAttention")
 Chooser = Callable[[Node], Iterable[str]]
 
 
@@ -20,9 +24,27 @@ class Roles:
         self._dynamic_scales = {
             name for node in self._nodes if node.op == "DynamicQuantizeLinear" for name in node.outputs[1:2]
         }
-        self.read_in_python = self._sources(self._const_inputs)
-        self.exponents = self._sources(lambda node: node.inputs[1:] if (node.domain, node.op) == ("", "Pow") else ())
-        self.untrained = self._sources(self._statistics_and_scales)
+        self._read_in_python = self._sources(self._const_inputs)
+        self._exponents = self._sources(lambda node: node.inputs[1:] if node.op == "Pow" else ())
+        self._possible_masks = self._sources(lambda node: node.inputs if node.op in _TAKE_MASKS else ())
+        self._untrained = self._sources(self._statistics_and_scales)
+
+    def is_data(self, name: str, array: np.ndarray) -> bool:
+        """Whether it is a parameter or a buffer.
+
+        Exporters store the scalars of a model's code as initializers. Training would turn two kinds into NaN: a whole
+        exponent, whose base may be negative, and a mask's fill.
+        """
+        if array.dtype not in dtypes.NATIVE or name in self._read_in_python:
+            return False
+        if not dtypes.is_float(array.dtype):
+            return array.size > SMALL or array.dtype not in (dtypes.INT32, dtypes.INT64, dtypes.BOOL)
+        return array.ndim > 0 or not (name in self._exponents and float(array).is_integer() or _has_fill(array))
+
+    def is_parameter(self, name: str, array: np.ndarray) -> bool:
+        if not (self.is_data(name, array) and dtypes.is_float(array.dtype)) or name in self._untrained:
+            return False
+        return not ((array.size == 1 or name in self._possible_masks) and _has_fill(array))
 
     def _computed_from_inputs(self, graph: Graph) -> set[str]:
         """The values that depend on an input's elements, and not only on its shape."""
@@ -61,3 +83,8 @@ class Roles:
             parameters = self._operators[node].signature.parameters
             return (name for name, role in zip(node.inputs, parameters) if "scale" in role or "zero" in role)
         return ()
+
+
+def _has_fill(array: np.ndarray) -> bool:
+    """Whether it holds an infinity or the largest float, as a mask does."""
+    return bool((abs(array) >= dtypes.info(array.dtype).max).any())

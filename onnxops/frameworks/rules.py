@@ -16,14 +16,11 @@ def linear(b: Builder, x: Value, weights: Value, bias: Value, *, transposed: boo
 
 
 def _to_linear(match: Match) -> str | None:
-    bias = match["bias"]
-    # A rewrite knows nothing of a weight that the framework holds, while it knows an input's type.
-    is_weight = match.shape(bias) is not None or not match.is_computed(bias) and match.dtype(bias) is None
-    if not (is_weight and match.read_once(match["product"])):
+    if not match.read_once(match["product"]):
         return None
     if (transposed := "transpose" in match) and match.node(match["transpose"]).attrs.get("perm") != [1, 0]:
         return None
-    return match.emit("Linear", match["x"], match["weights"], bias, domain="onnxops", transposed=transposed)
+    return match.emit("Linear", match["x"], match["weights"], match["bias"], domain="onnxops", transposed=transposed)
 
 
 @op("DotProductAttention", domain="onnxops")
@@ -46,9 +43,8 @@ _SCORES = Applied("MatMul", "q", "k")
 _WEIGHTS = Applied("Softmax", Either(Applied("Add", _SCORES, "mask"), _SCORES), name="weights")
 _PRODUCT = Applied("MatMul", "x", Either(Applied("Transpose", "weights", name="transpose"), "weights"), name="product")
 _SAFE_WEIGHTS = Applied("Where", Applied("IsNaN", _WEIGHTS), 0, "weights")
-RULES = (
-    *normalize.RULES,
-    *activation.RULES,
-    Rule("linear", Applied("Add", _PRODUCT, "bias"), _to_linear),
-    Rule("attention", Applied("MatMul", _SAFE_WEIGHTS, "v"), _to_attention),
+# Linear layers come last, since the mask that attention adds to its product would pass for a bias.
+PASSES = (
+    (*normalize.RULES, *activation.RULES, Rule("attention", Applied("MatMul", _SAFE_WEIGHTS, "v"), _to_attention)),
+    (Rule("linear", Applied("Add", _PRODUCT, "bias"), _to_linear),),
 )

@@ -22,6 +22,7 @@ from ..primitives.protocol import Kind
 from ..registry import SMALL, Form, Forms, Operators
 from ..walk import Move, RunBody, Values
 from .lost_gradients import LostGradients
+from .retyping import Retyped, Retyper
 
 _LAST_RESULTS: weakref.WeakKeyDictionary[Node, tuple[object, list[np.ndarray]]] = weakref.WeakKeyDictionary()
 
@@ -37,12 +38,25 @@ class FrameworkWalk(ArrayWalk):
     forms: Forms
 
     def __init__(
-        self, model: Graph, operators: Operators, arrays: Mapping[str, np.ndarray], held: Values, draws: Draws | None
+        self,
+        model: Graph,
+        operators: Operators,
+        arrays: Mapping[str, np.ndarray],
+        *,
+        held: Values,
+        retyped: Retyped,
+        on_cpu: bool,
+        draws: Draws,
     ) -> None:
-        super().__init__(model, operators, arrays, draws or Draws(None))
-        self.held, self.keep = held, self._as_declared
-        self._guard = LostGradients(operators, self.wants_gradient, self.refusing_gradients, self.as_tensor)
-        self.observers.append(self._guard)
+        super().__init__(model, operators, arrays, draws)
+        self.held, self.retyped, self.keep = held, retyped, self._as_declared
+        # "CPU" keeps float32 between the nodes of a half-precision model, as on our other paths.
+        self.device = "CPU" if on_cpu and not retyped else "other"
+        self.guard = LostGradients(
+            operators, self.look_up, self.wants_gradient, self.refusing_gradients, self.as_tensor
+        )
+        self._retyper = Retyper(operators, retyped)
+        self.observers += [self.guard, self._retyper] if retyped else [self.guard]
 
     # What each framework provides
 
@@ -52,7 +66,7 @@ class FrameworkWalk(ArrayWalk):
 
     def actual_type(self, declared: np.dtype) -> np.dtype:
         """The type that stands for a declared one."""
-        return declared
+        return self.retyped.get(declared, declared)
 
     def from_host(self, array: np.ndarray) -> Value:
         raise NotImplementedError
@@ -94,10 +108,10 @@ class FrameworkWalk(ArrayWalk):
     def leave(self, graph: Graph, results: list[Value]) -> list[Value]:
         """An output such as a float8 was computed on the host. As a tensor it must still refuse a gradient."""
         for at, (info, result) in enumerate(zip(graph.outputs, results)):
-            mark = self._guard.mark_of(info.name)
+            mark = self.guard.mark_of(info.name)
             if mark is not None and isinstance(result, np.ndarray) and result.dtype.name.startswith("float8"):
                 results[at] = self.rounded(self.from_host(result.astype(np.float32)) * mark, result.dtype)
-        return results
+        return self._retyper.follow(results)
 
     def as_tensor(self, value: Value) -> Value:
         if isinstance(value, list):
@@ -117,7 +131,7 @@ class FrameworkWalk(ArrayWalk):
         if not self.belongs_on_host(node, args):
             forms = self.forms.then_own(op, own=not op.host_only)
             results = self.apply(node, args, forms, lambda form: self.move_for(form, node, args), run_body)
-        self._guard.note(node, args, on_host=results is None)
+        self.guard.note(node, args, on_host=results is None)
         return super().compute(node, args, run_body) if results is None else results
 
     def _shape_arithmetic(self, node: Node, args: Sequence[np.ndarray]) -> Sequence[Value]:
@@ -174,9 +188,3 @@ def _is_lost(x: Value, dtype: np.dtype) -> Value:
         return ~equal(cast(result, source), x) | ((result < 0) ^ (x < 0))
     is_mask = equal(cast(x, dtypes.FLOAT32), LOWEST[0]) | equal(x, float(dtypes.info(source).min))
     return equal(absolute(result), math.inf) & (absolute(x) < math.inf) & ~is_mask
-
-
-def saturated(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A constant in a float type that stands for its own. A mask's fill stays finite, as 0 times it must be 0."""
-    wide, largest = array.astype(np.float64), float(dtypes.info(dtype).max)
-    return np.where(np.isinf(wide), wide, wide.clip(-largest, largest)).astype(dtype)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..arguments.interface import Inputs
 from ..arguments.options import Ops
 from ..errors import InputError, UnsupportedError
-from ..frameworks.conversion import take_apart
+from ..frameworks.conversion import Conversion, take_apart
 from ..parse.graph import Value, describe
 from ..system.imports import importing
 
 with importing():
-    from .primitives import from_host
+    from jax import numpy as jnp
+
+    from .primitives import actual_type, from_host
     from .walk import JaxWalk
 
 __all__ = ["convert"]
@@ -25,18 +28,19 @@ def convert(
     """`apply(params, inputs, *, key=None)`, and the trainable weights by name. `source` is a `Model`, or what `load`
     takes. `ops` get JAX's arrays."""
     parts = take_apart(source, outputs, ops)
-    conversion = parts.conversion(parts.parameters)
-    if conversion.for_tinygrad:
-        raise UnsupportedError(
-            f"the Model's ops {list(conversion.for_tinygrad)} take tinygrad's Tensors: give convert their JAX versions"
-        )
+    if own := list(parts.conversion.for_tinygrad):
+        raise UnsupportedError(f"the Model's ops {own} take tinygrad's Tensors: give convert their JAX versions")
+    params = {name: from_host(array.copy()) for name, array in parts.parameters.items()}
+    return functools.partial(_apply, parts.conversion), params
 
-    def apply(params: Mapping[str, Value], inputs: Inputs, *, key: Value = None) -> dict[str, Value]:
-        """The outputs by name. A model that draws random numbers needs `key`."""
-        _check(params, {name: shape for name, (_, shape) in conversion.held.items()})
-        return conversion.call(JaxWalk, inputs, held=params, key=key)
 
-    return apply, {name: from_host(array.copy()) for name, array in parts.parameters.items()}
+def _apply(
+    conversion: Conversion, params: Mapping[str, Value], inputs: Inputs, *, key: Value = None
+) -> dict[str, Value]:
+    """The outputs by name. A model that draws random numbers needs `key`. Stored pickles name this function."""
+    _check(params, {name: shape for name, (_, shape) in conversion.held.items()})
+    held = {name: jnp.asarray(x) for name, x in params.items()}
+    return conversion.call(JaxWalk, inputs, held=held, retyped=conversion.retyped(held, actual_type), key=key)
 
 
 def _check(params: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:

@@ -12,10 +12,10 @@ from jax import numpy as jnp
 
 from ..debug import Watcher
 from ..errors import InputError, NodeError, UnsupportedError, Untraceable
+from ..evaluators.draws import Draws
 from ..frameworks.walk import Unreadable
 from ..ops import control
-from ..parse.graph import Graph, Node, Value, leaves
-from ..registry import Operators
+from ..parse.graph import Node, Value, leaves
 from ..walk import RunBody, Values
 from . import checks
 from .control import ROLLED, Walk
@@ -28,11 +28,9 @@ _MOST_UNROLLED = 16  # iterations; XLA's time to compile grows with each
 class JaxWalk(Walk):
     kind, forms = ARRAYS, FORMS
 
-    def __init__(
-        self, model: Graph, operators: Operators, arrays: Mapping[str, np.ndarray], *, held: Values, key: Value
-    ) -> None:
-        super().__init__(model, operators, arrays, {name: jnp.asarray(x) for name, x in held.items()}, None)
-        self.device, self._key, self._drawn = jax.default_backend().upper(), key, 0
+    def __init__(self, *args: Any, key: Value, **options: Any) -> None:
+        super().__init__(*args, on_cpu=jax.default_backend() == "cpu", draws=Draws(None), **options)
+        self._key, self._drawn = key, 0
 
     def call(self, interface: Any, inputs: Any, *args: Any) -> Values:
         given = leaves(list(inputs.values()) if isinstance(inputs, Mapping) else inputs)
@@ -45,7 +43,7 @@ class JaxWalk(Walk):
         return dict(zip(results, checks.applied(list(results.values()), checks.any_of(failed)))) if failed else results
 
     def actual_type(self, declared: np.dtype) -> np.dtype:
-        return actual_type(declared)
+        return actual_type(super().actual_type(declared))
 
     def from_host(self, array: np.ndarray) -> Array:
         return from_host(array)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ..arguments.options import Ops
 from ..errors import OnnxError
 from ..frameworks.conversion import Conversion, Parts, take_apart
+from ..frameworks.retyping import saturated
 from ..parse.graph import Value, leaves
 from .tensors import DTYPES, by_name, copied, numpy_dtype, regrouped
 from .walk import TorchWalk, is_readable
@@ -27,7 +28,7 @@ _CONVERSIONS: weakref.WeakValueDictionary[str, Conversion] = weakref.WeakValueDi
 
 def convert(source: Any, *, outputs: Sequence[str] | None = None, ops: Ops | None = None) -> Converted:
     """A trainable module, in eval mode. `source` is a `Model`, or what `load` takes. `ops` get torch's tensors."""
-    return Converted(take_apart(source, outputs, ops))
+    return Converted(take_apart(source, outputs, ops, DTYPES))
 
 
 class Converted(nn.Module):
@@ -37,17 +38,15 @@ class Converted(nn.Module):
         super().__init__()
         self._device, self._float_type = torch.device("cpu"), None  # what `.to()` last asked for
         self._paths: dict[str, tuple[str, ...]] = {}
-        arrays = {**parts.parameters, **parts.buffers, **parts.literals}
-        held = {name: array for name, array in arrays.items() if array.dtype in DTYPES}
-        self._conversion = parts.conversion(held)
+        self._conversion, self._literals = parts.conversion, tuple(parts.literals)
         self._register()
         with torch.inference_mode(False):
-            for name, array in held.items():
+            for name, array in (parts.parameters | parts.buffers | parts.literals).items():
                 tensor = copied(array, None).contiguous()
-                self._hold(name, nn.Parameter(tensor) if name in parts.parameters else tensor, name in parts.literals)
+                self._hold(name, nn.Parameter(tensor) if name in parts.parameters else tensor)
         self.eval()
 
-    def _hold(self, name: str, tensor: Tensor, is_literal: bool) -> None:
+    def _hold(self, name: str, tensor: Tensor) -> None:
         """A name with dots becomes nested modules, so `state_dict` has the keys of the model that was exported."""
         path, owner = name.split("."), self
         while len(path) > 1 and path[0] in owner._modules:
@@ -64,7 +63,7 @@ class Converted(nn.Module):
         if isinstance(tensor, nn.Parameter):
             owner.register_parameter(path[-1], tensor)
         else:
-            owner.register_buffer(path[-1], tensor, persistent=not is_literal)
+            owner.register_buffer(path[-1], tensor, persistent=name not in self._literals)
         self._paths.setdefault(name, tuple(name.split(".")))
 
     def _register(self) -> None:
@@ -89,7 +88,13 @@ class Converted(nn.Module):
         for buffer in self.buffers():  # a mask's fill stays finite
             if buffer.is_floating_point() and largest < torch.finfo(buffer.dtype).max:
                 buffer.data = buffer.where(buffer.isinf(), buffer.clamp(-largest, largest))
-        return super()._apply(function, recurse)
+        super()._apply(function, recurse)
+        for name in self._literals:  # no `state_dict` has them, so after `to_empty` only we can fill them
+            buffer, array = functools.reduce(getattr, self._paths[name], self), self._conversion.literals[name]
+            if buffer.is_floating_point():
+                array = saturated(array, numpy_dtype(buffer.dtype))
+            buffer.data = copied(array, buffer.device).contiguous()
+        return self
 
     def _held(self) -> dict[str, Tensor]:
         return {name: functools.reduce(getattr, path, self) for name, path in self._paths.items()}
@@ -156,9 +161,7 @@ def _walk(
 ) -> list[Value]:
     conversion = _CONVERSIONS[token]
     tensors = [x for x in (*held.values(), *leaves(list(inputs.values()))) if isinstance(x, Tensor)]
-    retyped = {}
-    if float_type:
-        retyped = dict.fromkeys(conversion.float_types - {numpy_dtype(float_type)}, numpy_dtype(float_type))
+    retyped = conversion.retyped(held, lambda dtype: dtype, float_type and numpy_dtype(float_type))
     readable = is_readable([*tensors[:1], *leaves(list(inputs.values()))])
     results = conversion.call(
         TorchWalk,
@@ -168,7 +171,7 @@ def _walk(
         retyped=retyped,
         for_tinygrad=conversion.for_tinygrad.values(),
         readable=readable,
-        **options,
+        **{"draws": conversion.model._instance.draws} | options,
     )
     return _unshared(list(results.values()), tensors) if readable else list(results.values())
 

@@ -16,7 +16,7 @@ from ..model import Model
 from ..parse.graph import Value, detached, leaves
 from ..runtime.engine import Engine
 from .converted import Converted
-from .tensors import regrouped, to_torch
+from .tensors import DTYPES, regrouped, to_torch
 from .walk import wants_gradient
 
 Names = tuple[str, ...] | None
@@ -34,7 +34,7 @@ def differentiable(model: Model, inputs: dict[str, Value], names: Names, device:
     engine, call = instance.open(), instance.new_call()
     inputs = {name: _mapped(_own_copy, value) for name, value in inputs.items()}
     if draws:
-        results = _walk(engine, inputs, names, draws=call.draws)
+        results = _walk(engine, inputs, names, draws=call.draws, only_draws=True)
         return _mapped(lambda x: x.to(device) if isinstance(x, Tensor) else x, results)
     results = list(instance.run(inputs, names, call, engine=engine).values())
     made = _Compiled.apply(engine, inputs, names, leaves(results), device, *leaves(list(inputs.values())))
@@ -54,7 +54,8 @@ def _own_copy(value: Value) -> Value:
 def _walk(engine: Engine, inputs: dict[str, Value], names: Names, **options: Any) -> list[Value]:
     if names not in (converted := engine.derived.setdefault(Converted, {})):
         definition = replace(engine.shared.definition, weights=engine.weights)
-        converted[names] = Converted(Parts(definition, engine.shared.custom_ops or {}, names)).requires_grad_(False)
+        parts = Parts(definition, engine.shared.custom_ops or {}, names, None, DTYPES)
+        converted[names] = Converted(parts).requires_grad_(False)
     with torch.autocast("cpu", enabled=False):
         return converted[names].walk(inputs, **options)
 

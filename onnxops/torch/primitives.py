@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn import functional as F
 
 from ..arguments.inputs import from_torch
@@ -43,7 +44,11 @@ _COMBINE = {"mul": "prod", "max": "amax", "min": "amin"}
 
 def has_values(x: Tensor) -> bool:
     """Not on the meta device, nor under torch.compile, torch.export or torch.vmap."""
-    return not (x.is_meta or is_fake(x)) and torch.func.debug_unwrap(x).ndim == x.ndim
+    return not (x.is_meta or is_fake(x) or is_batched(x) or get_proxy_mode())
+
+
+def is_batched(x: Tensor) -> bool:
+    return torch.func.debug_unwrap(x).ndim != x.ndim
 
 
 def pad_widths(borders: Sequence[tuple[int, int]]) -> list[int]:
@@ -77,7 +82,9 @@ class Tensors(Kind):
     def checked(self, x: Tensor, is_wrong: Function, message: str, *sizes: int) -> Tensor:
         """An assertion on the device, which needs no wait for it, and which a traced program keeps."""
         try:
-            torch._assert_async(torch._is_all_true(~is_wrong(x)), message.format("value", *["?"] * len(sizes)))
+            torch._assert_async(
+                torch._is_all_true(~torch.as_tensor(is_wrong(x))), message.format("value", *["?"] * len(sizes))
+            )
         except RuntimeError:
             if has_values(x):
                 super().checked(x, is_wrong, message, *sizes)  # its message has the element

@@ -11,26 +11,23 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from ..compiler.trace.integers import PREDICATES, PRIMITIVES
 from ..consts import Const
 from ..frameworks.walk import FrameworkWalk
 from ..ops import generate
 from ..parse.dtypes import INT64, code_of
 from ..parse.graph import Node, Value
-from ..primitives.protocol import Function
 from .forms import FORMS
 
 _MOVES = ("Concat", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
-_ARITHMETIC: dict[str, Function] = {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "Div": lambda a, b: a // b if (a < 0) == (b < 0) else -(-a // b),
-    "Neg": operator.neg,
+_ARITHMETIC = {
+    **PRIMITIVES,
+    "Div": PRIMITIVES["Quotient"],
     "Max": torch.sym_max,
     "Min": torch.sym_min,
-    "Where": lambda test, a, b: a if test else b,
-    "Equal": lambda a, b: bool(a == b),
+    "Mod": operator.mod,
 }
+_OPERANDS = {"Neg": 1, "Abs": 1, "Where": 3}  # the others take two
 
 
 class Sizes(np.ndarray):
@@ -60,9 +57,13 @@ def compute(node: Node, args: Sequence[Value], on_host: Callable[[list[Value]], 
         moved = len(args) if node.op == "Concat" else 1
         objects = [np.array(x, object) if at < moved else settled(x) for at, x in enumerate(args)]
         return list(map(sizes, on_host(objects)))
-    if node.op in _ARITHMETIC and len(args) == {"Neg": 1, "Where": 3}.get(node.op, 2) and "axis" not in node.attrs:
+    if (
+        node.op in _ARITHMETIC
+        and len(args) == _OPERANDS.get(node.op, 2)
+        and not (node.attrs.get("fmod") or "axis" in node.attrs)
+    ):
         items = np.frompyfunc(_ARITHMETIC[node.op], len(args), 1)(*(np.array(x, object) for x in args))
-        return [np.array(items, bool) if node.op == "Equal" else sizes(items)]
+        return [np.array(items, bool) if node.op in PREDICATES else sizes(items)]
     return None
 
 

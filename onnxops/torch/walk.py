@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,19 @@ import torch
 from torch import Tensor
 
 from ..errors import UnsupportedError
-from ..evaluators.draws import Draws
 from ..evaluators.on_arrays import ArrayWalk
-from ..frameworks.walk import FrameworkWalk, saturated
-from ..parse.graph import Graph, Node, Value, leaves
-from ..registry import Form, Operators
+from ..frameworks.retyping import saturated
+from ..frameworks.walk import FrameworkWalk
+from ..ops.control import if_
+from ..parse.graph import Node, Value, leaves
+from ..registry import Form
 from ..system.imports import importing
-from ..walk import Move, Observer, RunBody, Values
+from ..walk import Move, RunBody, Values
 from . import recurrences as recurrences  # importing it registers its forms
 from . import sizes
+from .branching import branch, can_branch
 from .forms import FORMS, autocast_type
-from .primitives import TENSORS, has_values
+from .primitives import TENSORS, has_values, is_batched
 from .tensors import DTYPES, copied, numpy_dtype, torch_dtype
 
 
@@ -30,31 +32,20 @@ class TorchWalk(FrameworkWalk):
 
     def __init__(
         self,
-        model: Graph,
-        operators: Operators,
-        arrays: Mapping[str, np.ndarray],
-        *,
-        held: Values,
+        *args: Any,
         place: torch.device,
-        retyped: Mapping[np.dtype, np.dtype],
         for_tinygrad: Collection[Callable[..., Any]],
         readable: bool,
-        draws: Draws | None = None,
+        only_draws: bool = False,
+        **options: Any,
     ) -> None:
-        """`retyped` maps each declared float type that `.to()` has changed to the new one. Without `draws`, random ops
-        use torch's generator."""
-        super().__init__(model, operators, arrays, held, draws)
-        self.place, self._retyped, self._for_tinygrad = place, retyped, for_tinygrad
-        self._own_draws, self._autocast, self.can_read = draws is not None, autocast_type(place), readable
-        # "CPU" keeps float32 between the nodes of a half-precision model, as on our other paths.
-        self.device = "CPU" if place.type == "cpu" and not retyped else str(place)
-        self.observers += [_Retyper(operators, retyped)] if retyped else []
+        """Unless `only_draws`, a random op that has no seed uses torch's generator, and not the walk's `draws`."""
+        super().__init__(*args, on_cpu=place.type == "cpu", **options)
+        self.place, self._for_tinygrad, self.can_read = place, for_tinygrad, readable
+        self._only_draws, self._autocast = only_draws, autocast_type(place)
 
     def holds(self, dtype: np.dtype) -> bool:
         return dtype in DTYPES
-
-    def actual_type(self, declared: np.dtype) -> np.dtype:
-        return self._retyped.get(declared, declared)
 
     def from_host(self, array: np.ndarray) -> Tensor:
         return copied(array, self.place)
@@ -65,14 +56,14 @@ class TorchWalk(FrameworkWalk):
     def as_tensor(self, value: Value) -> Value:
         return sizes.as_tensor(value, self.place) if isinstance(value, sizes.Sizes) else super().as_tensor(value)
 
+    def described(self, value: Value) -> Value:
+        return np.empty(value.shape, np.int64) if isinstance(value, sizes.Sizes) else value
+
     def for_caller(self, results: list[Value]) -> list[Value]:
         def finished(value: Value) -> Value:
             if isinstance(value, list):
                 return list(map(finished, value))
-            if isinstance(value, np.ndarray) and not isinstance(value, sizes.Sizes):
-                retyped = self._retyped.get(value.dtype)
-                value = copied(value if retyped is None else saturated(value, retyped), self.place)
-            value = self.as_tensor(value)
+            value = copied(self.as_tensor(value), self.place)  # also what torch only stores, such as uint32
             return value.contiguous() if isinstance(value, Tensor) else value
 
         return finished(results)
@@ -85,6 +76,8 @@ class TorchWalk(FrameworkWalk):
             return compute_node(self, node, args)
         if self.can_read or op.custom:
             return super().compute(node, args, run_body)
+        if op.function is if_ and run_body and _is_traced(args[0]) and can_branch(self, node):
+            return branch(self, node, args[0], run_body)
         if (node.domain, node.op) == ("", "Shape"):
             return [sizes.sizes(args[0].shape[node.attrs.get("start", 0) : node.attrs.get("end")])]
         if not any(isinstance(x, sizes.Sizes) for x in args):
@@ -100,7 +93,7 @@ class TorchWalk(FrameworkWalk):
         if not (makes_a_shape or op.structural):
             forms = FORMS.then_own(op, own=not op.host_only)
             if results := self.apply(node, args, forms, lambda form: self.move_for(form, node, args)):
-                self._guard.note(node, args, on_host=False)
+                self.guard.note(node, args, on_host=False)
                 return results
         return super().compute(node, list(map(sizes.settled, args)), run_body)
 
@@ -128,7 +121,7 @@ class TorchWalk(FrameworkWalk):
         return move
 
     def draw(self, node: Node, shape: Sequence[int], normal: bool) -> Value:
-        if self._own_draws or "seed" in node.attrs and self.can_read:
+        if self._only_draws or "seed" in node.attrs and self.can_read:
             return self.from_host(np.asarray(super().draw(node, shape, normal)))
         return (torch.randn if normal else torch.rand)(tuple(shape), dtype=torch.float32, device=self.place)
 
@@ -152,27 +145,8 @@ def is_readable(values: Sequence[Value]) -> bool:
     return all(has_values(x) for x in values if isinstance(x, Tensor))
 
 
-class _Retyper(Observer):
-    """After `.half()` and its like: the floats that a model's nodes make, and its constants, follow its weights."""
-
-    def __init__(self, operators: Operators, retyped: Mapping[np.dtype, np.dtype]) -> None:
-        self._operators, self._retyped = operators, retyped
-
-    def before(self, index: int, node: Node, args: Sequence[Value]) -> Sequence[Value]:
-        op = self._operators[node]
-        if not any(isinstance(x, Tensor) for x in leaves(list(args))):  # shapes keep their precision
-            return args
-        return [x if op.const(at) or at and op.passes_consts else self._follow(x) for at, x in enumerate(args)]
-
-    def after(self, node: Node, args: Sequence[Value], results: Sequence[Value]) -> Sequence[Value]:
-        return [self._follow(x) if isinstance(x, Tensor) else x for x in results]
-
-    def _follow(self, value: Value) -> Value:
-        if isinstance(value, np.ndarray) and value.dtype in self._retyped:
-            return saturated(value, self._retyped[value.dtype])
-        if isinstance(value, Tensor) and (dtype := self._retyped.get(numpy_dtype(value.dtype))) is not None:
-            return value.to(torch_dtype(dtype))
-        return value
+def _is_traced(value: Value) -> bool:
+    return isinstance(value, Tensor) and not (has_values(value) or value.is_meta or is_batched(value))
 
 
 @torch.library.custom_op("onnxops::refuse", mutates_args=())

@@ -1,5 +1,7 @@
 """`onnxops.jax.convert` gives a pure function for jit, grad and vmap."""
 
+import pickle
+
 import numpy as np
 import pytest
 from support import assert_same, by_onnxruntime, normal
@@ -144,6 +146,23 @@ def test_a_lost_gradient_is_an_error(jax):
     assert jax.grad(total)(params, x)["w"].tolist() == [1, 2, 3]
     with pytest.raises(onnxops.UnsupportedError, match=r"\(QuantizeLinear\)"):
         jax.grad(total, 1)(params, x)
+
+
+def test_a_gradient_that_is_lost_in_a_loop_is_an_error(jax):
+    body = """first = Cast<to=2>(w)  q = Loop(many, "", first) <body = b (int64 i, bool go, uint8[3] a) =>
+        (bool again, uint8[3] c) { again = Identity(go)  c = QuantizeLinear(x, limit) }>  y = Cast<to=1>(q)"""
+    apply, params = onnxops.jax.convert(model_of(body))
+    for wrap in jax.jit, lambda function: function:
+        with pytest.raises(onnxops.UnsupportedError, match=r"\(Loop\)"):
+            wrap(jax.grad(lambda x: apply(params, [x])["y"].sum()))(normal(3))
+
+
+def test_the_model_follows_the_type_of_its_params(jax):
+    model, x = model_of("c = Constant<value_float=2.0>()  h = Mul(x, c)  y = Add(h, w)"), normal(3)
+    apply, params = pickle.loads(pickle.dumps(onnxops.jax.convert(model)))
+    y = jax.jit(apply)(jax.tree.map(lambda value: value.astype("bfloat16"), params), [x])["y"]
+    assert y.dtype.name == "bfloat16"
+    assert_same(np.asarray(y, np.float32), by_onnxruntime(model, {"x": x})[0], 2e-2, 2e-2)
 
 
 def test_the_debugger_works_under_jit(jax, monkeypatch, capsys):

@@ -139,6 +139,23 @@ def test_half_keeps_a_large_constant_mask_finite(torch):
     assert (module.half()(torch.zeros(99).half()) == 0).all()
 
 
+def scaled_and_shifted():
+    nodes = [node("Constant", [], ["c"], value=onnx.numpy_helper.from_array(normal(99))), node("Mul", "x c", "p")]
+    return make_model([*nodes, node("Add", "p w")], {"x": normal(99)}, weights={"w": normal(99, seed=1)})
+
+
+def test_a_large_constant_survives_to_empty(torch):
+    module, other = (onnxops.torch.convert(scaled_and_shifted()) for _ in range(2))
+    other.half().to("meta").to_empty(device="cpu").float().load_state_dict(module.state_dict())
+    assert_same(other(torch.ones(99)).detach().numpy(), normal(99) + normal(99, seed=1))
+
+
+def test_the_model_follows_weights_that_were_cast_outside_it(torch):
+    module = onnxops.torch.convert(scaled_and_shifted())
+    y = torch.func.functional_call(module, {"w": module.w.double()}, torch.ones(99).double())
+    assert_same(y.detach().numpy(), np.float64(normal(99)) + normal(99, seed=1))
+
+
 def test_autocast_works_as_on_torchs_module(torch, pair):
     original, module, make = pair
     inputs = make()
@@ -206,6 +223,45 @@ def test_torch_export_takes_dynamic_shapes_by_the_inputs_names(torch, strict):
     torch.testing.assert_close(program.module()(a, b), module(a, **{"onnx::Sub_1": b}))
 
 
+def test_arithmetic_on_sizes_keeps_them_open(torch):
+    body = "n = Shape(x)  less = Sub(n, two)  half = Div(less, two)  end = Mod(half, n)  y = Slice(x, two, end)"
+    model, x = parsed("(float[N] x) => (float[] y)", body, "int64[1] two = {2}"), normal(21)
+    axes = {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(onnxops.torch.convert(model), (torch.ones(12),), dynamic_shapes=(axes,))
+    assert_same([program.module()(torch.tensor(x)).numpy()], by_onnxruntime(model, {"x": x}))
+
+
+def branching(otherwise):
+    body = f"""n = Shape(x)  t = Transpose(x)  s = ReduceSum<keepdims=0>(x)  c = Greater(s, zero)
+        y = If(c) <then_branch = a () => (float[] p) {{ m = Mul(t, w)  k = Constant<value_float=3.0>()  u = Add(m, k)
+                                                        r = Transpose(u)  p = Reshape(r, n) }},
+                   else_branch = b () => (float[] q) {{ {otherwise} }}>"""
+    return onnxops.torch.convert(parsed("(float[N, 2] x) => (float[] y)", body, "float zero = {0}, float[1] w = {2}"))
+
+
+@pytest.mark.parametrize("how", ["export", "strict export", "compile", "make_fx"])
+def test_a_traced_if_keeps_both_branches(torch, how):
+    module, axes = branching("q = Identity(x)"), {0: torch.export.Dim.DYNAMIC}
+    if how == "compile":
+        traced = torch.compile(module, fullgraph=True, backend="aot_eager")
+    elif how == "make_fx":
+        traced = torch.fx.experimental.proxy_tensor.make_fx(module)(torch.ones(5, 2))
+    else:
+        program = torch.export.export(module, (torch.ones(3, 2),), dynamic_shapes=(axes,), strict=how != "export")
+        traced = program.module()
+    for value, want, slope in (1.0, 5, 2), (-1.0, -1, 1):
+        y = traced(x := torch.full((5, 2), value, requires_grad=True))
+        assert y.shape == x.shape and (y == want).all() and (torch.autograd.grad(y.sum(), x)[0] == slope).all()
+
+
+@pytest.mark.parametrize("otherwise", ["q = Concat<axis=0>(x, x)", "q = RandomNormalLike(x)", "q = MatMul(x, x)"])
+def test_an_if_that_torch_cond_cannot_take_breaks_the_graph_or_names_its_node(torch, otherwise):
+    module, x = branching(otherwise), torch.ones(3, 2)
+    assert (torch.compile(module, backend="aot_eager")(x) == 5).all()
+    with pytest.raises(onnxops.UnsupportedError, match=r"\(If\) needs the values"):
+        torch.export.export(module, (x,))
+
+
 @pytest.mark.parametrize("mode", ["reflect", "edge"])
 def test_a_pad_keeps_sizes_open(torch, mode):
     body, pads = f'y = Pad<mode="{mode}">(x, pads)', "int64[6] pads = {0, 0, 2, 0, 0, 1}"
@@ -236,8 +292,9 @@ def test_a_recurrence_works_under_vmap_jvp_and_compile(torch):
 
 
 def test_an_exponent_and_a_masks_fill_are_not_trained(torch):
-    body = "m = Mul(x, k)  s = Pow(m, two)  c = Less(x, k)  f = Where(c, s, fill)  y = Softmax(f)"
-    weights = {name: np.array(value, np.float32) for name, value in {"k": 2, "two": 2, "fill": -np.inf}.items()}
+    body = "m = Mul(x, k)  s = Pow(m, two)  c = Less(x, k)  f = Where(c, s, fill)  a = Add(f, mask)  y = Softmax(a)"
+    values = {"k": 2, "two": 2, "fill": -np.inf, "mask": [0, 0, -np.inf]}
+    weights = {name: np.array(value, np.float32) for name, value in values.items()}
     module = onnxops.torch.convert(parsed("(float[3] x) => (float[] y)", body, weights=weights))
     optimiser, x = torch.optim.SGD(module.parameters(), lr=0.1, weight_decay=0.1), torch.tensor([-1.0, 0.5, 3])
     module(x)[0].backward()
@@ -370,6 +427,21 @@ def test_random_ops_follow_torchs_seed(torch):
     first, second = module(x), module(x)
     torch.manual_seed(0)
     assert (first != second).all() and torch.equal(module(x), first) and 0.5 < first.std() < 1.5
+
+
+def test_a_node_with_a_seed_draws_the_series_that_load_gives(torch):
+    model = parsed("(float[9] x) => (float[] y)", "y = RandomNormalLike<seed=3.0>(x)")
+    module, run = in_torch(model), onnxops.load(model)
+    for _ in range(3):
+        assert_same(module([normal(9)])[0], run.arrays([normal(9)])["y"])
+
+
+def test_a_check_that_is_made_on_the_host(torch):
+    body = "y = ai.onnx.ml.OneHotEncoder<cats_int64s=[1, 4], zeros=0>(x)"
+    module = onnxops.torch.convert(parsed("(int64[1] x) => (float[] y)", body))
+    assert module(torch.tensor([4])).tolist() == [[0, 1]]
+    with pytest.raises(onnxops.NodeError, match="3 is not one of the categories"):
+        module(torch.tensor([3]))
 
 
 def test_a_lost_gradient_raises_only_in_backward(torch):

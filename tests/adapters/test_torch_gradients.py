@@ -78,6 +78,9 @@ LOST = {
     "DynamicQuantizeLinear": "q, s, z = DynamicQuantizeLinear(x)  y = Cast<to=1>(q)",
     "DynamicQuantizeMatMul": """t = Transpose(w)  q = Cast<to=3>(t)
                                 y = com.microsoft.DynamicQuantizeMatMul(x, q, step)""",
+    "If": """s = ReduceSumSquare<keepdims=0>(x)  c = Greater(s, step)
+        q = If(c) <then_branch = t () => (uint8[] a) { a = QuantizeLinear(x, step) },
+                   else_branch = f () => (uint8[] b) { b = Cast<to=2>(w) }>  y = DequantizeLinear(q, step)""",
     "Det": "s = Gemm<transB=1>(x, x)  y = Det(s)",
     "Abs": LOOP % "b = Abs(a)  c = Add(a, b)",
     "Neg": "y = Neg(x)",

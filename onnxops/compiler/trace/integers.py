@@ -31,7 +31,7 @@ class IntsEmitter(Protocol):
 
 
 def _quotient(a: Dim, b: Dim) -> Dim:
-    return a // b if (a < 0) == (b < 0) else -(-a // b)
+    return a // b if bool(a < 0) == bool(b < 0) else -(-a // b)
 
 
 PREDICATES: dict[str, Callable[..., Dim]] = {
