@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -52,7 +53,11 @@ class Held:
         """`rows`, as a plan takes them."""
         return self.rows.reshape(len(self.rows), math.prod(self.rows.shape[1:]))
 
-    def reordered(self, axis: int, rows: list[int]) -> Held:
+    def sources(self, axis: int) -> Sequence[int]:
+        """A number for each row along `axis`. Rows with one number are equal."""
+        return range(self.unfilled.shape[axis]) if axis or self._index is None else self._index
+
+    def reordered(self, axis: int, rows: Sequence[int]) -> Held:
         """Returns `self` if the value stays the same, so that what was hoisted from it stays valid."""
         if axis or self._index is None or not rows:
             old, new = self.whole(), self.whole().take(rows, axis)

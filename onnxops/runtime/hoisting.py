@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -24,8 +23,7 @@ if TYPE_CHECKING:
 _FEW = 64  # a weight with no more elements, such as a shape or a fill value, makes no work worth hoisting
 
 
-@dataclass(frozen=True)
-class Setting:
+class Setting(NamedTuple):
     """What decides which values are hoisted."""
 
     held: frozenset[str]  # the held values that the call does not replace

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +26,6 @@ from .plan import Cache
 _LEAST_BYTES = 1 << 18  # of each run of rows,
 _LEAST_IN_ALL = 1 << 24  # unless there are so many runs that a cache would start with more than this
 _GROWTH = 4
-_MOST_COMPARED = 256  # rows of a batch, for each pair of which a shared prefix is remembered
-Move = tuple[np.ndarray, np.ndarray]  # a place, and what is to be written there
 
 
 @dataclass
@@ -42,7 +41,8 @@ class State:
     buffers: dict[str, np.ndarray] = field(default_factory=dict)  # a growing cache is the start of its buffer
     blocks: dict[str, np.ndarray] = field(default_factory=dict)  # buffers of one shape are the rows of one array
     used: Mapping[str, int] = field(default_factory=dict)  # as in `Caches`
-    prefixes: np.ndarray | None = None  # for two rows of the batch: how far their growing caches are known to agree
+    prefixes: list[list[int]] | None = None  # for two rows of the batch: how far their growing caches agree
+    batch: Any = None  # the `Batch` of the last `reorder`, while it is true
     started: bool = True  # until the first call, `held` has all the initial values
 
     @staticmethod
@@ -79,21 +79,25 @@ class State:
         inputs = {name: value for name, value in held.items() if name not in pairs}
         return State(caches, instance.shared.precision == "float16", expected, inputs | steady)
 
-    def after(self, kept: Mapping[str, Value], caches: Caches | None) -> State:
+    def changed(self, **fields: Any) -> State:
+        """As `dataclasses.replace`, which is too slow for every step."""
+        state = object.__new__(State)
+        state.__dict__ = vars(self) | fields
+        return state
+
+    def after(self, kept: dict[str, Value], caches: Caches | None) -> State:
         """The state after a call, with only the values that the call `kept` in place."""
-        values = {name: value for name, value in kept.items() if name not in self.held}
-        appended = self.prefixes is not None and caches and not caches.overwrote
-        for name, cache in self.caches.items() if appended else ():
-            if (axis := cache.axis) is not None:
-                appended = appended and name in values and values[name].shape[axis] >= self.values[name].shape[axis]
-        used, prefixes = caches.used if caches else {}, self.prefixes if appended else None
-        return replace(self, values=values, used=used, prefixes=prefixes)
+        appended = self.prefixes and caches and not caches.overwrote
+        appended = appended and all(name in kept and kept[name].size >= self.values[name].size for name in self.blocks)
+        return self.changed(
+            values=kept, used=caches.used if caches else {}, prefixes=self.prefixes if appended else None
+        )
 
     def holding(self, values: Mapping[str, Value], needed: Mapping[str, int] = {}, copied: bool = True) -> State:
         """With these values too. `needed` has the sizes that some of them are known to grow to."""
         if not values:
             return self
-        state = replace(self, values=dict(self.values), buffers=dict(self.buffers), blocks=dict(self.blocks))
+        state = self.changed(values=dict(self.values), buffers=dict(self.buffers), blocks=dict(self.blocks), batch=None)
         growing = state.reserve(values, needed)
         for name, value in values.items():
             if name in self.held:
@@ -127,55 +131,6 @@ class State:
         if name in self.caches:
             return np.array(self.values[name], self.caches[name].dtype, order="C")
         return detached(self.held[name].whole() if name in self.held else on_host(self.values[name]))
-
-    def reordered(self, axes: Mapping[str, int], rows: list[int], batch: int) -> tuple[State, list[Move]]:
-        """The reordered state, and the copies within the caches that the caller must make to complete it.
-
-        Those copies invalidate this state. They can be repeated after an interrupt.
-        """
-        held = {name: value.reordered(axes[name], rows) for name, value in self.held.items() if name in axes}
-        held = self.held if held.items() <= self.held.items() else self.held | held
-        taken, parts, lengths = {}, [], {}
-        for name, value in self.values.items():
-            if (axis := axes.get(name)) is None:
-                continue
-            if len(rows) != batch or not (cache := self.caches.get(name)) or cache.axis == axis:
-                taken[name] = on_host(value).take(rows, axis)
-            elif cache.axis is None:
-                parts.append((value.swapaxes(0, axis), False))
-            else:
-                lengths[name] = value.shape[cache.axis]
-        parts += [(part, True) for part in self._growing_parts(axes, lengths)]
-        prefixes, moves = self._prefixes(batch), list[Move]()
-        for row, source in enumerate(rows) if parts else ():
-            for part, grows in parts if row != source else ():
-                rest = np.s_[prefixes[row, source] :] if grows and prefixes is not None else ...
-                old = part[source, rest]
-                moves.append((part[row, rest], old if rows[source] == source else old.copy("K")))
-        prefixes = None if prefixes is None or len(rows) > _MOST_COMPARED else prefixes.take(rows, 0).take(rows, 1)
-        return replace(self, held=held, prefixes=prefixes).holding(taken, copied=False), moves
-
-    def _growing_parts(self, axes: Mapping[str, int], lengths: Mapping[str, int]) -> list[np.ndarray]:
-        """The filled parts of these caches, with the batch first and the growing axis second. A block is one part."""
-        by_block = len(lengths) == len(self.blocks) and len({axes[name] for name in lengths}) == 1
-        longest = {
-            id(self.blocks[name]) if by_block else name: name for name in sorted(lengths, key=lengths.__getitem__)
-        }
-        parts = []
-        for name in longest.values():
-            whole, axis = self.blocks[name] if by_block else self.buffers[name][None], self.caches[name].axis or 0
-            order = [axes[name] + 1, axis + 1]
-            parts.append(whole.transpose(order + [a for a in range(whole.ndim) if a not in order])[:, : lengths[name]])
-        return parts
-
-    def _prefixes(self, batch: int) -> np.ndarray | None:
-        """`prefixes`, with each row agreeing with itself as far as the shortest cache goes."""
-        if not self.blocks or batch > _MOST_COMPARED:
-            return None
-        known = self.prefixes is not None and len(self.prefixes) == batch
-        prefixes = np.array(self.prefixes) if known else np.zeros((batch, batch), np.int64)
-        prefixes.flat[:: batch + 1] = min(self.values[name].shape[self.caches[name].axis] for name in self.blocks)
-        return prefixes
 
 
 def _reserved(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import reprlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +21,7 @@ from .engine import Call
 from .held import Held
 from .hoisting import Holdings, Settings
 from .instance import Instance, Results
+from .reordering import Batch, checked_rows
 from .state import State
 
 _USE_CACHE = "use_cache_branch"  # the input that tells Optimum's merged decoder whether it has a past
@@ -62,6 +61,7 @@ class Stream:
         self._needed = {info.name for info in others} - {_USE_CACHE}
         self._use_cache = next((info for info in others if info.name == _USE_CACHE), None)
         self._outputs = tuple(name for name in instance.interface.outputs if name not in self._pairs.values())
+        self._sole = [name for name, readers in Counter(self._pairs.values()).items() if readers == 1]  # one input's
         values = {name: Held.of(check_value(infos[name], value)) for name, value in initial.items()}
         self._state = self._initial = State(held=values, started=False)
         self._settings = Settings(definition)
@@ -83,30 +83,17 @@ class Stream:
         """An independent stream from this point on."""
         other = object.__new__(Stream)
         vars(other).update(vars(self))
-        other._state = replace(self._state, values={}, buffers={}, blocks={}).holding(self._state.values)
+        other._state = self._state.changed(values={}, buffers={}, blocks={}).holding(self._state.values)
         return other
 
     __copy__ = clone  # two streams must never write to one buffer
 
     def reorder(self, rows: Sequence[int] | np.ndarray) -> None:
         """Row `i` of the batch continues from its old row `rows[i]`."""
-        order, state = _checked_rows(rows), self._state
-        values = {name: held.unfilled for name, held in state.held.items()} | state.values
-        # Scalars, empty sequences and absent optionals have no rows.
-        axes, suspects = self._axes(tuple([name for name, value in values.items() if getattr(value, "shape", value)]))
-        sizes = {name: values[name].shape[axis] for name, axis in axes.items()}
-        batch = max(sizes.values(), default=None)
-        for name, axis in suspects:
-            if (size := values[name].shape[axis]) > 1 and batch in (None, size):  # a single row serves any order
-                raise unknown_batch(self._infos[name])
-        if batch is None:
+        order, state = checked_rows(rows), self._state
+        if not (batch := state.batch or self._find_batch(state)):
             return
-        if odd := [name for name, size in sizes.items() if size not in (1, batch)]:
-            raise InputError(f"{odd[0]!r} has {sizes[odd[0]]} rows, and the rest of the batch has {batch}")
-        if order and max(order) >= batch:
-            raise InputError(f"rows names row {max(order)}, and the batch has {batch}")
-        # A single row beside a larger batch is broadcast, and serves any order.
-        following, moves = state.reordered({n: axes[n] for n in axes if sizes[n] == batch}, order, batch)
+        following, moves = batch.reorder(state, order)
 
         def commit() -> None:
             for place, old in moves:
@@ -119,14 +106,25 @@ class Stream:
             commit()
             raise
 
-    def _axes(self, names: tuple[str, ...]) -> tuple[dict[str, int], list[tuple[str, int]]]:
-        """Solving for the batch axes takes as long as a step, so a model's streams share the answer."""
-        known = self._instance.open().derived.setdefault(Stream, {})
+    def _find_batch(self, state: State) -> Batch | None:
+        values = {name: held.unfilled for name, held in state.held.items()} | state.values
+        # Scalars, empty sequences and absent optionals have no rows.
+        names = tuple([name for name, value in values.items() if getattr(value, "shape", value)])
+        known = self._instance.open().derived.setdefault(Stream, {})  # solving takes as long as a step
         if (key := (self._kind, names)) not in known:
             outputs = {info.name: info for info in self._instance.shared.definition.graph.outputs}
             nexts = {name: outputs[output] for name, output in self._pairs.items()}
             known[key] = batch_axes(self._instance.equations(), self._infos, names, nexts)
-        return known[key]
+        axes, suspects = known[key]
+        sizes = {name: values[name].shape[axis] for name, axis in axes.items()}
+        batch = max(sizes.values(), default=None)
+        for name, axis in suspects:
+            if (size := values[name].shape[axis]) > 1 and batch in (None, size):  # a single row serves any order
+                raise unknown_batch(self._infos[name])
+        if odd := [name for name, size in sizes.items() if size not in (1, batch)]:
+            raise InputError(f"{odd[0]!r} has {sizes[odd[0]]} rows, and the rest of the batch has {batch}")
+        # A single row beside a larger batch is broadcast, and serves any order.
+        return None if batch is None else Batch(state, {n: axes[n] for n in axes if sizes[n] == batch}, batch)
 
     def __call__(self, inputs: Inputs) -> Results:
         """As `arrays`, without the state among the inputs or the outputs."""
@@ -136,7 +134,7 @@ class Stream:
         if (flag := self._use_cache) and flag.name not in feeds:
             given = (held.rows for name, held in self._state.held.items() if name in self._pairs)
             has_past = self._state.started or any(getattr(past, "size", 0) for past in given)
-            feeds[flag.name] = np.full((1,) * len(flag.shape or ()), has_past, flag.dtype)
+            feeds[flag.name] = np.array(has_past, flag.dtype, ndmin=len(flag.shape or ()))
         return self._instance.record(self._instance.new_call(), self._step, feeds)
 
     def _start(self, feeds: Mapping[str, Value]) -> State:
@@ -162,9 +160,8 @@ class Stream:
         state = before if before.started else self._start(feeds)
         instance, engine, names = self._instance, self._instance.open(), self._instance.interface.outputs
         if call.node_by_node or not instance.has_plans:
-            kept = [name for name, readers in Counter(self._pairs.values()).items() if readers == 1]
             feeds = {name: held.whole() for name, held in state.held.items()} | feeds | state.values
-            return self._advance(state, instance.compute(call, engine, feeds, names, kept=kept))
+            return self._advance(state, instance.compute(call, engine, feeds, names, kept=self._sole))
         holdings, setting = self._holdings, self._settings.of(state, feeds, is_first=not before.started)
         if not holdings or not holdings.serves(engine, state, setting):
             holdings = self._holdings = Holdings(call, engine, state, self._pairs, setting, holdings)
@@ -186,22 +183,22 @@ class Stream:
 
     def _advance(self, state: State, results: Results, caches: Caches | None = None) -> Results:
         """Nothing changes until every next value is known to fit its input."""
-        kept, fresh, in_place = dict[str, Value](), {}, caches.changed if caches else {}
+        kept, fresh, in_place = {}, {}, caches.changed if caches else {}
         for name, output in self._pairs.items():
             if output in in_place:
-                kept[name] = in_place[output]
+                if name not in state.held:
+                    kept[name] = in_place[output]
             elif output not in results:
                 raise InputError(f"ONNXLIMIT stopped the model before its state {output!r}")
-            elif name in state.expected and _is_placeholder(results[output].shape, state.expected[name]):
-                kept[name] = state.values.get(name)
-            else:
+            elif name not in state.expected or not _is_placeholder(results[output].shape, state.expected[name]):
                 try:
                     fresh[name] = _next_state(self._infos[name], results[output])
                 except InputError as error:
                     raise InputError(f"output {output!r} cannot be the next state: {error}") from None
-        alone = len(set(self._pairs.values())) == len(self._pairs)  # so nothing else holds these results
+            elif name not in state.held:
+                kept[name] = state.values[name]
         outputs = {name: results[name] for name in self._outputs}
-        self._state = state.after(kept, caches).holding(fresh, copied=not alone)
+        self._state = state.after(kept, caches).holding(fresh, copied=len(self._sole) < len(self._pairs))
         return outputs
 
 
@@ -223,14 +220,6 @@ def default_calls(instance: Instance, call: Call, feeds: dict[str, Value]) -> It
         )
         holdings = Holdings(call, instance.open(), state, pairs, setting, None)
         yield given | state.values | holdings.feeds, holdings.caches(state)
-
-
-def _checked_rows(rows: object) -> list[int]:
-    with suppress(TypeError, ValueError):
-        order = np.asarray(rows)
-        if order.ndim == 1 and (not order.size or order.dtype.kind in "iu" and min(order.tolist()) >= 0):
-            return order.tolist()
-    raise InputError(f"rows must be a list of row numbers, from 0 up, got {reprlib.repr(rows)}")
 
 
 @functools.lru_cache(64)
