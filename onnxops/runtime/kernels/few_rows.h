@@ -11,6 +11,7 @@ typedef struct {
 
 /* Terms that are taken from one panel before the next has its turn. */
 #define TURN_TERMS MAX(256 / NR, 8)
+enum { ABREAST_TURN_BYTES = 1024 }; /* with more streams, each has less of the first cache */
 
 /* Where prefetching has got to in each panel. With two cursors, the second is `apart` bytes further on. */
 typedef struct {
@@ -57,9 +58,10 @@ INLINE void float_round(const FewRows *p, Round round, RoundSums sums, const int
   for (i64 s = 0; s < STREAMS; s++) b[s] = p->b + panel_of(round, s) * depth * term;
   RoundSums later[2];
   for (i64 start = 0; start < MAX(depth, 1); start += abreast * block) {
-    const i64 blocks = start + block < depth ? abreast : 1, sharing = blocks * STREAMS / panels;
-    const i64 turn = sharing > 1 ? TURN_TERMS : block, end = MIN(start + block, depth);
-    const i64 lead = sharing == 1 ? 0 : turn * term - (abreast > 1 ? turn * term / sharing : 0);
+    const i64 blocks = start + block < depth ? abreast : 1, end = MIN(start + block, depth);
+    const int has_turns = panels < STREAMS || abreast > 1;
+    const i64 turn = abreast > 1 ? ABREAST_TURN_BYTES / term : has_turns ? TURN_TERMS : block;
+    const i64 lead = has_turns * turn * term + (abreast > 1) * STREAM_AHEAD;
     Ahead ahead = {start * term + lead, CEIL_DIV(term, tiles * blocks), term / 2};
     if (blocks > 1) ahead.at = start * term - STREAM_AHEAD, ahead.apart = (block - turn / 2) * term;
 #define SUMS_OF(i) (start + i ? later[i] : sums)
