@@ -127,7 +127,7 @@ static void add_tokens(const void *given, i64 index, void *scratch) {
         const float *x = AT(float, cache->new, group, 0) + token * cache->new.row;
         weight *to = AT(weight, job->stages ? cache->staged : cache->present, group, 0) + (start + token) * a->depth;
         if (cache == p->caches) rotate(p, x, position, scratch), x = scratch;
-        EACH_SHORT(i, a->depth, to[i] = narrowed(x[i]));
+        EACH_SHORT(i, a->depth, to[i] = to_weight(x[i]));
       }
     }
 }

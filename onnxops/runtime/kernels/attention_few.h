@@ -5,11 +5,11 @@
 
 #ifdef WEIGHT
 #define CONVERTER(way, kind) PASTE(way, kind)
-#define widened CONVERTER(from_, WEIGHT)
-#define narrowed CONVERTER(to_, WEIGHT)
+#define from_weight CONVERTER(from_, WEIGHT)
+#define to_weight CONVERTER(to_, WEIGHT)
 #else
-#define widened
-#define narrowed
+#define from_weight
+#define to_weight
 #endif
 
 INLINE vec paired(vec a, vec b, const int width) {
@@ -60,7 +60,7 @@ INLINE void score_rows(const float *q, const weight *k, i64 stride, i64 depth, i
       memcpy(scores + i * CHUNK + key, &four, 4 * sizeof(float));
     }
     FOR_SCALARS (i64 at = whole; at < depth; at++)
-      EACH_SUM (i, j) scores[i * CHUNK + key + j] += q[i * depth + at] * widened(rows[j][at]);
+      EACH_SUM (i, j) scores[i * CHUNK + key + j] += q[i * depth + at] * from_weight(rows[j][at]);
   }
 }
 
@@ -89,7 +89,7 @@ INLINE void blend_rows(const float *weights, const weight *v, i64 stride, i64 co
   FOR_SCALARS (; at < width; at++)
     FOR_SCALARS (i64 key = 0; key < count; key++)
       FOR_UNROLLED (int i = 0; i < mr; i++)
-        sums[i * width + at] += weights[i * CHUNK + key] * widened(v[key * stride + at]);
+        sums[i * width + at] += weights[i * CHUNK + key] * from_weight(v[key * stride + at]);
 }
 
 /* Calls `function` for all the rows, with `mr` a constant. */
