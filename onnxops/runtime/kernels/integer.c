@@ -36,11 +36,14 @@ typedef struct {
   const Extra *extra, *extras_end;
   i32 zero; /* the activations' zero point */
   i32 *sums;
-  i64 sums_stride;
+  const char *ahead; /* where to prefetch from; each step moves it on by `ahead_step` bytes */
+  i64 ahead_step;
 } Panel;
 
-#define MOST_COLUMNS 1024                                          /* in a task */
-#define SUM(i, j) ((volatile ivec *)(sums + (i) * sums_stride))[j] /* in memory: the registers hold partial sums */
+#define MOST_COLUMNS 1024 /* in a task */
+#define SUMS_STRIDE \
+  (MOST_COLUMNS + 3 * LINE_FLOATS) /* an odd number of cache lines keeps rows from sharing cache sets */
+#define SUM(i, j) ((volatile ivec *)(sums + (i) * SUMS_STRIDE))[j] /* in memory: the registers hold partial sums */
 
 /* The bytes of a row in one step. A wide step has its even terms and then its odd ones, in 16 bits each. */
 INLINE i64 step_size(const int way) { return way == WIDE ? 8 : 4; }
@@ -79,8 +82,8 @@ INLINE void add_step(partial parts[MR][NV], const u8 *a, i64 stride, const i32 *
 
 INLINE ivec total_of(partial part, const int way) { return way == IN_RUNS ? widened(part) : (ivec)part; }
 
-INLINE void add_run(i32 *sums, i64 sums_stride, const u8 *a, i64 stride, const i32 *w, i64 steps, const int mr,
-                    const int nv, const int way) {
+INLINE void add_run(i32 *sums, const u8 *a, i64 stride, const i32 *w, i64 steps, const int mr, const int nv,
+                    const int way) {
   partial parts[MR][NV] = {0};
   add_step(parts, a, stride, w, mr, nv, way);
   FOR_ROLLED (i64 k = 1; k < steps; k++) add_step(parts, a + step_size(way) * k, stride, w + k * NR, mr, nv, way);
@@ -90,32 +93,34 @@ INLINE void add_run(i32 *sums, i64 sums_stride, const u8 *a, i64 stride, const i
 INLINE void panel_body(const Panel *p, const int mr, const int nv, const int way) {
   const u8 *a = p->a;
   const i32 *w = p->weights;
-  const i64 stride = p->a_stride, sums_stride = p->sums_stride;
+  const i64 stride = p->a_stride;
   i32 *sums = p->sums;
   ivec start[NV];
   FOR_UNROLLED (int j = 0; j < nv; j++) start[j] = -p->zero * ((const ivec *)p->totals)[j];
 #if DOT
   partial parts[MR][NV];
   EACH_SUM (i, j) parts[i][j] = start[j];
-  FOR_ROLLED (i64 k = 0, steps = p->steps; k < steps; k++) add_step(parts, a + 4 * k, stride, w + k * NR, mr, nv, way);
+  const char *ahead = p->ahead;
+  FOR_ROLLED (i64 k = 0, steps = p->steps, ahead_step = p->ahead_step; k < steps; k++, ahead += ahead_step) {
+    if (nv == NV) __builtin_prefetch(ahead, 0, 2); /* to L2 */
+    add_step(parts, a + 4 * k, stride, w + k * NR, mr, nv, way);
+  }
   EACH_SUM (i, j) SUM(i, j) = parts[i][j];
 #else
   const i64 run = way == IN_RUNS ? p->run : p->steps;
   EACH_SUM (i, j) SUM(i, j) = start[j];
   for (i64 left = p->steps; left > 0; left -= run, a += step_size(way) * run, w += run * NR)
-    add_run(sums, sums_stride, a, stride, w, MIN(run, left), mr, nv, way);
+    add_run(sums, a, stride, w, MIN(run, left), mr, nv, way);
 #endif
   for (const Extra *extra = p->extra, *end = p->extras_end; extra < end; extra++)
-    add_run(sums + extra->vector * LANES, sums_stride, p->a + step_size(way) * extra->step, stride, extra->weights, 1,
-            mr, 1, way);
+    add_run(sums + extra->vector * LANES, p->a + step_size(way) * extra->step, stride, extra->weights, 1, mr, 1, way);
 }
 
 /* Adds a round's steps to a tile's sums. The panels take turns of TURN_STEPS, but one row takes all at once. */
 enum { TURN_STEPS = MAX(256 / NR, 8) };
 INLINE void add_round(const Panel *p, const i32 *weights, Round round, const int mr, const int way) {
   const int together = mr == 1 ? STREAMS : 1, nv = NV;
-  const i64 steps = p->steps, stride = p->a_stride, sums_stride = p->sums_stride,
-            turn = together > 1 ? steps : TURN_STEPS;
+  const i64 steps = p->steps, stride = p->a_stride, turn = together > 1 ? steps : TURN_STEPS;
   const u8 *a = p->a;
   const void *b[STREAMS];
   FOR_UNROLLED (int s = 0; s < STREAMS; s++) b[s] = weights + panel_of(round, s) * steps * NR;
@@ -190,19 +195,26 @@ static void copy_windows(const Image *image, Place *at, i64 count, i64 first, i6
   const Axis d = image->windows.d, h = image->windows.h, w = image->windows.w;
   for (i64 together; count; count -= together, rows += together * stride) {
     const u8 *x = image->x + at->image * image->windows.batch_step + first;
-    i64 inside = unpadded(&w, at->x, count), joined = inside && w.step * w.dilation == channels;
-    i64 runs = joined ? 1 : w.kernel, size = joined ? w.kernel * channels : channels;
+    const i64 left = at->x * w.stride - w.before, line = w.kernel * channels;
+    i64 start = 0, end = w.kernel; /* the taps of a row that are not in the padding */
+    while (start < end && left + start * w.dilation < 0) start++;
+    while (start < end && left + (end - 1) * w.dilation >= w.size) end--;
+    const i64 joined = w.step * w.dilation == channels ? end - start : 1;
     u8 *to = rows;
-    together = MAX(inside, 1);
+    together = MAX(unpadded(&w, at->x, count), 1);
     for (i64 kz = 0, iz = at->z * d.stride - d.before; kz < d.kernel; kz++, iz += d.dilation)
-      for (i64 ky = 0, iy = at->y * h.stride - h.before; ky < h.kernel; ky++, iy += h.dilation)
-        for (i64 kx = 0, ix = at->x * w.stride - w.before; kx < runs; kx++, ix += w.dilation, to += size) {
-          const u8 *from = x + iz * d.step + iy * h.step + ix * w.step;
-          if ((u64)iz < d.size && (u64)iy < h.size && (u64)ix < w.size)
-            copy_runs(to, stride, from, w.stride * w.step, together, size);
-          else
-            for (i64 i = 0; i < together; i++) memset(to + i * stride, *image->zero, size);
+      for (i64 ky = 0, iy = at->y * h.stride - h.before; ky < h.kernel; ky++, iy += h.dilation, to += line) {
+        if ((u64)iz >= d.size || (u64)iy >= h.size) {
+          for (i64 i = 0; i < together; i++) memset(to + i * stride, *image->zero, line);
+          continue;
         }
+        if (start) memset(to, *image->zero, start * channels);
+        if (end < w.kernel) memset(to + end * channels, *image->zero, line - end * channels);
+        const u8 *from = x + iz * d.step + iy * h.step + left * w.step;
+        for (i64 kx = start; kx < end; kx += joined)
+          copy_runs(to + kx * channels, stride, from + kx * w.dilation * w.step, w.stride * w.step, together,
+                    joined * channels);
+      }
     at->x += together - 1;
     advance(&image->windows, at);
   }
@@ -225,6 +237,7 @@ INLINE void multiply_tile(const Product *p, Panel *t, i64 rows, i64 first, i64 c
     t->extra = p->extras + p->index->starts[panel], t->extras_end = p->extras + p->index->starts[panel + 1];
     if (rows < MR || columns > NR / 2) panels[rows - 1](t);
     else NV == 2 || columns <= LANES ? one_vector(t) : half_panel(t);
+    t->ahead += steps * t->ahead_step;
   }
   t->steps = steps, t->sums = sums;
   for (i64 done = 0; streams && done < round_count(count); done++)
@@ -242,20 +255,18 @@ static void product_task(const void *job, i64 index, void *scratch) {
   const i64 first = group * CEIL_DIV(p->filters, NR) + block.column / NR, tiles = tile_count(block.rows);
   const u8 flip = flip_of(&p->image), zero = *p->image.zero ^ flip;
   const i64 stride = CEIL_DIV(j->steps, CACHE_LINE / 4) * CACHE_LINE;
-  /* An odd number of cache lines keeps rows from sharing cache sets. */
-  const i64 sums_stride = (CEIL_DIV(block.columns, NR) * NR / LINE_FLOATS + 1 | 1) * LINE_FLOATS;
   const i64 fitting = STRIP_BYTES / (MR * (stride + 4 * block.columns));
   const i64 strip = fitting >= STRIP_TILES ? STRIP_TILES : fitting >= STRIP_TILES / 2 ? STRIP_TILES / 2 : 1;
   i32 *sums = scratch;
-  u8 *copy = (u8 *)(sums + strip * MR * sums_stride), *wide_copy = copy + strip * MR * stride;
-  Panel t = {.steps = j->steps,
-             .run = p->index->run,
-             .way = p->index->way,
-             .zero = SIGNED_DOT ? (i8)zero : zero,
-             .sums_stride = sums_stride};
+  u8 *copy = (u8 *)(sums + strip * MR * SUMS_STRIDE), *wide_copy = copy + strip * MR * stride;
+  Panel t = {.steps = j->steps, .run = p->index->run, .way = p->index->way, .zero = SIGNED_DOT ? (i8)zero : zero};
   /* A thread's first tile under some columns fetches their weights, and the rest find them cached. */
   const int starts_thread = ((index + 1) * j->threads - 1) % (tasks * p->groups) < j->threads;
   const int fetches = j->grid.by_columns && (!block.row || starts_thread);
+  /* Meanwhile all those tiles share out the prefetching of the next columns. */
+  const i64 size = CEIL_DIV(block.columns, NR) * j->steps;
+  t.ahead_step = j->grid.by_columns ? MIN(CEIL_DIV(NR * sizeof(i32), tile_count(j->grid.m)), CACHE_LINE) : 0;
+  t.ahead = (const char *)(p->weights + (first * j->steps + size) * NR) + block.row / MR * size * t.ahead_step;
   const Windows *s = &p->image.windows;
   Place at = place_at(s, block.row);
   for (i64 tile = 0, start = 0; tile < tiles;) {
@@ -272,10 +283,10 @@ static void product_task(const void *job, i64 index, void *scratch) {
     }
     for (i64 done = 0, height; done < rows; done += height, start += height, tile++) {
       height = tile_start(block.rows, tile + 1) - start;
-      t.a = a + done * t.a_stride, t.sums = sums + done * sums_stride;
+      t.a = a + done * t.a_stride, t.sums = sums + done * SUMS_STRIDE;
       multiply_tile(p, &t, height, first, block.columns, !tile && fetches);
     }
-    p->out.epilogue(p->out.args, (float *)sums, sums_stride, row, rows, group * p->filters + block.column,
+    p->out.epilogue(p->out.args, (float *)sums, SUMS_STRIDE, row, rows, group * p->filters + block.column,
                     block.columns);
   }
 }
