@@ -23,6 +23,7 @@ TRANSPOSED = plan.Function(Unit("transpose"), "transposed")
 _SHORT_ROW = 8  # rows of a fixed length below this are not worth a vector loop
 _SMALL_MAP = 4096  # elements
 _LITERAL_STEP = 4  # a stride up to this stands in the code, which then shuffles whole vectors
+_UNROLLED_COST = 4  # up to this, a short row is unrolled, so that whole vectors are interleaved and stored
 _MAX_TILES = 4  # of transposed operands in one function; they are on the stack, and should fit L1
 _FUNCTION_COST = 20  # instructions, roughly, for one of `_FUNCTIONS`
 
@@ -147,6 +148,10 @@ def for_map(expr: Expr, out: View) -> Function:
     if len(loops) > 1 and isinstance(size := _size(loops[-1], out), int) and size < _SHORT_ROW:
         longer = max(reversed(range(len(loops) - 1)), key=lambda at: hint(_size(loops[at], out)) > 2 * _SHORT_ROW)
         loops.append(loops.pop(longer))
+        if cost(expr) <= _UNROLLED_COST and out.adjacent(loops[-2][-1]) and size <= _LITERAL_STEP:
+            if same(_stride(loops[-1], out), size):  # as when an image's few channels go last
+                unrolled = loops.pop(-2)
+                return _Printer(out, loops, unrolled).function(expr, stores=True, transposes=False)
     strided = [
         view
         for view in views
@@ -208,9 +213,11 @@ _TEMPLATE = """(const void *args, float *block, i64 stride, i64 row, i64 rows, i
 
 class _Printer:
     """The last loop is the columns, and the others together are the rows. Each view has a cursor, which is placed at
-    the start of a run of rows in which no outer index moves, and then advanced."""
+    the start of a run of rows in which no outer index moves, and then advanced.
+    An `unrolled` loop runs in each column."""
 
-    def __init__(self, out: View, loops: list[list[int]]) -> None:
+    def __init__(self, out: View, loops: list[list[int]], unrolled: list[int] | None = None) -> None:
+        self._unrolled = unrolled or []
         self._out, self._columns, self._rows = out, loops[-1], loops[:-1] or [[]]
         self._args: list[Argument] = [0, 0]
         self._lines: list[list[str]] = [[], [], []]
@@ -224,7 +231,7 @@ class _Printer:
 
     def function(self, expr: Expr, stores: bool, transposes: bool) -> Function:
         sizes = product(_size(loop, self._out) for loop in self._rows), _size(self._columns, self._out)
-        if len(self._rows) == 1 and (found := recognised(expr)):
+        if len(self._rows) == 1 and not self._unrolled and (found := recognised(expr)):
             args = found.arguments(self._out, lambda view: (_stride(self._rows[0], view), _stride(self._columns, view)))
             if args:
                 return Function(found.function, Unit("requantize"), [0, 0, *args], [], *sizes, transposes)
@@ -237,6 +244,12 @@ class _Printer:
         if RESULT in expr.parts() or not stores:
             self._advances.append("block += stride")
         once, each_row, each_element = self._lines
+        if self._unrolled:
+            each_element = [
+                f"FOR_UNROLLED (int j = 0; j < {_size(self._unrolled, self._out)}; j++) {{",
+                *each_element,
+                "}",
+            ]
         body = _TEMPLATE.format(
             once="\n  ".join(once),
             starts="\n    ".join(self._starts),
@@ -287,9 +300,10 @@ class _Printer:
         return f"v{len(self._values)}", often
 
     def _load(self, view: View, shift: list[str], often: int) -> tuple[str, int]:
-        if shift or not all(same(_stride(loop, view), 0) for loop in (*self._rows, self._columns)):
+        if shift or not all(same(_stride(loop, view), 0) for loop in (*self._rows, self._columns, self._unrolled)):
             code = self._element(view, shift, in_tiles=not shift and self._lies_along_rows(view))
-            often = max(often, _EACH_ROW if same(_stride(self._columns, view), 0) else _EACH_ELEMENT)
+            varies = not all(same(_stride(loop, view), 0) for loop in (self._columns, self._unrolled))
+            often = max(often, _EACH_ELEMENT if varies else _EACH_ROW)
         else:
             code = self._argument(view.offset) if view.buffer is POSITIONS else f"*{self._argument(view)}"
         return f"from_{half_name(view.buffer.dtype)}({code})" if view.buffer.dtype in HALVES else code, often
@@ -298,7 +312,7 @@ class _Printer:
         step, rows = _stride(self._columns, view), self._rows[-1]
         if view.buffer.dtype.itemsize != 4 or not same(_stride(rows, view), 1) or isinstance(step, int) and step <= 1:
             return False
-        if len(self._tiles) == _MAX_TILES:
+        if len(self._tiles) == _MAX_TILES or self._unrolled:
             return False
         return min(hint(_size(loop, view)) for loop in (rows, self._columns)) >= _SHORT_ROW
 
@@ -320,11 +334,14 @@ class _Printer:
         self._lines[_ONCE].append(f"{kind} a{at} = ({kind})a[{at}];")
         return f"a{at}"
 
+    def _step(self, step: Dim) -> str:
+        return str(step) if isinstance(step, int) and -1 <= step <= _LITERAL_STEP else self._argument(step)
+
     def _element(self, view: View, shift: list[str] | None = None, in_tiles: bool = False) -> str:
         """Declares a cursor for `view`, and returns its element in column c."""
         counts = view.buffer is POSITIONS
         base, step = self._argument(view.offset if counts else view), _stride(self._columns, view)
-        across = str(step) if isinstance(step, int) and -1 <= step <= _LITERAL_STEP else self._argument(step)
+        across = self._step(step)
         downs = [self._argument(_stride(loop, view)) for loop in self._rows]
         cursor, offset = f"p{base[1:]}", "".join(f" + i{at} * {down}" for at, down in enumerate(downs))
         self._starts.append(
@@ -336,7 +353,8 @@ class _Printer:
             self._tiles.append(f"Transposed {tile}; {cursor} = {call};")
             across, downs[-1] = "1", "TRANSPOSED_COLUMNS"
         self._advances.append(f"{cursor} += {downs[-1]}")
-        index = " + ".join(["0" if same(step, 0) else f"c * {across}", *(shift or ())])
+        inner = [f"j * {self._step(_stride(self._unrolled, view))}"] if self._unrolled else []
+        index = " + ".join(["0" if same(step, 0) else f"c * {across}", *inner, *(shift or ())])
         return f"{cursor} + {index}" if counts else f"{cursor}[{index}]"
 
 

@@ -274,6 +274,17 @@ def test_an_infinity_spreads_no_further_than_a_winograd_tile():
     assert_same(got, want, atol=2e-5)
 
 
+def test_a_huge_pixel_anywhere_in_a_winograd_patch_spoils_no_other_output():
+    layers = Layers()
+    layers.conv(64, 64, [3, 3], pads=[1] * 4)
+    feeds = layers.feeds(16, 24, 24)
+    for image in range(16):
+        feeds["x64"][image, 4 * image, 8 + image // 4, 8 + image % 4] = 1e9
+    model = layers.model(feeds)
+    (got,), (want,) = onnxops.load(model).arrays(feeds).values(), by_onnxruntime(model, feeds)
+    assert_same(got, want, rtol=1e-4, atol=1e-4)
+
+
 def test_a_bias_of_the_wrong_length_is_refused():
     feeds = {"x": normal(1, 2, 5)}
     model = make_model([node("Conv", "x w b")], feeds, weights={"w": normal(3, 2, 2), "b": normal(1)})

@@ -24,6 +24,23 @@ def test_transposed_operands_of_any_size(dtype):
     compiled(["t = Transpose<perm=[0, 2, 1]>(x)", "s = Sub(z, t)", "y = Mul(s, t)"], *feeds)
 
 
+@pytest.mark.parametrize(("dtype", "channels"), [(np.float32, 3), (np.uint8, 3), (np.int32, 2), (np.float32, 4)])
+def test_a_few_channels_go_last(dtype, channels):
+    x, z = abs(9 * normal(2, channels, 5, 37)).astype(dtype), np.arange(channels, dtype=dtype)
+    lines = ["t = Transpose<perm=[0, 2, 3, 1]>(x)", "y = Add(t, z)"]
+    report = check(
+        make_model(list(map(parse_node, lines)), {"x": x}, weights={"z": z}), {"x": x}, paths=["compiled"]
+    ).report()
+    assert "FOR_UNROLLED" in report.kernels[-1].source
+
+
+def test_a_network_that_ends_by_enlarging_transposes_the_smaller_image():
+    lines = ["c = Conv(x, w)", 'y = Resize<mode="linear">(c, , scales)']
+    weights = dict(w=normal(21, 3, 1, 1), scales=np.float32([1, 1, 4, 3]))
+    report = compiled(lines, *images((2, 3, 9, 11), (3, 3, 20, 7)), atol=1e-5, **weights)
+    assert ["IN_TILES" in kernel.source for kernel in report.kernels[-2:]] == [True, False]
+
+
 def test_a_transposed_operand_in_an_epilogue():
     lines = ["t = Transpose(z)", "p = MatMul(x, w)", "y = Sub(p, t)"]
     report = compiled(lines, *({"x": normal(m, 8), "z": normal(150, m)} for m in (45, 7, 300)), w=normal(8, 150))

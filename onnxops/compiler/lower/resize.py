@@ -75,8 +75,15 @@ def resize(
     # Gathers along an inner axis are the slow ones, so they go where the image is smallest.
     grows = {axis: hint(taps.places[0].size) > hint(x.shape[axis]) for axis, taps in tables.items()}
     for axis in sorted(tables, key=lambda axis: (grows[axis], order.index(axis) * (-1 if grows[axis] else 1))):
+        if grows[axis] and axis == 2 < x.ndim - 1 and order[-1] == 1 and _ends_a_network(t, x):
+            y = t.dense(y, order := list(range(x.ndim)))  # it is transposed before it has its full size
         y = _gather(t, y, {axis: tables[axis]}, order, attrs.extrapolation_value)
     return y
+
+
+def _ends_a_network(t: Tracer, x: View) -> bool:
+    """Whether the result is an output, or has channels that fill no vectors, as the scores of classes do."""
+    return t.node.outputs[0] in t.stage.outputs or hint(x.shape[1]) % 8 != 0
 
 
 def _gather(t: Tracer, x: View, tables: dict[int, Taps], order: list[int], fill: float = 0) -> View:

@@ -63,16 +63,16 @@ static void ragged_tile(const Tile *t, i64 mr, i64 columns) {
   const Tile whole = {t->rows,  t->taps,       t->depth,       t->offset,    t->b,
                       t->ahead, t->ahead_step, t->ahead_apart, (real *)sums, NR};
   (*tiles)[(columns - 1) / LANES][mr - 1](&whole);
-  FOR_ROLLED (i64 j = 0; j < columns; j += LANES)
-    FOR_ROLLED (i64 i = 0, n = MIN(LANES, columns - j); i < mr; i++) {
-      real *c = t->c + i * t->stride + j;
-      vec sum = sums[i][j / LANES];
-      if (t->resume) sum += load_first(c, n);
-      if (t->bias) sum += load_first(t->bias + j, n);
-      if (t->residual) sum += load_first(t->residual + i * t->residual_stride + j, n);
-      if (t->clamp) clamp(t->clamp, &sum, 1);
-      store_first(c, sum, n);
-    }
+  const Output out = {t->c, t->stride, t->bias, t->residual, t->residual_stride, t->clamp ? *t->clamp : (Clamp){0}};
+  FOR_ROLLED (i64 j = 0; j < columns; j += LANES) {
+    const i64 n = MIN(LANES, columns - j);
+    vec column[MR];
+    FOR_UNROLLED (int i = 0; i < MR; i++) column[i] = sums[i][j / LANES];
+    if (t->resume)
+      FOR_UNROLLED (int i = 0; i < MR; i++)
+        if (i < mr) column[i] += load_first(t->c + i * t->stride + j, n);
+    emit(&out, column, MR, mr, 0, 1, j, n);
+  }
 }
 
 /* How many tiles cover m rows, and where each starts. They are as even as can be: a short one runs slowly. */

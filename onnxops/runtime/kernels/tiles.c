@@ -28,7 +28,8 @@ INLINE void tile_body(const Tile *t, const int mr, const int nv) {
   }
     i64 k = -depth; /* it counts up to 0 from the runs' ends, which saves a register */
     FOR_ROLLED (; k <= -UNROLLED; k += UNROLLED, ahead += step) {
-      FOR_UNROLLED (int line = 0; line < AHEAD_BYTES; line += CACHE_LINE)
+      /* A tile of one vector has no loads to spare for this. */
+      FOR_UNROLLED (int line = 0; line < (nv > 1) * AHEAD_BYTES; line += CACHE_LINE)
         FOR_UNROLLED (int part = 0; part < AHEAD_PARTS; part++)
           __builtin_prefetch(ahead + part * apart + line, 0, 2); /* to L2 */
       TERM(k);

@@ -86,17 +86,35 @@ static void transform_patch(const float *const pixels[HIGH][WIDE], i64 channels,
   }
 }
 
-/* The sum of a pixel's squares, roughly: the last vector may overlap the one before. */
-INLINE float energy_of(const float *pixel, i64 channels) {
-  vec even = load(pixel + channels - LANES), odd = {0};
-  even *= even;
-  i64 c = 0;
-  for (; c + 2 * LANES < channels; c += 2 * LANES) {
-    vec first = load(pixel + c), second = load(pixel + c + LANES);
-    odd += first * first, even += second * second;
+/* Of the pixels so far, lane by lane. A pixel's energy is the sum of its squares. */
+typedef struct {
+  vec total, least, most;
+} Energies;
+
+/* Each fold halves the count of vectors, until a lane holds a whole pixel's energy. That is rough: the last vector of
+   channels may overlap the one before. The pixel `inside` stands in for the padding. */
+INLINE void add_energies(const Winograd *p, const float *const pixels[HIGH][WIDE], const float *inside, Energies *all) {
+  vec sums[POINTS];
+  FOR_ROLLED (int i = 0; i < HIGH; i++) {
+    vec row[WIDE] = {0};
+    FOR_ROLLED (i64 next = 0; next < p->channels; next += LANES)
+      FOR_UNROLLED (int j = 0; j < WIDE; j++) {
+        const vec x = load((pixels[i][j] == p->zeros ? inside : pixels[i][j]) + MIN(next, p->channels - LANES));
+        row[j] += x * x;
+      }
+    FOR_UNROLLED (int j = 0; j < WIDE; j++) sums[i * WIDE + j] = row[j];
   }
-  if (c + LANES < channels) odd += load(pixel + c) * load(pixel + c);
-  return sum_of(even + odd);
+  FOR_UNROLLED (int width = 1; width < LANES; width *= 2)
+    FOR_UNROLLED (int i = 0; i < POINTS; i += 2 * width) {
+      vec kept, moved, a = sums[i], b = sums[i + width < POINTS ? i + width : i];
+      FOR_UNROLLED (int k = 0; k < LANES; k++)
+        kept[k] = (k & width ? b : a)[k], moved[k] = (k & width ? b : a)[k ^ width];
+      sums[i] = kept + moved;
+    }
+  FOR_UNROLLED (int i = 0; i < POINTS; i += LANES) {
+    all->total += sums[i], all->most = larger(sums[i], all->most);
+    all->least = choose(sums[i] < all->least, sums[i], all->least);
+  }
 }
 
 /* Every pixel of a patch leaves its rounding error in every output, also in those that do not read it. That is lost
@@ -106,26 +124,23 @@ INLINE float energy_of(const float *pixel, i64 channels) {
 /* Returns whether the tile's pixels are alike enough. */
 static int transform_tile(const Batch *b, Place at, float *patch) {
   const Winograd *p = b->p;
-  float total = 0, least = INF, most = 0;
+  Energies energies = {.least = splat(INF)};
   const Axis *d = &p->tiles.d, *h = &p->tiles.h, *w = &p->tiles.w;
   for (i64 kz = 0; kz < d->kernel; kz++)
     for (i64 ky = 0; ky < h->kernel; ky++)
       for (i64 kx = 0; kx < w->kernel; kx++, patch += p->channels) {
         i64 z = patch_start(d, at.z, kz, 1), top = patch_start(h, at.y, ky, HIGH);
         i64 left = patch_start(w, at.x, kx, WIDE);
-        const float *pixels[HIGH][WIDE], *image = p->x + at.image * p->tiles.batch_step + z * d->step;
+        const float *pixels[HIGH][WIDE], *image = p->x + at.image * p->tiles.batch_step + z * d->step, *inside = 0;
         for (i64 i = 0, y = top; i < HIGH; i++, y += h->dilation)
           for (i64 j = 0, x = left; j < WIDE; j++, x += w->dilation)
-            pixels[i][j] =
-                (u64)z < d->size & (u64)y < h->size & (u64)x < w->size ? image + y * h->step + x * w->step : p->zeros;
+            pixels[i][j] = (u64)z < d->size & (u64)y < h->size & (u64)x < w->size
+                               ? inside = image + y * h->step + x * w->step
+                               : p->zeros;
         transform_patch(pixels, p->channels, patch, b->plane);
-        for (const float *const *pixel = *pixels; pixel < *pixels + POINTS; pixel++) {
-          if (*pixel == p->zeros) continue;
-          float energy = energy_of(*pixel, p->channels);
-          total += energy, least = MIN(least, energy), most = MAX(most, energy);
-        }
+        if (inside) add_energies(p, pixels, inside, &energies);
       }
-  return total < INF && most <= least * MAX_ENERGY_RATIO;
+  return sum_of(energies.total) < INF && peak_of(energies.most) <= -peak_of(-energies.least) * MAX_ENERGY_RATIO;
 }
 
 /* The part of a tile that lies inside the output: its first row in the output's matrix, and its extent. */
@@ -203,16 +218,16 @@ INLINE i64 padded(i64 floats) { return (CEIL_DIV(floats, LINE_FLOATS) | 1) * LIN
 
 static void multiply_span(const Batch *b, const Extent *tiles, i64 column, float *products) {
   const Winograd *p = b->p;
-  i64 plane = padded(b->count * p->span), entries = tile_count(b->count) * MR;
-  i64 columns = MIN(p->span, p->filters - column);
+  i64 columns = MIN(p->span, p->filters - column), stride = CEIL_DIV(columns, LANES) * LANES;
+  i64 plane = padded(b->count * stride), entries = tile_count(b->count) * MR;
   const float *table[entries];
   point_at_rows(table, b->patches, b->depth, b->count);
   for (i64 point = 0; point < POINTS; point++) {
-    multiply(table, b->count, 1, b->depth, p->w + (column * POINTS + point * p->span) * b->depth,
-             CEIL_DIV(columns, LANES) * LANES, &(Output){products + point * plane, p->span}, 0, 0);
+    multiply(table, b->count, 1, b->depth, p->w + (column * POINTS + point * p->span) * b->depth, stride,
+             &(Output){products + point * plane, stride}, 0, 0);
     for (i64 i = 0; i < entries; i++) table[i] += b->plane;
   }
-  for (i64 tile = 0; tile < b->count; tile++, products += p->span) {
+  for (i64 tile = 0; tile < b->count; tile++, products += stride) {
     i64 c = 0;
     for (; c + LANES <= columns; c += LANES) restore(p, products + c, plane, tiles[tile], column + c, LANES);
     if (c < columns) restore(p, products + c, plane, tiles[tile], column + c, columns - c);
