@@ -271,23 +271,24 @@ class Assembler:
         self._patches.append((word % len(self._words), source, index))
 
 
+def generated_unit(*functions: str) -> Unit:
+    return Unit(code='#include "scalar.h"\n' + "".join(functions))
+
+
 def _units(sources: dict[str, str], is_prebuilt: Callable[[Unit], object]) -> dict[str, Unit]:
     """A unit for each generated function. Those that must be compiled are shared out evenly, one unit to a core."""
-
-    def unit_of(names: Sequence[str]) -> Unit:
-        return Unit(code='#include "scalar.h"\n' + "".join(sources[name] for name in names))
 
     def work(name: str) -> int:
         return len(sources[name]) * (3 if "EACH_LONG" in sources[name] else 1)
 
-    units = {name: unit for name in sources if is_prebuilt(unit := unit_of([name]))}
+    units = {name: unit for name in sources if is_prebuilt(unit := generated_unit(sources[name]))}
     names = sorted(sources.keys() - units.keys(), key=lambda name: (-work(name), name))
     count = max(-(-len(names) // FUNCTIONS_PER_UNIT), min(limits.cpu_count(), len(names) // _WORTH_A_PROCESS))
     groups: list[list[str]] = [[] for _ in range(count)]
     for name in names:
         min(groups, key=lambda group: sum(map(work, group))).append(name)
     for group in groups:
-        units |= dict.fromkeys(group, unit_of(group))
+        units |= dict.fromkeys(group, generated_unit(*(sources[name] for name in group)))
     return units
 
 

@@ -21,6 +21,7 @@ from ..runtime.shared import Shared
 from ..runtime.units import Unit, with_dependencies
 from ..system.parallel import map_all
 from . import on_demand
+from .assemble import generated_unit
 from .build import build
 from .compile import make_plan, make_program
 
@@ -37,8 +38,14 @@ def _ones(*shape: int, dtype: type = np.float32) -> np.ndarray:
 
 
 def _samples() -> Iterator[Sample]:
-    for family in _products, _attention, _windows, _quantised, _reductions, _selections, _single_ops:
+    """For their kernels."""
+    for family in _products, _attention, _windows, _quantised, _reductions, _selections:
         yield from family()
+
+
+def _map_samples() -> Iterator[Sample]:
+    """For their generated code, which serves any size."""
+    return itertools.chain(_single_ops(), _layers())
 
 
 def _rows(dtype: type = np.float32) -> dict[str, np.ndarray]:
@@ -101,6 +108,7 @@ def _reductions() -> Iterator[Sample]:
             yield [_node(op, "x")], _rows(dtype), {}
         yield [_node("CumSum", "x axes")], _rows(dtype), first
     yield [_node("ReduceSum", "x")], _rows(np.float64), {}
+    yield [_node("ArgMin", "x")], _rows(), {}
     for op in "ReduceSum", "ReduceMax":
         yield [_node("Mul", "x w", "terms"), _node(op, "terms axes")], _rows(), last
     for axis in 0, 1:
@@ -122,8 +130,8 @@ def _selections() -> Iterator[Sample]:
 
 
 def _single_ops() -> Iterator[Sample]:
-    """Copies are common, and the debugger runs each op by itself. Such a map serves any size."""
-    for op in "Relu", "Sigmoid", "Tanh", "Erf", "Sqrt", "ReduceMean", "ArgMin":
+    """Copies are common, and the debugger runs each op by itself."""
+    for op in "Relu", "Sigmoid", "Tanh", "Erf", "Sqrt", "ReduceMean":
         yield [_node(op, "x")], _rows(), {}
     for op, other in itertools.product(["Add", "Sub", "Mul", "Div"], [(32, 32), (32, 1), ()]):
         yield [_node(op, "x w")], _rows(), {"w": np.full(other, 3, np.float32)}
@@ -132,22 +140,43 @@ def _single_ops() -> Iterator[Sample]:
     yield [_node("Transpose", "x", perm=[1, 0, 2])], {"x": _ones(32, 32, 32)}, {}
     yield [_node("Transpose", "x")], {"x": _ones(3, 32)}, {}
     yield [_node("Concat", "x x", axis=1)], _rows(), {}
+    yield [_node("Expand", "w size")], {"size": np.array([32, 32])}, {"w": _ones()}
     yield [_node("Pow", "x w")], _rows(), {"w": np.array(2, np.float32)}
     yield [_node("Gather", "w x")], {"x": _ones(32, dtype=np.int64)}, {"w": _ones(32, 32)}
 
 
+def _layers() -> Iterator[Sample]:
+    """The generated code that most networks have."""
+    product, matrix = _node("MatMul", "x w", "sum"), {"w": _ones(32, 32)}
+    for op in "Gelu", "Sigmoid", "HardSwish":
+        yield [product, _node(op, "sum")], _rows(), matrix
+    yield [product, _node("Sigmoid", "sum", "gate"), _node("Mul", "sum gate")], _rows(), matrix
+    yield [_node("LayerNormalization", "x w w2")], _rows(), {"w": _ones(32), "w2": _ones(32)}
+    for batch in 1, 2:
+        stem = _node("Conv", "x w", strides=[2, 2], pads=[1] * 4)
+        yield [stem], {"x": _ones(batch, 3, 64, 64)}, {"w": _ones(32, 3, 3, 3)}
+    for order in [0, 2, 1, 3], [0, 3, 2, 1]:
+        yield [_node("Transpose", "x", perm=order)], {"x": _ones(32, 32, 32, 32)}, {}
+
+
 def _units(sample: Sample, precision: str | None, chosen: target.Target) -> set[Unit]:
     nodes, inputs, weights = sample
-    graph = Graph(tuple(nodes), tuple(ValueInfo(name) for name in inputs), (ValueInfo("y"),))
+    shapes = {name: tuple(size if size in (1, 3) else None for size in x.shape) for name, x in inputs.items()}
+    graph = Graph(tuple(nodes), tuple(ValueInfo(name, shape=shapes[name]) for name in inputs), (ValueInfo("y"),))
     engine = Engine(shared := Shared(Definition(graph, {}), on_demand, precision=precision, target=chosen), weights)
     program = make_program(shared.definition, ["y"], [], (), shared.operators, engine.constants)
-    return with_dependencies(make_plan(shared, engine.constants, program, program.root, inputs).table.units)
+    plan = make_plan(shared, engine.constants, program, program.root, inputs)
+    kernels = with_dependencies(unit for unit in plan.table.units if unit.file)
+    functions = {generated_unit(unit.code) for step in plan.kernels for unit in step.units if not unit.file}
+    return kernels | functions
 
 
 def prebuild(folder: Path, targets: list[target.Target]) -> None:
     samples = [*((sample, None) for sample in _samples()), *((sample, "int8") for sample in _in_8_bits())]
-    wanted = [(unit, one) for one in targets for sample in samples for unit in _units(*sample, one)]
-    wanted = list({native.key(*pair): pair for pair in wanted}.values())  # two targets may share a unit's code
+    kernels = [(unit, one) for one in targets for sample in samples for unit in _units(*sample, one) if unit.file]
+    maps = [(unit, one) for one in targets for sample in _map_samples() for unit in _units(sample, None, one)]
+    # Two targets may share a unit's code. The short jobs go last, so that all cores finish together.
+    wanted = list({native.key(*pair): pair for pair in kernels + maps}.values())
     binaries = map_all(lambda pair: native.prebuilt(*pair) or build(*pair), wanted)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)

@@ -9,20 +9,16 @@ import numpy as np
 
 from ..arguments.weights import Weights
 from ..ops.lib.primitives import to_host
-from ..parse.graph import Graph, Node, Value
+from ..parse.graph import Node, Value
 from ..system import forking
 from ..tensors.arrays import FORMS
 from ..tensors.scalars import keeping_its_type, plain
-from ..walk import RunBody, run_graph
+from ..walk import RunBody
 from .on_arrays import ArrayWalk
 
 
 class HostWalk(ArrayWalk):
     """It takes and gives arrays."""
-
-    def run_as_it_is(self, graph: Graph, feeds: dict[str, Value]) -> list[Value]:
-        """As `run`, without the rewrite of half precision."""
-        return run_graph(graph, feeds, self)
 
     def run_node(self, node: Node, args: Sequence[Value], run_body: RunBody | None = None) -> Sequence[Value]:
         """One node by itself. `run_body` runs its subgraphs."""

@@ -147,7 +147,7 @@ def _without_constant_nodes(graph: Graph, model: Model) -> tuple[Graph, dict[str
         if (node.domain, node.op) != ("", "Constant") or shared.operators[node].custom:
             return True
         try:
-            (literals[node.outputs[0]],) = shared.fold(Graph((node,), (), (ValueInfo(node.outputs[0]),)), {})
+            (literals[node.outputs[0]],) = shared.fold(node, ())
         except NodeError:  # it reports itself if it runs
             return True
         return False

@@ -294,7 +294,8 @@ def concat_axis(xs: Sequence[Value], axis: int) -> int:
 def _concat_shape(e: Equations, node: Node, *xs: Known) -> Known:
     rank = next((len(x.shape) for x in xs if x.shape), 0)
     axis = node.attrs.get("axis", 1) % rank
-    if all(x.items is not None for x in xs) or rank == 1 and any(x.items for x in xs):
+    is_short = rank == 1 and all(isinstance(x[0], int) for x in xs)
+    if all(x.items is not None for x in xs) or is_short and any(x.items for x in xs):
         return vector(item for x in xs for item in listed(x))
     columns = [[x[a] if a < rank - 1 else x[-1] for x in xs] for a in range(rank)]
     shape = [size_sum(*sizes) if a == axis else functools.reduce(e.equate, sizes) for a, sizes in enumerate(columns)]

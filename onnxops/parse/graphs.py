@@ -142,7 +142,7 @@ class GraphReader:
             if node.version < 1:
                 raise ModelError(f"the model imports no opset for {node}")
             self.types.known.update((b, hints[a]) for a, b in zip(proto.output, node.outputs) if a in hints)
-            node = replace(node, inputs=tuple(scope.look_up(name, node) for name in proto.input))
+            node = replace(node, inputs=tuple([scope.look_up(name, node) for name in proto.input]))
             yield from self._expand(node, proto, scope)
 
     def _expand(self, node: Node, proto: NodeProto, scope: Scope) -> Iterable[Node]:
@@ -157,13 +157,15 @@ class GraphReader:
         if not self._has_op(node.domain, node.op, 0):
             if takes := find_signature(node.domain, node.op, node.version):
                 check_node(node, protos, takes)
-                node = replace(node, inputs=node.inputs[: takes.max_input], outputs=node.outputs[: takes.max_output])
+                if len(node.inputs) > takes.max_input or len(node.outputs) > takes.max_output:
+                    inputs, outputs = node.inputs[: takes.max_input], node.outputs[: takes.max_output]
+                    node = replace(node, inputs=inputs, outputs=outputs)
             if not self._has_op(node.domain, node.op, node.version) and (
                 body := standard_body(node, protos, self.types)
             ):
                 return self._inline(node, body, attributes, scope)
         attrs = {name: self._attribute(node, name, value, home, scope) for name, (value, home) in attributes.items()}
-        return [self.types.add(replace(node, attrs=attrs), protos)]
+        return [self.types.add(replace(node, attrs=attrs) if attrs else node, protos)]
 
     def _inline(self, call: Node, function: FunctionProto, attributes: Attributes, outer: Scope) -> Iterator[Node]:
         if any(call.inputs[len(function.input) :]) or any(call.outputs[len(function.output) :]):

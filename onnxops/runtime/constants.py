@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import NodeError
-from ..parse.graph import Graph, Node, Value, ValueInfo
+from ..parse.graph import Node, Value
 from ..system.paging import LARGE_WEIGHT, Spill, return_free_memory
 from ..system.parallel import Backlog
 
@@ -59,7 +59,7 @@ class Constants:
         self,
         weights: Mapping[str, np.ndarray],
         recipes: dict[str, Recipe],
-        evaluate: Callable[[Graph, dict[str, Value]], Sequence[Value]],
+        evaluate: Callable[[Node, Sequence[Value]], Sequence[Value]],
     ) -> None:
         self.weights, self.recipes, self._evaluate = weights, recipes, evaluate
         self.values: dict[str, Value] = {}
@@ -106,8 +106,7 @@ class Constants:
     def __getitem__(self, key: str) -> Value:
         if not key or (value := self._ready(key)) is not None:
             return value if key else None
-        graph, given = self._graph_for(key)
-        made = dict(zip((info.name for info in graph.outputs), self._evaluate(graph, given)))
+        made = self._make(key)
         self.values.update(made)
         if self.spill and getattr(made[key], "nbytes", 0) >= LARGE_WEIGHT:
             self._release_sources(self.spill, key, made[key])
@@ -131,22 +130,20 @@ class Constants:
     def _ready(self, key: str) -> Value:
         return self.weights[key.removeprefix(_WEIGHT)] if key.startswith(_WEIGHT) else self.values.get(key)
 
-    def _graph_for(self, key: str) -> tuple[Graph, dict[str, Value]]:
-        """The nodes that are still to be computed for `key`, with all their results as outputs; and what they read."""
-        nodes, given, planned, pending = list[Node](), dict[str, Value](), {""}, [key]
+    def _make(self, key: str) -> dict[str, Value]:
+        """Runs the nodes that are still to be computed for `key`. Returns all their results."""
+        made, pending = dict[str, Value](), [key]
         while pending:  # no recursion: a chain of folded nodes may be long
-            top = pending.pop()
-            if top in planned:
+            if (top := pending.pop()) in made:
                 continue
-            if top != key and (value := self._ready(top)) is not None:
-                given[top] = value
-                planned.add(top)
-            elif missing := [name for name in self.recipes[top].node.inputs if name not in planned]:
+            node = self.recipes[top].node
+            args = {name: made[name] if name in made else self._ready(name) for name in node.inputs if name}
+            if missing := [name for name, value in args.items() if value is None and name not in made]:
                 pending += top, *missing
             else:
-                nodes.append(self.recipes[top].node)
-                planned.update(nodes[-1].outputs)
-        return Graph(tuple(nodes), (), tuple(ValueInfo(name) for node in nodes for name in node.outputs if name)), given
+                results = self._evaluate(node, [args.get(name) for name in node.inputs])
+                made.update((name, result) for name, result in zip(node.outputs, results) if name)
+        return made
 
     def pack_ahead(self, key: str) -> None:
         """Has another thread start on it, if it is a large packed weight. `packing.finish()` waits for that."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,7 @@ import numpy as np
 
 from ..arguments.options import Ops
 from ..evaluators.draws import Draws
-from ..parse.graph import Definition, Graph, Value
+from ..parse.graph import Definition, Node, Value
 from ..system import progress
 from ..system.allocation import uncollected
 from ..system.forking import Lock
@@ -60,9 +60,9 @@ class Shared:
         graph, operators = self.definition.graph, self.operators
         return _host_walk()(graph, operators, weights, draws, self.cache)
 
-    def fold(self, graph: Graph, feeds: dict[str, Value]) -> list[Value]:
-        """Computes constants. The nodes are as the compiler left them, so they get no rewrite."""
-        return self.host_walk({}, Draws(None)).run_as_it_is(graph, feeds)
+    def fold(self, node: Node, args: Sequence[Value]) -> Sequence[Value]:
+        """Computes constants."""
+        return self.host_walk({}, Draws(None)).run_node(node, args)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:

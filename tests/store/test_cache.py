@@ -404,6 +404,7 @@ def test_kernels_that_were_built_ahead_are_used_until_their_source_changes(tmp_p
     chosen, unit = target.best(), units.Unit.of("quantize", "choose_scale")
     monkeypatch.setattr(native, "PREBUILT", tmp_path)
     monkeypatch.setattr(prebuild, "_samples", lambda: itertools.islice(SAMPLES(), 1))
+    monkeypatch.setattr(prebuild, "_map_samples", tuple)
     prebuild.prebuild(tmp_path, [chosen])
     code = "run = onnxops.load(sys.argv[1], cache=False); print(run.arrays([np.ones((2, 8), 'f')])['y'].sum())"
     onnx.save(

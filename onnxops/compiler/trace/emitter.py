@@ -14,12 +14,12 @@ from ...parse.dtypes import FLOAT32, HALVES, INT64, code_of
 from ...parse.graph import NEWEST, Node, Value
 from ...runtime.constants import Constants
 from ...runtime.units import Unit
-from ...shapes.symbols import Dim, Symbols, all_same, hint, product, same
+from ...shapes.symbols import Dim, Symbols, all_same, hint, same
 from ...system.records import record
 from .expr import RESULT, Check, Expr, load, size
 from .integers import Ints, integers
 from .steps import Field, KernelCall, Map, Output, Step, fields
-from .views import POSITIONS, Buffer, View, inverse, row_major
+from .views import POSITIONS, Buffer, View, count_of, dense_strides, inverse, row_major
 
 
 @record(eq=False)
@@ -52,10 +52,9 @@ class Emitter:
         stored: np.dtype | None = None,
     ) -> View:
         """A new buffer, with its axes in `order` from the outermost. Halves are kept in float32 unless `stored`."""
-        order = range(len(shape)) if order is None else order
-        laid = tuple(shape[axis] for axis in order)
-        buffer = Buffer(stored or (FLOAT32 if dtype in HALVES else dtype), product(shape))
-        return View(buffer, dtype, laid, row_major(laid), 0, self).permute(inverse(order))
+        strides = dense_strides(tuple(range(len(shape)) if order is None else order), *shape)
+        buffer = Buffer(stored or (FLOAT32 if dtype in HALVES else dtype), count_of(*shape))
+        return View(buffer, dtype, tuple(shape), strides, 0, self)
 
     def outside(self, shape: Sequence[Dim], dtype: np.dtype, **origin: str) -> View:
         """The view of an `input` or a `constant`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -114,12 +115,12 @@ class View(Sliceable):
 
     @property
     def size(self) -> Dim:
-        return product(self.shape)
+        return count_of(*self.shape)
 
     @property
     def axes(self) -> list[int]:
         """The axes that can have more than one element."""
-        return [axis for axis, size in enumerate(self.shape) if type(size) is Sym or size != 1]
+        return _axes(self.shape)
 
     @property
     def contiguous(self) -> bool:
@@ -139,22 +140,11 @@ class View(Sliceable):
 
     def dense_order(self) -> list[int] | None:
         """Its `axes` from the outermost in memory, or None if it has gaps or repeats."""
-        order: list[int] = []
-        left, step = self.axes, product(())
-        while left:
-            axis = next((a for a in reversed(left) if same(self.strides[a], step)), None)
-            if axis is None:
-                return None
-            left.remove(axis)
-            order.insert(0, axis)
-            step = step * self.shape[axis]
-        return order
+        return None if (order := _dense_order(self.shape, self.strides)) is None else list(order)
 
     def memory_order(self) -> list[int]:
         """All axes, roughly from the outermost in memory. Those that do not move keep their places."""
-        moving = [axis for axis in self.axes if not same(self.strides[axis], 0)]
-        ranked = iter(sorted(moving, key=lambda axis: -_typical(self.strides[axis])))
-        return [next(ranked) if axis in moving else axis for axis in range(self.ndim)]
+        return list(_memory_order(self.shape, self.strides))
 
     @property
     def steps(self) -> list[Dim]:
@@ -201,9 +191,8 @@ class View(Sliceable):
     def narrow(self, axis: int, start: Dim, size: Dim, step: Dim = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = size, strides[axis] * step
-        return replace(
-            self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + start * self.strides[axis]
-        )
+        offset = self.offset + start * self.strides[axis]
+        return View(self.buffer, self.dtype, tuple(shape), tuple(strides), offset, self.emitter)
 
     def unfold(self, axis: int, size: Dim, step: Dim) -> View:
         """As a Tensor's: windows of `size` that start `step` apart, along a new last axis."""
@@ -241,6 +230,46 @@ class View(Sliceable):
             view = self.emitter.copy(self)
             view.buffer.copy_of = self
         return view.reshaped(shape) or view
+
+
+# A trace has many views, and few layouts. Arithmetic on symbols is slow, so these remember their results.
+_by_layout = functools.lru_cache(maxsize=1024, typed=True)
+
+
+def _axes(shape: Sequence[Dim]) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if type(size) is Sym or size != 1]
+
+
+@_by_layout
+def count_of(*shape: Dim) -> Dim:
+    return product(shape)
+
+
+@_by_layout
+def _dense_order(shape: tuple[Dim, ...], strides: tuple[Dim, ...]) -> tuple[int, ...] | None:
+    order: tuple[int, ...] = ()
+    left, step = _axes(shape), product(())
+    while left:
+        axis = next((a for a in reversed(left) if same(strides[a], step)), None)
+        if axis is None:
+            return None
+        left.remove(axis)
+        order, step = (axis, *order), step * shape[axis]
+    return order
+
+
+@_by_layout
+def _memory_order(shape: tuple[Dim, ...], strides: tuple[Dim, ...]) -> tuple[int, ...]:
+    moving = [axis for axis in _axes(shape) if not same(strides[axis], 0)]
+    ranked = iter(sorted(moving, key=lambda axis: -_typical(strides[axis])))
+    return tuple(next(ranked) if axis in moving else axis for axis in range(len(shape)))
+
+
+@_by_layout
+def dense_strides(order: tuple[int, ...], *shape: Dim) -> tuple[Dim, ...]:
+    """With the axes in `order`, from the outermost."""
+    strides = row_major([shape[axis] for axis in order])
+    return tuple(strides[at] for at in inverse(order))
 
 
 def row_major(shape: Sequence[Dim]) -> tuple[Dim, ...]:
