@@ -197,7 +197,7 @@ _TEMPLATE = """(const void *args, float *block, i64 stride, i64 row, i64 rows, i
   for (i64 r = 0; r < rows;) {{
     i64 rest = row + r;
     {starts}
-    i64 end = MIN(rows, r + {rows_in_run});
+    i64 end = {end};
     {tiles}
     for (; r < end; {advances}) {{
       {each_row}
@@ -205,6 +205,7 @@ _TEMPLATE = """(const void *args, float *block, i64 stride, i64 row, i64 rows, i
         {each_element}
       );
     }}
+    {leaves}
   }}
   {reports}
 }}
@@ -250,10 +251,13 @@ class _Printer:
                 *each_element,
                 "}",
             ]
+        run = f"MIN(TRANSPOSED_ROWS, {self._rows_in_run})" if self._tiles else self._rows_in_run
+        is_one_run = len(self._rows) == 1 and not self._tiles  # saying so spares clang a loop
         body = _TEMPLATE.format(
             once="\n  ".join(once),
             starts="\n    ".join(self._starts),
-            rows_in_run=f"MIN(TRANSPOSED_ROWS, {self._rows_in_run})" if self._tiles else self._rows_in_run,
+            end="rows" if is_one_run else f"MIN(rows, r + {run})",
+            leaves="break;" * is_one_run,
             tiles="\n    ".join(self._tiles),
             advances=", ".join(self._advances),
             each_row="\n      ".join(each_row),
