@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ...parse import dtypes
 from ...parse.graph import Value
 from .comparison import Tolerance, compare, compare_outputs
 from .pieces import Cutter, Piece, Values
+from .result import Case, Finding
 
 Labels = tuple[str, ...]
 # How far rounding alone may move one node's results, relative to the largest of them.
@@ -22,23 +23,6 @@ _FLIPS = 5e-3  # the relative L2 error of a quantised result in which a few near
 _ULPS = 64  # how far rounding may move a value between two nodes of a piece
 _HALF_ULPS = 4  # the same for a piece whose inputs were rounded to half precision
 _MASKS = 1e30  # a larger value stands for infinity
-
-
-@dataclass(frozen=True)
-class Case:
-    """A piece that fails, and what it should give."""
-
-    piece: Piece
-    expected: Values
-    tolerance: Tolerance
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    reason: str
-    nodes: Labels = ()
-    case: Case | None = None
 
 
 class Search:

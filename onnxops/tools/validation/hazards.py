@@ -20,10 +20,10 @@ from ...parse.graph import Node, Value, leaves
 from ...precision.halves import is_added
 from ...runtime.instance import Instance
 from ...walk import Observer
-from .blame import Finding
 from .comparison import Tolerance, compare_outputs
 from .float16 import LARGEST, Rounding
 from .pieces import Values
+from .result import Finding
 
 _DEEDS = {"range": f"goes beyond float16's range of {LARGEST:,}", "nan": "makes a NaN", "inf": "makes an Inf"}
 _NEGLIGIBLE = 1e-20  # as between 1 / Inf and the reciprocal of the largest float

@@ -9,10 +9,11 @@ from functools import cached_property
 import numpy as np
 
 from ...model import Model
-from ...parse.dtypes import HALVES
+from ...parse.dtypes import FLOAT32, HALVES
 from ...parse.graph import Definition, Graph, Node, Value, ValueInfo, leaves
 from ...precision.widen import widen
 from ...runtime.engine import Engine
+from ...runtime.instance import Instance
 from ...runtime.plan import Code
 
 Values = Mapping[str, Value]
@@ -47,12 +48,7 @@ class Cutter:
         return [x for value in computed for x in leaves(value) if isinstance(x, np.ndarray) and x.dtype in HALVES]
 
     def is_random(self, node: Node) -> bool:
-        operators = self.model._instance.shared.operators
-        inner = [node, *(inner for body in node.graphs.values() for inner in body.all_nodes())]
-        return any(operators[one].random and (one.op != "Dropout" or self._may_train(one)) for one in inner)
-
-    def _may_train(self, dropout: Node) -> bool:
-        return any(dropout.inputs[2:]) and bool(np.any(self.definition.weights.get(dropout.inputs[2], True)))
+        return is_random(node, self.model._instance)
 
     def cut(self, outputs: Iterable[str], values: Values, inside: Collection[str] = ()) -> Piece:
         """The fewest nodes that compute `outputs` from `values`. The names `inside` are computed, even if known."""
@@ -68,8 +64,8 @@ class Cutter:
         nodes = tuple(self.nodes[index] for index in sorted(kept))
         made = {name for node in nodes for name in node.outputs}
         feeds = {name: value for name, value in feeds.items() if name not in made}
-        inputs = tuple(_declare(*item) for item in feeds.items())
-        results = tuple(_declare(name, values[name]) if name in values else ValueInfo(name) for name in names)
+        inputs = tuple(declare(*item) for item in feeds.items())
+        results = tuple(declare(name, values[name]) if name in values else ValueInfo(name) for name in names)
         return Piece(Graph(nodes, inputs, results), feeds)
 
     def cut_group(self, labels: Iterable[str], values: Values) -> Piece:
@@ -113,11 +109,23 @@ class Cutter:
         return names
 
 
-def _declare(name: str, value: Value) -> ValueInfo:
+def is_random(node: Node, instance: Instance) -> bool:
+    """Whether the node, or one in its subgraphs, draws random numbers. A Dropout does so only if it may be training."""
+    if node.op == "Dropout":
+        return any(node.inputs[2:]) and bool(np.any(instance.definition.weights.get(node.inputs[2], True)))
+    inner = (one for body in node.graphs.values() for one in body.nodes)
+    return instance.shared.operators[node].random or any(is_random(one, instance) for one in inner)
+
+
+def declare(name: str, value: Value) -> ValueInfo:
+    """The type of a value. What holds nothing is declared to hold floats."""
+    if value is None:
+        return ValueInfo(name, FLOAT32, optional=True, notation="optional()")
     if isinstance(value, list):
-        inner = _declare(name, value[0]) if value else ValueInfo(name)
+        inner = declare(name, value[0] if value else np.float32(0))
         return ValueInfo(name, inner.dtype, kind="sequence", notation=f"seq({inner.notation})")
     if isinstance(value, dict):
-        key = "string" if isinstance(next(iter(value), 0), str) else "int64"
-        return ValueInfo(name, kind="map", notation=f"map({key},)")
-    return ValueInfo(name, optional=True) if value is None else ValueInfo(name, value.dtype, value.shape)
+        key, item = next(iter(value.items()), (0, 0.0))
+        dtype = FLOAT32 if type(item) is float else np.asarray(item).dtype
+        return ValueInfo(name, dtype, kind="map", notation=f"map({'string' if isinstance(key, str) else 'int64'},)")
+    return ValueInfo(name, np.asarray(value).dtype, np.shape(value))

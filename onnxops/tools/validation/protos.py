@@ -7,18 +7,16 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import onnx
 from google.protobuf.message import Message
 from onnx import numpy_helper
 
-from ...parse.dtypes import FLOAT32
-from ...parse.graph import Definition, Graph, Value, ValueInfo
+from ...parse.graph import Definition, Value
 from ...parse.tensors import write_tensor
 from ...parse.writer import write_model
 from ...system.source import Source
-from .blame import Case
 from .datasets import check_empty
+from .result import Case
 
 
 def with_outputs(source: Source, names: Collection[str]) -> Source:
@@ -41,10 +39,9 @@ def save_test(definition: Definition, case: Case, folder: Path) -> None:
     """Writes model.onnx with the piece's nodes, test_data_set_0 and tolerance.json."""
     check_empty(folder)
     piece, outputs = case.piece, case.expected
-    inputs, results = (tuple(_declare(*item) for item in given.items()) for given in (piece.feeds, outputs))
     weights = {name: definition.weights[name] for name in piece.graph.captured if name in definition.weights}
     metadata = {**definition.metadata, "graph_name": "piece", "producer_name": "onnxops validate"}
-    model = write_model(Definition(Graph(piece.graph.nodes, inputs, results), weights, (), definition.opsets, metadata))
+    model = write_model(Definition(piece.graph, weights, (), definition.opsets, metadata))
     (data := folder / "test_data_set_0").mkdir(parents=True)
     (folder / "model.onnx").write_bytes(model.SerializeToString())
     for role, given in ("input", piece.feeds), ("output", outputs):
@@ -61,16 +58,3 @@ def _serialise(name: str, value: Value) -> Message:
     if isinstance(value, dict):
         return numpy_helper.from_dict(value, name)
     return numpy_helper.from_optional(None, name) if value is None else write_tensor(value, name)
-
-
-def _declare(name: str, value: Value) -> ValueInfo:
-    if value is None:
-        return ValueInfo(name, FLOAT32, notation="optional()")
-    if isinstance(value, list):
-        inner = _declare(name, value[0] if value else np.float32(0))
-        return ValueInfo(name, inner.dtype, notation=f"seq({inner.notation})")
-    if isinstance(value, dict):
-        key, item = next(iter(value.items()), (0, 0.0))
-        dtype = FLOAT32 if type(item) is float else np.asarray(item).dtype
-        return ValueInfo(name, dtype, notation=f"map({'string' if isinstance(key, str) else 'int64'},)")
-    return ValueInfo(name, np.asarray(value).dtype, np.shape(value))

@@ -1,4 +1,4 @@
-"""What `validate` returns."""
+"""What `validate` finds and returns."""
 
 from __future__ import annotations
 
@@ -8,7 +8,27 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...errors import InputError
-from .comparison import Difference
+from .comparison import Difference, Tolerance
+from .pieces import Piece, Values
+
+
+@dataclass(frozen=True)
+class Case:
+    """A piece that fails, and what it should give."""
+
+    piece: Piece
+    expected: Values
+    tolerance: Tolerance
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Why a model fails."""
+
+    kind: str
+    reason: str
+    nodes: tuple[str, ...] = ()
+    case: Case | None = None
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,13 @@ from ...model import Model
 from ...parse.graph import Definition, Value
 from ...system.source import Source, cache_root, resolve
 from . import datasets, peers, protos
-from .blame import Finding, Labels, Search
+from .blame import Labels, Search
 from .comparison import Tolerance, compare_outputs, mask_unspecified, tolerance_for
 from .datasets import DataSet
 from .hazards import find_hazard, walk_in_numpy
 from .layers.judging import compare_layers, is_module
 from .pieces import Cutter, Values
-from .result import Check, Layer, Validation
+from .result import Check, Finding, Layer, Validation
 
 ORACLES = ("onnxruntime", "torch", "none")
 _WALK = "the walk"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,231 +13,276 @@ from ....parse.dtypes import FLOAT16
 from ....parse.graph import Node
 from ....precision.halves import is_added
 from ....runtime.constants import digest
-from ..blame import Finding
-from ..comparison import relative_error
 from ..float16 import LARGEST
-from .families import MOVES, family, parts_of
+from ..result import Finding
+from .families import MOVES, SELECTIONS, family, is_recurrent, parts_of
 from .measuring import Pairing, Row
-from .noise import is_quantised
-from .quantisers import range_fault
-from .values import Seen, Trace, as_floats, in_order, orders, squeezed
+from .ranges import range_fault
+from .records import Record, Records, is_quantised, squeezed
+from .weights import float_weights, folded, has_wrong_scale, least_gap, least_gap_to_parts, normalised_by, past_copies
 
-Verdicts = Iterator[tuple[str, Sequence[Node | None], str]]  # each a kind, the nodes to blame, and a reason
-_USUAL = {"pads": 0, "output_padding": 0, "strides": 1, "dilations": 1}  # in each place of the list
-_NO_MATTER = {"to", "kernel_shape", "stash_type"}  # they follow from the types and the weights
+_DEFAULT_ITEMS = {"pads": 0, "output_padding": 0, "strides": 1, "dilations": 1}
+# These follow from the types and from the weights' shapes and layouts.
+_IGNORED_ATTRIBUTES = {"to", "kernel_shape", "stash_type", "allowzero", "transA", "transB"}
+# The position of the bias among a node's inputs.
+_BIASES = dict.fromkeys(["Conv", "ConvTranspose", "FusedConv", "Gemm", "FusedGemm", "LayerNormalization"], 2)
+_BIASES |= {"QLinearConv": 8, "QGemm": 6, "Add": 0}
+_FOLDING_ERROR = 1e-4  # relative
 
 
-def diagnose(pairing: Pairing, reference: Trace, pairs: Sequence[tuple[Seen, Seen]], first: Row | None) -> Finding:
-    """`pairs` are the model's values where an error enters, each with the reference's. Only an output of the wrong
-    size or type has no row."""
-    suspects = _Suspects(pairing, reference, pairs)
-    fault = first and range_fault(pairing, first)
-    if fault and fault.kind == "coarse" and first and first.unexplained and fault.grid.node is not first.seen.node:
-        fault = None  # its values are too small because of another fault
-    ranges = [(fault.kind, [fault.grid.node], fault.reason)] if fault else []
+class Verdict(NamedTuple):
+    kind: str
+    node: Node | None
+    reason: str
+
+
+def diagnose(pairing: Pairing, pairs: Sequence[tuple[Record, Record]], first: Row | None) -> Finding:
+    """`pairs` are the model's values where an error enters, each with the reference's. `first` is the first one's row.
+    Only an output of the wrong size or type has none."""
+    suspects = _Suspects(pairing, pairs)
+    own_range, earlier_range = list[Verdict](), list[Verdict]()
+    if first and (fault := range_fault(pairing, first)):
+        if fault.grid.node is first.record.node:
+            own_range.append(Verdict(fault.kind, fault.grid.node, fault.reason))
+        elif fault.kind != "coarse" or not first.unexplained:  # otherwise another fault has made its values small
+            earlier_range.append(Verdict(fault.kind, fault.grid.node, fault.reason))
     tests = (
         suspects.overflows(),
-        ranges if fault and fault.grid.node is pairs[0][0].node else [],
-        suspects.attributes(),
-        suspects.weights(),
-        suspects.ops(),
-        ranges,  # this quantiser was judged by the model's own values, which one of the faults above would spoil
+        own_range,
+        suspects.differences(),
+        suspects.missing_biases(),
+        suspects.extra_ops(),
+        earlier_range,  # it was judged by the model's own values, which any of the faults above would spoil
+        suspects.missing_ops(),
         suspects.guesses(),
     )
-    kind, nodes, reason = next(verdict for test in tests for verdict in test)
-    labels = dict.fromkeys(node.label for node in (*nodes, *(seen.node for seen in suspects.data)) if node)
-    return Finding(kind, printable(f"the error enters at {nodes[0] or 'a constant output'}: {reason}"), tuple(labels))
+    kind, node, reason = next(verdict for test in tests for verdict in test)
+    labels = dict.fromkeys(one.label for one in (node, *(record.node for record in suspects.data)) if one)
+    return Finding(kind, printable(f"the error enters at {node or 'a constant output'}: {reason}"), tuple(labels))
 
 
 class _Suspects:
     """The values of both models since they last agreed. Each test yields its likeliest verdict first."""
 
-    def __init__(self, pairing: Pairing, reference: Trace, pairs: Sequence[tuple[Seen, Seen]]) -> None:
-        self._pairing, self._model, self._reference = pairing, pairing.model, reference
-        ours = {seen for end, _ in pairs for seen in pairing.region(end.name)}
-        for parent in [parent for seen in ours for parent in self._parents(seen)]:
-            while (
-                parent.op == "Identity"
-                or family(parent.op) in ("transpose", "reshape")
-                and not self._is_laid_alike(parent)
-            ):
-                ours.add(parent)  # a wrong move still matches its own input
-                parent = self._model[parent.parents[0]]
-        computed = (seen for seen in ours if seen.node and not is_added(seen.node) and seen.role != "weight")
-        self._ours = sorted(computed, key=lambda seen: seen.index)
-        self.data = [seen for seen in self._ours if seen.role == "data"] or [pairs[0][0]]
-        earlier = {name for name, seen in self._model.items() if seen.index < pairs[-1][0].index and seen not in ours}
-        taken = {one.reference for name, one in pairing.matches.items() if name in earlier}
+    def __init__(self, pairing: Pairing, pairs: Sequence[tuple[Record, Record]]) -> None:
+        self._pairing, self._model, self._reference = pairing, pairing.ours, pairing.theirs
+        self._first = pairs[0][0]
+        ours = {record for end, _ in pairs for record in pairing.region(end.name)}
+        for parent in [parent for record in ours for parent in self._parents(record)]:
+            while self._may_hide_a_fault(parent):
+                ours.add(parent)
+                parent = self._parents(parent)[0]
+        computed = (one for one in ours if one.node and not is_added(one.node) and one.role != "weight")
+        self._ours = sorted(computed, key=lambda record: record.index)
+        self.data = [record for record in self._ours if record.role == "data"] or [self._first]
+        earlier = {name for name, one in self._model.items() if one.index < pairs[-1][0].index and one not in ours}
+        taken = {match.reference for name, match in pairing.matches.items() if name in earlier}
         self._theirs = list(dict.fromkeys(theirs for _, theirs in pairs))
-        for seen in self._theirs:
-            parents = (reference[name] for name in seen.sources)
+        for record in self._theirs:
+            parents = (self._reference[name] for name in record.sources)
             self._theirs += [one for one in parents if one not in taken and one not in self._theirs]
-        self._theirs.sort(key=lambda seen: seen.index)
-        # If only one side has a batch norm, the other has folded it into its weights.
-        self._folded = len({any(family(x.op) == "batchnorm" for x in side) for side in (ours, self._theirs)}) > 1
+        self._theirs.sort(key=lambda record: record.index)
+        self._their_weights = _weights_of(self._theirs, self._reference)
+        self._unfolded = [] if _batch_norms(self._theirs) else _batch_norms(self._ours)  # the reference folds these
+        self._folding_error = max(_FOLDING_ERROR, pairing.bounds.floor)
 
-    def _parents(self, seen: Seen) -> list[Seen]:
-        return [self._model[name] for name in seen.parents]
+    def _parents(self, record: Record) -> list[Record]:
+        return [self._model[name] for name in record.parents]
 
-    def _is_laid_alike(self, seen: Seen) -> bool:
-        match = self._pairing.matches.get(seen.name)
-        return bool(match and not match.order and match.reference.shape == seen.shape)
+    def _may_hide_a_fault(self, record: Record) -> bool:
+        """A wrong move, or a node that does nothing by mistake, still matches the reference's value for its input."""
+        match = self._pairing.matches.get(record.name)
+        if family(record.op) in ("transpose", "reshape"):
+            return not match or bool(match.order) or match.reference.shape != record.shape
+        if family(record.op) == "copy":
+            return record.op == "Identity"
+        return bool(match and record.parents) and match == self._pairing.matches.get(record.parents[0])
 
-    def _peers(self, seen: Seen) -> list[Seen]:
-        """The reference's values that the same op makes here: the matched one, if it is such."""
-        match, peers = self._pairing.matches.get(seen.name), [one for one in self._theirs if one.op == seen.op]
+    def _peers(self, record: Record) -> list[Record]:
+        """The reference's values that the same op makes here: only the matched one, if that is among them."""
+        match = self._pairing.matches.get(record.name)
+        peers = [one for one in self._theirs if one.op == record.op and len(one.shape) == len(record.shape)]
         return [match.reference] if match and match.reference in peers else peers
 
-    def overflows(self) -> Verdicts:
-        for seen in self.data:
-            if not seen.is_finite and not seen.has_mask and all(one.is_finite for one in self._parents(seen)):
-                if math.isnan(seen.high):
-                    yield "nan", [seen.node], "it makes a NaN"
-                elif seen.dtype == FLOAT16 or self._pairing.steps.rounds:
-                    yield "range", [seen.node], f"it goes beyond float16's range of {LARGEST:,}"
+    def overflows(self) -> Iterator[Verdict]:
+        for record in self.data:
+            if not record.is_finite and not record.has_mask and all(one.is_finite for one in self._parents(record)):
+                if math.isnan(record.high):
+                    yield Verdict("nan", record.node, "it makes a NaN")
+                elif record.dtype == FLOAT16 or self._pairing.steps.rounds:
+                    yield Verdict("range", record.node, f"it goes beyond float16's range of {LARGEST:,}")
                 elif all(one.is_finite for one in self._theirs):
-                    yield "inf", [seen.node], "it makes an Inf"
+                    yield Verdict("inf", record.node, "it makes an Inf")
 
-    def attributes(self) -> Verdicts:
-        for seen in self._ours:
-            changes = [self._changed_attribute(seen, peer) for peer in self._peers(seen)]
+    def differences(self) -> Iterator[Verdict]:
+        """Attributes and weights that the reference does not have."""
+        for record in self._ours:
+            changes = [self._changed_attribute(record, peer) for peer in self._peers(record)]
             if changes and all(changes):
-                yield "attribute", [seen.node], f"it has a different attribute: {changes[0]}"
+                yield Verdict("attribute", record.node, f"it has a different attribute: {changes[0]}")
+        yield from self._changed_epsilons()
+        yield from self._changed_norms()
+        yield from self._changed_weights(self._ours, _weights_of(self._reference.values(), self._reference))
 
-    def _changed_attribute(self, seen: Seen, peer: Seen) -> str:
-        if not (seen.node and peer.node):
+    def _changed_attribute(self, record: Record, peer: Record) -> str:
+        if not (record.node and peer.node):
             return ""
-        parameters = self._pairing.steps.operators[seen.node].signature.parameters
-        ignored = (_NO_MATTER - {"kernel_shape"} if "Pool" in seen.op else _NO_MATTER) | seen.node.graphs.keys()
-        for key in sorted({*seen.node.attrs, *peer.node.attrs} & parameters.keys() - ignored):
-            given = [node.attrs.get(key, parameters[key].default) for node in (seen.node, peer.node)]
-            ours, theirs = (_plain(key, value, len(seen.shape)) for value in given)
+        parameters = self._pairing.steps.operators[record.node].signature.parameters
+        ignored = _IGNORED_ATTRIBUTES - {"kernel_shape"} if "Pool" in record.op else _IGNORED_ATTRIBUTES
+        for key in sorted({*record.node.attrs, *peer.node.attrs} & parameters.keys() - {*ignored, *record.node.graphs}):
+            given = [node.attrs.get(key, parameters[key].default) for node in (record.node, peer.node)]
+            ours, theirs = (_normalised(key, value, len(record.shape)) for value in given)
             if digest(ours) != digest(theirs):
                 ours, theirs = ("unset" if value is None else str(value)[:40] for value in (ours, theirs))
                 return f"{key} is {ours}, not {theirs}"
         return ""
 
-    def weights(self, despite_folding: bool = False) -> Verdicts:
-        """A weight that differs from all of the reference's that have its size. Rounding moves each quantised one a
-        little, so the largest difference comes first."""
-        found, others = [], [one.weight for one in self._theirs if one.weight is not None and one.is_float]
-        for seen in self._ours:
-            for weight in self._parents(seen) if not seen.grid else ():
-                # A single number is an argument in torch, and exporters spell it in many ways.
-                if weight.weight is None or not weight.is_float or weight.size == 1 and not self._peers(seen):
+    def _changed_epsilons(self) -> Iterator[Verdict]:
+        """Those of a norm that only the model spells out."""
+        theirs = [one.node.attrs.get("epsilon", 1e-5) for one in self._theirs if one.node and "Normalization" in one.op]
+        for root in (one for one in self._ours if one.op == "Sqrt" and theirs):
+            add = past_copies(self._parents(root)[0], self._model)
+            for ours in (one.item() for one in float_weights(self._parents(add)) if one.size == 1 and add.op == "Add"):
+                if not any(math.isclose(ours, one, rel_tol=0.1, abs_tol=1e-7) for one in theirs):
+                    yield Verdict("attribute", add.node, f"it adds an epsilon of {ours:.3g}, not {theirs[0]:.3g}")
+
+    def _changed_norms(self) -> Iterator[Verdict]:
+        """A wrong statistic shows in the folded bias. Wrong filters show only in the folded filters."""
+        for norm in self._unfolded:
+            bias, filters = (least_gap(one, self._their_weights) for one in folded(norm, self._model))
+            if math.inf > bias > self._folding_error:
+                yield Verdict("weight", norm.node, "it has a different weight or attribute")
+            elif math.inf > filters > self._folding_error:
+                yield Verdict("weight", normalised_by(norm, self._model).node, "it has a different weight")
+
+    def _changed_weights(self, suspects: Sequence[Record], known: Sequence[np.ndarray]) -> Iterator[Verdict]:
+        """Those that are not among the `known`, although the reference has a weight of their size here. Rounding moves
+        each quantised one a little, so the largest difference comes first."""
+        found: list[tuple[float, Verdict]] = []
+        awaiting_fold = {*self._unfolded, *(normalised_by(norm, self._model) for norm in self._unfolded)}
+        allowed = self._folding_error if _batch_norms(self._theirs) else self._pairing.bounds.epsilon / 4
+        for record in (one for one in suspects if one not in awaiting_fold):
+            for name, weight in self._comparable_weights(record).items():
+                quantiser = self._quantiser(self._model[name])
+                gap = least_gap if quantiser else least_gap_to_parts
+                if gap(weight, self._their_weights) == math.inf:
                     continue
-                by_rows = self._folded and not despite_folding
-                if not self._folded or len(squeezed(weight.shape)) > 1:
-                    gap, quantisers = _least_gap(as_floats(weight.weight), others, by_rows), self._quantisers(weight)
-                    if not quantisers and not self._folded:
-                        gap = min(gap, _gap_to_part(weight.weight, others))
-                    if math.inf > gap > (self._pairing.floor if quantisers else self._pairing.epsilon / 4):
-                        found.append((-min(gap, 1) if quantisers else -1, [*quantisers, seen.node], weight.name))
-        for _, nodes, name in sorted(found, key=lambda one: one[0]):
-            yield "weight", nodes, f"it has a different weight, '{name}'"
+                if (error := gap(weight, known)) > (self._pairing.bounds.floor if quantiser else allowed):
+                    verdict = Verdict("weight", quantiser or record.node, f"it has a different weight, '{name}'")
+                    found.append((min(error, 1) if quantiser else 1, verdict))
+        return (verdict for _, verdict in sorted(found, key=lambda one: -one[0]))
 
-    def _quantisers(self, weight: Seen) -> list[Node | None]:
+    def _comparable_weights(self, record: Record) -> dict[str, np.ndarray]:
+        """Against other ops, some say nothing: exporters fill in ones and zeros, and reorder an RNN's gates."""
+        weights = {one.name: one.weight for one in self._parents(record) if one.weight is not None and one.is_float}
+        if record.grid:
+            return {}
+        if self._peers(record):
+            return weights
+        return {name: one for name, one in weights.items() if one.min() != one.max() and not is_recurrent(record.op)}
+
+    def _quantiser(self, weight: Record) -> Node | None:
         if weight.op != "DequantizeLinear":
-            return []
-        return [one.node for one in (self._parents(weight)[0], weight) if one.op.endswith("uantizeLinear")]
+            return None
+        source = self._parents(weight)[0]
+        return source.node if source.op == "QuantizeLinear" else weight.node
 
-    def ops(self) -> Verdicts:
-        """A node whose op the reference does not use here, alone or as a part of a larger one."""
+    def missing_biases(self) -> Iterator[Verdict]:
+        """Without its bias, a node matches the reference's product. So it may come just before the suspects."""
+        used = {parent for one in self._model.values() for parent in self._parents(one)}
+        ours = _weights_of(used, self._model)
+        vectors = [one for one in self._their_weights if len(squeezed(one.shape)) == 1]
+        if all(least_gap(one, ours) <= self._folding_error for one in vectors):
+            return
+        before = [parent for record in self.data for parent in self._parents(record) if parent not in self.data]
+        for record in *self.data, *before:
+            while family(record.op) in MOVES:
+                record = self._parents(record)[0]
+            zeros = [one for one in float_weights(self._parents(record)) if one.size > 1 and not one.any()]
+            if (
+                record.node
+                and record.op in _BIASES
+                and (zeros or not any(record.node.inputs[_BIASES[record.op] :][:1]))
+            ):
+                yield Verdict("weight", record.node, "it lacks the reference's bias")
+
+    def _unpaired_ops(self) -> tuple[list[Record], list[Record]]:
+        """The nodes of each side that are left when those of like ops are paired off."""
         ours, theirs = (
             [one for one in side if one.role == "data" and one.op and family(one.op) not in (*MOVES, "batchnorm")]
             for side in (self.data, self._theirs)
         )
         for is_like in _is_same_op, _is_like_op:
-            for seen in list(ours):
-                if twin := next((one for one in theirs if is_like(seen, one)), None):
-                    ours.remove(seen)
+            for record in list(ours):
+                if twin := next((one for one in theirs if is_like(record, one)), None):
+                    ours.remove(record)
                     theirs.remove(twin)
-        larger = [*self._theirs, *(seen for seen in self.data if seen.op.endswith("Integer"))]
-        parts = {part for one in larger for part in parts_of(one.op)}
-        if strangers := [seen for seen in ours if family(seen.op) not in parts and not parts_of(seen.op)]:
-            other = f", where the reference has {theirs[-1].op}" if len(theirs) == 1 else " than the reference's"
-            yield "op", [strangers[0].node], f"it is a different op{other}"
-        if len(ours) == len(theirs) == 1 and not parts_of(ours[0].op) and not parts_of(theirs[0].op):
-            yield "op", [ours[0].node], f"it is a different op, where the reference has {theirs[0].op}"
-        lacking = [one for one in theirs if not any(family(one.op) in parts_of(seen.op) for seen in self.data)]
+        return ours, theirs
+
+    def extra_ops(self) -> Iterator[Verdict]:
+        """A node whose op the reference does not use here, alone or as a part of a larger one."""
+        ours, theirs = self._unpaired_ops()
+        other = f", where the reference has {theirs[0].op}" if len(theirs) == 1 else " than the reference's"
+        larger = [*self._theirs, *(record for record in self.data if record.op.endswith("Integer"))]
+        expected = {*SELECTIONS, *(part for one in larger for part in parts_of(one.op))}
+        for record in ours:
+            is_replacement = len(ours) == len(theirs) == 1 and not parts_of(theirs[0].op)
+            if not parts_of(record.op) and (is_replacement or family(record.op) not in expected):
+                yield Verdict("op", record.node, f"it is a different op{other}")
+
+    def missing_ops(self) -> Iterator[Verdict]:
+        ours, theirs = self._unpaired_ops()
+        lacking = [one for one in theirs if not any(family(one.op) in parts_of(record.op) for record in self.data)]
         if len(lacking) == 1 and not ours:
-            yield "op", [self.data[0].node], f"the reference has a different op here, a {lacking[0].op}"
+            yield Verdict("op", self.data[0].node, f"the model lacks the reference's {lacking[0].op} here")
 
-    def guesses(self) -> Verdicts:
-        working = [seen for seen in self.data if family(seen.op) not in MOVES]
-        for seen in self.data:
-            shapes = {squeezed(one.shape) for one in self._theirs if family(one.op) == family(seen.op)}
-            if shapes and squeezed(seen.shape) not in shapes and family(seen.op) not in (*MOVES, "matmul", "add"):
-                yield "attribute", [seen.node], "its shape differs, as from a different attribute"
-        for seen in working if self._folded else ():
-            if family(seen.op) == "batchnorm" and not self._folds_right(seen):
-                yield "weight", [seen.node], "it has a different weight or attribute"
-        for kind, nodes, _ in self.weights(despite_folding=True):
-            yield kind, nodes, "it looks like a different weight or attribute"
-        for seen in working:
-            for codes in (one.weight for one in self._parents(seen) if is_quantised(one.dtype) and one.size > 1):
+    def guesses(self) -> Iterator[Verdict]:
+        """Past a fault the matches may be wrong, so these keep to the nodes before the first value that differs."""
+        early = [record for record in self.data if record.index <= self._first.index]
+        working = [record for record in early if family(record.op) not in MOVES]
+        for record in working:
+            shapes = {squeezed(one.shape) for one in self._theirs if family(one.op) == family(record.op)}
+            has_attributes = record.node and record.node.attrs and family(record.op) not in ("matmul", "add")
+            if has_attributes and shapes and squeezed(record.shape) not in shapes:
+                yield Verdict("attribute", record.node, "its shape differs, as from a different attribute")
+        yield from self._changed_weights(working, self._their_weights)  # it may have another layer's
+        for record in working:
+            for codes in (one.weight for one in self._parents(record) if is_quantised(one.dtype)):
                 if codes is not None and codes.ndim > 1:
-                    scaler = next(filter(self._reads_scale, working), seen) if self._are_like_theirs(codes) else seen
-                    yield "weight", [scaler.node], "it looks like a different weight or scale"
-        for seen in *working, *self.data:
-            yield "node", [seen.node], "it looks like a different op, attribute or input"
+                    scalers = (one for one in working if self._scales_wrongly(one, codes))
+                    yield Verdict("weight", next(scalers, record).node, "it looks like a different weight or scale")
+        for record in *working, *self.data:
+            yield Verdict("node", record.node, "it looks like a different op, attribute or input")
 
-    def _reads_scale(self, seen: Seen) -> bool:
-        return any(one.role == "weight" and one.is_float for one in self._parents(seen))
-
-    def _are_like_theirs(self, codes: np.ndarray) -> bool:
-        """Whether quantised weights are the reference's, but for their scale and zero point."""
-
-        def standard(weights: np.ndarray) -> np.ndarray:
-            return (weights - weights.mean()) / weights.std()
-
-        theirs = [standard(as_floats(one.weight)) for one in self._theirs if one.weight is not None]
-        return _least_gap(standard(as_floats(codes)), theirs, False) < 0.3
-
-    def _folds_right(self, norm: Seen) -> bool:
-        """Whether the bias that a batch norm would fold into is one of the reference's."""
-        (source, *weights), node = self._parents(norm), norm.node
-        if not node or len(weights) != 4 or any(one.weight is None for one in weights):
-            return False
-        gain, bias, mean, variance = (as_floats(np.asarray(one.weight)) for one in weights)
-        earlier = [one.weight for one in self._parents(source)[2:] if one.weight is not None and source.op == "Conv"]
-        folded = bias + (sum(earlier) - mean) * gain / np.sqrt(variance + node.attrs.get("epsilon", 1e-5))
-        return _least_gap(folded, [one.weight for one in self._theirs if one.weight is not None], False) < 2e-3
+    def _scales_wrongly(self, record: Record, codes: np.ndarray) -> bool:
+        """A dynamic quantiser leaves the weights' scale to a node of its own."""
+        scales = float_weights(self._parents(record)) if record.op == "Mul" else []
+        return any(has_wrong_scale(codes, scale, self._their_weights) for scale in scales)
 
 
-def _is_same_op(ours: Seen, theirs: Seen) -> bool:
+def _weights_of(records: Iterable[Record], run: Records) -> list[np.ndarray]:
+    """Their float weights, both as they are and with batch norms folded in."""
+    records = list(records)
+    return float_weights(records) + [weight for norm in _batch_norms(records) for weight in folded(norm, run)]
+
+
+def _batch_norms(records: Iterable[Record]) -> list[Record]:
+    return [one for one in records if family(one.op) == "batchnorm"]
+
+
+def _is_same_op(ours: Record, theirs: Record) -> bool:
     return ours.op == theirs.op
 
 
-def _is_like_op(ours: Seen, theirs: Seen) -> bool:
+def _is_like_op(ours: Record, theirs: Record) -> bool:
     """Relu and Clip are of one family for matching, but ONNX models do not mix them up."""
     return family(ours.op) == family(theirs.op) and not (theirs.node and family(ours.op) == "clip")
 
 
-def _plain(key: str, value: object, rank: int) -> object:
+def _normalised(key: str, value: object, rank: int) -> object:
     """An attribute, without the differences that are only of spelling."""
     if key == "axis" and isinstance(value, int) and value < 0:
         return value + rank
     if isinstance(value, list | tuple):
-        return None if all(isinstance(item, int) and item == _USUAL.get(key) for item in value) else list(value)
+        return None if all(isinstance(item, int) and item == _DEFAULT_ITEMS.get(key) for item in value) else list(value)
     return float(f"{value:.6g}") if isinstance(value, float) else value
-
-
-def _least_gap(ours: np.ndarray, theirs: Sequence[np.ndarray], by_rows: bool) -> float:
-    """To any weight of the same size, in any layout. `by_rows` allows each row a factor, as folding gives it one."""
-    gaps = [math.inf]
-    for other in (as_floats(one) for one in theirs if one.size == ours.size):
-        for order in (), *orders(ours.shape, [squeezed(other.shape)]):
-            a, b = (x.reshape(len(other) if by_rows else 1, -1) for x in (in_order(ours, order), other))
-            gaps.append(
-                min(
-                    relative_error(a * ((a * b).sum(1) / (a * a).sum(1).clip(1e-30))[:, None] if by_rows else a, b), 1e9
-                )
-            )
-    return min(gaps)
-
-
-def _gap_to_part(ours: np.ndarray, theirs: Sequence[np.ndarray]) -> float:
-    """The share of its elements that a weight of a few times the size lacks. A fused op joins several weights."""
-    joined = [one for one in theirs if one.size / ours.size in (2, 3, 4) and one.dtype == ours.dtype]
-    return min((float(np.isin(ours, one, invert=True).mean()) for one in joined), default=math.inf)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,11 +45,10 @@ class Grid:
         return steps.clip(int(limits.min), int(limits.max), out=steps).astype(self.dtype)
 
 
-def grid_of(node: Node, args: list[Value], result: np.ndarray, known: Mapping[str, Grid | None]) -> Grid | None:
-    """A node that only moves quantised values, or dequantises them, keeps their grid."""
+def grid_of(node: Node, args: list[Value], result: np.ndarray, first: Grid | None) -> Grid | None:
+    """A node that only moves quantised values, or dequantises them, keeps the grid of its `first` input."""
     at = _SCALES.get(node.op, 3 if node.op.startswith("QLinear") else None)
     if at is None:
-        first = known.get(node.inputs[0]) if node.inputs else None
         return first if first and (node.op == "DequantizeLinear" or result.dtype == first.dtype) else None
     scale, zero = (*args[at : at + 2], None, None)[:2]
     if dtypes.is_float(result.dtype) or scale is None or scale.size != 1 or not 0 < scale.item() < np.inf:

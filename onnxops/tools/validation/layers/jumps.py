@@ -10,7 +10,7 @@ import numpy as np
 from ..pieces import Values
 from .families import MOVES, family
 from .measuring import Pairing, Row
-from .quantisers import RangeFault, range_fault
+from .ranges import RangeFault, range_fault
 
 Rows = dict[str, Row]
 Cost = Callable[[Values], float]  # the squared error of a set of outputs
@@ -34,63 +34,71 @@ def _false_matches(pairing: Pairing, rows: Rows, outputs: Collection[str]) -> se
     in the next matched values, or those are better without the reference's value."""
     noise: dict[str, float] = {}  # the error before any that is unexplained
     tainted: set[str] = set()
-    for name, seen in pairing.model.items():
+    for name, record in pairing.ours.items():
         row = rows.get(name)
-        if row and row.unexplained or not tainted.isdisjoint(seen.sources):
+        if row and row.unexplained or not tainted.isdisjoint(record.sources):
             tainted.add(name)
-        noise[name] = row.error if row and name not in tainted else max((noise[x] for x in seen.sources), default=0)
+        noise[name] = row.error if row and name not in tainted else max((noise[x] for x in record.sources), default=0)
     false, after, harmful = set[str](), dict[str, float](), set[str]()
-    for name, seen in reversed(pairing.model.items()):
+    for name, record in reversed(pairing.ours.items()):
         row, later = rows.get(name), math.inf if name in outputs else after.get(name, 0)
         harms = name in harmful
         if row:
-            vanishes = later <= min(max(pairing.floor, 1.3 * noise[name]), row.error / 20)
-            if name in tainted and row.error > max(2 * later, pairing.floor) and (harms or vanishes):
+            vanishes = later <= min(max(pairing.bounds.floor, 1.3 * noise[name]), row.error / 20)
+            if name in tainted and row.error > max(2 * later, pairing.bounds.floor) and (harms or vanishes):
                 false.add(name)
                 harms = harms and not row.unexplained
             else:
-                later, harms = row.error, max(row.error, pairing.floor) < 0.7 * row.local
-        after.update((source, max(after.get(source, 0), later)) for source in seen.sources)
-        harmful.update(seen.sources if harms else ())
+                later, harms = row.error, max(row.error, pairing.bounds.floor) < 0.7 * row.local
+        after.update((source, max(after.get(source, 0), later)) for source in record.sources)
+        harmful.update(record.sources if harms else ())
     return false
 
 
 def worst_jump(pairing: Pairing, rows: Rows, cost: Cost, made_up: bool) -> list[Row]:
     """Its rows; none if there is only rounding. Inputs that are `made_up` need not suit a quantiser's range."""
-    shares: dict[Row, float] = {}  # how much of the error must enter at each jump, for it to be a fault
-    groups, scales = list[list[Row]](), set[str]()
+    certain: list[list[Row]] = []
+    doubtful: dict[str, tuple[float, list[Row]]] = {}  # by scale: the share that makes it a fault, and the rows
     for name, row in rows.items():
-        fault = _telling(range_fault(pairing, row), row, made_up)
-        if not (fault or row.unexplained) or any(row in group for group in groups):
+        fault = _telling_fault(pairing, row, made_up)
+        if not (fault or row.unexplained) or any(row in group for group in certain):
             continue
         # Past a fault the contents say little, so a match may be wrong.
-        is_guess = row.reference.name != name and row.inherited > (0.1 if row.error > 0.5 else 0.5)
-        if is_guess and 0 in shares.values() or fault and fault.grid.scale_name in scales:
+        if certain and row.reference.name != name and row.inherited > (0.1 if row.error > 0.5 else 0.5):
             continue
-        groups.append(group := group_from(pairing, rows, row))
-        shares[row] = fault.share if fault and not any(one.unexplained for one in group) else 0
-        scales.update([fault.grid.scale_name] if fault else [])
-    certain = [group for group in groups if not shares[group[0]]]
-    if len(certain) == 1 or not groups:
-        return certain[0] if certain else []
-    share, group = costliest(pairing, certain or groups, cost)
-    return group if share >= shares[group[0]] else []
+        group = group_from(pairing, rows, row)
+        if fault and fault.share and not any(one.unexplained for one in group):
+            # Quantisers that share a scale do the same harm, so they are repaired together.
+            doubtful.setdefault(fault.grid.scale_name, (fault.share, []))[1].extend(group)
+        elif not fault or not any(_has_scale(first, fault) for first, *_ in certain):
+            certain.append(group)
+    if certain:
+        return certain[0] if len(certain) == 1 else costliest(pairing, certain, cost)[1]
+    if not doubtful:
+        return []
+    share, group = costliest(pairing, [group for _, group in doubtful.values()], cost)
+    return group if any(one is group and share >= needed for needed, one in doubtful.values()) else []
 
 
-def _telling(fault: RangeFault | None, row: Row, made_up: bool) -> RangeFault | None:
+def _has_scale(row: Row, fault: RangeFault) -> bool:
+    return row.record.grid is not None and row.record.grid.scale_name == fault.grid.scale_name
+
+
+def _telling_fault(pairing: Pairing, row: Row, made_up: bool) -> RangeFault | None:
+    fault = range_fault(pairing, row)
     is_lost_in_noise = fault and fault.share and row.local < row.inherited / 4
     return None if not fault or is_lost_in_noise or made_up and not fault.gross else fault
 
 
 def group_from(pairing: Pairing, rows: Rows, first: Row) -> list[Row]:
     """A row, and the next ones if its reference's value does not repair them: the match may be off by a node."""
-    group, depths = [first], {first.seen.name: 0}
-    for name, seen in pairing.model.items():
-        depth = min((depths[source] for source in seen.sources if source in depths), default=2)
-        if depth < 2 and name in rows and rows[name].local > max(pairing.floor, min(first.local, 1) / 4):
+    group, depths = [first], {first.record.name: 0}
+    for name, record in pairing.ours.items():
+        depth = min((depths[source] for source in record.sources if source in depths), default=2)
+        if depth < 2 and name in rows and rows[name].local > max(pairing.bounds.floor, min(first.local, 1) / 4):
             depths[name] = depth + 1
             group.append(rows[name])
-        elif depth < 2 and (name not in rows or family(seen.op) in MOVES):
+        elif depth < 2 and (name not in rows or family(record.op) in MOVES):
             depths[name] = depth
     return group
 
@@ -98,8 +106,8 @@ def group_from(pairing: Pairing, rows: Rows, first: Row) -> list[Row]:
 def costliest(pairing: Pairing, groups: Sequence[list[Row]], cost: Cost) -> tuple[float, list[Row]]:
     """Repairs the model up to each group, and then past it. The drop in the cost is that group's share."""
     largest = sorted(groups[1:], key=lambda group: -group[0].local)[: MAX_TRIED - 1]
-    groups = [groups[0], *sorted(largest, key=lambda group: group[0].seen.index)]
-    ends = [end for group in groups for end in (group[0].seen.index - 1, group[-1].seen.index)]
+    groups = [groups[0], *sorted(largest, key=lambda group: group[0].record.index)]
+    ends = [end for group in groups for end in (group[0].record.index - 1, max(row.record.index for row in group))]
     costs = np.minimum.accumulate([cost(outputs) for outputs in pairing.outputs_when_repaired([-1, *ends])])
     drops = costs[1::2] - costs[2::2]
     return drops.max() / (costs[0] or 1), groups[drops.argmax()]

@@ -19,10 +19,12 @@ from ....errors import InputError, NodeError
 from ....parse.graph import Node, Value
 from ..comparison import relative_error
 from ..pieces import Values
+from .bounds import Bounds
+from .families import is_quantising
 from .matching import Match
-from .noise import is_quantised, rounding_noise
+from .noise import rounding_noise
+from .records import SIZE_OPS, Record, Records, Show, is_numbers, is_quantised, masked_alike
 from .stepping import RunNode, Steps
-from .values import SIZE_OPS, See, Seen, Trace, is_numbers, masked_alike
 
 Lane = dict[str, Value]
 _MARGIN = 1.5  # over the measured effect of rounding
@@ -33,13 +35,13 @@ class Reference(Protocol):
     outputs: dict[str, str]
     precision: str | None
 
-    def run(self, see: See) -> dict[str, Value]: ...
+    def run(self, show: Show) -> dict[str, Value]: ...
 
 
 @dataclass(eq=False)
 class Row:
-    seen: Seen
-    reference: Seen
+    record: Record
+    reference: Record
     error: float
     local: float  # its error when its inputs are the reference's
     inherited: float  # the largest error among those inputs
@@ -48,43 +50,45 @@ class Row:
 
 @dataclass
 class Pairing:
+    """The model and its reference, with the records of a run of each, and the matches between those."""
+
     steps: Steps
     reference: Reference
-    model: Trace
+    ours: Records
+    theirs: Records
     matches: dict[str, Match]
-    floor: float  # an error up to this is always taken for rounding
-    epsilon: float  # how far rounding may move a float
+    bounds: Bounds
     on_node: Callable[[], None]
 
     def is_boundary(self, name: str) -> bool:
         """Whether regions end at this value. All the results of a node are taken for right if one has a match."""
-        node = self.model[name].node
+        node = self.ours[name].node
         return not node or node.op in SIZE_OPS or any(output in self.matches for output in node.outputs)
 
-    def region(self, name: str) -> list[Seen]:
+    def region(self, name: str) -> list[Record]:
         """This value, after all that leads to it from matched values."""
         found, pending = {name}, [name]
         while pending:
-            fresh = {parent for parent in self.model[pending.pop()].parents if not self.is_boundary(parent)} - found
+            fresh = {parent for parent in self.ours[pending.pop()].parents if not self.is_boundary(parent)} - found
             found |= fresh
             pending += fresh
-        return sorted((self.model[one] for one in found), key=lambda seen: seen.index)
+        return sorted((self.ours[one] for one in found), key=lambda record: record.index)
 
     def rows(self) -> dict[str, Row]:
         rows: dict[str, Row] = {}
         errors: dict[str, float] = {}  # of each value, or of the matched ones that it comes from
 
-        def visit(seen: Seen, expected: np.ndarray | None, lanes: Sequence[Lane]) -> None:
-            inherited = max((errors.get(name, 0) for name in seen.sources), default=0)
-            errors[seen.name] = inherited
+        def visit(record: Record, expected: np.ndarray | None, lanes: Sequence[Lane]) -> None:
+            inherited = max((errors.get(name, 0) for name in record.sources), default=0)
+            errors[record.name] = inherited
             if expected is not None:
-                plain, own = (lane[seen.name] for lane in lanes)
-                errors[seen.name] = error = self._error(seen, plain, expected)
-                local = error if own is plain else self._error(seen, own, expected)
-                unexplained = self._stands_out(seen, local, inherited) and self._exceeds_rounding(
-                    seen, expected, lanes[1]
+                plain, own = (lane[record.name] for lane in lanes)
+                errors[record.name] = error = self._error(record, plain, expected)
+                local = error if own is plain else self._error(record, own, expected)
+                unexplained = self._is_unexplained(record, local, inherited, expected, lanes[1])
+                rows[record.name] = Row(
+                    record, self.matches[record.name].reference, error, local, inherited, unexplained
                 )
-                rows[seen.name] = Row(seen, self.matches[seen.name].reference, error, local, inherited, unexplained)
 
         self._run([-1, math.inf], visit)
         return rows
@@ -93,34 +97,39 @@ class Pairing:
         """For each end, the outputs if the values up to that index are the reference's."""
         return self._run(ends, lambda *_: None)
 
-    def _error(self, seen: Seen, value: Value, expected: np.ndarray) -> float:
+    def _error(self, record: Record, value: Value, expected: np.ndarray) -> float:
         if not is_numbers(value) or value.shape != expected.shape:
             return math.inf
-        got = seen.real(value)
-        if self.matches[seen.name].reference.has_mask:
+        got = record.real(value)
+        if self.matches[record.name].reference.has_mask:
             got, expected = (np.where(masked_alike(got, expected), 0, one) for one in (got, expected))
         return relative_error(got, expected)
 
-    def _stands_out(self, seen: Seen, local: float, inherited: float) -> bool:
-        """Amid noise, a small difference may only show that the match is not exact, unless the ops are the same."""
-        if local <= self.floor or local > inherited / 2:
-            return local > self.floor
-        quantised = any(is_quantised(self.model[name].dtype) for one in self.region(seen.name) for name in one.parents)
-        return seen.op == self.matches[seen.name].reference.op and not seen.grid and not quantised
-
-    def _exceeds_rounding(self, seen: Seen, expected: np.ndarray, lane: Lane) -> bool:
-        """A quantiser's own rounding and clipping are left out here. They are judged by its range."""
-        best = seen.grid.real(seen.grid.quantised(expected)) if seen.grid else expected
-        error = self._error(seen, lane[seen.name], best)
-        if error <= self.floor or error == math.inf:
-            return error > self.floor
-        results = rounding_noise(
-            self.steps.begin(kernels=False), self.region(seen.name), self.model, lane, self.epsilon
+    def _is_unexplained(self, record: Record, local: float, inherited: float, expected: np.ndarray, lane: Lane) -> bool:
+        region = self.region(record.name)
+        reads = [self.ours[name] for one in region for name in one.parents]
+        unmatched = [one for one in reads if one.name not in self.matches]
+        quantises = any(is_quantised(one.dtype) for one in reads) or any(
+            is_quantising(one.op) for one in (record, *unmatched)
         )
-        moves = [self._error(seen, moved, seen.real(lane[seen.name])) for moved in results]
-        return error > _MARGIN * math.sqrt(np.mean([min(move, 1) ** 2 for move in moves if move < math.inf] or 0))
+        floor = self.bounds.floor if quantises else self.bounds.float_floor if record.is_float else 0
+        # Amid noise, a small difference may only show that the match is not exact, unless the ops are the same.
+        is_same_op = record.op == self.matches[record.name].reference.op and not quantises
+        if local <= floor or local <= inherited / 2 and not is_same_op:
+            return False
+        # A quantiser's own rounding and clipping are left out here. They are judged by its range.
+        best = record.grid.real(record.grid.quantised(expected)) if record.grid else expected
+        error = self._error(record, lane[record.name], best)
+        return error == math.inf or error > floor and error > _MARGIN * self._noise(region, lane)
 
-    def _run(self, ends: Sequence[float], visit: Callable[[Seen, np.ndarray | None, list[Lane]], None]) -> list[Lane]:
+    def _noise(self, region: Sequence[Record], lane: Lane) -> float:
+        """How far rounding moves the region's last value: the RMS of its relative errors over several runs."""
+        record = region[-1]
+        results = rounding_noise(self.steps.begin(kernels=False), region, self.ours, lane, self.bounds.epsilon)
+        moves = [self._error(record, moved, record.real(lane[record.name])) for moved in results]
+        return math.sqrt(np.mean([min(move, 1) ** 2 for move in moves if move < math.inf] or 0))
+
+    def _run(self, ends: Sequence[float], visit: Callable[[Record, np.ndarray | None, list[Lane]], None]) -> list[Lane]:
         lanes, held = [dict(self.steps.given) for _ in ends], dict[str, np.ndarray]()
         wanted = Counter(one.reference.name for one in self.matches.values())
 
@@ -129,31 +138,31 @@ class Pairing:
             run = self.steps.begin()
             for node, freed in self.steps.freed(self._last_uses()):
                 self._advance(run, node, lanes)
-                for seen in (self.model[name] for name in node.outputs if name):
-                    if not (match := self.matches.get(seen.name)):
-                        visit(seen, None, lanes)
+                for record in (self.ours[name] for name in node.outputs if name):
+                    if not (match := self.matches.get(record.name)):
+                        visit(record, None, lanes)
                         continue
                     while (name := match.reference.name) not in held:
                         yield True
                     wanted[name] -= 1
                     theirs = held[name] if wanted[name] else held.pop(name)
-                    visit(seen, expected := match.laid_like(theirs, seen.shape), lanes)
-                    if repaired := [lane for lane, end in zip(lanes, ends) if seen.index <= end]:
-                        value = self._replacement(seen, repaired[0][seen.name], expected)
+                    visit(record, expected := match.laid_like(theirs, record.shape), lanes)
+                    if repaired := [lane for lane, end in zip(lanes, ends) if record.index <= end]:
+                        value = self._replacement(record, repaired[0][record.name], expected)
                         for lane in repaired:
-                            lane[seen.name] = value
+                            lane[record.name] = value
                 for lane in lanes:
                     for name in freed:
                         del lane[name]
                 self.on_node()
 
-        def see(seen: Seen, value: Value) -> None:
-            if wanted[seen.name] and is_numbers(value):  # torch may overwrite it
-                held[seen.name] = seen.real(np.asarray(value) if seen.node else np.array(value))
+        def show(record: Record, value: Value) -> None:
+            if wanted[record.name] and is_numbers(value):  # torch may overwrite it
+                held[record.name] = record.real(np.asarray(value) if record.node else np.array(value))
                 next(running, False)
 
         running = run_model()
-        self.reference.run(see)
+        self.reference.run(show)
         if next(running, False):
             raise InputError("the reference runs differently each time, so its values cannot be compared")
         return lanes
@@ -163,24 +172,22 @@ class Pairing:
         that lane goes on with the first one's results."""
         done: dict[tuple[int, ...], Lane] = {}
         for lane in lanes:
-            key = (
-                ()
-                if self.steps.operators[node].random and node.op != "Dropout"
-                else tuple(id(lane[name]) for name in node.reads)
-            )
-            if key not in done:
-                with suppress(*[NodeError] * bool(done)):
+            key = () if self.steps.is_random(node) else tuple(id(lane[name]) for name in node.reads)
+            if not done:
+                done[key] = run(node, lane)
+            elif key not in done:
+                with suppress(NodeError):
                     done[key] = run(node, lane)
             lane |= done.get(key) or next(iter(done.values()))
 
-    def _replacement(self, seen: Seen, own: Value, expected: np.ndarray) -> Value:
+    def _replacement(self, record: Record, own: Value, expected: np.ndarray) -> Value:
         if not is_numbers(own) or own.shape != expected.shape:
             return own
-        if seen.grid and own.dtype == seen.grid.dtype:
-            return seen.grid.quantised(expected)
-        if self.matches[seen.name].reference.has_mask:
+        if record.grid and own.dtype == record.grid.dtype:
+            return record.grid.quantised(expected)
+        if self.matches[record.name].reference.has_mask:
             expected = np.where(masked_alike(own, expected), own, expected)
-        return np.asarray(expected, own.dtype)
+        return own if np.array_equal(own, expected) else np.asarray(expected, own.dtype)  # so that lanes share results
 
     def _last_uses(self) -> dict[str, int]:
         """A value is held until each region that reads it has run, since one may be run again."""

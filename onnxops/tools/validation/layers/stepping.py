@@ -15,10 +15,10 @@ from ....precision.halves import keep_float32
 from ....runtime.engine import Call
 from ....walk import RunBody, run_graph
 from ..float16 import Rounding
-from ..pieces import Values
+from ..pieces import Values, is_random
 from .families import is_product
-from .grids import Grid, grid_of
-from .values import SIZE_OPS, See, Seen, is_numbers
+from .grids import grid_of
+from .records import SIZE_OPS, Record, Role, Show, is_numbers
 
 RunNode = Callable[[Node, Values], dict[str, Value]]
 _FEW = 1 << 15  # elements. numpy is done with so many long before a kernel is compiled.
@@ -88,25 +88,30 @@ class Steps:
                 freed[at].append(name)
         return zip(self.graph.nodes, freed)
 
-    def run(self, see: See) -> dict[str, Value]:
-        """Shows every value to `see`, and returns the outputs."""
+    def run(self, show: Show) -> dict[str, Value]:
+        """Shows every value to `show`, and returns the outputs."""
         values, run = dict(self.given), self.begin()
-        seen = {name: Seen(name, "", (), "data" if name in self.inputs else "weight") for name in values}
-        grids: dict[str, Grid | None] = {}
+        records = {name: Record(name, "", (), "data" if name in self.inputs else "weight") for name in values}
         for name, value in values.items():
-            see(seen[name], value)
+            show(records[name], value)
         for node, freed in self.freed():
             results, args = run(node, values), [values.get(name) for name in node.inputs]
-            roles = {seen[name].role for name in node.reads} | {"data" if self.operators[node].random else "weight"}
+            role = self._role(node, {records[name].role for name in node.reads})
+            first = records.get(node.inputs[0]) if node.inputs else None
             for name, value in results.items():
-                seen[name] = one = Seen(name, node.op, node.reads, "weight", node)
-                if roles != {"weight"}:
-                    one.role = "data" if "data" in roles and node.op not in SIZE_OPS else "shape"
-                    one.grid = grids[name] = (
-                        grid_of(node, args, np.asarray(value), grids) if is_numbers(value) else None
-                    )
-                see(one, value)
+                records[name] = Record(name, node.op, node.reads, role, node)
+                if role != "weight" and is_numbers(value):
+                    records[name].grid = grid_of(node, args, np.asarray(value), first.grid if first else None)
+                show(records[name], value)
             values |= results
             for name in freed:
                 del values[name]
         return {name: values[name] for name in self.outputs}
+
+    def _role(self, node: Node, read: set[Role]) -> Role:
+        if self.is_random(node) or "data" in read and node.op not in SIZE_OPS:
+            return "data"
+        return "weight" if read <= {"weight"} else "shape"
+
+    def is_random(self, node: Node) -> bool:
+        return is_random(node, self.instance)

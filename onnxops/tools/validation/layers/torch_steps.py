@@ -21,7 +21,7 @@ from ....errors import InputError, printable
 from ....parse.graph import Value
 from ....torch.tensors import to_torch
 from ..pieces import Values
-from .values import Role, See, Seen
+from .records import Record, Role, Show
 
 # Exporters may spell these out, so their parts are shown as well.
 _SPELLED_OUT = {
@@ -41,10 +41,10 @@ class TorchSteps:
         types = {str(one.dtype).removeprefix("torch.") for one in weights}
         self.precision = min(types & {"bfloat16", "float16"}, default=None)
 
-    def run(self, see: See) -> dict[str, Value]:
-        """Shows every value to `see`, and returns the outputs."""
+    def run(self, show: Show) -> dict[str, Value]:
+        """Shows every value to `show`, and returns the outputs."""
         tensors = {name: self._tensor(value) for name, value in self.inputs.items()}
-        watcher, parameters = _Watcher(see, self._module, tensors), {}
+        watcher, parameters = _Watcher(show, self._module, tensors), {}
         with suppress(ValueError):  # a traced module has no signature
             parameters = dict(inspect.signature(self._module.forward).parameters)
         named = {name for name, one in parameters.items() if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)}
@@ -58,7 +58,7 @@ class TorchSteps:
                 raise
             raise InputError(printable(f"the reference fails on the inputs {list(tensors)}: {error}")) from error
         outputs = dict(_flatten("", results))
-        self.outputs = {name: watcher.seen(tensor).name for name, tensor in outputs.items()}
+        self.outputs = {name: watcher.record(tensor).name for name, tensor in outputs.items()}
         return {name: _array(tensor) for name, tensor in outputs.items()}
 
     def _tensor(self, value: Value) -> Any:
@@ -91,51 +91,51 @@ def _op_by_op(module: torch.nn.Module, path: list[tuple[str, bool]]) -> Iterator
 
 
 class _Watcher(TorchDispatchMode):
-    def __init__(self, see: See, module: torch.nn.Module, inputs: Mapping[str, Any]) -> None:
+    def __init__(self, show: Show, module: torch.nn.Module, inputs: Mapping[str, Any]) -> None:
         super().__init__()
         self.path = [("", False)]  # the modules that are running, and whether each is a leaf
         self.showing, self._inside = False, False
-        self._see, self._counts, self._seen = see, Counter[str](), WeakIdKeyDictionary()
+        self._show_to, self._counts, self._records = show, Counter[str](), WeakIdKeyDictionary()
         for name, tensor in inputs.items():
             if isinstance(tensor, torch.Tensor):
-                self._show(tensor, Seen(name, "", (), "data"))
+                self._show(tensor, Record(name, "", (), "data"))
         for name, tensor in *module.named_parameters(), *module.named_buffers():
-            self.seen(tensor, name)
+            self.record(tensor, name)
 
-    def seen(self, tensor: torch.Tensor, name: str = "constant") -> Seen:
-        if tensor not in self._seen:
-            self._show(tensor, Seen(name, "", (), "weight" if tensor.is_floating_point() else "shape"))
-        return self._seen[tensor]
+    def record(self, tensor: torch.Tensor, name: str = "constant") -> Record:
+        if tensor not in self._records:
+            self._show(tensor, Record(name, "", (), "weight" if tensor.is_floating_point() else "shape"))
+        return self._records[tensor]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = func.overloadpacket.__name__, kwargs or {}
-        parents = [self.seen(one) for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
+        parents = [self.record(one) for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
         names = [one.name for one in parents]
         if (whole := _SPELLED_OUT.get(op)) in decomposition_table and not self._inside and "out" not in kwargs:
             self._inside = True
             with self:
                 parts = tree_leaves(decomposition_table[whole](*args, **kwargs))
             self._inside = False
-            names += [self.seen(part).name for part in parts]
+            names += [self.record(part).name for part in parts]
         results = func(*args, **kwargs)
         made = [one for one in tree_leaves(results) if isinstance(one, torch.Tensor)]
         if func._schema.is_mutable and made and made[0]._base is not None:  # writing to a view changes its base
             made.append(made[0]._base)
-            parents.append(self.seen(made[-1]))
+            parents.append(self.record(made[-1]))
             names.append(parents[-1].name)
         roles, (module, is_leaf) = {one.role for one in parents}, self.path[-1]
         role: Role = "data" if "data" in roles else "weight" if roles == {"weight"} else "shape"
         is_own = is_leaf and role == "data" and not (self._inside or func.is_view or op == "_unsafe_view")
         for tensor in made:
             name = module if is_own and tensor is made[0] else f"{module}:{op}".lstrip(":")
-            self._show(tensor, Seen(name, op, tuple(names), role))
+            self._show(tensor, Record(name, op, tuple(names), role))
         return results
 
-    def _show(self, tensor: torch.Tensor, seen: Seen) -> None:
-        self._counts[seen.name] += 1
-        seen.name += f"#{self._counts[seen.name]}" * (self._counts[seen.name] > 1)
-        self._seen[tensor], self.showing = seen, True
-        self._see(seen, _array(tensor))
+    def _show(self, tensor: torch.Tensor, record: Record) -> None:
+        self._counts[record.name] += 1
+        record.name += f"#{self._counts[record.name]}" * (self._counts[record.name] > 1)
+        self._records[tensor], self.showing = record, True
+        self._show_to(record, _array(tensor))
         self.showing = False
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -24,14 +24,16 @@ _MASKED = -9e3  # exporters and converters mask with anything from -1e4 to -inf
 
 
 @dataclass(eq=False)
-class Seen:
+class Record:
+    """One value of a run."""
+
     name: str
     op: str  # empty for an input or an initializer
     parents: tuple[str, ...]
     role: Role
     node: Node | None = None
     grid: Grid | None = None
-    # `trace` fills the rest, for arrays of numbers.
+    # `record_run` fills the rest, for arrays of numbers.
     index: int = 0
     shape: Shape = ()
     dtype: np.dtype | None = None
@@ -59,23 +61,29 @@ class Seen:
 
     @property
     def has_mask(self) -> bool:
-        return self.low <= _MASKED and self.high < -self.low / 10
+        """Whether its lowest elements look masked, and not merely large like the rest."""
+        return self.low <= _MASKED and (_MASKED / 10 < self.high < -self.low / 10 or self.low == self.high)
 
     def real(self, value: np.ndarray) -> np.ndarray:
         """The numbers that `value` stands for, in float32 or wider."""
         return as_floats(self.grid.real(value) if self.grid else value)
 
 
-Trace = dict[str, Seen]
-See = Callable[[Seen, Value], None]
+Records = dict[str, Record]
+Show = Callable[[Record, Value], None]  # a run calls it with each value
 
 
 def is_numbers(value: Value) -> bool:
     return isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OUSTc" and value.size > 0
 
 
+def is_quantised(dtype: np.dtype | None) -> bool:
+    return dtype is not None and dtype.itemsize == 1 and dtype.kind != "b"
+
+
 def as_floats(value: np.ndarray) -> np.ndarray:
-    return np.asarray(value, np.float64 if value.itemsize == 8 else np.float32)
+    is_wide = value.itemsize == 8 or value.itemsize == 4 and value.dtype.kind in "iu"
+    return np.asarray(value, np.float64 if is_wide else np.float32)
 
 
 def squeezed(shape: Shape) -> Shape:
@@ -93,32 +101,33 @@ def in_order(value: np.ndarray, order: Order) -> np.ndarray:
     return value.squeeze().transpose(order) if order else value
 
 
-def trace(run: Callable[[See], object], other: Mapping[str, Seen] | None = None) -> Trace:
-    """Records a run. A value is also sampled in each layout that a value of the `other` trace has."""
-    found: Trace = {}
+def record_run(
+    run: Callable[[Show], dict[str, Value]], other: Records | None = None
+) -> tuple[Records, dict[str, Value]]:
+    """The records and the outputs. A value is also sampled in each layout that a value of the `other` run has."""
+    found: Records = {}
     layouts: dict[int, set[Shape]] = {}
-    for seen in (other or {}).values():
-        layouts.setdefault(seen.size, set()).update([squeezed(seen.shape)] if seen.samples else [])
+    for record in (other or {}).values():
+        layouts.setdefault(record.size, set()).update([squeezed(record.shape)] if record.samples else [])
 
-    def see(seen: Seen, value: Value) -> None:
-        seen.index = len(found)
-        found[seen.name] = seen
+    def show(record: Record, value: Value) -> None:
+        record.index = len(found)
+        found[record.name] = record
         if not is_numbers(value):
             return
         value = np.asarray(value)
-        seen.shape, seen.dtype = value.shape, value.dtype
-        if seen.role == "weight":
-            seen.weight = value
-        elif seen.is_float or seen.role == "data":
+        record.shape, record.dtype = value.shape, value.dtype
+        if record.role == "weight":
+            record.weight = value
+        elif record.is_float or record.role == "data":
             plain = value if value.dtype.kind in "iu" else as_floats(value)
-            seen.low, seen.high = map(float, seen.real(np.array([plain.min(), plain.max()])))
-            for order in (), *orders(seen.shape, layouts.get(seen.size, set()) - {squeezed(seen.shape)}):
-                sample = seen.real(in_order(value, order).flat[_places(seen.size)])
-                sample = np.where(sample <= _MASKED, -1, sample) if seen.has_mask else sample
-                seen.samples[order] = np.where(np.isfinite(sample), sample, 0)
+            record.low, record.high = map(float, record.real(np.array([plain.min(), plain.max()])))
+            for order in (), *orders(record.shape, layouts.get(record.size, set()) - {squeezed(record.shape)}):
+                sample = record.real(in_order(value, order).flat[_places(record.size)])
+                sample = np.where(sample <= _MASKED, -1, sample) if record.has_mask else sample
+                record.samples[order] = np.where(np.isfinite(sample), sample, 0)
 
-    run(see)
-    return found
+    return found, run(show)
 
 
 @functools.lru_cache(256)
