@@ -163,8 +163,10 @@ def attend(
 
 
 @FORMS.of(rules.dot_product_attention)
-def dot_product_attention(q: Tensor, transposed_k: Tensor, v: Tensor, mask: Tensor | None) -> Value:
-    if not (are_floats(q, transposed_k, v, mask) and q.ndim == transposed_k.ndim == v.ndim == 4):
+def dot_product_attention(
+    q: Tensor, transposed_k: Tensor, v: Tensor, mask: Tensor | None, *, factor: float, safe: bool
+) -> Value:
+    if not (safe and are_floats(q, transposed_k, v, mask) and q.ndim == transposed_k.ndim == v.ndim == 4):
         return NotImplemented
     scores = (*q.shape[:3], transposed_k.shape[3])
     if not q.shape[:2] == transposed_k.shape[:2] == v.shape[:2] or v.shape[2] != scores[3]:
@@ -173,7 +175,7 @@ def dot_product_attention(q: Tensor, transposed_k: Tensor, v: Tensor, mask: Tens
         return NotImplemented
     if torch._C._are_functorch_transforms_active():  # the fused kernel has no forward mode
         return NotImplemented
-    return F.scaled_dot_product_attention(q, transposed_k.mT, v, mask, scale=1.0)
+    return F.scaled_dot_product_attention(q, transposed_k.mT, v, mask, scale=factor * factor)
 
 
 # Windows

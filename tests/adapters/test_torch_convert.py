@@ -328,9 +328,11 @@ def test_it_runs_torchs_own_ops_and_reads_no_values(torch):
 
 @pytest.mark.parametrize("mask_shape", [(2, 1, 3, 5), (5,), (4, 2, 2, 3, 5)])
 def test_attention_as_torch_exports_it(torch, mask_shape):
-    body = """p = MatMul(q, k)  s = Add(p, mask)  w = Softmax(s)  n = IsNaN(w)  safe = Where(n, zero, w)
-        y = MatMul(safe, v)"""
-    model = parsed("(float[] q, float[] k, float[] v, float[] mask) => (float[] y)", body, "float zero = {0}")
+    body = """a = Mul(q, root)  b = Mul(k, root)  p = MatMul(a, b)  s = Add(p, mask)  w = Softmax(s)  n = IsNaN(w)
+        safe = Where(n, zero, w)  y = MatMul(safe, v)"""
+    constants = "float zero = {0}, float root = {0.7}"
+    model = parsed("(float[] q, float[] k, float[] v, float[] mask) => (float[] y)", body, constants)
+    assert not list(onnxops.torch.convert(model).parameters())
     feeds = {"q": normal(2, 2, 3, 4), "k": normal(2, 2, 4, 5), "v": normal(2, 2, 5, 4), "mask": normal(*mask_shape)}
     feeds["mask"][0] = -np.inf
     assert_same(in_torch(model)(list(feeds.values())), by_onnxruntime(model, feeds))
@@ -340,6 +342,13 @@ def test_attention_as_torch_exports_it(torch, mask_shape):
     if fused:
         (first,) = torch.autograd.grad(onnxops.torch.Module(model)(*tensors).sum(), tensors[0], create_graph=True)
         assert torch.autograd.grad(first.square().sum(), tensors[0])[0].abs().sum() > 0
+
+
+def test_the_scale_of_attention_with_no_mask_is_not_trained(torch):
+    body = "a = Mul(x, root)  t = Transpose(x)  b = Mul(t, root)  p = MatMul(a, b)  w = Softmax(p)  y = MatMul(w, x)"
+    model, x = parsed("(float[3, 4] x) => (float[] y)", body, "float[1] root = {0.7}"), normal(3, 4)
+    assert not list(onnxops.torch.convert(model).parameters())
+    assert_same(in_torch(model)([x]), by_onnxruntime(model, {"x": x}))
 
 
 @pytest.mark.parametrize("op", ["Div", "Mul"])

@@ -7,8 +7,11 @@ from onnxops.ops.lib.primitives import to_host
 
 
 def in_torch(model, wrap=lambda module: module):
+    import torch
+
     from onnxops.torch.tensors import copied
 
+    torch.manual_seed(0)
     module = onnxops.torch.convert(model)
     run = wrap(module)
 
