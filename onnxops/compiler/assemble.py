@@ -14,10 +14,10 @@ import numpy as np
 from ..errors import BadIndex
 from ..runtime.plan import Fault, Function, Kernel, Source, Table
 from ..runtime.units import RUNTIME, Unit
+from ..shapes.size_program import by_level
 from ..shapes.symbols import Dim, Sym, ceil_div, hint, largest, level, same
 from ..system import limits
 from . import codegen
-from .levels import by_level
 from .trace.expr import RESULT
 from .trace.steps import Block, Field, Map, Measure, Output, Step
 from .trace.views import POSITIONS, Buffer, View

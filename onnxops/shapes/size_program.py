@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 import struct
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -22,6 +22,9 @@ class Opcode(IntEnum):
     VARIABLE, CONSTANT, ADD, MULTIPLY, DIVIDE, MAXIMUM, HALF_ULP, ZERO, NOT_ZERO, NOT_NEGATIVE, RESULT = range(11)
     # These work on float64s, which rows hold as their bits. A result that is no number fails as a guard does.
     TO_FLOAT, TO_INTEGER, TO_FLOAT32, FLOAT_FLOOR, FLOAT_ROOT, FLOAT_SUM, FLOAT_PRODUCT, FLOAT_QUOTIENT = range(11, 19)
+
+
+_TESTS = {Opcode.ZERO: operator.eq, Opcode.NOT_ZERO: operator.ne, Opcode.NOT_NEGATIVE: operator.ge}
 
 
 def float32_half_ulp(value: int) -> int:
@@ -52,6 +55,42 @@ def float_row(code: Opcode, a: int, b: int) -> int:
     return int(number) if code == Opcode.TO_INTEGER else bits_of(number)
 
 
+def _operands(row: Sequence[int]) -> Sequence[int]:
+    return () if row[0] <= Opcode.CONSTANT else row[1:2] if row[0] in _TESTS or row[0] == Opcode.RESULT else row[1:]
+
+
+def _needed(rows: Sequence[Sequence[int]], wanted: Iterable[int]) -> list[int]:
+    """The `wanted` rows and those that they read, in order."""
+    needed = set(wanted)
+    for at in reversed(range(len(rows))):
+        if at in needed:
+            needed.update(_operands(rows[at]))
+    return sorted(needed)
+
+
+def by_level(program: np.ndarray, measured: Collection[int]) -> tuple[np.ndarray, list[int]]:
+    """The rows that a plan needs, sorted by level, and the level of each. A measure then runs only its own rows.
+    A trace that was taken back leaves levels that are not `measured`."""
+    if not program[program[:, 0] == Opcode.VARIABLE, 2].any():
+        return program, [0] * len(program)
+    rows, levels, live = program.tolist(), list[int](), {0, *measured}
+    for row in rows:
+        own = row[2] if row[0] == Opcode.VARIABLE or row[0] in _TESTS else 0
+        levels.append(max([own, *(levels[at] for at in _operands(row))]))
+    wanted = (
+        at
+        for at, (code, _, _) in enumerate(rows)
+        if not levels[at] or code == Opcode.RESULT or code in _TESTS and levels[at] in live
+    )
+    order = sorted(_needed(rows, wanted), key=levels.__getitem__)
+    assert live.issuperset(levels[at] for at in order), "a size is used, and never measured"
+    places = {at: place for place, at in enumerate(order)}
+    for row in map(rows.__getitem__, order):
+        operands = _operands(row)
+        row[1 : 1 + len(operands)] = map(places.__getitem__, operands)
+    return np.array([rows[at] for at in order], np.int64), [levels[at] for at in order]
+
+
 def evaluate(
     program: np.ndarray, variables: Sequence[Any], wanted: Collection[int], larger: Callable[..., Any]
 ) -> dict[int, Any]:
@@ -64,12 +103,8 @@ def evaluate(
         Opcode.DIVIDE: operator.floordiv,
         Opcode.MAXIMUM: larger,
     }
-    tests = {Opcode.ZERO: operator.eq, Opcode.NOT_ZERO: operator.ne, Opcode.NOT_NEGATIVE: operator.ge}
-    needed = {at for at, (code, _, b) in enumerate(rows) if code in tests or code == Opcode.RESULT and b in wanted}
-    for at, (code, a, b) in reversed(list(enumerate(rows))):
-        if at in needed and code > Opcode.CONSTANT:
-            needed.update([a, b] if code in operations or code > Opcode.RESULT else [a])
-    for at in sorted(needed):
+    last = (at for at, (code, _, b) in enumerate(rows) if code in _TESTS or code == Opcode.RESULT and b in wanted)
+    for at in _needed(rows, last):
         code, a, b = rows[at]
         if code <= Opcode.CONSTANT:
             values[at] = variables[a] if code == Opcode.VARIABLE else a + b
@@ -81,6 +116,6 @@ def evaluate(
             values[at] = float_row(Opcode(code), int(values[a]), int(values[b]))
         elif code == Opcode.RESULT:
             results[b] = values[a]
-        elif not tests[code](values[a], 0):
+        elif not _TESTS[code](values[a], 0):
             raise ValueError("the plan does not cover these sizes")
     return results

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx.parser import parse_model
 from support import by_reference, check, check_op, ints, make_model, node, normal
 from tinygrad import GlobalCounters, Tensor, TinyJit
 
@@ -121,3 +122,15 @@ def test_no_index_fits_an_empty_table(jit):
     run = onnxops.load(make_model([node("GatherND", "x at")], feeds), jit=jit)
     with pytest.raises(onnxops.NodeError, match="out of range"):
         run.arrays(feeds)
+
+
+def test_a_range_that_takes_no_memory_is_read_at_places_that_come_from_data():
+    model = parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        g (float[n] x, int64[k] at) => (int64[] taken, int64[] elements, int64 total, int64[] sums) {
+        zero = Constant<value_int = 0>() three = Constant<value_int = 3>() step = Constant<value_int = 2>()
+        length = Size(x) end = Mul(length, three) counted = Range(three, end, step)
+        taken = Gather(counted, at) elements = GatherElements(counted, at)
+        total, sums = Scan<num_scan_inputs = 1, body = b (int64 sum, int64 item) => (int64 next, int64 kept)
+            { next = Add(sum, item) kept = Identity(next) }>(zero, counted)
+    }""")
+    check(model, *({"x": normal(n), "at": ints(2, 0, -1, 1)[:k]} for n, k in [(4, 3), (9, 4), (200, 2)]))

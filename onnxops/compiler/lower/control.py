@@ -25,7 +25,7 @@ from ..trace.sequences import Stack
 from ..trace.steps import Block, Measure, Move, Step
 from ..trace.tracer import NeedsHost, Tracer, lowers
 from ..trace.variables import Variable, Varying, varying_dims
-from ..trace.views import POSITIONS, View, row_major
+from ..trace.views import View, row_major
 from ..trips import all_at_once, split_invariant, update_in_place
 from .sequence import as_stack, is_tensor, rows_of
 
@@ -122,7 +122,7 @@ def scan(t: Tracer, *values: Value, body: Graph, attrs: ops.Scanning) -> Value:
 
     def row(x: View, trip: View) -> View:
         first = x.narrow(0, 0, 1).reshape(x.shape[1:])
-        return t.map(load(first, load(trip.expand(first.shape)) * size(x.strides[0])), t.new(first.shape, x.dtype))
+        return t.shifted(first, load(trip.expand(first.shape)) * size(x.strides[0]))
 
     with _native(t):
         carried = attrs.carried(len(values))
@@ -132,7 +132,6 @@ def scan(t: Tracer, *values: Value, body: Graph, attrs: ops.Scanning) -> Value:
         ]
         if any(x.shape[0] != xs[0].shape[0] for x in xs):
             raise NeedsHost("its inputs differ in length")
-        xs = [t.copy(x) if x.buffer is POSITIONS else x for x in xs]
         results = _Loop(t, body, values[:carried], 0, t.literal(xs[0].shape[0]), None).trace(
             lambda trip, held: [*held, *(row(x, trip) for x in xs)]
         )

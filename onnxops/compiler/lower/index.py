@@ -16,7 +16,7 @@ from ...shapes.symbols import Dim, level, never_negative, same
 from ..trace.expr import Check, Expr, load, size
 from ..trace.integers import Ints
 from ..trace.tracer import Tracer, lowers
-from ..trace.views import POSITIONS, View
+from ..trace.views import View
 
 _OUTSIDE = "index {} is out of range [{}, {}]"
 
@@ -45,14 +45,6 @@ def offset_along(t: Tracer, x: View, axis: int, indices: View, message: str = _O
     return where(outside, 0, place * size(x.strides[axis])).checked_for(index, outside, check)
 
 
-def _read(t: Tracer, x: View, shape: Sequence[Dim], strides: Sequence[Dim], offset: Expr) -> View:
-    return t.map(load(replace(x, shape=tuple(shape), strides=tuple(strides)), offset), t.new(shape, x.dtype))
-
-
-def _stored(t: Tracer, x: View) -> View:
-    return t.copy(x) if x.buffer is POSITIONS else x
-
-
 @lowers(ops.gather, ints=True)
 def gather(t: Tracer, x: Value, indices: Value, *, axis: int) -> Value:
     axis = axis_of(axis, x.ndim)
@@ -67,15 +59,14 @@ def gather(t: Tracer, x: Value, indices: Value, *, axis: int) -> Value:
         if not t.symbols.assume(x.shape[axis] - max(index + 1, -index)):
             raise IndexError(f"index {index} is out of range [{-x.shape[axis]}, {x.shape[axis] - 1}]")
         return x.narrow(axis, index + x.shape[axis] if index < 0 else index, 1).reshape(shape)
-    x = _stored(t, x)
     strides = (*x.strides[:axis], *(0,) * indices.ndim, *x.strides[axis + 1 :])
-    return _read(t, x, shape, strides, offset_along(t, x, axis, spread(indices, shape, axis)))
+    return t.shifted(x.laid(shape, strides), offset_along(t, x, axis, spread(indices, shape, axis)))
 
 
 @lowers(ops.gather_elements)
 def gather_elements(t: Tracer, x: View, indices: View, *, axis: int) -> Value:
     if indices.dtype.kind != "i":
         return NotImplemented
-    x, axis = _stored(t, x), elements_axis(x, indices, axis)
+    axis = elements_axis(x, indices, axis)
     strides = [0 if a == axis else stride for a, stride in enumerate(x.strides)]
-    return _read(t, x, indices.shape, strides, offset_along(t, x, axis, indices))
+    return t.shifted(x.laid(indices.shape, strides), offset_along(t, x, axis, indices))

@@ -22,7 +22,7 @@ from ...runtime.plan import FIXED_POINT
 from ...shapes.symbols import Dim, half_ulp, hint
 from ..trace.expr import Expr, as_expr, load, size
 from ..trace.tracer import Tracer, lowers
-from ..trace.views import POSITIONS, View
+from ..trace.views import View
 
 MAX_LENGTH = 1 << 23  # beyond it, float32 has no fractions
 MAX_TAPS = 32  # of an antialiasing filter, as each is a term of one expression
@@ -69,7 +69,7 @@ def resize(
             )
             for axis, table in known.items()
         }
-    y, order = t.copy(x) if x.buffer is POSITIONS else x, x.memory_order()
+    y, order = x, x.memory_order()
     if all(len(taps.places) == 1 and not taps.outside for taps in tables.values()):
         return _gather(t, y, tables, order) if tables else x
     # Gathers along an inner axis are the slow ones, so they go where the image is smallest.

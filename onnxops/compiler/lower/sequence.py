@@ -9,11 +9,10 @@ from ...parse.dtypes import NATIVE
 from ...parse.graph import Value
 from ...shapes.symbols import level, never_negative, same
 from ..trace.emitter import Opaque
-from ..trace.expr import load
 from ..trace.integers import Ints
 from ..trace.sequences import Stack
 from ..trace.tracer import Tracer, lowers
-from ..trace.views import POSITIONS, View
+from ..trace.views import View
 from .index import offset_along, spread
 
 
@@ -90,11 +89,9 @@ def sequence_at(t: Tracer, sequence: Value, position: Value) -> Value:
                 return last.narrow(0, last.shape[0] - 1, 1).reshape(last.shape[1:])
     if not (rows := rows_of(t, sequence)) or not t.symbols.assume(rows.shape[0] - 1):
         return NotImplemented
-    rows = t.copy(rows) if rows.buffer is POSITIONS else rows
     first = rows.narrow(0, 0, 1).reshape(rows.shape[1:])
     positions = spread(t.view(position).reshape(()), first.shape, 0)
-    shift = offset_along(t, rows, 0, positions, "position {0} is out of range for a sequence of {3}")
-    return t.map(load(first, shift), t.new(first.shape, rows.dtype))
+    return t.shifted(first, offset_along(t, rows, 0, positions, "position {0} is out of range for a sequence of {3}"))
 
 
 @lowers(ops.concat_from_sequence, raw=True, sequences=True)

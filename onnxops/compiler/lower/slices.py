@@ -69,4 +69,4 @@ def _without_measure(t: Tracer, x: View, measure: Measure) -> View | None:
     t.steps.remove(measure)
     t.required.remove(measure.done)
     shift = load(measure.source.expand(x.shape)).cast(INT64) * size(line[1])
-    return t.map(load(replace(x, offset=line[0]), shift), t.new(x.shape, x.dtype))
+    return t.shifted(replace(x, offset=line[0]), shift)

@@ -162,6 +162,10 @@ class Emitter:
     def copy(self, view: View, order: Sequence[int] | None = None, stored: np.dtype | None = None) -> View:
         return self.map(load(view), self.new(view.shape, view.dtype, order, stored))
 
+    def shifted(self, view: View, shift: Expr) -> View:
+        """A copy of `view`, with each read moved by `shift` elements."""
+        return self.map(load(view, shift), self.new(view.shape, view.dtype))
+
     def shared_copy(self, view: View, order: Sequence[int] | None = None, stored: np.dtype | None = None) -> View:
         """A copy that is only to be read, so that one serves all who ask for it."""
         out = self.new(view.shape, view.dtype, order, stored)
