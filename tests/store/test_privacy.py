@@ -96,7 +96,8 @@ def test_a_model_in_memory_is_cached_on_request(kind, root, path):
 def test_a_pickle_uses_the_cache_only_if_its_options_ask(cache, root, path, tmp_path, monkeypatch):
     content = pickle.dumps(onnxops.load(path, cache=cache))
     monkeypatch.setenv("ONNXOPS_CACHE", str(tmp_path / "other"))
-    assert_answers(pickle.loads(content))
+    assert_answers(run := pickle.loads(content))
+    run.close()  # it waits for the thread that writes the cache
     assert (tmp_path / "other").exists() == bool(cache)
 
 
