@@ -1,7 +1,7 @@
 """Which dims of a model's inputs and outputs are the batch and the length of the mask that `unpad` names.
 
 Equal sizes prove nothing, as a length may happen to equal any other dim. So names decide first. Where they say
-nothing, the graph's shape rules decide for an input, and two trial runs for an output.
+nothing, the graph's shape rules decide for an input, and a few trial runs for an output.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ def check_mask(graph: Graph, name: str) -> ValueInfo:
 def input_axes(
     definition: Definition, custom_ops: Collection[str], mask: ValueInfo, shapes: Mapping[str, Shape]
 ) -> dict[str, Axes]:
-    """For the inputs that share a dim with the mask. A batch of one is never split, so it has no batch axes."""
+    """For the inputs that share a dim with the mask."""
     sizes, names = shapes[mask.name], _dim_names(mask)
     vague = {dim for dim in mask.shape or () if isinstance(dim, str)} - names.keys()
     infos = [
@@ -61,7 +61,7 @@ def input_axes(
                 found[info.name, axis] = role
             elif role is not None and size != 1:  # 1 is broadcast
                 raise InputError(f"the dim {dim!r} is {sizes[role]} in {mask.name!r}, and {size} in {info.name!r}")
-            elif not isinstance(dim, int) and size != 1:
+            elif not isinstance(dim, int) and (size != 1 or sizes[BATCH] == 1):
                 unsettled[info.name, axis] = size
     if any(size in sizes for size in unsettled.values()):
         ranked = replace(definition, graph=replace(definition.graph, inputs=tuple(infos)))
@@ -69,9 +69,9 @@ def input_axes(
     if not _shares_length(mask.name, found):
         if fixed := [name for name, shape in shapes.items() if name != mask.name and shape[:2] == sizes]:
             raise InputError(f"unpad cannot cut {fixed[0]!r} along with {mask.name!r}: its length is fixed")
-        if unsettled.keys() - found.keys():
+        if any(size != 1 for place, size in unsettled.items() if place not in found):
             raise InputError(f"unpad finds no other input with the length of {mask.name!r}, which is {sizes[LENGTH]}")
-    found = {place: role for place, role in found.items() if sizes[role] > 1}
+    found = {place: role for place, role in found.items() if role == BATCH or sizes[role] > 1}
     return {name: tuple(found.get((name, axis)) for axis in range(len(shapes[name]))) for name, _ in found}
 
 
@@ -114,7 +114,7 @@ def _settle_by_graph(
             found[name, 0] = BATCH
     labels = {info.name: info.shape[0] for info in definition.graph.inputs if info.shape}
     for place in propagate():
-        may_be_batch = place[1] == 0 and unsettled[place] == sizes[BATCH] and equations.loses(equations.axes[place])
+        may_be_batch = place[1] == 0 and unsettled[place] == sizes[BATCH] > 1 and equations.loses(equations.axes[place])
         if may_be_batch and MEANINGLESS.fullmatch(str(labels[place[0]] or "")):
             raise _undecided(f"{_dim(place)} is the batch of {mask!r}")
 
@@ -145,15 +145,15 @@ def declared_axes(mask: ValueInfo, info: ValueInfo | None, value: Value, sizes: 
     return axes if value.shape == sized(info.shape, axes, sizes) else None
 
 
-def tried_axes(name: str, values: tuple[Value, Value], sizes: tuple[Shape, Shape]) -> Axes:
-    """For an output, from its `values` under masks of two `sizes`."""
-    if not all(isinstance(value, np.ndarray) for value in values) or values[0].ndim != values[1].ndim:
-        raise misfit(name, values, sizes)
-    roles = {pair: role for role, pair in enumerate(zip(*sizes)) if pair[0] != pair[1]}
-    pairs = list(zip(values[0].shape, values[1].shape))
-    if any(pair[0] != pair[1] and pair not in roles for pair in pairs):
-        raise misfit(name, values, sizes)
-    return tuple(map(roles.get, pairs))
+def tried_axes(name: str, values: Mapping[Shape, Value]) -> Axes:
+    """For an output, from its values under masks of several sizes."""
+    if len({x.ndim if isinstance(x, np.ndarray) else mask for mask, x in values.items()}) > 1:
+        raise misfit(name, values)
+    roles = {series: role for role, series in enumerate(zip(*values)) if len(set(series)) > 1}
+    dims = list(zip(*(x.shape for x in values.values())))
+    if any(len(set(series)) > 1 and series not in roles for series in dims):
+        raise misfit(name, values)
+    return tuple(map(roles.get, dims))
 
 
 def sized(shape: tuple[object, ...], axes: Axes, sizes: Shape) -> tuple[object, ...]:
@@ -161,8 +161,8 @@ def sized(shape: tuple[object, ...], axes: Axes, sizes: Shape) -> tuple[object, 
     return tuple(dim if role is None else sizes[role] for dim, role in zip(shape, axes))
 
 
-def misfit(name: str, values: tuple[Value, Value], sizes: tuple[Shape, Shape]) -> InputError:
-    seen = " and ".join(f"{describe(value)} for a mask of {list(size)}" for value, size in zip(values, sizes))
+def misfit(name: str, values: Mapping[Shape, Value]) -> InputError:
+    seen = " and ".join(f"{describe(value)} for a mask of {list(size)}" for size, value in values.items())
     return InputError(
         f"unpad needs each dim of an output to be the batch, the length or independent of both, and {name!r} is {seen}"
     )

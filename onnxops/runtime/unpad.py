@@ -6,6 +6,7 @@ Rows of equal length run together. No row is padded to join others, so nothing r
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,7 +81,7 @@ class Unpadder:
             for name, output in outputs.items():
                 if getattr(results[name], "shape", None) != sized(output.shape, filled[name], group.sizes):
                     first = output[groups[0].selection(filled[name])]
-                    raise misfit(name, (first, results[name]), (groups[0].sizes, group.sizes))
+                    raise misfit(name, {groups[0].sizes: first, group.sizes: results[name]})
                 output[group.selection(filled[name])] = results[name]
         known |= filled  # only now that every group has confirmed them
         return outputs
@@ -108,23 +109,36 @@ class Unpadder:
             name: declared_axes(self._mask, self._outputs.get(name), x, groups[0].sizes) for name, x in results.items()
         }
         found = {name: axes for name, axes in declared.items() if axes is not None}
+        batch_varies = True
         if len(found) < len(results) or len(groups) == 1:  # a false declaration may be true of one length
-            rows, length = min(groups, key=lambda group: group.length)
-            # Batch and length must not change alike, as they would from [1, 1] to [2, 2].
-            more = 1 if sizes[BATCH] == 1 else 3 if sizes[LENGTH] == 2 else 2
-            try:  # a dim such as ceil(length / 8) would not differ between close lengths
-                a = trial(short := Group(rows[:1], min(length, sizes[LENGTH] // 2)))
-            except NodeError:  # the model needs a longer row
-                a = trial(short := Group(rows[:1], length))
-            b = trial(long := Group(rows[:1].repeat(more), sizes[LENGTH]))
-            found = {name: tried_axes(name, (a[name], b[name]), (short.sizes, long.sizes)) for name in results}
+            trials = self._trials(min(groups, key=lambda group: group.length), sizes, trial)
+            found = {name: tried_axes(name, {size: x[name] for size, x in trials.items()}) for name in results}
+            batch_varies = any(batch > 1 for batch, _ in trials)
         for name, axes in found.items():
-            if sizes[BATCH] > 1 and axes.count(BATCH) != 1:
+            has_batch = axes.count(BATCH) == 1 if batch_varies else (1, None) in zip(results[name].shape, axes)
+            if not has_batch:
                 raise InputError(
                     f"unpad needs the batch dim once in each output, and {name!r} is {describe(results[name])} for a "
                     f"mask of {list(groups[0].sizes)}"
                 )
         return found
+
+    def _trials(self, shortest: Group, sizes: Shape, trial: Callable[[Group], Values]) -> dict[Shape, Values]:
+        """Results by the mask's sizes. Very short rows expose a dim such as min(length, 2), and the full one a dim such
+        as ceil(length / 8)."""
+        row, (batch, full), trials = shortest.rows[:1], sizes, dict[Shape, Values]()
+        for length in 1, 2:
+            with suppress(NodeError):  # the model may need a longer row
+                trials[1, length] = trial(Group(row, length))
+        if not trials:
+            trials[1, shortest.length] = trial(Group(row, shortest.length))
+        if not self._mask.shape or self._mask.shape[BATCH] != 1:
+            try:
+                return trials | {(2, full): trial(Group(row.repeat(2), full))}
+            except NodeError:  # some exports take only one row, whatever they declare
+                if batch > 1:
+                    raise
+        return trials | {(1, full): trial(Group(row, full))}
 
     def samples(self, definition: Definition, feeds: Values) -> Iterator[Values]:
         """For compiling ahead: parts of `feeds` with one row or two, and one position or more."""

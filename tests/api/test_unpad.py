@@ -233,12 +233,13 @@ def test_load_refuses(signature, name, message):
         onnxops.load(parse(signature + " { y = Neg(mask) }"), unpad=name)
 
 
-@pytest.mark.parametrize("lengths", [[3, 6, 1, 3], [5, 5, 5], [1, 1]])
+@pytest.mark.parametrize("lengths", [[3, 6, 1, 3], [5, 5, 5], [1, 1], [4]])
 @pytest.mark.parametrize(
     "body",
     [
         "y = Concat<axis = 1>(x, x)",
         "y = Slice(x, zero, end, one, two)",  # half the length
+        "y = Slice(x, zero, two, one)",  # the length, but at most 2
         "y = Flatten<axis = 2>(x)",
         "y = ReduceSum(x, zero)",
         "flat = ReduceSum<keepdims = 0>(x, one) t = Transpose(flat) y = MatMul(flat, t)",
