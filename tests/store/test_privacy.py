@@ -93,11 +93,13 @@ def test_a_model_in_memory_is_cached_on_request(kind, root, path):
 
 
 @pytest.mark.parametrize("cache", [None, True])
-def test_a_pickle_uses_the_cache_only_if_its_options_ask(cache, root, path, tmp_path, monkeypatch):
+def test_a_pickle_uses_the_cache_only_if_its_options_ask(cache, root, tmp_path, monkeypatch):
+    # Only compiled code is cached, so the model needs some that does not come with the package.
+    onnx.save(make_model([node("Atan", "x", "a"), node("Cosh", "a")], {"x": normal(3)}), path := tmp_path / "m.onnx")
     content = pickle.dumps(onnxops.load(path, cache=cache))
     monkeypatch.setenv("ONNXOPS_CACHE", str(tmp_path / "other"))
-    assert_answers(run := pickle.loads(content))
-    run.close()  # it waits for the thread that writes the cache
+    with pickle.loads(content) as run:
+        np.testing.assert_allclose(run.arrays([normal(3)])["y"], np.cosh(np.arctan(normal(3))), 1e-5)
     assert (tmp_path / "other").exists() == bool(cache)
 
 
