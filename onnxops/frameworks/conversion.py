@@ -50,7 +50,7 @@ class Conversion:
         }
         self._plain = Interface(replace(definition, weights=weights))
         self._fast = Interface(replace(definition, graph=graph, weights=self.literals | weights))
-        types = {x.dtype for x in (*weights.values(), *model.inputs.values()) if x.dtype is not None}
+        types = {x.dtype for x in weights.values()} | {x.dtype for x in model.inputs.values() if x.dtype is not None}
         self._float_types = {dtype for dtype in types if dtype in dtypes.NATIVE and dtypes.is_float(dtype)}
         self._held_floats = {name: weights[name].dtype for name in self.held if dtypes.is_float(weights[name].dtype)}
 

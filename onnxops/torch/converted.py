@@ -163,6 +163,7 @@ def _walk(
     tensors = [x for x in (*held.values(), *leaves(list(inputs.values()))) if isinstance(x, Tensor)]
     retyped = conversion.retyped(held, lambda dtype: dtype, float_type and numpy_dtype(float_type))
     readable = is_readable([*tensors[:1], *leaves(list(inputs.values()))])
+    options.setdefault("draws", conversion.model._instance.draws)
     results = conversion.call(
         TorchWalk,
         inputs,
@@ -171,7 +172,7 @@ def _walk(
         retyped=retyped,
         for_tinygrad=conversion.for_tinygrad.values(),
         readable=readable,
-        **{"draws": conversion.model._instance.draws} | options,
+        **options,
     )
     return _unshared(list(results.values()), tensors) if readable else list(results.values())
 
