@@ -65,6 +65,38 @@ def test_a_quantiser_is_matched_with_the_relu_that_it_absorbed():
     assert onnxops.validate(scaled(model, "v4_scale", 16), feeds, against=model).kind == "coarse"
 
 
+def test_a_wrong_zero_point_is_named():
+    reference, feeds = export(resnet, fused=True)
+    set_weight(model := quantised(copy.deepcopy(reference), feeds), "v4_zero", 128)
+    result = onnxops.validate(model, feeds, against=reference)
+    assert (result.kind, result.node) == ("clipped", "v4_Q")
+
+
+def test_a_small_fault_in_a_float_layer_of_a_quantised_model_is_named():
+    feeds, weights = {"x": normal(16, 32)}, {"a": normal(32, 32) / 5, "b": normal(32, seed=1)}
+    nodes = [node("MatMul", "x a", "p"), node("Sigmoid", "p", "s"), node("Mul", "s b", "gain")]
+    reference = make_model(nodes, feeds, ["gain"], weights)
+    model = quantised(copy.deepcopy(reference), feeds)
+    assert onnxops.validate(model, feeds, against=reference).ok
+    assert onnxops.validate(scaled(model, "b", 1.01), feeds, against=reference).node == "gain"
+
+
+def test_a_dropped_bias_is_named():
+    reference, feeds = export(resnet, fused=True)
+    model = copy.deepcopy(reference)
+    del next(one for one in model.graph.node if one.name == "Conv5").input[2]
+    result = onnxops.validate(model, feeds, against=reference)
+    assert (result.kind, result.node) == ("weight", "Conv5") and "bias" in result.reason
+
+
+@pytest.mark.parametrize("op, position", [("Conv", 1), ("BatchNormalization", 3), ("BatchNormalization", 4)])
+def test_a_weight_is_named_although_the_reference_folds_its_batch_norms(op, position):
+    (model, feeds), reference = export(resnet), export(resnet, fused=True, prefix="other/")[0]
+    faulty = [one for one in model.graph.node if one.op_type == op][2]
+    result = onnxops.validate(scaled(model, faulty.input[position], 1.5), feeds, against=reference)
+    assert (result.kind, result.node) == ("weight", faulty.name)
+
+
 @pytest.mark.parametrize("first, second, blamed", [(1.01, 1.3, "late"), (1.5, 1.001, "early"), (3, 1.1, "late")])
 def test_the_node_is_named_where_most_of_the_error_enters(first, second, blamed):
     # The early node lies in a branch that adds little.
