@@ -357,8 +357,9 @@ class _Printer:
             self._tiles.append(f"Transposed {tile}; {cursor} = {call};")
             across, downs[-1] = "1", "TRANSPOSED_COLUMNS"
         self._advances.append(f"{cursor} += {downs[-1]}")
+        # A load that does not move with j may be hoisted out of the unrolled loop, where j is not declared.
         inner_step = _stride(self._unrolled, view)
-        inner = [] if same(inner_step, 0) else [f"j * {self._step(inner_step)}"]  # it may be read outside that loop
+        inner = [] if same(inner_step, 0) else [f"j * {self._step(inner_step)}"]
         index = " + ".join(["0" if same(step, 0) else f"c * {across}", *inner, *(shift or ())])
         return f"{cursor} + {index}" if counts else f"{cursor}[{index}]"
 

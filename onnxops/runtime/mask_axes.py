@@ -147,7 +147,7 @@ def declared_axes(mask: ValueInfo, info: ValueInfo | None, value: Value, sizes: 
 
 def tried_axes(name: str, values: Mapping[Shape, Value]) -> Axes:
     """For an output, from its values under masks of several sizes."""
-    if len({x.ndim if isinstance(x, np.ndarray) else mask for mask, x in values.items()}) > 1:
+    if not all(isinstance(x, np.ndarray) for x in values.values()) or len({x.ndim for x in values.values()}) > 1:
         raise misfit(name, values)
     roles = {series: role for role, series in enumerate(zip(*values)) if len(set(series)) > 1}
     dims = list(zip(*(x.shape for x in values.values())))
